@@ -1,0 +1,56 @@
+//! Saves a task's artifacts in a local folder.
+
+use std::fs::{self, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Component, Path};
+
+use anyhow::{Context, Result, ensure};
+use embercell_images::digest::Hasher;
+use embercell_vmm_manager::record::{Artifact, Task};
+use embercell_vmm_manager::util::printable;
+use reqwest::Method;
+
+use crate::client::Client;
+
+pub async fn artifacts(client: &Client, task: &Task, folder: &Path) -> Result<()> {
+    for omitted in &task.artifacts_omitted {
+        eprintln!(
+            "embercell: {} was not collected: {}",
+            printable(&omitted.path, 200),
+            printable(&omitted.reason, 40)
+        );
+    }
+    for artifact in &task.artifacts {
+        let saved = save(client, task, artifact, folder).await;
+        saved.with_context(|| {
+            format!("cannot save {} in {}", printable(&artifact.path, 200), folder.display())
+        })?;
+    }
+    Ok(())
+}
+
+/// An absolute path lands under `folder` too. The file appears whole or not at all.
+async fn save(client: &Client, task: &Task, artifact: &Artifact, folder: &Path) -> Result<()> {
+    let relative = Path::new(artifact.path.trim_start_matches('/'));
+    ensure!(
+        relative.components().all(|part| matches!(part, Component::Normal(_))),
+        "its name leaves the folder"
+    );
+    let target = folder.join(relative);
+    let parent = target.parent().unwrap_or(folder);
+    fs::create_dir_all(parent)?;
+
+    let is_executable = u32::from_str_radix(&artifact.mode, 8).is_ok_and(|mode| mode & 0o100 != 0);
+    let permissions = Permissions::from_mode(if is_executable { 0o777 } else { 0o666 });
+    let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(parent)?;
+    let request = || client.task_request(Method::GET, task.id, &["artifacts", &artifact.path]);
+    let (mut response, mut hasher) = (client.send_through_outage(request).await?, Hasher::default());
+    while let Some(bytes) = response.chunk().await? {
+        hasher.update(&bytes);
+        file.write_all(&bytes)?;
+    }
+    ensure!(hasher.finish() == artifact.sha256, "its checksum is wrong");
+    file.persist(target)?;
+    Ok(())
+}

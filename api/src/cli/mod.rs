@@ -1,0 +1,104 @@
+//! The command line. `docs/cli.md` describes it.
+
+mod download;
+mod keys;
+mod options;
+mod run;
+mod serve;
+mod setup;
+mod signals;
+mod table;
+mod tasks;
+
+use std::io;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+use embercell_vmm_manager::task::StartError;
+use tracing::Level;
+
+/// `run` leaves the low codes to the command.
+const RUN_FAILED: u8 = 125;
+/// As `sysexits.h` has it. Scripts can tell from it that no microVM boots here.
+const HOST_UNFIT: u8 = 69;
+const USAGE: u8 = 2;
+const BROKEN_PIPE: u8 = 128 + 13;
+
+/// Runs untrusted code in Firecracker microVMs.
+#[derive(Parser)]
+#[command(name = "embercell", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Prepare this host: Firecracker, the guest kernel and the base image
+    Setup(setup::Args),
+    /// Serve the HTTP API
+    Serve(serve::Args),
+    /// Run a command in a fresh sandbox
+    Run(Box<run::Args>),
+    /// List, inspect, cancel and delete tasks
+    Tasks(tasks::Args),
+    /// Manage API keys
+    #[command(subcommand)]
+    Keys(keys::Command),
+}
+
+pub fn main() -> ExitCode {
+    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if !error.use_stderr() {
+                0
+            } else if is_run {
+                RUN_FAILED
+            } else {
+                USAGE
+            });
+        }
+    };
+    ExitCode::from(execute(command).unwrap_or_else(|error| {
+        if is_broken_pipe(&error) {
+            return BROKEN_PIPE;
+        }
+        eprintln!("embercell: {error:#}");
+        match error.downcast_ref() {
+            _ if is_run => RUN_FAILED,
+            Some(StartError::Host(_) | StartError::NoBoot(_)) => HOST_UNFIT,
+            _ => 1,
+        }
+    }))
+}
+
+/// Whoever read our output has gone, as `head` does.
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn execute(command: Command) -> Result<u8> {
+    let usual_level = if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::ERROR };
+    let level = std::env::var("EMBERCELL_LOG").map_or(Ok(usual_level), |name| name.parse());
+    let level = level.map_err(|error| anyhow::anyhow!("EMBERCELL_LOG: {error}"))?;
+    tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(io::stderr).init();
+
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        match command {
+            Command::Run(args) => return run::run(*args).await,
+            Command::Setup(args) => setup::run(args).await,
+            Command::Serve(args) => serve::run(args).await,
+            Command::Tasks(args) => tasks::run(args).await,
+            Command::Keys(command) => keys::run(command).await,
+        }
+        .map(|()| 0)
+    });
+    // A read of standard input cannot be interrupted, and must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}

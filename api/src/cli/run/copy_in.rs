@@ -1,0 +1,87 @@
+//! Uploads what `--copy-in` names.
+
+use std::fs::File;
+use std::io::{BufWriter, Seek};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use embercell_vmm_manager::request::{ArchiveFormat, FileRequest, Object};
+use reqwest::Method;
+
+use crate::client::Client;
+
+pub async fn upload(client: &Client, specs: &[String]) -> Result<Vec<Object<FileRequest>>> {
+    let mut files = Vec::new();
+    for spec in specs {
+        match upload_one(client, spec.clone()).await {
+            Ok(file) => files.push(Object(file)),
+            Err(error) => {
+                discard(client, &files).await;
+                return Err(error.context(format!("--copy-in {spec}")));
+            }
+        }
+    }
+    Ok(files)
+}
+
+/// A task keeps its own hold on its uploads. If this fails, they expire.
+pub async fn discard(client: &Client, files: &[Object<FileRequest>]) {
+    for id in files.iter().filter_map(|Object(file)| file.upload.as_deref()) {
+        let _ = client.send(client.request(Method::DELETE, &["uploads", id])).await;
+    }
+}
+
+async fn upload_one(client: &Client, spec: String) -> Result<FileRequest> {
+    let (request, content) = tokio::task::spawn_blocking(move || open(&spec)).await??;
+    Ok(FileRequest { upload: Some(client.upload(content).await?.id.to_string()), ..request })
+}
+
+/// Places things as `cp` does: under their own name if the destination is absent or ends in a slash.
+fn source_and_destination(spec: &str) -> (&Path, String) {
+    let split = spec.rsplit_once(':').filter(|_| !Path::new(spec).exists());
+    let (source, destination) = split.unwrap_or((spec, ""));
+    let source = Path::new(source);
+    let name = source.file_name().map_or(".".into(), |name| name.to_string_lossy());
+    match destination {
+        "." if !source.is_dir() => (source, name.into_owned()),
+        folder if folder.is_empty() || folder.ends_with('/') => (source, format!("{folder}{name}")),
+        path => (source, path.to_owned()),
+    }
+}
+
+fn open(spec: &str) -> Result<(FileRequest, File)> {
+    let (source, path) = source_and_destination(spec);
+    let metadata = source.metadata()?;
+    if !metadata.is_dir() {
+        let mode = Some(format!("{:04o}", metadata.permissions().mode() & 0o777));
+        return Ok((FileRequest { path, mode, ..FileRequest::default() }, File::open(source)?));
+    }
+    let mut archive = tar::Builder::new(BufWriter::new(tempfile::tempfile()?));
+    // A link goes in as a link: following it could hand the sandbox any file of the user's.
+    archive.follow_symlinks(false);
+    archive.append_dir_all(".", source).context("cannot pack the folder")?;
+    let mut file = archive.into_inner()?.into_inner()?;
+    file.rewind()?;
+    Ok((FileRequest { path, unpack: Some(ArchiveFormat::Tar), ..FileRequest::default() }, file))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_destination_is_worked_out_as_cp_does() {
+        for (spec, source, destination) in [
+            ("src/main.py", "src/main.py", "main.py"),
+            ("a.txt:b.txt", "a.txt", "b.txt"),
+            ("a.txt:/tmp/", "a.txt", "/tmp/a.txt"),
+            ("a.txt:.", "a.txt", "a.txt"),
+            ("src/", "src/", "src"),
+            ("src:.", "src", "."),
+            (".", ".", "."),
+        ] {
+            assert_eq!(source_and_destination(spec), (Path::new(source), destination.to_owned()), "{spec}");
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! `embercell run`: a sandboxed command that behaves like a local one.
+
+mod args;
+mod copy_in;
+mod stdin;
+
+use anyhow::Result;
+use embercell_vmm_manager::record::{Channel, State, Task};
+use embercell_vmm_manager::util::printable;
+use reqwest::Method;
+use uuid::Uuid;
+
+pub use self::args::Args;
+use super::signals::StopSignals;
+use super::{RUN_FAILED, download, table, tasks};
+use crate::client::Client;
+use crate::local;
+
+const TIMED_OUT: u8 = 124;
+const CANCELLED: u8 = 128 + 2;
+const OUT_OF_MEMORY: u8 = 128 + 9;
+
+pub async fn run(args: Args) -> Result<u8> {
+    let mut signals = StopSignals::catch()?;
+    let mut work = async |client: &Client| run_on(client, &args, &mut signals).await;
+    match args.local {
+        true => local::with_server(&args.config.load()?, work).await,
+        false => work(&args.server.client()?).await,
+    }
+}
+
+async fn run_on(client: &Client, args: &Args, signals: &mut StopSignals) -> Result<u8> {
+    let mut request = args.request()?;
+    let files = tokio::select! {
+        files = copy_in::upload(client, &args.copy_in) => files?,
+        code = signals.next() => return Ok(code),
+    };
+    request.files = Some(files.clone());
+    // A signal waits for this answer: without the id, the task could not be cancelled.
+    let submitted = client.submit(&request).await;
+    copy_in::discard(client, &files).await;
+    let task = submitted?;
+
+    let mut attending = std::pin::pin!(attend(client, args, &task));
+    tokio::select! {
+        outcome = &mut attending => {
+            if outcome.is_err() {
+                cancel(client, task.id).await;
+            }
+            outcome
+        }
+        code = signals.next() => {
+            // The last output and the artifacts still arrive, unless the user insists.
+            tokio::select! {
+                _ = async { tokio::join!(cancel(client, task.id), attending) } => {}
+                _ = signals.next() => {}
+            }
+            Ok(code)
+        }
+    }
+}
+
+async fn cancel(client: &Client, id: Uuid) {
+    if let Err(error) = client.send(client.task_request(Method::POST, id, &["cancel"])).await {
+        eprintln!("embercell: task {id} may still be running: {error:#}");
+    }
+}
+
+/// Passes input and output until the task is done, and returns the code to exit with.
+async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
+    let output = async {
+        if !args.json {
+            tasks::copy_output(client, task, true).await?;
+        }
+        client.until_done(task.id).await
+    };
+    let task = tokio::select! {
+        task = output => task?,
+        Err(error) = stdin::forward(client, task.id), if !args.no_stdin => return Err(error),
+    };
+    download::artifacts(client, &task, &args.out_dir).await?;
+    if args.json {
+        table::print_json(&task)?;
+    } else {
+        explain(&task);
+    }
+    if args.verbose {
+        eprintln!(
+            "embercell: task {} {}: {}",
+            task.id,
+            task.state,
+            printable(&tasks::isolation_of(&task), 200)
+        );
+    }
+    Ok(match (task.state, task.exit_code, task.signal) {
+        (State::TimedOut, ..) => TIMED_OUT,
+        (State::OutOfMemory, ..) => OUT_OF_MEMORY,
+        (State::Cancelled, ..) => CANCELLED,
+        (State::Succeeded | State::Failed, Some(code), _) => code,
+        (State::Failed, _, Some(signal)) => signal.saturating_add(128),
+        _ => RUN_FAILED,
+    })
+}
+
+/// Says what the command's own output cannot.
+fn explain(task: &Task) {
+    match (task.state, &task.error) {
+        (_, Some(error)) => eprintln!("embercell: {}", printable(&error.message, 2000)),
+        (State::TimedOut, _) => {
+            eprintln!("embercell: timed out after {} s (--timeout)", task.timeout_seconds)
+        }
+        (State::OutOfMemory, _) => {
+            eprintln!("embercell: out of memory at {} MiB (--memory-mib)", task.resources.memory_mib)
+        }
+        (State::Cancelled, _) => eprintln!("embercell: cancelled"),
+        _ => {}
+    }
+    for channel in [Channel::Stdout, Channel::Stderr] {
+        if task.output(channel).truncated && task.error.is_none() {
+            eprintln!("embercell: {channel} was cut off after {} bytes", task.output(channel).size_bytes);
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Passes standard input on as it comes.
+
+use anyhow::{Context, Result};
+use bytes::BytesMut;
+use reqwest::Method;
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc;
+use uuid::Uuid;
+
+use crate::client::{Client, Problem};
+
+const READ_BYTES: usize = 64 << 10;
+/// Each request costs the server a sync, so what piles up during one goes out in the next.
+const READS_PER_REQUEST: usize = 64;
+
+pub async fn forward(client: &Client, id: Uuid) -> Result<()> {
+    let (sender, mut reads) = mpsc::channel(READS_PER_REQUEST);
+    let read = async move {
+        let mut stdin = tokio::io::stdin();
+        loop {
+            let mut bytes = BytesMut::with_capacity(READ_BYTES);
+            let length = stdin.read_buf(&mut bytes).await.context("cannot read standard input")?;
+            if length == 0 || sender.send(bytes).await.is_err() {
+                return Ok(());
+            }
+        }
+    };
+    let send = async {
+        let (mut offset, mut batch) = (0, Vec::new());
+        loop {
+            let close = reads.recv_many(&mut batch, READS_PER_REQUEST).await == 0;
+            let body = bytes::Bytes::from(std::mem::take(&mut batch).concat());
+            let query = [("offset", offset), ("close", close.into())];
+            let request =
+                || client.task_request(Method::POST, id, &["stdin"]).query(&query).body(body.clone());
+            client.send_through_outage(request).await?;
+            offset += body.len() as u64;
+            if close {
+                return anyhow::Ok(());
+            }
+        }
+    };
+    match tokio::try_join!(read, send) {
+        // A command may end without reading all of its input.
+        Err(error) if !Problem::is(&error, "stdin_closed") => Err(error),
+        _ => Ok(()),
+    }
+}

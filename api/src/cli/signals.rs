@@ -1,0 +1,42 @@
+//! The signals that ask a command to stop.
+
+use std::io;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+pub struct StopSignals {
+    interrupt: Signal,
+    terminate: Signal,
+    hang_up: Signal,
+}
+
+impl StopSignals {
+    /// From here on they no longer end the process, and none is missed.
+    pub fn catch() -> io::Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+            hang_up: signal(SignalKind::hangup())?,
+        })
+    }
+
+    /// Waits for one, and returns the exit code that a shell would show for it.
+    pub async fn next(&mut self) -> u8 {
+        tokio::select! {
+            _ = self.hang_up.recv() => 128 + 1,
+            code = Self::either(&mut self.interrupt, &mut self.terminate) => code,
+        }
+    }
+
+    /// For a daemon, which outlives its terminal.
+    pub async fn next_but_hang_up(&mut self) -> u8 {
+        Self::either(&mut self.interrupt, &mut self.terminate).await
+    }
+
+    async fn either(interrupt: &mut Signal, terminate: &mut Signal) -> u8 {
+        tokio::select! {
+            _ = interrupt.recv() => 128 + 2,
+            _ = terminate.recv() => 128 + 15,
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! `embercell tasks`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use embercell_vmm_manager::record::{Channel, Page, State, Task};
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::Value;
+use uuid::Uuid;
+
+use super::options::{Server, name_and_value};
+use super::{download, table};
+use crate::client::Client;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    server: Server,
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List tasks, newest first (the default)
+    List {
+        #[command(flatten)]
+        filter: Filter,
+        /// The most tasks to list
+        #[arg(long, default_value_t = USUAL_LIMIT)]
+        limit: usize,
+    },
+    /// Show one task
+    Show { id: Uuid },
+    /// Copy a task's output to standard output and standard error
+    Output {
+        id: Uuid,
+        /// Go on until the task is done
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Save a task's artifacts
+    Download {
+        id: Uuid,
+        #[arg(long, value_name = "FOLDER", default_value = ".")]
+        out_dir: PathBuf,
+    },
+    /// Cancel tasks, by id or by filter, and print their ids
+    Cancel {
+        #[arg(conflicts_with = "Filter", required_unless_present = "Filter")]
+        ids: Vec<Uuid>,
+        #[command(flatten)]
+        filter: Filter,
+    },
+    /// Forget tasks that are done, with their output and artifacts
+    Delete {
+        #[arg(required = true)]
+        ids: Vec<Uuid>,
+    },
+}
+
+const USUAL_LIMIT: usize = 50;
+
+#[derive(clap::Args, Default)]
+struct Filter {
+    /// Only tasks with this label; repeat to require several
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    label: Vec<(String, String)>,
+    /// Only tasks in one of these states
+    #[arg(long, value_delimiter = ',')]
+    state: Vec<State>,
+}
+
+impl Filter {
+    fn query(&self) -> Vec<(&'static str, String)> {
+        let labels = self.label.iter().map(|(name, value)| ("label", format!("{name}={value}")));
+        labels.chain(self.state.iter().map(|state| ("state", state.to_string()))).collect()
+    }
+}
+
+pub async fn run(Args { command, server, json }: Args) -> Result<()> {
+    let client = &server.client()?;
+    let fetch = async |id| client.send(client.task_request(Method::GET, id, &[])).await;
+    match command.unwrap_or(Command::List { filter: Filter::default(), limit: USUAL_LIMIT }) {
+        Command::List { filter, limit } if json => {
+            table::print_json(&list::<Value>(client, &filter, limit).await?)?
+        }
+        Command::List { filter, limit } => print_list(&list(client, &filter, limit).await?)?,
+        Command::Show { id } if json => table::print_json(&fetch(id).await?.json::<Value>().await?)?,
+        Command::Show { id } => print_one(&fetch(id).await?.json().await?)?,
+        Command::Output { id, follow } => {
+            copy_output(client, &fetch(id).await?.json().await?, follow).await?
+        }
+        Command::Download { id, out_dir } => {
+            let task: Task = fetch(id).await?.json().await?;
+            anyhow::ensure!(task.done, "the task is not done, so it has no artifacts yet");
+            download::artifacts(client, &task, &out_dir).await?;
+        }
+        Command::Cancel { ids, filter } => match cancel(client, ids, &filter).await? {
+            ids if json => table::print_json(&ids)?,
+            ids => ids.iter().try_for_each(|id| writeln!(io::stdout(), "{id}"))?,
+        },
+        Command::Delete { ids } => {
+            for id in ids {
+                client.send(client.task_request(Method::DELETE, id, &[])).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+pub async fn copy_output(client: &Client, task: &Task, follow: bool) -> Result<()> {
+    let stdout = client.copy_output(task, Channel::Stdout, follow, tokio::io::stdout());
+    let stderr = client.copy_output(task, Channel::Stderr, follow, tokio::io::stderr());
+    tokio::try_join!(stdout, stderr).map(drop)
+}
+
+async fn list<T: serde::de::DeserializeOwned>(
+    client: &Client,
+    filter: &Filter,
+    limit: usize,
+) -> Result<Vec<T>> {
+    let (mut tasks, mut cursor) = (Vec::new(), None);
+    while tasks.len() < limit {
+        let mut query = filter.query();
+        query.push(("limit", (limit - tasks.len()).min(200).to_string()));
+        query.extend(cursor.map(|cursor| ("cursor", cursor)));
+        let page: Page<T> =
+            client.send(client.request(Method::GET, &["tasks"]).query(&query)).await?.json().await?;
+        tasks.extend(page.items);
+        cursor = page.next_cursor;
+        if cursor.is_none() {
+            break;
+        }
+    }
+    Ok(tasks)
+}
+
+async fn cancel(client: &Client, ids: Vec<Uuid>, filter: &Filter) -> Result<Vec<Uuid>> {
+    #[derive(Deserialize)]
+    struct Answer {
+        cancelled: Vec<Uuid>,
+    }
+    if ids.is_empty() {
+        let request = client.request(Method::POST, &["tasks", "cancel"]).query(&filter.query());
+        return Ok(client.send(request).await?.json::<Answer>().await?.cancelled);
+    }
+    for id in &ids {
+        client.send(client.task_request(Method::POST, *id, &["cancel"]).query(&[("wait", 60)])).await?;
+    }
+    Ok(ids)
+}
+
+fn or_dash(value: Option<impl ToString>) -> String {
+    value.map_or("-".into(), |value| value.to_string())
+}
+
+fn exit_of(task: &Task) -> String {
+    task.signal.map_or_else(|| or_dash(task.exit_code), |signal| format!("signal {signal}"))
+}
+
+fn print_list(tasks: &[Task]) -> io::Result<()> {
+    let rows = tasks.iter().map(|task| {
+        let created = task.created_at.strftime("%FT%TZ").to_string();
+        [task.id.to_string(), task.state.to_string(), exit_of(task), created, task.command.join(" ")]
+    });
+    table::print([["ID", "STATE", "EXIT", "CREATED", "COMMAND"].map(String::from)].into_iter().chain(rows))
+}
+
+pub fn isolation_of(Task { isolation, .. }: &Task) -> String {
+    let (tier, runtime, user, start) =
+        (isolation.tier, isolation.runtime, &isolation.user, or_dash(isolation.start));
+    format!("tier {tier}, runtime {runtime}, user {user}, start {start}")
+}
+
+fn print_one(task: &Task) -> io::Result<()> {
+    let mut rows = vec![
+        ("id", task.id.to_string()),
+        ("command", task.command.join(" ")),
+        ("state", task.state.to_string()),
+        ("exit", exit_of(task)),
+        ("error", or_dash(task.error.as_ref().map(|error| &error.message))),
+        ("attempt", task.attempt.to_string()),
+        ("image", format!("{} ({})", task.image, task.isolation.image_digest)),
+        ("isolation", isolation_of(task)),
+        ("resources", task.resources.to_string()),
+        ("created", task.created_at.to_string()),
+        ("started", or_dash(task.started_at)),
+        ("ended", or_dash(task.ended_at)),
+    ];
+    for (name, output) in [("stdout", &task.stdout), ("stderr", &task.stderr)] {
+        rows.push((
+            name,
+            format!("{} bytes{}", output.size_bytes, if output.truncated { ", truncated" } else { "" }),
+        ));
+    }
+    rows.extend(task.labels.iter().map(|(name, value)| ("label", format!("{name}={value}"))));
+    rows.extend(
+        task.artifacts.iter().map(|file| ("artifact", format!("{} ({} bytes)", file.path, file.size_bytes))),
+    );
+    table::print(rows.into_iter().map(|(name, value)| [name.to_owned(), value]))
+}

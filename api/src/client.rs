@@ -1,0 +1,188 @@
+//! The command line's HTTP client.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use embercell_vmm_manager::record::{Channel, Task, Upload};
+use embercell_vmm_manager::request::TaskRequest;
+use embercell_vmm_manager::util::printable;
+use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use reqwest::{Method, RequestBuilder, Response, Url};
+use serde::Deserialize;
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio_util::io::ReaderStream;
+use uuid::Uuid;
+
+/// How long a server that was there may be away, as it is during a restart.
+const OUTAGE: Duration = Duration::from_secs(30);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+/// How often in a row a stream may break with nothing new.
+const MAX_BREAKS: u32 = 100;
+/// A server that is well answers sooner than this, except where it is asked to wait.
+const ANSWER_DEADLINE: Duration = Duration::from_secs(120);
+
+/// The server's refusal.
+#[derive(Debug, Deserialize, thiserror::Error)]
+#[error("{}", printable(detail, 1000))]
+pub struct Problem {
+    pub code: String,
+    detail: String,
+}
+
+impl Problem {
+    pub fn is(error: &anyhow::Error, code: &str) -> bool {
+        error.downcast_ref::<Self>().is_some_and(|problem| problem.code == code)
+    }
+}
+
+/// The start of every HTTP client here. Keep-alive probes end a wait on a peer that has vanished.
+pub fn builder() -> reqwest::ClientBuilder {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    reqwest::Client::builder().connect_timeout(Duration::from_secs(10)).tcp_keepalive(Duration::from_secs(30))
+}
+
+pub struct Client {
+    http: reqwest::Client,
+    url: Url,
+}
+
+impl Client {
+    pub fn new(url: Url, key: &str) -> Result<Self> {
+        ensure!(
+            matches!(url.scheme(), "http" | "https"),
+            "EMBERCELL_URL must start with http:// or https://"
+        );
+        let mut bearer =
+            HeaderValue::try_from(format!("Bearer {}", key.trim())).context("the key is malformed")?;
+        bearer.set_sensitive(true);
+        let mut builder = builder().default_headers(HeaderMap::from_iter([(AUTHORIZATION, bearer)]));
+        if url.scheme() == "http" {
+            // A proxy would see the key. And with no TLS, reading the system's roots is time lost.
+            builder = builder.no_proxy().tls_certs_only([]);
+        }
+        Ok(Self { http: builder.redirect(reqwest::redirect::Policy::none()).build()?, url })
+    }
+
+    /// A request for `/v1/` followed by `segments`, each escaped.
+    pub fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
+        let mut url = self.url.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().push("v1").extend(segments);
+        }
+        self.http.request(method, url)
+    }
+
+    pub fn task_request(&self, method: Method, id: Uuid, rest: &[&str]) -> RequestBuilder {
+        self.request(method, &[&["tasks", &id.to_string()][..], rest].concat())
+    }
+
+    /// For a request that is answered at once.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
+        self.send_unhurried(request.timeout(ANSWER_DEADLINE)).await
+    }
+
+    /// For a request that takes as long as its body, or its task.
+    pub async fn send_unhurried(&self, request: RequestBuilder) -> Result<Response> {
+        let unreachable = || {
+            format!("cannot reach {} (is `embercell serve` running? `run --local` needs no server)", self.url)
+        };
+        let response = request.send().await.map_err(reqwest::Error::without_url).with_context(unreachable)?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        match response.json::<Problem>().await {
+            Ok(problem) => Err(problem.into()),
+            Err(_) => anyhow::bail!("{} answered {status}, and not as Embercell does", self.url),
+        }
+    }
+
+    /// For a request that is safe to repeat.
+    pub async fn send_through_outage(&self, request: impl Fn() -> RequestBuilder) -> Result<Response> {
+        let mut outage = None;
+        loop {
+            match self.send_unhurried(request()).await {
+                Err(error)
+                    if is_outage(&error) && outage.get_or_insert_with(Instant::now).elapsed() < OUTAGE =>
+                {
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub async fn submit(&self, task: &TaskRequest) -> Result<Task> {
+        Ok(self.send(self.request(Method::POST, &["tasks"]).json(task)).await?.json().await?)
+    }
+
+    pub async fn upload(&self, file: std::fs::File) -> Result<Upload> {
+        let body = reqwest::Body::wrap_stream(ReaderStream::with_capacity(
+            tokio::fs::File::from_std(file),
+            256 << 10,
+        ));
+        Ok(self.send_unhurried(self.request(Method::POST, &["uploads"]).body(body)).await?.json().await?)
+    }
+
+    pub async fn task(&self, id: Uuid, wait_seconds: u32) -> Result<Task> {
+        let request = || {
+            self.task_request(Method::GET, id, &[]).query(&[("wait", wait_seconds)]).timeout(ANSWER_DEADLINE)
+        };
+        Ok(self.send_through_outage(request).await?.json().await?)
+    }
+
+    pub async fn until_done(&self, id: Uuid) -> Result<Task> {
+        loop {
+            let task = self.task(id, 60).await?;
+            if task.done {
+                return Ok(task);
+            }
+        }
+    }
+
+    /// Copies output to `sink`, reconnecting as needed so that no byte is lost or repeated.
+    pub async fn copy_output(
+        &self,
+        task: &Task,
+        channel: Channel,
+        follow: bool,
+        mut sink: impl AsyncWrite + Unpin,
+    ) -> Result<()> {
+        let (mut attempt, mut offset, mut breaks) = (task.attempt, 0, 0);
+        loop {
+            let request = || {
+                let place = [("offset", offset), ("attempt", attempt.into()), ("follow", follow.into())];
+                self.task_request(Method::GET, task.id, &[&channel.to_string()]).query(&place)
+            };
+            let mut response = match self.send_through_outage(request).await {
+                Err(error) if Problem::is(&error, "task_retried") => {
+                    if offset > 0 {
+                        eprintln!("embercell: the task was run again, so its {channel} starts anew");
+                    }
+                    (attempt, offset) = (self.task(task.id, 0).await?.attempt, 0);
+                    continue;
+                }
+                response => response?,
+            };
+            let error = loop {
+                match response.chunk().await {
+                    Ok(Some(bytes)) => {
+                        sink.write_all(&bytes).await?;
+                        sink.flush().await?;
+                        (offset, breaks) = (offset + bytes.len() as u64, 0);
+                    }
+                    Ok(None) => return Ok(()),
+                    Err(error) => break error,
+                }
+            };
+            breaks += 1;
+            ensure!(breaks < MAX_BREAKS, "the task's {channel} keeps breaking off: {error}");
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+}
+
+fn is_outage(error: &anyhow::Error) -> bool {
+    error.is::<reqwest::Error>() || Problem::is(error, "shutting_down")
+}

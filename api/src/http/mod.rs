@@ -1,0 +1,54 @@
+//! The HTTP API. `docs/api.md` describes it.
+
+mod auth;
+mod body;
+mod events;
+mod output;
+mod problem;
+mod query;
+mod server;
+mod tasks;
+mod uploads;
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::routing::{delete, get, post};
+use axum::{Json, Router, middleware};
+use embercell_vmm_manager::task::Service;
+use serde_json::{Value, json};
+
+use self::problem::Problem;
+pub use self::server::serve;
+
+type App = State<Arc<Service>>;
+
+fn router(service: Arc<Service>) -> Router {
+    // The layer covers the fallbacks too, so a caller with no key learns nothing, not even the routes.
+    let guarded = Router::new()
+        .route("/v1/tasks", post(tasks::create).get(tasks::list))
+        .route("/v1/tasks/cancel", post(tasks::cancel_matching))
+        .route("/v1/tasks/{id}", get(tasks::show).delete(tasks::forget))
+        .route("/v1/tasks/{id}/cancel", post(tasks::cancel))
+        .route("/v1/tasks/{id}/stdin", post(tasks::write_stdin))
+        .route("/v1/tasks/{id}/stdout", get(output::stdout))
+        .route("/v1/tasks/{id}/stderr", get(output::stderr))
+        .route("/v1/tasks/{id}/artifacts/{*path}", get(output::artifact))
+        .route("/v1/tasks/{id}/events", get(events::follow))
+        .route("/v1/uploads", post(uploads::create))
+        .route("/v1/uploads/{id}", delete(uploads::remove))
+        .fallback(async || Problem::no_route())
+        .method_not_allowed_fallback(async || Problem::wrong_method())
+        .layer(middleware::from_fn_with_state(Arc::clone(&service), auth::require_key));
+    Router::new()
+        .route("/healthz", get(async || Json(json!({"status": "ok"}))))
+        .route("/readyz", get(ready))
+        .method_not_allowed_fallback(async || Problem::wrong_method())
+        .merge(guarded)
+        .with_state(service)
+}
+
+async fn ready(State(service): App) -> Result<Json<Value>, Problem> {
+    service.check_ready().await?;
+    Ok(Json(json!({"status": "ok"})))
+}

@@ -1,0 +1,109 @@
+//! Errors as RFC 9457 problems. A `code` never changes its meaning.
+
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use embercell_vmm_manager::policy::Refusal;
+use embercell_vmm_manager::task::Error;
+use embercell_vmm_manager::util::printable;
+use serde_json::json;
+
+#[derive(Debug)]
+pub struct Problem {
+    status: StatusCode,
+    code: &'static str,
+    detail: String,
+    field: Option<String>,
+}
+
+impl Problem {
+    pub fn new(status: StatusCode, code: &'static str, detail: impl ToString) -> Self {
+        Self { status, code, detail: detail.to_string(), field: None }
+    }
+
+    pub fn invalid(field: impl ToString, problem: impl ToString) -> Self {
+        Error::from(Refusal::invalid(field, problem)).into()
+    }
+
+    pub fn unauthorized(detail: &str) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, "unauthorized", detail)
+    }
+
+    pub fn no_route() -> Self {
+        Error::NotFound("route").into()
+    }
+
+    pub fn wrong_method() -> Self {
+        Self::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            "method_not_allowed",
+            "the Allow header lists this route's methods",
+        )
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let (status, code) = match &error {
+            Error::Refused(refusal) => match refusal {
+                Refusal::Invalid { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "invalid_field"),
+                Refusal::UnknownImage { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "unknown_image"),
+                Refusal::UnknownSecret { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "unknown_secret"),
+                Refusal::TooLarge { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "resources_too_large"),
+                Refusal::TierNotAllowed => (StatusCode::FORBIDDEN, "tier_not_allowed"),
+                Refusal::RootNotAllowed => (StatusCode::FORBIDDEN, "root_not_allowed"),
+                Refusal::EgressNotAllowed { .. } => (StatusCode::FORBIDDEN, "egress_not_allowed"),
+            },
+            Error::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
+            Error::NotDone => (StatusCode::CONFLICT, "task_not_done"),
+            Error::StdinClosed => (StatusCode::CONFLICT, "stdin_closed"),
+            Error::Retried => (StatusCode::CONFLICT, "task_retried"),
+            Error::OffsetPastEnd { .. } => (StatusCode::RANGE_NOT_SATISFIABLE, "offset_past_end"),
+            Error::IdempotencyKeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
+            Error::InputTooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "input_too_large"),
+            Error::BodyBroken(_) => (StatusCode::BAD_REQUEST, "body_broken"),
+            Error::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
+            Error::Store(_) | Error::Io(_) => {
+                // The cause names the host's paths, so it is for the operator alone.
+                tracing::error!(%error, "a request failed");
+                return Self::new(
+                    StatusCode::INTERNAL_SERVER_ERROR,
+                    "internal",
+                    "the server failed; its log says why",
+                );
+            }
+        };
+        let field =
+            if let Error::Refused(refusal) = &error { Some(refusal.field().to_owned()) } else { None };
+        Self { field, ..Self::new(status, code, error) }
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let Self { status, code, detail, field } = self;
+        let mut body = json!({
+            "type": "about:blank",
+            "title": status.canonical_reason(),
+            "status": status.as_u16(),
+            "code": code,
+            "detail": printable(&detail, 1000),
+        });
+        if let Some(field) = field {
+            body["field"] = printable(&field, 200).into();
+        }
+        let mut response =
+            (status, [(CONTENT_TYPE, "application/problem+json")], format!("{body}\n")).into_response();
+        match status {
+            StatusCode::UNAUTHORIZED => {
+                response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
+            }
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"))
+            }
+            _ => None,
+        };
+        response
+    }
+}

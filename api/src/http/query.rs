@@ -1,0 +1,118 @@
+//! What a request says outside its body: the id in its path, its query, and its idempotency key.
+
+use std::fmt::Display;
+use std::str::FromStr;
+use std::time::Duration;
+
+use axum::extract::{FromRequestParts, RawPathParams};
+use axum::http::HeaderMap;
+use axum::http::request::Parts;
+use embercell_vmm_manager::store::Filter;
+use embercell_vmm_manager::task::Error;
+use uuid::Uuid;
+
+use super::Problem;
+
+const MAX_WAIT_SECONDS: f64 = 86_400.0;
+const MAX_PARAMETERS: usize = 100;
+
+/// The `{id}` of a route, and its `{*path}` if it has one.
+pub struct Target {
+    pub id: Uuid,
+    pub path: String,
+}
+
+impl<S: Send + Sync> FromRequestParts<S> for Target {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
+        let params =
+            RawPathParams::from_request_parts(parts, state).await.map_err(|_| Error::NotFound("path"))?;
+        let get = |name| params.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value);
+        Ok(Self { id: get("id").parse().map_err(|_| Error::NotFound("id"))?, path: get("path").to_owned() })
+    }
+}
+
+/// A handler takes what it knows, then calls [`Query::finish`], so that a misspelt name is an error.
+pub struct Query(Vec<(String, String)>);
+
+impl<S: Send + Sync> FromRequestParts<S> for Query {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, _: &S) -> Result<Self, Problem> {
+        let pairs: Vec<_> =
+            form_urlencoded::parse(parts.uri.query().unwrap_or("").as_bytes()).into_owned().collect();
+        match pairs.get(MAX_PARAMETERS) {
+            Some((name, _)) => {
+                Err(Problem::invalid(name, format!("a query has at most {MAX_PARAMETERS} parameters")))
+            }
+            None => Ok(Self(pairs)),
+        }
+    }
+}
+
+impl Query {
+    fn take_all(&mut self, name: &str) -> Vec<String> {
+        self.0.extract_if(.., |(key, _)| key == name).map(|(_, value)| value).collect()
+    }
+
+    pub fn take<T: FromStr<Err: Display>>(&mut self, name: &str) -> Result<Option<T>, Problem> {
+        match self.take_all(name).as_slice() {
+            [] => Ok(None),
+            [value] => value.parse().map(Some).map_err(|error| Problem::invalid(name, error)),
+            _ => Err(Problem::invalid(name, "is given twice")),
+        }
+    }
+
+    /// Python's HTTP clients send `True`.
+    pub fn flag(&mut self, name: &str) -> Result<bool, Problem> {
+        match self.take::<String>(name)?.map(|value| value.to_lowercase()).as_deref() {
+            Some("true" | "1") => Ok(true),
+            Some("false" | "0") | None => Ok(false),
+            Some(_) => Err(Problem::invalid(name, "must be true or false")),
+        }
+    }
+
+    pub fn wait(&mut self) -> Result<Duration, Problem> {
+        match self.take::<String>("wait")?.map_or(Ok(0.0), |seconds| seconds.parse::<f64>()) {
+            Ok(seconds) if (0.0..=MAX_WAIT_SECONDS).contains(&seconds) => {
+                Ok(Duration::from_secs_f64(seconds))
+            }
+            _ => Err(Problem::invalid(
+                "wait",
+                format!("must be a number of seconds from 0 to {MAX_WAIT_SECONDS}"),
+            )),
+        }
+    }
+
+    pub fn filter(&mut self) -> Result<Filter, Problem> {
+        let mut filter = Filter::default();
+        for label in self.take_all("label") {
+            let (name, value) =
+                label.split_once('=').ok_or_else(|| Problem::invalid("label", "must be NAME=VALUE"))?;
+            filter.labels.push((name.to_owned(), value.to_owned()));
+        }
+        for state in self.take_all("state").iter().flat_map(|states| states.split(',')) {
+            let state = state.parse().map_err(|error| Problem::invalid("state", error))?;
+            if !filter.states.contains(&state) {
+                filter.states.push(state);
+            }
+        }
+        Ok(filter)
+    }
+
+    pub fn finish(self) -> Result<(), Problem> {
+        self.0
+            .first()
+            .map_or(Ok(()), |(name, _)| Err(Problem::invalid(name, "is not a parameter of this route")))
+    }
+}
+
+pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Problem> {
+    let Some(value) = headers.get("idempotency-key") else { return Ok(None) };
+    let key = value.to_str().ok().filter(|key| (1..=255).contains(&key.len()));
+    Ok(Some(
+        key.ok_or_else(|| Problem::invalid("Idempotency-Key", "must be 1 to 255 ASCII characters"))?
+            .to_owned(),
+    ))
+}

@@ -1,0 +1,124 @@
+//! Creating, finding, feeding, stopping and forgetting tasks.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::LOCATION;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::record::{Page, Task};
+use embercell_vmm_manager::store::Filter;
+use embercell_vmm_manager::task::TaskView;
+use serde_json::{Value, json};
+
+use super::query::{Query, Target, idempotency_key};
+use super::{App, Problem, body};
+
+const MAX_PAGE: u32 = 1000;
+
+async fn after_waiting(mut view: TaskView, wait: Duration) -> Task {
+    if !wait.is_zero() {
+        let _ = tokio::time::timeout(wait, view.until_done()).await;
+    }
+    view.current()
+}
+
+fn done_or_accepted(task: &Task) -> StatusCode {
+    if task.done { StatusCode::OK } else { StatusCode::ACCEPTED }
+}
+
+pub async fn create(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<impl IntoResponse, Problem> {
+    let wait = query.wait()?;
+    query.finish()?;
+    let view = service.submit(&caller, body::json(body).await?, idempotency_key(&headers)?).await?;
+    let task = after_waiting(view, wait).await;
+    Ok((done_or_accepted(&task), [(LOCATION, format!("/v1/tasks/{}", task.id))], Json(task)))
+}
+
+pub async fn show(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    target: Target,
+    mut query: Query,
+) -> Result<Json<Task>, Problem> {
+    let wait = query.wait()?;
+    query.finish()?;
+    Ok(Json(after_waiting(service.task(&caller, target.id).await?, wait).await))
+}
+
+pub async fn list(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+) -> Result<Json<Page<Task>>, Problem> {
+    let (filter, cursor, limit) =
+        (query.filter()?, query.take("cursor")?, query.take("limit")?.unwrap_or(50));
+    query.finish()?;
+    if !(1..=MAX_PAGE).contains(&limit) {
+        return Err(Problem::invalid("limit", format!("must be from 1 to {MAX_PAGE}")));
+    }
+    Ok(Json(service.list(&caller, &filter, cursor, limit).await?))
+}
+
+pub async fn cancel(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    target: Target,
+    mut query: Query,
+) -> Result<impl IntoResponse, Problem> {
+    let wait = query.wait()?;
+    query.finish()?;
+    service.cancel(&caller, Filter::default(), Some(target.id)).await?;
+    let task = after_waiting(service.task(&caller, target.id).await?, wait).await;
+    Ok((done_or_accepted(&task), Json(task)))
+}
+
+pub async fn cancel_matching(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+) -> Result<Json<Value>, Problem> {
+    let filter = query.filter()?;
+    query.finish()?;
+    if filter.labels.is_empty() && filter.states.is_empty() {
+        return Err(Problem::invalid(
+            "label",
+            "give ?label= or ?state=; ?state=queued,running cancels every task",
+        ));
+    }
+    Ok(Json(json!({"cancelled": service.cancel(&caller, filter, None).await?})))
+}
+
+pub async fn forget(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    target: Target,
+    query: Query,
+) -> Result<StatusCode, Problem> {
+    query.finish()?;
+    service.delete(&caller, target.id).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn write_stdin(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    target: Target,
+    mut query: Query,
+    body: Body,
+) -> Result<Json<Value>, Problem> {
+    let (offset, close) = (query.take("offset")?, query.flag("close")?);
+    query.finish()?;
+    // Input may pause for as long as the task runs.
+    let size_bytes = service.write_stdin(&caller, target.id, offset, body::unhurried(body), close).await?;
+    Ok(Json(json!({"size_bytes": size_bytes})))
+}

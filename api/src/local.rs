@@ -1,0 +1,74 @@
+//! A private service inside a command, for work that needs no server.
+//!
+//! Each lives in a numbered folder under `state_dir/local`, so any number can run beside a daemon and
+//! share its snapshots.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use embercell_vmm_manager::config::Config;
+use embercell_vmm_manager::host;
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::task::{Options, Service, StartError};
+use tokio::net::TcpListener;
+use tokio::sync::oneshot;
+
+use crate::client::Client;
+use crate::{AGENT, http};
+
+const MAX_AT_ONCE: u32 = 1024;
+
+pub fn options(config: &Config) -> Options {
+    Options {
+        config: config.clone(),
+        agent: AGENT,
+        snapshot_dir: config.state_dir.join("snapshots"),
+        ephemeral: false,
+    }
+}
+
+/// Also clears what a command that was killed left in any of the other folders.
+pub async fn open(config: &Config) -> Result<Arc<Service>> {
+    host::check_for_microvms(&config.state_dir).map_err(StartError::from)?;
+    let folder = |number: u32| config.state_dir.join("local").join(number.to_string());
+    let mut opened = None;
+    for folder in (0..MAX_AT_ONCE).map(folder) {
+        if opened.is_some() && !folder.exists() {
+            break;
+        }
+        if opened.is_some() && !Service::has_sandboxes(&folder) {
+            continue;
+        }
+        match open_in(config, &folder).await {
+            Ok(service) if opened.is_none() => opened = Some(service),
+            Ok(swept) => swept.close().await,
+            Err(StartError::InUse(_)) => {}
+            Err(error) if opened.is_none() => return Err(error.into()),
+            Err(error) => tracing::warn!(%error, "cannot clear up after an earlier command"),
+        }
+    }
+    opened.with_context(|| format!("{MAX_AT_ONCE} local commands are running already"))
+}
+
+async fn open_in(config: &Config, folder: &Path) -> Result<Arc<Service>, StartError> {
+    let mut options = Options { ephemeral: true, ..options(config) };
+    options.config.state_dir = folder.to_owned();
+    Service::open(options).await
+}
+
+/// Runs `work` against a private server on loopback, whose one key never leaves this process.
+pub async fn with_server<T>(config: &Config, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+    let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
+    let url = format!("http://{}", listener.local_addr()?).parse()?;
+    let service = open(config).await?;
+    let (finished, stop) = oneshot::channel::<()>();
+    let work = async {
+        let _finished = finished;
+        let key =
+            service.store().create_key(&Caller { tenant: "local".into(), owner: "local".into() }).await?;
+        work(&Client::new(url, &key)?).await
+    };
+    let (outcome, ()) = tokio::join!(work, http::serve(listener, Arc::clone(&service), stop));
+    outcome
+}

@@ -1,0 +1,38 @@
+//! What the host and the guest agent say to each other. `docs/architecture.md` describes the whole.
+//!
+//! A connection opens with a [`greeting`] each way and then carries [`frame`]s. Those hold calls
+//! ([`message`]) and byte [`stream`]s, and a [`link`] keeps the streams alive from one connection to the next.
+
+pub mod files;
+pub mod frame;
+pub mod greeting;
+pub mod link;
+pub mod message;
+pub mod pattern;
+pub mod stream;
+
+/// The vsock port on which the agent listens.
+pub const AGENT_PORT: u32 = 1024;
+
+/// The agent writes this to the console once it listens and its disk is synced.
+pub const READY_LINE: &str = "embercell-agent: ready";
+
+/// Why a connection or a stream of records cannot go on.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the connection closed")]
+    Closed,
+    #[error("the connection failed: {0}")]
+    Io(#[from] std::io::Error),
+    #[error("the peer speaks protocol version {0}, which this build does not")]
+    Version(u16),
+    #[error("the peer broke the protocol: {0}")]
+    Violation(&'static str),
+}
+
+impl Error {
+    /// Whether a fresh connection may do better.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::Closed | Self::Io(_))
+    }
+}

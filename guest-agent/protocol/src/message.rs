@@ -1,0 +1,118 @@
+//! The host's calls and the agent's answers.
+//!
+//! Every request can be repeated safely, because the host sends unanswered ones again after a reconnect.
+//! postcard encodes by position: add variants at the end, and never change one that was released.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::frame::StreamId;
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    pub id: u64,
+    pub request: Request,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub id: u64,
+    pub reply: Reply,
+}
+
+/// Chosen by the host. Starting an id twice starts one process.
+pub type ProcessId = u16;
+
+/// The streams of a process: standard input, output and error.
+pub fn stdio_streams(process: ProcessId) -> [StreamId; 3] {
+    [0, 1, 2].map(|descriptor| StreamId::from(process) << 2 | descriptor)
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Request {
+    Ping,
+    /// Makes a clone its own machine. It comes before anything runs.
+    Personalize(Personality),
+    Start {
+        process: ProcessId,
+        launch: Launch,
+    },
+    /// Answered once the process itself has ended, whatever it left running.
+    Wait {
+        process: ProcessId,
+    },
+    /// Answered once the process and all that descends from it are gone.
+    Kill {
+        process: ProcessId,
+    },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Personality {
+    pub since_epoch: Duration,
+    pub entropy: [u8; 32],
+    pub hostname: String,
+    pub max_processes: u32,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    pub program: Program,
+    pub user: Credentials,
+    /// Made, and given to the user, if it is missing.
+    pub workdir: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Program {
+    Command {
+        argv: Vec<String>,
+        env: Vec<(String, String)>,
+    },
+    /// Reads [`crate::files::Incoming`] records on standard input.
+    WriteFiles,
+    /// Reads a [`crate::files::Selection`], and writes [`crate::files::Outgoing`] records.
+    ReadFiles,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Credentials {
+    pub uid: u32,
+    pub gid: u32,
+    pub groups: Vec<u32>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Reply {
+    Done,
+    Failed(Failure),
+    Exited(Exit),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Failure {
+    pub kind: FailureKind,
+    pub message: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum FailureKind {
+    Internal,
+    CommandNotFound,
+    CommandNotExecutable,
+    WorkdirUnusable,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Exit {
+    pub status: Status,
+    /// The kernel killed the process, or one of its descendants, for want of memory.
+    pub out_of_memory: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Status {
+    Code(u8),
+    Signal(u8),
+}

@@ -1,0 +1,122 @@
+//! Artifact patterns. The guest selects files with them, and the host checks with the same code that
+//! it received nothing else.
+
+use std::path::Path;
+
+const MAX_PATH_BYTES: usize = 4096;
+
+const SHELL_LIKE: glob::MatchOptions = glob::MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: true,
+    require_literal_leading_dot: false,
+};
+
+#[derive(Debug, thiserror::Error)]
+pub enum InvalidPath {
+    #[error("is empty")]
+    Empty,
+    #[error("is longer than {MAX_PATH_BYTES} bytes")]
+    TooLong,
+    #[error("contains a NUL character")]
+    Nul,
+    #[error("contains `..`; use an absolute path")]
+    Parent,
+    #[error("is not a valid pattern: {0}")]
+    Syntax(&'static str),
+}
+
+/// The one spelling of a guest path: no `.`, doubled or trailing slashes. The working folder is `.`.
+pub fn normalize(path: &str) -> Result<String, InvalidPath> {
+    let parts: Vec<&str> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    match path {
+        "" => Err(InvalidPath::Empty),
+        _ if path.len() > MAX_PATH_BYTES => Err(InvalidPath::TooLong),
+        _ if path.contains('\0') => Err(InvalidPath::Nul),
+        _ if parts.contains(&"..") => Err(InvalidPath::Parent),
+        _ if path.starts_with('/') => Ok(format!("/{}", parts.join("/"))),
+        _ if parts.is_empty() => Ok(".".to_owned()),
+        _ => Ok(parts.join("/")),
+    }
+}
+
+/// A glob that selects the files it matches, and everything under the folders it matches.
+#[derive(Debug, Clone)]
+pub struct Pattern(glob::Pattern);
+
+impl Pattern {
+    pub fn parse(text: &str) -> Result<Self, InvalidPath> {
+        let text = normalize(text)?;
+        let text = if text == "." { "**" } else { &text };
+        glob::Pattern::new(text).map(Self).map_err(|error| InvalidPath::Syntax(error.msg))
+    }
+
+    /// The longest leading path that has no wildcard.
+    pub fn root(&self) -> &str {
+        let text = self.0.as_str();
+        let Some(wildcard) = text.find(['*', '?', '[']) else { return text };
+        match text[..wildcard].rfind('/') {
+            None => ".",
+            Some(0) => "/",
+            Some(slash) => &text[..slash],
+        }
+    }
+
+    pub fn selects(&self, path: &str) -> bool {
+        // `**` would otherwise match a leading slash, and let a relative pattern leave the working folder.
+        path.starts_with('/') == self.0.as_str().starts_with('/')
+            && Path::new(path)
+                .ancestors()
+                .filter(|ancestor| !ancestor.as_os_str().is_empty())
+                .any(|ancestor| self.0.matches_path_with(ancestor, SHELL_LIKE))
+    }
+
+    /// Whether anything under `folder` can be selected, so that a search need not enter the others.
+    pub fn reaches_into(&self, folder: &str) -> bool {
+        let pairs = self.0.as_str().split('/').zip(folder.split('/'));
+        pairs
+            .take_while(|(wanted, _)| *wanted != "**")
+            .all(|(wanted, name)| glob::Pattern::new(wanted).is_ok_and(|wanted| wanted.matches(name)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn selects_matches_and_the_contents_of_matching_folders() {
+        for (pattern, path, selected) in [
+            ("out/**", "out/a/b.txt", true),
+            ("./out/", "out/.hidden", true),
+            ("out", "outer/a", false),
+            ("*.txt", "a.txt", true),
+            ("*.txt", "sub/a.txt", false),
+            ("**/*.txt", "a.txt", true),
+            ("**/*.txt", "sub/a.txt", true),
+            (".", "sub/a", true),
+            ("**", "/etc/passwd", false),
+            ("/tmp/*.log", "/tmp/a.log", true),
+            ("/tmp/*.log", "tmp/a.log", false),
+        ] {
+            assert_eq!(Pattern::parse(pattern).unwrap().selects(path), selected, "{pattern} on {path}");
+        }
+    }
+
+    #[test]
+    fn a_search_starts_at_the_literal_root_and_skips_hopeless_folders() {
+        for (pattern, root) in [("out/**", "out"), ("*.txt", "."), ("/*", "/"), ("a/b.txt", "a/b.txt")] {
+            assert_eq!(Pattern::parse(pattern).unwrap().root(), root);
+        }
+        let pattern = Pattern::parse("build*/**/*.o").unwrap();
+        assert!(pattern.reaches_into("build-1") && pattern.reaches_into("build-1/deep/down"));
+        assert!(!pattern.reaches_into("src"));
+    }
+
+    #[test]
+    fn paths_that_climb_or_hide_bytes_are_refused() {
+        for path in ["", "../a", "a/../../b", "a\0b", &"a".repeat(5000)] {
+            assert!(normalize(path).is_err(), "{path:?}");
+        }
+        assert_eq!(normalize("//a/./b//").unwrap(), "/a/b");
+    }
+}

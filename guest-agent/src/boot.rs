@@ -1,0 +1,87 @@
+//! Turns a bare kernel and two disks into an ordinary-looking Linux machine.
+
+use std::fs;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, chown, symlink};
+
+use anyhow::{Context, Result};
+use nix::mount::{MsFlags, mount};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+
+use crate::cgroup;
+
+const IMAGE_DISK: &str = "/dev/vda";
+const SCRATCH_DISK: &str = "/dev/vdb";
+
+const NO_DEVICES: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
+const INERT: MsFlags = NO_DEVICES.union(MsFlags::MS_NOEXEC);
+
+pub fn prepare_machine() -> Result<()> {
+    enter_root()?;
+    mount_system_folders()?;
+    // No other tenant shares this network stack, so low ports and ping need no privilege.
+    fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
+    fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647")?;
+    raise_loopback().context("cannot raise the loopback device")?;
+    cgroup::prepare().context("cannot set up the workload's cgroup")?;
+    // The host copies the scratch disk beside the snapshot, and clones should find nothing left to write.
+    nix::unistd::sync();
+    Ok(())
+}
+
+fn mount_at(target: &str, kind: &str, source: &str, flags: MsFlags, options: &str) -> Result<()> {
+    fs::create_dir_all(target).with_context(|| format!("cannot make {target}"))?;
+    mount(Some(source), target, Some(kind), flags, Some(options))
+        .with_context(|| format!("cannot mount {kind} on {target}"))
+}
+
+fn enter_root() -> Result<()> {
+    mount_at("/dev", "devtmpfs", "devtmpfs", MsFlags::MS_NOSUID, "")?;
+    mount_at("/image", "erofs", IMAGE_DISK, MsFlags::MS_RDONLY, "")?;
+    // The disk is a sparse file, so its inode tables are zero already. Zeroing them would fill it in.
+    mount_at("/scratch", "ext4", SCRATCH_DISK, MsFlags::MS_NOATIME, "noinit_itable")?;
+    fs::create_dir("/scratch/work")?;
+    fs::create_dir("/scratch/upper")?;
+
+    // An overlay takes the owner and mode of `/` from its upper folder.
+    let image_root = fs::metadata("/image")?;
+    chown("/scratch/upper", Some(image_root.uid()), Some(image_root.gid()))?;
+    fs::set_permissions("/scratch/upper", image_root.permissions())?;
+    // Without redirect_dir, renaming one of the image's folders fails with EXDEV.
+    let layers = "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on";
+    mount_at("/merged", "overlay", "overlay", MsFlags::MS_NODEV | MsFlags::MS_NOATIME, layers)?;
+
+    // An initramfs cannot be pivoted away from, so the new root is moved over it.
+    std::env::set_current_dir("/merged")?;
+    mount(Some("."), "/", None::<&str>, MsFlags::MS_MOVE, None::<&str>).context("cannot move the root")?;
+    nix::unistd::chroot(".")?;
+    Ok(std::env::set_current_dir("/")?)
+}
+
+fn mount_system_folders() -> Result<()> {
+    mount_at("/proc", "proc", "proc", INERT, "")?;
+    mount_at("/sys", "sysfs", "sysfs", INERT, "")?;
+    mount_at(cgroup::MOUNT_POINT, "cgroup2", "cgroup2", INERT, "")?;
+    mount_at("/dev", "devtmpfs", "devtmpfs", MsFlags::MS_NOSUID, "size=1m")?;
+    let terminals = "gid=5,mode=0620,ptmxmode=0666";
+    mount_at("/dev/pts", "devpts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, terminals)?;
+    mount_at("/dev/shm", "tmpfs", "shm", NO_DEVICES, "size=50%,mode=1777")?;
+    mount_at("/dev/mqueue", "mqueue", "mqueue", INERT, "")?;
+    for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
+        symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
+    }
+    Ok(())
+}
+
+#[allow(unsafe_code)]
+fn raise_loopback() -> Result<()> {
+    nix::ioctl_write_ptr_bad!(set_interface_flags, libc::SIOCSIFFLAGS, libc::ifreq);
+
+    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+    let mut ifr_name = [0; libc::IFNAMSIZ];
+    ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
+    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
+    // SAFETY: the request outlives the call, and SIOCSIFFLAGS reads only the name and the flags.
+    unsafe { set_interface_flags(socket.as_raw_fd(), &libc::ifreq { ifr_name, ifr_ifru }) }?;
+    Ok(())
+}

@@ -1,0 +1,87 @@
+//! The guest's own cgroups. They keep the agent alive, and find every descendant of a command.
+//! They are no boundary: the host enforces the sandbox's limits from outside.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use embercell_protocol::message::ProcessId;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+pub const MOUNT_POINT: &str = "/sys/fs/cgroup";
+const WORKLOAD: &str = "/sys/fs/cgroup/workload";
+
+/// File helpers live outside the workload's limits, so artifacts come out of a guest whose memory is full.
+const HELPERS: &str = "/sys/fs/cgroup/helpers";
+
+/// Kept back for the agent, its helpers, and the kernel memory that no cgroup is charged for.
+const RESERVED_BYTES: u64 = 20 << 20;
+
+pub fn prepare() -> io::Result<()> {
+    fs::write(Path::new(MOUNT_POINT).join("cgroup.subtree_control"), "+cpu +memory +pids")?;
+    fs::create_dir(HELPERS)?;
+    let workload = Path::new(WORKLOAD);
+    fs::create_dir(workload)?;
+    let available_kib = number_after("MemAvailable:", &fs::read_to_string("/proc/meminfo")?)?;
+    fs::write(workload.join("memory.max"), (available_kib << 10).saturating_sub(RESERVED_BYTES).to_string())?;
+    // The agent weighs 100, so it gets its turn however many threads the workload spins.
+    fs::write(workload.join("cpu.weight"), "25")?;
+    fs::write(workload.join("cgroup.subtree_control"), "+memory")
+}
+
+pub fn limit_processes(max: u32) -> io::Result<()> {
+    fs::write(Path::new(WORKLOAD).join("pids.max"), max.to_string())
+}
+
+fn number_after(key: &str, text: &str) -> io::Result<u64> {
+    let mut words = text.split_whitespace().skip_while(|word| *word != key);
+    words.nth(1).and_then(|word| word.parse().ok()).ok_or_else(|| io::Error::other(format!("no {key} entry")))
+}
+
+/// Holds one process and all that descends from it.
+pub struct Group(PathBuf);
+
+impl Group {
+    pub fn for_command(process: ProcessId) -> io::Result<Self> {
+        Self::create(WORKLOAD, process)
+    }
+
+    pub fn for_helper(process: ProcessId) -> io::Result<Self> {
+        Self::create(HELPERS, process)
+    }
+
+    fn create(parent: &str, process: ProcessId) -> io::Result<Self> {
+        let path = Path::new(parent).join(process.to_string());
+        fs::create_dir(&path)?;
+        Ok(Self(path))
+    }
+
+    /// A process joins the group by writing `0` to this file.
+    pub fn entrance(&self) -> io::Result<File> {
+        File::options().write(true).open(self.0.join("cgroup.procs"))
+    }
+
+    pub fn saw_oom_kill(&self) -> bool {
+        let events = fs::read_to_string(self.0.join("memory.events"));
+        events.and_then(|events| number_after("oom_kill", &events)).is_ok_and(|kills| kills > 0)
+    }
+
+    /// Returns once every member is gone.
+    #[allow(unsafe_code)]
+    pub async fn kill(&self) -> io::Result<()> {
+        fs::write(self.0.join("cgroup.kill"), "1")?;
+        let events = File::open(self.0.join("cgroup.events"))?;
+        // SAFETY: a `File` keeps its one descriptor open until it is dropped.
+        let events = unsafe { AsyncFd::register_with_interest(events, Interest::PRIORITY) }?;
+        let mut text = [0; 128];
+        loop {
+            let length = events.get_ref().read_at(&mut text, 0)?;
+            if number_after("populated", &String::from_utf8_lossy(&text[..length]))? == 0 {
+                return Ok(());
+            }
+            events.ready(Interest::PRIORITY).await?.clear_ready();
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The helpers that move files. Each is a process of its own under the workload's profile, so that a
+//! link which the workload planted leads nowhere that the workload could not go.
+
+mod read;
+mod write;
+
+use std::io::{self, BufRead, BufWriter, Read};
+
+use anyhow::{Context, Result, bail, ensure};
+use bytes::BytesMut;
+use embercell_protocol::frame::{self, CHUNK_BYTES, MAX_FRAME_BYTES};
+
+pub const WRITE_HELPER: &str = "write-files";
+pub const READ_HELPER: &str = "read-files";
+
+pub fn run_helper() -> Result<()> {
+    let input = &mut io::BufReader::with_capacity(CHUNK_BYTES, io::stdin());
+    match std::env::args().nth(1).as_deref() {
+        Some(WRITE_HELPER) => {
+            while let Some(mut record) = next_frame(input)? {
+                write::store(frame::decode(&mut record)?.context("a record is cut short")?, input)?;
+            }
+            Ok(())
+        }
+        Some(READ_HELPER) => {
+            let selection = frame::decode(&mut next_frame(input)?.unwrap_or_default())?;
+            read::send(&selection.context("no files were named")?, BufWriter::new(io::stdout()))
+        }
+        _ => bail!("this program runs as PID 1 of an Embercell sandbox"),
+    }
+}
+
+/// Reads one frame and no further, because raw bytes may follow it.
+fn next_frame(input: &mut impl BufRead) -> Result<Option<BytesMut>> {
+    if input.fill_buf()?.is_empty() {
+        return Ok(None);
+    }
+    let mut prefix = [0; 4];
+    input.read_exact(&mut prefix)?;
+    let length = u32::from_le_bytes(prefix);
+    ensure!(length as usize <= MAX_FRAME_BYTES, "a record is too long");
+    let mut frame = prefix.to_vec();
+    input.take(length.into()).read_to_end(&mut frame)?;
+    Ok(Some(frame.as_slice().into()))
+}

@@ -1,0 +1,103 @@
+//! Forks a child, confines it, and says precisely why if it cannot become the program asked for.
+
+use std::ffi::CString;
+use std::fs;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::Context;
+use embercell_protocol::message::{Credentials, Failure, FailureKind, Launch, Program};
+use nix::errno::Errno;
+use nix::unistd::Pid;
+
+use crate::cgroup::Group;
+use crate::files;
+use crate::profile::Profile;
+
+/// A child can report only one number to its parent, so the step that failed is added to the errno.
+const STEP: i32 = 1 << 16;
+const CONFINING: i32 = STEP;
+const ENTERING_WORKDIR: i32 = 2 * STEP;
+
+pub fn internal(error: impl Into<anyhow::Error>) -> Failure {
+    Failure { kind: FailureKind::Internal, message: format!("{:#}", error.into()) }
+}
+
+pub fn spawn(launch: &Launch, profile: Profile, group: &Group, stdio: [OwnedFd; 3]) -> Result<Pid, Failure> {
+    let unusable_workdir = |cause: &dyn std::fmt::Display| Failure {
+        kind: FailureKind::WorkdirUnusable,
+        message: format!("cannot work in {}: {cause}", launch.workdir),
+    };
+    make_folder(Path::new(&launch.workdir), &launch.user).map_err(|error| unusable_workdir(&error))?;
+
+    let mut command = command_for(&launch.program).map_err(internal)?;
+    let [stdin, stdout, stderr] = stdio;
+    command.stdin(stdin).stdout(stdout).stderr(stderr);
+    confine(&mut command, profile, group, &launch.workdir).map_err(internal)?;
+
+    // The reaper waits for every child, so the handle is of no further use.
+    let code = match command.spawn() {
+        Ok(child) => return Ok(Pid::from_raw(child.id().cast_signed())),
+        Err(error) => error.raw_os_error().ok_or_else(|| internal(error))?,
+    };
+    let (errno, name) = (Errno::from_raw(code % STEP), command.get_program().display());
+    Err(match (code - code % STEP, errno) {
+        (CONFINING, _) => internal(anyhow::Error::new(errno).context("cannot confine the process")),
+        (ENTERING_WORKDIR, _) => unusable_workdir(&errno.desc()),
+        (_, Errno::ENOENT | Errno::ENOTDIR) => {
+            Failure { kind: FailureKind::CommandNotFound, message: format!("{name}: command not found") }
+        }
+        _ => Failure {
+            kind: FailureKind::CommandNotExecutable,
+            message: format!("{name}: cannot be executed: {}", errno.desc()),
+        },
+    })
+}
+
+fn command_for(program: &Program) -> anyhow::Result<Command> {
+    let helper = |name| {
+        let mut command = Command::new("/proc/self/exe");
+        command.arg(name).env_clear();
+        command
+    };
+    Ok(match program {
+        Program::WriteFiles => helper(files::WRITE_HELPER),
+        Program::ReadFiles => helper(files::READ_HELPER),
+        Program::Command { argv, env } => {
+            let (name, arguments) = argv.split_first().context("the command is empty")?;
+            let mut command = Command::new(name);
+            command.args(arguments).env_clear().envs(env.iter().cloned());
+            command
+        }
+    })
+}
+
+#[allow(unsafe_code)]
+fn confine(command: &mut Command, profile: Profile, group: &Group, workdir: &str) -> anyhow::Result<()> {
+    let (mut entrance, workdir) = (group.entrance()?, CString::new(workdir)?);
+    let during = |step: i32| {
+        move |error: io::Error| io::Error::from_raw_os_error(step + error.raw_os_error().unwrap_or(libc::EIO))
+    };
+    let in_child = move || {
+        entrance.write_all(b"0").map_err(during(CONFINING))?;
+        nix::unistd::setsid().map_err(io::Error::from).map_err(during(CONFINING))?;
+        profile.enter().map_err(during(CONFINING))?;
+        // Last, so that it is the user's permissions that count.
+        nix::unistd::chdir(workdir.as_c_str()).map_err(io::Error::from).map_err(during(ENTERING_WORKDIR))
+    };
+    // SAFETY: the closure makes system calls only. It takes no lock and allocates nothing.
+    unsafe { command.pre_exec(in_child) };
+    Ok(())
+}
+
+fn make_folder(path: &Path, owner: &Credentials) -> io::Result<()> {
+    let missing: Vec<&Path> = path.ancestors().take_while(|folder| !folder.exists()).collect();
+    for folder in missing.into_iter().rev() {
+        fs::create_dir(folder)?;
+        std::os::unix::fs::lchown(folder, Some(owner.uid), Some(owner.gid))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,36 @@
+//! PID 1 of a sandbox. It sets the machine up, then runs the processes that the host asks for.
+//!
+//! Started with a helper's name as its argument, the same binary moves files instead: see [`files`].
+
+mod boot;
+mod cgroup;
+mod files;
+mod launch;
+mod personality;
+mod process;
+mod profile;
+mod reaper;
+mod seccomp;
+mod server;
+mod stdio;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let outcome = if std::process::id() == 1 { run_machine() } else { files::run_helper() };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // When PID 1 exits the kernel panics, which ends the VM. The host reports these last words.
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run_machine() -> anyhow::Result<()> {
+    boot::prepare_machine()?;
+    // One thread, so that a child is registered before the reaper can see it die.
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    tokio::task::LocalSet::new().block_on(&runtime, server::serve())
+}

@@ -1,0 +1,56 @@
+//! Gives a clone what its snapshot cannot: the time, randomness of its own, and a name.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+
+use anyhow::{Context, Result};
+use embercell_protocol::message::Personality;
+use nix::time::{ClockId, clock_settime};
+
+use crate::cgroup;
+
+pub fn apply(personality: &Personality) -> Result<()> {
+    let Personality { since_epoch, entropy, hostname, max_processes } = personality;
+    clock_settime(ClockId::CLOCK_REALTIME, (*since_epoch).into()).context("cannot set the clock")?;
+    reseed(entropy).context("cannot reseed the random generator")?;
+    name_machine(hostname).context("cannot set the host name")?;
+    cgroup::limit_processes(*max_processes).context("cannot cap processes")
+}
+
+/// The kernel reseeds by itself when it notices the restore, but a process could read before that.
+#[allow(unsafe_code)]
+fn reseed(entropy: &[u8; 32]) -> io::Result<()> {
+    /// `struct rand_pool_info`, with its buffer in place.
+    #[repr(C)]
+    pub struct PoolInfo {
+        bits: libc::c_int,
+        length: libc::c_int,
+        bytes: [u8; 32],
+    }
+    const RNDADDENTROPY: libc::c_ulong = nix::request_code_write!(b'R', 3, size_of::<[libc::c_int; 2]>());
+    nix::ioctl_write_ptr_bad!(add_entropy, RNDADDENTROPY, PoolInfo);
+    nix::ioctl_none!(reseed_generator, b'R', 7);
+
+    let device = File::open("/dev/urandom")?;
+    // SAFETY: the kernel reads `length` bytes after the two integers, and `bytes` is that long.
+    unsafe { add_entropy(device.as_raw_fd(), &PoolInfo { bits: 256, length: 32, bytes: *entropy }) }?;
+    // SAFETY: this request takes no argument.
+    unsafe { reseed_generator(device.as_raw_fd()) }?;
+    Ok(())
+}
+
+fn name_machine(hostname: &str) -> io::Result<()> {
+    nix::unistd::sethostname(hostname)?;
+    let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{hostname}\n");
+    replace("/etc/hosts", &hosts)?;
+    replace("/etc/hostname", &format!("{hostname}\n"))
+}
+
+/// Unlinks first, because an image may ship the path as a link to anywhere.
+fn replace(path: &str, content: &str) -> io::Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
+        _ => fs::write(path, content),
+    }
+}

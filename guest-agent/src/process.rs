@@ -1,0 +1,77 @@
+//! The processes that the host started. They belong to the agent, never to a connection.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use embercell_protocol::link::{Link, Writer};
+use embercell_protocol::message::{Exit, Failure, Launch, ProcessId, Program, stdio_streams};
+use seccompiler::BpfProgram;
+use tokio::sync::SetOnce;
+
+use crate::cgroup::Group;
+use crate::launch::{self, internal};
+use crate::profile::Profile;
+use crate::reaper::Reaper;
+use crate::{seccomp, stdio};
+
+pub struct Processes {
+    link: Link,
+    reaper: Reaper,
+    filters: [BpfProgram; 2],
+    /// Failures are kept too, so that a repeated start gets the same answer.
+    started: RefCell<BTreeMap<ProcessId, Result<Rc<Process>, Failure>>>,
+}
+
+pub struct Process {
+    pub group: Group,
+    pub exit: SetOnce<Exit>,
+    /// They stay open after the exit, because the host may need their bytes again.
+    stdout: Writer,
+    stderr: Writer,
+}
+
+impl Processes {
+    pub fn new(link: Link) -> anyhow::Result<Self> {
+        Ok(Self { link, reaper: Reaper::start()?, filters: seccomp::compile()?, started: RefCell::default() })
+    }
+
+    pub fn start(&self, id: ProcessId, launch: &Launch) -> Result<(), Failure> {
+        self.started.borrow_mut().entry(id).or_insert_with(|| self.spawn(id, launch)).clone().map(drop)
+    }
+
+    pub fn get(&self, id: ProcessId) -> Result<Rc<Process>, Failure> {
+        let process = self.started.borrow().get(&id).cloned();
+        process.unwrap_or_else(|| Err(internal(anyhow::anyhow!("process {id} was never started"))))
+    }
+
+    fn spawn(&self, id: ProcessId, launch: &Launch) -> Result<Rc<Process>, Failure> {
+        let group = match launch.program {
+            Program::Command { .. } => Group::for_command(id),
+            Program::WriteFiles | Program::ReadFiles => Group::for_helper(id),
+        }
+        .map_err(internal)?;
+        let profile = Profile::restricted(&launch.user, &self.filters).map_err(internal)?;
+        let (pipes, child_ends) = stdio::open(&launch.user).map_err(internal)?;
+        let status = self.reaper.watch(launch::spawn(launch, profile, &group, child_ends)?);
+
+        let [stdin, stdout, stderr] = stdio_streams(id);
+        tokio::task::spawn_local(stdio::feed(self.link.reader(stdin), pipes.stdin));
+        let (stdout, stderr) = (self.link.writer(stdout), self.link.writer(stderr));
+        let process = Rc::new(Process { group, exit: SetOnce::new(), stdout, stderr });
+        let this = Rc::clone(&process);
+        tokio::task::spawn_local(async move {
+            let record_exit = async {
+                if let Ok(status) = status.await {
+                    let _ = this.exit.set(Exit { status, out_of_memory: this.group.saw_oom_kill() });
+                }
+            };
+            tokio::join!(
+                record_exit,
+                stdio::drain(pipes.stdout, &this.stdout, this.exit.wait()),
+                stdio::drain(pipes.stderr, &this.stderr, this.exit.wait()),
+            )
+        });
+        Ok(process)
+    }
+}

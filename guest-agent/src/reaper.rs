@@ -1,0 +1,53 @@
+//! The one place that waits for children, the orphans that PID 1 inherits among them.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::io;
+use std::rc::Rc;
+
+use embercell_protocol::message::Status;
+use nix::unistd::Pid;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+
+#[derive(Clone, Default)]
+pub struct Reaper(Rc<RefCell<BTreeMap<Pid, oneshot::Sender<Status>>>>);
+
+impl Reaper {
+    pub fn start() -> io::Result<Self> {
+        let (reaper, mut deaths) = (Self::default(), signal(SignalKind::child())?);
+        let watched = Rc::clone(&reaper.0);
+        tokio::task::spawn_local(async move {
+            while deaths.recv().await.is_some() {
+                while let Some((pid, status)) = reap_one() {
+                    if let Some(waiter) = watched.borrow_mut().remove(&pid) {
+                        let _ = waiter.send(status);
+                    }
+                    // A fork bomb leaves orphans as fast as they are reaped.
+                    tokio::task::coop::consume_budget().await;
+                }
+            }
+        });
+        Ok(reaper)
+    }
+
+    /// Call this before the next `await` after the fork, or the child may be reaped unseen.
+    pub fn watch(&self, pid: Pid) -> oneshot::Receiver<Status> {
+        let (sender, receiver) = oneshot::channel();
+        self.0.borrow_mut().insert(pid, sender);
+        receiver
+    }
+}
+
+/// nix's `waitpid` loses the status of a child that a real-time signal killed.
+#[allow(unsafe_code)]
+fn reap_one() -> Option<(Pid, Status)> {
+    let mut raw = 0;
+    // SAFETY: the pointer is to a local that outlives the call.
+    let pid = unsafe { libc::waitpid(-1, &mut raw, libc::WNOHANG | libc::__WALL) };
+    let status = match libc::WIFSIGNALED(raw) {
+        true => Status::Signal(libc::WTERMSIG(raw) as u8),
+        false => Status::Code(libc::WEXITSTATUS(raw) as u8),
+    };
+    (pid > 0).then_some((Pid::from_raw(pid), status))
+}

@@ -1,0 +1,93 @@
+//! Accepts the host's connections and answers its calls.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytes::BytesMut;
+use embercell_protocol::frame::{self, Frame};
+use embercell_protocol::link::Link;
+use embercell_protocol::message::{Answer, Call, Failure, Reply, Request};
+use embercell_protocol::{AGENT_PORT, READY_LINE, greeting};
+use tokio::io::AsyncReadExt;
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener, VsockStream};
+
+use crate::launch::internal;
+use crate::personality;
+use crate::process::Processes;
+
+/// A connection that a restore broke never closes by itself.
+const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
+
+pub async fn serve() -> Result<()> {
+    let link = Link::default();
+    let processes = Rc::new(Processes::new(link.clone())?);
+    let listener =
+        VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, AGENT_PORT)).context("cannot listen")?;
+    println!("{READY_LINE}");
+
+    let mut candidates = JoinSet::new();
+    let mut current: Option<JoinHandle<()>> = None;
+    loop {
+        tokio::select! {
+            accepted = listener.accept() => match accepted {
+                Ok((connection, peer)) if peer.cid() == VMADDR_CID_HOST => {
+                    candidates.spawn_local(tokio::time::timeout(ATTACH_DEADLINE, await_attach(connection)));
+                }
+                _ => {}
+            },
+            Some(candidate) = candidates.join_next() => if let Ok(Ok(Ok(connection))) = candidate {
+                let next = tokio::task::spawn_local(answer(connection, link.clone(), Rc::clone(&processes)));
+                if let Some(previous) = current.replace(next) {
+                    previous.abort();
+                }
+            },
+        }
+    }
+}
+
+/// The host races connections, and attaches to the first one that answers its greeting.
+async fn await_attach(mut connection: VsockStream) -> Result<VsockStream> {
+    // Whatever the host's version, it is the host that adapts: agents outlive its upgrades.
+    greeting::exchange(&mut connection).await?;
+    let mut first = [0; 5];
+    connection.read_exact(&mut first).await?;
+    ensure!(frame::decode(&mut BytesMut::from(&first[..]))? == Some(Frame::<Call>::Attach));
+    Ok(connection)
+}
+
+async fn answer(connection: VsockStream, link: Link, processes: Rc<Processes>) {
+    let (answers, outbox) = mpsc::unbounded_channel();
+    // Dropped with the connection. The host asks again on the next one.
+    let mut waiting = JoinSet::new();
+    let on_frame = |call: Option<Call>| {
+        let Some(Call { id, request }) = call else { return };
+        let answers = answers.clone();
+        let send = move |reply: Result<Reply, Failure>| {
+            let _ = answers.send(Answer { id, reply: reply.unwrap_or_else(Reply::Failed) });
+        };
+        while waiting.try_join_next().is_some() {}
+        match request {
+            Request::Ping => send(Ok(Reply::Done)),
+            Request::Personalize(new) => {
+                send(personality::apply(&new).map(|()| Reply::Done).map_err(internal))
+            }
+            Request::Start { process, launch } => {
+                send(processes.start(process, &launch).map(|()| Reply::Done))
+            }
+            Request::Wait { process } => {
+                let process = processes.get(process);
+                let wait = async { Ok(Reply::Exited(*process?.exit.wait().await)) };
+                waiting.spawn_local(async move { send(wait.await) });
+            }
+            Request::Kill { process } => {
+                let process = processes.get(process);
+                let kill = async { process?.group.kill().await.map(|()| Reply::Done).map_err(internal) };
+                waiting.spawn_local(async move { send(kill.await) });
+            }
+        }
+    };
+    link.run(connection, outbox, on_frame).await;
+}

@@ -1,0 +1,72 @@
+//! Pipes between a process and its streams.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use embercell_protocol::frame::CHUNK_BYTES;
+use embercell_protocol::link::{Reader, Writer};
+use embercell_protocol::message::Credentials;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::unix::pipe;
+
+/// The agent's ends of a process's pipes.
+pub struct Pipes {
+    pub stdin: pipe::Sender,
+    pub stdout: pipe::Receiver,
+    pub stderr: pipe::Receiver,
+}
+
+/// Returns the agent's ends and the child's.
+pub fn open(user: &Credentials) -> io::Result<(Pipes, [OwnedFd; 3])> {
+    let pipe = || -> io::Result<(OwnedFd, OwnedFd)> {
+        let (read_end, write_end) = nix::unistd::pipe2(OFlag::O_CLOEXEC)?;
+        // Opening /dev/stdout opens the pipe anew, which only its owner may do.
+        std::os::unix::fs::fchown(&read_end, Some(user.uid), Some(user.gid))?;
+        Ok((read_end, write_end))
+    };
+    let ((child_in, stdin), (stdout, child_out), (stderr, child_err)) = (pipe()?, pipe()?, pipe()?);
+    let pipes = Pipes {
+        stdin: pipe::Sender::from_owned_fd(stdin)?,
+        stdout: pipe::Receiver::from_owned_fd(stdout)?,
+        stderr: pipe::Receiver::from_owned_fd(stderr)?,
+    };
+    Ok((pipes, [child_in, child_out, child_err]))
+}
+
+/// Stops reading when the process stops, so that the host's writer is held back as by a pipe.
+pub async fn feed(mut stream: Reader, mut pipe: pipe::Sender) {
+    while let Some(bytes) = stream.next().await {
+        if pipe.write_all(&bytes).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// Copies output until the process has `exited`, and then what it left in the pipe. Waiting for the
+/// end of the pipe would wait for every background process that inherited it.
+pub async fn drain(mut pipe: pipe::Receiver, stream: &Writer, exited: impl Future) {
+    let mut exited = std::pin::pin!(exited);
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    loop {
+        chunk.clear();
+        tokio::select! {
+            biased;
+            _ = &mut exited => break stream.write(&leftovers(&pipe)).await,
+            read = pipe.read_buf(&mut chunk) => match read {
+                Ok(1..) => stream.write(&chunk).await,
+                _ => break,
+            },
+        }
+    }
+    stream.end();
+}
+
+/// One read of the pipe's capacity takes all that is in it, and nothing that is written later.
+fn leftovers(pipe: &pipe::Receiver) -> Vec<u8> {
+    let capacity = fcntl(pipe, FcntlArg::F_GETPIPE_SZ).map_or(1 << 20, |bytes| bytes as usize);
+    let mut bytes = vec![0; capacity];
+    let length = nix::unistd::read(pipe, &mut bytes).unwrap_or(0);
+    bytes.truncate(length);
+    bytes
+}

@@ -1,0 +1,158 @@
+//! A folder of immutable entries with movable names. Images, kernels, runtimes and snapshots each have one.
+//!
+//! ```text
+//! SHELF/ENTRY/manifest.json    and the entry's files
+//! SHELF/names/NAME             a link to an entry
+//! ```
+//!
+//! An entry appears whole or not at all, and a reader needs no lock.
+
+use std::fs::{self, DirBuilder, File};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, symlink};
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tempfile::TempDir;
+
+use crate::digest;
+use crate::error::{Doing, unless_missing};
+
+const MANIFEST: &str = "manifest.json";
+const STAGING_PREFIX: &str = "staging-";
+
+#[derive(Debug, Clone)]
+pub struct Shelf(PathBuf);
+
+#[derive(Debug, Clone)]
+pub struct Entry<M> {
+    pub folder: PathBuf,
+    /// The SHA-256 of the manifest.
+    pub id: String,
+    pub manifest: M,
+}
+
+impl Shelf {
+    pub fn new(folder: PathBuf) -> Self {
+        Self(folder)
+    }
+
+    pub fn get<M: DeserializeOwned>(&self, name: &str) -> io::Result<Option<Entry<M>>> {
+        unless_missing(child(&self.0.join("names"), name).and_then(|link| read_entry(&link)))
+    }
+
+    pub fn by_id<M: DeserializeOwned>(&self, id: &str) -> io::Result<Option<Entry<M>>> {
+        unless_missing(child(&self.0, id).and_then(|folder| read_entry(&folder)))
+    }
+
+    pub fn names(&self) -> io::Result<Vec<String>> {
+        let folder = self.0.join("names");
+        let links = unless_missing(fs::read_dir(&folder)).at("list", &folder)?.into_iter().flatten();
+        links.map(|link| Ok(link?.file_name().to_string_lossy().into_owned())).collect()
+    }
+
+    /// Waits for any other writer, in any process, and clears what an interrupted one left.
+    pub fn stage(&self) -> io::Result<Staging> {
+        // Only root may enter: an image's tree holds setuid programs.
+        DirBuilder::new().recursive(true).mode(0o700).create(self.0.join("names")).at("make", &self.0)?;
+        let lock = File::open(&self.0).at("open", &self.0)?;
+        lock.lock().at("lock", &self.0)?;
+        for entry in fs::read_dir(&self.0).at("list", &self.0)? {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX) {
+                fs::remove_dir_all(entry.path()).at("remove", &entry.path())?;
+            }
+        }
+        let folder = TempDir::with_prefix_in(STAGING_PREFIX, &self.0).at("write in", &self.0)?;
+        Ok(Staging { shelf: self.clone(), folder, _lock: lock })
+    }
+}
+
+/// Names come from callers, so one must never act as a path.
+fn child(folder: &Path, name: &str) -> io::Result<PathBuf> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
+    if !starts_well || name.len() > 128 || !name.bytes().all(is_plain) {
+        return Err(io::Error::new(io::ErrorKind::NotFound, format!("{name:?} is not a valid name")));
+    }
+    Ok(folder.join(name))
+}
+
+fn read_entry<M: DeserializeOwned>(path: &Path) -> io::Result<Entry<M>> {
+    let folder = path.canonicalize().at("follow", path)?;
+    let path = folder.join(MANIFEST);
+    let bytes = fs::read(&path).at("read", &path)?;
+    let manifest = serde_json::from_slice(&bytes).at("understand", &path)?;
+    Ok(Entry { folder, id: digest::of_bytes(bytes), manifest })
+}
+
+/// An entry being made. Dropping it removes it.
+pub struct Staging {
+    shelf: Shelf,
+    folder: TempDir,
+    _lock: File,
+}
+
+impl Staging {
+    pub fn path(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Puts the entry on the shelf and points `name` at it. The manifest must identify the content.
+    pub fn publish<M: Serialize>(self, name: &str, manifest: M) -> io::Result<Entry<M>> {
+        let bytes = serde_json::to_vec_pretty(&manifest)?;
+        let id = digest::of_bytes(&bytes);
+        fs::write(self.path().join(MANIFEST), bytes).at("write in", self.path())?;
+        // The content must be on disk before a name leads to it.
+        for file in fs::read_dir(self.path())? {
+            File::open(file?.path())?.sync_all().at("sync", self.path())?;
+        }
+        let folder = self.shelf.0.join(&id);
+        if !folder.exists() {
+            fs::rename(self.path(), &folder).at("make", &folder)?;
+        }
+        let (link, fresh_link) = (child(&self.shelf.0.join("names"), name)?, self.shelf.0.join("link"));
+        unless_missing(fs::remove_file(&fresh_link))?;
+        symlink(Path::new("..").join(&id), &fresh_link)?;
+        fs::rename(&fresh_link, &link).at("make", &link)?;
+        Ok(Entry { folder, id, manifest })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_moves_and_the_old_entry_stays() {
+        let folder = TempDir::new().unwrap();
+        let shelf = Shelf::new(folder.path().join("shelf"));
+        assert!(shelf.get::<u32>("a").unwrap().is_none());
+        let old = shelf.stage().unwrap().publish("a", 1).unwrap();
+        let new = shelf.stage().unwrap().publish("a", 2).unwrap();
+        let found = shelf.get::<u32>("a").unwrap().unwrap();
+        assert_eq!((found.manifest, found.id), (2, new.id));
+        assert!(old.folder.exists());
+        assert_eq!(shelf.names().unwrap(), ["a"]);
+    }
+
+    #[test]
+    fn a_name_cannot_be_a_path() {
+        let folder = TempDir::new().unwrap();
+        let shelf = Shelf::new(folder.path().to_owned());
+        let entry = shelf.stage().unwrap().publish("a", 1).unwrap();
+        for name in [format!("../{}", entry.id), entry.folder.display().to_string(), String::new()] {
+            assert!(shelf.get::<u32>(&name).unwrap().is_none(), "{name}");
+        }
+    }
+
+    #[test]
+    fn what_an_interrupted_writer_left_is_cleared() {
+        let folder = TempDir::new().unwrap();
+        let stale = folder.path().join("staging-old");
+        fs::create_dir(&stale).unwrap();
+        drop(Shelf::new(folder.path().to_owned()).stage().unwrap());
+        assert!(!stale.exists());
+    }
+}

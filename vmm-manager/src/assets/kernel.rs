@@ -1,0 +1,87 @@
+//! The guest kernel, built once for each recipe and source.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use embercell_images::digest;
+use embercell_images::recipe::{Recipe, Runner};
+use embercell_images::shelf::{Entry, Shelf};
+use serde::{Deserialize, Serialize};
+use tempfile::TempDir;
+
+use super::CURRENT;
+
+const VMLINUX: &str = "vmlinux";
+
+pub const RECIPE: Recipe = Recipe {
+    files: &[
+        ("guest.config", include_str!("../../../kernel-config/guest.config")),
+        ("fetch.sh", include_str!("../../../kernel-config/fetch.sh")),
+        ("build.sh", include_str!("../../../kernel-config/build.sh")),
+    ],
+    packages: &["gcc", "libc6-dev", "make", "flex", "bison", "bc", "libelf-dev", "xz-utils", "bzip2"],
+};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Manifest {
+    recipe_sha256: String,
+    source_sha256: String,
+    vmlinux_sha256: String,
+}
+
+#[derive(Debug, Clone)]
+pub struct Kernel(Entry<Manifest>);
+
+fn shelf(assets_dir: &Path) -> Shelf {
+    Shelf::new(assets_dir.join("kernels"))
+}
+
+impl Kernel {
+    pub fn installed(assets_dir: &Path) -> io::Result<Option<Self>> {
+        Ok(shelf(assets_dir).get(CURRENT)?.map(Self))
+    }
+
+    /// Whether it was built from this recipe, and from `source` if one is named.
+    pub fn is_up_to_date(&self, source: Option<&Path>) -> io::Result<bool> {
+        let Manifest { recipe_sha256, source_sha256, .. } = &self.0.manifest;
+        let source = source.map(digest::of_file).transpose()?;
+        Ok(*recipe_sha256 == RECIPE.digest() && source.is_none_or(|source| source == *source_sha256))
+    }
+
+    /// Builds from the tarball `source`, or else from the distribution's source package.
+    pub fn build(assets_dir: &Path, source: Option<&Path>, run: Runner) -> io::Result<Self> {
+        let staging = shelf(assets_dir).stage()?;
+        let scratch = TempDir::new_in(staging.path())?;
+        let (work, vmlinux) = (scratch.path(), staging.path().join(VMLINUX));
+        RECIPE.unpack(work)?;
+        let tarball = source.map_or_else(|| work.join("linux.tar"), Path::to_owned);
+        if source.is_none() {
+            run(Command::new(work.join("fetch.sh")).args([work, &tarball]))?;
+        }
+        run(Command::new(work.join("build.sh")).args([
+            &tarball,
+            &work.join("guest.config"),
+            work,
+            &vmlinux,
+        ]))?;
+        fs::set_permissions(&vmlinux, Permissions::from_mode(0o444))?;
+        let manifest = Manifest {
+            recipe_sha256: RECIPE.digest(),
+            source_sha256: digest::of_file(&tarball)?,
+            vmlinux_sha256: digest::of_file(&vmlinux)?,
+        };
+        scratch.close()?;
+        staging.publish(CURRENT, manifest).map(Self)
+    }
+
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    pub fn vmlinux(&self) -> PathBuf {
+        self.0.folder.join(VMLINUX)
+    }
+}

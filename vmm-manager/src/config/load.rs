@@ -1,0 +1,148 @@
+//! Reads the config file, and reports all its mistakes in one run.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Deserializer};
+use serde_path_to_error::Segment;
+use toml::{Table, Value};
+
+use super::Config;
+use crate::record::Size;
+
+pub const DEFAULT_PATH: &str = "/etc/embercell/embercell.toml";
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot use the config file {}:\n  {}", path.display(), mistakes.join("\n  "))]
+pub struct ConfigError {
+    path: PathBuf,
+    mistakes: Vec<String>,
+}
+
+impl Config {
+    /// A file that was named must exist. The default one need not.
+    pub fn load(named: Option<&Path>) -> Result<Self, ConfigError> {
+        let path = named.unwrap_or(Path::new(DEFAULT_PATH));
+        let parsed = match std::fs::read_to_string(path) {
+            Ok(text) => Self::parse(&text),
+            Err(error) if named.is_none() && error.kind() == std::io::ErrorKind::NotFound => Self::parse(""),
+            Err(error) => Err(vec![error.to_string()]),
+        };
+        parsed.map_err(|mistakes| ConfigError { path: path.to_owned(), mistakes })
+    }
+
+    pub fn parse(text: &str) -> Result<Self, Vec<String>> {
+        let mut table: Table = text.parse().map_err(|error: toml::de::Error| vec![error.to_string()])?;
+        let mut mistakes = Vec::new();
+        // serde stops at the first mistake, so each is cut out in turn to reveal the next.
+        let config: Self = loop {
+            match serde_path_to_error::deserialize(table.clone()) {
+                Ok(config) => break config,
+                Err(error) => {
+                    mistakes.push(format!("{}: {}", error.path(), error.inner().message()));
+                    if !remove(&mut table, &error.path().iter().collect::<Vec<_>>()) {
+                        return Err(mistakes);
+                    }
+                }
+            }
+        };
+        mistakes.extend(config.contradictions());
+        if mistakes.is_empty() { Ok(config) } else { Err(mistakes) }
+    }
+
+    fn contradictions(&self) -> Vec<String> {
+        let mut found = Vec::new();
+        let mut within = |key: &str, value: u32, range: RangeInclusive<u32>| {
+            if !range.contains(&value) {
+                found.push(format!("{key}: must be from {} to {}, not {value}", range.start(), range.end()));
+            }
+        };
+        let (limits, capacity, any) = (&self.limits, &self.capacity, 1..=u32::MAX);
+        within("start_timeout_seconds", self.start_timeout_seconds, 1..=3600);
+        within("limits.timeout_seconds", limits.timeout_seconds, any.clone());
+        within("defaults.timeout_seconds", self.defaults.timeout_seconds, 1..=limits.timeout_seconds.max(1));
+        within("limits.processes", limits.processes, 1..=32_000);
+        within("limits.artifact_files", limits.artifact_files, 0..=100_000);
+        within("capacity.cpus", capacity.cpus.unwrap_or(1), any.clone());
+        within("capacity.memory_mib", capacity.memory_mib.unwrap_or(1), any.clone());
+        within("capacity.queued_tasks", capacity.queued_tasks, any);
+        for (name, size) in &self.sizes {
+            within(&format!("sizes.{name}.cpus"), size.cpus, 1..=32);
+            within(&format!("sizes.{name}.memory_mib"), size.memory_mib, 128..=1 << 20);
+            within(&format!("sizes.{name}.disk_mib"), size.disk_mib, 16..=1 << 22);
+        }
+        if self.smallest_size(&self.defaults.resources).is_none() {
+            found.push("sizes: none is large enough for defaults.resources".into());
+        }
+        for (key, path) in [("state_dir", &self.state_dir), ("assets_dir", &self.assets_dir)] {
+            if !path.is_absolute() {
+                found.push(format!("{key}: must be an absolute path, not {path:?}"));
+            }
+        }
+        if !self.listen.ip().is_loopback() && !self.allow_plain_http {
+            found.push(format!(
+                "listen: keys would cross the network in the clear on {}; set allow_plain_http = true to accept that",
+                self.listen
+            ));
+        }
+        found
+    }
+}
+
+fn remove(table: &mut Table, path: &[&Segment]) -> bool {
+    let [Segment::Map { key }, rest @ ..] = path else { return false };
+    match table.get_mut(key) {
+        Some(Value::Table(inner)) if !rest.is_empty() => remove(inner, rest),
+        _ => table.remove(key).is_some(),
+    }
+}
+
+/// [`Size`] ignores unknown fields, as a part of a response must. A config file must not.
+pub(super) fn sizes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, Size>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, expecting = "a table of cpus, memory_mib and disk_mib")]
+    struct Strict {
+        cpus: u32,
+        memory_mib: u32,
+        disk_mib: u32,
+    }
+    let sizes = BTreeMap::<String, Strict>::deserialize(deserializer)?.into_iter();
+    Ok(sizes
+        .map(|(name, Strict { cpus, memory_mib, disk_mib })| (name, Size { cpus, memory_mib, disk_mib }))
+        .collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_empty_file_listens_on_loopback() {
+        assert_eq!(Config::parse("").unwrap().listen.to_string(), "127.0.0.1:7070");
+    }
+
+    #[test]
+    fn a_file_from_windows_reads_the_same() {
+        let config =
+            Config::parse("\u{feff}listen = \"127.0.0.1:1\"\r\n[limits]\r\nprocesses = 7\r\n").unwrap();
+        assert_eq!((config.listen.port(), config.limits.processes), (1, 7));
+    }
+
+    #[test]
+    fn every_mistake_is_named_in_one_run() {
+        let text = r#"
+            lisen = "127.0.0.1:1"
+            listen = "0.0.0.0:1"
+            state_dir = "relative"
+            tiers.untrusted.runtime = "docker"
+            limits.processes = "many"
+            sizes.tiny = { cpus = 1, memory_mib = 1, disk_mib = 64, gpus = 1 }
+        "#;
+        let mut keys: Vec<String> = Config::parse(text).unwrap_err();
+        keys.iter_mut().for_each(|mistake| mistake.truncate(mistake.find(':').unwrap()));
+        keys.sort();
+        let expected = "limits.processes lisen listen sizes.tiny.gpus sizes.tiny.memory_mib state_dir tiers.untrusted.runtime";
+        assert_eq!(keys.join(" "), expected);
+    }
+}

@@ -1,0 +1,140 @@
+//! The operator's settings. `docs/configuration.md` explains each key.
+
+mod load;
+
+use std::collections::BTreeMap;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+pub use load::{ConfigError, DEFAULT_PATH};
+
+use crate::record::{Runtime, Size};
+use crate::request::ResourceRequest;
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    pub listen: SocketAddr,
+    pub allow_plain_http: bool,
+    pub state_dir: PathBuf,
+    pub assets_dir: PathBuf,
+    pub allow_outdated_runtime: bool,
+    pub start_timeout_seconds: u32,
+    pub tiers: Tiers,
+    pub defaults: Defaults,
+    #[serde(deserialize_with = "load::sizes")]
+    pub sizes: BTreeMap<String, Size>,
+    pub limits: Limits,
+    pub capacity: Capacity,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        let sizes = [("small", 1, 512, 4096), ("medium", 2, 2048, 8192), ("large", 4, 8192, 32768)];
+        let sizes = sizes
+            .map(|(name, cpus, memory_mib, disk_mib)| (name.into(), Size { cpus, memory_mib, disk_mib }));
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 7070).into(),
+            allow_plain_http: false,
+            state_dir: "/var/lib/embercell".into(),
+            assets_dir: "/var/lib/embercell-assets".into(),
+            allow_outdated_runtime: false,
+            start_timeout_seconds: 10,
+            tiers: Tiers::default(),
+            defaults: Defaults::default(),
+            sizes: sizes.into(),
+            limits: Limits::default(),
+            capacity: Capacity::default(),
+        }
+    }
+}
+
+impl Config {
+    /// The smallest listed size that has at least what is asked for. Memory counts first: it is the scarcest.
+    pub fn smallest_size(&self, wanted: &ResourceRequest) -> Option<Size> {
+        let fits = |size: &Size| {
+            wanted.cpus <= Some(size.cpus)
+                && wanted.memory_mib <= Some(size.memory_mib)
+                && wanted.disk_mib <= Some(size.disk_mib)
+        };
+        self.sizes
+            .values()
+            .copied()
+            .filter(fits)
+            .min_by_key(|size| (size.memory_mib, size.cpus, size.disk_mib))
+    }
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Tiers {
+    pub untrusted: TierConfig,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct TierConfig {
+    pub runtime: Option<Runtime>,
+}
+
+/// What a request gets where it is silent.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Defaults {
+    pub image: String,
+    pub timeout_seconds: u32,
+    pub resources: ResourceRequest,
+}
+
+impl Default for Defaults {
+    fn default() -> Self {
+        let image = embercell_images::base::NAME.into();
+        Self { image, timeout_seconds: 600, resources: ResourceRequest::default() }
+    }
+}
+
+/// The most that one task gets.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub timeout_seconds: u32,
+    pub processes: u32,
+    pub input_mib: u32,
+    pub output_mib: u32,
+    pub artifacts_mib: u32,
+    pub artifact_files: u32,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            timeout_seconds: 86_400,
+            processes: 1024,
+            input_mib: 4096,
+            output_mib: 256,
+            artifacts_mib: 2048,
+            artifact_files: 1000,
+        }
+    }
+}
+
+/// The most that all tasks together get. Where a key is absent, the host's size decides.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Capacity {
+    pub cpus: Option<u32>,
+    pub memory_mib: Option<u32>,
+    pub queued_tasks: u32,
+}
+
+impl Default for Capacity {
+    fn default() -> Self {
+        Self { cpus: None, memory_mib: None, queued_tasks: 100_000 }
+    }
+}
+
+pub const fn mib_to_bytes(mib: u32) -> u64 {
+    (mib as u64) << 20
+}

@@ -1,0 +1,143 @@
+//! Quick checks of the host. Failing one is a sure no; only booting a microVM is a sure yes.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+
+use embercell_images::digest;
+use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
+use nix::sys::statvfs::{FsFlags, statvfs};
+
+pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
+pub const CGROUP_CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}. To fix this, {remedy}.")]
+pub struct Unfit {
+    pub cause: String,
+    pub remedy: &'static str,
+}
+
+fn unfit<T>(cause: impl Into<String>, remedy: &'static str) -> Result<T, Unfit> {
+    Err(Unfit { cause: cause.into(), remedy })
+}
+
+pub const KVM_REMEDY: &str = "use a bare-metal host with VT-x or AMD-V turned on in its firmware, \
+                              or a VM with nested virtualization";
+
+/// All that a microVM needs, the likeliest lack first.
+pub fn check_for_microvms(state_dir: &Path) -> Result<(), Unfit> {
+    check_cpu(&cpu_info())?;
+    check_root()?;
+    check_kvm_device()?;
+    check_cgroups()?;
+    check_jail_mount(state_dir)
+}
+
+pub fn check_root() -> Result<(), Unfit> {
+    match nix::unistd::geteuid().is_root() {
+        true => Ok(()),
+        false => unfit("Only root can build a jail", "run this command with sudo"),
+    }
+}
+
+fn cpu_info() -> String {
+    fs::read_to_string("/proc/cpuinfo").unwrap_or_default()
+}
+
+/// The value of a `name : value` line, as the files under /proc have them.
+pub(crate) fn proc_field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines()
+        .filter_map(|line| line.split_once(':'))
+        .find(|(key, _)| key.trim() == name)
+        .map(|(_, value)| value.trim())
+}
+
+/// A `name: N kB` line, in MiB.
+pub(crate) fn proc_field_mib(text: &str, name: &str) -> Option<u64> {
+    Some(proc_field(text, name)?.strip_suffix(" kB")?.parse::<u64>().ok()?.div_ceil(1024))
+}
+
+fn check_cpu(cpu_info: &str) -> Result<(), Unfit> {
+    match proc_field(cpu_info, "flags")
+        .unwrap_or_default()
+        .split(' ')
+        .any(|flag| matches!(flag, "vmx" | "svm"))
+    {
+        true => Ok(()),
+        false => unfit("KVM is not usable: the CPU shows neither the vmx nor the svm flag", KVM_REMEDY),
+    }
+}
+
+#[allow(unsafe_code)]
+fn check_kvm_device() -> Result<(), Unfit> {
+    nix::ioctl_write_int_bad!(api_version, nix::request_code_none!(0xAE, 0));
+    let ask = || -> io::Result<i32> {
+        let device = File::options().read(true).write(true).open("/dev/kvm")?;
+        // SAFETY: KVM_GET_API_VERSION takes a zero and touches no memory.
+        Ok(unsafe { api_version(device.as_raw_fd(), 0) }?)
+    };
+    let remedy =
+        "load the module (`modprobe kvm_intel` or `modprobe kvm_amd`), and in a container pass /dev/kvm in";
+    ask().map(drop).or_else(|error| unfit(format!("KVM is not usable: /dev/kvm: {error}"), remedy))
+}
+
+fn check_cgroups() -> Result<(), Unfit> {
+    if !statfs(CGROUP_ROOT).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC) {
+        return unfit(
+            format!("{CGROUP_ROOT} is not cgroup v2"),
+            "boot with systemd.unified_cgroup_hierarchy=1",
+        );
+    }
+    let offered = fs::read_to_string(Path::new(CGROUP_ROOT).join("cgroup.controllers")).unwrap_or_default();
+    match CGROUP_CONTROLLERS.iter().find(|wanted| !offered.split_whitespace().any(|name| name == **wanted)) {
+        Some(missing) => {
+            unfit(format!("The {missing} cgroup controller is off"), "boot without cgroup_disable")
+        }
+        None => Ok(()),
+    }
+}
+
+/// The jailer makes device nodes and copies Firecracker under `state_dir`.
+fn check_jail_mount(state_dir: &Path) -> Result<(), Unfit> {
+    let mount = state_dir.ancestors().find_map(|folder| statvfs(folder).ok());
+    match mount.is_some_and(|mount| mount.flags().intersects(FsFlags::ST_NODEV | FsFlags::ST_NOEXEC)) {
+        true => unfit(
+            format!("{} is on a nodev or noexec mount", state_dir.display()),
+            "choose another state_dir",
+        ),
+        false => Ok(()),
+    }
+}
+
+pub fn memory_mib() -> u32 {
+    let total = proc_field_mib(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), "MemTotal");
+    total.and_then(|total| total.try_into().ok()).unwrap_or(0)
+}
+
+pub fn cpus() -> u32 {
+    std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
+}
+
+/// Differs between two hosts on which the same snapshot may not load.
+pub fn fingerprint() -> String {
+    let info = cpu_info();
+    let cpu = ["vendor_id", "cpu family", "model", "stepping", "microcode", "flags"]
+        .map(|name| proc_field(&info, name));
+    let kernel = fs::read_to_string("/proc/version").unwrap_or_default();
+    digest::of_bytes(format!("{cpu:?} {kernel}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cpu_must_show_a_virtualization_flag() {
+        assert!(check_cpu("processor\t: 0\nflags\t\t: fpu svm sse\n").is_ok());
+        assert!(check_cpu("flags\t\t: fpu vmx\nvmx flags\t: ept\n").is_ok());
+        assert!(check_cpu("flags\t\t: fpu svm_lock hypervisor\n").is_err());
+        assert!(check_cpu("").is_err());
+    }
+}

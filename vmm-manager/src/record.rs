@@ -1,0 +1,184 @@
+//! A task as callers see it. The store keeps this same JSON, so a new field needs a default.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::request::{Tier, spelled_as_in_json};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Task {
+    pub id: Uuid,
+    pub state: State,
+    pub done: bool,
+    pub exit_code: Option<u8>,
+    pub signal: Option<u8>,
+    pub attempt: u32,
+    pub error: Option<TaskError>,
+    pub command: Vec<String>,
+    pub image: String,
+    pub labels: BTreeMap<String, String>,
+    pub timeout_seconds: serde_json::Number,
+    pub resources: Size,
+    pub created_at: Timestamp,
+    pub started_at: Option<Timestamp>,
+    pub ended_at: Option<Timestamp>,
+    pub stdout: Output,
+    pub stderr: Output,
+    pub artifacts: Vec<Artifact>,
+    pub artifacts_omitted: Vec<OmittedArtifact>,
+    pub isolation: Isolation,
+    pub egress: Egress,
+    pub timings: Timings,
+    pub usage: Usage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    TimedOut,
+    OutOfMemory,
+    Cancelled,
+    /// Never the command's fault.
+    Error,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct TaskError {
+    pub code: String,
+    pub message: String,
+}
+
+impl TaskError {
+    pub fn new(code: &str, message: impl ToString) -> Self {
+        Self { code: code.to_owned(), message: message.to_string() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Size {
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub disk_mib: u32,
+}
+
+impl std::fmt::Display for Size {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{} CPU, {} MiB memory, {} MiB disk", self.cpus, self.memory_mib, self.disk_mib)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Channel {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Output {
+    /// The first bytes, as text.
+    pub preview: String,
+    /// How many bytes were kept.
+    pub size_bytes: u64,
+    /// Bytes were discarded.
+    pub truncated: bool,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Artifact {
+    pub path: String,
+    pub size_bytes: u64,
+    pub sha256: String,
+    pub mode: String,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OmittedArtifact {
+    pub path: String,
+    pub reason: String,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Isolation {
+    pub tier: Tier,
+    pub runtime: Runtime,
+    pub user: String,
+    pub allow_root: bool,
+    pub image_digest: String,
+    /// Absent until the task has a sandbox.
+    pub start: Option<Start>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Runtime {
+    Firecracker,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Start {
+    Pool,
+    Snapshot,
+    Cold,
+}
+
+/// A sandbox has no network device, so there is no decision to list.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Egress {
+    pub allowed: Vec<serde_json::Value>,
+    pub denied: Vec<serde_json::Value>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Timings {
+    pub queued_ms: Option<f64>,
+    pub start_ms: Option<f64>,
+    pub run_ms: Option<f64>,
+}
+
+/// Measured on the host.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_ms: Option<u64>,
+    pub peak_memory_mib: Option<u64>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Upload {
+    pub id: Uuid,
+    pub size_bytes: u64,
+    pub sha256: String,
+    pub expires_at: Timestamp,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Page<T> {
+    pub items: Vec<T>,
+    pub next_cursor: Option<String>,
+}
+
+impl Task {
+    pub fn output(&self, channel: Channel) -> &Output {
+        match channel {
+            Channel::Stdout => &self.stdout,
+            Channel::Stderr => &self.stderr,
+        }
+    }
+
+    pub(crate) fn output_mut(&mut self, channel: Channel) -> &mut Output {
+        match channel {
+            Channel::Stdout => &mut self.stdout,
+            Channel::Stderr => &mut self.stderr,
+        }
+    }
+}
+
+spelled_as_in_json!(State, Channel, Runtime, Start);

@@ -1,0 +1,130 @@
+//! A sandbox's footprint on the host: a folder, a cgroup and a user id. All else lives inside those.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_images::digest;
+use embercell_images::error::Doing;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use uuid::Uuid;
+
+use super::cgroup::{Cgroup, Limits};
+use super::uids::{self, Uids};
+use crate::util::{blocking, make_private_folder, names_in, remove_folder};
+
+const FOLDER: &str = "sandboxes";
+
+/// A killed process lingers only if it is stuck in the kernel.
+const DEATH_DEADLINE: Duration = Duration::from_secs(60);
+
+/// The sites of one `state_dir`.
+pub struct Sites {
+    folder: PathBuf,
+    cgroup: Cgroup,
+    uids: Uids,
+    teardowns: TaskTracker,
+    executor: tokio::runtime::Handle,
+}
+
+impl Sites {
+    /// Clears what an earlier daemon left. The caller must hold the lock on `state_dir`.
+    pub async fn open(state_dir: &Path) -> io::Result<Arc<Self>> {
+        let state_dir = state_dir.canonicalize().at("find", state_dir)?;
+        let instance = &digest::of_bytes(state_dir.as_os_str().as_bytes())[..16];
+        let sites = Self {
+            folder: state_dir.join(FOLDER),
+            cgroup: Cgroup::for_instance(instance)?,
+            uids: Uids::claim_block(uids::REGISTRY.as_ref(), &state_dir)?,
+            teardowns: TaskTracker::new(),
+            executor: tokio::runtime::Handle::current(),
+        };
+        make_private_folder(&sites.folder)?;
+        let strays: BTreeSet<_> =
+            names_in(&sites.folder)?.into_iter().chain(sites.cgroup.children()?).collect();
+        for id in strays {
+            tracing::warn!(sandbox = id, "removing a sandbox that an earlier run left");
+            sites.tear_down(&id).await?;
+        }
+        Ok(Arc::new(sites))
+    }
+
+    pub fn any_in(state_dir: &Path) -> bool {
+        names_in(&state_dir.join(FOLDER)).is_ok_and(|ids| !ids.is_empty())
+    }
+
+    pub(super) fn create(self: &Arc<Self>, limits: &Limits) -> io::Result<Site> {
+        let id = Uuid::now_v7().to_string();
+        // From here on, a failure is undone by the drop.
+        let site = Site {
+            uid: self.uids.take()?,
+            folder: self.folder.join(&id),
+            cgroup: self.cgroup.child(&id),
+            id,
+            gone: CancellationToken::new(),
+            sites: Arc::clone(self),
+        };
+        make_private_folder(&site.folder)?;
+        site.cgroup.create(limits)?;
+        Ok(site)
+    }
+
+    async fn tear_down(&self, id: &str) -> io::Result<()> {
+        let (cgroup, folder) = (self.cgroup.child(id), self.folder.join(id));
+        cgroup.kill()?;
+        tokio::time::timeout(DEATH_DEADLINE, cgroup.until_empty())
+            .await
+            .doing("end the sandbox's processes")??;
+        // Neither failure stops the other removal.
+        blocking(move || match (cgroup.remove(), remove_folder(&folder)) {
+            (Err(first), Err(second)) => Err(io::Error::other(format!("{first}; {second}"))),
+            (first, second) => first.and(second),
+        })
+        .await
+    }
+
+    /// Waits for the teardown of every site that was dropped.
+    pub async fn close(&self) {
+        self.teardowns.close();
+        self.teardowns.wait().await;
+        if let Err(error) = self.cgroup.remove() {
+            tracing::error!(%error, "a sandbox is left behind");
+        }
+    }
+}
+
+/// Dropping it kills all that runs there and removes the rest, so no failure or cancellation can leak one.
+pub(super) struct Site {
+    pub id: String,
+    pub uid: u32,
+    pub folder: PathBuf,
+    pub cgroup: Cgroup,
+    gone: CancellationToken,
+    sites: Arc<Sites>,
+}
+
+impl Site {
+    /// Resolves once the site has been dropped and torn down.
+    pub fn gone(&self) -> impl Future<Output = ()> + use<> {
+        self.gone.clone().cancelled_owned()
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        let (sites, id, uid) = (Arc::clone(&self.sites), std::mem::take(&mut self.id), self.uid);
+        let announce = self.gone.clone().drop_guard();
+        let teardown = async move {
+            match sites.tear_down(&id).await {
+                Ok(()) => sites.uids.give_back(uid),
+                Err(error) => tracing::error!(sandbox = id, %error, "cannot remove a sandbox"),
+            }
+            drop(announce);
+        };
+        self.sites.teardowns.spawn_on(teardown, &self.sites.executor);
+    }
+}

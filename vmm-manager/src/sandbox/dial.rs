@@ -1,0 +1,88 @@
+//! Gets a connection to the agent that is known to work.
+
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use embercell_protocol::frame::{self, Frame};
+use embercell_protocol::{Error, greeting};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::io::AsyncWriteExt;
+use tokio::net::UnixStream;
+
+const FIRST_HEAD_START: Duration = Duration::from_millis(25);
+
+/// A connection made just after a restore can open and then stay silent for ever, and nothing tells it
+/// from a slow one. So fresh connections join the race, ever more rarely, until one is greeted.
+/// The caller sets the deadline.
+pub async fn race<F>(dial: impl Fn() -> F) -> io::Result<UnixStream>
+where
+    F: Future<Output = io::Result<UnixStream>>,
+{
+    let mut attempts = FuturesUnordered::new();
+    let mut head_start = FIRST_HEAD_START;
+    loop {
+        attempts.push(greet(dial()));
+        let mut next_attempt = pin!(tokio::time::sleep(head_start));
+        head_start *= 2;
+        loop {
+            tokio::select! {
+                () = &mut next_attempt => break,
+                Some(attempt) = attempts.next() => match attempt {
+                    Ok(connection) => return attach(connection).await,
+                    Err(error) if error.is_transient() => {}
+                    Err(error) => return Err(io::Error::other(error)),
+                },
+            }
+        }
+    }
+}
+
+async fn greet(dialing: impl Future<Output = io::Result<UnixStream>>) -> Result<UnixStream, Error> {
+    let mut connection = dialing.await?;
+    match greeting::exchange(&mut connection).await? {
+        1..=greeting::VERSION => Ok(connection),
+        unknown => Err(Error::Version(unknown)),
+    }
+}
+
+async fn attach(mut connection: UnixStream) -> io::Result<UnixStream> {
+    let mut bytes = Vec::new();
+    frame::encode(&Frame::<()>::Attach, &mut bytes).map_err(io::Error::other)?;
+    connection.write_all(&bytes).await?;
+    Ok(connection)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+
+    use super::*;
+
+    /// Each connection gets the next greeting. The far ends stay open.
+    async fn race_against(greetings: &[&[u8]]) -> (io::Result<UnixStream>, usize) {
+        let far_ends = Mutex::new(Vec::new());
+        let dial = || async {
+            let (near, mut far) = UnixStream::pair()?;
+            let greeting = greetings[far_ends.lock().unwrap().len().min(greetings.len() - 1)];
+            far.write_all(greeting).await?;
+            far_ends.lock().unwrap().push(far);
+            Ok(near)
+        };
+        let outcome = tokio::time::timeout(Duration::from_secs(30), race(dial)).await.expect("it hung");
+        (outcome, far_ends.lock().unwrap().len())
+    }
+
+    #[tokio::test]
+    async fn a_silent_connection_loses_to_a_later_one() {
+        let (outcome, attempts) = race_against(&[b"", b"", b"EMBERC\x01\x00"]).await;
+        assert!(outcome.is_ok() && attempts >= 3);
+    }
+
+    #[tokio::test]
+    async fn an_unknown_version_is_refused() {
+        let (outcome, _) = race_against(&[b"EMBERC\x63\x00"]).await;
+        assert!(outcome.unwrap_err().to_string().contains("version 99"));
+    }
+}

@@ -1,0 +1,123 @@
+//! A running sandbox: a machine, and the agent inside it. Everything that the agent says is hostile.
+
+mod agent;
+mod artifacts;
+mod dial;
+mod inputs;
+mod pace;
+mod process;
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use embercell_images::{Account, Catalog};
+use embercell_protocol::message::{Credentials, Failure, Launch, Personality, Program, Request};
+
+use self::agent::Agent;
+pub use self::artifacts::Collection;
+pub use self::process::{Control, Process};
+use crate::policy::Profile;
+use crate::runtime::firecracker::{Firecracker, Vm};
+use crate::util::random_bytes;
+
+/// A guest's clock can be behind by as long as the call that set it took.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+
+/// The sandbox failed, through no fault of the command.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Fault {
+    #[error("the sandbox did not start: {0}")]
+    Start(String),
+    #[error("the sandbox was lost: {0}")]
+    Lost(String),
+    #[error("the sandbox's agent misbehaved: {0}")]
+    Agent(String),
+    #[error("the host failed: {0}")]
+    Host(String),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Host(error.to_string())
+    }
+}
+
+/// Makes sandboxes.
+pub struct Provider {
+    pub catalog: Catalog,
+    pub firecracker: Firecracker,
+}
+
+/// Dropping it destroys it.
+pub struct Sandbox {
+    vm: Arc<Vm>,
+    agent: Agent,
+    user: Credentials,
+}
+
+impl Provider {
+    pub async fn start(&self, profile: &Profile) -> Result<Sandbox, Fault> {
+        let not_started = |error: io::Error| Fault::Start(error.to_string());
+        let image = self.catalog.by_digest(profile.image_digest())?;
+        let image = image.ok_or_else(|| Fault::Start(format!("image {} is gone", profile.image_digest())))?;
+        let vm = Arc::new(self.firecracker.start(profile, &image).await.map_err(not_started)?);
+        let agent = Agent::connect(Arc::clone(&vm)).await.map_err(not_started)?;
+        let Account { uid, gid, groups, .. } = profile.user().clone();
+        let sandbox = Sandbox { vm, agent, user: Credentials { uid, gid, groups } };
+        sandbox.personalize(profile).await?;
+        Ok(sandbox)
+    }
+}
+
+impl Sandbox {
+    async fn personalize(&self, profile: &Profile) -> Result<(), Fault> {
+        let id = self.vm.id();
+        for _ in 0..10 {
+            let sent = Instant::now();
+            let personality = Personality {
+                since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+                entropy: random_bytes()?,
+                // The end of the id is its random part.
+                hostname: format!("sandbox-{}", &id[id.len() - 8..]),
+                max_processes: profile.max_processes(),
+            };
+            self.agent.order(Request::Personalize(personality)).await?;
+            if sent.elapsed() <= CLOCK_TOLERANCE {
+                return Ok(());
+            }
+        }
+        Err(Fault::Start("it answers too slowly for its clock to be set".into()))
+    }
+
+    /// The inner error is the program's own, such as not being found.
+    pub async fn spawn(
+        &self,
+        program: Program,
+        workdir: &str,
+    ) -> Result<Result<Process<'_>, Failure>, Fault> {
+        Process::spawn(&self.agent, Launch { program, user: self.user.clone(), workdir: workdir.to_owned() })
+            .await
+    }
+
+    /// Gives up on `work` when the sandbox fails. Streams need this, because they outlive connections.
+    pub async fn guard<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        self.agent.guard(work).await
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        self.vm.cpu_time()
+    }
+
+    pub fn peak_memory_mib(&self) -> Option<u64> {
+        self.vm.peak_memory_mib()
+    }
+
+    /// Stops the guest now. The future resolves once the host is clear of it.
+    pub fn destroy(self) -> impl Future<Output = ()> {
+        if let Err(error) = self.vm.kill() {
+            tracing::error!(%error, "cannot kill a sandbox");
+        }
+        self.vm.gone()
+    }
+}

@@ -1,0 +1,59 @@
+-- Plain SQL that PostgreSQL reads as SQLite does. Times are milliseconds since 1970.
+
+-- One row: the identity of the host that owns this database.
+CREATE TABLE nodes (
+    id TEXT PRIMARY KEY
+);
+
+CREATE TABLE tenants (
+    name TEXT PRIMARY KEY,
+    created_at BIGINT NOT NULL
+);
+
+CREATE TABLE api_keys (
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL REFERENCES tenants (name),
+    owner TEXT NOT NULL,
+    secret_sha256 TEXT NOT NULL UNIQUE,
+    created_at BIGINT NOT NULL
+);
+
+CREATE TABLE tasks (
+    -- A version 7 UUID, so ids sort by age.
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL REFERENCES tenants (name),
+    owner TEXT NOT NULL,
+    node TEXT NOT NULL,
+    state TEXT NOT NULL,
+    cancel_requested BIGINT NOT NULL DEFAULT 0,
+    idempotency_key TEXT,
+    request_sha256 TEXT,
+    -- JSON: what admission decided, and the task as callers see it.
+    plan TEXT NOT NULL,
+    record TEXT NOT NULL
+);
+CREATE INDEX tasks_by_owner ON tasks (tenant, owner, id);
+CREATE INDEX tasks_by_state ON tasks (state, id);
+CREATE UNIQUE INDEX tasks_by_idempotency_key ON tasks (tenant, owner, idempotency_key)
+    WHERE idempotency_key IS NOT NULL;
+
+CREATE TABLE task_labels (
+    task TEXT NOT NULL REFERENCES tasks (id) ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    value TEXT NOT NULL,
+    PRIMARY KEY (task, name)
+);
+CREATE INDEX task_labels_by_value ON task_labels (name, value, task);
+
+CREATE TABLE uploads (
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL REFERENCES tenants (name),
+    owner TEXT NOT NULL,
+    node TEXT NOT NULL,
+    idempotency_key TEXT,
+    size_bytes BIGINT NOT NULL,
+    sha256 TEXT NOT NULL,
+    expires_at BIGINT NOT NULL
+);
+CREATE UNIQUE INDEX uploads_by_idempotency_key ON uploads (tenant, owner, idempotency_key)
+    WHERE idempotency_key IS NOT NULL;

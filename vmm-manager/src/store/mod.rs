@@ -1,0 +1,107 @@
+//! The database. All SQL is in this module.
+
+mod keys;
+mod tasks;
+mod uploads;
+
+use std::path::Path;
+use std::time::Duration;
+
+use sqlx::SqlitePool;
+use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+pub use tasks::{Filter, Idempotency, Unfinished};
+use uuid::Uuid;
+
+use crate::util::make_private_folder;
+
+/// A database at format `n` has had the first `n` of these. Never change one that was released.
+const MIGRATIONS: &[&str] = &[include_str!("migrations/0001.sql")];
+
+#[derive(Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the database failed: {0}")]
+    Database(#[from] sqlx::Error),
+    #[error("the database holds a record that cannot be read: {0}")]
+    Record(#[from] serde_json::Error),
+    #[error("the database has format {0}, which a newer Embercell wrote; this one knows up to {known}", known = MIGRATIONS.len())]
+    Newer(i64),
+    #[error("the {kind} name {name:?} must be 1 to 64 letters, digits, `.`, `_`, `-` or `@`")]
+    Name { kind: &'static str, name: String },
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+type Result<T, E = StoreError> = std::result::Result<T, E>;
+
+#[derive(Clone)]
+pub struct Store {
+    /// One connection, so that writers queue here and not in SQLite's sleeping busy handler.
+    writer: SqlitePool,
+    readers: SqlitePool,
+    node: String,
+}
+
+impl Store {
+    /// Safe beside a running daemon.
+    pub async fn open(state_dir: &Path) -> Result<Self> {
+        make_private_folder(state_dir)?;
+        let options = SqliteConnectOptions::new()
+            .filename(state_dir.join("embercell.db"))
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            // A commit is on disk before it is acknowledged.
+            .synchronous(SqliteSynchronous::Full)
+            .busy_timeout(Duration::from_secs(30));
+        let pool =
+            |connections| SqlitePoolOptions::new().max_connections(connections).test_before_acquire(false);
+        let writer = pool(1).connect_with(options.clone()).await?;
+        let node = migrate(&writer).await?;
+        Ok(Self { writer, readers: pool(4).connect_lazy_with(options), node })
+    }
+
+    pub async fn check(&self) -> Result<()> {
+        sqlx::query("SELECT id FROM nodes").fetch_one(&self.readers).await?;
+        Ok(())
+    }
+
+    pub async fn close(&self) {
+        self.readers.close().await;
+        self.writer.close().await;
+    }
+}
+
+/// Brings the database to the newest format, and returns this node's id.
+async fn migrate(writer: &SqlitePool) -> Result<String> {
+    let mut transaction = writer.begin_with("BEGIN IMMEDIATE").await?;
+    sqlx::query("CREATE TABLE IF NOT EXISTS migrations (format BIGINT PRIMARY KEY)")
+        .execute(&mut *transaction)
+        .await?;
+    let format: i64 =
+        sqlx::query_scalar("SELECT COUNT(*) FROM migrations").fetch_one(&mut *transaction).await?;
+    let missing = MIGRATIONS.get(format as usize..).ok_or(StoreError::Newer(format))?;
+    for (number, migration) in (format + 1..).zip(missing) {
+        sqlx::raw_sql(*migration).execute(&mut *transaction).await?;
+        sqlx::query("INSERT INTO migrations VALUES ($1)").bind(number).execute(&mut *transaction).await?;
+    }
+    sqlx::query("INSERT INTO nodes SELECT $1 WHERE NOT EXISTS (SELECT 1 FROM nodes)")
+        .bind(Uuid::now_v7().to_string())
+        .execute(&mut *transaction)
+        .await?;
+    let node = sqlx::query_scalar("SELECT id FROM nodes").fetch_one(&mut *transaction).await?;
+    transaction.commit().await?;
+    Ok(node)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_database_opens_again_unless_a_newer_release_wrote_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let first = Store::open(folder.path()).await.unwrap();
+        assert_eq!(Store::open(folder.path()).await.unwrap().node, first.node);
+        sqlx::query("INSERT INTO migrations VALUES (1000)").execute(&first.writer).await.unwrap();
+        assert!(matches!(Store::open(folder.path()).await, Err(StoreError::Newer(_))));
+    }
+}

@@ -1,0 +1,176 @@
+//! Task rows.
+
+use sqlx::{QueryBuilder, Sqlite};
+use uuid::Uuid;
+
+use super::{Result, Store};
+use crate::policy::{Caller, Plan};
+use crate::record::{State, Task};
+
+/// A task matches if it has every label and any of the states.
+#[derive(Debug, Clone, Default)]
+pub struct Filter {
+    pub labels: Vec<(String, String)>,
+    pub states: Vec<State>,
+}
+
+pub struct Idempotency {
+    pub key: String,
+    pub request_sha256: String,
+}
+
+pub struct Unfinished {
+    pub caller: Caller,
+    pub task: Task,
+    pub plan: Plan,
+    pub cancel_requested: bool,
+}
+
+impl Store {
+    /// Returns false, and stores nothing, if the idempotency key is taken.
+    pub async fn insert_task(
+        &self,
+        caller: &Caller,
+        task: &Task,
+        plan: &Plan,
+        idempotency: Option<&Idempotency>,
+    ) -> Result<bool> {
+        let mut transaction = self.writer.begin().await?;
+        let inserted = sqlx::query(
+            "INSERT INTO tasks (id, tenant, owner, node, state, idempotency_key, request_sha256, plan, record) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
+        )
+        .bind(task.id.to_string())
+        .bind(&caller.tenant)
+        .bind(&caller.owner)
+        .bind(&self.node)
+        .bind(task.state.to_string())
+        .bind(idempotency.map(|idempotency| &idempotency.key))
+        .bind(idempotency.map(|idempotency| &idempotency.request_sha256))
+        .bind(serde_json::to_string(plan)?)
+        .bind(serde_json::to_string(task)?)
+        .execute(&mut *transaction)
+        .await?;
+        if inserted.rows_affected() == 0 {
+            return Ok(false);
+        }
+        for (name, value) in &task.labels {
+            sqlx::query("INSERT INTO task_labels (task, name, value) VALUES ($1, $2, $3)")
+                .bind(task.id.to_string())
+                .bind(name)
+                .bind(value)
+                .execute(&mut *transaction)
+                .await?;
+        }
+        transaction.commit().await?;
+        Ok(true)
+    }
+
+    pub async fn update_task(&self, task: &Task) -> Result<()> {
+        sqlx::query("UPDATE tasks SET state = $1, record = $2 WHERE id = $3")
+            .bind(task.state.to_string())
+            .bind(serde_json::to_string(task)?)
+            .bind(task.id.to_string())
+            .execute(&self.writer)
+            .await?;
+        Ok(())
+    }
+
+    /// Marks the caller's unfinished tasks that match, or just the one with `id`, and returns their ids.
+    pub async fn request_cancel(
+        &self,
+        caller: &Caller,
+        filter: &Filter,
+        id: Option<Uuid>,
+    ) -> Result<Vec<Uuid>> {
+        let mut query = matching("UPDATE tasks SET cancel_requested = 1", caller, filter);
+        if let Some(id) = id {
+            query.push(" AND id = ").push_bind(id.to_string());
+        }
+        query.push(" AND state IN ('queued', 'running') RETURNING id");
+        let ids: Vec<String> = query.build_query_scalar().fetch_all(&self.writer).await?;
+        Ok(ids.iter().filter_map(|id| id.parse().ok()).collect())
+    }
+
+    pub async fn delete_task(&self, id: Uuid) -> Result<()> {
+        sqlx::query("DELETE FROM tasks WHERE id = $1").bind(id.to_string()).execute(&self.writer).await?;
+        Ok(())
+    }
+
+    pub async fn task(&self, caller: &Caller, id: Uuid) -> Result<Option<Task>> {
+        let mut query = matching("SELECT record FROM tasks", caller, &Filter::default());
+        query.push(" AND id = ").push_bind(id.to_string());
+        let record: Option<String> = query.build_query_scalar().fetch_optional(&self.readers).await?;
+        Ok(record.as_deref().map(serde_json::from_str).transpose()?)
+    }
+
+    /// The task that was made with this key, and the hash of its request.
+    pub async fn task_made_with(
+        &self,
+        caller: &Caller,
+        idempotency_key: &str,
+    ) -> Result<Option<(Uuid, String)>> {
+        let mut query = matching("SELECT id, request_sha256 FROM tasks", caller, &Filter::default());
+        query.push(" AND idempotency_key = ").push_bind(idempotency_key);
+        let row: Option<(String, String)> = query.build_query_as().fetch_optional(&self.readers).await?;
+        Ok(row.and_then(|(id, request_sha256)| Some((id.parse().ok()?, request_sha256))))
+    }
+
+    /// The ids and sizes in bytes of the newest matching tasks.
+    pub async fn task_ids(
+        &self,
+        caller: &Caller,
+        filter: &Filter,
+        before: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Vec<(Uuid, u64)>> {
+        let mut query = matching("SELECT id, octet_length(record) FROM tasks", caller, filter);
+        if let Some(before) = before {
+            query.push(" AND id < ").push_bind(before.to_string());
+        }
+        query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit));
+        let rows: Vec<(String, i64)> = query.build_query_as().fetch_all(&self.readers).await?;
+        Ok(rows
+            .into_iter()
+            .filter_map(|(id, bytes)| Some((id.parse().ok()?, bytes.cast_unsigned())))
+            .collect())
+    }
+
+    /// Oldest first.
+    pub async fn unfinished_tasks(&self) -> Result<Vec<Unfinished>> {
+        let rows: Vec<(String, String, String, String, i64)> = sqlx::query_as(
+            "SELECT tenant, owner, record, plan, cancel_requested FROM tasks \
+             WHERE state IN ('queued', 'running') AND node = $1 ORDER BY id",
+        )
+        .bind(&self.node)
+        .fetch_all(&self.readers)
+        .await?;
+        let unfinished = rows.into_iter().map(|(tenant, owner, record, plan, cancel_requested)| {
+            Ok(Unfinished {
+                caller: Caller { tenant, owner },
+                task: serde_json::from_str(&record)?,
+                plan: serde_json::from_str(&plan)?,
+                cancel_requested: cancel_requested != 0,
+            })
+        });
+        unfinished.collect()
+    }
+}
+
+/// Every query on a caller's behalf starts here, so none can see another's tasks.
+fn matching(start: &'static str, caller: &Caller, filter: &Filter) -> QueryBuilder<Sqlite> {
+    let mut query = QueryBuilder::new(start);
+    query.push(" WHERE tenant = ").push_bind(&caller.tenant).push(" AND owner = ").push_bind(&caller.owner);
+    for (name, value) in &filter.labels {
+        query.push(" AND id IN (SELECT task FROM task_labels WHERE name = ").push_bind(name);
+        query.push(" AND value = ").push_bind(value).push(")");
+    }
+    if !filter.states.is_empty() {
+        let mut states = query.push(" AND state IN (").separated(", ");
+        for state in &filter.states {
+            states.push_bind(state.to_string());
+        }
+        query.push(")");
+    }
+    query
+}

@@ -1,0 +1,129 @@
+//! What a caller can do with tasks that exist. Another's task is always one that does not.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::Stream;
+use tokio::sync::watch;
+use uuid::Uuid;
+
+use super::live::Live;
+use super::{Error, Service, TaskView};
+use crate::policy::Caller;
+use crate::record::{Page, Task};
+use crate::store::Filter;
+use crate::util::{blocking, lock, remove_folder};
+
+/// A page ends early once its tasks are this large.
+const PAGE_BYTES: u64 = 8 << 20;
+
+impl Service {
+    fn live(&self, caller: &Caller, id: Uuid) -> Option<Arc<Live>> {
+        lock(&self.live).get(&id).filter(|live| live.caller == *caller).cloned()
+    }
+
+    pub async fn task(&self, caller: &Caller, id: Uuid) -> Result<TaskView, Error> {
+        let task = match self.find(caller, id).await? {
+            (task, false) if !task.borrow().done => {
+                self.until_stored_tasks_are_live().await;
+                self.find(caller, id).await?.0
+            }
+            (task, _) => task,
+        };
+        Ok(TaskView::new(task, self.folders.clone()))
+    }
+
+    /// Also says whether the task is live.
+    async fn find(&self, caller: &Caller, id: Uuid) -> Result<(watch::Receiver<Task>, bool), Error> {
+        if let Some(live) = self.live(caller, id) {
+            return Ok((live.task.subscribe(), true));
+        }
+        let stored = self.store.task(caller, id).await?.ok_or(Error::NotFound("task"))?;
+        Ok((watch::channel(stored).1, false))
+    }
+
+    /// Others can find a task in the store a moment before its submitter has handed it over.
+    async fn until_stored_tasks_are_live(&self) {
+        drop(self.handover.lock().await);
+    }
+
+    /// Newest first.
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        filter: &Filter,
+        cursor: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Page<Task>, Error> {
+        let (mut page, mut bytes) = (Page { items: Vec::new(), next_cursor: None }, 0);
+        let mut previous: Option<Uuid> = None;
+        for (position, (id, size)) in (0..).zip(self.store.task_ids(caller, filter, cursor, limit + 1).await?)
+        {
+            if position == limit || bytes > PAGE_BYTES {
+                page.next_cursor = previous.map(|id| id.to_string());
+                break;
+            }
+            match self.task(caller, id).await {
+                Ok(view) => page.items.push(view.current()),
+                Err(Error::NotFound(_)) => {}
+                Err(error) => return Err(error),
+            }
+            (previous, bytes) = (Some(id), bytes + size);
+        }
+        Ok(page)
+    }
+
+    /// Cancels the unfinished tasks that match, or just the one with `id`. Returns their ids.
+    pub async fn cancel(
+        self: &Arc<Self>,
+        caller: &Caller,
+        filter: Filter,
+        id: Option<Uuid>,
+    ) -> Result<Vec<Uuid>, Error> {
+        let (service, caller) = (Arc::clone(self), caller.clone());
+        // On a task of its own, so that a caller who hangs up cannot leave it stored but not acted on.
+        let cancelling = tokio::spawn(async move {
+            let ids = service.store.request_cancel(&caller, &filter, id).await?;
+            service.until_stored_tasks_are_live().await;
+            ids.iter().filter_map(|id| service.live(&caller, *id)).for_each(|live| live.cancel.cancel());
+            Ok(ids)
+        });
+        cancelling.await.map_err(io::Error::from)?
+    }
+
+    pub async fn delete(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
+        if !self.task(caller, id).await?.current().done {
+            return Err(Error::NotDone);
+        }
+        // The files go first: a row without them can be deleted again, but files without a row are lost.
+        let folder = self.folders.results_of(id);
+        blocking(move || remove_folder(&folder)).await?;
+        self.store.delete_task(id).await?;
+        lock(&self.live).remove(&id);
+        Ok(())
+    }
+
+    /// Returns how many bytes of input the task now has.
+    pub async fn write_stdin(
+        &self,
+        caller: &Caller,
+        id: Uuid,
+        offset: Option<u64>,
+        body: impl Stream<Item = io::Result<Bytes>>,
+        close: bool,
+    ) -> Result<u64, Error> {
+        let mut view = self.task(caller, id).await?;
+        let live = self.live(caller, id).ok_or(Error::StdinClosed)?;
+        tokio::select! {
+            biased;
+            () = view.until_done() => Err(Error::StdinClosed),
+            () = self.stopping.cancelled() => Err(Error::ShuttingDown),
+            size = live.stdin.append(offset, body, close, self.config.limits.input_mib) => match size {
+                // The task's inputs are erased a moment before it is shown as done.
+                Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => Err(Error::StdinClosed),
+                size => size,
+            },
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Why a caller's request was not carried out.
+
+use crate::policy::Refusal;
+use crate::store::StoreError;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("there is no such {0}")]
+    NotFound(&'static str),
+    #[error("the task is not done; cancel it first")]
+    NotDone,
+    #[error("the task's standard input is closed; it stays open with `stdin_open`, until the task is done")]
+    StdinClosed,
+    #[error("offset is past the end, which is at {size_bytes}")]
+    OffsetPastEnd { size_bytes: u64 },
+    #[error("the task was run again, and its output starts anew")]
+    Retried,
+    #[error("this Idempotency-Key was used with a different request")]
+    IdempotencyKeyReused,
+    #[error("the input is larger than {limit_mib} MiB (limits.input_mib)")]
+    InputTooLarge { limit_mib: u32 },
+    #[error("the request's body broke off: {0}")]
+    BodyBroken(std::io::Error),
+    #[error("the queue is full (capacity.queued_tasks)")]
+    QueueFull,
+    #[error("the server is shutting down")]
+    ShuttingDown,
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}

@@ -1,0 +1,171 @@
+//! A task's files under `state_dir`.
+//!
+//! ```text
+//! inputs/TASK/manifest.json   variables, and where each file goes  ┐
+//!             inline          the files that came in the request   │ erased when
+//!             upload-N        a hard link to file N's upload       │ the task is done
+//!             stdin, stdin-closed                                  ┘
+//! tasks/TASK/ATTEMPT/stdout, stderr, artifacts/N
+//! uploads/UPLOAD
+//! ```
+//!
+//! Inputs stay out of the database, which would keep copies of a deleted row in its log and free pages.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use embercell_images::error::{Doing, unless_missing};
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncReadExt, Take};
+use uuid::Uuid;
+
+use crate::policy::{Content, InputFile, Inputs};
+use crate::record::Task;
+use crate::util::{make_private_folder, names_in, remove_folder, sync};
+
+#[derive(Debug, Clone)]
+pub struct Folders {
+    pub inputs: PathBuf,
+    pub uploads: PathBuf,
+    results: PathBuf,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Manifest {
+    pub env: BTreeMap<String, String>,
+    pub files: Vec<InputFile>,
+    sources: Vec<Source>,
+}
+
+/// A range of a file in the task's input folder.
+#[derive(Serialize, Deserialize)]
+struct Source {
+    name: String,
+    offset: u64,
+    size: u64,
+}
+
+impl Folders {
+    pub fn open(state_dir: &Path) -> io::Result<Self> {
+        let [inputs, uploads, results] = ["inputs", "uploads", "tasks"].map(|name| state_dir.join(name));
+        [&inputs, &uploads, &results].into_iter().try_for_each(|folder| make_private_folder(folder))?;
+        Ok(Self { inputs, uploads, results })
+    }
+
+    pub fn upload(&self, id: impl ToString) -> PathBuf {
+        self.uploads.join(id.to_string())
+    }
+
+    pub fn inputs_of(&self, task: Uuid) -> PathBuf {
+        self.inputs.join(task.to_string())
+    }
+
+    pub fn results_of(&self, task: Uuid) -> PathBuf {
+        self.results.join(task.to_string())
+    }
+
+    pub fn attempt_of(&self, task: &Task) -> PathBuf {
+        self.results_of(task.id).join(task.attempt.to_string())
+    }
+
+    pub fn artifacts_of(&self, task: &Task) -> PathBuf {
+        self.attempt_of(task).join("artifacts")
+    }
+
+    /// On return the inputs are on disk. A task that has none costs no write.
+    pub fn save_inputs(&self, task: Uuid, inputs: Inputs, stdin_open: bool) -> io::Result<()> {
+        if inputs.env.is_empty() && inputs.contents().next().is_none() && !stdin_open {
+            return Ok(());
+        }
+        let folder = self.inputs_of(task);
+        make_private_folder(&folder)?;
+        let (mut manifest, mut inline) = (Manifest { env: inputs.env, ..Manifest::default() }, Vec::new());
+        for (index, (file, content)) in inputs.files.into_iter().enumerate() {
+            manifest.files.push(file);
+            manifest.sources.push(match content {
+                Content::Inline(bytes) => {
+                    let source = Source {
+                        name: "inline".into(),
+                        offset: inline.len() as u64,
+                        size: bytes.len() as u64,
+                    };
+                    inline.extend(bytes);
+                    source
+                }
+                upload => {
+                    let name = format!("upload-{index}");
+                    Source { size: self.place(upload, &folder.join(&name))?, name, offset: 0 }
+                }
+            });
+        }
+        if manifest.sources.iter().any(|source| source.name == "inline") {
+            self.place(Content::Inline(inline), &folder.join("inline"))?;
+        }
+        if !manifest.env.is_empty() || !manifest.files.is_empty() {
+            self.place(Content::Inline(serde_json::to_vec(&manifest)?), &folder.join("manifest.json"))?;
+        }
+        if inputs.stdin.is_some() || stdin_open {
+            self.place(inputs.stdin.unwrap_or(Content::Inline(Vec::new())), &folder.join("stdin"))?;
+        }
+        sync(&folder).and_then(|()| sync(&self.inputs))
+    }
+
+    /// Returns the size. With a link of its own, a task keeps an upload that expires or is deleted.
+    fn place(&self, content: Content, path: &Path) -> io::Result<u64> {
+        match content {
+            Content::Inline(bytes) => fs::write(path, bytes).at("write", path).and_then(|()| sync(path))?,
+            Content::Upload { id, .. } => fs::hard_link(self.upload(id), path).at("link", path)?,
+        }
+        Ok(path.metadata()?.len())
+    }
+
+    pub fn load_inputs(&self, task: Uuid) -> io::Result<Manifest> {
+        let path = self.inputs_of(task).join("manifest.json");
+        match unless_missing(fs::read(&path)).at("read", &path)? {
+            // serde's message could quote a value.
+            Some(bytes) => {
+                serde_json::from_slice(&bytes).map_err(|_| io::ErrorKind::InvalidData).at("read", &path)
+            }
+            None => Ok(Manifest::default()),
+        }
+    }
+
+    /// The content of the manifest's file at `index`, and its size.
+    pub fn open_input(
+        &self,
+        task: Uuid,
+        manifest: &Manifest,
+        index: usize,
+    ) -> io::Result<(Take<tokio::fs::File>, u64)> {
+        let Source { name, offset, size } = manifest.sources.get(index).ok_or(io::ErrorKind::InvalidData)?;
+        let path = self.inputs_of(task).join(name);
+        let mut file = File::open(&path).at("open", &path)?;
+        file.seek(SeekFrom::Start(*offset))?;
+        Ok((tokio::fs::File::from_std(file).take(*size), *size))
+    }
+
+    /// Makes all that an attempt stored survive a power cut.
+    pub fn sync_results(&self, task: &Task) -> io::Result<()> {
+        let (attempt, artifacts) = (self.attempt_of(task), self.artifacts_of(task));
+        if !attempt.exists() {
+            return Ok(());
+        }
+        for folder in [&artifacts, &attempt] {
+            names_in(folder)?.iter().try_for_each(|name| sync(&folder.join(name)))?;
+        }
+        [&attempt, &self.results_of(task.id), &self.results].into_iter().try_for_each(|folder| sync(folder))
+    }
+}
+
+/// Removes the entries of `folder` that a crash left with no row in the database.
+pub fn remove_orphans(folder: &Path, has_row: impl Fn(&str) -> bool) -> io::Result<()> {
+    for path in names_in(folder)?.iter().filter(|name| !has_row(name)).map(|name| folder.join(name)) {
+        match path.is_dir() {
+            true => remove_folder(&path)?,
+            false => fs::remove_file(&path).at("remove", &path)?,
+        }
+    }
+    Ok(())
+}

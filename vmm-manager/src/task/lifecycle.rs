@@ -1,0 +1,205 @@
+//! One async task owns each Embercell task, and alone moves it between these states.
+//!
+//! ```text
+//!             ┌────────── error, with a retry left ──────────┐
+//!             ▼                                              │
+//! submit ▶ queued ── room, sandbox, files ──▶ running ───────┴▶ succeeded, failed, timed_out,
+//!             │                                                 out_of_memory, cancelled, error
+//!             └▶ cancelled; failed (files not written); error (no sandbox)
+//! ```
+//!
+//! When the daemon stops, a queued task stays queued and a running one ends as `error`.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use embercell_protocol::message::{Exit, FailureKind, Status};
+
+use super::attempt::{Attempt, Ending, milliseconds};
+use super::live::Live;
+use super::output;
+use super::queue::Ticket;
+use super::service::Service;
+use crate::record::{Channel, Output, Start, State, Task, TaskError, Timings, Usage};
+use crate::sandbox::{Fault, Sandbox};
+use crate::util::{blocking, lock, now, remove_folder};
+
+/// Nothing signals that a full disk has room again.
+const STORE_RETRY: Duration = Duration::from_secs(2);
+
+impl Service {
+    /// Takes charge of a task that the store holds as queued or running.
+    pub(super) fn adopt(self: &Arc<Self>, live: Live) {
+        let (live, service) = (Arc::new(live), Arc::clone(self));
+        let id = live.task.borrow().id;
+        lock(&self.live).insert(id, Arc::clone(&live));
+        // Taken here and now, so that the queue's order is the order of arrival.
+        let mut ticket = self.enter_queue(&live);
+        self.workers.spawn(async move {
+            while service.advance(&live, ticket).await {
+                ticket = service.enter_queue(&live);
+            }
+            if live.task.borrow().done {
+                lock(&service.live).remove(&id);
+            }
+        });
+    }
+
+    /// Refuses a task that was admitted under an earlier config, and could never start under this one.
+    fn enter_queue(&self, live: &Live) -> Result<Ticket, Fault> {
+        let size = live.plan.profile.size();
+        match self.room.holds(size) {
+            true => Ok(self.queue.enter(size)),
+            false => Err(Fault::Start(format!("this host no longer has the capacity for {size}"))),
+        }
+    }
+
+    /// Sees one attempt through. Returns whether another is due.
+    async fn advance(&self, live: &Live, mut ticket: Result<Ticket, Fault>) -> bool {
+        let mut sandbox = None;
+        let found_running = live.task.borrow().state == State::Running;
+        let ending = match &mut ticket {
+            _ if found_running => self.salvage(live),
+            Err(fault) => Ending::Faulted(fault.clone()),
+            Ok(ticket) => tokio::select! {
+                biased;
+                () = self.stopping.cancelled() => Ending::Interrupted,
+                ending = self.attempt(live, ticket, &mut sandbox) => ending.unwrap_or_else(Ending::Faulted),
+            },
+        };
+        // The guest is dead before anyone hears that the task is done. Clearing up after it can wait.
+        let cleared = sandbox.map(Sandbox::destroy);
+        let never_ran = live.task.borrow().state == State::Queued;
+        let again =
+            !(never_ran && matches!(ending, Ending::Interrupted)) && self.conclude(live, ending).await;
+        if let Some(cleared) = cleared {
+            cleared.await;
+        }
+        again
+    }
+
+    async fn attempt(
+        &self,
+        live: &Live,
+        ticket: &mut Ticket,
+        sandbox: &mut Option<Sandbox>,
+    ) -> Result<Ending, Fault> {
+        let start = async {
+            ticket.until_called().await;
+            let called = Instant::now();
+            live.task.send_modify(|task| {
+                let waited = jiff::Timestamp::now().duration_since(task.created_at);
+                task.timings.queued_ms = milliseconds(waited.try_into().unwrap_or_default());
+            });
+            self.provider.start(&live.plan.profile).await.map(|sandbox| (sandbox, called))
+        };
+        let Some(started) = live.cancel.run_until_cancelled(start).await else {
+            return Ok(Ending::Cancelled);
+        };
+        let (started, called) = started?;
+        live.task.send_modify(|task| task.isolation.start = Some(Start::Snapshot));
+        Attempt { service: self, live, sandbox: sandbox.insert(started), called }.run().await
+    }
+
+    /// For a task that was running when an earlier daemon died.
+    fn salvage(&self, live: &Live) -> Ending {
+        live.task.send_modify(|task| {
+            for channel in [Channel::Stdout, Channel::Stderr] {
+                *task.output_mut(channel) =
+                    output::salvage(&self.folders.attempt_of(task), channel).unwrap_or_default();
+            }
+        });
+        Ending::Interrupted
+    }
+
+    /// Stores and publishes what an attempt came to. Returns whether the task is queued again.
+    async fn conclude(&self, live: &Live, ending: Ending) -> bool {
+        let mut task = live.current();
+        let (folders, synced) = (self.folders.clone(), task.clone());
+        match blocking(move || folders.sync_results(&synced)).await {
+            Ok(()) => apply(&mut task, ending),
+            Err(error) => apply(&mut task, Ending::Faulted(error.into())),
+        }
+        if task.state == State::Error && live.cancel.is_cancelled() {
+            (task.state, task.error) = (State::Cancelled, None);
+        }
+        match &task.error {
+            Some(TaskError { message, .. }) if task.state == State::Error => {
+                tracing::warn!(task = %task.id, attempt = task.attempt, "{message}");
+            }
+            _ => tracing::info!(task = %task.id, state = %task.state, "task ended"),
+        }
+
+        let again = task.state == State::Error && task.attempt <= live.plan.job.retries;
+        let obsolete = if again { self.folders.attempt_of(&task) } else { self.folders.inputs_of(task.id) };
+        if again {
+            requeue(&mut task);
+        }
+        while let Err(error) = self.store.update_task(&task).await {
+            tracing::error!(task = %task.id, %error, "cannot store a result");
+            if self.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
+                return false;
+            }
+        }
+        if let Err(error) = blocking(move || remove_folder(&obsolete)).await {
+            tracing::error!(task = %task.id, %error, "cannot erase a task's files");
+        }
+        live.task.send_replace(task);
+        again
+    }
+}
+
+fn apply(task: &mut Task, ending: Ending) {
+    if task.state == State::Running && matches!(ending, Ending::Faulted(_) | Ending::Interrupted) {
+        (task.stdout.truncated, task.stderr.truncated) = (true, true);
+    }
+    (task.done, task.ended_at) = (true, Some(now()));
+    (task.state, task.error) = match ending {
+        Ending::Exited(Exit { status, out_of_memory }) => {
+            match status {
+                Status::Code(code) => task.exit_code = Some(code),
+                Status::Signal(signal) => task.signal = Some(signal),
+            }
+            match status {
+                Status::Code(0) => (State::Succeeded, None),
+                _ if out_of_memory => (State::OutOfMemory, None),
+                _ => (State::Failed, None),
+            }
+        }
+        Ending::TimedOut => (State::TimedOut, None),
+        Ending::Cancelled => (State::Cancelled, None),
+        Ending::NotLaunched(failure) => {
+            // The exit codes are a shell's.
+            let (code, exit_code) = match failure.kind {
+                FailureKind::CommandNotFound => ("command_not_found", Some(127)),
+                FailureKind::CommandNotExecutable => ("command_not_executable", Some(126)),
+                FailureKind::WorkdirUnusable | FailureKind::Internal => ("workdir_unusable", None),
+            };
+            task.exit_code = exit_code;
+            (State::Failed, Some(TaskError::new(code, failure.message)))
+        }
+        Ending::FilesNotWritten(why) => (State::Failed, Some(TaskError::new("files_not_written", why))),
+        Ending::Faulted(fault) => {
+            let code = match fault {
+                Fault::Start(_) => "sandbox_start_failed",
+                Fault::Lost(_) => "sandbox_lost",
+                Fault::Agent(_) => "agent_failed",
+                Fault::Host(_) => "host_failed",
+            };
+            (State::Error, Some(TaskError::new(code, fault)))
+        }
+        Ending::Interrupted => (
+            State::Error,
+            Some(TaskError::new("interrupted", "the server stopped while the task was running")),
+        ),
+    };
+}
+
+fn requeue(task: &mut Task) {
+    task.attempt += 1;
+    (task.state, task.done, task.error) = (State::Queued, false, None);
+    (task.started_at, task.ended_at, task.isolation.start) = (None, None, None);
+    (task.stdout, task.stderr) = (Output::default(), Output::default());
+    (task.artifacts, task.artifacts_omitted) = (Vec::new(), Vec::new());
+    (task.timings, task.usage) = (Timings::default(), Usage::default());
+}

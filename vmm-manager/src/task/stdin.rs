@@ -1,0 +1,156 @@
+//! A task's standard input. It is spooled to a file, so it can come before the task starts and is
+//! there again for a retry.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::pin::pin;
+
+use bytes::Bytes;
+use embercell_images::error::{Doing, unless_missing};
+use embercell_protocol::link::Writer;
+use futures_util::{Stream, StreamExt};
+use tokio::fs::File;
+use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
+use tokio::sync::{Mutex, watch};
+
+use super::Error;
+use crate::config::mib_to_bytes;
+use crate::util::{blocking, sync};
+
+/// A sender this far ahead of the command waits, as it would on a pipe.
+const MAX_UNREAD_BYTES: u64 = 64 << 20;
+const CLOSED_MARK: &str = "stdin-closed";
+
+pub struct Stdin {
+    folder: PathBuf,
+    progress: watch::Sender<Progress>,
+    appending: Mutex<()>,
+}
+
+#[derive(Clone, Copy)]
+struct Progress {
+    size: u64,
+    fed: u64,
+    closed: bool,
+}
+
+impl Stdin {
+    /// Picks up from what is in the task's input folder.
+    pub fn open(folder: &Path, stays_open: bool) -> io::Result<Self> {
+        let size = unless_missing(folder.join("stdin").metadata())?.map_or(0, |file| file.len());
+        let progress = Progress { size, fed: 0, closed: !stays_open || folder.join(CLOSED_MARK).exists() };
+        Ok(Self {
+            folder: folder.to_owned(),
+            progress: watch::Sender::new(progress),
+            appending: Mutex::default(),
+        })
+    }
+
+    /// Appends `body`, which starts at `offset` of the whole input. What was received before is skipped,
+    /// so a request with an offset can be repeated. Returns the size of the whole.
+    pub async fn append(
+        &self,
+        offset: Option<u64>,
+        body: impl Stream<Item = io::Result<Bytes>>,
+        close: bool,
+        limit_mib: u32,
+    ) -> Result<u64, Error> {
+        let _turn = self.appending.lock().await;
+        let Progress { mut size, closed, .. } = *self.progress.borrow();
+        let mut repeated =
+            size.checked_sub(offset.unwrap_or(size)).ok_or(Error::OffsetPastEnd { size_bytes: size })?;
+        let (mut body, mut spool) = (pin!(body), None);
+        while let Some(bytes) = body.next().await {
+            let bytes = bytes.map_err(Error::BodyBroken)?;
+            let fresh = bytes.get(repeated as usize..).unwrap_or_default();
+            repeated = repeated.saturating_sub(bytes.len() as u64);
+            if fresh.is_empty() {
+                continue;
+            }
+            if closed {
+                return Err(Error::StdinClosed);
+            }
+            if size + fresh.len() as u64 > mib_to_bytes(limit_mib) {
+                return Err(Error::InputTooLarge { limit_mib });
+            }
+            let _ =
+                self.progress.subscribe().wait_for(|progress| size - progress.fed < MAX_UNREAD_BYTES).await;
+            let file = match &mut spool {
+                Some(file) => file,
+                None => spool.insert(self.open_at(size).await?),
+            };
+            file.write_all(fresh).await.doing("store standard input")?;
+            file.flush().await.doing("store standard input")?;
+            size += fresh.len() as u64;
+            self.progress.send_modify(|progress| progress.size = size);
+        }
+        if let Some(file) = spool {
+            file.sync_data().await.doing("store standard input")?;
+        }
+        if close && !closed {
+            let folder = self.folder.clone();
+            blocking(move || std::fs::File::create(folder.join(CLOSED_MARK)).and_then(|_| sync(&folder)))
+                .await?;
+            self.progress.send_modify(|progress| progress.closed = true);
+        }
+        Ok(size)
+    }
+
+    /// Not in append mode: a request that broke off may have left bytes past the size that counts.
+    async fn open_at(&self, offset: u64) -> io::Result<File> {
+        let mut file = File::options()
+            .write(true)
+            .open(self.folder.join("stdin"))
+            .await
+            .doing("store standard input")?;
+        file.seek(io::SeekFrom::Start(offset)).await?;
+        Ok(file)
+    }
+
+    /// Sends the whole input, from its start, as it arrives.
+    pub async fn feed(&self, stream: &Writer) -> io::Result<()> {
+        let (mut progress, mut fed, mut spool) = (self.progress.subscribe(), 0, None);
+        loop {
+            let available = progress.wait_for(|progress| progress.size > fed || progress.closed).await;
+            let unread = available.map_or(0, |progress| progress.size - fed);
+            if unread == 0 {
+                stream.end();
+                return Ok(());
+            }
+            let file = match &mut spool {
+                Some(file) => file,
+                None => {
+                    spool.insert(File::open(self.folder.join("stdin")).await.doing("read standard input")?)
+                }
+            };
+            let mut chunk = vec![0; unread.min(256 << 10) as usize];
+            file.read_exact(&mut chunk).await.doing("read standard input")?;
+            stream.write(&chunk).await;
+            fed += chunk.len() as u64;
+            self.progress.send_modify(|progress| progress.fed = fed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_repeated_request_adds_nothing_and_a_close_survives_a_restart() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("stdin"), "ab").unwrap();
+        let send = async |offset, text: &'static str, close| {
+            let body = stream::iter(text.as_bytes().chunks(2).map(|chunk| Ok(Bytes::from_static(chunk))));
+            Stdin::open(folder.path(), true).unwrap().append(offset, body, close, 1).await
+        };
+        assert_eq!(send(None, "cde", false).await.unwrap(), 5);
+        assert!(matches!(send(Some(6), "x", false).await, Err(Error::OffsetPastEnd { size_bytes: 5 })));
+        assert_eq!(send(Some(2), "cdefg", true).await.unwrap(), 7);
+        assert_eq!(send(Some(2), "cdefg", true).await.unwrap(), 7);
+        assert!(matches!(send(None, "h", false).await, Err(Error::StdinClosed)));
+        assert_eq!(std::fs::read_to_string(folder.path().join("stdin")).unwrap(), "abcdefg");
+    }
+}

@@ -1,0 +1,116 @@
+//! Follows one task. Output is read from its file, so a slow reader holds nothing up and costs no memory.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use bytes::Bytes;
+use embercell_images::error::{Doing, unless_missing};
+use futures_util::Stream;
+use tokio::sync::watch;
+
+use super::Error;
+use super::folders::Folders;
+use crate::record::{Artifact, Channel, Task};
+use crate::util::blocking;
+
+const READ_BYTES: u64 = 256 << 10;
+
+pub struct TaskView {
+    task: watch::Receiver<Task>,
+    folders: Folders,
+}
+
+impl TaskView {
+    pub(super) fn new(task: watch::Receiver<Task>, folders: Folders) -> Self {
+        Self { task, folders }
+    }
+
+    pub fn current(&self) -> Task {
+        self.task.borrow().clone()
+    }
+
+    /// Looks at the task without copying it. [`Self::changed`] waits for a change after this look.
+    pub fn inspect<T>(&mut self, look: impl FnOnce(&Task) -> T) -> T {
+        look(&self.task.borrow_and_update())
+    }
+
+    pub async fn changed(&mut self) -> Result<(), Error> {
+        self.task.changed().await.map_err(|_| Error::ShuttingDown)
+    }
+
+    /// Also returns if the service stops. The caller sets the deadline.
+    pub async fn until_done(&mut self) {
+        let _ = self.task.wait_for(|task| task.done).await;
+    }
+
+    /// Some of what `attempt` has written from `offset` on. Empty if there is nothing more yet.
+    pub async fn read(&self, channel: Channel, attempt: u32, offset: u64) -> Result<Bytes, Error> {
+        let (path, size) = {
+            let task = self.task.borrow();
+            if task.attempt != attempt {
+                return Err(Error::Retried);
+            }
+            (self.folders.attempt_of(&task).join(channel.to_string()), task.output(channel).size_bytes)
+        };
+        let mut bytes = vec![0; size.saturating_sub(offset).min(READ_BYTES) as usize];
+        if bytes.is_empty() {
+            return Ok(Bytes::new());
+        }
+        let read = move || {
+            File::open(&path)
+                .and_then(|file| file.read_exact_at(&mut bytes, offset))
+                .map(|()| bytes)
+                .at("read", &path)
+        };
+        Ok(blocking(read).await?.into())
+    }
+
+    /// The output from `offset` on: what there is now, or with `follow` all until the task is done.
+    /// With `only_attempt`, it is that attempt's output or an error.
+    pub fn output(
+        mut self,
+        channel: Channel,
+        offset: u64,
+        follow: bool,
+        only_attempt: Option<u32>,
+    ) -> Result<impl Stream<Item = Result<Bytes, Error>> + use<>, Error> {
+        let (attempt, size_bytes) = self.inspect(|task| (task.attempt, task.output(channel).size_bytes));
+        if only_attempt.is_some_and(|wanted| wanted != attempt) {
+            return Err(Error::Retried);
+        }
+        if offset > size_bytes {
+            return Err(Error::OffsetPastEnd { size_bytes });
+        }
+        let end = if follow { u64::MAX } else { size_bytes };
+        Ok(futures_util::stream::try_unfold(
+            (self, attempt, offset),
+            move |(mut view, mut attempt, offset)| async move {
+                while offset < end {
+                    let (done, current_attempt) = view.inspect(|task| (task.done, task.attempt));
+                    // A reader that has seen nothing yet can move on to a retry unharmed.
+                    if offset == 0 && follow && only_attempt.is_none() {
+                        attempt = current_attempt;
+                    }
+                    let mut bytes = view.read(channel, attempt, offset).await?;
+                    bytes.truncate((end - offset).min(READ_BYTES) as usize);
+                    match bytes.len() as u64 {
+                        0 if done => break,
+                        0 => view.changed().await?,
+                        length => return Ok(Some((bytes, (view, attempt, offset + length)))),
+                    }
+                }
+                Ok(None)
+            },
+        ))
+    }
+
+    /// An absolute path may be given without its leading slash, which URLs make awkward.
+    pub async fn artifact(&self, path: &str) -> Result<(Artifact, tokio::fs::File), Error> {
+        let task = self.current();
+        let find = |path: &str| task.artifacts.iter().enumerate().find(|(_, artifact)| artifact.path == path);
+        let (index, artifact) =
+            find(path).or_else(|| find(&format!("/{path}"))).ok_or(Error::NotFound("artifact"))?;
+        let file = tokio::fs::File::open(self.folders.artifacts_of(&task).join(index.to_string())).await;
+        Ok((artifact.clone(), unless_missing(file)?.ok_or(Error::NotFound("artifact"))?))
+    }
+}

@@ -1,0 +1,98 @@
+//! Small things that several modules need.
+
+use std::fs::{DirBuilder, File};
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::Path;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use embercell_images::error::{Doing, unless_missing};
+use jiff::Timestamp;
+
+/// Runs file system work off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// One task's panic should not take the others with it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn random_bytes<const N: usize>() -> io::Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).map_err(io::Error::other)?;
+    Ok(bytes)
+}
+
+/// The time, to the millisecond that the store keeps.
+pub(crate) fn now() -> Timestamp {
+    let now = Timestamp::now();
+    Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
+}
+
+/// Makes a folder, and any missing above it, that only its owner can enter.
+pub fn make_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).at("make", path)
+}
+
+/// Follows no link inside the folder, and is content if it is already gone.
+pub(crate) fn remove_folder(path: &Path) -> io::Result<()> {
+    unless_missing(std::fs::remove_dir_all(path)).map(drop).at("remove", path)
+}
+
+/// The names in a folder, which need not exist.
+pub(crate) fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let entries = unless_missing(std::fs::read_dir(folder)).at("list", folder)?.into_iter().flatten();
+    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
+}
+
+/// Makes a file's content, or a folder's entries, survive a power cut.
+pub(crate) fn sync(path: &Path) -> io::Result<()> {
+    File::open(path).and_then(|file| file.sync_all()).at("sync", path)
+}
+
+/// Makes outside text safe for a terminal or a log line, and cuts it to `max_chars`.
+pub fn printable(text: &str, max_chars: usize) -> String {
+    let mut shown = String::new();
+    for (count, character) in text.chars().enumerate() {
+        match character {
+            _ if count == max_chars => return shown + "…",
+            // The last two ranges reverse the direction of the text around them.
+            '\0'..='\x1f' | '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                shown.extend(character.escape_default());
+            }
+            _ => shown.push(character),
+        }
+    }
+    shown
+}
+
+/// Decodes as much as is whole, and says how many bytes that was. Only a character that is cut short at
+/// the very end is left over; other invalid bytes become U+FFFD.
+pub fn decode_whole_characters(bytes: &[u8]) -> (String, usize) {
+    let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
+    let is_cut_short = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
+    let length = bytes.len() - if is_cut_short { tail.len() } else { 0 };
+    (String::from_utf8_lossy(&bytes[..length]).into_owned(), length)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_are_shown_not_obeyed() {
+        assert_eq!(printable("é\x1b[2J\n\u{202e}", 20), "é\\u{1b}[2J\\n\\u{202e}");
+        assert_eq!(printable("abcdef", 3), "abc…");
+    }
+
+    #[test]
+    fn only_a_character_cut_short_is_held_back() {
+        assert_eq!(decode_whole_characters(b"a\xe2\x82"), ("a".to_owned(), 1));
+        assert_eq!(decode_whole_characters(b"a\xe2\x82\xac"), ("a€".to_owned(), 4));
+        assert_eq!(decode_whole_characters(b"a\xff"), ("a\u{fffd}".to_owned(), 2));
+    }
+}
