@@ -10,9 +10,8 @@ cd "$work/linux"
 tar --extract --file "$tarball" --strip-components=1 --no-same-owner
 
 echo "configuring"
-make --silent tinyconfig >/dev/null
-scripts/kconfig/merge_config.sh -m .config "$fragment" >/dev/null
-make --silent olddefconfig
+cp "$fragment" guest.config
+make --silent allnoconfig KCONFIG_ALLCONFIG=guest.config
 
 # Kconfig drops an option whose dependencies are unmet, and says nothing.
 lost=$(

@@ -1,0 +1,25 @@
+.PHONY: build demo test test-host quick lint
+
+# The binary, at target/release/embercell.
+build:
+	@bash -c 'source scripts/common.sh && build_embercell'
+
+# Submits a task over HTTP, and shows its output and what isolated it.
+demo:
+	@scripts/demo
+
+# Everything, with the black-box suite in the lab.
+test: quick
+	@tests/run
+
+# The same, with the black-box suite on this machine's own KVM.
+test-host: quick
+	@tests/run --host
+
+# For everyday work: the tests that need neither root nor KVM.
+quick:
+	@bash -c 'source scripts/common.sh && need_packages gcc libc6-dev'
+	cargo test --workspace --locked
+
+lint:
+	@scripts/lint

@@ -1,0 +1,226 @@
+//! Keys, refusals, lists and idempotency.
+
+use crate::fixture::*;
+
+const TASK_ROUTES: [(Method, &str); 8] = [
+    (Method::GET, ""),
+    (Method::DELETE, ""),
+    (Method::POST, "/cancel"),
+    (Method::POST, "/stdin"),
+    (Method::GET, "/stdout"),
+    (Method::GET, "/stderr"),
+    (Method::GET, "/events"),
+    (Method::GET, "/artifacts/out"),
+];
+
+#[test]
+fn every_route_but_the_health_checks_needs_a_key() {
+    let daemon = Daemon::start();
+    let task = daemon.run(json!({"command": "touch out", "artifacts": ["out"]}));
+    let others = [
+        (Method::POST, "/v1/tasks"),
+        (Method::GET, "/v1/tasks"),
+        (Method::POST, "/v1/tasks/cancel"),
+        (Method::POST, "/v1/uploads"),
+        (Method::GET, "/v1/unknown"),
+    ];
+    let routes = TASK_ROUTES.map(|(method, rest)| (method, format!("/v1/tasks/{}{rest}", text(&task["id"]))));
+    for (method, path) in routes.into_iter().chain(others.map(|(method, path)| (method, path.into()))) {
+        let request = || daemon.http.request(method.clone(), format!("{}{path}", daemon.url));
+        for request in [
+            request(),
+            request().bearer_auth(&daemon.key[..daemon.key.len() - 1]),
+            request().basic_auth(&daemon.key, None::<&str>),
+        ] {
+            assert_eq!(Daemon::refused(request).0, 401, "{method} {path}");
+        }
+    }
+    for open in ["healthz", "readyz"] {
+        assert_eq!(Daemon::ok(daemon.http.get(format!("{}/{open}", daemon.url))).status(), 200);
+    }
+    assert_eq!(daemon.install.files_containing(&daemon.key[10..]), "");
+}
+
+#[test]
+fn what_belongs_to_another_tenant_or_owner_does_not_exist() {
+    let mut daemon = Daemon::start();
+    let create = |daemon: &Daemon| {
+        let request = daemon.request(Method::POST, "/v1/tasks?wait=290").header("idempotency-key", "same");
+        Daemon::ok(request.json(&json!({"command": "touch out", "artifacts": ["out"]})))
+            .json::<Value>()
+            .unwrap()
+    };
+    let (done, upload) = (create(&daemon), daemon.upload(b"mine".into()));
+    let running = daemon.begin(json!({"command": "echo; cat", "stdin_open": true}));
+    for (tenant, owner) in [("rival", "ci"), ("acme", "intern")] {
+        daemon.key = daemon.install.create_key(tenant, owner);
+        for (method, rest) in TASK_ROUTES {
+            for task in [&done, &running] {
+                assert_eq!(
+                    Daemon::refused(daemon.on_task(method.clone(), task, rest)).0,
+                    404,
+                    "{method} {rest}"
+                );
+            }
+        }
+        let json_of = |method, path| Daemon::ok(daemon.request(method, path)).json::<Value>().unwrap();
+        assert_eq!(json_of(Method::GET, "/v1/tasks")["items"], json!([]));
+        assert_eq!(json_of(Method::POST, "/v1/tasks/cancel?state=running")["cancelled"], json!([]));
+        assert_eq!(
+            Daemon::refused(
+                daemon.request(Method::POST, "/v1/tasks").json(&json!({"stdin_upload": upload["id"]}))
+            )
+            .0,
+            422
+        );
+        assert_eq!(
+            Daemon::refused(daemon.request(Method::DELETE, &format!("/v1/uploads/{}", text(&upload["id"]))))
+                .0,
+            404
+        );
+        assert_ne!(create(&daemon)["id"], done["id"]);
+    }
+    daemon.key = daemon.install.create_key("acme", "ci");
+    daemon.post(&running, "/stdin?close=true", "still here");
+    assert_eq!(stdout(&daemon.wait(&running)), "\nstill here");
+}
+
+#[test]
+fn a_malformed_request_gets_a_problem_that_names_the_field() {
+    let daemon = Daemon::start();
+    for (body, status, code, field) in [
+        (r#"{"comand": "true"}"#, 422, "invalid_field", "comand"),
+        (r#"{"runtime": "none"}"#, 422, "invalid_field", "runtime"),
+        (r#"{"command": 5}"#, 422, "invalid_field", "command"),
+        (r#"{"command": ["a", 5]}"#, 422, "invalid_field", "command[1]"),
+        (r#"{"command": []}"#, 422, "invalid_field", "command"),
+        (r#"{"env": {"A": 1}}"#, 422, "invalid_field", "env.A"),
+        (r#"{"timeout_seconds": "5"}"#, 422, "invalid_field", "timeout_seconds"),
+        (r#"{"timeout_seconds": -1}"#, 422, "invalid_field", "timeout_seconds"),
+        (r#"{"resources": {"memory": 1}}"#, 422, "invalid_field", "resources.memory"),
+        (r#"{"resources": [1, 2, 3]}"#, 422, "invalid_field", "resources"),
+        (r#"{"resources": {"cpus": 999}}"#, 422, "resources_too_large", "resources"),
+        (r#"{"files": [{"path": "a", "mode": 644}]}"#, 422, "invalid_field", "files[0].mode"),
+        (r#"{"files": [{"content": "a"}]}"#, 422, "invalid_field", "files[0]"),
+        (r#"{"tier": "root"}"#, 422, "invalid_field", "tier"),
+        (r#"{"image": "../kernels"}"#, 422, "unknown_image", "image"),
+        (r#"{"secrets": {"A": "b"}}"#, 422, "unknown_secret", "secrets"),
+        (r#"{"tier": "trusted"}"#, 403, "tier_not_allowed", "tier"),
+        (r#"{"user": "root"}"#, 403, "root_not_allowed", "user"),
+        (r#"{"egress": {"allow": ["example.com"]}}"#, 403, "egress_not_allowed", "egress"),
+    ] {
+        let (found, problem) = Daemon::refused(daemon.request(Method::POST, "/v1/tasks").body(body));
+        assert_eq!(json!([found, problem["code"], problem["field"]]), json!([status, code, field]), "{body}");
+        assert_mentions(text(&problem["detail"]), &[field]);
+    }
+    for body in ["", "[]", "null", "{", "{} {}", r#"{"command": "a", "command": "b"}"#, &"[".repeat(100_000)]
+    {
+        assert_eq!(
+            Daemon::refused(daemon.request(Method::POST, "/v1/tasks").body(body.to_owned())).1["code"],
+            "malformed_json"
+        );
+    }
+    assert_eq!(
+        Daemon::refused(daemon.request(Method::POST, "/v1/tasks").body(vec![b' '; (16 << 20) + 1])).0,
+        413
+    );
+    for (query, field) in [
+        ("state=gone", "state"),
+        ("label=a", "label"),
+        ("limit=0", "limit"),
+        ("cursor=x", "cursor"),
+        ("lable=a", "lable"),
+    ] {
+        assert_eq!(
+            Daemon::refused(daemon.request(Method::GET, &format!("/v1/tasks?{query}"))).1["field"],
+            field
+        );
+    }
+    for (method, path, status) in [
+        (Method::POST, "/v1/tasks?wait=NaN", 422),
+        (Method::POST, "/v1/tasks/cancel", 422),
+        (Method::GET, "/v1/tasks/nonsense", 404),
+        (Method::GET, "/v1/nothing", 404),
+        (Method::PUT, "/v1/tasks", 405),
+    ] {
+        assert_eq!(Daemon::refused(daemon.request(method, path).body("{}")).0, status, "{path}");
+    }
+    assert_eq!(
+        Daemon::ok(daemon.request(Method::GET, "/v1/tasks")).json::<Value>().unwrap()["items"],
+        json!([])
+    );
+}
+
+#[test]
+fn a_request_is_read_as_people_write_it() {
+    let daemon = Daemon::start();
+    let body = "\u{feff}{\r\n\"command\": \"echo é\", \"env\": null, \"resources\": {\"cpus\": null},\r\n\"egress\": {\"allow\": []}}\r\n";
+    let (key, url) =
+        (format!("authorization: bearer {}", daemon.key), format!("{}/v1/tasks?wait=290", daemon.url));
+    let answer =
+        run(daemon.install.program("curl").args(["-sS", "--noproxy", "*", "-H", &key, "-d", body, &url]));
+    assert_eq!(stdout(&serde_json::from_str(&answer.stdout).unwrap()), "é\n");
+}
+
+#[test]
+fn an_idempotency_key_makes_one_task_however_often_it_is_sent() {
+    let daemon = Daemon::start();
+    let post = |path, body: &'static str| {
+        daemon.request(Method::POST, path).header("idempotency-key", "k").body(body)
+    };
+    let id_of = |path, body| Daemon::ok(post(path, body)).json::<Value>().unwrap()["id"].clone();
+    let spellings =
+        [r#"{"command":"true","stdin":"a"}"#, r#"{ "stdin": "a", "command": "true", "env": null }"#]
+            .repeat(3);
+    let ids: Vec<_> = std::thread::scope(|scope| {
+        let senders: Vec<_> = spellings.iter().map(|body| scope.spawn(|| id_of("/v1/tasks", body))).collect();
+        senders.into_iter().map(|sender| sender.join().unwrap()).collect()
+    });
+    assert!(ids.iter().all(|id| *id == ids[0]), "{ids:?}");
+    assert_eq!(id_of("/v1/uploads", "bytes"), id_of("/v1/uploads", "bytes"));
+    for path in ["/v1/tasks", "/v1/uploads"] {
+        assert_eq!(Daemon::refused(post(path, "{}")).1["code"], "idempotency_key_reused");
+    }
+}
+
+#[test]
+fn hanging_up_does_not_cancel() {
+    let daemon = Daemon::start();
+    let request = daemon
+        .request(Method::POST, "/v1/tasks?wait=290")
+        .json(&json!({"command": ["cat"], "stdin_open": true}));
+    assert!(request.timeout(std::time::Duration::from_secs(3)).send().unwrap_err().is_timeout());
+    let task = &Daemon::ok(daemon.request(Method::GET, "/v1/tasks")).json::<Value>().unwrap()["items"][0];
+    daemon.post(task, "/stdin?close=true", "alive");
+    assert_eq!(stdout(&daemon.wait(task)), "alive");
+}
+
+#[test]
+fn lists_are_paged_and_filtered_and_a_deleted_task_is_gone() {
+    let daemon = Daemon::start();
+    let tasks = [("echo $((6*7))-marker", "a"), ("false", "a"), ("true", "b")].map(|(command, group)| {
+        let accepted = Daemon::ok(
+            daemon
+                .request(Method::POST, "/v1/tasks")
+                .json(&json!({"command": command, "labels": {"group": group}})),
+        );
+        assert_eq!((accepted.status().as_u16(), accepted.headers().contains_key("location")), (202, true));
+        daemon.wait(&accepted.json().unwrap())
+    });
+    let list = |query: &str| {
+        Daemon::ok(daemon.request(Method::GET, &format!("/v1/tasks?{query}"))).json::<Value>().unwrap()
+    };
+    let first = list("limit=2");
+    assert_eq!(first["items"], json!([tasks[2], tasks[1]]));
+    assert_eq!(
+        list(&format!("limit=1&cursor={}", text(&first["next_cursor"]))),
+        json!({"items": [tasks[0]], "next_cursor": null})
+    );
+    assert_eq!(list("label=group%3Da&state=failed,timed_out")["items"], json!([tasks[1]]));
+    assert_eq!(list("label=group=a&label=group=b")["items"], json!([]));
+
+    assert_eq!(Daemon::ok(daemon.on_task(Method::DELETE, &tasks[0], "")).status(), 204);
+    assert_eq!(Daemon::refused(daemon.on_task(Method::GET, &tasks[0], "/stdout")).0, 404);
+    assert_eq!(list("label=group=a")["items"], json!([tasks[1]]));
+    assert!(!daemon.install.files_containing("42-marker").contains("tasks/"));
+}
