@@ -8,13 +8,13 @@ build:
 demo:
 	@scripts/demo
 
-# Everything, with the black-box suite in the lab.
+# Everything, with microVMs in the lab.
 test: quick
 	@tests/run
 
-# The same, with the black-box suite on this machine's own KVM.
+# The same, with microVMs on this machine's own KVM.
 test-host: quick
-	@tests/run --host
+	@tests/run --on gvisor --on host
 
 # For everyday work: the tests that need neither root nor KVM.
 quick:

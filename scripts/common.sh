@@ -50,11 +50,20 @@ build_embercell() {
 }
 
 # Writes a config for this machine whose files stay in the cache, and prints its path.
+# Its argument is the runtime of the untrusted tier.
 host_config() {
-  cat >"$cache/host.toml" <<TOML
+  cat >"$cache/$1.toml" <<TOML
 listen = "127.0.0.1:0"
 state_dir = "$cache/state"
 assets_dir = "$cache/assets"
+# Where gVisor's own release cannot be had, setup takes the distribution's, which is over a year old.
+allow_outdated_runtime = true
+tiers.untrusted.runtime = "$1"
 TOML
-  echo "$cache/host.toml"
+  echo "$cache/$1.toml"
+}
+
+# Runs a command as root with embercell on its PATH. The first argument is the runtime to configure.
+with_embercell() {
+  as_root env PATH="$(dirname "$embercell"):$PATH" EMBERCELL_CONFIG="$(host_config "$1")" "${@:2}"
 }

@@ -1,5 +1,6 @@
 //! The command line's HTTP client.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -37,8 +38,6 @@ impl Problem {
 
 /// The start of every HTTP client here. Keep-alive probes end a wait on a peer that has vanished.
 pub fn builder() -> reqwest::ClientBuilder {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     reqwest::Client::builder().connect_timeout(Duration::from_secs(10)).tcp_keepalive(Duration::from_secs(30))
 }
 
@@ -84,9 +83,25 @@ impl Client {
 
     /// For a request that takes as long as its body, or its task.
     pub async fn send_unhurried(&self, request: RequestBuilder) -> Result<Response> {
-        let unreachable = || {
-            format!("cannot reach {} (is `embercell serve` running? `run --local` needs no server)", self.url)
-        };
+        self.send_within_rate(|| request.try_clone().context("the request is malformed")).await
+    }
+
+    /// A request that is refused for its rate has had no effect, so any may be made again.
+    async fn send_within_rate(&self, request: impl Fn() -> Result<RequestBuilder>) -> Result<Response> {
+        let start = Instant::now();
+        loop {
+            match self.send_once(request()?).await {
+                Err(error) if Problem::is(&error, "rate_limited") && start.elapsed() < OUTAGE => {
+                    tokio::time::sleep(RETRY_PAUSE).await;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
+        let advice = "is `embercell serve` running? `run --local` needs no server";
+        let unreachable = || format!("cannot reach {} ({advice})", self.url);
         let response = request.send().await.map_err(reqwest::Error::without_url).with_context(unreachable)?;
         let status = response.status();
         if status.is_success() {
@@ -117,12 +132,14 @@ impl Client {
         Ok(self.send(self.request(Method::POST, &["tasks"]).json(task)).await?.json().await?)
     }
 
-    pub async fn upload(&self, file: std::fs::File) -> Result<Upload> {
-        let body = reqwest::Body::wrap_stream(ReaderStream::with_capacity(
-            tokio::fs::File::from_std(file),
-            256 << 10,
-        ));
-        Ok(self.send_unhurried(self.request(Method::POST, &["uploads"]).body(body)).await?.json().await?)
+    /// `path` must be a file that can be read more than once.
+    pub async fn upload(&self, path: &Path) -> Result<Upload> {
+        let request = || {
+            let content =
+                ReaderStream::with_capacity(tokio::fs::File::from_std(std::fs::File::open(path)?), 256 << 10);
+            Ok(self.request(Method::POST, &["uploads"]).body(reqwest::Body::wrap_stream(content)))
+        };
+        Ok(self.send_within_rate(request).await?.json().await?)
     }
 
     pub async fn task(&self, id: Uuid, wait_seconds: u32) -> Result<Task> {

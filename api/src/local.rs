@@ -8,13 +8,15 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::host;
 use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::request::Tier;
 use embercell_vmm_manager::task::{Options, Service, StartError};
+use embercell_vmm_manager::tenancy::{KeyRequest, TenantRequest};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
 use crate::client::Client;
+use crate::signals::StopSignals;
 use crate::{AGENT, http};
 
 const MAX_AT_ONCE: u32 = 1024;
@@ -29,8 +31,7 @@ pub fn options(config: &Config) -> Options {
 }
 
 /// Also clears what a command that was killed left in any of the other folders.
-pub async fn open(config: &Config) -> Result<Arc<Service>> {
-    host::check_for_microvms(&config.state_dir).map_err(StartError::from)?;
+async fn open(config: &Config) -> Result<Arc<Service>> {
     let folder = |number: u32| config.state_dir.join("local").join(number.to_string());
     let mut opened = None;
     for folder in (0..MAX_AT_ONCE).map(folder) {
@@ -53,22 +54,41 @@ pub async fn open(config: &Config) -> Result<Arc<Service>> {
 
 async fn open_in(config: &Config, folder: &Path) -> Result<Arc<Service>, StartError> {
     let mut options = Options { ephemeral: true, ..options(config) };
-    options.config.state_dir = folder.to_owned();
+    (options.config.state_dir, options.config.quotas) = (folder.to_owned(), Default::default());
     Service::open(options).await
 }
 
+/// Runs `work` on a private service. A signal stops it, and no sandbox is left either way.
+pub async fn with_service(config: &Config, work: impl AsyncFnOnce(&Service) -> Result<()>) -> Result<()> {
+    let mut signals = StopSignals::catch()?;
+    let service = open(config).await?;
+    let outcome = tokio::select! {
+        outcome = work(&service) => outcome,
+        _ = signals.next() => Err(anyhow::anyhow!("interrupted")),
+    };
+    service.close().await;
+    outcome
+}
+
 /// Runs `work` against a private server on loopback, whose one key never leaves this process.
-pub async fn with_server<T>(config: &Config, work: impl AsyncFnOnce(&Client) -> Result<T>) -> Result<T> {
+/// The user is root on the host, and so the operator: the key may ask for any tier.
+pub async fn with_server<T>(
+    config: &Config,
+    allow_root: bool,
+    work: impl AsyncFnOnce(&Client) -> Result<T>,
+) -> Result<T> {
     let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
     let url = format!("http://{}", listener.local_addr()?).parse()?;
     let service = open(config).await?;
     let (finished, stop) = oneshot::channel::<()>();
     let work = async {
-        let _finished = finished;
-        let key =
-            service.store().create_key(&Caller { tenant: "local".into(), owner: "local".into() }).await?;
-        work(&Client::new(url, &key)?).await
+        let (_finished, accounts, name) = (finished, service.accounts(), Some("local".to_owned()));
+        let tenant =
+            TenantRequest { name: name.clone(), allow_root: Some(allow_root), ..TenantRequest::default() };
+        accounts.create_tenant(&Caller::host(), tenant).await?;
+        let key = KeyRequest { tenant: name, tier_floor: Some(Tier::Trusted), ..KeyRequest::default() };
+        work(&Client::new(url, &accounts.create_key(&Caller::host(), key).await?.key)?).await
     };
-    let (outcome, ()) = tokio::join!(work, http::serve(listener, Arc::clone(&service), stop));
+    let (outcome, ()) = tokio::join!(work, http::serve(listener, None, Arc::clone(&service), stop));
     outcome
 }

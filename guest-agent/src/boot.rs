@@ -1,12 +1,15 @@
-//! Turns a bare kernel and two disks into an ordinary-looking Linux machine.
+//! Turns what a runtime provides into an ordinary-looking Linux machine.
 
 use std::fs;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 
 use anyhow::{Context, Result};
-use nix::mount::{MsFlags, mount};
+use embercell_protocol::AGENT_SOCKET;
+use nix::errno::Errno;
+use nix::mount::{MsFlags, mount, umount};
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+use nix::sys::stat::{Mode, umask};
 
 use crate::cgroup;
 
@@ -16,12 +19,37 @@ const SCRATCH_DISK: &str = "/dev/vdb";
 const NO_DEVICES: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 const INERT: MsFlags = NO_DEVICES.union(MsFlags::MS_NOEXEC);
 
-pub fn prepare_machine() -> Result<()> {
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kernel {
+    /// A microVM's own, with two disks and nothing mounted.
+    Linux,
+    /// It has mounted the root already, shares the host's clock and randomness, and enforces no cgroup.
+    Gvisor,
+}
+
+impl Kernel {
+    pub fn from_arguments() -> Self {
+        if std::env::args().any(|argument| argument == AGENT_SOCKET) { Self::Gvisor } else { Self::Linux }
+    }
+}
+
+pub fn prepare_machine(kernel: Kernel) -> Result<()> {
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    if kernel == Kernel::Gvisor {
+        // runsc covers an empty /tmp with a tmpfs that has no size. Without it, /tmp is on the disk.
+        return match umount("/tmp") {
+            Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => Ok(()),
+            Err(error) => Err(error).context("cannot unmount /tmp"),
+        };
+    }
     enter_root()?;
     mount_system_folders()?;
     // No other tenant shares this network stack, so low ports and ping need no privilege.
     fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
     fs::write("/proc/sys/net/ipv4/ping_group_range", "0 2147483647")?;
+    // As in a container on a large host: reserving is free, and using too much ends in an OOM kill that
+    // can be reported. Otherwise a large allocation would fail in whatever way the program fails.
+    fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     raise_loopback().context("cannot raise the loopback device")?;
     cgroup::prepare().context("cannot set up the workload's cgroup")?;
     // The host copies the scratch disk beside the snapshot, and clones should find nothing left to write.

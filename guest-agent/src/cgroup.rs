@@ -20,7 +20,7 @@ const HELPERS: &str = "/sys/fs/cgroup/helpers";
 const RESERVED_BYTES: u64 = 20 << 20;
 
 pub fn prepare() -> io::Result<()> {
-    fs::write(Path::new(MOUNT_POINT).join("cgroup.subtree_control"), "+cpu +memory +pids")?;
+    fs::write(Path::new(MOUNT_POINT).join("cgroup.subtree_control"), "+cpu +memory")?;
     fs::create_dir(HELPERS)?;
     let workload = Path::new(WORKLOAD);
     fs::create_dir(workload)?;
@@ -31,19 +31,15 @@ pub fn prepare() -> io::Result<()> {
     fs::write(workload.join("cgroup.subtree_control"), "+memory")
 }
 
-pub fn limit_processes(max: u32) -> io::Result<()> {
-    fs::write(Path::new(WORKLOAD).join("pids.max"), max.to_string())
-}
-
 fn number_after(key: &str, text: &str) -> io::Result<u64> {
     let mut words = text.split_whitespace().skip_while(|word| *word != key);
     words.nth(1).and_then(|word| word.parse().ok()).ok_or_else(|| io::Error::other(format!("no {key} entry")))
 }
 
 /// Holds one process and all that descends from it.
-pub struct Group(PathBuf);
+pub struct Cgroup(PathBuf);
 
-impl Group {
+impl Cgroup {
     pub fn for_command(process: ProcessId) -> io::Result<Self> {
         Self::create(WORKLOAD, process)
     }

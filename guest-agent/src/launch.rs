@@ -13,9 +13,9 @@ use embercell_protocol::message::{Credentials, Failure, FailureKind, Launch, Pro
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
-use crate::cgroup::Group;
 use crate::files;
-use crate::profile::Profile;
+use crate::group::Group;
+use crate::profile::Confinement;
 
 /// A child can report only one number to its parent, so the step that failed is added to the errno.
 const STEP: i32 = 1 << 16;
@@ -26,17 +26,23 @@ pub fn internal(error: impl Into<anyhow::Error>) -> Failure {
     Failure { kind: FailureKind::Internal, message: format!("{:#}", error.into()) }
 }
 
-pub fn spawn(launch: &Launch, profile: Profile, group: &Group, stdio: [OwnedFd; 3]) -> Result<Pid, Failure> {
+pub fn spawn(
+    launch: &Launch,
+    confinement: Confinement,
+    group: &Group,
+    stdio: [OwnedFd; 3],
+) -> Result<Pid, Failure> {
     let unusable_workdir = |cause: &dyn std::fmt::Display| Failure {
         kind: FailureKind::WorkdirUnusable,
         message: format!("cannot work in {}: {cause}", launch.workdir),
     };
-    make_folder(Path::new(&launch.workdir), &launch.user).map_err(|error| unusable_workdir(&error))?;
+    make_folder(Path::new(&launch.workdir), &launch.profile.user)
+        .map_err(|error| unusable_workdir(&error))?;
 
     let mut command = command_for(&launch.program).map_err(internal)?;
     let [stdin, stdout, stderr] = stdio;
     command.stdin(stdin).stdout(stdout).stderr(stderr);
-    confine(&mut command, profile, group, &launch.workdir).map_err(internal)?;
+    confine(&mut command, confinement, group, &launch.workdir).map_err(internal)?;
 
     // The reaper waits for every child, so the handle is of no further use.
     let code = match command.spawn() {
@@ -76,15 +82,20 @@ fn command_for(program: &Program) -> anyhow::Result<Command> {
 }
 
 #[allow(unsafe_code)]
-fn confine(command: &mut Command, profile: Profile, group: &Group, workdir: &str) -> anyhow::Result<()> {
+fn confine(
+    command: &mut Command,
+    confinement: Confinement,
+    group: &Group,
+    workdir: &str,
+) -> anyhow::Result<()> {
     let (mut entrance, workdir) = (group.entrance()?, CString::new(workdir)?);
     let during = |step: i32| {
         move |error: io::Error| io::Error::from_raw_os_error(step + error.raw_os_error().unwrap_or(libc::EIO))
     };
     let in_child = move || {
-        entrance.write_all(b"0").map_err(during(CONFINING))?;
+        entrance.iter_mut().try_for_each(|file| file.write_all(b"0")).map_err(during(CONFINING))?;
         nix::unistd::setsid().map_err(io::Error::from).map_err(during(CONFINING))?;
-        profile.enter().map_err(during(CONFINING))?;
+        confinement.enter().map_err(during(CONFINING))?;
         // Last, so that it is the user's permissions that count.
         nix::unistd::chdir(workdir.as_c_str()).map_err(io::Error::from).map_err(during(ENTERING_WORKDIR))
     };

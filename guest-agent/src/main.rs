@@ -5,7 +5,9 @@
 mod boot;
 mod cgroup;
 mod files;
+mod group;
 mod launch;
+mod listener;
 mod personality;
 mod process;
 mod profile;
@@ -15,6 +17,8 @@ mod server;
 mod stdio;
 
 use std::process::ExitCode;
+
+use boot::Kernel;
 
 fn main() -> ExitCode {
     let outcome = if std::process::id() == 1 { run_machine() } else { files::run_helper() };
@@ -29,8 +33,9 @@ fn main() -> ExitCode {
 }
 
 fn run_machine() -> anyhow::Result<()> {
-    boot::prepare_machine()?;
+    let kernel = Kernel::from_arguments();
+    boot::prepare_machine(kernel)?;
     // One thread, so that a child is registered before the reaper can see it die.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    tokio::task::LocalSet::new().block_on(&runtime, server::serve())
+    tokio::task::LocalSet::new().block_on(&runtime, server::serve(kernel))
 }

@@ -8,14 +8,14 @@ use anyhow::{Context, Result};
 use embercell_protocol::message::Personality;
 use nix::time::{ClockId, clock_settime};
 
-use crate::cgroup;
+use crate::boot::Kernel;
 
-pub fn apply(personality: &Personality) -> Result<()> {
-    let Personality { since_epoch, entropy, hostname, max_processes } = personality;
-    clock_settime(ClockId::CLOCK_REALTIME, (*since_epoch).into()).context("cannot set the clock")?;
-    reseed(entropy).context("cannot reseed the random generator")?;
-    name_machine(hostname).context("cannot set the host name")?;
-    cgroup::limit_processes(*max_processes).context("cannot cap processes")
+pub fn apply(Personality { since_epoch, entropy, hostname }: &Personality, kernel: Kernel) -> Result<()> {
+    if kernel == Kernel::Linux {
+        clock_settime(ClockId::CLOCK_REALTIME, (*since_epoch).into()).context("cannot set the clock")?;
+        reseed(entropy).context("cannot reseed the random generator")?;
+    }
+    name_machine(hostname).context("cannot set the host name")
 }
 
 /// The kernel reseeds by itself when it notices the restore, but a process could read before that.

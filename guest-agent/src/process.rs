@@ -5,19 +5,21 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use embercell_protocol::link::{Link, Writer};
-use embercell_protocol::message::{Exit, Failure, Launch, ProcessId, Program, stdio_streams};
+use embercell_protocol::message::{Exit, Failure, Launch, ProcessId, stdio_streams};
 use seccompiler::BpfProgram;
 use tokio::sync::SetOnce;
 
-use crate::cgroup::Group;
+use crate::boot::Kernel;
+use crate::group::Group;
 use crate::launch::{self, internal};
-use crate::profile::Profile;
+use crate::profile::Confinement;
 use crate::reaper::Reaper;
 use crate::{seccomp, stdio};
 
 pub struct Processes {
     link: Link,
-    reaper: Reaper,
+    kernel: Kernel,
+    reaper: Rc<Reaper>,
     filters: [BpfProgram; 2],
     /// Failures are kept too, so that a repeated start gets the same answer.
     started: RefCell<BTreeMap<ProcessId, Result<Rc<Process>, Failure>>>,
@@ -32,8 +34,14 @@ pub struct Process {
 }
 
 impl Processes {
-    pub fn new(link: Link) -> anyhow::Result<Self> {
-        Ok(Self { link, reaper: Reaper::start()?, filters: seccomp::compile()?, started: RefCell::default() })
+    pub fn new(link: Link, kernel: Kernel) -> anyhow::Result<Self> {
+        Ok(Self {
+            link,
+            kernel,
+            reaper: Reaper::start()?,
+            filters: seccomp::compile()?,
+            started: RefCell::default(),
+        })
     }
 
     pub fn start(&self, id: ProcessId, launch: &Launch) -> Result<(), Failure> {
@@ -46,14 +54,10 @@ impl Processes {
     }
 
     fn spawn(&self, id: ProcessId, launch: &Launch) -> Result<Rc<Process>, Failure> {
-        let group = match launch.program {
-            Program::Command { .. } => Group::for_command(id),
-            Program::WriteFiles | Program::ReadFiles => Group::for_helper(id),
-        }
-        .map_err(internal)?;
-        let profile = Profile::restricted(&launch.user, &self.filters).map_err(internal)?;
-        let (pipes, child_ends) = stdio::open(&launch.user).map_err(internal)?;
-        let status = self.reaper.watch(launch::spawn(launch, profile, &group, child_ends)?);
+        let group = Group::create(id, &launch.program, self.kernel, &self.reaper).map_err(internal)?;
+        let confinement = Confinement::new(&launch.profile, &self.filters).map_err(internal)?;
+        let (pipes, child_ends) = stdio::open(&launch.profile.user).map_err(internal)?;
+        let status = self.reaper.watch(launch::spawn(launch, confinement, &group, child_ends)?);
 
         let [stdin, stdout, stderr] = stdio_streams(id);
         tokio::task::spawn_local(stdio::feed(self.link.reader(stdin), pipes.stdin));

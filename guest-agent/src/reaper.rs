@@ -6,26 +6,33 @@ use std::io;
 use std::rc::Rc;
 
 use embercell_protocol::message::Status;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
-#[derive(Clone, Default)]
-pub struct Reaper(Rc<RefCell<BTreeMap<Pid, oneshot::Sender<Status>>>>);
+#[derive(Default)]
+pub struct Reaper {
+    watched: RefCell<BTreeMap<Pid, oneshot::Sender<Status>>>,
+    reaped: Notify,
+}
 
 impl Reaper {
-    pub fn start() -> io::Result<Self> {
-        let (reaper, mut deaths) = (Self::default(), signal(SignalKind::child())?);
-        let watched = Rc::clone(&reaper.0);
+    pub fn start() -> io::Result<Rc<Self>> {
+        let (reaper, mut deaths) = (Rc::new(Self::default()), signal(SignalKind::child())?);
+        let this = Rc::clone(&reaper);
         tokio::task::spawn_local(async move {
             while deaths.recv().await.is_some() {
                 while let Some((pid, status)) = reap_one() {
-                    if let Some(waiter) = watched.borrow_mut().remove(&pid) {
+                    if let Some(waiter) = this.watched.borrow_mut().remove(&pid) {
                         let _ = waiter.send(status);
                     }
                     // A fork bomb leaves orphans as fast as they are reaped.
                     tokio::task::coop::consume_budget().await;
                 }
+                this.reaped.notify_waiters();
             }
         });
         Ok(reaper)
@@ -34,8 +41,17 @@ impl Reaper {
     /// Call this before the next `await` after the fork, or the child may be reaped unseen.
     pub fn watch(&self, pid: Pid) -> oneshot::Receiver<Status> {
         let (sender, receiver) = oneshot::channel();
-        self.0.borrow_mut().insert(pid, sender);
+        self.watched.borrow_mut().insert(pid, sender);
         receiver
+    }
+
+    /// Returns once the agent is the only process. Every other descends from it.
+    pub async fn kill_all(&self) {
+        let any_child = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
+        while waitid(Id::All, any_child) != Err(Errno::ECHILD) {
+            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
+            self.reaped.notified().await;
+        }
     }
 }
 

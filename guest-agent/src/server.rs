@@ -8,38 +8,35 @@ use bytes::BytesMut;
 use embercell_protocol::frame::{self, Frame};
 use embercell_protocol::link::Link;
 use embercell_protocol::message::{Answer, Call, Failure, Reply, Request};
-use embercell_protocol::{AGENT_PORT, READY_LINE, greeting};
+use embercell_protocol::{READY_LINE, greeting};
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
-use tokio_vsock::{VMADDR_CID_ANY, VMADDR_CID_HOST, VsockAddr, VsockListener, VsockStream};
 
+use crate::boot::Kernel;
 use crate::launch::internal;
+use crate::listener::{Connection, Listener};
 use crate::personality;
 use crate::process::Processes;
 
 /// A connection that a restore broke never closes by itself.
 const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
 
-pub async fn serve() -> Result<()> {
+pub async fn serve(kernel: Kernel) -> Result<()> {
     let link = Link::default();
-    let processes = Rc::new(Processes::new(link.clone())?);
-    let listener =
-        VsockListener::bind(VsockAddr::new(VMADDR_CID_ANY, AGENT_PORT)).context("cannot listen")?;
+    let processes = Rc::new(Processes::new(link.clone(), kernel)?);
+    let listener = Listener::open(kernel).context("cannot listen")?;
     println!("{READY_LINE}");
 
     let mut candidates = JoinSet::new();
     let mut current: Option<JoinHandle<()>> = None;
     loop {
         tokio::select! {
-            accepted = listener.accept() => match accepted {
-                Ok((connection, peer)) if peer.cid() == VMADDR_CID_HOST => {
-                    candidates.spawn_local(tokio::time::timeout(ATTACH_DEADLINE, await_attach(connection)));
-                }
-                _ => {}
+            accepted = listener.accept() => if let Some(connection) = accepted {
+                candidates.spawn_local(tokio::time::timeout(ATTACH_DEADLINE, await_attach(connection)));
             },
             Some(candidate) = candidates.join_next() => if let Ok(Ok(Ok(connection))) = candidate {
-                let next = tokio::task::spawn_local(answer(connection, link.clone(), Rc::clone(&processes)));
+                let next = tokio::task::spawn_local(answer(connection, link.clone(), Rc::clone(&processes), kernel));
                 if let Some(previous) = current.replace(next) {
                     previous.abort();
                 }
@@ -49,7 +46,7 @@ pub async fn serve() -> Result<()> {
 }
 
 /// The host races connections, and attaches to the first one that answers its greeting.
-async fn await_attach(mut connection: VsockStream) -> Result<VsockStream> {
+async fn await_attach(mut connection: Connection) -> Result<Connection> {
     // Whatever the host's version, it is the host that adapts: agents outlive its upgrades.
     greeting::exchange(&mut connection).await?;
     let mut first = [0; 5];
@@ -58,7 +55,7 @@ async fn await_attach(mut connection: VsockStream) -> Result<VsockStream> {
     Ok(connection)
 }
 
-async fn answer(connection: VsockStream, link: Link, processes: Rc<Processes>) {
+async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, kernel: Kernel) {
     let (answers, outbox) = mpsc::unbounded_channel();
     // Dropped with the connection. The host asks again on the next one.
     let mut waiting = JoinSet::new();
@@ -72,7 +69,7 @@ async fn answer(connection: VsockStream, link: Link, processes: Rc<Processes>) {
         match request {
             Request::Ping => send(Ok(Reply::Done)),
             Request::Personalize(new) => {
-                send(personality::apply(&new).map(|()| Reply::Done).map_err(internal))
+                send(personality::apply(&new, kernel).map(|()| Reply::Done).map_err(internal))
             }
             Request::Start { process, launch } => {
                 send(processes.start(process, &launch).map(|()| Reply::Done))

@@ -53,6 +53,10 @@ impl Image {
         &self.0.manifest.accounts
     }
 
+    pub fn tree(&self) -> PathBuf {
+        self.0.folder.join(TREE)
+    }
+
     pub fn erofs(&self) -> PathBuf {
         self.0.folder.join(EROFS)
     }

@@ -1,10 +1,10 @@
-//! SHA-256, in lower-case hex.
+//! Hashes in lower-case hex: SHA-256, unless a name says otherwise.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
-use sha2::{Digest, Sha256};
+use sha2::{Digest, Sha256, Sha512};
 
 use crate::error::Doing;
 
@@ -26,13 +26,21 @@ pub fn of_bytes(bytes: impl AsRef<[u8]>) -> String {
 }
 
 pub fn of_file(path: &Path) -> io::Result<String> {
+    hash_file(path, Sha256::new())
+}
+
+pub fn sha512_of_file(path: &Path) -> io::Result<String> {
+    hash_file(path, Sha512::new())
+}
+
+fn hash_file(path: &Path, mut hasher: impl Digest) -> io::Result<String> {
     let mut reader = BufReader::with_capacity(1 << 20, File::open(path).at("open", path)?);
-    let mut hasher = Hasher::default();
+
     loop {
         let chunk = reader.fill_buf().at("read", path)?;
         let length = chunk.len();
         if length == 0 {
-            return Ok(hasher.finish());
+            return Ok(hex::encode(hasher.finalize()));
         }
         hasher.update(chunk);
         reader.consume(length);

@@ -14,15 +14,15 @@ fn newest_task(daemon: &Daemon) -> Value {
 }
 
 #[test]
-fn a_local_run_prints_42_from_a_snapshot_under_another_kernel() {
+fn a_local_run_prints_42_under_another_kernel() {
     let install = Install::with_own_snapshots("");
     let answer = run(&mut install.embercell(&["run", "--local", "--", "python3", "-c", "print(6*7)"]));
     assert_eq!((answer.code, answer.stdout.as_str(), answer.stderr.as_str()), (Some(0), "42\n", ""));
 
     let kernel = run(&mut install.embercell(&["run", "--local", "--json", "--", "uname", "-r"]));
     let task: Value = serde_json::from_str(&kernel.stdout).unwrap();
-    assert_eq!(task["isolation"]["start"], "snapshot");
-    assert!(stdout(&task).ends_with("-embercell\n"));
+    assert_eq!(task["isolation"]["start"], if on_gvisor() { "cold" } else { "snapshot" });
+    assert!(on_gvisor() || stdout(&task).ends_with("-embercell\n"));
     assert_ne!(stdout(&task), fs::read_to_string("/proc/sys/kernel/osrelease").unwrap());
 }
 
@@ -148,7 +148,7 @@ fn tasks_lists_shows_downloads_cancels_and_deletes() {
     assert_eq!(tasks(&["output", id]), "up\n");
     assert_eq!(tasks(&["cancel", "--label", "a=b"]), format!("{id}\n"));
     assert_eq!(tasks(&["output", "--follow", id]), "up\n");
-    assert_mentions(&tasks(&["show", id]), &["cancelled", "firecracker", "a=b"]);
+    assert_mentions(&tasks(&["show", id]), &["cancelled", runtime(), "a=b"]);
     assert_eq!(serde_json::from_str::<Value>(&tasks(&["show", id, "--json"])).unwrap(), daemon.wait(&task));
     tasks(&["download", id]);
     assert_eq!(fs::read_to_string(daemon.install.path("out")).unwrap(), "up\n");

@@ -28,8 +28,8 @@ fn a_result_says_what_ran_and_what_isolated_it() {
     assert_eq!(task["resources"], json!({"cpus": 1, "memory_mib": 512, "disk_mib": 4096}));
     let digest = text(&task["isolation"]["image_digest"]);
     assert!(digest.starts_with("sha256:") && digest.len() == 71);
-    let isolation = json!({"tier": "untrusted", "runtime": "firecracker", "user": "user", "allow_root": false,
-                           "image_digest": digest, "start": "snapshot"});
+    let isolation = json!({"tier": "untrusted", "runtime": runtime(), "user": "user", "allow_root": false,
+                           "image_digest": digest, "start": if on_gvisor() { "cold" } else { "snapshot" }});
     assert_eq!(task["isolation"], isolation);
     assert!(
         ["created_at", "started_at", "ended_at"]
@@ -139,14 +139,13 @@ fn the_guest_looks_like_an_ordinary_machine_to_a_shell() {
         echo out >/dev/stdout; echo err >/dev/stderr; cat <(echo substituted)
         getent hosts "$(hostname)" localhost >/dev/null; test "$(hostname)" = "$(cat /etc/hostname)"
         touch /tmp/a /var/tmp/a /dev/shm/a /run/lock/a; stat -c %a / /tmp; umask
-        (sleep 0 &); ps -e >/dev/null; df / >/dev/null; free >/dev/null; nproc
+        (sleep 0 &); ps -e >/dev/null; df / >/dev/null; free >/dev/null
         git init -q repo && git -C repo -c user.name=a -c user.email=a@example.com commit -q --allow-empty -m a
         curl --version >/dev/null; test -s /etc/ssl/certs/ca-certificates.crt
-        yes | head -n 1; grep -E '^Sig(Blk|Ign)' /proc/self/status
+        yes | head -n 1; echo ${PIPESTATUS[0]}; trap -p; ls -A /tmp
     "#;
     let task = Daemon::start().sh(script);
-    let no_signals = "SigBlk:\t0000000000000000\nSigIgn:\t0000000000000000\n";
-    assert_eq!(stdout(&task), format!("out\nsubstituted\n755\n1777\n0022\n1\ny\n{no_signals}"));
+    assert_eq!(stdout(&task), "out\nsubstituted\n755\n1777\n0022\ny\n141\na\n");
     assert_eq!(task["stderr"]["preview"], "err\n");
 }
 

@@ -89,12 +89,12 @@ fn tasks_wait_for_room_and_can_be_cancelled_by_filter() {
 }
 
 #[test]
-fn a_killed_vmm_is_an_error_and_is_retried_only_on_request() {
+fn a_killed_runtime_is_an_error_and_is_retried_only_on_request() {
     let daemon = Daemon::start();
     let killed = |retries| {
         daemon.until_no_sandbox_is_left();
         let task = daemon.begin(json!({"command": "cat; echo $A", "env": {"A": "b"}, "stdin": "a\n", "stdin_open": true, "retries": retries}));
-        signal(daemon.vmms()[0].pid, Signal::SIGKILL);
+        signal(daemon.sandboxes()[0].pid, Signal::SIGKILL);
         task
     };
     let task = daemon.wait(&killed(0));
@@ -119,7 +119,7 @@ fn a_killed_vmm_is_an_error_and_is_retried_only_on_request() {
 fn a_frozen_guest_cannot_outlast_its_timeout() {
     let daemon = Daemon::start();
     let task = daemon.begin(json!({"command": IDLE, "timeout_seconds": 5, "artifacts": ["out"]}));
-    signal(daemon.vmms()[0].pid, Signal::SIGSTOP);
+    signal(daemon.sandboxes()[0].pid, Signal::SIGSTOP);
     let task = daemon.wait(&task);
     assert_eq!(json!([task["state"], task["stdout"]["truncated"]]), json!(["timed_out", true]));
     assert_eq!(task["artifacts_omitted"], json!([{"path": "out", "reason": "collection_failed"}]));
@@ -155,7 +155,7 @@ fn a_daemon_sweeps_only_its_own_sandboxes() {
     let task = neighbour.begin(json!({"command": "echo; cat", "stdin_open": true}));
     let daemon = Daemon::start();
     daemon.begin(json!({"command": IDLE}));
-    assert_ne!(daemon.vmms()[0].status("Uid"), neighbour.vmms()[0].status("Uid"));
+    assert!(on_gvisor() || daemon.sandboxes()[0].status("Uid") != neighbour.sandboxes()[0].status("Uid"));
     drop(daemon);
     neighbour.post(&task, "/stdin?close=true", "alive");
     assert_eq!(stdout(&neighbour.wait(&task)), "\nalive");

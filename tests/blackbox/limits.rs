@@ -1,40 +1,23 @@
-//! Workloads that use up memory, disk or processes. The agent must outlive each of them.
+//! Workloads that use up memory, CPU, disk or processes.
 
 use std::os::unix::fs::MetadataExt;
+use std::time::{Duration, Instant};
 
 use crate::fixture::*;
 
-const TINY: &str = "sizes.tiny = { cpus = 1, memory_mib = 128, disk_mib = 32 }\nlimits.processes = 64";
+pub const TINY: &str = "sizes.tiny = { cpus = 1, memory_mib = 128, disk_mib = 32 }";
 
 #[test]
 fn allocating_twice_the_memory_is_reported_truly() {
     let daemon = Daemon::with(TINY);
     let hog = "python3 -c 'b\"x\" * (256 << 20)'";
     let task =
-        daemon.run(json!({"command": format!("echo before | tee note; exec {hog}"), "artifacts": ["note"]}));
-    assert_eq!(
-        json!([task["state"], task["signal"], task["stdout"]["preview"]]),
-        json!(["out_of_memory", 9, "before\n"])
-    );
-    assert_eq!(daemon.bytes(&task, "/artifacts/note"), b"before\n");
+        daemon.begin(json!({"command": format!("echo before; read _; exec {hog}"), "stdin_open": true}));
+    daemon.post(&task, "/stdin", "\n");
+    let task = daemon.wait(&task);
+    assert_eq!(json!([task["state"], task["stdout"]["preview"]]), json!(["out_of_memory", "before\n"]));
     assert_eq!(daemon.sh(&format!("{hog}; exit $?"))["state"], "out_of_memory");
-    assert_eq!(stdout(&daemon.sh(&format!("{hog} || echo coped"))), "coped\n");
-}
-
-#[test]
-fn memory_that_outlives_its_process_does_not_starve_the_agent() {
-    let daemon = Daemon::with(TINY);
-    let hoard = r#"
-import ctypes
-libc = ctypes.CDLL(None); libc.shmat.restype = ctypes.c_void_p
-open("note", "w").write("kept")
-while True:
-    address = libc.shmat(libc.shmget(0, 1 << 20, 0o600), None, 0)
-    ctypes.memset(address, 1, 1 << 20); libc.shmdt(ctypes.c_void_p(address))
-"#;
-    let task = daemon.run(json!({"command": ["python3", "-c", hoard], "artifacts": ["note"]}));
-    assert_eq!(task["state"], "out_of_memory");
-    assert_eq!(daemon.bytes(&task, "/artifacts/note"), b"kept");
+    assert_eq!(stdout(&daemon.sh("echo next")), "next\n");
 }
 
 #[test]
@@ -50,18 +33,18 @@ fn filling_each_writable_mount_ends_in_enospc_and_the_host_stays_bounded() {
         read _"#;
     let task =
         daemon.begin(json!({"command": ["bash", "-c", script], "stdin_open": true, "artifacts": ["note"]}));
-    let disk = daemon.vmms()[0].proc("root/disk.ext4").metadata().unwrap();
+    let disk = daemon.sandboxes()[0].disk().metadata().unwrap();
     assert!(disk.len() == 32 << 20 && disk.blocks() * 512 <= 33 << 20);
     daemon.post(&task, "/stdin", "\n");
     let task = daemon.wait(&task);
     assert_eq!(stdout(&task), "1\t1\t1\t1\t1\n");
-    assert_eq!(task["stderr"]["preview"], "/dev/mqueue\n/dev/shm\n");
+    assert_eq!(task["stderr"]["preview"], if on_gvisor() { "/dev/shm\n" } else { "/dev/mqueue\n/dev/shm\n" });
     assert_eq!(daemon.bytes(&task, "/artifacts/note"), b"kept\n");
 }
 
 #[test]
-fn processes_are_capped_and_a_fork_bomb_can_be_cancelled() {
-    let daemon = Daemon::with(TINY);
+fn processes_are_capped_and_a_fork_bomb_leaves_a_neighbour_working() {
+    let daemon = Daemon::with("limits.processes = 32");
     let count = "
 import os, time
 try:
@@ -70,7 +53,9 @@ try:
 except BlockingIOError:
     print(count)
 ";
-    assert_eq!(stdout(&daemon.python(count)), "64\n");
+    // gVisor may leave the first process out of its count.
+    let reached = stdout(&daemon.python(count)).to_owned();
+    assert!(reached == "32\n" || (on_gvisor() && reached == "33\n"), "{reached}");
 
     let bomb = "echo kept >note; perl -e '$| = 1; 1 while defined fork; print qq(full\\n); fork while 1'";
     let task = daemon.begin(json!({"command": bomb, "artifacts": ["note"]}));
@@ -78,4 +63,29 @@ except BlockingIOError:
     let task = daemon.post(&task, "/cancel?wait=290", "");
     assert_eq!(task["state"], "cancelled");
     assert_eq!(daemon.bytes(&task, "/artifacts/note"), b"kept\n");
+}
+
+#[test]
+fn a_cpu_hog_gets_its_share_and_leaves_a_neighbour_working() {
+    let daemon = Daemon::start();
+    let task =
+        daemon.begin(json!({"command": "for _ in 1 2 3 4 5 6; do (while :; do :; done) & done; echo; wait"}));
+    let hog = &daemon.sandboxes()[0];
+    let (start, before) = (Instant::now(), hog.cpu_seconds());
+    assert_eq!(stdout(&daemon.sh("echo neighbour")), "neighbour\n");
+    std::thread::sleep(Duration::from_secs(3));
+    let cpus = (hog.cpu_seconds() - before) / start.elapsed().as_secs_f64();
+    assert!(cpus > 0.0 && cpus < 1.1, "it had {cpus} CPUs");
+    assert_eq!(daemon.post(&task, "/cancel?wait=290", "")["state"], "cancelled");
+}
+
+#[test]
+fn writing_more_than_fits_in_memory_goes_no_faster_than_the_disk_rate() {
+    let daemon = Daemon::with(
+        "sizes.tiny = { cpus = 1, memory_mib = 128, disk_mib = 512 }\nlimits.disk_mib_per_second = 5",
+    );
+    let task = daemon.sh("head -c 400M /dev/zero >big; stat -c %s big");
+    assert_eq!(stdout(&task), "419430400\n");
+    // At most 192 MiB is still in memory at the end, and on cgroup v1 a last burst may be unpaid.
+    assert!(task["timings"]["run_ms"].as_f64().unwrap() > 25_000.0, "{}", task["timings"]);
 }

@@ -1,4 +1,6 @@
-//! Tests of the `embercell` on PATH, with the real Firecracker. They need root and KVM: see `tests/run`.
+//! Tests of the `embercell` on PATH, with the real Firecracker and runsc. They need root: see `tests/run`.
+//!
+//! The modules `firecracker` and `gvisor` are about one runtime. All others run on each.
 #![cfg(test)]
 
 mod api;
@@ -6,9 +8,14 @@ mod cli;
 mod clones;
 mod commands;
 mod files;
+mod firecracker;
 mod fixture;
+mod gvisor;
 mod isolation;
+mod keys;
 mod lifecycle;
 mod limits;
+mod quotas;
 mod startup;
 mod streams;
+mod visibility;

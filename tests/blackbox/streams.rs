@@ -1,7 +1,6 @@
 //! Standard input, output and error.
 
 use std::io::{BufRead, BufReader, Read, Write};
-use std::os::unix::net::UnixStream;
 
 use base64::Engine;
 
@@ -112,8 +111,9 @@ fn a_reader_that_stalls_stops_nobody_and_costs_no_memory() {
     assert_eq!(stdout(&daemon.sh("echo neighbour")), "neighbour\n");
     eventually("the flood has gone on", || {
         std::thread::sleep(std::time::Duration::from_secs(1));
-        daemon.get(&task, "").json::<Value>().unwrap()["stdout"]["size_bytes"].as_u64()
-            > Some(FLOOD_MIB << 20)
+        let task: Value = daemon.get(&task, "").json().unwrap();
+        assert_eq!(task["state"], "running", "{}", task["error"]);
+        task["stdout"]["size_bytes"].as_u64() > Some(FLOOD_MIB << 20)
     });
     assert!(
         daemon.peak_memory_mib() - before < FLOOD_MIB / 3,
@@ -141,29 +141,26 @@ fn a_reader_that_reconnects_misses_nothing() {
 #[test]
 fn the_host_reconnects_to_the_agent_without_losing_a_byte() {
     let daemon = Daemon::start();
-    let script = format!("echo; for _ in 1 2 3; do read _; python3 -c \"{}\"; done", count_to(500_000));
+    let script =
+        format!("echo; for _ in 1 2 3; do read _; python3 -c \"{}\"; done; read _", count_to(500_000));
     let task = daemon.begin(json!({"command": script, "stdin_open": true}));
-    let socket = daemon.vmms()[0].proc("root/vsock.sock");
-    for round in 0..3 {
+    let sandbox = &daemon.sandboxes()[0];
+    let mut output = daemon.get(&task, "/stdout?follow=true&offset=1");
+    let mut received = vec![0; 6_000_000];
+    for round in received.chunks_mut(2_000_000) {
         daemon.post(&task, "/stdin", "\n");
-        daemon
-            .get(&task, &format!("/stdout?follow=true&offset={}", 1 + round * 2_000_000))
-            .read_exact(&mut [0])
-            .unwrap();
+        let (first, rest) = round.split_at_mut(1);
+        output.read_exact(first).unwrap();
         // Attaching takes the agent from the daemon, and what it sends here is thrown away.
-        let Ok(mut thief) = UnixStream::connect(&socket) else { continue };
+        let mut thief = sandbox.dial().unwrap();
         thief.set_read_timeout(Some(DEADLINE)).unwrap();
-        let steal = |thief: &mut UnixStream| {
-            thief.write_all(b"CONNECT 1024\n")?;
-            first_line(&*thief);
-            thief.write_all(b"EMBERC\x01\x00\x01\0\0\0\x02")?;
-            std::io::copy(thief, &mut std::io::sink())
-        };
-        let stolen = steal(&mut thief);
-        assert!(round == 2 || stolen.unwrap() >= 8);
+        thief.write_all(b"EMBERC\x01\x00\x01\0\0\0\x02").unwrap();
+        assert!(std::io::copy(&mut thief, &mut std::io::sink()).unwrap() >= 8);
+        output.read_exact(rest).unwrap();
     }
+    daemon.post(&task, "/stdin", "\n");
     assert_eq!(daemon.wait(&task)["state"], "succeeded");
-    assert!(daemon.bytes(&task, "/stdout")[1..] == numbered_bytes(2_000_000).repeat(3));
+    assert!(received == numbered_bytes(2_000_000).repeat(3));
 }
 
 /// Each event's name, id and data.

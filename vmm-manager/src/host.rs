@@ -9,8 +9,27 @@ use embercell_images::digest;
 use nix::sys::statfs::{CGROUP2_SUPER_MAGIC, statfs};
 use nix::sys::statvfs::{FsFlags, statvfs};
 
+use crate::config::Config;
+use crate::record::Runtime;
+
 pub const CGROUP_ROOT: &str = "/sys/fs/cgroup";
-pub const CGROUP_CONTROLLERS: [&str; 3] = ["cpu", "memory", "pids"];
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum CgroupVersion {
+    V1,
+    V2,
+}
+
+impl CgroupVersion {
+    pub fn choose<T>(self, on_v2: T, on_v1: T) -> T {
+        if self == Self::V2 { on_v2 } else { on_v1 }
+    }
+
+    /// Those that sandboxes need. The first one lists the members.
+    pub fn controllers(self) -> &'static [&'static str] {
+        self.choose(&["pids", "cpu", "io", "memory"], &["pids", "cpu", "cpuacct", "freezer", "memory"])
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}. To fix this, {remedy}.")]
@@ -23,16 +42,33 @@ fn unfit<T>(cause: impl Into<String>, remedy: &'static str) -> Result<T, Unfit> 
     Err(Unfit { cause: cause.into(), remedy })
 }
 
-pub const KVM_REMEDY: &str = "use a bare-metal host with VT-x or AMD-V turned on in its firmware, \
-                              or a VM with nested virtualization";
+pub const KVM_REMEDY: &str = "use a bare-metal host with VT-x or AMD-V turned on in its firmware, or a VM with \
+    nested virtualization; or accept a weaker boundary with `embercell setup --untrusted-runtime gvisor`";
 
-/// All that a microVM needs, the likeliest lack first.
-pub fn check_for_microvms(state_dir: &Path) -> Result<(), Unfit> {
+/// All that the runtimes in `config` need, the likeliest lack first.
+pub fn check(config: &Config) -> Result<(), Unfit> {
+    if config.tiers.uses(Runtime::Firecracker) {
+        check_kvm()?;
+        check_jail_mount(&config.state_dir)?;
+    }
+    check_root()?;
+    cgroup_version()?;
+    if config.tiers.uses(Runtime::Gvisor) { check_loop_devices() } else { Ok(()) }
+}
+
+pub fn check_kvm() -> Result<(), Unfit> {
     check_cpu(&cpu_info())?;
     check_root()?;
-    check_kvm_device()?;
-    check_cgroups()?;
-    check_jail_mount(state_dir)
+    check_kvm_device()
+}
+
+pub fn check_loop_devices() -> Result<(), Unfit> {
+    match Path::new("/dev/loop-control").exists() {
+        true => Ok(()),
+        false => {
+            unfit("gVisor's disks need loop devices, and /dev/loop-control is missing", "run `modprobe loop`")
+        }
+    }
 }
 
 pub fn check_root() -> Result<(), Unfit> {
@@ -78,29 +114,33 @@ fn check_kvm_device() -> Result<(), Unfit> {
         // SAFETY: KVM_GET_API_VERSION takes a zero and touches no memory.
         Ok(unsafe { api_version(device.as_raw_fd(), 0) }?)
     };
-    let remedy =
-        "load the module (`modprobe kvm_intel` or `modprobe kvm_amd`), and in a container pass /dev/kvm in";
+    let remedy = "load the module (`modprobe kvm_intel` or `modprobe kvm_amd`), and in a container pass /dev/kvm in; \
+        or accept a weaker boundary with `embercell setup --untrusted-runtime gvisor`";
     ask().map(drop).or_else(|error| unfit(format!("KVM is not usable: /dev/kvm: {error}"), remedy))
 }
 
-fn check_cgroups() -> Result<(), Unfit> {
-    if !statfs(CGROUP_ROOT).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC) {
-        return unfit(
-            format!("{CGROUP_ROOT} is not cgroup v2"),
-            "boot with systemd.unified_cgroup_hierarchy=1",
-        );
-    }
-    let offered = fs::read_to_string(Path::new(CGROUP_ROOT).join("cgroup.controllers")).unwrap_or_default();
-    match CGROUP_CONTROLLERS.iter().find(|wanted| !offered.split_whitespace().any(|name| name == **wanted)) {
-        Some(missing) => {
-            unfit(format!("The {missing} cgroup controller is off"), "boot without cgroup_disable")
-        }
-        None => Ok(()),
+pub fn cgroup_version() -> Result<CgroupVersion, Unfit> {
+    let root = Path::new(CGROUP_ROOT);
+    let is_v2 = statfs(root).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC);
+    let version = if is_v2 { CgroupVersion::V2 } else { CgroupVersion::V1 };
+    let listed = fs::read_to_string(root.join("cgroup.controllers")).unwrap_or_default();
+    let is_there = |name: &str| {
+        version.choose(
+            listed.split_whitespace().any(|found| found == name),
+            root.join(name).join("tasks").exists(),
+        )
+    };
+    match version.controllers().iter().find(|name| !is_there(name)) {
+        Some(missing) => unfit(
+            format!("{CGROUP_ROOT} has no {missing} controller"),
+            "boot with systemd.unified_cgroup_hierarchy=1, and without cgroup_disable",
+        ),
+        None => Ok(version),
     }
 }
 
 /// The jailer makes device nodes and copies Firecracker under `state_dir`.
-fn check_jail_mount(state_dir: &Path) -> Result<(), Unfit> {
+pub fn check_jail_mount(state_dir: &Path) -> Result<(), Unfit> {
     let mount = state_dir.ancestors().find_map(|folder| statvfs(folder).ok());
     match mount.is_some_and(|mount| mount.flags().intersects(FsFlags::ST_NODEV | FsFlags::ST_NOEXEC)) {
         true => unfit(
@@ -114,6 +154,14 @@ fn check_jail_mount(state_dir: &Path) -> Result<(), Unfit> {
 pub fn memory_mib() -> u32 {
     let total = proc_field_mib(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), "MemTotal");
     total.and_then(|total| total.try_into().ok()).unwrap_or(0)
+}
+
+/// The size of the file system that holds `folder`, and how much of it is free.
+pub fn disk_mib(folder: &Path) -> (u64, u64) {
+    let mib = |blocks: u64, block_bytes: u64| blocks.saturating_mul(block_bytes) >> 20;
+    statvfs(folder).map_or((0, 0), |disk| {
+        (mib(disk.blocks(), disk.fragment_size()), mib(disk.blocks_available(), disk.fragment_size()))
+    })
 }
 
 pub fn cpus() -> u32 {

@@ -11,6 +11,8 @@ use crate::request::{Tier, spelled_as_in_json};
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Task {
     pub id: Uuid,
+    pub tenant: String,
+    pub owner: String,
     pub state: State,
     pub done: bool,
     pub exit_code: Option<u8>,
@@ -120,6 +122,13 @@ pub struct Isolation {
 #[serde(rename_all = "snake_case")]
 pub enum Runtime {
     Firecracker,
+    Gvisor,
+}
+
+impl Runtime {
+    pub fn is_weaker_than(self, other: Self) -> bool {
+        (self, other) == (Self::Gvisor, Self::Firecracker)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -165,7 +174,23 @@ pub struct Page<T> {
     pub next_cursor: Option<String>,
 }
 
+impl<T> Page<T> {
+    /// `items` has one more than `limit` if there is a next page.
+    pub fn of(mut items: Vec<T>, limit: u32, cursor: impl Fn(&T) -> String) -> Self {
+        let has_more = items.len() > limit as usize;
+        items.truncate(limit as usize);
+        Self { next_cursor: items.last().filter(|_| has_more).map(cursor), items }
+    }
+}
+
 impl Task {
+    /// Its command, output and artifacts.
+    pub fn stored_bytes(&self) -> u64 {
+        let command = self.command.iter().map(|word| word.len() as u64);
+        let artifacts = self.artifacts.iter().map(|artifact| artifact.size_bytes);
+        self.stdout.size_bytes + self.stderr.size_bytes + command.chain(artifacts).sum::<u64>()
+    }
+
     pub fn output(&self, channel: Channel) -> &Output {
         match channel {
             Channel::Stdout => &self.stdout,

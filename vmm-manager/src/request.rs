@@ -60,12 +60,26 @@ pub enum ArchiveFormat {
     Tar,
 }
 
-#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ResourceRequest {
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
+}
+
+impl ResourceRequest {
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            cpus: self.cpus.or(other.cpus),
+            memory_mib: self.memory_mib.or(other.memory_mib),
+            disk_mib: self.disk_mib.or(other.disk_mib),
+        }
+    }
+
+    pub fn named(&self) -> [(&'static str, Option<u32>); 3] {
+        [("cpus", self.cpus), ("memory_mib", self.memory_mib), ("disk_mib", self.disk_mib)]
+    }
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]

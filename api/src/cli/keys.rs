@@ -3,29 +3,84 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::store::Store;
+use embercell_vmm_manager::request::Tier;
+use embercell_vmm_manager::tenancy::{Key, KeyRequest, Role};
+use uuid::Uuid;
 
-use super::options::ConfigFile;
+use super::admin::{Admin, Place};
+use super::table::{self, or_dash, time};
 
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Make a key and print it. Runs on the host, with or without a server
-    Create {
-        #[command(flatten)]
-        config: ConfigFile,
-        /// The tenant, which is made if it is new
-        #[arg(long, value_name = "NAME")]
-        tenant: String,
-        /// Keys with the same tenant and owner see the same tasks
-        #[arg(long, value_name = "NAME", default_value = "default")]
-        owner: String,
-    },
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    place: Place,
 }
 
-pub async fn run(Command::Create { config, tenant, owner }: Command) -> Result<()> {
-    let store = Store::open(&config.load()?.state_dir).await?;
-    let key = store.create_key(&Caller { tenant, owner }).await;
-    store.close().await;
-    Ok(writeln!(io::stdout(), "{}", key?)?)
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Make a key, and print it this once
+    Create {
+        /// An operator makes the tenant if it is new [default: your key's; on the host, `default`]
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<String>,
+        /// Tasks belong to the owner, and so outlive the key [default: default]
+        #[arg(long, value_name = "NAME")]
+        owner: Option<String>,
+        /// read_only, user, admin or operator [default: user]
+        #[arg(long)]
+        role: Option<Role>,
+        /// The loosest tier it may ask for: untrusted, standard or trusted [default: untrusted]
+        #[arg(long, value_name = "TIER")]
+        tier_floor: Option<Tier>,
+        /// Let it expire after this long
+        #[arg(long, value_name = "SECONDS")]
+        ttl_seconds: Option<u32>,
+    },
+    /// List keys, newest first (the default)
+    List {
+        #[arg(long, value_name = "NAME")]
+        tenant: Option<String>,
+    },
+    /// Revoke a key, and end its open requests
+    Revoke { id: Uuid },
+}
+
+pub async fn run(Args { command, place }: Args) -> Result<()> {
+    let work = async |admin: &Admin| {
+        match command.unwrap_or(Command::List { tenant: None }) {
+            Command::Create { tenant, owner, role, tier_floor, ttl_seconds } => {
+                let new =
+                    admin.create_key(KeyRequest { tenant, owner, role, tier_floor, ttl_seconds }).await?;
+                if place.json { table::print_json(&new) } else { writeln!(io::stdout(), "{}", new.key) }
+            }
+            Command::List { tenant } => {
+                let keys = admin.keys(tenant.as_deref()).await?;
+                if place.json { table::print_json(&keys) } else { print(&keys) }
+            }
+            Command::Revoke { id } => {
+                let key = admin.revoke_key(id).await?;
+                if place.json { table::print_json(&key) } else { print(&[key]) }
+            }
+        }?;
+        Ok(())
+    };
+    place.with(work).await
+}
+
+fn print(keys: &[Key]) -> io::Result<()> {
+    let rows = keys.iter().map(|key| {
+        let [expires, revoked] = [key.expires_at, key.revoked_at].map(|at| or_dash(at.map(time)));
+        [
+            key.id.to_string(),
+            key.tenant.clone(),
+            key.owner.clone(),
+            key.role.to_string(),
+            key.tier_floor.to_string(),
+            expires,
+            revoked,
+        ]
+    });
+    table::print_with_header(["ID", "TENANT", "OWNER", "ROLE", "TIER FLOOR", "EXPIRES", "REVOKED"], rows)
 }

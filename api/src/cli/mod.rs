@@ -1,14 +1,18 @@
 //! The command line. `docs/cli.md` describes it.
 
+mod admin;
+mod doctor;
 mod download;
 mod keys;
 mod options;
+mod pages;
 mod run;
 mod serve;
 mod setup;
-mod signals;
+
 mod table;
 mod tasks;
+mod tenants;
 
 use std::io;
 use std::process::ExitCode;
@@ -20,12 +24,12 @@ use tracing::Level;
 
 /// `run` leaves the low codes to the command.
 const RUN_FAILED: u8 = 125;
-/// As `sysexits.h` has it. Scripts can tell from it that no microVM boots here.
+/// As `sysexits.h` has it. Scripts can tell from it that a runtime does not work here.
 const HOST_UNFIT: u8 = 69;
 const USAGE: u8 = 2;
 const BROKEN_PIPE: u8 = 128 + 13;
 
-/// Runs untrusted code in Firecracker microVMs.
+/// Runs untrusted code in Firecracker microVMs and under gVisor.
 #[derive(Parser)]
 #[command(name = "embercell", version)]
 struct Cli {
@@ -35,8 +39,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Prepare this host: Firecracker, the guest kernel and the base image
+    /// Prepare this host: the runtimes, the guest kernel and the base image
     Setup(setup::Args),
+    /// Prove each tier, and check how well this host is hardened
+    Doctor(doctor::Args),
     /// Serve the HTTP API
     Serve(serve::Args),
     /// Run a command in a fresh sandbox
@@ -44,8 +50,9 @@ enum Command {
     /// List, inspect, cancel and delete tasks
     Tasks(tasks::Args),
     /// Manage API keys
-    #[command(subcommand)]
-    Keys(keys::Command),
+    Keys(keys::Args),
+    /// Manage tenants and their quotas
+    Tenants(tenants::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -70,7 +77,7 @@ pub fn main() -> ExitCode {
         eprintln!("embercell: {error:#}");
         match error.downcast_ref() {
             _ if is_run => RUN_FAILED,
-            Some(StartError::Host(_) | StartError::NoBoot(_)) => HOST_UNFIT,
+            Some(StartError::Host(_) | StartError::Unproven { .. }) => HOST_UNFIT,
             _ => 1,
         }
     }))
@@ -94,7 +101,9 @@ fn execute(command: Command) -> Result<u8> {
             Command::Setup(args) => setup::run(args).await,
             Command::Serve(args) => serve::run(args).await,
             Command::Tasks(args) => tasks::run(args).await,
-            Command::Keys(command) => keys::run(command).await,
+            Command::Keys(args) => keys::run(args).await,
+            Command::Tenants(args) => tenants::run(args).await,
+            Command::Doctor(args) => doctor::run(args).await,
         }
         .map(|()| 0)
     });

@@ -1,9 +1,9 @@
 //! Flags that several commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use embercell_vmm_manager::config::Config;
+use embercell_vmm_manager::config::{self, Config};
 use reqwest::Url;
 
 use crate::client::Client;
@@ -11,11 +11,19 @@ use crate::client::Client;
 #[derive(clap::Args)]
 pub struct ConfigFile {
     /// The host's config file [default: /etc/embercell/embercell.toml, if it exists]
-    #[arg(long, value_name = "FILE", env = "EMBERCELL_CONFIG")]
+    #[arg(long, value_name = "FILE", env = "EMBERCELL_CONFIG", global = true)]
     config: Option<PathBuf>,
 }
 
 impl ConfigFile {
+    pub fn is_named(&self) -> bool {
+        self.config.is_some()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(Path::new(config::DEFAULT_PATH))
+    }
+
     pub fn load(&self) -> Result<Config> {
         Ok(Config::load(self.config.as_deref())?)
     }
@@ -30,10 +38,13 @@ pub struct Server {
 }
 
 impl Server {
+    pub fn key() -> Option<String> {
+        std::env::var("EMBERCELL_KEY").ok().filter(|key| !key.is_empty())
+    }
+
     pub fn client(&self) -> Result<Client> {
-        let key = std::env::var("EMBERCELL_KEY").ok().filter(|key| !key.is_empty());
         let advice = "set EMBERCELL_KEY; on the host, `embercell keys create --tenant NAME` makes a key";
-        Client::new(self.url.clone(), &key.context(advice)?)
+        Client::new(self.url.clone(), &Self::key().context(advice)?)
     }
 }
 

@@ -1,12 +1,13 @@
 //! `embercell serve`.
 
 use anyhow::{Context, Result};
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::host;
+use embercell_vmm_manager::task::{Service, StartError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
 use super::options::ConfigFile;
-use super::signals::StopSignals;
+use crate::signals::StopSignals;
 use crate::{http, local};
 
 #[derive(clap::Args)]
@@ -17,6 +18,8 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let config = args.config.load()?;
+    host::check(&config).map_err(StartError::from)?;
+    let tls = config.tls.as_ref().map(http::tls::acceptor).transpose()?;
     // Each sandbox and each caller takes descriptors, and the usual soft limit is 1024.
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
@@ -28,7 +31,11 @@ pub async fn run(args: Args) -> Result<()> {
         let listener = TcpListener::bind(config.listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {}", config.listen))?;
         service.resume().await?;
-        tracing::info!("listening on http://{}", listener.local_addr()?);
+        tracing::info!(
+            "listening on {}://{}",
+            if tls.is_some() { "https" } else { "http" },
+            listener.local_addr()?
+        );
         anyhow::Ok(listener)
     };
     let outcome = tokio::select! {
@@ -36,7 +43,7 @@ pub async fn run(args: Args) -> Result<()> {
         _ = signals.next_but_hang_up() => Ok(None),
     };
     match outcome {
-        Ok(Some(listener)) => http::serve(listener, service, signals.next_but_hang_up()).await,
+        Ok(Some(listener)) => http::serve(listener, tls, service, signals.next_but_hang_up()).await,
         not_started => {
             service.close().await;
             not_started?;

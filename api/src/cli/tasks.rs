@@ -4,14 +4,15 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use embercell_vmm_manager::record::{Channel, Page, State, Task};
+use embercell_vmm_manager::record::{Channel, State, Task};
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
 use uuid::Uuid;
 
 use super::options::{Server, name_and_value};
-use super::{download, table};
+use super::table::{self, or_dash};
+use super::{download, pages};
 use crate::client::Client;
 
 #[derive(clap::Args)]
@@ -74,12 +75,21 @@ struct Filter {
     /// Only tasks in one of these states
     #[arg(long, value_delimiter = ',')]
     state: Vec<State>,
+    /// Only this tenant's tasks
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// Only this owner's tasks
+    #[arg(long, value_name = "NAME")]
+    owner: Option<String>,
 }
 
 impl Filter {
     fn query(&self) -> Vec<(&'static str, String)> {
         let labels = self.label.iter().map(|(name, value)| ("label", format!("{name}={value}")));
-        labels.chain(self.state.iter().map(|state| ("state", state.to_string()))).collect()
+        let whose = [("tenant", &self.tenant), ("owner", &self.owner)]
+            .into_iter()
+            .filter_map(|(key, name)| Some((key, name.clone()?)));
+        labels.chain(whose).chain(self.state.iter().map(|state| ("state", state.to_string()))).collect()
     }
 }
 
@@ -88,9 +98,11 @@ pub async fn run(Args { command, server, json }: Args) -> Result<()> {
     let fetch = async |id| client.send(client.task_request(Method::GET, id, &[])).await;
     match command.unwrap_or(Command::List { filter: Filter::default(), limit: USUAL_LIMIT }) {
         Command::List { filter, limit } if json => {
-            table::print_json(&list::<Value>(client, &filter, limit).await?)?
+            table::print_json(&pages::list::<Value>(client, "tasks", &filter.query(), limit).await?)?
         }
-        Command::List { filter, limit } => print_list(&list(client, &filter, limit).await?)?,
+        Command::List { filter, limit } => {
+            print_list(&pages::list(client, "tasks", &filter.query(), limit).await?)?
+        }
         Command::Show { id } if json => table::print_json(&fetch(id).await?.json::<Value>().await?)?,
         Command::Show { id } => print_one(&fetch(id).await?.json().await?)?,
         Command::Output { id, follow } => {
@@ -120,27 +132,6 @@ pub async fn copy_output(client: &Client, task: &Task, follow: bool) -> Result<(
     tokio::try_join!(stdout, stderr).map(drop)
 }
 
-async fn list<T: serde::de::DeserializeOwned>(
-    client: &Client,
-    filter: &Filter,
-    limit: usize,
-) -> Result<Vec<T>> {
-    let (mut tasks, mut cursor) = (Vec::new(), None);
-    while tasks.len() < limit {
-        let mut query = filter.query();
-        query.push(("limit", (limit - tasks.len()).min(200).to_string()));
-        query.extend(cursor.map(|cursor| ("cursor", cursor)));
-        let page: Page<T> =
-            client.send(client.request(Method::GET, &["tasks"]).query(&query)).await?.json().await?;
-        tasks.extend(page.items);
-        cursor = page.next_cursor;
-        if cursor.is_none() {
-            break;
-        }
-    }
-    Ok(tasks)
-}
-
 async fn cancel(client: &Client, ids: Vec<Uuid>, filter: &Filter) -> Result<Vec<Uuid>> {
     #[derive(Deserialize)]
     struct Answer {
@@ -156,20 +147,16 @@ async fn cancel(client: &Client, ids: Vec<Uuid>, filter: &Filter) -> Result<Vec<
     Ok(ids)
 }
 
-fn or_dash(value: Option<impl ToString>) -> String {
-    value.map_or("-".into(), |value| value.to_string())
-}
-
 fn exit_of(task: &Task) -> String {
     task.signal.map_or_else(|| or_dash(task.exit_code), |signal| format!("signal {signal}"))
 }
 
 fn print_list(tasks: &[Task]) -> io::Result<()> {
     let rows = tasks.iter().map(|task| {
-        let created = task.created_at.strftime("%FT%TZ").to_string();
-        [task.id.to_string(), task.state.to_string(), exit_of(task), created, task.command.join(" ")]
+        let (whose, created) = (format!("{}/{}", task.tenant, task.owner), table::time(task.created_at));
+        [task.id.to_string(), whose, task.state.to_string(), exit_of(task), created, task.command.join(" ")]
     });
-    table::print([["ID", "STATE", "EXIT", "CREATED", "COMMAND"].map(String::from)].into_iter().chain(rows))
+    table::print_with_header(["ID", "OWNER", "STATE", "EXIT", "CREATED", "COMMAND"], rows)
 }
 
 pub fn isolation_of(Task { isolation, .. }: &Task) -> String {
@@ -181,6 +168,7 @@ pub fn isolation_of(Task { isolation, .. }: &Task) -> String {
 fn print_one(task: &Task) -> io::Result<()> {
     let mut rows = vec![
         ("id", task.id.to_string()),
+        ("owner", format!("{}/{}", task.tenant, task.owner)),
         ("command", task.command.join(" ")),
         ("state", task.state.to_string()),
         ("exit", exit_of(task)),
@@ -203,5 +191,5 @@ fn print_one(task: &Task) -> io::Result<()> {
     rows.extend(
         task.artifacts.iter().map(|file| ("artifact", format!("{} ({} bytes)", file.path, file.size_bytes))),
     );
-    table::print(rows.into_iter().map(|(name, value)| [name.to_owned(), value]))
+    table::print(rows.into_iter().map(|(name, value)| [name.to_owned(), value]), 2000)
 }

@@ -1,12 +1,17 @@
-//! Turns a bearer key into the caller that handlers act for.
+//! Turns a bearer key into the caller that handlers act for, for as long as that key is valid.
 
+use std::io;
+
+use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::middleware::Next;
 use axum::response::Response;
-use embercell_vmm_manager::task;
+use futures_util::{StreamExt, stream};
 
 use super::{App, Problem};
+
+const NOT_VALID: &str = "this key is unknown, expired or revoked";
 
 pub async fn require_key(State(service): App, mut request: Request, next: Next) -> Result<Response, Problem> {
     let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
@@ -18,7 +23,32 @@ pub async fn require_key(State(service): App, mut request: Request, next: Next) 
             ));
         }
     };
-    let caller = service.store().authenticate(key).await.map_err(task::Error::from)?;
-    request.extensions_mut().insert(caller.ok_or_else(|| Problem::unauthorized("this key is not valid"))?);
-    Ok(next.run(request).await)
+    let watch = service.watch_keys();
+    let caller =
+        service.accounts().authenticate(key).await?.ok_or_else(|| Problem::unauthorized(NOT_VALID))?;
+    service.count_request(&caller)?;
+    let mut invalid = Box::pin(watch.until_invalid(caller.key.clone()));
+    request.extensions_mut().insert(caller);
+
+    let response = tokio::select! {
+        biased;
+        response = next.run(request) => response,
+        () = &mut invalid => return Err(Problem::unauthorized(NOT_VALID)),
+    };
+    Ok(response.map(|body| if body.size_hint().exact().is_some() { body } else { cut_off(body, invalid) }))
+}
+
+/// Ends a stream with an error, so that its reader cannot take it for complete.
+fn cut_off(body: Body, invalid: impl Future<Output = ()> + Send + Unpin + 'static) -> Body {
+    Body::from_stream(stream::try_unfold(
+        (body.into_data_stream(), invalid),
+        |(mut chunks, mut invalid)| async {
+            let chunk = tokio::select! {
+                biased;
+                () = &mut invalid => return Err(io::Error::other(NOT_VALID)),
+                chunk = chunks.next() => chunk.transpose().map_err(io::Error::other)?,
+            };
+            Ok(chunk.map(|chunk| (chunk, (chunks, invalid))))
+        },
+    ))
 }

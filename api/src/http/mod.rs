@@ -3,11 +3,14 @@
 mod auth;
 mod body;
 mod events;
+mod keys;
 mod output;
 mod problem;
 mod query;
 mod server;
 mod tasks;
+mod tenants;
+pub mod tls;
 mod uploads;
 
 use std::sync::Arc;
@@ -37,6 +40,10 @@ fn router(service: Arc<Service>) -> Router {
         .route("/v1/tasks/{id}/events", get(events::follow))
         .route("/v1/uploads", post(uploads::create))
         .route("/v1/uploads/{id}", delete(uploads::remove))
+        .route("/v1/keys", post(keys::create).get(keys::list))
+        .route("/v1/keys/{id}", get(keys::show).delete(keys::revoke))
+        .route("/v1/tenants", post(tenants::create).get(tenants::list))
+        .route("/v1/tenants/{name}", get(tenants::show).put(tenants::replace).delete(tenants::remove))
         .fallback(async || Problem::no_route())
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .layer(middleware::from_fn_with_state(Arc::clone(&service), auth::require_key));

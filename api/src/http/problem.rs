@@ -3,8 +3,8 @@
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::policy::Refusal;
-use embercell_vmm_manager::task::Error;
 use embercell_vmm_manager::util::printable;
 use serde_json::json;
 
@@ -50,7 +50,9 @@ impl From<Error> for Problem {
                 Refusal::UnknownImage { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "unknown_image"),
                 Refusal::UnknownSecret { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "unknown_secret"),
                 Refusal::TooLarge { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "resources_too_large"),
-                Refusal::TierNotAllowed => (StatusCode::FORBIDDEN, "tier_not_allowed"),
+                Refusal::RoleTooLow { .. } => (StatusCode::FORBIDDEN, "role_too_low"),
+                Refusal::TierDisabled(_) => (StatusCode::FORBIDDEN, "tier_disabled"),
+                Refusal::TierNotAllowed { .. } => (StatusCode::FORBIDDEN, "tier_not_allowed"),
                 Refusal::RootNotAllowed => (StatusCode::FORBIDDEN, "root_not_allowed"),
                 Refusal::EgressNotAllowed { .. } => (StatusCode::FORBIDDEN, "egress_not_allowed"),
             },
@@ -62,6 +64,10 @@ impl From<Error> for Problem {
             Error::IdempotencyKeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
             Error::InputTooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "input_too_large"),
             Error::BodyBroken(_) => (StatusCode::BAD_REQUEST, "body_broken"),
+            Error::TenantExists => (StatusCode::CONFLICT, "tenant_exists"),
+            Error::TenantNotEmpty => (StatusCode::CONFLICT, "tenant_not_empty"),
+            Error::OverQuota { .. } => (StatusCode::TOO_MANY_REQUESTS, "over_quota"),
+            Error::RateLimited(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             Error::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
             Error::Store(_) | Error::Io(_) => {
@@ -75,7 +81,7 @@ impl From<Error> for Problem {
             }
         };
         let field =
-            if let Error::Refused(refusal) = &error { Some(refusal.field().to_owned()) } else { None };
+            if let Error::Refused(refusal) = &error { refusal.field().map(String::from) } else { None };
         Self { field, ..Self::new(status, code, error) }
     }
 }

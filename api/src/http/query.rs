@@ -4,16 +4,17 @@ use std::fmt::Display;
 use std::str::FromStr;
 use std::time::Duration;
 
-use axum::extract::{FromRequestParts, RawPathParams};
+use axum::extract::{FromRequestParts, Path, RawPathParams};
 use axum::http::HeaderMap;
 use axum::http::request::Parts;
+use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::store::Filter;
-use embercell_vmm_manager::task::Error;
 use uuid::Uuid;
 
 use super::Problem;
 
 const MAX_WAIT_SECONDS: f64 = 86_400.0;
+const MAX_PAGE: u32 = 1000;
 const MAX_PARAMETERS: usize = 100;
 
 /// The `{id}` of a route, and its `{*path}` if it has one.
@@ -30,6 +31,19 @@ impl<S: Send + Sync> FromRequestParts<S> for Target {
             RawPathParams::from_request_parts(parts, state).await.map_err(|_| Error::NotFound("path"))?;
         let get = |name| params.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value);
         Ok(Self { id: get("id").parse().map_err(|_| Error::NotFound("id"))?, path: get("path").to_owned() })
+    }
+}
+
+/// The `{name}` of a route.
+pub struct Name(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Name {
+    type Rejection = Problem;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self, Problem> {
+        Ok(Self(
+            Path::<String>::from_request_parts(parts, state).await.map_err(|_| Error::NotFound("name"))?.0,
+        ))
     }
 }
 
@@ -85,8 +99,14 @@ impl Query {
         }
     }
 
+    pub fn limit(&mut self) -> Result<u32, Problem> {
+        let limit = Some(self.take("limit")?.unwrap_or(50)).filter(|limit| (1..=MAX_PAGE).contains(limit));
+        limit.ok_or_else(|| Problem::invalid("limit", format!("must be from 1 to {MAX_PAGE}")))
+    }
+
     pub fn filter(&mut self) -> Result<Filter, Problem> {
-        let mut filter = Filter::default();
+        let mut filter =
+            Filter { tenant: self.take("tenant")?, owner: self.take("owner")?, ..Filter::default() };
         for label in self.take_all("label") {
             let (name, value) =
                 label.split_once('=').ok_or_else(|| Problem::invalid("label", "must be NAME=VALUE"))?;

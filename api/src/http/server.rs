@@ -10,6 +10,8 @@ use hyper_util::server::graceful::GracefulShutdown;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
+use tokio_rustls::TlsAcceptor;
+use tokio_util::either::Either;
 
 const MAX_CONNECTIONS: usize = 4096;
 const HEADER_DEADLINE: Duration = Duration::from_secs(30);
@@ -18,7 +20,12 @@ const LAST_RESPONSES: Duration = Duration::from_secs(3);
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
 /// Serves until `stop` resolves. Then it stops the service, and lets those who wait hear the outcome.
-pub async fn serve(listener: TcpListener, service: Arc<Service>, stop: impl Future) {
+pub async fn serve(
+    listener: TcpListener,
+    tls: Option<TlsAcceptor>,
+    service: Arc<Service>,
+    stop: impl Future,
+) {
     let routes = TowerToHyperService::new(super::router(Arc::clone(&service)));
     let (connections, room) = (GracefulShutdown::new(), Arc::new(Semaphore::new(MAX_CONNECTIONS)));
     let mut protocol = http1::Builder::new();
@@ -28,9 +35,23 @@ pub async fn serve(listener: TcpListener, service: Arc<Service>, stop: impl Futu
             match listener.accept().await {
                 Ok((stream, _)) => {
                     let _ = stream.set_nodelay(true);
-                    let connection =
-                        connections.watch(protocol.serve_connection(TokioIo::new(stream), routes.clone()));
-                    tokio::spawn(async move { drop((connection.await, place)) });
+                    let (tls, protocol, routes, watcher) =
+                        (tls.clone(), protocol.clone(), routes.clone(), connections.watcher());
+                    tokio::spawn(async move {
+                        let stream = match tls {
+                            None => Either::Left(stream),
+                            Some(tls) => {
+                                match tokio::time::timeout(HEADER_DEADLINE, tls.accept(stream)).await {
+                                    Ok(Ok(stream)) => Either::Right(stream),
+                                    _ => return,
+                                }
+                            }
+                        };
+                        drop((
+                            watcher.watch(protocol.serve_connection(TokioIo::new(stream), routes)).await,
+                            place,
+                        ));
+                    });
                 }
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection");

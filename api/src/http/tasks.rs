@@ -17,8 +17,6 @@ use serde_json::{Value, json};
 use super::query::{Query, Target, idempotency_key};
 use super::{App, Problem, body};
 
-const MAX_PAGE: u32 = 1000;
-
 async fn after_waiting(mut view: TaskView, wait: Duration) -> Task {
     if !wait.is_zero() {
         let _ = tokio::time::timeout(wait, view.until_done()).await;
@@ -60,12 +58,8 @@ pub async fn list(
     Extension(caller): Extension<Caller>,
     mut query: Query,
 ) -> Result<Json<Page<Task>>, Problem> {
-    let (filter, cursor, limit) =
-        (query.filter()?, query.take("cursor")?, query.take("limit")?.unwrap_or(50));
+    let (filter, cursor, limit) = (query.filter()?, query.take("cursor")?, query.limit()?);
     query.finish()?;
-    if !(1..=MAX_PAGE).contains(&limit) {
-        return Err(Problem::invalid("limit", format!("must be from 1 to {MAX_PAGE}")));
-    }
     Ok(Json(service.list(&caller, &filter, cursor, limit).await?))
 }
 
@@ -89,11 +83,8 @@ pub async fn cancel_matching(
 ) -> Result<Json<Value>, Problem> {
     let filter = query.filter()?;
     query.finish()?;
-    if filter.labels.is_empty() && filter.states.is_empty() {
-        return Err(Problem::invalid(
-            "label",
-            "give ?label= or ?state=; ?state=queued,running cancels every task",
-        ));
+    if filter == Filter::default() {
+        return Err(Problem::invalid("label", "give a filter; ?state=queued,running cancels every task"));
     }
     Ok(Json(json!({"cancelled": service.cancel(&caller, filter, None).await?})))
 }

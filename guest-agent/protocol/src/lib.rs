@@ -14,6 +14,11 @@ pub mod stream;
 /// The vsock port on which the agent listens.
 pub const AGENT_PORT: u32 = 1024;
 
+/// Under gVisor, the host mounts a folder here with the agent in it, and passes [`AGENT_SOCKET`] as the
+/// agent's argument. The agent listens there and then unmounts the folder, out of the workload's reach.
+pub const HANDOVER_FOLDER: &str = "/dev/embercell";
+pub const AGENT_SOCKET: &str = "agent.sock";
+
 /// The agent writes this to the console once it listens and its disk is synced.
 pub const READY_LINE: &str = "embercell-agent: ready";
 

@@ -14,6 +14,10 @@ use crate::Error;
 use crate::frame::{self, CHUNK_BYTES, Frame, StreamFrame, StreamId};
 use crate::stream::{Receiver, Sender};
 
+/// Linux spreads a larger vsock write over several descriptors. If the host's socket fills up between
+/// two of them, Firecracker sends the first ones twice. See firecracker-microvm/firecracker#5475.
+const MAX_WRITE_BYTES: usize = 31 << 10;
+
 /// The streams of one sandbox. They outlive connections.
 #[derive(Clone, Default)]
 pub struct Link(Arc<Shared>);
@@ -123,7 +127,9 @@ impl Link {
                     () = self.0.sendable.notified() => {}
                 }
             } else {
-                output.write_all(&batch).await?;
+                for part in batch.chunks(MAX_WRITE_BYTES) {
+                    output.write_all(part).await?;
+                }
                 batch.clear();
             }
         }

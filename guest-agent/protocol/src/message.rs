@@ -42,7 +42,8 @@ pub enum Request {
     Wait {
         process: ProcessId,
     },
-    /// Answered once the process and all that descends from it are gone.
+    /// Answered once the process and all that descends from it are gone. Where the sandbox cannot tell
+    /// whose descendant a process is, all of them go.
     Kill {
         process: ProcessId,
     },
@@ -53,13 +54,12 @@ pub struct Personality {
     pub since_epoch: Duration,
     pub entropy: [u8; 32],
     pub hostname: String,
-    pub max_processes: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Launch {
     pub program: Program,
-    pub user: Credentials,
+    pub profile: Profile,
     /// Made, and given to the user, if it is missing.
     pub workdir: String,
 }
@@ -74,6 +74,15 @@ pub enum Program {
     WriteFiles,
     /// Reads a [`crate::files::Selection`], and writes [`crate::files::Outgoing`] records.
     ReadFiles,
+}
+
+/// How a process is confined. It is the same on every runtime.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    pub user: Credentials,
+    /// Permits root, and setuid programs that lead to it. Without this, the profile is Restricted.
+    pub allow_root: bool,
+    pub max_processes: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -12,7 +12,7 @@ use embercell_images::shelf::{Entry, Shelf};
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
-use super::CURRENT;
+use super::{CURRENT, missing};
 use crate::util::names_in;
 
 pub const PINNED: Version = Version::new(1, 17, 0);
@@ -64,12 +64,16 @@ impl Release {
         Ok(shelf(assets_dir).get(CURRENT)?.map(Self))
     }
 
+    pub fn require(assets_dir: &Path, allow_outdated: bool) -> io::Result<Self> {
+        let release = Self::installed(assets_dir)?.ok_or_else(|| missing(assets_dir, "Firecracker"))?;
+        check_version(release.version(), allow_outdated).map_err(io::Error::other)?;
+        Ok(release)
+    }
+
     /// Installs a download of [`PINNED_URL`]. Nothing in it is read before its checksum is.
     pub fn install_pinned(assets_dir: &Path, archive: &Path) -> io::Result<Self> {
-        match digest::of_file(archive)? {
-            found if found == PINNED_SHA256 => Self::install(assets_dir, archive, false),
-            found => Err(io::Error::other(format!("the download's SHA-256 is {found}, not {PINNED_SHA256}"))),
-        }
+        super::check_download(&digest::of_file(archive)?, PINNED_SHA256)?;
+        Self::install(assets_dir, archive, false)
     }
 
     /// Installs the pair in `source`, a release archive or a folder. The operator vouches for it.

@@ -12,7 +12,7 @@ use embercell_images::shelf::{Entry, Shelf};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::CURRENT;
+use super::{CURRENT, missing};
 
 const VMLINUX: &str = "vmlinux";
 
@@ -42,6 +42,10 @@ fn shelf(assets_dir: &Path) -> Shelf {
 impl Kernel {
     pub fn installed(assets_dir: &Path) -> io::Result<Option<Self>> {
         Ok(shelf(assets_dir).get(CURRENT)?.map(Self))
+    }
+
+    pub fn require(assets_dir: &Path) -> io::Result<Self> {
+        Self::installed(assets_dir)?.ok_or_else(|| missing(assets_dir, "guest kernel"))
     }
 
     /// Whether it was built from this recipe, and from `source` if one is named.

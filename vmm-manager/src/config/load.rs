@@ -66,12 +66,17 @@ impl Config {
         within("limits.artifact_files", limits.artifact_files, 0..=100_000);
         within("capacity.cpus", capacity.cpus.unwrap_or(1), any.clone());
         within("capacity.memory_mib", capacity.memory_mib.unwrap_or(1), any.clone());
+        within("capacity.disk_mib", capacity.disk_mib.unwrap_or(1), any.clone());
+        within("limits.disk_mib_per_second", limits.disk_mib_per_second, any.clone());
+        within("limits.disk_operations_per_second", limits.disk_operations_per_second, 10..=u32::MAX);
         within("capacity.queued_tasks", capacity.queued_tasks, any);
         for (name, size) in &self.sizes {
             within(&format!("sizes.{name}.cpus"), size.cpus, 1..=32);
             within(&format!("sizes.{name}.memory_mib"), size.memory_mib, 128..=1 << 20);
             within(&format!("sizes.{name}.disk_mib"), size.disk_mib, 16..=1 << 22);
         }
+        found.extend(self.tiers.inversion());
+        found.extend(self.quotas.impossible().map(|name| format!("quotas.{name}: must be at least 1")));
         if self.smallest_size(&self.defaults.resources).is_none() {
             found.push("sizes: none is large enough for defaults.resources".into());
         }
@@ -80,9 +85,9 @@ impl Config {
                 found.push(format!("{key}: must be an absolute path, not {path:?}"));
             }
         }
-        if !self.listen.ip().is_loopback() && !self.allow_plain_http {
+        if !self.listen.ip().is_loopback() && self.tls.is_none() && !self.allow_plain_http {
             found.push(format!(
-                "listen: keys would cross the network in the clear on {}; set allow_plain_http = true to accept that",
+                "listen: keys would cross the network in the clear on {}; set [tls], or allow_plain_http = true",
                 self.listen
             ));
         }
@@ -127,6 +132,19 @@ mod tests {
         let config =
             Config::parse("\u{feff}listen = \"127.0.0.1:1\"\r\n[limits]\r\nprocesses = 7\r\n").unwrap();
         assert_eq!((config.listen.port(), config.limits.processes), (1, 7));
+    }
+
+    #[test]
+    fn an_unknown_or_weakening_tier_setting_is_named() {
+        for (text, named) in [
+            ("tiers.sandboxed.runtime = 'gvisor'", "sandboxed"),
+            ("tiers.standard.runtime = 'none'", "none"),
+            ("tiers.untrusted.runtime = 'disabled'", "disabled"),
+            ("tiers.trusted.runtim = 'gvisor'", "runtim"),
+            ("tiers.trusted.runtime = 'firecracker'", "tiers.standard.runtime: gvisor is weaker"),
+        ] {
+            assert!(Config::parse(text).unwrap_err()[0].contains(named), "{text}");
+        }
     }
 
     #[test]

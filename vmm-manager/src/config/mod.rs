@@ -1,6 +1,7 @@
 //! The operator's settings. `docs/configuration.md` explains each key.
 
 mod load;
+mod tiers;
 
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -10,13 +11,17 @@ use serde::Deserialize;
 
 pub use load::{ConfigError, DEFAULT_PATH};
 
-use crate::record::{Runtime, Size};
+pub use tiers::Tiers;
+
+use crate::record::Size;
 use crate::request::ResourceRequest;
+use crate::tenancy::Quotas;
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     pub listen: SocketAddr,
+    pub tls: Option<Tls>,
     pub allow_plain_http: bool,
     pub state_dir: PathBuf,
     pub assets_dir: PathBuf,
@@ -28,6 +33,8 @@ pub struct Config {
     pub sizes: BTreeMap<String, Size>,
     pub limits: Limits,
     pub capacity: Capacity,
+    /// For each tenant that has no quota of its own.
+    pub quotas: Quotas,
 }
 
 impl Default for Config {
@@ -37,6 +44,7 @@ impl Default for Config {
             .map(|(name, cpus, memory_mib, disk_mib)| (name.into(), Size { cpus, memory_mib, disk_mib }));
         Self {
             listen: (Ipv4Addr::LOCALHOST, 7070).into(),
+            tls: None,
             allow_plain_http: false,
             state_dir: "/var/lib/embercell".into(),
             assets_dir: "/var/lib/embercell-assets".into(),
@@ -47,6 +55,7 @@ impl Default for Config {
             sizes: sizes.into(),
             limits: Limits::default(),
             capacity: Capacity::default(),
+            quotas: Quotas::default(),
         }
     }
 }
@@ -67,16 +76,11 @@ impl Config {
     }
 }
 
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Tiers {
-    pub untrusted: TierConfig,
-}
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct TierConfig {
-    pub runtime: Option<Runtime>,
+#[derive(Debug, Clone, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tls {
+    pub certificate_file: PathBuf,
+    pub key_file: PathBuf,
 }
 
 /// What a request gets where it is silent.
@@ -101,6 +105,8 @@ impl Default for Defaults {
 pub struct Limits {
     pub timeout_seconds: u32,
     pub processes: u32,
+    pub disk_mib_per_second: u32,
+    pub disk_operations_per_second: u32,
     pub input_mib: u32,
     pub output_mib: u32,
     pub artifacts_mib: u32,
@@ -112,6 +118,8 @@ impl Default for Limits {
         Self {
             timeout_seconds: 86_400,
             processes: 1024,
+            disk_mib_per_second: 500,
+            disk_operations_per_second: 20_000,
             input_mib: 4096,
             output_mib: 256,
             artifacts_mib: 2048,
@@ -126,12 +134,13 @@ impl Default for Limits {
 pub struct Capacity {
     pub cpus: Option<u32>,
     pub memory_mib: Option<u32>,
+    pub disk_mib: Option<u32>,
     pub queued_tasks: u32,
 }
 
 impl Default for Capacity {
     fn default() -> Self {
-        Self { cpus: None, memory_mib: None, queued_tasks: 100_000 }
+        Self { cpus: None, memory_mib: None, disk_mib: None, queued_tasks: 100_000 }
     }
 }
 

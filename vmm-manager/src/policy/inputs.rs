@@ -62,6 +62,12 @@ impl Inputs {
         Ok(Self { env, files: files.collect::<Result<_, _>>()?, stdin })
     }
 
+    pub(super) fn inline_bytes(&self) -> u64 {
+        let contents =
+            self.contents().map(|content| if let Content::Inline(bytes) = content { bytes.len() } else { 0 });
+        contents.chain(self.env.values().map(String::len)).sum::<usize>() as u64
+    }
+
     pub fn contents(&self) -> impl Iterator<Item = &Content> {
         self.files.iter().map(|(_, content)| content).chain(&self.stdin)
     }

@@ -3,22 +3,37 @@
 use embercell_images::{Account, Accounts, Image, ImageConfig};
 use serde::{Deserialize, Serialize};
 
+use super::Caller;
 use super::refusal::{Refusal, require};
-use crate::config::Config;
+use crate::config::{Config, mib_to_bytes};
 use crate::record::{Isolation, Runtime, Size};
-use crate::request::{Object, ResourceRequest, TaskRequest, Tier};
+use crate::request::{Object, TaskRequest, Tier};
 
 /// All that admission needs to know of an image.
 pub struct ImageFacts {
     pub digest: String,
+    /// The loosest tier that its provenance allows.
+    pub tier_floor: Tier,
     pub config: ImageConfig,
     pub accounts: Accounts,
 }
 
 impl From<&Image> for ImageFacts {
     fn from(image: &Image) -> Self {
-        Self { digest: image.digest(), config: image.config().clone(), accounts: image.accounts().clone() }
+        // All that is in the catalog is the operator's own.
+        Self {
+            digest: image.digest(),
+            tier_floor: Tier::Trusted,
+            config: image.config().clone(),
+            accounts: image.accounts().clone(),
+        }
     }
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct DiskRate {
+    pub bytes_per_second: u64,
+    pub operations_per_second: u64,
 }
 
 /// A runtime starts nothing without one, and only admission makes one.
@@ -29,28 +44,63 @@ pub struct Profile {
     image_digest: String,
     size: Size,
     user: Account,
+    allow_root: bool,
     max_processes: u32,
+    disk_rate: DiskRate,
 }
 
 impl Profile {
     pub(super) fn resolve(
         request: &TaskRequest,
+        caller: &Caller,
         image: &ImageFacts,
         config: &Config,
     ) -> Result<Self, Refusal> {
-        let tier = request.tier.unwrap_or_default();
-        if tier != Tier::Untrusted {
-            return Err(Refusal::TierNotAllowed);
+        let (tier, allow_root, limits) =
+            (request.tier.unwrap_or_default(), caller.settings.allow_root, &config.limits);
+        caller.require_tier(tier)?;
+        if tier > image.tier_floor {
+            return Err(Refusal::TierNotAllowed { tier, limited_by: "the image", floor: image.tier_floor });
         }
         refuse_network(request)?;
         Ok(Self {
             tier,
-            runtime: config.tiers.untrusted.runtime.unwrap_or(Runtime::Firecracker),
+            runtime: config.tiers.runtime(tier).ok_or(Refusal::TierDisabled(tier))?,
             image_digest: image.digest.clone(),
-            size: choose_size(request, config)?,
-            user: choose_user(request, image)?,
-            max_processes: config.limits.processes,
+            size: choose_size(request, caller, config)?,
+            user: choose_user(request, image, allow_root)?,
+            allow_root,
+            max_processes: limits.processes,
+            disk_rate: DiskRate {
+                bytes_per_second: mib_to_bytes(limits.disk_mib_per_second),
+                operations_per_second: limits.disk_operations_per_second.into(),
+            },
         })
+    }
+
+    /// A task may start long after it was admitted. It must not run on what the operator has since withdrawn.
+    pub fn check_still_granted(&self, allow_root: bool, config: &Config) -> Result<(), &'static str> {
+        match config.tiers.runtime(self.tier) {
+            _ if self.allow_root && !allow_root => Err("its tenant no longer has allow_root"),
+            Some(runtime) if runtime == self.runtime => Ok(()),
+            _ => Err("its tier no longer has the runtime that it was admitted for"),
+        }
+    }
+
+    pub fn tier(&self) -> Tier {
+        self.tier
+    }
+
+    pub fn runtime(&self) -> Runtime {
+        self.runtime
+    }
+
+    pub fn allow_root(&self) -> bool {
+        self.allow_root
+    }
+
+    pub fn disk_rate(&self) -> DiskRate {
+        self.disk_rate
     }
 
     pub fn image_digest(&self) -> &str {
@@ -74,7 +124,7 @@ impl Profile {
             tier: self.tier,
             runtime: self.runtime,
             user: self.user.name.clone(),
-            allow_root: false,
+            allow_root: self.allow_root,
             image_digest: self.image_digest.clone(),
             start: None,
         }
@@ -96,30 +146,40 @@ fn refuse_network(request: &TaskRequest) -> Result<(), Refusal> {
     }
 }
 
-fn choose_size(request: &TaskRequest, config: &Config) -> Result<Size, Refusal> {
-    let (Object(asked), default) = (request.resources.clone().unwrap_or_default(), config.defaults.resources);
-    for (name, value) in
-        [("cpus", asked.cpus), ("memory_mib", asked.memory_mib), ("disk_mib", asked.disk_mib)]
-    {
+fn choose_size(request: &TaskRequest, caller: &Caller, config: &Config) -> Result<Size, Refusal> {
+    let (Object(asked), settings) = (request.resources.clone().unwrap_or_default(), &caller.settings);
+    for (name, value) in asked.named() {
         require(value != Some(0), format!("resources.{name}"), "must be at least 1")?;
     }
-    let wanted = ResourceRequest {
-        cpus: asked.cpus.or(default.cpus),
-        memory_mib: asked.memory_mib.or(default.memory_mib),
-        disk_mib: asked.disk_mib.or(default.disk_mib),
-    };
-    config.smallest_size(&wanted).ok_or_else(|| Refusal::TooLarge {
-        offered: config.sizes.values().map(Size::to_string).collect::<Vec<_>>().join("; "),
-    })
+    let size = config.smallest_size(&asked.or(settings.default_resources).or(config.defaults.resources));
+    let size = size.ok_or_else(|| {
+        let offered: Vec<_> = config.sizes.values().map(Size::to_string).collect();
+        Refusal::TooLarge { why: format!("no size is that large; this host offers {}", offered.join("; ")) }
+    })?;
+    let (max, quotas) = (settings.max_resources, settings.quotas.or(config.quotas));
+    for (setting, most, amount) in [
+        ("max_resources.cpus", max.cpus, size.cpus),
+        ("max_resources.memory_mib", max.memory_mib, size.memory_mib),
+        ("max_resources.disk_mib", max.disk_mib, size.disk_mib),
+        ("quotas.cpus", quotas.cpus, size.cpus),
+        ("quotas.memory_mib", quotas.memory_mib, size.memory_mib),
+    ] {
+        if let Some(most) = most.filter(|most| amount > *most) {
+            return Err(Refusal::TooLarge {
+                why: format!("it rounds up to {size}, and the tenant's {setting} is {most}"),
+            });
+        }
+    }
+    Ok(size)
 }
 
-fn choose_user(request: &TaskRequest, image: &ImageFacts) -> Result<Account, Refusal> {
+fn choose_user(request: &TaskRequest, image: &ImageFacts, allow_root: bool) -> Result<Account, Refusal> {
     let name = request.user.as_deref().unwrap_or(&image.config.user);
     let unknown = || Refusal::invalid("user", format!("the image has no user or group {name:?}"));
     let mut user = image.accounts.resolve(name).ok_or_else(unknown)?;
-    if user.uid == 0 || user.gid == 0 {
+    if !allow_root && (user.uid == 0 || user.gid == 0) {
         return Err(Refusal::RootNotAllowed);
     }
-    user.groups.retain(|group| *group != 0);
+    user.groups.retain(|group| allow_root || *group != 0);
     Ok(user)
 }

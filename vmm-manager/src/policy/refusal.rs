@@ -1,17 +1,26 @@
 //! Why a request was not admitted.
 
+use crate::request::Tier;
+use crate::tenancy::Role;
+
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Refusal {
     #[error("{field}: {problem}")]
     Invalid { field: String, problem: String },
     #[error("image: there is no image named {name:?}; this host has: {}", known.join(", "))]
     UnknownImage { name: String, known: Vec<String> },
-    #[error("resources: no size is that large; this host offers: {offered}")]
-    TooLarge { offered: String },
-    #[error("tier: this key may use only `untrusted`")]
-    TierNotAllowed,
-    #[error("user: sandboxes run without root or its group; leave `user` out, or name an ordinary one")]
+    #[error("resources: this can never fit: {why}")]
+    TooLarge { why: String },
+    #[error("tier: `{tier}` is looser than `{floor}`, the loosest that {limited_by} allows")]
+    TierNotAllowed { tier: Tier, limited_by: &'static str, floor: Tier },
+    #[error("tier: `{0}` is disabled on this host; ask for a stricter one")]
+    TierDisabled(Tier),
+    #[error(
+        "user: root and its group need the operator's allow_root (`embercell tenants update NAME --allow-root true`)"
+    )]
     RootNotAllowed,
+    #[error("this needs a key with the role {needed}")]
+    RoleTooLow { needed: Role },
     #[error("egress: {entry} is not allowed; sandboxes on this host have no network")]
     EgressNotAllowed { entry: String },
     #[error("secrets: there is no secret named {name:?}")]
@@ -24,16 +33,17 @@ impl Refusal {
     }
 
     /// The request field to change.
-    pub fn field(&self) -> &str {
-        match self {
+    pub fn field(&self) -> Option<&str> {
+        Some(match self {
+            Self::RoleTooLow { .. } => return None,
             Self::Invalid { field, .. } => field,
             Self::UnknownImage { .. } => "image",
             Self::TooLarge { .. } => "resources",
-            Self::TierNotAllowed => "tier",
+            Self::TierNotAllowed { .. } | Self::TierDisabled(_) => "tier",
             Self::RootNotAllowed => "user",
             Self::EgressNotAllowed { .. } => "egress",
             Self::UnknownSecret { .. } => "secrets",
-        }
+        })
     }
 }
 

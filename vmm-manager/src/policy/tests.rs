@@ -3,11 +3,18 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::record::Size;
+use crate::record::{Runtime, Size};
+use crate::request::Tier;
+use crate::tenancy::{Key, KeyRequest};
 
-fn admit_json(request: Value) -> Result<(Plan, Inputs), Refusal> {
+fn caller(role: Role, tier_floor: Tier) -> Caller {
+    Caller { key: Key { role, tier_floor, ..Caller::host().key }, ..Caller::host() }
+}
+
+fn image(tier_floor: Tier) -> ImageFacts {
     let passwd = "root:x:0:0::/root:/bin/sh\ntoor:x:0:5::/:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n";
-    let image = ImageFacts {
+    ImageFacts {
+        tier_floor,
         digest: "sha256:0".into(),
         config: ImageConfig {
             user: "user".into(),
@@ -16,8 +23,15 @@ fn admit_json(request: Value) -> Result<(Plan, Inputs), Refusal> {
             env: [("LANG".into(), "C".into())].into(),
         },
         accounts: Accounts::parse(passwd, "root:x:0:user\n"),
-    };
-    admit(serde_json::from_value(request).unwrap(), &image, &Config::default())
+    }
+}
+
+fn admit_as(caller: &Caller, request: Value) -> Result<(Plan, Inputs), Refusal> {
+    admit(serde_json::from_value(request).unwrap(), caller, &image(Tier::Trusted), &Config::default())
+}
+
+fn admit_json(request: Value) -> Result<(Plan, Inputs), Refusal> {
+    admit_as(&caller(Role::User, Tier::Untrusted), request)
 }
 
 fn plan(request: Value) -> Plan {
@@ -30,7 +44,7 @@ fn refusal(request: Value) -> Refusal {
 
 #[test]
 fn an_empty_request_gets_the_images_command_in_the_smallest_size() {
-    let Plan { profile, job } = plan(json!({"command": null}));
+    let Plan { profile, job, .. } = plan(json!({"command": null}));
     assert_eq!(job.argv, ["bash"]);
     assert_eq!((job.workdir.as_str(), job.timeout.as_secs()), ("/home/user", 600));
     assert_eq!((job.env["HOME"].as_str(), job.env["LANG"].as_str()), ("/home/user", "C"));
@@ -85,7 +99,7 @@ fn a_refusal_names_its_field() {
         (json!({"egress": {"allow_internet": true}}), "egress"),
         (json!({"secrets": {"TOKEN": "example"}}), "secrets"),
     ] {
-        assert_eq!(refusal(request).field(), field);
+        assert_eq!(refusal(request).field(), Some(field));
     }
 }
 
@@ -97,7 +111,102 @@ fn base64_may_be_wrapped_or_unpadded() {
     }
 }
 
+#[test]
+fn a_tenants_sizes_default_and_cap_a_request() {
+    let mut caller = caller(Role::User, Tier::Untrusted);
+    caller.settings.default_resources.memory_mib = Some(1000);
+    caller.settings.max_resources.cpus = Some(3);
+    let cpus =
+        |caller: &Caller, request| admit_as(caller, request).map(|(plan, _)| plan.profile.size().cpus).ok();
+    assert_eq!(cpus(&caller, json!({})), Some(2));
+    assert_eq!(cpus(&caller, json!({"resources": {"memory_mib": 1}})), Some(1));
+    assert_eq!(cpus(&caller, json!({"resources": {"cpus": 3}})), None);
+    caller.settings.quotas.memory_mib = Some(2047);
+    assert_eq!(cpus(&caller, json!({})), None);
+}
+
+#[test]
+fn what_the_operator_withdraws_is_gone_for_a_task_that_waits() {
+    let mut caller = caller(Role::User, Tier::Trusted);
+    caller.settings.allow_root = true;
+    let profile = admit_as(&caller, json!({"tier": "standard", "user": "root"})).unwrap().0.profile;
+    let is_granted =
+        |allow_root, config| profile.check_still_granted(allow_root, &Config::parse(config).unwrap()).is_ok();
+    assert!(is_granted(true, ""));
+    assert!(!is_granted(false, ""));
+    assert!(!is_granted(true, "tiers.standard.runtime = 'firecracker'"));
+    assert!(!is_granted(true, "tiers.standard.runtime = 'disabled'"));
+}
+
+fn any_tier() -> impl Strategy<Value = Tier> {
+    prop::sample::select(&[Tier::Untrusted, Tier::Standard, Tier::Trusted])
+}
+
+fn any_role() -> impl Strategy<Value = Role> {
+    prop::sample::select(&[Role::ReadOnly, Role::User, Role::Admin, Role::Operator])
+}
+
+/// Every mapping of tiers that the config accepts.
+fn any_config() -> impl Strategy<Value = Config> {
+    let runtime = || prop::sample::select(&["firecracker", "gvisor", "disabled"]);
+    (runtime(), runtime(), runtime()).prop_filter_map("refused", |(untrusted, standard, trusted)| {
+        let tiers = format!("untrusted.runtime = '{untrusted}'\nstandard.runtime = '{standard}'\ntrusted.runtime = '{trusted}'");
+        Config::parse(&format!("[tiers]\n{tiers}")).ok()
+    })
+}
+
 proptest! {
+    #![proptest_config(ProptestConfig::with_cases(2000))]
+
+    #[test]
+    fn nothing_resolves_weaker_than_any_of_its_floors(
+        asked in prop::option::of(any_tier()),
+        (role, key_floor, image_floor) in (any_role(), any_tier(), any_tier()),
+        user in prop::option::of(prop::sample::select(&["user", "root", "0", "toor", "user:0", "7"])),
+        allow_root: bool,
+        config in any_config(),
+    ) {
+        let mut caller = caller(role, key_floor);
+        caller.settings.allow_root = allow_root;
+        let request = serde_json::from_value(json!({"tier": asked, "user": user})).unwrap();
+        let floors = [asked.unwrap_or(Tier::Untrusted), key_floor, image_floor];
+        let is_due = role != Role::ReadOnly
+            && floors.iter().all(|floor| floors[0] <= *floor)
+            && config.tiers.runtime(floors[0]).is_some()
+            && (allow_root || matches!(user, None | Some("user" | "7")));
+
+        let admitted = admit(request, &caller, &image(image_floor), &config);
+        prop_assert_eq!(admitted.is_ok(), is_due);
+        if let Ok((Plan { profile, .. }, _)) = admitted {
+            prop_assert_eq!((profile.tier(), profile.allow_root()), (floors[0], allow_root));
+            let has_microvm = |floor: &Tier| config.tiers.runtime(*floor) == Some(Runtime::Firecracker);
+            prop_assert!(profile.runtime() == Runtime::Firecracker || !floors.iter().any(has_microvm));
+            let user = profile.user();
+            prop_assert!(allow_root || (user.uid != 0 && user.gid != 0 && !user.groups.contains(&0)));
+        }
+    }
+
+    #[test]
+    fn only_an_operator_makes_a_key_that_outdoes_its_maker(
+        (maker_role, maker_floor, maker_ttl) in (any_role(), any_tier(), prop::option::of(1..100i64)),
+        (role, tier_floor) in (prop::option::of(any_role()), prop::option::of(any_tier())),
+        ttl_seconds in prop::option::of(1..100u32),
+        tenant in prop::option::of(prop::sample::select(&["default", "other"])),
+    ) {
+        let mut maker = caller(maker_role, maker_floor);
+        maker.key.expires_at = maker_ttl.map(|seconds| jiff::Timestamp::from_second(seconds).unwrap());
+        let request = KeyRequest { tenant: tenant.map(String::from), owner: None, role, tier_floor, ttl_seconds };
+        match maker.grant(request, uuid::Uuid::nil(), jiff::Timestamp::UNIX_EPOCH) {
+            granted if maker_role == Role::Operator => prop_assert!(granted.is_ok()),
+            Ok(key) => {
+                prop_assert!(maker_role == Role::Admin && key.role <= Role::Admin);
+                prop_assert!(key.tenant == maker.key.tenant && key.tier_floor <= maker_floor);
+                prop_assert!(maker.key.expires_at.is_none_or(|limit| key.expires_at.is_some_and(|expiry| expiry <= limit)));
+            }
+            Err(_) => {}
+        }
+    }
+
     #[test]
     fn a_request_gets_the_smallest_size_that_fits(cpus in 1..6u32, memory in 1..9000u32, disk in 1..40_000u32) {
         let fits = |size: &Size| size.cpus >= cpus && size.memory_mib >= memory && size.disk_mib >= disk;

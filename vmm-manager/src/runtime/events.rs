@@ -16,6 +16,11 @@ fn register(file: impl AsFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>>
     Ok(unsafe { AsyncFd::register_with_interest(file.as_fd().try_clone_to_owned()?, interest) }?)
 }
 
+/// For a process's handle, this is when the process has ended.
+pub async fn until_readable(handle: OwnedFd) -> io::Result<()> {
+    register(handle, Interest::READABLE)?.readable().await.map(drop)
+}
+
 /// Returns once a cgroup's events file has `line` in it.
 pub async fn until_line(path: &Path, line: &str) -> io::Result<()> {
     let file = File::open(path)?;
@@ -37,7 +42,7 @@ pub async fn until_created(folder: &Path, name: &str) -> io::Result<()> {
         return Ok(());
     }
     let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
-    inotify.add_watch(folder, AddWatchFlags::IN_CREATE)?;
+    inotify.add_watch(folder, AddWatchFlags::IN_CREATE | AddWatchFlags::IN_MOVED_TO)?;
     let changes = register(&inotify, Interest::READABLE)?;
     while !exists() {
         changes.readable().await?.clear_ready();

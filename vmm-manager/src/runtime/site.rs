@@ -11,10 +11,12 @@ use embercell_images::digest;
 use embercell_images::error::Doing;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use uuid::Uuid;
 
 use super::cgroup::{Cgroup, Limits};
 use super::uids::{self, Uids};
+use crate::host::CgroupVersion;
 use crate::util::{blocking, make_private_folder, names_in, remove_folder};
 
 const FOLDER: &str = "sandboxes";
@@ -33,12 +35,12 @@ pub struct Sites {
 
 impl Sites {
     /// Clears what an earlier daemon left. The caller must hold the lock on `state_dir`.
-    pub async fn open(state_dir: &Path) -> io::Result<Arc<Self>> {
+    pub async fn open(state_dir: &Path, cgroups: CgroupVersion) -> io::Result<Arc<Self>> {
         let state_dir = state_dir.canonicalize().at("find", state_dir)?;
         let instance = &digest::of_bytes(state_dir.as_os_str().as_bytes())[..16];
         let sites = Self {
             folder: state_dir.join(FOLDER),
-            cgroup: Cgroup::for_instance(instance)?,
+            cgroup: Cgroup::for_instance(cgroups, instance)?,
             uids: Uids::claim_block(uids::REGISTRY.as_ref(), &state_dir)?,
             teardowns: TaskTracker::new(),
             executor: tokio::runtime::Handle::current(),
@@ -57,7 +59,7 @@ impl Sites {
         names_in(&state_dir.join(FOLDER)).is_ok_and(|ids| !ids.is_empty())
     }
 
-    pub(super) fn create(self: &Arc<Self>, limits: &Limits) -> io::Result<Site> {
+    pub(super) fn create(self: &Arc<Self>, limits: Limits) -> io::Result<Site> {
         let id = Uuid::now_v7().to_string();
         // From here on, a failure is undone by the drop.
         let site = Site {
@@ -65,18 +67,20 @@ impl Sites {
             folder: self.folder.join(&id),
             cgroup: self.cgroup.child(&id),
             id,
+            limits,
             gone: CancellationToken::new(),
             sites: Arc::clone(self),
+            _open: self.teardowns.token(),
         };
         make_private_folder(&site.folder)?;
-        site.cgroup.create(limits)?;
+        site.cgroup.create(&limits)?;
         Ok(site)
     }
 
     async fn tear_down(&self, id: &str) -> io::Result<()> {
         let (cgroup, folder) = (self.cgroup.child(id), self.folder.join(id));
-        cgroup.kill()?;
-        tokio::time::timeout(DEATH_DEADLINE, cgroup.until_empty())
+
+        tokio::time::timeout(DEATH_DEADLINE, cgroup.kill_and_wait())
             .await
             .doing("end the sandbox's processes")??;
         // Neither failure stops the other removal.
@@ -87,24 +91,27 @@ impl Sites {
         .await
     }
 
-    /// Waits for the teardown of every site that was dropped.
+    /// Waits until every site has been dropped and torn down.
     pub async fn close(&self) {
         self.teardowns.close();
         self.teardowns.wait().await;
-        if let Err(error) = self.cgroup.remove() {
+        if let Err(error) = self.cgroup.remove_with_top() {
             tracing::error!(%error, "a sandbox is left behind");
         }
     }
 }
 
 /// Dropping it kills all that runs there and removes the rest, so no failure or cancellation can leak one.
-pub(super) struct Site {
+pub struct Site {
     pub id: String,
     pub uid: u32,
     pub folder: PathBuf,
     pub cgroup: Cgroup,
+    pub limits: Limits,
     gone: CancellationToken,
     sites: Arc<Sites>,
+    /// Keeps [`Sites::close`] waiting for a site that has yet to be dropped.
+    _open: TaskTrackerToken,
 }
 
 impl Site {

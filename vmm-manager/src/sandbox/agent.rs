@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::pace::PATIENCE;
 use super::{Fault, dial};
-use crate::runtime::firecracker::Vm;
+use crate::runtime::Machine;
 use crate::util::{lock, printable};
 
 /// A connection that is silent for one of these is pinged, and after one more it is replaced.
@@ -55,13 +55,13 @@ impl Calls {
 }
 
 impl Agent {
-    pub async fn connect(vm: Arc<Vm>) -> io::Result<Self> {
-        let first = vm.within_deadline(dial::race(|| vm.dial())).await?;
+    pub async fn connect(machine: Arc<Machine>) -> io::Result<Self> {
+        let first = machine.within_deadline(dial::race(|| machine.dial())).await?;
         let shared = Arc::new(Shared::default());
         let driver = tokio::spawn({
             let shared = Arc::clone(&shared);
             async move {
-                let _ = shared.fault.set(shared.stay_connected(&vm, first).await);
+                let _ = shared.fault.set(shared.stay_connected(&machine, first).await);
             }
         });
         Ok(Self { shared, processes: AtomicU16::new(0), _driver: AbortOnDropHandle::new(driver) })
@@ -119,7 +119,7 @@ pub fn unexpected(reply: Reply) -> Fault {
 }
 
 impl Shared {
-    async fn stay_connected(&self, vm: &Vm, mut connection: UnixStream) -> Fault {
+    async fn stay_connected(&self, machine: &Machine, mut connection: UnixStream) -> Fault {
         let mut quick_drops = 0;
         loop {
             let connected = Instant::now();
@@ -128,8 +128,8 @@ impl Shared {
             if !error.is_transient() || quick_drops == MAX_QUICK_DROPS {
                 return Fault::Agent(error.to_string());
             }
-            tracing::debug!(sandbox = vm.id(), %error, "reconnecting to the agent");
-            connection = match vm.within_deadline(dial::race(|| vm.dial())).await {
+            tracing::debug!(sandbox = machine.id(), %error, "reconnecting to the agent");
+            connection = match machine.within_deadline(dial::race(|| machine.dial())).await {
                 Ok(connection) => connection,
                 Err(error) => return Fault::Lost(error.to_string()),
             };

@@ -12,13 +12,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use embercell_images::{Account, Catalog};
-use embercell_protocol::message::{Credentials, Failure, Launch, Personality, Program, Request};
+use embercell_protocol::message::{self, Credentials, Failure, Launch, Personality, Program, Request};
 
 use self::agent::Agent;
 pub use self::artifacts::Collection;
 pub use self::process::{Control, Process};
 use crate::policy::Profile;
-use crate::runtime::firecracker::{Firecracker, Vm};
+use crate::record::Start;
+use crate::runtime::{Machine, Runtimes};
 use crate::util::random_bytes;
 
 /// A guest's clock can be behind by as long as the call that set it took.
@@ -46,14 +47,14 @@ impl From<io::Error> for Fault {
 /// Makes sandboxes.
 pub struct Provider {
     pub catalog: Catalog,
-    pub firecracker: Firecracker,
+    pub runtimes: Runtimes,
 }
 
 /// Dropping it destroys it.
 pub struct Sandbox {
-    vm: Arc<Vm>,
+    machine: Arc<Machine>,
     agent: Agent,
-    user: Credentials,
+    profile: message::Profile,
 }
 
 impl Provider {
@@ -61,18 +62,25 @@ impl Provider {
         let not_started = |error: io::Error| Fault::Start(error.to_string());
         let image = self.catalog.by_digest(profile.image_digest())?;
         let image = image.ok_or_else(|| Fault::Start(format!("image {} is gone", profile.image_digest())))?;
-        let vm = Arc::new(self.firecracker.start(profile, &image).await.map_err(not_started)?);
-        let agent = Agent::connect(Arc::clone(&vm)).await.map_err(not_started)?;
+        let machine = Arc::new(self.runtimes.start(profile, &image).await.map_err(not_started)?);
+        let agent = Agent::connect(Arc::clone(&machine)).await.map_err(not_started)?;
+        machine.check_boundary().await.map_err(not_started)?;
         let Account { uid, gid, groups, .. } = profile.user().clone();
-        let sandbox = Sandbox { vm, agent, user: Credentials { uid, gid, groups } };
-        sandbox.personalize(profile).await?;
+        let user = Credentials { uid, gid, groups };
+        let profile = message::Profile {
+            user,
+            allow_root: profile.allow_root(),
+            max_processes: profile.max_processes(),
+        };
+        let sandbox = Sandbox { machine, agent, profile };
+        sandbox.personalize().await?;
         Ok(sandbox)
     }
 }
 
 impl Sandbox {
-    async fn personalize(&self, profile: &Profile) -> Result<(), Fault> {
-        let id = self.vm.id();
+    async fn personalize(&self) -> Result<(), Fault> {
+        let id = self.machine.id();
         for _ in 0..10 {
             let sent = Instant::now();
             let personality = Personality {
@@ -80,7 +88,6 @@ impl Sandbox {
                 entropy: random_bytes()?,
                 // The end of the id is its random part.
                 hostname: format!("sandbox-{}", &id[id.len() - 8..]),
-                max_processes: profile.max_processes(),
             };
             self.agent.order(Request::Personalize(personality)).await?;
             if sent.elapsed() <= CLOCK_TOLERANCE {
@@ -96,8 +103,10 @@ impl Sandbox {
         program: Program,
         workdir: &str,
     ) -> Result<Result<Process<'_>, Failure>, Fault> {
-        Process::spawn(&self.agent, Launch { program, user: self.user.clone(), workdir: workdir.to_owned() })
-            .await
+        let mut profile = self.profile.clone();
+        // A helper must start even while a command's processes, dead or alive, fill the cap.
+        profile.max_processes += u32::from(!matches!(program, Program::Command { .. }));
+        Process::spawn(&self.agent, Launch { program, profile, workdir: workdir.to_owned() }).await
     }
 
     /// Gives up on `work` when the sandbox fails. Streams need this, because they outlive connections.
@@ -105,19 +114,28 @@ impl Sandbox {
         self.agent.guard(work).await
     }
 
+    pub fn start(&self) -> Start {
+        self.machine.start()
+    }
+
+    /// Whether the host killed some or all of it for passing its memory limit.
+    pub fn ran_out_of_memory(&self) -> bool {
+        self.machine.workload_ran_out_of_memory()
+    }
+
     pub fn cpu_time(&self) -> Option<Duration> {
-        self.vm.cpu_time()
+        self.machine.cpu_time()
     }
 
     pub fn peak_memory_mib(&self) -> Option<u64> {
-        self.vm.peak_memory_mib()
+        self.machine.peak_memory_mib()
     }
 
     /// Stops the guest now. The future resolves once the host is clear of it.
     pub fn destroy(self) -> impl Future<Output = ()> {
-        if let Err(error) = self.vm.kill() {
+        if let Err(error) = self.machine.kill() {
             tracing::error!(%error, "cannot kill a sandbox");
         }
-        self.vm.gone()
+        self.machine.gone()
     }
 }

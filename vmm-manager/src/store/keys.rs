@@ -1,55 +1,90 @@
-//! API keys. Only a hash of each is kept.
+//! Key rows. Only a hash of each secret is kept.
 
-use embercell_images::digest;
+use jiff::Timestamp;
+use sqlx::sqlite::SqliteRow;
+use sqlx::{QueryBuilder, Row};
 use uuid::Uuid;
 
-use super::{Result, Store, StoreError};
-use crate::policy::Caller;
-use crate::util::{now, random_bytes};
+use super::{Result, Store, parsed, push_scope, time};
+use crate::policy::{Caller, Scope};
+use crate::tenancy::{Key, Role};
 
-const PREFIX: &str = "ember_";
-
-impl Store {
-    /// Makes the tenant too if it is new. The key is returned this once.
-    pub async fn create_key(&self, Caller { tenant, owner }: &Caller) -> Result<String> {
-        check_name("tenant", tenant)?;
-        check_name("owner", owner)?;
-        let secret = hex::encode(random_bytes::<24>()?);
-        let mut transaction = self.writer.begin().await?;
-        sqlx::query("INSERT INTO tenants (name, created_at) VALUES ($1, $2) ON CONFLICT DO NOTHING")
-            .bind(tenant)
-            .bind(now().as_millisecond())
-            .execute(&mut *transaction)
-            .await?;
-        sqlx::query(
-            "INSERT INTO api_keys (id, tenant, owner, secret_sha256, created_at) VALUES ($1, $2, $3, $4, $5)",
-        )
-        .bind(Uuid::now_v7().to_string())
-        .bind(tenant)
-        .bind(owner)
-        // The secret is random, so a slow hash would add nothing.
-        .bind(digest::of_bytes(&secret))
-        .bind(now().as_millisecond())
-        .execute(&mut *transaction)
-        .await?;
-        transaction.commit().await?;
-        Ok(format!("{PREFIX}{secret}"))
-    }
-
-    pub async fn authenticate(&self, key: &str) -> Result<Option<Caller>> {
-        let Some(secret) = key.strip_prefix(PREFIX) else { return Ok(None) };
-        let row = sqlx::query_as("SELECT tenant, owner FROM api_keys WHERE secret_sha256 = $1")
-            .bind(digest::of_bytes(secret))
-            .fetch_optional(&self.readers)
-            .await?;
-        Ok(row.map(|(tenant, owner)| Caller { tenant, owner }))
-    }
+fn key(row: &SqliteRow) -> Result<Key> {
+    Ok(Key {
+        id: parsed(row, "id")?,
+        tenant: row.try_get("tenant")?,
+        owner: row.try_get("owner")?,
+        role: parsed(row, "role")?,
+        tier_floor: parsed(row, "tier_floor")?,
+        created_at: time(row, "created_at")?.unwrap_or_default(),
+        expires_at: time(row, "expires_at")?,
+        revoked_at: time(row, "revoked_at")?,
+    })
 }
 
-fn check_name(kind: &'static str, name: &str) -> Result<()> {
-    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte);
-    match (1..=64).contains(&name.len()) && name.bytes().all(is_plain) {
-        true => Ok(()),
-        false => Err(StoreError::Name { kind, name: name.to_owned() }),
+impl Store {
+    pub async fn insert_key(&self, key: &Key, secret_sha256: &str) -> Result<()> {
+        sqlx::query(
+            "INSERT INTO api_keys (id, tenant, owner, role, tier_floor, secret_sha256, created_at, expires_at) \
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
+        )
+        .bind(key.id.to_string())
+        .bind(&key.tenant)
+        .bind(&key.owner)
+        .bind(key.role.to_string())
+        .bind(key.tier_floor.to_string())
+        .bind(secret_sha256)
+        .bind(key.created_at.as_millisecond())
+        .bind(key.expires_at.map(Timestamp::as_millisecond))
+        .execute(&self.writer)
+        .await?;
+        Ok(())
+    }
+
+    /// Whether the key is still valid is for the caller to judge.
+    pub async fn caller_with(&self, secret_sha256: &str) -> Result<Option<Caller>> {
+        let row = sqlx::query(
+            "SELECT api_keys.*, settings FROM api_keys JOIN tenants ON name = tenant WHERE secret_sha256 = $1",
+        );
+        let row = row.bind(secret_sha256).fetch_optional(&self.readers).await?;
+        row.map(|row| {
+            Ok(Caller { key: key(&row)?, settings: serde_json::from_str(row.try_get("settings")?)? })
+        })
+        .transpose()
+    }
+
+    pub async fn key(&self, id: Uuid) -> Result<Option<Key>> {
+        let row = sqlx::query("SELECT * FROM api_keys WHERE id = $1").bind(id.to_string());
+        row.fetch_optional(&self.readers).await?.as_ref().map(key).transpose()
+    }
+
+    /// Newest first.
+    pub async fn keys(
+        &self,
+        scope: Scope<'_>,
+        with_operators: bool,
+        before: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Vec<Key>> {
+        let mut query = QueryBuilder::new("SELECT * FROM api_keys WHERE 1 = 1");
+        push_scope(&mut query, scope);
+        if !with_operators {
+            query.push(" AND role <> ").push_bind(Role::Operator.to_string());
+        }
+        if let Some(before) = before {
+            query.push(" AND id < ").push_bind(before.to_string());
+        }
+        query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit));
+        query.build().fetch_all(&self.readers).await?.iter().map(key).collect()
+    }
+
+    pub async fn revoke_key(&self, id: Uuid, now: Timestamp) -> Result<()> {
+        let mut transaction = self.writer.begin().await?;
+        sqlx::query("UPDATE api_keys SET revoked_at = $1 WHERE id = $2 AND revoked_at IS NULL")
+            .bind(now.as_millisecond())
+            .bind(id.to_string())
+            .execute(&mut *transaction)
+            .await?;
+        Self::commit_access_change(transaction).await
     }
 }

@@ -2,16 +2,22 @@
 
 mod keys;
 mod tasks;
+mod tenants;
 mod uploads;
 
 use std::path::Path;
+use std::str::FromStr;
 use std::time::Duration;
 
-use sqlx::SqlitePool;
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteSynchronous};
+use jiff::Timestamp;
+use sqlx::sqlite::{
+    SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
+};
+use sqlx::{QueryBuilder, Row, Sqlite, SqlitePool};
 pub use tasks::{Filter, Idempotency, Unfinished};
 use uuid::Uuid;
 
+use crate::policy::Scope;
 use crate::util::make_private_folder;
 
 /// A database at format `n` has had the first `n` of these. Never change one that was released.
@@ -25,8 +31,6 @@ pub enum StoreError {
     Record(#[from] serde_json::Error),
     #[error("the database has format {0}, which a newer Embercell wrote; this one knows up to {known}", known = MIGRATIONS.len())]
     Newer(i64),
-    #[error("the {kind} name {name:?} must be 1 to 64 letters, digits, `.`, `_`, `-` or `@`")]
-    Name { kind: &'static str, name: String },
     #[error(transparent)]
     Io(#[from] std::io::Error),
 }
@@ -68,6 +72,27 @@ impl Store {
         self.readers.close().await;
         self.writer.close().await;
     }
+}
+
+/// Every query on a caller's behalf goes through here, so none can see what is not theirs.
+fn push_scope(query: &mut QueryBuilder<Sqlite>, scope: Scope<'_>) {
+    for (condition, value) in [(" AND tenant = ", scope.tenant), (" AND owner = ", scope.owner)] {
+        if let Some(value) = value {
+            query.push(condition).push_bind(value);
+        }
+    }
+}
+
+fn parsed<T: FromStr<Err: std::error::Error + Send + Sync + 'static>>(
+    row: &SqliteRow,
+    column: &str,
+) -> Result<T> {
+    Ok(row.try_get::<&str, _>(column)?.parse().map_err(sqlx::Error::decode)?)
+}
+
+fn time(row: &SqliteRow, column: &str) -> Result<Option<Timestamp>> {
+    let milliseconds: Option<i64> = row.try_get(column)?;
+    Ok(milliseconds.map(Timestamp::from_millisecond).transpose().map_err(sqlx::Error::decode)?)
 }
 
 /// Brings the database to the newest format, and returns this node's id.

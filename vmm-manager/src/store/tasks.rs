@@ -1,17 +1,19 @@
 //! Task rows.
 
-use sqlx::{QueryBuilder, Sqlite};
+use sqlx::{QueryBuilder, Sqlite, SqliteConnection};
 use uuid::Uuid;
 
-use super::{Result, Store};
-use crate::policy::{Caller, Plan};
+use super::{Result, Store, push_scope};
+use crate::policy::{Plan, Scope};
 use crate::record::{State, Task};
 
 /// A task matches if it has every label and any of the states.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq)]
 pub struct Filter {
     pub labels: Vec<(String, String)>,
     pub states: Vec<State>,
+    pub tenant: Option<String>,
+    pub owner: Option<String>,
 }
 
 pub struct Idempotency {
@@ -20,7 +22,6 @@ pub struct Idempotency {
 }
 
 pub struct Unfinished {
-    pub caller: Caller,
     pub task: Task,
     pub plan: Plan,
     pub cancel_requested: bool,
@@ -30,7 +31,6 @@ impl Store {
     /// Returns false, and stores nothing, if the idempotency key is taken.
     pub async fn insert_task(
         &self,
-        caller: &Caller,
         task: &Task,
         plan: &Plan,
         idempotency: Option<&Idempotency>,
@@ -41,8 +41,7 @@ impl Store {
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
         )
         .bind(task.id.to_string())
-        .bind(&caller.tenant)
-        .bind(&caller.owner)
+        .bind(&task.tenant).bind(&task.owner)
         .bind(&self.node)
         .bind(task.state.to_string())
         .bind(idempotency.map(|idempotency| &idempotency.key))
@@ -67,23 +66,27 @@ impl Store {
     }
 
     pub async fn update_task(&self, task: &Task) -> Result<()> {
+        let (record, mut transaction) = (serde_json::to_string(task)?, self.writer.begin().await?);
+        if task.done {
+            set_stored_bytes(&mut transaction, task.id, record.len() as u64 + task.stored_bytes()).await?;
+        }
         sqlx::query("UPDATE tasks SET state = $1, record = $2 WHERE id = $3")
             .bind(task.state.to_string())
-            .bind(serde_json::to_string(task)?)
+            .bind(record)
             .bind(task.id.to_string())
-            .execute(&self.writer)
+            .execute(&mut *transaction)
             .await?;
-        Ok(())
+        Ok(transaction.commit().await?)
     }
 
-    /// Marks the caller's unfinished tasks that match, or just the one with `id`, and returns their ids.
+    /// Marks the unfinished tasks that match, or just the one with `id`, and returns their ids.
     pub async fn request_cancel(
         &self,
-        caller: &Caller,
+        scope: Scope<'_>,
         filter: &Filter,
         id: Option<Uuid>,
     ) -> Result<Vec<Uuid>> {
-        let mut query = matching("UPDATE tasks SET cancel_requested = 1", caller, filter);
+        let mut query = matching("UPDATE tasks SET cancel_requested = 1", scope, filter);
         if let Some(id) = id {
             query.push(" AND id = ").push_bind(id.to_string());
         }
@@ -93,12 +96,17 @@ impl Store {
     }
 
     pub async fn delete_task(&self, id: Uuid) -> Result<()> {
-        sqlx::query("DELETE FROM tasks WHERE id = $1").bind(id.to_string()).execute(&self.writer).await?;
-        Ok(())
+        let mut transaction = self.writer.begin().await?;
+        set_stored_bytes(&mut transaction, id, 0).await?;
+        sqlx::query("DELETE FROM tasks WHERE id = $1")
+            .bind(id.to_string())
+            .execute(&mut *transaction)
+            .await?;
+        Ok(transaction.commit().await?)
     }
 
-    pub async fn task(&self, caller: &Caller, id: Uuid) -> Result<Option<Task>> {
-        let mut query = matching("SELECT record FROM tasks", caller, &Filter::default());
+    pub async fn task(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Task>> {
+        let mut query = matching("SELECT record FROM tasks", scope, &Filter::default());
         query.push(" AND id = ").push_bind(id.to_string());
         let record: Option<String> = query.build_query_scalar().fetch_optional(&self.readers).await?;
         Ok(record.as_deref().map(serde_json::from_str).transpose()?)
@@ -107,10 +115,10 @@ impl Store {
     /// The task that was made with this key, and the hash of its request.
     pub async fn task_made_with(
         &self,
-        caller: &Caller,
+        scope: Scope<'_>,
         idempotency_key: &str,
     ) -> Result<Option<(Uuid, String)>> {
-        let mut query = matching("SELECT id, request_sha256 FROM tasks", caller, &Filter::default());
+        let mut query = matching("SELECT id, request_sha256 FROM tasks", scope, &Filter::default());
         query.push(" AND idempotency_key = ").push_bind(idempotency_key);
         let row: Option<(String, String)> = query.build_query_as().fetch_optional(&self.readers).await?;
         Ok(row.and_then(|(id, request_sha256)| Some((id.parse().ok()?, request_sha256))))
@@ -119,12 +127,12 @@ impl Store {
     /// The ids and sizes in bytes of the newest matching tasks.
     pub async fn task_ids(
         &self,
-        caller: &Caller,
+        scope: Scope<'_>,
         filter: &Filter,
         before: Option<Uuid>,
         limit: u32,
     ) -> Result<Vec<(Uuid, u64)>> {
-        let mut query = matching("SELECT id, octet_length(record) FROM tasks", caller, filter);
+        let mut query = matching("SELECT id, octet_length(record) FROM tasks", scope, filter);
         if let Some(before) = before {
             query.push(" AND id < ").push_bind(before.to_string());
         }
@@ -138,16 +146,15 @@ impl Store {
 
     /// Oldest first.
     pub async fn unfinished_tasks(&self) -> Result<Vec<Unfinished>> {
-        let rows: Vec<(String, String, String, String, i64)> = sqlx::query_as(
-            "SELECT tenant, owner, record, plan, cancel_requested FROM tasks \
+        let rows: Vec<(String, String, i64)> = sqlx::query_as(
+            "SELECT record, plan, cancel_requested FROM tasks \
              WHERE state IN ('queued', 'running') AND node = $1 ORDER BY id",
         )
         .bind(&self.node)
         .fetch_all(&self.readers)
         .await?;
-        let unfinished = rows.into_iter().map(|(tenant, owner, record, plan, cancel_requested)| {
+        let unfinished = rows.into_iter().map(|(record, plan, cancel_requested)| {
             Ok(Unfinished {
-                caller: Caller { tenant, owner },
                 task: serde_json::from_str(&record)?,
                 plan: serde_json::from_str(&plan)?,
                 cancel_requested: cancel_requested != 0,
@@ -157,10 +164,27 @@ impl Store {
     }
 }
 
-/// Every query on a caller's behalf starts here, so none can see another's tasks.
-fn matching(start: &'static str, caller: &Caller, filter: &Filter) -> QueryBuilder<Sqlite> {
+/// Keeps the tenant's sum in step, so that a quota is checked without a scan.
+async fn set_stored_bytes(connection: &mut SqliteConnection, id: Uuid, bytes: u64) -> Result<()> {
+    for statement in [
+        "UPDATE tenants SET task_bytes = task_bytes + $1 - (SELECT stored_bytes FROM tasks WHERE id = $2) \
+         WHERE name = (SELECT tenant FROM tasks WHERE id = $2)",
+        "UPDATE tasks SET stored_bytes = $1 WHERE id = $2",
+    ] {
+        sqlx::query(statement)
+            .bind(bytes.cast_signed())
+            .bind(id.to_string())
+            .execute(&mut *connection)
+            .await?;
+    }
+    Ok(())
+}
+
+fn matching(start: &'static str, scope: Scope<'_>, filter: &Filter) -> QueryBuilder<Sqlite> {
     let mut query = QueryBuilder::new(start);
-    query.push(" WHERE tenant = ").push_bind(&caller.tenant).push(" AND owner = ").push_bind(&caller.owner);
+    query.push(" WHERE 1 = 1");
+    push_scope(&mut query, scope);
+    push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
     for (name, value) in &filter.labels {
         query.push(" AND id IN (SELECT task FROM task_labels WHERE name = ").push_bind(name);
         query.push(" AND value = ").push_bind(value).push(")");

@@ -1,18 +1,21 @@
 //! Upload rows.
 
-use jiff::Timestamp;
+use sqlx::sqlite::SqliteRow;
+use sqlx::{QueryBuilder, Row};
 use uuid::Uuid;
 
-use super::{Result, Store};
-use crate::policy::Caller;
+use super::{Result, Store, parsed, push_scope, time};
+use crate::policy::{Caller, Scope};
 use crate::record::Upload;
 use crate::util::now;
 
-type Row = (String, i64, String, i64);
-
-fn upload((id, size_bytes, sha256, expires_at): Row) -> Option<Upload> {
-    let expires_at = Timestamp::from_millisecond(expires_at).ok()?;
-    Some(Upload { id: id.parse().ok()?, size_bytes: size_bytes.cast_unsigned(), sha256, expires_at })
+fn upload(row: &SqliteRow) -> Result<Upload> {
+    Ok(Upload {
+        id: parsed(row, "id")?,
+        size_bytes: row.try_get::<i64, _>("size_bytes")?.cast_unsigned(),
+        sha256: row.try_get("sha256")?,
+        expires_at: time(row, "expires_at")?.unwrap_or_default(),
+    })
 }
 
 impl Store {
@@ -23,15 +26,15 @@ impl Store {
         new: &Upload,
         idempotency_key: Option<&str>,
     ) -> Result<Upload> {
-        let row: Row = sqlx::query_as(
+        let row = sqlx::query(
             "INSERT INTO uploads (id, tenant, owner, node, idempotency_key, size_bytes, sha256, expires_at) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
              ON CONFLICT (tenant, owner, idempotency_key) WHERE idempotency_key IS NOT NULL \
              DO UPDATE SET expires_at = excluded.expires_at RETURNING id, size_bytes, sha256, expires_at",
         )
         .bind(new.id.to_string())
-        .bind(&caller.tenant)
-        .bind(&caller.owner)
+        .bind(&caller.key.tenant)
+        .bind(&caller.key.owner)
         .bind(&self.node)
         .bind(idempotency_key)
         .bind(new.size_bytes.cast_signed())
@@ -41,21 +44,14 @@ impl Store {
         .await?
         .pop()
         .ok_or(sqlx::Error::RowNotFound)?;
-        Ok(upload(row).ok_or(sqlx::Error::RowNotFound)?)
+        upload(&row)
     }
 
-    pub async fn upload(&self, caller: &Caller, id: Uuid) -> Result<Option<Upload>> {
-        let row = sqlx::query_as(
-            "SELECT id, size_bytes, sha256, expires_at FROM uploads \
-             WHERE id = $1 AND tenant = $2 AND owner = $3 AND expires_at > $4",
-        )
-        .bind(id.to_string())
-        .bind(&caller.tenant)
-        .bind(&caller.owner)
-        .bind(now().as_millisecond())
-        .fetch_optional(&self.readers)
-        .await?;
-        Ok(row.and_then(upload))
+    pub async fn upload(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Upload>> {
+        let mut query = QueryBuilder::new("SELECT * FROM uploads WHERE id = ");
+        query.push_bind(id.to_string()).push(" AND expires_at > ").push_bind(now().as_millisecond());
+        push_scope(&mut query, scope);
+        query.build().fetch_optional(&self.readers).await?.as_ref().map(upload).transpose()
     }
 
     pub async fn delete_upload(&self, id: Uuid) -> Result<()> {
@@ -69,7 +65,9 @@ impl Store {
         Ok(delete.bind(now().as_millisecond()).fetch_all(&self.writer).await?)
     }
 
-    pub async fn upload_ids(&self) -> Result<Vec<String>> {
-        Ok(sqlx::query_scalar("SELECT id FROM uploads").fetch_all(&self.readers).await?)
+    pub async fn upload_ids(&self, tenant: Option<&str>) -> Result<Vec<Uuid>> {
+        let mut query = QueryBuilder::new("SELECT id FROM uploads WHERE 1 = 1");
+        push_scope(&mut query, Scope { tenant, owner: None });
+        query.build().fetch_all(&self.readers).await?.iter().map(|row| parsed(row, "id")).collect()
     }
 }

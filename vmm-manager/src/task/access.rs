@@ -13,6 +13,7 @@ use super::{Error, Service, TaskView};
 use crate::policy::Caller;
 use crate::record::{Page, Task};
 use crate::store::Filter;
+use crate::tenancy::Role;
 use crate::util::{blocking, lock, remove_folder};
 
 /// A page ends early once its tasks are this large.
@@ -20,7 +21,11 @@ const PAGE_BYTES: u64 = 8 << 20;
 
 impl Service {
     fn live(&self, caller: &Caller, id: Uuid) -> Option<Arc<Live>> {
-        lock(&self.live).get(&id).filter(|live| live.caller == *caller).cloned()
+        let is_visible = |live: &&Arc<Live>| {
+            let task = live.task.borrow();
+            caller.scope().contains(&task.tenant, &task.owner)
+        };
+        lock(&self.live).get(&id).filter(is_visible).cloned()
     }
 
     pub async fn task(&self, caller: &Caller, id: Uuid) -> Result<TaskView, Error> {
@@ -39,7 +44,7 @@ impl Service {
         if let Some(live) = self.live(caller, id) {
             return Ok((live.task.subscribe(), true));
         }
-        let stored = self.store.task(caller, id).await?.ok_or(Error::NotFound("task"))?;
+        let stored = self.store.task(caller.scope(), id).await?.ok_or(Error::NotFound("task"))?;
         Ok((watch::channel(stored).1, false))
     }
 
@@ -58,7 +63,8 @@ impl Service {
     ) -> Result<Page<Task>, Error> {
         let (mut page, mut bytes) = (Page { items: Vec::new(), next_cursor: None }, 0);
         let mut previous: Option<Uuid> = None;
-        for (position, (id, size)) in (0..).zip(self.store.task_ids(caller, filter, cursor, limit + 1).await?)
+        for (position, (id, size)) in
+            (0..).zip(self.store.task_ids(caller.scope(), filter, cursor, limit + 1).await?)
         {
             if position == limit || bytes > PAGE_BYTES {
                 page.next_cursor = previous.map(|id| id.to_string());
@@ -81,10 +87,14 @@ impl Service {
         filter: Filter,
         id: Option<Uuid>,
     ) -> Result<Vec<Uuid>, Error> {
+        if let Some(id) = id {
+            self.task(caller, id).await?;
+        }
+        caller.require_role(Role::User)?;
         let (service, caller) = (Arc::clone(self), caller.clone());
         // On a task of its own, so that a caller who hangs up cannot leave it stored but not acted on.
         let cancelling = tokio::spawn(async move {
-            let ids = service.store.request_cancel(&caller, &filter, id).await?;
+            let ids = service.store.request_cancel(caller.scope(), &filter, id).await?;
             service.until_stored_tasks_are_live().await;
             ids.iter().filter_map(|id| service.live(&caller, *id)).for_each(|live| live.cancel.cancel());
             Ok(ids)
@@ -93,7 +103,9 @@ impl Service {
     }
 
     pub async fn delete(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
-        if !self.task(caller, id).await?.current().done {
+        let done = self.task(caller, id).await?.inspect(|task| task.done);
+        caller.require_role(Role::User)?;
+        if !done {
             return Err(Error::NotDone);
         }
         // The files go first: a row without them can be deleted again, but files without a row are lost.
@@ -114,12 +126,21 @@ impl Service {
         close: bool,
     ) -> Result<u64, Error> {
         let mut view = self.task(caller, id).await?;
+        let (tenant, tier) = view.inspect(|task| (task.tenant.clone(), task.isolation.tier));
+        caller.require_role(Role::User)?;
+        // To a shell, input is code. So a key may feed only a task that it could have started.
+        caller.require_tier(tier)?;
         let live = self.live(caller, id).ok_or(Error::StdinClosed)?;
+        let mut allowance = self.allowance(&tenant, self.quotas_of(caller)).await?;
+        let admit = |size: u64, more: u64| {
+            Error::check_input_size(size + more, self.config.limits.input_mib)
+                .and_then(|()| allowance.take(more))
+        };
         tokio::select! {
             biased;
             () = view.until_done() => Err(Error::StdinClosed),
             () = self.stopping.cancelled() => Err(Error::ShuttingDown),
-            size = live.stdin.append(offset, body, close, self.config.limits.input_mib) => match size {
+            size = live.stdin.append(offset, body, close, admit) => match size {
                 // The task's inputs are erased a moment before it is shown as done.
                 Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => Err(Error::StdinClosed),
                 size => size,

@@ -20,6 +20,8 @@ const WIND_DOWN: Duration = Duration::from_secs(30);
 /// How an attempt ended.
 pub enum Ending {
     Exited(Exit),
+    /// The host killed the whole sandbox, as it does when a workload under gVisor passes its limit.
+    SandboxOutOfMemory,
     TimedOut,
     Cancelled,
     NotLaunched(Failure),
@@ -75,7 +77,7 @@ impl Attempt<'_> {
             task.usage.cpu_ms = cpu.map(|cpu| cpu.as_millis() as u64);
             task.usage.peak_memory_mib = self.sandbox.peak_memory_mib();
         });
-        if !job.artifacts.is_empty() && ending.is_ok() {
+        if !job.artifacts.is_empty() && (ending.is_ok() || self.sandbox.ran_out_of_memory()) {
             self.collect_artifacts(&process.control).await?;
         }
         ending

@@ -20,7 +20,7 @@ use super::live::Live;
 use super::output;
 use super::queue::Ticket;
 use super::service::Service;
-use crate::record::{Channel, Output, Start, State, Task, TaskError, Timings, Usage};
+use crate::record::{Channel, Output, State, Task, TaskError, Timings, Usage};
 use crate::sandbox::{Fault, Sandbox};
 use crate::util::{blocking, lock, now, remove_folder};
 
@@ -29,15 +29,13 @@ const STORE_RETRY: Duration = Duration::from_secs(2);
 
 impl Service {
     /// Takes charge of a task that the store holds as queued or running.
-    pub(super) fn adopt(self: &Arc<Self>, live: Live) {
+    pub(super) fn adopt(self: &Arc<Self>, live: Live, mut ticket: Ticket) {
         let (live, service) = (Arc::new(live), Arc::clone(self));
-        let id = live.task.borrow().id;
+        let Task { id, tenant, resources, .. } = live.current();
         lock(&self.live).insert(id, Arc::clone(&live));
-        // Taken here and now, so that the queue's order is the order of arrival.
-        let mut ticket = self.enter_queue(&live);
         self.workers.spawn(async move {
             while service.advance(&live, ticket).await {
-                ticket = service.enter_queue(&live);
+                ticket = service.queue.enter(&tenant, resources);
             }
             if live.task.borrow().done {
                 lock(&service.live).remove(&id);
@@ -45,27 +43,23 @@ impl Service {
         });
     }
 
-    /// Refuses a task that was admitted under an earlier config, and could never start under this one.
-    fn enter_queue(&self, live: &Live) -> Result<Ticket, Fault> {
-        let size = live.plan.profile.size();
-        match self.room.holds(size) {
-            true => Ok(self.queue.enter(size)),
-            false => Err(Fault::Start(format!("this host no longer has the capacity for {size}"))),
-        }
-    }
-
     /// Sees one attempt through. Returns whether another is due.
-    async fn advance(&self, live: &Live, mut ticket: Result<Ticket, Fault>) -> bool {
+    async fn advance(&self, live: &Live, mut ticket: Ticket) -> bool {
         let mut sandbox = None;
         let found_running = live.task.borrow().state == State::Running;
-        let ending = match &mut ticket {
-            _ if found_running => self.salvage(live),
-            Err(fault) => Ending::Faulted(fault.clone()),
-            Ok(ticket) => tokio::select! {
+        let ending = match found_running {
+            true => self.salvage(live),
+            false => tokio::select! {
                 biased;
                 () = self.stopping.cancelled() => Ending::Interrupted,
-                ending = self.attempt(live, ticket, &mut sandbox) => ending.unwrap_or_else(Ending::Faulted),
+                ending = self.attempt(live, &mut ticket, &mut sandbox) => ending.unwrap_or_else(Ending::Faulted),
             },
+        };
+        let ending = match ending {
+            _ if !sandbox.as_ref().is_some_and(Sandbox::ran_out_of_memory) => ending,
+            Ending::Exited(exit) => Ending::Exited(Exit { out_of_memory: true, ..exit }),
+            Ending::Faulted(Fault::Lost(_) | Fault::Agent(_)) => Ending::SandboxOutOfMemory,
+            other => other,
         };
         // The guest is dead before anyone hears that the task is done. Clearing up after it can wait.
         let cleared = sandbox.map(Sandbox::destroy);
@@ -85,20 +79,31 @@ impl Service {
         sandbox: &mut Option<Sandbox>,
     ) -> Result<Ending, Fault> {
         let start = async {
-            ticket.until_called().await;
+            ticket.until_called().await.map_err(|never| Fault::Start(never.to_string()))?;
             let called = Instant::now();
             live.task.send_modify(|task| {
                 let waited = jiff::Timestamp::now().duration_since(task.created_at);
                 task.timings.queued_ms = milliseconds(waited.try_into().unwrap_or_default());
             });
+            self.check_still_granted(live).await?;
             self.provider.start(&live.plan.profile).await.map(|sandbox| (sandbox, called))
         };
         let Some(started) = live.cancel.run_until_cancelled(start).await else {
             return Ok(Ending::Cancelled);
         };
         let (started, called) = started?;
-        live.task.send_modify(|task| task.isolation.start = Some(Start::Snapshot));
+        live.task.send_modify(|task| task.isolation.start = Some(started.start()));
         Attempt { service: self, live, sandbox: sandbox.insert(started), called }.run().await
+    }
+
+    async fn check_still_granted(&self, live: &Live) -> Result<(), Fault> {
+        let (profile, tenant) = (&live.plan.profile, live.task.borrow().tenant.clone());
+        let mut allow_root = false;
+        if profile.allow_root() {
+            let tenant = self.store.tenant(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?;
+            allow_root = tenant.is_some_and(|tenant| tenant.settings.allow_root);
+        }
+        profile.check_still_granted(allow_root, &self.config).map_err(|why| Fault::Start(why.into()))
     }
 
     /// For a task that was running when an earlier daemon died.
@@ -150,7 +155,9 @@ impl Service {
 }
 
 fn apply(task: &mut Task, ending: Ending) {
-    if task.state == State::Running && matches!(ending, Ending::Faulted(_) | Ending::Interrupted) {
+    if task.state == State::Running
+        && matches!(ending, Ending::Faulted(_) | Ending::Interrupted | Ending::SandboxOutOfMemory)
+    {
         (task.stdout.truncated, task.stderr.truncated) = (true, true);
     }
     (task.done, task.ended_at) = (true, Some(now()));
@@ -166,6 +173,7 @@ fn apply(task: &mut Task, ending: Ending) {
                 _ => (State::Failed, None),
             }
         }
+        Ending::SandboxOutOfMemory => (State::OutOfMemory, None),
         Ending::TimedOut => (State::TimedOut, None),
         Ending::Cancelled => (State::Cancelled, None),
         Ending::NotLaunched(failure) => {

@@ -4,11 +4,10 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::stdin::Stdin;
-use crate::policy::{Caller, Plan};
+use crate::policy::Plan;
 use crate::record::Task;
 
 pub struct Live {
-    pub caller: Caller,
     pub plan: Plan,
     /// Changed only by the task's own lifecycle. A state is stored before it is published here.
     pub task: watch::Sender<Task>,

@@ -2,18 +2,22 @@
 
 mod access;
 mod attempt;
-mod error;
+
 mod folders;
 mod lifecycle;
 mod live;
 mod output;
+mod proof;
 mod queue;
+mod quotas;
+mod revocation;
 mod service;
 mod stdin;
 mod submit;
 mod uploads;
 mod view;
 
-pub use error::Error;
+use crate::error::Error;
+pub use revocation::KeyWatch;
 pub use service::{Options, Service, StartError};
 pub use view::TaskView;

@@ -1,4 +1,7 @@
-//! Decides when a task may start: in order of arrival, as soon as the host has room for its size.
+//! Decides when a task may start.
+//!
+//! Each tenant has a line of its own, in order of arrival. Room that comes free goes to the tenant that
+//! holds the fewest CPUs, and among equals to the one that was served longest ago.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -6,57 +9,157 @@ use std::sync::{Arc, Mutex};
 use tokio::sync::oneshot;
 
 use crate::record::Size;
+use crate::tenancy::Quotas;
 use crate::util::lock;
 
-#[derive(Debug, Clone, Copy)]
+/// An amount of what tasks share.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Room {
-    pub cpus: u32,
-    pub memory_mib: u32,
+    pub tasks: u64,
+    pub cpus: u64,
+    pub memory_mib: u64,
+    pub disk_mib: u64,
 }
 
 impl Room {
-    pub fn holds(&self, size: Size) -> bool {
-        size.cpus <= self.cpus && size.memory_mib <= self.memory_mib
+    pub fn for_one(Size { cpus, memory_mib, disk_mib }: Size) -> Self {
+        Self { tasks: 1, cpus: cpus.into(), memory_mib: memory_mib.into(), disk_mib: disk_mib.into() }
+    }
+
+    pub fn allowed_by(quotas: &Quotas) -> Self {
+        let most = |quota: Option<u32>| quota.map_or(u64::MAX, u64::from);
+        Self {
+            tasks: most(quotas.running_tasks),
+            cpus: most(quotas.cpus),
+            memory_mib: most(quotas.memory_mib),
+            disk_mib: u64::MAX,
+        }
+    }
+
+    fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
+        Self {
+            tasks: operation(self.tasks, other.tasks),
+            cpus: operation(self.cpus, other.cpus),
+            memory_mib: operation(self.memory_mib, other.memory_mib),
+            disk_mib: operation(self.disk_mib, other.disk_mib),
+        }
+    }
+
+    pub fn holds(self, other: Self) -> bool {
+        self.combine(other, u64::min) == other
+    }
+
+    fn plus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
     }
 }
+
+/// Why waiting would never help.
+#[derive(Debug, Clone, Copy, PartialEq, thiserror::Error)]
+pub enum NeverFits {
+    #[error("its size is beyond its tenant's quotas")]
+    Quota,
+    #[error("its size is beyond this host's capacity, or its free disk space")]
+    Host,
+}
+
+type Call = oneshot::Sender<Result<(), NeverFits>>;
 
 pub struct Queue(Mutex<Inner>);
 
 struct Inner {
-    free: Room,
-    last_number: u64,
-    waiting: BTreeMap<u64, (Size, oneshot::Sender<()>)>,
+    capacity: Room,
+    free_disk_mib: Box<dyn Fn() -> u64 + Send>,
+    held: Room,
+    /// Numbers tickets, and the turns that tenants get.
+    clock: u64,
+    lines: BTreeMap<String, Line>,
+}
+
+#[derive(Default)]
+struct Line {
+    allowed: Room,
+    held: Room,
+    last_served: u64,
+    waiting: BTreeMap<u64, (Room, Call)>,
+    running: BTreeMap<u64, Room>,
 }
 
 impl Queue {
-    pub fn new(room: Room) -> Arc<Self> {
-        Arc::new(Self(Mutex::new(Inner { free: room, last_number: 0, waiting: BTreeMap::new() })))
+    pub fn new(capacity: Room, free_disk_mib: impl Fn() -> u64 + Send + 'static) -> Arc<Self> {
+        let free_disk_mib = Box::new(free_disk_mib);
+        Arc::new(Self(Mutex::new(Inner {
+            capacity,
+            free_disk_mib,
+            held: Room::default(),
+            clock: 0,
+            lines: BTreeMap::new(),
+        })))
     }
 
-    pub fn waiting(&self) -> usize {
-        lock(&self.0).waiting.len()
+    /// How many tasks wait: the tenant's, and everyone's.
+    pub fn waiting(&self, tenant: &str) -> (usize, usize) {
+        let lines = &lock(&self.0).lines;
+        (
+            lines.get(tenant).map_or(0, |line| line.waiting.len()),
+            lines.values().map(|line| line.waiting.len()).sum(),
+        )
     }
 
-    /// `size` must fit an empty host, or it would hold the line for ever.
-    pub fn enter(self: &Arc<Self>, size: Size) -> Ticket {
+    pub fn tenants(&self) -> Vec<String> {
+        lock(&self.0).lines.keys().cloned().collect()
+    }
+
+    /// It holds for the tasks that already wait. A tenant with none set may run nothing.
+    pub fn set_quotas(&self, tenant: &str, quotas: &Quotas) {
+        let mut inner = lock(&self.0);
+        inner.lines.entry(tenant.to_owned()).or_default().allowed = Room::allowed_by(quotas);
+        inner.call_next();
+    }
+
+    pub fn enter(self: &Arc<Self>, tenant: &str, size: Size) -> Ticket {
         let (call, called) = oneshot::channel();
         let mut inner = lock(&self.0);
-        inner.last_number += 1;
-        let number = inner.last_number;
-        inner.waiting.insert(number, (size, call));
+        inner.clock += 1;
+        let number = inner.clock;
+        inner.lines.entry(tenant.to_owned()).or_default().waiting.insert(number, (Room::for_one(size), call));
         inner.call_next();
-        Ticket { queue: Arc::clone(self), number, size, called }
+        Ticket { queue: Arc::clone(self), tenant: tenant.to_owned(), number, called }
+    }
+}
+
+impl Line {
+    /// What its first task needs, unless that must wait for the tenant's own tasks.
+    fn next_need(&self) -> Option<Room> {
+        let (need, _) = self.waiting.values().next()?;
+        (self.running.is_empty() || self.allowed.holds(self.held.plus(*need))).then_some(*need)
     }
 }
 
 impl Inner {
-    /// Nobody overtakes, so a stream of small tasks cannot starve a large one.
     fn call_next(&mut self) {
-        while let Some(first) = self.waiting.first_entry().filter(|first| self.free.holds(first.get().0)) {
-            let (size, call) = first.remove();
-            self.free.cpus -= size.cpus;
-            self.free.memory_mib -= size.memory_mib;
-            let _ = call.send(());
+        loop {
+            let ready = self.lines.values_mut().filter_map(|line| Some((line.next_need()?, line)));
+            let Some((need, line)) = ready.min_by_key(|(_, line)| (line.held.cpus, line.last_served)) else {
+                return;
+            };
+            // Disks are sparse, so each one that is in use may yet take its whole size from the free space.
+            let host = Room { disk_mib: self.capacity.disk_mib.min((self.free_disk_mib)()), ..self.capacity };
+            let verdict = match host.holds(self.held.plus(need)) {
+                _ if !line.allowed.holds(need) => Err(NeverFits::Quota),
+                true => Ok(()),
+                false if self.held.tasks == 0 => Err(NeverFits::Host),
+                // Nobody overtakes the tenant whose turn it is, so small tasks cannot starve a large one.
+                false => return,
+            };
+            let Some((number, (_, call))) = line.waiting.pop_first() else { return };
+            if verdict.is_ok() {
+                self.clock += 1;
+                (self.held, line.held, line.last_served) =
+                    (self.held.plus(need), line.held.plus(need), self.clock);
+                line.running.insert(number, need);
+            }
+            let _ = call.send(verdict);
         }
     }
 }
@@ -64,23 +167,29 @@ impl Inner {
 /// A place in line, and then the room itself. Dropping it gives up either.
 pub struct Ticket {
     queue: Arc<Queue>,
+    tenant: String,
     number: u64,
-    size: Size,
-    called: oneshot::Receiver<()>,
+    called: oneshot::Receiver<Result<(), NeverFits>>,
 }
 
 impl Ticket {
-    pub async fn until_called(&mut self) {
-        let _ = (&mut self.called).await;
+    pub fn must_wait(&self) -> bool {
+        self.called.is_empty()
+    }
+
+    pub async fn until_called(&mut self) -> Result<(), NeverFits> {
+        (&mut self.called).await.unwrap_or(Err(NeverFits::Host))
     }
 }
 
 impl Drop for Ticket {
     fn drop(&mut self) {
-        let mut inner = lock(&self.queue.0);
-        if inner.waiting.remove(&self.number).is_none() {
-            inner.free.cpus += self.size.cpus;
-            inner.free.memory_mib += self.size.memory_mib;
+        let inner = &mut *lock(&self.queue.0);
+        if let Some(line) = inner.lines.get_mut(&self.tenant) {
+            line.waiting.remove(&self.number);
+            let freed = line.running.remove(&self.number).unwrap_or_default();
+            line.held = line.held.combine(freed, u64::saturating_sub);
+            inner.held = inner.held.combine(freed, u64::saturating_sub);
         }
         inner.call_next();
     }
@@ -88,18 +197,81 @@ impl Drop for Ticket {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
 
+    const SMALL: Size = Size { cpus: 1, memory_mib: 100, disk_mib: 10 };
+
+    fn queue(cpus: u64, free_disk_mib: u64) -> Arc<Queue> {
+        let queue =
+            Queue::new(Room { tasks: u64::MAX, cpus, memory_mib: 1000, disk_mib: u64::MAX }, move || {
+                free_disk_mib
+            });
+        ["a", "b", "c"].into_iter().for_each(|tenant| queue.set_quotas(tenant, &Quotas::default()));
+        queue
+    }
+
     #[test]
-    fn tasks_start_in_order_as_room_comes_free() {
-        let queue = Queue::new(Room { cpus: 8, memory_mib: 1000 });
+    fn a_tenants_tasks_start_in_order_as_room_comes_free() {
+        let queue = queue(8, 1000);
         let [first, large, small, last] =
-            [600, 900, 100, 100].map(|memory_mib| queue.enter(Size { cpus: 1, memory_mib, disk_mib: 1 }));
-        let is_called = |ticket: &Ticket| !ticket.called.is_empty();
-        assert_eq!([&first, &large, &small].map(is_called), [true, false, false]);
+            [600, 900, 100, 100].map(|memory_mib| queue.enter("a", Size { memory_mib, ..SMALL }));
+        assert_eq!([&first, &large, &small].map(Ticket::must_wait), [false, true, true]);
         drop(first);
-        assert_eq!([&large, &small, &last].map(is_called), [true, true, false]);
-        drop(last);
-        assert_eq!((queue.waiting(), lock(&queue.0).free.memory_mib), (0, 0));
+        assert_eq!([&large, &small, &last].map(Ticket::must_wait), [false, false, true]);
+    }
+
+    #[test]
+    fn a_tenant_at_its_quota_holds_nobody_else_up() {
+        for quotas in [
+            Quotas { running_tasks: Some(1), ..Quotas::default() },
+            Quotas { cpus: Some(1), ..Quotas::default() },
+            Quotas { memory_mib: Some(199), ..Quotas::default() },
+        ] {
+            let queue = queue(8, 1000);
+            queue.set_quotas("a", &quotas);
+            let tickets = ["a", "a", "b"].map(|tenant| queue.enter(tenant, SMALL));
+            assert_eq!(tickets.each_ref().map(Ticket::must_wait), [false, true, false]);
+            queue.set_quotas("a", &Quotas::default());
+            assert!(!tickets[1].must_wait());
+        }
+    }
+
+    #[tokio::test]
+    async fn sparse_disks_count_in_full_and_what_can_never_fit_does_not_wait() {
+        let queue = queue(8, 25);
+        let tickets = [(); 3].map(|()| queue.enter("a", SMALL));
+        assert_eq!(tickets.each_ref().map(Ticket::must_wait), [false, false, true]);
+        drop(tickets);
+        assert_eq!(
+            queue.enter("a", Size { disk_mib: 26, ..SMALL }).until_called().await,
+            Err(NeverFits::Host)
+        );
+        queue.set_quotas("a", &Quotas { memory_mib: Some(99), ..Quotas::default() });
+        assert_eq!(queue.enter("a", SMALL).until_called().await, Err(NeverFits::Quota));
+        assert_eq!(lock(&queue.0).held, Room::default());
+    }
+
+    #[test]
+    fn tenants_that_come_and_go_do_not_starve_one_that_waits() {
+        let queue = queue(1, 1000);
+        let [first, second] = ["b", "c"].map(|tenant| queue.enter(tenant, SMALL));
+        drop(first);
+        let [again, patient] = ["b", "a"].map(|tenant| queue.enter(tenant, SMALL));
+        drop(second);
+        assert_eq!([&again, &patient].map(Ticket::must_wait), [true, false]);
+    }
+
+    proptest! {
+        #[test]
+        fn two_hundred_queued_tasks_cost_another_tenant_one_free_slot(slots in 1..8usize, freed: prop::sample::Index) {
+            let queue = queue(slots as u64, 1000);
+            let mut flood: Vec<_> = (0..slots + 200).map(|_| queue.enter("a", SMALL)).collect();
+            let newcomer = queue.enter("b", SMALL);
+            prop_assert!(newcomer.must_wait());
+            flood.remove(freed.index(slots));
+            prop_assert!(!newcomer.must_wait());
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The running service: its start, its proof that sandboxes work, and its stop.
+//! The running service: its start and its stop.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, TryLockError};
@@ -17,20 +17,23 @@ use uuid::Uuid;
 use super::folders::{Folders, remove_orphans};
 use super::live::Live;
 use super::queue::{Queue, Room};
+use super::quotas::{Arriving, Rates};
 use super::stdin::Stdin;
+use crate::accounts::Accounts;
 use crate::config::Config;
 use crate::host::{self, Unfit};
 use crate::policy::{self, Caller, Plan};
-use crate::record::Task;
-use crate::request::TaskRequest;
-use crate::runtime::Sites;
-use crate::runtime::firecracker::Firecracker;
+use crate::record::{Runtime, Task};
+use crate::request::{TaskRequest, Tier};
+use crate::runtime::{Runtimes, Sites};
 use crate::sandbox::{Fault, Provider};
 use crate::store::{Store, StoreError, Unfinished};
 use crate::util::{lock, make_private_folder, remove_folder};
 
 /// Tasks mostly wait, so by default each host CPU serves this many guest CPUs.
 const CPU_OVERCOMMIT: u32 = 4;
+/// Sandboxes' disks leave this much for the database, output and snapshots.
+const DISK_RESERVE_MIB: u64 = 512;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -42,12 +45,25 @@ pub enum StartError {
         "a request with all the defaults would be refused ({0}); run `embercell setup`, or mend [defaults]"
     )]
     Defaults(super::Error),
-    #[error("KVM is not usable, or the guest does not boot on it: {0}. To fix this, {remedy}.", remedy = host::KVM_REMEDY)]
-    NoBoot(Fault),
+    #[error("the {tier} tier cannot run: {error}")]
+    Assets { tier: Tier, error: io::Error },
+    #[error("the {tier} tier failed its proof on {runtime}: {fault}. {}", advice(*runtime))]
+    Unproven { tier: Tier, runtime: Runtime, fault: Fault },
+    #[error(transparent)]
+    Resume(#[from] super::Error),
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]
     Io(#[from] io::Error),
+}
+
+fn advice(runtime: Runtime) -> String {
+    match runtime {
+        Runtime::Firecracker => {
+            format!("Most likely KVM is not usable here. To fix this, {}.", host::KVM_REMEDY)
+        }
+        Runtime::Gvisor => "To fix this, install a current runsc with `embercell setup --runsc PATH`.".into(),
+    }
 }
 
 pub struct Options {
@@ -65,7 +81,11 @@ pub struct Service {
     pub(super) store: Store,
     pub(super) folders: Folders,
     pub(super) provider: Provider,
-    pub(super) room: Room,
+    room: Room,
+    pub(super) rates: Rates,
+    pub(super) arriving: Arriving,
+    /// The store's count of changes to keys and tenants, as last seen.
+    pub(super) access_changes: watch::Sender<i64>,
     pub(super) queue: Arc<Queue>,
     pub(super) live: Mutex<BTreeMap<Uuid, Arc<Live>>>,
     /// Held from storing a new task until it is in `live`.
@@ -84,32 +104,36 @@ impl Service {
         Options { config, agent, snapshot_dir, ephemeral }: Options,
     ) -> Result<Arc<Self>, StartError> {
         let state_dir = &config.state_dir;
-        host::check_for_microvms(state_dir)?;
+        host::check_root()?;
+        let cgroups = host::cgroup_version()?;
         let state_lock = lock_state_dir(state_dir)?;
         let records = if ephemeral { state_dir.join("ephemeral") } else { state_dir.clone() };
         let ephemeral = ephemeral.then(|| records.clone());
         ephemeral.as_deref().map(remove_folder).transpose()?;
         let store = Store::open(&records).await?;
         let folders = Folders::open(&records)?;
-        let sites = Sites::open(state_dir).await?;
-        let firecracker = match Firecracker::new(&config, &snapshot_dir, agent, Arc::clone(&sites)) {
-            Ok(firecracker) => firecracker,
-            Err(error) => {
-                sites.close().await;
-                return Err(error.into());
-            }
-        };
+        let access_changes = watch::Sender::new(store.access_changes().await?);
+        let sites = Sites::open(state_dir, cgroups).await?;
+        let runtimes = Runtimes::new(&config, &snapshot_dir, agent, Arc::clone(&sites));
+        let (capacity, disk) = (&config.capacity, state_dir.clone());
         let room = Room {
-            cpus: config.capacity.cpus.unwrap_or_else(|| host::cpus() * CPU_OVERCOMMIT),
-            memory_mib: config.capacity.memory_mib.unwrap_or_else(|| host::memory_mib() / 4 * 3),
+            tasks: u64::MAX,
+            cpus: capacity.cpus.unwrap_or_else(|| host::cpus() * CPU_OVERCOMMIT).into(),
+            memory_mib: capacity.memory_mib.unwrap_or_else(|| host::memory_mib() / 4 * 3).into(),
+            disk_mib: capacity
+                .disk_mib
+                .map_or_else(|| host::disk_mib(&disk).0.saturating_sub(DISK_RESERVE_MIB), u64::from),
         };
         Ok(Arc::new(Self {
-            provider: Provider { catalog: Catalog::new(&config.assets_dir), firecracker },
+            provider: Provider { catalog: Catalog::new(&config.assets_dir), runtimes },
             config,
             store,
             folders,
             room,
-            queue: Queue::new(room),
+            rates: Rates::default(),
+            arriving: Arriving::default(),
+            access_changes,
+            queue: Queue::new(room, move || host::disk_mib(&disk).1.saturating_sub(DISK_RESERVE_MIB)),
             live: Mutex::default(),
             handover: tokio::sync::Mutex::default(),
             workers: TaskTracker::new(),
@@ -120,60 +144,72 @@ impl Service {
         }))
     }
 
-    /// Starts and destroys the sandbox that a default request would get.
-    pub async fn prove(&self) -> Result<(), StartError> {
-        let (plan, _) = self.admit(TaskRequest::default()).map_err(StartError::Defaults)?;
-        self.provider.start(&plan.profile).await.map_err(StartError::NoBoot)?.destroy().await;
-        Ok(())
-    }
-
     /// Picks up the tasks that an earlier run left unfinished.
     pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
         let unfinished = self.store.unfinished_tasks().await?;
         let ids: BTreeSet<String> = unfinished.iter().map(|row| row.task.id.to_string()).collect();
         remove_orphans(&self.folders.inputs, |id| ids.contains(id))?;
-        let ids: BTreeSet<String> = self.store.upload_ids().await?.into_iter().collect();
+        let ids: BTreeSet<String> = self.store.upload_ids(None).await?.iter().map(Uuid::to_string).collect();
         remove_orphans(&self.folders.uploads, |id| ids.contains(id))?;
-        for Unfinished { caller, task, plan, cancel_requested } in unfinished {
-            let live = self.enliven(caller, task, plan)?;
+        for tenant in unfinished.iter().map(|row| &row.task.tenant).collect::<BTreeSet<_>>() {
+            self.load_quotas(tenant).await?;
+        }
+        for Unfinished { task, plan, cancel_requested } in unfinished {
+            let ticket = self.queue.enter(&task.tenant, task.resources);
+            let live = self.enliven(task, plan)?;
             if cancel_requested {
                 live.cancel.cancel();
             }
-            self.adopt(live);
+            self.adopt(live, ticket);
         }
-        let service = Arc::clone(self);
-        self.workers.spawn(async move {
-            let mut minutes = tokio::time::interval(Duration::from_secs(60));
-            while service.stopping.run_until_cancelled(minutes.tick()).await.is_some() {
-                service.expire_uploads().await;
-            }
-        });
+        self.workers.spawn(Arc::clone(self).keep_house());
         Ok(())
     }
 
-    pub(super) fn enliven(&self, caller: Caller, task: Task, plan: Plan) -> io::Result<Live> {
-        let stdin = Stdin::open(&self.folders.inputs_of(task.id), plan.job.stdin_open)?;
-        Ok(Live { caller, plan, task: watch::Sender::new(task), cancel: CancellationToken::new(), stdin })
+    async fn keep_house(self: Arc<Self>) {
+        let [mut seconds, mut minutes] =
+            [1, 60].map(|period| tokio::time::interval(Duration::from_secs(period)));
+        loop {
+            let outcome = tokio::select! {
+                () = self.stopping.cancelled() => return,
+                _ = seconds.tick() => self.notice_access_changes().await,
+                _ = minutes.tick() => self.expire_uploads().await,
+            };
+            if let Err(error) = outcome {
+                tracing::error!(%error, "housekeeping failed");
+            }
+        }
     }
 
-    pub(super) fn admit(&self, request: TaskRequest) -> Result<(Plan, policy::Inputs), super::Error> {
+    pub(super) fn enliven(&self, task: Task, plan: Plan) -> io::Result<Live> {
+        let stdin = Stdin::open(&self.folders.inputs_of(task.id), plan.job.stdin_open)?;
+        Ok(Live { plan, task: watch::Sender::new(task), cancel: CancellationToken::new(), stdin })
+    }
+
+    pub(super) fn admit(
+        &self,
+        request: TaskRequest,
+        caller: &Caller,
+    ) -> Result<(Plan, policy::Inputs), super::Error> {
         let (name, catalog) = (policy::image_name(&request, &self.config), &self.provider.catalog);
         let Some(image) = catalog.get(name)? else {
             return Err(
                 policy::Refusal::UnknownImage { name: name.to_owned(), known: catalog.names()? }.into()
             );
         };
-        let (plan, inputs) = policy::admit(request, &(&image).into(), &self.config)?;
-        if !self.room.holds(plan.profile.size()) {
-            let Room { cpus, memory_mib } = self.room;
-            let offered = format!("{cpus} CPU and {memory_mib} MiB memory in all");
-            return Err(policy::Refusal::TooLarge { offered }.into());
+        let (plan, inputs) = policy::admit(request, caller, &(&image).into(), &self.config)?;
+        let (size, Room { cpus, memory_mib, disk_mib, .. }) = (plan.profile.size(), self.room);
+        if !self.room.holds(Room::for_one(size)) {
+            let why = format!(
+                "it rounds up to {size}, and this host has {cpus}, {memory_mib} and {disk_mib} for all tasks"
+            );
+            return Err(policy::Refusal::TooLarge { why }.into());
         }
         Ok((plan, inputs))
     }
 
-    pub fn store(&self) -> &Store {
-        &self.store
+    pub fn accounts(&self) -> Accounts<'_> {
+        Accounts(&self.store)
     }
 
     pub async fn check_ready(&self) -> Result<(), super::Error> {

@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 use tokio::sync::{Mutex, watch};
 
 use super::Error;
-use crate::config::mib_to_bytes;
+
 use crate::util::{blocking, sync};
 
 /// A sender this far ahead of the command waits, as it would on a pipe.
@@ -25,6 +25,7 @@ pub struct Stdin {
     folder: PathBuf,
     progress: watch::Sender<Progress>,
     appending: Mutex<()>,
+    stays_open: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -43,17 +44,24 @@ impl Stdin {
             folder: folder.to_owned(),
             progress: watch::Sender::new(progress),
             appending: Mutex::default(),
+            stays_open,
         })
     }
 
+    /// What may have come after the request, and so is not in the task's plan.
+    pub fn appended_bytes(&self) -> u64 {
+        if self.stays_open { self.progress.borrow().size } else { 0 }
+    }
+
     /// Appends `body`, which starts at `offset` of the whole input. What was received before is skipped,
-    /// so a request with an offset can be repeated. Returns the size of the whole.
+    /// so a request with an offset can be repeated. `admit` is asked with the size so far and
+    /// the bytes to add. Returns the size of the whole.
     pub async fn append(
         &self,
         offset: Option<u64>,
         body: impl Stream<Item = io::Result<Bytes>>,
         close: bool,
-        limit_mib: u32,
+        mut admit: impl FnMut(u64, u64) -> Result<(), Error>,
     ) -> Result<u64, Error> {
         let _turn = self.appending.lock().await;
         let Progress { mut size, closed, .. } = *self.progress.borrow();
@@ -70,9 +78,7 @@ impl Stdin {
             if closed {
                 return Err(Error::StdinClosed);
             }
-            if size + fresh.len() as u64 > mib_to_bytes(limit_mib) {
-                return Err(Error::InputTooLarge { limit_mib });
-            }
+            admit(size, fresh.len() as u64)?;
             let _ =
                 self.progress.subscribe().wait_for(|progress| size - progress.fed < MAX_UNREAD_BYTES).await;
             let file = match &mut spool {
@@ -144,7 +150,7 @@ mod tests {
         std::fs::write(folder.path().join("stdin"), "ab").unwrap();
         let send = async |offset, text: &'static str, close| {
             let body = stream::iter(text.as_bytes().chunks(2).map(|chunk| Ok(Bytes::from_static(chunk))));
-            Stdin::open(folder.path(), true).unwrap().append(offset, body, close, 1).await
+            Stdin::open(folder.path(), true).unwrap().append(offset, body, close, |_, _| Ok(())).await
         };
         assert_eq!(send(None, "cde", false).await.unwrap(), 5);
         assert!(matches!(send(Some(6), "x", false).await, Err(Error::OffsetPastEnd { size_bytes: 5 })));

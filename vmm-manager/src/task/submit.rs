@@ -6,11 +6,12 @@ use embercell_images::digest;
 use uuid::Uuid;
 
 use super::{Error, Service, TaskView};
-use crate::config::mib_to_bytes;
+
 use crate::policy::{self, Caller, Content, Inputs, Plan, Refusal};
 use crate::record::{State, Task};
 use crate::request::TaskRequest;
 use crate::store::Idempotency;
+use crate::tenancy::Role;
 use crate::util::{blocking, now, remove_folder};
 
 impl Service {
@@ -33,6 +34,7 @@ impl Service {
         request: TaskRequest,
         key: Option<String>,
     ) -> Result<Uuid, Error> {
+        caller.require_role(Role::User)?;
         let idempotency = key.map(|key| {
             let request_sha256 = digest::of_bytes([key.as_bytes(), &canonical(&request)].concat());
             Idempotency { key, request_sha256 }
@@ -41,23 +43,27 @@ impl Service {
             return Ok(id);
         }
         let image = policy::image_name(&request, &self.config).to_owned();
-        let (plan, inputs) = self.admit(request)?;
-        self.check_uploads(&caller, &inputs).await?;
+        let (mut plan, inputs) = self.admit(request, &caller)?;
+        plan.uploads = self.find_uploads(&caller, &inputs).await?;
+        let input_bytes = plan.inline_bytes + plan.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>();
+        Error::check_input_size(input_bytes, self.config.limits.input_mib)?;
+        let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(&caller)).await?;
+        allowance.take(plan.inline_bytes)?;
         if self.stopping.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
-        if self.queue.waiting() >= self.config.capacity.queued_tasks as usize {
-            return Err(Error::QueueFull);
-        }
 
-        let task = queued_task(&plan, image);
+        let task = queued_task(&caller, &plan, image);
         let (id, folders, stdin_open) = (task.id, self.folders.clone(), plan.job.stdin_open);
         let keep = async {
             blocking(move || folders.save_inputs(id, inputs, stdin_open)).await?;
-            let live = self.enliven(caller.clone(), task.clone(), plan)?;
+            let live = self.enliven(task.clone(), plan)?;
             let _handover = self.handover.lock().await;
-            let is_new = self.store.insert_task(&caller, &task, &live.plan, idempotency.as_ref()).await?;
-            Ok::<_, Error>(is_new.then(|| self.adopt(live)))
+            self.queue.set_quotas(&task.tenant, &self.quotas_of(&caller));
+            let ticket = self.queue.enter(&task.tenant, task.resources);
+            self.check_queue_length(&caller, &ticket)?;
+            let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref()).await?;
+            Ok::<_, Error>(is_new.then(|| self.adopt(live, ticket)))
         };
         match keep.await {
             Ok(Some(())) => Ok(id),
@@ -77,26 +83,23 @@ impl Service {
         idempotency: Option<&Idempotency>,
     ) -> Result<Option<Uuid>, Error> {
         let Some(Idempotency { key, request_sha256 }) = idempotency else { return Ok(None) };
-        match self.store.task_made_with(caller, key).await? {
+        match self.store.task_made_with(caller.own(), key).await? {
             Some((_, earlier)) if earlier != *request_sha256 => Err(Error::IdempotencyKeyReused),
             found => Ok(found.map(|(id, _)| id)),
         }
     }
 
-    async fn check_uploads(&self, caller: &Caller, inputs: &Inputs) -> Result<(), Error> {
-        let (mut total, limit_mib) = (0, self.config.limits.input_mib);
+    /// The id and size of each upload that `inputs` name.
+    async fn find_uploads(&self, caller: &Caller, inputs: &Inputs) -> Result<Vec<(Uuid, u64)>, Error> {
+        let mut uploads = Vec::new();
         for content in inputs.contents() {
-            total += match content {
-                Content::Inline(bytes) => bytes.len() as u64,
-                Content::Upload { id, field } => {
-                    let upload = self.store.upload(caller, *id).await?;
-                    upload
-                        .ok_or_else(|| Refusal::invalid(field, "there is no such upload, or it expired"))?
-                        .size_bytes
-                }
-            };
+            if let Content::Upload { id, field } = content {
+                let unknown = || Refusal::invalid(field, "there is no such upload, or it expired");
+                uploads
+                    .push((*id, self.store.upload(caller.own(), *id).await?.ok_or_else(unknown)?.size_bytes));
+            }
         }
-        if total > mib_to_bytes(limit_mib) { Err(Error::InputTooLarge { limit_mib }) } else { Ok(()) }
+        Ok(uploads)
     }
 }
 
@@ -115,11 +118,13 @@ fn canonical(request: &TaskRequest) -> Vec<u8> {
     value.to_string().into_bytes()
 }
 
-fn queued_task(Plan { profile, job }: &Plan, image: String) -> Task {
+fn queued_task(caller: &Caller, Plan { profile, job, .. }: &Plan, image: String) -> Task {
     let fractional =
         serde_json::Number::from_f64(job.timeout.as_secs_f64()).filter(|_| job.timeout.subsec_nanos() > 0);
     Task {
         id: Uuid::now_v7(),
+        tenant: caller.key.tenant.clone(),
+        owner: caller.key.owner.clone(),
         state: State::Queued,
         done: false,
         exit_code: None,

@@ -13,9 +13,10 @@ use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
 use super::{Error, Service};
-use crate::config::mib_to_bytes;
+
 use crate::policy::Caller;
 use crate::record::Upload;
+use crate::tenancy::Role;
 use crate::util::{blocking, now, sync};
 
 const LIFETIME: SignedDuration = SignedDuration::from_hours(24);
@@ -27,6 +28,9 @@ impl Service {
         body: impl Stream<Item = io::Result<Bytes>>,
         idempotency_key: Option<String>,
     ) -> Result<Upload, Error> {
+        caller.require_role(Role::User)?;
+        let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(caller)).await?;
+        allowance.take(0)?;
         let (folder, limit_mib) = (self.folders.uploads.clone(), self.config.limits.input_mib);
         // The temporary name takes the file with it if the body breaks off.
         let (file, temporary) = NamedTempFile::new_in(&folder).at("write in", &folder)?.into_parts();
@@ -35,9 +39,8 @@ impl Service {
         while let Some(bytes) = body.next().await {
             let bytes = bytes.map_err(Error::BodyBroken)?;
             size_bytes += bytes.len() as u64;
-            if size_bytes > mib_to_bytes(limit_mib) {
-                return Err(Error::InputTooLarge { limit_mib });
-            }
+            Error::check_input_size(size_bytes, limit_mib)?;
+            allowance.take(bytes.len() as u64)?;
             hasher.update(&bytes);
             file.write_all(&bytes).await.doing("store an upload")?;
         }
@@ -57,21 +60,17 @@ impl Service {
 
     /// Tasks that already name the upload keep it.
     pub async fn delete_upload(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
-        self.store.upload(caller, id).await?.ok_or(Error::NotFound("upload"))?;
+        self.store.upload(caller.scope(), id).await?.ok_or(Error::NotFound("upload"))?;
+        caller.require_role(Role::User)?;
         self.store.delete_upload(id).await?;
         Ok(self.remove_upload_file(id).await?)
     }
 
-    pub(super) async fn expire_uploads(&self) {
-        let expire = async {
-            for id in self.store.expire_uploads().await? {
-                self.remove_upload_file(id).await?;
-            }
-            Ok::<_, Error>(())
-        };
-        if let Err(error) = expire.await {
-            tracing::error!(%error, "cannot remove expired uploads");
+    pub(super) async fn expire_uploads(&self) -> Result<(), Error> {
+        for id in self.store.expire_uploads().await? {
+            self.remove_upload_file(id).await?;
         }
+        Ok(())
     }
 
     async fn remove_upload_file(&self, id: impl ToString) -> io::Result<()> {

@@ -20,6 +20,9 @@ pub struct Args {
     /// Run on this host with no server; needs root
     #[arg(long)]
     pub local: bool,
+    /// With --local, permit `--user root`
+    #[arg(long, requires = "local")]
+    pub allow_root: bool,
     #[command(flatten)]
     pub config: ConfigFile,
     #[command(flatten)]
@@ -50,7 +53,7 @@ pub struct Args {
     /// The image to run in
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
-    /// The trust tier
+    /// untrusted, standard or trusted [default: untrusted]
     #[arg(long)]
     tier: Option<Tier>,
     /// Kill the command after this long

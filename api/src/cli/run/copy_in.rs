@@ -1,7 +1,8 @@
 //! Uploads what `--copy-in` names.
 
 use std::fs::File;
-use std::io::{BufWriter, Seek};
+use std::io::{self, BufWriter};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -34,7 +35,8 @@ pub async fn discard(client: &Client, files: &[Object<FileRequest>]) {
 
 async fn upload_one(client: &Client, spec: String) -> Result<FileRequest> {
     let (request, content) = tokio::task::spawn_blocking(move || open(&spec)).await??;
-    Ok(FileRequest { upload: Some(client.upload(content).await?.id.to_string()), ..request })
+    let upload = client.upload(format!("/proc/self/fd/{}", content.as_raw_fd()).as_ref()).await?;
+    Ok(FileRequest { upload: Some(upload.id.to_string()), ..request })
 }
 
 /// Places things as `cp` does: under their own name if the destination is absent or ends in a slash.
@@ -55,14 +57,19 @@ fn open(spec: &str) -> Result<(FileRequest, File)> {
     let metadata = source.metadata()?;
     if !metadata.is_dir() {
         let mode = Some(format!("{:04o}", metadata.permissions().mode() & 0o777));
-        return Ok((FileRequest { path, mode, ..FileRequest::default() }, File::open(source)?));
+        let mut content = File::open(source)?;
+        // A pipe can be read only once, and an upload may have to start again.
+        if !metadata.is_file() {
+            let mut pipe = std::mem::replace(&mut content, tempfile::tempfile()?);
+            io::copy(&mut pipe, &mut content)?;
+        }
+        return Ok((FileRequest { path, mode, ..FileRequest::default() }, content));
     }
     let mut archive = tar::Builder::new(BufWriter::new(tempfile::tempfile()?));
     // A link goes in as a link: following it could hand the sandbox any file of the user's.
     archive.follow_symlinks(false);
     archive.append_dir_all(".", source).context("cannot pack the folder")?;
-    let mut file = archive.into_inner()?.into_inner()?;
-    file.rewind()?;
+    let file = archive.into_inner()?.into_inner()?;
     Ok((FileRequest { path, unpack: Some(ArchiveFormat::Tar), ..FileRequest::default() }, file))
 }
 

@@ -11,10 +11,10 @@ use reqwest::Method;
 use uuid::Uuid;
 
 pub use self::args::Args;
-use super::signals::StopSignals;
 use super::{RUN_FAILED, download, table, tasks};
 use crate::client::Client;
 use crate::local;
+use crate::signals::StopSignals;
 
 const TIMED_OUT: u8 = 124;
 const CANCELLED: u8 = 128 + 2;
@@ -24,7 +24,7 @@ pub async fn run(args: Args) -> Result<u8> {
     let mut signals = StopSignals::catch()?;
     let mut work = async |client: &Client| run_on(client, &args, &mut signals).await;
     match args.local {
-        true => local::with_server(&args.config.load()?, work).await,
+        true => local::with_server(&args.config.load()?, args.allow_root, work).await,
         false => work(&args.server.client()?).await,
     }
 }

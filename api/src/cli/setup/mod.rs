@@ -1,28 +1,40 @@
 //! `embercell setup`. Each step does nothing if its result is already there.
 
-mod firecracker;
+mod config_file;
 mod packages;
 mod progress;
+mod runtimes;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use embercell_images::{Catalog, base};
+use embercell_vmm_manager::assets;
 use embercell_vmm_manager::assets::kernel::{self, Kernel};
 use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::host;
+use embercell_vmm_manager::record::Runtime;
 use embercell_vmm_manager::task::StartError;
 
 use self::packages::Packages;
 use self::progress::Step;
 use super::options::ConfigFile;
-use super::signals::StopSignals;
+
 use crate::local;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     config: ConfigFile,
+    /// Write this runtime, firecracker or gvisor, into the config for the untrusted tier; gvisor needs no KVM
+    #[arg(long, value_name = "RUNTIME")]
+    untrusted_runtime: Option<Runtime>,
+    /// Write allow_outdated_runtime = true into the config
+    #[arg(long)]
+    allow_outdated_runtime: bool,
+    /// Install this runsc, with the gvisor-bin folder beside it
+    #[arg(long, value_name = "PATH")]
+    runsc: Option<PathBuf>,
     /// Install this release archive, or the programs in this folder, in place of the pinned download
     #[arg(long, value_name = "PATH")]
     firecracker: Option<PathBuf>,
@@ -37,27 +49,43 @@ pub struct Args {
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Firecracker,
+    Runsc,
     Kernel,
     Image,
 }
 
 pub async fn run(args: Args) -> Result<()> {
+    if args.untrusted_runtime.is_some() || args.allow_outdated_runtime {
+        host::check_root()?;
+        config_file::record(args.config.path(), args.untrusted_runtime, args.allow_outdated_runtime)?;
+    }
     let config = args.config.load()?;
     let everything = args.only.is_empty();
-    let wanted = |part| everything || args.only.contains(&part);
+    let is_needed = |part| match part {
+        Part::Firecracker | Part::Kernel => config.tiers.uses(Runtime::Firecracker),
+        Part::Runsc => config.tiers.uses(Runtime::Gvisor),
+        Part::Image => true,
+    };
+    let wanted = |part| if everything { is_needed(part) } else { args.only.contains(&part) };
     // All that can fail quickly comes before the long builds.
     if everything {
-        host::check_for_microvms(&config.state_dir).map_err(StartError::from)?;
+        host::check(&config).map_err(StartError::from)?;
     }
     host::check_root()?;
-    for path in args.firecracker.iter().chain(&args.kernel_source) {
+    for path in args.firecracker.iter().chain(&args.runsc).chain(&args.kernel_source) {
         path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
     }
     let mut packages = Packages::new(&config.assets_dir);
     if wanted(Part::Firecracker) {
-        firecracker::install(&config, args.firecracker.as_deref()).await?;
+        runtimes::install_firecracker(&config, args.firecracker.as_deref()).await?;
+    }
+    if wanted(Part::Runsc) {
+        runtimes::install_runsc(&config, args.runsc.as_deref(), &mut packages).await?;
     }
     if everything {
+        for (tier, runtime) in config.tiers.enabled().filter(|(_, runtime)| *runtime == Runtime::Gvisor) {
+            assets::check(&config, tier, runtime)?;
+        }
         packages.install(&["e2fsprogs"])?;
     }
     if wanted(Part::Image) {
@@ -67,7 +95,9 @@ pub async fn run(args: Args) -> Result<()> {
         build_kernel(&config, args.kernel_source, &mut packages)?;
     }
     if everything {
-        prove(&config).await?;
+        let step = Step::start("Running a sandbox in each tier", &config.assets_dir);
+        local::with_service(&config, async |service| Ok(service.prove().await?)).await?;
+        step.finish();
         eprintln!("Ready. Try: embercell run --local -- python3 -c 'print(6*7)'");
     }
     Ok(())
@@ -81,9 +111,9 @@ fn build_image(config: &Config, packages: &mut Packages) -> Result<()> {
     }
     packages.refresh()?;
     packages.install(base::RECIPE.packages)?;
-    let step = Step::start("Building the base image (a few minutes)", &config.assets_dir);
-    base::build(&catalog, &|command| step.run(command))?;
-    step.finish();
+    Step::around("Building the base image (a few minutes)", &config.assets_dir, |run| {
+        base::build(&catalog, run)
+    })?;
     Ok(())
 }
 
@@ -97,20 +127,7 @@ fn build_kernel(config: &Config, source: Option<PathBuf>, packages: &mut Package
         packages.refresh()?;
     }
     packages.install(kernel::RECIPE.packages)?;
-    let step = Step::start("Building the guest kernel (about 15 minutes, divided by your cores)", assets);
-    Kernel::build(assets, source, &|command| step.run(command))?;
-    step.finish();
+    let title = "Building the guest kernel (about 12 minutes, divided by your cores)";
+    Step::around(title, assets, |run| Kernel::build(assets, source, run))?;
     Ok(())
-}
-
-async fn prove(config: &Config) -> Result<()> {
-    let mut signals = StopSignals::catch()?;
-    let step = Step::start("Booting a microVM", &config.assets_dir);
-    let service = local::open(config).await?;
-    let outcome = tokio::select! {
-        outcome = service.prove() => outcome.map_err(anyhow::Error::from),
-        _ = signals.next() => Err(anyhow::anyhow!("interrupted")),
-    };
-    service.close().await;
-    outcome.map(|()| step.finish())
 }

@@ -44,15 +44,11 @@ impl<'a> Packages<'a> {
     }
 
     fn apt_get(&self, title: &str, arguments: &[&str]) -> Result<()> {
-        let step = Step::start(title, self.assets_dir);
         let mut apt_get = Command::new("apt-get");
-        step.run(
-            apt_get
-                .args(["-o", "DPkg::Lock::Timeout=300"])
-                .args(arguments)
-                .env("DEBIAN_FRONTEND", "noninteractive"),
-        )?;
-        step.finish();
-        Ok(())
+        apt_get
+            .args(["-o", "DPkg::Lock::Timeout=300"])
+            .args(arguments)
+            .env("DEBIAN_FRONTEND", "noninteractive");
+        Ok(Step::around(title, self.assets_dir, |run| run(&mut apt_get))?)
     }
 }

@@ -8,6 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use embercell_images::error::Doing;
+use embercell_images::recipe::Runner;
 use embercell_vmm_manager::util::{make_private_folder, printable};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
@@ -29,13 +30,25 @@ impl Step {
         Self { spinner, assets_dir: assets_dir.to_owned() }
     }
 
+    /// Shows a build, and gives it the means to run its programs.
+    pub fn around<T>(
+        title: &str,
+        assets_dir: &Path,
+        build: impl FnOnce(Runner) -> io::Result<T>,
+    ) -> io::Result<T> {
+        make_private_folder(assets_dir)?;
+        let step = Self::start(title, assets_dir);
+        let built = build(&|command| step.run(command))?;
+        step.finish();
+        Ok(built)
+    }
+
     pub fn show(&self, message: String) {
         self.spinner.set_message(message);
     }
 
     /// Runs a program with its output in `setup.log`, and quotes the end of that if it fails.
-    pub fn run(&self, command: &mut Command) -> io::Result<()> {
-        make_private_folder(&self.assets_dir)?;
+    fn run(&self, command: &mut Command) -> io::Result<()> {
         let (log_path, program) = (self.assets_dir.join("setup.log"), PathBuf::from(command.get_program()));
         let mut log = File::options().create(true).append(true).open(&log_path).at("open", &log_path)?;
         let (output, input) = io::pipe()?;

@@ -9,16 +9,18 @@ use std::sync::Arc;
 use embercell_images::error::Doing;
 use embercell_images::shelf::{Entry, Shelf, Staging};
 use embercell_images::{Image, digest};
-use embercell_protocol::READY_LINE;
+
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use uuid::Uuid;
 
-use super::jail::{Jail, Share};
-use super::{Parts, Vm, disk, initramfs, names};
+use super::jail::Jail;
+use super::{Parts, Vmm, initramfs, names};
 use crate::config::mib_to_bytes;
 use crate::host;
+use crate::policy::DiskRate;
 use crate::record::Size;
+use crate::runtime::ext4;
 use crate::util::{blocking, remove_folder};
 
 /// `reboot=k panic=-1` ends the VMM when the guest dies. A restore makes the guest's clock jump, which
@@ -30,6 +32,13 @@ const BOOT_ARGS: &str =
 const LAYOUT: u32 = 1;
 
 const FILES: [&str; 3] = [names::STATE, names::MEMORY, names::DISK];
+
+/// What a snapshot is of.
+pub struct Blueprint<'a> {
+    pub image: &'a Image,
+    pub size: Size,
+    pub disk_rate: DiskRate,
+}
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct Manifest {
@@ -86,12 +95,12 @@ impl Snapshots {
         }
     }
 
-    pub async fn obtain(&self, image: &Image, size: Size) -> io::Result<Snapshot> {
-        self.find_or_take(image, size, None).await
+    pub async fn obtain(&self, blueprint: &Blueprint<'_>) -> io::Result<Snapshot> {
+        self.find_or_take(blueprint, None).await
     }
 
-    pub async fn replace(&self, broken: &Snapshot, image: &Image, size: Size) -> io::Result<Snapshot> {
-        let fresh = self.find_or_take(image, size, Some(broken)).await?;
+    pub async fn replace(&self, broken: &Snapshot, blueprint: &Blueprint<'_>) -> io::Result<Snapshot> {
+        let fresh = self.find_or_take(blueprint, Some(broken)).await?;
         // Clones that map its files keep them.
         let folder = broken.0.folder.clone();
         blocking(move || remove_folder(&folder)).await?;
@@ -100,11 +109,11 @@ impl Snapshots {
 
     async fn find_or_take(
         &self,
-        image: &Image,
-        size: Size,
+        blueprint: &Blueprint<'_>,
         broken: Option<&Snapshot>,
     ) -> io::Result<Snapshot> {
-        let key = digest::of_bytes(format!("{} {} {size}", self.foundation, image.digest()));
+        let Blueprint { image, size, disk_rate } = *blueprint;
+        let key = digest::of_bytes(format!("{} {} {size} {disk_rate:?}", self.foundation, image.digest()));
         let find = || {
             let entry = self.shelf.get(&key).ok().flatten();
             entry.filter(|entry| broken.is_none_or(|broken| broken.0.id != entry.id)).map(Snapshot)
@@ -118,42 +127,42 @@ impl Snapshots {
             return Ok(snapshot);
         }
         tracing::info!(%size, "booting a microVM to take its snapshot");
-        self.boot_and_save(image, size, staging.path()).await?;
+        self.boot_and_save(blueprint, staging.path()).await?;
         let image_digest = image.digest();
         blocking(move || publish(staging, &key, image_digest, size)).await
     }
 
-    async fn boot_and_save(&self, image: &Image, size: Size, folder: &Path) -> io::Result<()> {
-        let (parts, erofs, folder) = (Arc::clone(&self.parts), image.erofs(), folder.to_owned());
-        let furnish = move |jail: &Jail| {
+    async fn boot_and_save(&self, blueprint: &Blueprint<'_>, folder: &Path) -> io::Result<()> {
+        let (parts, erofs, folder) = (Arc::clone(&self.parts), blueprint.image.erofs(), folder.to_owned());
+        let disk_bytes = mib_to_bytes(blueprint.size.disk_mib);
+        let furnish = move |jail: &mut Jail| {
             jail.create_file(names::INITRAMFS)?.write_all(&initramfs::with_init(parts.agent))?;
-            disk::format(&folder.join(names::DISK), mib_to_bytes(size.disk_mib))?;
-            let mut shares = vec![
-                Share::read_only(parts.kernel.vmlinux(), names::KERNEL),
-                Share::read_only(erofs, names::IMAGE),
-            ];
-            for name in FILES {
+            jail.share(&parts.kernel.vmlinux(), names::KERNEL, false)?;
+            jail.share(&erofs, names::IMAGE, false)?;
+            ext4::format(&folder.join(names::DISK), disk_bytes)?;
+            FILES.into_iter().try_for_each(|name| {
                 let path = folder.join(name);
                 File::options().create(true).append(true).open(&path).at("make", &path)?;
                 chown(&path, Some(jail.site.uid), None)?;
-                shares.push(Share::writable(path, name));
-            }
-            Ok(shares)
+                jail.share(&path, name, true)
+            })
         };
-        let vm = Vm::launch(&self.parts, size, furnish).await?;
-        vm.within_deadline(boot(&vm, size)).await.doing("boot a microVM")?;
-        vm.within_deadline(save(&vm)).await.doing("take a snapshot")?;
+        let vmm = Vmm::launch(&self.parts, blueprint.size, furnish).await?;
+        vmm.processes.within_deadline(boot(&vmm, blueprint)).await.doing("boot a microVM")?;
+        vmm.processes.within_deadline(save(&vmm)).await.doing("take a snapshot")?;
         // Only a dead VMM is sure to leave the files alone.
-        let gone = vm.gone();
-        drop(vm);
+        let gone = vmm.processes.site.gone();
+        drop(vmm);
         gone.await;
         Ok(())
     }
 }
 
 /// The host never connects to this guest. A snapshot with vsock traffic in flight can wedge its clones.
-async fn boot(vm: &Vm, size: Size) -> io::Result<()> {
-    let drive = |id, path, read_only| json!({"drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only});
+async fn boot(vmm: &Vmm, Blueprint { size, disk_rate, .. }: &Blueprint<'_>) -> io::Result<()> {
+    let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
+    let rate = json!({"bandwidth": each_second(disk_rate.bytes_per_second), "ops": each_second(disk_rate.operations_per_second)});
+    let drive = |id, path, read_only| json!({"drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only, "rate_limiter": rate});
     for (route, body) in [
         (
             "/machine-config",
@@ -168,17 +177,17 @@ async fn boot(vm: &Vm, size: Size) -> io::Result<()> {
         ("/vsock", json!({"guest_cid": 3, "uds_path": names::VSOCK})),
         ("/actions", json!({"action_type": "InstanceStart"})),
     ] {
-        vm.api().put(route, body).await?;
+        vmm.api.put(route, body).await?;
     }
-    vm.until_printed(READY_LINE).await
+    vmm.processes.until_ready().await
 }
 
 /// The first diff snapshot after a boot is a whole one, with holes where the guest never wrote.
-async fn save(vm: &Vm) -> io::Result<()> {
-    vm.api().patch("/vm", json!({"state": "Paused"})).await?;
+async fn save(vmm: &Vmm) -> io::Result<()> {
+    vmm.api.patch("/vm", json!({"state": "Paused"})).await?;
     let files =
         json!({"snapshot_type": "Diff", "snapshot_path": names::STATE, "mem_file_path": names::MEMORY});
-    vm.api().put("/snapshot/create", files).await
+    vmm.api.put("/snapshot/create", files).await
 }
 
 fn publish(staging: Staging, key: &str, image_digest: String, size: Size) -> io::Result<Snapshot> {

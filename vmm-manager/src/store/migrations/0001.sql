@@ -5,17 +5,31 @@ CREATE TABLE nodes (
     id TEXT PRIMARY KEY
 );
 
+-- One row, raised whenever a key is revoked or a tenant changes.
+CREATE TABLE access_changes (
+    count BIGINT NOT NULL
+);
+INSERT INTO access_changes VALUES (0);
+
 CREATE TABLE tenants (
     name TEXT PRIMARY KEY,
+    -- JSON.
+    settings TEXT NOT NULL,
+    -- The sum of its tasks' stored_bytes.
+    task_bytes BIGINT NOT NULL DEFAULT 0,
     created_at BIGINT NOT NULL
 );
 
 CREATE TABLE api_keys (
     id TEXT PRIMARY KEY,
-    tenant TEXT NOT NULL REFERENCES tenants (name),
+    tenant TEXT NOT NULL REFERENCES tenants (name) ON DELETE CASCADE,
     owner TEXT NOT NULL,
+    role TEXT NOT NULL,
+    tier_floor TEXT NOT NULL,
     secret_sha256 TEXT NOT NULL UNIQUE,
-    created_at BIGINT NOT NULL
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT,
+    revoked_at BIGINT
 );
 
 CREATE TABLE tasks (
@@ -26,6 +40,8 @@ CREATE TABLE tasks (
     node TEXT NOT NULL,
     state TEXT NOT NULL,
     cancel_requested BIGINT NOT NULL DEFAULT 0,
+    -- Zero until the task is done.
+    stored_bytes BIGINT NOT NULL DEFAULT 0,
     idempotency_key TEXT,
     request_sha256 TEXT,
     -- JSON: what admission decided, and the task as callers see it.
@@ -33,6 +49,7 @@ CREATE TABLE tasks (
     record TEXT NOT NULL
 );
 CREATE INDEX tasks_by_owner ON tasks (tenant, owner, id);
+CREATE INDEX tasks_by_tenant ON tasks (tenant, id);
 CREATE INDEX tasks_by_state ON tasks (state, id);
 CREATE UNIQUE INDEX tasks_by_idempotency_key ON tasks (tenant, owner, idempotency_key)
     WHERE idempotency_key IS NOT NULL;
@@ -55,5 +72,6 @@ CREATE TABLE uploads (
     sha256 TEXT NOT NULL,
     expires_at BIGINT NOT NULL
 );
+CREATE INDEX uploads_by_tenant ON uploads (tenant);
 CREATE UNIQUE INDEX uploads_by_idempotency_key ON uploads (tenant, owner, idempotency_key)
     WHERE idempotency_key IS NOT NULL;

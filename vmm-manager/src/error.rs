@@ -19,8 +19,16 @@ pub enum Error {
     Retried,
     #[error("this Idempotency-Key was used with a different request")]
     IdempotencyKeyReused,
-    #[error("the input is larger than {limit_mib} MiB (limits.input_mib)")]
-    InputTooLarge { limit_mib: u32 },
+    #[error("the input is larger than {limit_mib} MiB ({setting})")]
+    InputTooLarge { limit_mib: u32, setting: &'static str },
+    #[error("the tenant is at its quota: {name} is {quota}")]
+    OverQuota { name: &'static str, quota: u32 },
+    #[error("the tenant is at its quota: requests_per_second is {0}")]
+    RateLimited(u32),
+    #[error("a tenant of that name exists")]
+    TenantExists,
+    #[error("the tenant has tasks or uploads; delete them first")]
+    TenantNotEmpty,
     #[error("the request's body broke off: {0}")]
     BodyBroken(std::io::Error),
     #[error("the queue is full (capacity.queued_tasks)")]
@@ -31,4 +39,13 @@ pub enum Error {
     Store(#[from] StoreError),
     #[error(transparent)]
     Io(#[from] std::io::Error),
+}
+
+impl Error {
+    pub(crate) fn check_input_size(bytes: u64, limit_mib: u32) -> Result<(), Self> {
+        match bytes <= crate::config::mib_to_bytes(limit_mib) {
+            true => Ok(()),
+            false => Err(Self::InputTooLarge { limit_mib, setting: "limits.input_mib" }),
+        }
+    }
 }

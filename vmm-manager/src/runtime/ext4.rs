@@ -1,4 +1,4 @@
-//! A sandbox's writable disk: a sparse ext4 file that the host makes and copies, and never mounts.
+//! A sandbox's writable disk: a sparse file with an empty ext4 in it.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};

@@ -1,0 +1,136 @@
+//! Where `keys` and `tenants` take effect: on a server, or straight in this host's database.
+
+use anyhow::Result;
+use embercell_vmm_manager::accounts::Accounts;
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::store::Store;
+use embercell_vmm_manager::tenancy::{Key, KeyRequest, NewKey, Tenant, TenantRequest};
+use reqwest::Method;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use uuid::Uuid;
+
+use super::options::{ConfigFile, Server};
+use super::pages::{PAGE, all_pages, list};
+use crate::client::{Client, Problem};
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "With --config, or with no EMBERCELL_KEY, this works on the host's database and needs no server."
+)]
+pub struct Place {
+    #[command(flatten)]
+    config: ConfigFile,
+    #[command(flatten)]
+    server: Server,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+pub enum Admin {
+    Host(Store),
+    Server(Client),
+}
+
+impl Place {
+    pub async fn with<T>(&self, work: impl AsyncFnOnce(&Admin) -> Result<T>) -> Result<T> {
+        if !self.config.is_named() && Server::key().is_some() {
+            let outcome = work(&Admin::Server(self.server.client()?)).await;
+            return outcome.map_err(|error| match Problem::is(&error, "role_too_low") {
+                true => anyhow::anyhow!("{error}; on the host, unset EMBERCELL_KEY or pass --config"),
+                false => error,
+            });
+        }
+        let store = Store::open(&self.config.load()?.state_dir).await?;
+        let outcome = work(&Admin::Host(store.clone())).await;
+        store.close().await;
+        outcome
+    }
+}
+
+async fn call<T: DeserializeOwned>(
+    client: &Client,
+    method: Method,
+    route: &[&str],
+    body: Option<&impl Serialize>,
+) -> Result<T> {
+    let request = body.into_iter().fold(client.request(method, route), |request, body| request.json(body));
+    Ok(client.send(request).await?.json().await?)
+}
+
+const NO_BODY: Option<&()> = None;
+
+impl Admin {
+    pub async fn create_key(&self, request: KeyRequest) -> Result<NewKey> {
+        match self {
+            Self::Host(store) => Ok(Accounts(store).create_key(&Caller::host(), request).await?),
+            Self::Server(client) => call(client, Method::POST, &["keys"], Some(&request)).await,
+        }
+    }
+
+    pub async fn keys(&self, tenant: Option<&str>) -> Result<Vec<Key>> {
+        match self {
+            Self::Host(store) => {
+                let page = async |cursor: Option<String>| {
+                    let cursor = cursor.map(|cursor| cursor.parse()).transpose()?;
+                    Ok(Accounts(store).keys(&Caller::host(), tenant, cursor, PAGE).await?)
+                };
+                all_pages(usize::MAX, page).await
+            }
+            Self::Server(client) => {
+                list(client, "keys", &Vec::from_iter(tenant.map(|name| ("tenant", name.into()))), usize::MAX)
+                    .await
+            }
+        }
+    }
+
+    pub async fn revoke_key(&self, id: Uuid) -> Result<Key> {
+        match self {
+            Self::Host(store) => Ok(Accounts(store).revoke_key(&Caller::host(), id).await?),
+            Self::Server(client) => call(client, Method::DELETE, &["keys", &id.to_string()], NO_BODY).await,
+        }
+    }
+
+    pub async fn create_tenant(&self, request: TenantRequest) -> Result<Tenant> {
+        match self {
+            Self::Host(store) => Ok(Accounts(store).create_tenant(&Caller::host(), request).await?),
+            Self::Server(client) => call(client, Method::POST, &["tenants"], Some(&request)).await,
+        }
+    }
+
+    pub async fn update_tenant(&self, name: &str, request: TenantRequest) -> Result<Tenant> {
+        match self {
+            Self::Host(store) => Ok(Accounts(store).update_tenant(&Caller::host(), name, request).await?),
+            Self::Server(client) => call(client, Method::PUT, &["tenants", name], Some(&request)).await,
+        }
+    }
+
+    pub async fn delete_tenant(&self, name: &str) -> Result<()> {
+        match self {
+            Self::Host(store) => Ok(Accounts(store).delete_tenant(&Caller::host(), name).await?),
+            Self::Server(client) => {
+                client.send(client.request(Method::DELETE, &["tenants", name])).await.map(drop)
+            }
+        }
+    }
+
+    pub async fn tenant(&self, name: &str) -> Result<Tenant> {
+        match self {
+            Self::Host(store) => Ok(Accounts(store).tenant(&Caller::host(), name).await?),
+            Self::Server(client) => call(client, Method::GET, &["tenants", name], NO_BODY).await,
+        }
+    }
+
+    pub async fn tenants(&self) -> Result<Vec<Tenant>> {
+        match self {
+            Self::Host(store) => {
+                let page = async |cursor: Option<String>| {
+                    Ok(Accounts(store).tenants(&Caller::host(), cursor.as_deref(), PAGE).await?)
+                };
+                all_pages(usize::MAX, page).await
+            }
+            Self::Server(client) => list(client, "tenants", &[], usize::MAX).await,
+        }
+    }
+}

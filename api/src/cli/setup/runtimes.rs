@@ -1,0 +1,103 @@
+//! Gets Firecracker and runsc.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use embercell_vmm_manager::assets::{firecracker, gvisor};
+use embercell_vmm_manager::config::Config;
+use indicatif::HumanBytes;
+use tempfile::NamedTempFile;
+
+use super::packages::Packages;
+use super::progress::Step;
+use crate::client;
+
+const MAX_ARCHIVE_BYTES: u64 = 500 << 20;
+
+/// The operator's copy, else the one that is installed, else the pinned release.
+pub async fn install_firecracker(config: &Config, local: Option<&Path>) -> Result<()> {
+    use firecracker::{PINNED, PINNED_URL, Release};
+    let (assets, allow_outdated) = (&config.assets_dir, config.allow_outdated_runtime);
+    let release = match (local, Release::require(assets, allow_outdated)) {
+        (Some(path), _) => Release::install(assets, path, allow_outdated)?,
+        (None, Ok(release)) => release,
+        (None, Err(_)) => {
+            let advice = || {
+                format!(
+                    "cannot download {PINNED_URL} (get it some other way, and pass it with --firecracker)"
+                )
+            };
+            let archive =
+                download(&format!("Firecracker {PINNED}"), PINNED_URL, assets).await.with_context(advice)?;
+            Release::install_pinned(assets, archive.path())?
+        }
+    };
+    eprintln!("Firecracker {} is installed.", release.version());
+    Ok(())
+}
+
+/// The operator's copy, else one that is there, else the pinned release, else the distribution's.
+pub async fn install_runsc(config: &Config, local: Option<&Path>, packages: &mut Packages<'_>) -> Result<()> {
+    use gvisor::{PINNED_URL, Release};
+    let assets = &config.assets_dir;
+    let release = if let Some(path) = local {
+        Release::install(assets, path)?
+    } else if let Some(release) = already_there(assets)? {
+        release
+    } else {
+        match download("gVisor", PINNED_URL, assets).await {
+            Ok(archive) => {
+                packages.install(&["bzip2"])?;
+                Step::around("Unpacking gVisor", assets, |run| {
+                    Release::install_pinned(assets, archive.path(), run)
+                })?
+            }
+            Err(error) => {
+                eprintln!("  cannot download it: {}", error.root_cause());
+                packages.refresh()?;
+                Step::around("Fetching the distribution's runsc", assets, |run| {
+                    Release::install_from_distribution(assets, run)
+                })?
+            }
+        }
+    };
+    eprintln!("runsc of {} is installed.", release.released());
+    Ok(())
+}
+
+/// The newer of the installed runsc and one on PATH.
+fn already_there(assets: &Path) -> Result<Option<gvisor::Release>> {
+    let installed = gvisor::Release::installed(assets)?;
+    let folders: Vec<PathBuf> =
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
+    let on_path = folders
+        .iter()
+        .filter(|folder| folder.is_absolute())
+        .map(|folder| folder.join("runsc"))
+        .find(|path| path.is_file());
+    let is_newer =
+        |path: &PathBuf| gvisor::release_date(path).ok() > installed.as_ref().map(gvisor::Release::released);
+    match on_path.filter(is_newer).map(|path| gvisor::Release::install(assets, &path)) {
+        Some(Ok(release)) => return Ok(Some(release)),
+        Some(Err(error)) => eprintln!("Passing over the runsc on PATH: {error}"),
+        None => {}
+    }
+    Ok(installed)
+}
+
+async fn download(what: &str, url: &str, assets: &Path) -> Result<NamedTempFile> {
+    let step = Step::start(&format!("Downloading {what}"), assets);
+    let http = client::builder().read_timeout(Duration::from_secs(60)).build()?;
+    let mut response = http.get(url).send().await?.error_for_status()?;
+    let (mut file, mut size) = (NamedTempFile::new()?, 0);
+    while let Some(bytes) = response.chunk().await? {
+        size += bytes.len() as u64;
+        ensure!(size <= MAX_ARCHIVE_BYTES, "it is far larger than a release");
+        file.write_all(&bytes)?;
+        step.show(HumanBytes(size).to_string());
+    }
+    step.finish();
+    Ok(file)
+}

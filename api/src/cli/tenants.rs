@@ -1,0 +1,114 @@
+//! `embercell tenants`.
+
+use std::io;
+
+use anyhow::{Context, Result};
+use embercell_vmm_manager::tenancy::{Tenant, TenantRequest, TenantSettings};
+use serde_json::{Value, json};
+
+use super::admin::{Admin, Place};
+use super::options::name_and_value;
+use super::table;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    place: Place,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List tenants (the default)
+    List,
+    /// Show one tenant
+    Show { name: String },
+    /// Make a tenant
+    Create(Changes),
+    /// Change the settings that are named, and keep the rest
+    Update(Changes),
+    /// Delete a tenant that has no tasks or uploads, with its keys
+    Delete { name: String },
+}
+
+#[derive(clap::Args)]
+struct Changes {
+    name: String,
+    /// Whether its tasks may run as root
+    #[arg(long, value_name = "true|false", num_args = 0..=1, default_missing_value = "true")]
+    allow_root: Option<bool>,
+    /// running_tasks, cpus, memory_mib, queued_tasks, requests_per_second or stored_mib; no number unsets it
+    #[arg(long, value_name = "NAME=[N]", value_parser = amount)]
+    quota: Vec<(String, Option<u32>)>,
+    /// The cpus, memory_mib or disk_mib of a request that is silent
+    #[arg(long, value_name = "NAME=[N]", value_parser = amount)]
+    default_resources: Vec<(String, Option<u32>)>,
+    /// The most cpus, memory_mib or disk_mib of one task
+    #[arg(long, value_name = "NAME=[N]", value_parser = amount)]
+    max_resources: Vec<(String, Option<u32>)>,
+}
+
+fn amount(text: &str) -> Result<(String, Option<u32>)> {
+    let (name, number) = name_and_value(text).map_err(anyhow::Error::msg)?;
+    Ok((name.replace('-', "_"), (!number.is_empty()).then(|| number.parse()).transpose()?))
+}
+
+impl Changes {
+    fn applied_to(&self, settings: TenantSettings) -> Result<TenantRequest> {
+        let mut request = json!(settings);
+        request["name"] = json!(self.name);
+        request["allow_root"] = json!(self.allow_root.unwrap_or(settings.allow_root));
+        let groups = [
+            ("quotas", &self.quota),
+            ("default_resources", &self.default_resources),
+            ("max_resources", &self.max_resources),
+        ];
+        for (group, amounts) in groups {
+            amounts.iter().for_each(|(name, number)| request[group][name] = json!(number));
+        }
+        serde_path_to_error::deserialize(request).context("cannot set that")
+    }
+}
+
+pub async fn run(Args { command, place }: Args) -> Result<()> {
+    let work = async |admin: &Admin| {
+        let tenant = match command.unwrap_or(Command::List) {
+            Command::List => {
+                let tenants = admin.tenants().await?;
+                return Ok(if place.json { table::print_json(&tenants) } else { print(&tenants) }?);
+            }
+            Command::Delete { name } => return admin.delete_tenant(&name).await,
+            Command::Show { name } => admin.tenant(&name).await?,
+            Command::Create(changes) => {
+                admin.create_tenant(changes.applied_to(TenantSettings::default())?).await?
+            }
+            Command::Update(changes) => {
+                let request = changes.applied_to(admin.tenant(&changes.name).await?.settings)?;
+                admin.update_tenant(&changes.name, request).await?
+            }
+        };
+        Ok(if place.json { table::print_json(&tenant) } else { print(&[tenant]) }?)
+    };
+    place.with(work).await
+}
+
+/// The amounts that are set, as the flags spell them.
+fn amounts(group: Value) -> String {
+    let set = group.as_object().into_iter().flatten().filter(|(_, number)| !number.is_null());
+    let set: Vec<_> = set.map(|(name, number)| format!("{name}={number}")).collect();
+    if set.is_empty() { "-".into() } else { set.join(",") }
+}
+
+fn print(tenants: &[Tenant]) -> io::Result<()> {
+    let rows = tenants.iter().map(|Tenant { name, settings, stored_bytes, .. }| {
+        let [quotas, default, max] =
+            [json!(settings.quotas), json!(settings.default_resources), json!(settings.max_resources)]
+                .map(amounts);
+        [name.clone(), settings.allow_root.to_string(), stored_bytes.to_string(), default, max, quotas]
+    });
+    table::print_with_header(
+        ["NAME", "ALLOW ROOT", "STORED BYTES", "DEFAULT RESOURCES", "MAX RESOURCES", "QUOTAS"],
+        rows,
+    )
+}

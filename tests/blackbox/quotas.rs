@@ -1,0 +1,134 @@
+//! Tenants' quotas, the host's capacity, and the queue that they share.
+
+use reqwest::blocking::RequestBuilder;
+
+use crate::fixture::*;
+
+fn idle() -> Value {
+    json!({"command": "echo; cat", "stdin_open": true})
+}
+
+#[track_caller]
+fn assert_over_quota(request: RequestBuilder, name: &str) {
+    let response = request.send().unwrap();
+    assert_eq!(response.status(), 429);
+    assert!(response.headers()["retry-after"].to_str().unwrap().parse::<u32>().is_ok());
+    assert_mentions(&response.text().unwrap(), &["over_quota", name]);
+}
+
+fn state(daemon: &Daemon, task: &Value) -> Value {
+    daemon.get(task, "?wait=1").json::<Value>().unwrap()["state"].clone()
+}
+
+#[test]
+fn two_hundred_queued_tasks_delay_another_tenant_by_one_free_slot() {
+    let mut daemon = Daemon::with("capacity.cpus = 2");
+    let busy = [(); 2].map(|()| daemon.begin(idle()));
+    for _ in 0..200 {
+        daemon.submit(idle());
+    }
+    let flooder = std::mem::replace(&mut daemon.key, daemon.install.create_key("--tenant rival"));
+    let newcomer = daemon.submit(json!({"command": "echo served"}));
+    assert_eq!(state(&daemon, &newcomer), "queued");
+
+    // None of the 200 would ever end, so the one slot that comes free must go to the newcomer.
+    let close = format!("{}/v1/tasks/{}/stdin?close=true", daemon.url, text(&busy[0]["id"]));
+    Daemon::ok(daemon.http.post(close).bearer_auth(flooder));
+    assert_eq!(stdout(&daemon.wait(&newcomer)), "served\n");
+}
+
+#[test]
+fn a_tenant_runs_and_queues_only_so_much_and_a_raised_quota_applies_at_once() {
+    let mut daemon = Daemon::with("quotas = { running_tasks = 1, queued_tasks = 1 }");
+    daemon.begin(idle());
+    let waiting = daemon.submit(json!({"command": "echo ran"}));
+    assert_over_quota(daemon.request(Method::POST, "/v1/tasks").json(&idle()), "queued_tasks");
+
+    let own = std::mem::replace(&mut daemon.key, daemon.install.create_key("--tenant rival"));
+    assert_eq!(stdout(&daemon.sh("echo unaffected")), "unaffected\n");
+    daemon.key = own;
+    assert_eq!(state(&daemon, &waiting), "queued");
+    daemon.install.manage("tenants update acme --quota running_tasks=2");
+    assert_eq!(stdout(&daemon.wait(&waiting)), "ran\n");
+}
+
+#[test]
+fn with_no_queue_a_task_over_the_cpu_or_memory_quota_is_refused() {
+    let daemon = Daemon::start();
+    daemon.install.manage("tenants update acme --quota queued_tasks=0");
+    daemon.begin(idle());
+    for quota in ["cpus=1", "cpus= --quota memory_mib=1000"] {
+        daemon.install.manage(&format!("tenants update acme --quota {quota}"));
+        assert_over_quota(daemon.request(Method::POST, "/v1/tasks").json(&idle()), "queued_tasks");
+    }
+}
+
+#[test]
+fn what_can_never_fit_is_refused_at_once() {
+    let daemon = Daemon::with("capacity.disk_mib = 10000");
+    let refusal = |resources| {
+        let (status, problem) =
+            Daemon::refused(daemon.request(Method::POST, "/v1/tasks").json(&json!({"resources": resources})));
+        assert_eq!((status, text(&problem["code"])), (422, "resources_too_large"));
+        text(&problem["detail"]).to_owned()
+    };
+    assert_mentions(&refusal(json!({"disk_mib": 20_000})), &["this host"]);
+    daemon.install.manage("tenants update acme --quota memory_mib=1024");
+    assert_mentions(&refusal(json!({"memory_mib": 600})), &["quotas.memory_mib"]);
+    daemon.install.manage("tenants update acme --max-resources cpus=1");
+    assert_mentions(&refusal(json!({"cpus": 2})), &["max_resources.cpus"]);
+
+    // Two sparse disks of 4096 MiB fit, and a third must wait however empty they are.
+    daemon.install.manage("tenants update acme --quota memory_mib=");
+    let [first, _] = [(); 2].map(|()| daemon.begin(idle()));
+    let third = daemon.submit(json!({"command": "true"}));
+    assert_eq!(daemon.get(&third, "?wait=3").json::<Value>().unwrap()["timings"]["queued_ms"], json!(null));
+    daemon.post(&first, "/stdin?close=true", "");
+    assert_eq!(daemon.wait(&third)["state"], "succeeded");
+}
+
+#[test]
+fn requests_over_the_rate_are_refused_for_that_tenant_alone() {
+    let daemon = Daemon::start();
+    let rival = daemon.install.create_key("--tenant rival");
+    daemon.install.manage("tenants update acme --quota requests_per_second=1");
+    let refused = (0..200)
+        .map(|_| daemon.request(Method::GET, "/v1/tasks").send().unwrap())
+        .find(|response| response.status() != 200)
+        .unwrap();
+    assert_eq!((refused.status().as_u16(), refused.headers()["retry-after"].to_str().unwrap()), (429, "1"));
+    for _ in 0..5 {
+        Daemon::ok(daemon.http.get(format!("{}/v1/tasks", daemon.url)).bearer_auth(&rival));
+    }
+    // The command line waits its turn.
+    std::fs::write(daemon.install.path("note"), "patient").unwrap();
+    assert_eq!(run(&mut daemon.cli(&["run", "--copy-in", "note", "--", "cat", "note"])).stdout, "patient");
+}
+
+#[test]
+fn stored_bytes_count_results_uploads_and_inputs_until_they_are_deleted() {
+    let daemon = Daemon::with("quotas.stored_mib = 1");
+    let upload = |bytes| daemon.request(Method::POST, "/v1/uploads").body(vec![0; bytes]);
+    assert_eq!(Daemon::refused(upload((1 << 20) + 1)).0, 413);
+
+    // An upload that is deleted still takes room while a task holds it.
+    let held = daemon.upload(vec![0; 700_000]);
+    assert_over_quota(upload(400_000), "stored_mib");
+    let holder = daemon.begin(
+        json!({"command": "echo; cat", "stdin_open": true, "files": [{"path": "f", "upload": held["id"]}]}),
+    );
+    Daemon::ok(daemon.request(Method::DELETE, &format!("/v1/uploads/{}", text(&held["id"]))));
+    assert_over_quota(upload(400_000), "stored_mib");
+    assert_over_quota(daemon.on_task(Method::POST, &holder, "/stdin").body(vec![0; 400_000]), "stored_mib");
+    daemon.post(&holder, "/cancel?wait=290", "");
+    Daemon::ok(daemon.on_task(Method::DELETE, &holder, ""));
+
+    let task = daemon.sh("head -c 1100000 /dev/zero");
+    assert!(
+        daemon.call(Method::GET, "/v1/tenants/acme", json!({}))["stored_bytes"].as_u64() > Some(1_100_000)
+    );
+    assert_over_quota(daemon.request(Method::POST, "/v1/tasks").body("{}"), "stored_mib");
+    Daemon::ok(daemon.on_task(Method::DELETE, &task, ""));
+    assert_eq!(daemon.call(Method::GET, "/v1/tenants/acme", json!({}))["stored_bytes"], 0);
+    assert_eq!(stdout(&daemon.sh("echo room")), "room\n");
+}

@@ -1,0 +1,118 @@
+//! Manages tenants and keys. It needs only the store, so it works on the host with no server.
+
+use embercell_images::digest;
+use uuid::Uuid;
+
+use crate::error::Error;
+use crate::policy::{Caller, Refusal};
+use crate::record::Page;
+use crate::store::Store;
+use crate::tenancy::{Key, KeyRequest, NewKey, Role, Tenant, TenantRequest, TenantSettings};
+use crate::util::{now, random_bytes};
+
+const KEY_PREFIX: &str = "ember_";
+
+pub struct Accounts<'a>(pub &'a Store);
+
+impl Accounts<'_> {
+    pub async fn authenticate(&self, key: &str) -> Result<Option<Caller>, Error> {
+        let Some(secret) = key.strip_prefix(KEY_PREFIX) else { return Ok(None) };
+        Ok(self
+            .0
+            .caller_with(&digest::of_bytes(secret))
+            .await?
+            .filter(|caller| caller.key.is_valid_at(now())))
+    }
+
+    /// For an operator, this also makes the tenant if it is new.
+    pub async fn create_key(&self, caller: &Caller, request: KeyRequest) -> Result<NewKey, Error> {
+        let details = caller.grant(request, Uuid::now_v7(), now())?;
+        if caller.key.role == Role::Operator {
+            self.0.insert_tenant(&details.tenant, &TenantSettings::default(), now()).await?;
+        }
+        let secret = hex::encode(random_bytes::<24>()?);
+        // The secret is random, so a slow hash would add nothing.
+        self.0.insert_key(&details, &digest::of_bytes(&secret)).await?;
+        Ok(NewKey { details, key: format!("{KEY_PREFIX}{secret}") })
+    }
+
+    pub async fn keys(
+        &self,
+        caller: &Caller,
+        tenant: Option<&str>,
+        cursor: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Page<Key>, Error> {
+        caller.require_role(Role::Admin)?;
+        let mut scope = caller.scope();
+        if tenant.is_some_and(|tenant| !scope.contains(tenant, "")) {
+            return Ok(Page { items: Vec::new(), next_cursor: None });
+        }
+        scope.tenant = tenant.or(scope.tenant);
+        let keys = self.0.keys(scope, caller.key.role == Role::Operator, cursor, limit + 1).await?;
+        Ok(Page::of(keys, limit, |key| key.id.to_string()))
+    }
+
+    /// Any key can see itself. An operator's key does not exist for an admin.
+    pub async fn key(&self, caller: &Caller, id: Uuid) -> Result<Key, Error> {
+        let own = &caller.key;
+        let manages = |key: &Key| {
+            own.role >= Role::Admin.max(key.role) && caller.scope().contains(&key.tenant, &key.owner)
+        };
+        self.0.key(id).await?.filter(|key| key.id == own.id || manages(key)).ok_or(Error::NotFound("key"))
+    }
+
+    /// The key's tasks go on: they belong to its owner.
+    pub async fn revoke_key(&self, caller: &Caller, id: Uuid) -> Result<Key, Error> {
+        self.key(caller, id).await?;
+        self.0.revoke_key(id, now()).await?;
+        self.key(caller, id).await
+    }
+
+    pub async fn create_tenant(&self, caller: &Caller, request: TenantRequest) -> Result<Tenant, Error> {
+        let (name, settings) = caller.settle(request)?;
+        let name = name.ok_or_else(|| Refusal::invalid("name", "is required"))?;
+        match self.0.insert_tenant(&name, &settings, now()).await? {
+            true => self.tenant(caller, &name).await,
+            false => Err(Error::TenantExists),
+        }
+    }
+
+    /// Replaces all of its settings.
+    pub async fn update_tenant(
+        &self,
+        caller: &Caller,
+        name: &str,
+        request: TenantRequest,
+    ) -> Result<Tenant, Error> {
+        self.tenant(caller, name).await?;
+        let (named, settings) = caller.settle(request)?;
+        if named.is_some_and(|named| named != name) {
+            return Err(Refusal::invalid("name", "cannot be changed").into());
+        }
+        self.0.update_tenant(name, &settings).await?;
+        self.tenant(caller, name).await
+    }
+
+    pub async fn delete_tenant(&self, caller: &Caller, name: &str) -> Result<(), Error> {
+        self.tenant(caller, name).await?;
+        caller.require_role(Role::Operator)?;
+        if self.0.delete_tenant(name).await? { Ok(()) } else { Err(Error::TenantNotEmpty) }
+    }
+
+    /// Any key can see its own tenant.
+    pub async fn tenant(&self, caller: &Caller, name: &str) -> Result<Tenant, Error> {
+        let is_visible = caller.scope().tenant.is_none_or(|own| own == name);
+        self.0.tenant(name).await?.filter(|_| is_visible).ok_or(Error::NotFound("tenant"))
+    }
+
+    pub async fn tenants(
+        &self,
+        caller: &Caller,
+        cursor: Option<&str>,
+        limit: u32,
+    ) -> Result<Page<Tenant>, Error> {
+        let tenants = self.0.tenants(caller.scope().tenant, cursor, limit + 1).await?;
+        Ok(Page::of(tenants, limit, |tenant| tenant.name.clone()))
+    }
+}

@@ -1,0 +1,131 @@
+//! Who is asking, and what their role lets them reach.
+
+use jiff::{SignedDuration, Timestamp};
+use uuid::Uuid;
+
+use super::refusal::{Refusal, require};
+use crate::request::{Object, Tier};
+use crate::tenancy::{Key, KeyRequest, Role, TenantRequest, TenantSettings};
+
+/// A valid key, and what the operator has decided for its tenant.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub key: Key,
+    pub settings: TenantSettings,
+}
+
+/// The things that a query may touch. `None` means any.
+#[derive(Debug, Clone, Copy)]
+pub struct Scope<'a> {
+    pub tenant: Option<&'a str>,
+    pub owner: Option<&'a str>,
+}
+
+impl Scope<'_> {
+    pub fn contains(&self, tenant: &str, owner: &str) -> bool {
+        self.tenant.is_none_or(|own| own == tenant) && self.owner.is_none_or(|own| own == owner)
+    }
+}
+
+impl Caller {
+    /// Root on the host, who can write the database anyway.
+    pub fn host() -> Self {
+        let key = Key {
+            id: Uuid::nil(),
+            tenant: "default".into(),
+            owner: "default".into(),
+            role: Role::Operator,
+            tier_floor: Tier::Trusted,
+            created_at: Timestamp::UNIX_EPOCH,
+            expires_at: None,
+            revoked_at: None,
+        };
+        Self { key, settings: TenantSettings::default() }
+    }
+
+    /// What exists, as far as this caller can tell.
+    pub fn scope(&self) -> Scope<'_> {
+        let Scope { tenant, owner } = self.own();
+        Scope {
+            tenant: tenant.filter(|_| self.key.role < Role::Operator),
+            owner: owner.filter(|_| self.key.role < Role::Admin),
+        }
+    }
+
+    /// Its owner's things alone, whatever its role.
+    pub fn own(&self) -> Scope<'_> {
+        Scope { tenant: Some(&self.key.tenant), owner: Some(&self.key.owner) }
+    }
+
+    pub fn require_role(&self, needed: Role) -> Result<(), Refusal> {
+        if self.key.role >= needed { Ok(()) } else { Err(Refusal::RoleTooLow { needed }) }
+    }
+
+    pub fn require_tier(&self, tier: Tier) -> Result<(), Refusal> {
+        let floor = self.key.tier_floor;
+        if tier <= floor {
+            Ok(())
+        } else {
+            Err(Refusal::TierNotAllowed { tier, limited_by: "this key", floor })
+        }
+    }
+
+    /// The key that this caller gets for `request`. An admin cannot make one that outdoes their own.
+    pub fn grant(&self, request: KeyRequest, id: Uuid, now: Timestamp) -> Result<Key, Refusal> {
+        self.require_role(Role::Admin)?;
+        require(request.ttl_seconds != Some(0), "ttl_seconds", "must be at least 1")?;
+        let mut key = Key {
+            id,
+            tenant: checked_name("tenant", request.tenant.unwrap_or(self.key.tenant.clone()))?,
+            owner: checked_name("owner", request.owner.unwrap_or("default".into()))?,
+            role: request.role.unwrap_or_default(),
+            tier_floor: request.tier_floor.unwrap_or_default(),
+            created_at: now,
+            expires_at: request.ttl_seconds.map(|seconds| now + SignedDuration::from_secs(seconds.into())),
+            revoked_at: None,
+        };
+        if self.key.role < Role::Operator {
+            self.require_role(if key.tenant == self.key.tenant { key.role } else { Role::Operator })?;
+            self.require_tier(key.tier_floor)?;
+            key.expires_at = key.expires_at.into_iter().chain(self.key.expires_at).min();
+        }
+        Ok(key)
+    }
+
+    /// The settings that this caller may give a tenant, and the name if the request has one.
+    pub fn settle(&self, request: TenantRequest) -> Result<(Option<String>, TenantSettings), Refusal> {
+        self.require_role(Role::Operator)?;
+        let Object(quotas) = request.quotas.unwrap_or_default();
+        if let Some(name) = quotas.impossible() {
+            return Err(Refusal::invalid(format!("quotas.{name}"), "must be at least 1"));
+        }
+        let [Object(default_resources), Object(max_resources)] =
+            [request.default_resources, request.max_resources].map(Option::unwrap_or_default);
+        for ((name, default), (_, max)) in default_resources.named().into_iter().zip(max_resources.named()) {
+            require(max != Some(0), format!("max_resources.{name}"), "must be at least 1")?;
+            require(
+                max.is_none() || default <= max,
+                format!("default_resources.{name}"),
+                "is above max_resources",
+            )?;
+        }
+        let settings = TenantSettings {
+            allow_root: request.allow_root.unwrap_or(false),
+            quotas,
+            default_resources,
+            max_resources,
+        };
+        Ok((request.name.map(|name| checked_name("name", name)).transpose()?, settings))
+    }
+}
+
+fn checked_name(field: &str, name: String) -> Result<String, Refusal> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte);
+    let is_fine = name.len() <= 64 && name.bytes().all(is_plain) && name.starts_with(char::is_alphanumeric);
+    require(
+        is_fine,
+        field,
+        "must be up to 64 letters, digits, `.`, `_`, `-` or `@`, and start with a letter or digit",
+    )?;
+    Ok(name)
+}

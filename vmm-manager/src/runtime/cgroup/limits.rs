@@ -1,0 +1,76 @@
+//! What a cgroup may use.
+
+use std::io;
+
+use embercell_images::error::unless_missing;
+
+use super::Cgroup;
+use crate::host::CgroupVersion;
+use crate::policy::DiskRate;
+
+const CPU_PERIOD_MICROS: u64 = 100_000;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    pub cpus: u32,
+    pub memory_bytes: u64,
+    pub threads: u32,
+}
+
+impl Cgroup {
+    pub fn create(&self, limits: &Limits) -> io::Result<()> {
+        self.make()?;
+        // Checked before anything runs in the group, because nothing else could end it.
+        if self.version == CgroupVersion::V2 && !self.file("cgroup.kill").exists() {
+            return Err(io::Error::other("this kernel cannot kill a cgroup; Linux 5.14 or later is needed"));
+        }
+        self.settings(limits).iter().try_for_each(|(file, value)| self.write(file, value))?;
+        // Swap would put a guest's memory on the host's disk. These files are absent where there can be none.
+        match self.version {
+            CgroupVersion::V2 => unless_missing(self.write("memory.swap.max", 0)),
+            CgroupVersion::V1 => {
+                unless_missing(self.write("memory.memsw.limit_in_bytes", limits.memory_bytes))
+            }
+        }
+        .map(drop)
+    }
+
+    /// The first limit that is no longer as it was set.
+    pub fn altered_limit(&self, limits: &Limits) -> Option<&'static str> {
+        let is_altered =
+            |(file, value): &(&str, String)| self.read(file).is_none_or(|found| found.trim() != value);
+        self.settings(limits).into_iter().find(is_altered).map(|(file, _)| file)
+    }
+
+    fn settings(&self, limits: &Limits) -> Vec<(&'static str, String)> {
+        let quota = u64::from(limits.cpus) * CPU_PERIOD_MICROS;
+        let mut settings = vec![
+            (self.version.choose("memory.max", "memory.limit_in_bytes"), limits.memory_bytes.to_string()),
+            ("pids.max", limits.threads.to_string()),
+        ];
+        settings.extend(match self.version {
+            CgroupVersion::V2 => vec![("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}"))],
+            CgroupVersion::V1 => {
+                vec![
+                    ("cpu.cfs_period_us", CPU_PERIOD_MICROS.to_string()),
+                    ("cpu.cfs_quota_us", quota.to_string()),
+                ]
+            }
+        });
+        settings
+    }
+
+    /// On v2 only. v1 charges buffered writes to no group, so its throttle would miss nearly all of them.
+    pub fn limit_disk(
+        &self,
+        device: u64,
+        DiskRate { bytes_per_second, operations_per_second }: DiskRate,
+    ) -> io::Result<()> {
+        let (bytes, operations) = (bytes_per_second, operations_per_second);
+        let device = format!("{}:{}", libc::major(device), libc::minor(device));
+        self.write(
+            "io.max",
+            format!("{device} rbps={bytes} wbps={bytes} riops={operations} wiops={operations}"),
+        )
+    }
+}

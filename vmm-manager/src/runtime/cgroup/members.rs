@@ -1,0 +1,91 @@
+//! The processes in a cgroup: joining them, stopping them and ending them.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::OwnedFd;
+
+use embercell_images::error::{Doing, unless_missing};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use super::Cgroup;
+use crate::host::CgroupVersion;
+use crate::runtime::events;
+
+/// How many descriptors a kill holds at once.
+const BATCH: usize = 64;
+
+impl Cgroup {
+    /// A process joins the group by writing `0` to each of these files.
+    pub fn entrances(&self) -> io::Result<Vec<File>> {
+        let paths = self.own_folders().into_iter().map(|folder| folder.join("cgroup.procs"));
+        paths.map(|path| File::options().write(true).open(&path).at("open", &path)).collect()
+    }
+
+    pub fn members(&self) -> Vec<u32> {
+        self.read("cgroup.procs").unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).collect()
+    }
+
+    /// Handles on those of `pids` that are members. A pid may have been reused since it was read, so
+    /// membership is checked after each handle is open.
+    fn pin(&self, pids: &[u32]) -> io::Result<Vec<OwnedFd>> {
+        let mut handles = Vec::new();
+        for pid in pids {
+            match Pid::from_raw(pid.cast_signed()).map(|raw| pidfd_open(raw, PidfdFlags::empty())) {
+                Some(Ok(handle)) => handles.push((*pid, handle)),
+                None
+                | Some(Err(rustix::io::Errno::SRCH | rustix::io::Errno::INVAL | rustix::io::Errno::NOENT)) => {
+                }
+                Some(Err(error)) => return Err(error).doing("open a sandbox's process"),
+            }
+        }
+        let members = self.members();
+        Ok(handles.into_iter().filter(|(pid, _)| members.contains(pid)).map(|(_, handle)| handle).collect())
+    }
+
+    /// On v1 only.
+    pub fn freeze(&self, frozen: bool) -> io::Result<()> {
+        self.write("freezer.state", if frozen { "FROZEN" } else { "THAWED" })
+    }
+
+    /// Kills every member. On v1, one whose fork was under way may be missed.
+    pub fn kill(&self) -> io::Result<()> {
+        if self.version == CgroupVersion::V2 {
+            return unless_missing(self.write("cgroup.kill", 1)).map(drop);
+        }
+        unless_missing(self.write("pids.max", 0))?;
+        for batch in self.members().chunks(BATCH) {
+            for handle in self.pin(batch)? {
+                let _ = pidfd_send_signal(handle, Signal::KILL);
+            }
+        }
+        // On v1, a frozen process does not die.
+        unless_missing(self.freeze(false)).map(drop)
+    }
+
+    /// Kills members until there are none.
+    pub async fn kill_and_wait(&self) -> io::Result<()> {
+        self.wait_for_members(|| self.kill()).await
+    }
+
+    pub async fn until_empty(&self) -> io::Result<()> {
+        self.wait_for_members(|| Ok(())).await
+    }
+
+    async fn wait_for_members(&self, each_round: impl Fn() -> io::Result<()>) -> io::Result<()> {
+        each_round()?;
+        if self.version == CgroupVersion::V2 {
+            let path = self.file("cgroup.events");
+            return unless_missing(events::until_line(&path, "populated 0").await)
+                .map(drop)
+                .at("watch", &path);
+        }
+        while let Some(member) = self.members().first() {
+            for handle in self.pin(&[*member])? {
+                events::until_readable(handle).await?;
+            }
+            tokio::task::yield_now().await;
+            each_round()?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,66 @@
+//! The disk I/O limit on cgroup v1, whose own throttle does not see buffered writes.
+//!
+//! It reads the counters of the sandbox's disk, and freezes the sandbox for as long as it is ahead of
+//! its rate. So the limit holds on average, and a burst is bounded by the sandbox's memory.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::policy::DiskRate;
+use crate::runtime::cgroup::Cgroup;
+
+/// Block counters have no event.
+const SAMPLE_EVERY: Duration = Duration::from_millis(100);
+/// How much unused time a sandbox may save up.
+const BURST: Duration = Duration::from_secs(1);
+/// A longer debt is paid in parts, between which the agent can answer the host.
+const LONGEST_FREEZE: Duration = Duration::from_secs(2);
+
+pub async fn run(cgroup: Cgroup, device: u64, rate: DiskRate) {
+    let path = format!("/sys/dev/block/{}:{}/stat", libc::major(device), libc::minor(device));
+    let sample = || counters(&std::fs::read_to_string(&path).ok()?);
+    let (mut before, mut paid_until) = (sample(), Instant::now());
+    while let Some((old, new)) = before.zip(sample()) {
+        before = Some(new);
+        let now = Instant::now();
+        paid_until = paid_until.max(now.checked_sub(BURST).unwrap_or(now)) + cost(old, new, rate);
+        if paid_until > now {
+            let Ok(()) = cgroup.freeze(true) else { break };
+            tokio::time::sleep_until(paid_until.min(now + LONGEST_FREEZE)).await;
+            let Ok(()) = cgroup.freeze(false) else { break };
+        }
+        tokio::time::sleep(SAMPLE_EVERY).await;
+    }
+    // A limit that cannot be kept ends the sandbox.
+    let _ = cgroup.kill();
+}
+
+/// Bytes and operations so far, read and written.
+fn counters(stat: &str) -> Option<[u64; 2]> {
+    let fields: Vec<u64> = stat.split_whitespace().map_while(|field| field.parse().ok()).collect();
+    let [reads, _, sectors_read, _, writes, _, sectors_written, ..] = fields[..] else { return None };
+    Some([(sectors_read + sectors_written) * 512, reads + writes])
+}
+
+/// How long the rate allows for what was done between two samples.
+fn cost(old: [u64; 2], new: [u64; 2], rate: DiskRate) -> Duration {
+    let seconds =
+        |index: usize, per_second: u64| new[index].saturating_sub(old[index]) as f64 / per_second as f64;
+    Duration::from_secs_f64(seconds(0, rate.bytes_per_second).max(seconds(1, rate.operations_per_second)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whichever_limit_is_tighter_sets_the_cost() {
+        let done = counters("  3  0  8  1  7  0  12  2  0  0  0\n").unwrap();
+        assert_eq!(done, [10_240, 10]);
+        for (bytes_per_second, operations_per_second, seconds) in [(1024, 100, 10), (1 << 20, 2, 5)] {
+            let rate = DiskRate { bytes_per_second, operations_per_second };
+            assert_eq!(cost([0, 0], done, rate), Duration::from_secs(seconds));
+        }
+    }
+}

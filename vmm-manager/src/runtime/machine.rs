@@ -1,0 +1,143 @@
+//! A running sandbox as the host sees it, on either runtime. Dropping it destroys it.
+
+use std::io;
+use std::time::Duration;
+
+use tokio::net::UnixStream;
+
+use super::console::Console;
+use super::site::Site;
+use super::{boundary, firecracker, gvisor};
+use crate::host::proc_field_mib;
+use crate::record::Start;
+
+pub struct Machine {
+    pub(super) guest: Guest,
+    pub(super) processes: Processes,
+}
+
+pub(super) enum Guest {
+    Firecracker(firecracker::Guest),
+    Gvisor(gvisor::Guest),
+}
+
+/// A runtime's processes, whether or not they have a guest yet.
+pub(super) struct Processes {
+    pub site: Site,
+    pub console: Console,
+    pub start_timeout: Duration,
+}
+
+impl Machine {
+    pub fn id(&self) -> &str {
+        &self.processes.site.id
+    }
+
+    pub fn start(&self) -> Start {
+        match self.guest {
+            Guest::Firecracker(_) => Start::Snapshot,
+            Guest::Gvisor(_) => Start::Cold,
+        }
+    }
+
+    /// Opens a connection to the agent. That it opens does not show that it works.
+    pub async fn dial(&self) -> io::Result<UnixStream> {
+        match &self.guest {
+            Guest::Firecracker(guest) => guest.dial().await,
+            Guest::Gvisor(guest) => guest.dial().await,
+        }
+    }
+
+    /// Gives up on `work` when the machine dies or the start timeout passes.
+    pub async fn within_deadline<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        self.processes.within_deadline(work).await
+    }
+
+    /// For once the agent answers: a runtime confines itself in steps until its guest runs.
+    pub async fn check_boundary(&self) -> io::Result<()> {
+        let pid = match &self.guest {
+            Guest::Firecracker(_) => {
+                self.vmm().ok_or_else(|| io::Error::other("the VMM is not alone in its cgroup"))?
+            }
+            Guest::Gvisor(guest) => {
+                self.within_deadline(guest.kernel_among(|| self.processes.site.cgroup.members())).await?
+            }
+        };
+        boundary::check(&self.processes.site, pid)
+    }
+
+    /// Older kernels put a thread of KVM's own in the group. It has no program.
+    fn vmm(&self) -> Option<u32> {
+        let mut members = self.processes.site.cgroup.members();
+        members.retain(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).is_ok());
+        members.pop().filter(|_| members.is_empty())
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        self.processes.site.cgroup.cpu_time()
+    }
+
+    pub fn peak_memory_mib(&self) -> Option<u64> {
+        match self.guest {
+            // The cgroup's figure would add the host's cache of the disk, which the guest has cached too.
+            Guest::Firecracker(_) => proc_field_mib(
+                &std::fs::read_to_string(format!("/proc/{}/status", self.vmm()?)).ok()?,
+                "VmHWM",
+            ),
+            Guest::Gvisor(_) => Some(self.processes.site.cgroup.peak_memory_bytes()?.div_ceil(1 << 20)),
+        }
+    }
+
+    /// Whether the host killed for a workload that passed its memory limit. A microVM's own kernel does that.
+    pub fn workload_ran_out_of_memory(&self) -> bool {
+        matches!(self.guest, Guest::Gvisor(_)) && self.processes.site.cgroup.saw_oom_kill()
+    }
+
+    /// Stops the guest at once.
+    pub fn kill(&self) -> io::Result<()> {
+        self.processes.site.cgroup.kill()
+    }
+
+    /// Resolves once the host is clear of this machine, which takes the drop of every handle to it.
+    pub fn gone(&self) -> impl Future<Output = ()> + use<> {
+        self.processes.site.gone()
+    }
+}
+
+impl Processes {
+    pub async fn within_deadline<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            error = self.death() => Err(error),
+            () = tokio::time::sleep(self.start_timeout) => {
+                let (seconds, words) = (self.start_timeout.as_secs(), self.console.last_words());
+                let message = format!("no answer within {seconds} s (start_timeout_seconds); the console said: {words}");
+                Err(io::Error::new(io::ErrorKind::TimedOut, message))
+            }
+        }
+    }
+
+    /// Waits for the agent's word that it listens.
+    pub async fn until_ready(&self) -> io::Result<()> {
+        let ready = async {
+            match self.console.until_printed(embercell_protocol::READY_LINE).await {
+                true => Ok(()),
+                false => Err(self.death().await),
+            }
+        };
+        self.within_deadline(ready).await
+    }
+
+    /// Waits for the runtime to die, and explains it.
+    async fn death(&self) -> io::Error {
+        if let Err(error) = self.site.cgroup.until_empty().await {
+            return error;
+        }
+        self.console.until_closed().await;
+        io::Error::other(match self.site.cgroup.saw_oom_kill() {
+            true => "the runtime ran out of memory on the host".to_owned(),
+            false => format!("the runtime exited; the console said: {}", self.console.last_words()),
+        })
+    }
+}

@@ -1,0 +1,80 @@
+//! Tenant rows, and the counter that tells a daemon when a tenant or a key has changed.
+
+use jiff::Timestamp;
+use sqlx::sqlite::SqliteRow;
+use sqlx::{QueryBuilder, Row, Sqlite, Transaction};
+
+use super::{Result, Store, time};
+use crate::tenancy::{Tenant, TenantSettings};
+
+fn tenant(row: &SqliteRow) -> Result<Tenant> {
+    Ok(Tenant {
+        name: row.try_get("name")?,
+        created_at: time(row, "created_at")?.unwrap_or_default(),
+        settings: serde_json::from_str(row.try_get("settings")?)?,
+        stored_bytes: row.try_get::<i64, _>("stored_bytes")?.cast_unsigned(),
+    })
+}
+
+impl Store {
+    /// Returns false if the name is taken.
+    pub async fn insert_tenant(&self, name: &str, settings: &TenantSettings, now: Timestamp) -> Result<bool> {
+        let inserted = sqlx::query(
+            "INSERT INTO tenants (name, settings, created_at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+        )
+        .bind(name)
+        .bind(serde_json::to_string(settings)?)
+        .bind(now.as_millisecond())
+        .execute(&self.writer)
+        .await?;
+        Ok(inserted.rows_affected() > 0)
+    }
+
+    pub async fn update_tenant(&self, name: &str, settings: &TenantSettings) -> Result<()> {
+        let mut transaction = self.writer.begin().await?;
+        sqlx::query("UPDATE tenants SET settings = $1 WHERE name = $2")
+            .bind(serde_json::to_string(settings)?)
+            .bind(name)
+            .execute(&mut *transaction)
+            .await?;
+        Self::commit_access_change(transaction).await
+    }
+
+    /// Its keys go with it. Returns false, and deletes nothing, if it has tasks or uploads.
+    pub async fn delete_tenant(&self, name: &str) -> Result<bool> {
+        let mut transaction = self.writer.begin().await?;
+        match sqlx::query("DELETE FROM tenants WHERE name = $1").bind(name).execute(&mut *transaction).await {
+            Err(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => return Ok(false),
+            deleted => deleted?,
+        };
+        Self::commit_access_change(transaction).await.map(|()| true)
+    }
+
+    pub async fn tenant(&self, name: &str) -> Result<Option<Tenant>> {
+        Ok(self.tenants(Some(name), None, 1).await?.pop())
+    }
+
+    /// In order of name.
+    pub async fn tenants(&self, only: Option<&str>, after: Option<&str>, limit: u32) -> Result<Vec<Tenant>> {
+        let mut query = QueryBuilder::new(
+            "SELECT name, settings, created_at, \
+             task_bytes + (SELECT COALESCE(SUM(size_bytes), 0) FROM uploads WHERE tenant = name) AS stored_bytes \
+             FROM tenants WHERE name > ",
+        );
+        query.push_bind(after.unwrap_or(""));
+        if let Some(name) = only {
+            query.push(" AND name = ").push_bind(name);
+        }
+        query.push(" ORDER BY name LIMIT ").push_bind(i64::from(limit));
+        query.build().fetch_all(&self.readers).await?.iter().map(tenant).collect()
+    }
+
+    pub(super) async fn commit_access_change(mut transaction: Transaction<'_, Sqlite>) -> Result<()> {
+        sqlx::query("UPDATE access_changes SET count = count + 1").execute(&mut *transaction).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    pub async fn access_changes(&self) -> Result<i64> {
+        Ok(sqlx::query_scalar("SELECT count FROM access_changes").fetch_one(&self.readers).await?)
+    }
+}

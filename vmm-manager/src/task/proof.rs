@@ -1,0 +1,31 @@
+//! A tier proves itself by running a real sandbox, whose boundary the host checks from outside.
+
+use super::{Service, StartError};
+use crate::policy::Caller;
+use crate::record::Runtime;
+use crate::request::{TaskRequest, Tier};
+use crate::sandbox::Fault;
+
+impl Service {
+    /// The first tier that fails is the answer. None stands in for another.
+    pub async fn prove(&self) -> Result<(), StartError> {
+        for (tier, runtime) in self.config.tiers.enabled() {
+            self.prove_tier(tier, runtime).await?;
+            tracing::info!(%tier, %runtime, "a sandbox ran, and its boundary holds");
+        }
+        Ok(())
+    }
+
+    pub async fn prove_tier(&self, tier: Tier, runtime: Runtime) -> Result<(), StartError> {
+        crate::assets::check(&self.config, tier, runtime)
+            .map_err(|error| StartError::Assets { tier, error })?;
+        let request = TaskRequest { tier: Some(tier), ..TaskRequest::default() };
+        let (plan, _) = self.admit(request, &Caller::host()).map_err(StartError::Defaults)?;
+        let failed = |fault| StartError::Unproven { tier, runtime, fault };
+        let sandbox = self.provider.start(&plan.profile).await.map_err(failed)?;
+        // The file helper is a process under the tier's profile that needs nothing of the image.
+        let ran = sandbox.write_files::<&[u8]>("/", &[], |_| Err(std::io::ErrorKind::NotFound.into())).await;
+        sandbox.destroy().await;
+        ran.and_then(|outcome| outcome.map_err(Fault::Agent)).map_err(failed)
+    }
+}

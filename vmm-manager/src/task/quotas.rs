@@ -1,0 +1,154 @@
+//! The quotas that refuse a request outright: its rate, the queue's length, and stored bytes.
+
+use std::collections::BTreeMap;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::queue::Ticket;
+use super::{Error, Service};
+use crate::config::mib_to_bytes;
+use crate::policy::Caller;
+use crate::tenancy::Quotas;
+use crate::util::lock;
+
+/// A tenant may spend one second's requests at once.
+const BURST: Duration = Duration::from_secs(1);
+
+/// For each tenant, the time up to which its requests have used up its rate.
+#[derive(Default)]
+pub struct Rates(Mutex<BTreeMap<String, Instant>>);
+
+impl Rates {
+    fn take(&self, tenant: &str, per_second: u32) -> bool {
+        let (now, mut tenants) = (Instant::now(), lock(&self.0));
+        let used_until = tenants.entry(tenant.to_owned()).or_insert(now);
+        let next = now.max(*used_until) + BURST / per_second.max(1);
+        if next <= now + BURST {
+            *used_until = next;
+        }
+        next <= now + BURST
+    }
+}
+
+/// For each tenant, the bytes that are on their way to disk and in no record yet.
+#[derive(Default)]
+pub struct Arriving(Mutex<BTreeMap<String, u64>>);
+
+/// One request's part of its tenant's stored bytes. Keep it until those bytes are on record.
+pub struct Allowance<'a> {
+    arriving: &'a Arriving,
+    tenant: String,
+    /// The quota, and how much of it was free when the request began.
+    room: Option<(u32, u64)>,
+    taken: u64,
+}
+
+impl Allowance<'_> {
+    pub fn take(&mut self, bytes: u64) -> Result<(), Error> {
+        let Some((quota, free)) = self.room else { return Ok(()) };
+        if self.taken + bytes > mib_to_bytes(quota) {
+            return Err(Error::InputTooLarge { limit_mib: quota, setting: "the tenant's quotas.stored_mib" });
+        }
+        let mut tenants = lock(&self.arriving.0);
+        let arriving = tenants.entry(self.tenant.clone()).or_default();
+        if *arriving + bytes > free || free == 0 {
+            return Err(Error::OverQuota { name: "stored_mib", quota });
+        }
+        *arriving += bytes;
+        self.taken += bytes;
+        Ok(())
+    }
+}
+
+impl Drop for Allowance<'_> {
+    fn drop(&mut self) {
+        if let Some(arriving) = lock(&self.arriving.0).get_mut(&self.tenant) {
+            *arriving -= self.taken;
+        }
+    }
+}
+
+impl Service {
+    pub(super) fn quotas_of(&self, caller: &Caller) -> Quotas {
+        caller.settings.quotas.or(self.config.quotas)
+    }
+
+    /// Counts one request against the caller's tenant.
+    pub fn count_request(&self, caller: &Caller) -> Result<(), Error> {
+        match self.quotas_of(caller).requests_per_second {
+            Some(quota) if !self.rates.take(&caller.key.tenant, quota) => Err(Error::RateLimited(quota)),
+            _ => Ok(()),
+        }
+    }
+
+    /// A task that can start at once takes no place in the queue.
+    pub(super) fn check_queue_length(&self, caller: &Caller, ticket: &Ticket) -> Result<(), Error> {
+        let (own, all) = self.queue.waiting(&caller.key.tenant);
+        match self.quotas_of(caller).queued_tasks {
+            _ if !ticket.must_wait() => Ok(()),
+            Some(quota) if own > quota as usize => Err(Error::OverQuota { name: "queued_tasks", quota }),
+            _ if all > self.config.capacity.queued_tasks as usize => Err(Error::QueueFull),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) async fn allowance(&self, tenant: &str, quotas: Quotas) -> Result<Allowance<'_>, Error> {
+        let mut room = None;
+        if let Some(quota) = quotas.stored_mib {
+            room = Some((quota, mib_to_bytes(quota).saturating_sub(self.stored_bytes(tenant).await?)));
+        }
+        Ok(Allowance { arriving: &self.arriving, tenant: tenant.to_owned(), room, taken: 0 })
+    }
+
+    /// What is on record, and what unfinished tasks hold. An upload counts once, however many hold it.
+    async fn stored_bytes(&self, tenant: &str) -> Result<u64, Error> {
+        let (mut unfinished, mut held_uploads) = (0, BTreeMap::new());
+        for live in lock(&self.live).values() {
+            let task = live.task.borrow();
+            if task.tenant == tenant && !task.done {
+                unfinished += task.stored_bytes() + live.stdin.appended_bytes() + live.plan.inline_bytes;
+                held_uploads.extend(live.plan.uploads.clone());
+            }
+        }
+        if !held_uploads.is_empty() {
+            for id in self.store.upload_ids(Some(tenant)).await? {
+                held_uploads.remove(&id);
+            }
+        }
+        let on_record = self.store.tenant(tenant).await?.map_or(0, |tenant| tenant.stored_bytes);
+        Ok(on_record + unfinished + held_uploads.values().sum::<u64>())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_tenant_gets_a_burst_and_then_its_rate() {
+        let rates = Rates::default();
+        let allowed = |tenant| (0..100).filter(|_| rates.take(tenant, 10)).count();
+        assert_eq!([allowed("a"), allowed("a"), allowed("b")], [10, 0, 10]);
+        tokio::time::advance(Duration::from_millis(300)).await;
+        assert_eq!(allowed("a"), 3);
+        tokio::time::advance(Duration::from_secs(3600)).await;
+        assert_eq!(allowed("a"), 10);
+    }
+
+    #[test]
+    fn requests_that_arrive_together_share_what_is_free() {
+        let arriving = Arriving::default();
+        let [mut first, mut second] = [(); 2].map(|()| Allowance {
+            arriving: &arriving,
+            tenant: "a".into(),
+            room: Some((1, 100)),
+            taken: 0,
+        });
+        first.take(60).unwrap();
+        assert!(matches!(second.take(60), Err(Error::OverQuota { .. })));
+        drop(first);
+        second.take(60).unwrap();
+    }
+}

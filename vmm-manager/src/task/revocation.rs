@@ -1,0 +1,62 @@
+//! Brings changes to keys and tenants to bear on what is already under way.
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+
+use super::{Error, Service};
+use crate::tenancy::Key;
+use crate::util::now;
+
+impl Service {
+    /// Cheap when nothing has changed. The command line changes the database too, and nothing signals that.
+    pub async fn notice_access_changes(&self) -> Result<(), Error> {
+        let count = self.store.access_changes().await?;
+        if count != *self.access_changes.borrow() {
+            for tenant in self.queue.tenants() {
+                self.load_quotas(&tenant).await?;
+            }
+            self.access_changes.send_replace(count);
+        }
+        Ok(())
+    }
+
+    pub(super) async fn load_quotas(&self, name: &str) -> Result<(), Error> {
+        if let Some(tenant) = self.store.tenant(name).await? {
+            self.queue.set_quotas(name, &tenant.settings.quotas.or(self.config.quotas));
+        }
+        Ok(())
+    }
+
+    /// Take this before checking a key, so that no change falls between the check and the watch.
+    pub fn watch_keys(&self) -> KeyWatch {
+        KeyWatch { changes: self.access_changes.subscribe(), store: self.store.clone() }
+    }
+}
+
+pub struct KeyWatch {
+    changes: watch::Receiver<i64>,
+    store: crate::store::Store,
+}
+
+impl KeyWatch {
+    /// Returns when `key` expires, is revoked, or can no longer be shown to be valid.
+    pub async fn until_invalid(mut self, key: Key) {
+        let left = key
+            .expires_at
+            .map_or(Duration::MAX, |expiry| expiry.duration_since(now()).try_into().unwrap_or_default());
+        let revoked = async {
+            while self.changes.changed().await.is_ok() {
+                if !self
+                    .store
+                    .key(key.id)
+                    .await
+                    .is_ok_and(|key| key.is_some_and(|key| key.is_valid_at(now())))
+                {
+                    return;
+                }
+            }
+        };
+        let _ = tokio::time::timeout(left, revoked).await;
+    }
+}
