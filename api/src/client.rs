@@ -100,9 +100,17 @@ impl Client {
     }
 
     async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
-        let advice = "is `embercell serve` running? `run --local` needs no server";
-        let unreachable = || format!("cannot reach {} ({advice})", self.url);
-        let response = request.send().await.map_err(reqwest::Error::without_url).with_context(unreachable)?;
+        let response = request.send().await.map_err(|error| {
+            let error = anyhow::Error::from(error.without_url());
+            let advice = match format!("{error:#}") {
+                cause if cause.contains("certificate") => "SSL_CERT_FILE names a certificate to trust",
+                cause if cause.contains("refused") => {
+                    "is `embercell serve` running? `run --local` needs no server"
+                }
+                _ => "check EMBERCELL_URL, and whether it should start with http or https",
+            };
+            error.context(format!("cannot reach {} ({advice})", self.url))
+        })?;
         let status = response.status();
         if status.is_success() {
             return Ok(response);

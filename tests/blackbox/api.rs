@@ -1,5 +1,8 @@
 //! Refusals, lists and idempotency.
 
+use std::io::Write;
+use std::net::TcpStream;
+
 use crate::fixture::*;
 
 #[test]
@@ -66,6 +69,17 @@ fn a_malformed_request_gets_a_problem_that_names_the_field() {
         Daemon::ok(daemon.request(Method::GET, "/v1/tasks")).json::<Value>().unwrap()["items"],
         json!([])
     );
+}
+
+#[test]
+fn a_refusal_reaches_a_caller_who_sends_the_whole_body_first() {
+    let daemon = Daemon::start();
+    let mut connection = TcpStream::connect(daemon.url.trim_start_matches("http://")).unwrap();
+    let body = vec![0; 16 << 20];
+    write!(connection, "POST /v1/uploads HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n", body.len())
+        .unwrap();
+    connection.write_all(&body).unwrap();
+    assert_eq!(first_line(connection), "HTTP/1.1 401 Unauthorized\r\n");
 }
 
 #[test]

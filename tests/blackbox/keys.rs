@@ -69,7 +69,7 @@ fn an_admin_makes_keys_but_none_that_outdoes_their_own() {
         assert_eq!(daemon.refusal(Method::POST, "/v1/keys", request).0, 403);
     }
     assert_eq!(daemon.refusal(Method::POST, "/v1/keys", json!({"owner": "a/b"})).0, 422);
-    assert_eq!(daemon.refusal(Method::PUT, "/v1/tenants/acme", json!({"allow_root": true})).0, 403);
+    assert_eq!(daemon.refusal(Method::PATCH, "/v1/tenants/acme", json!({"allow_root": true})).0, 403);
     assert_eq!(
         daemon.refusal(Method::DELETE, &format!("/v1/keys/{}", text(&operator["id"])), json!({})).0,
         404
@@ -109,6 +109,12 @@ fn an_operator_manages_tenants_and_keys_from_another_machine() {
     assert_eq!(settings, json!([true, null, 5, 512]));
     assert_mentions(&remote("tenants").stdout, &["acme", "staff", "queued_tasks=5"]);
     assert_eq!(daemon.call(Method::GET, "/v1/tenants?limit=1&cursor=acme", json!({}))["next_cursor"], "lab");
+
+    // A server that is named is the one that is asked, even on the host.
+    assert_mentions(
+        &run(&mut daemon.cli(&["tenants", "--url", "http://127.0.0.1:1"])).stderr,
+        &["cannot reach"],
+    );
 
     let key = remote("keys create --tenant lab --owner ann").stdout;
     assert_mentions(&remote("keys list --tenant lab").stdout, &["ann", "user", "untrusted"]);

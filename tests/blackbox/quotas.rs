@@ -1,5 +1,8 @@
 //! Tenants' quotas, the host's capacity, and the queue that they share.
 
+use std::io::Write;
+use std::net::TcpStream;
+
 use reqwest::blocking::RequestBuilder;
 
 use crate::fixture::*;
@@ -13,7 +16,23 @@ fn assert_over_quota(request: RequestBuilder, name: &str) {
     let response = request.send().unwrap();
     assert_eq!(response.status(), 429);
     assert!(response.headers()["retry-after"].to_str().unwrap().parse::<u32>().is_ok());
-    assert_mentions(&response.text().unwrap(), &["over_quota", name]);
+    let problem: Value = response.json().unwrap();
+    assert_eq!(json!([problem["code"], problem["quota"]]), json!(["over_quota", name]));
+}
+
+/// Sends a request's headers, and returns once the server is waiting for its body.
+fn begin_slowly(daemon: &Daemon, path: &str, length: usize) -> TcpStream {
+    let mut connection = TcpStream::connect(daemon.url.trim_start_matches("http://")).unwrap();
+    let headers =
+        format!("Authorization: Bearer {}\r\nExpect: 100-continue\r\nContent-Length: {length}", daemon.key);
+    write!(connection, "POST {path} HTTP/1.1\r\nHost: a\r\n{headers}\r\n\r\n").unwrap();
+    assert_eq!([first_line(&connection), first_line(&connection)], ["HTTP/1.1 100 Continue\r\n", "\r\n"]);
+    connection
+}
+
+fn status_after(mut connection: TcpStream, body: &[u8]) -> String {
+    connection.write_all(body).unwrap();
+    first_line(connection)[9..12].to_owned()
 }
 
 fn state(daemon: &Daemon, task: &Value) -> Value {
@@ -100,6 +119,12 @@ fn requests_over_the_rate_are_refused_for_that_tenant_alone() {
     for _ in 0..5 {
         Daemon::ok(daemon.http.get(format!("{}/v1/tasks", daemon.url)).bearer_auth(&rival));
     }
+    let leaked: Value =
+        serde_json::from_str(&daemon.install.manage("keys create --tenant acme --json")).unwrap();
+    for _ in 0..5 {
+        let revocation = daemon.request(Method::DELETE, &format!("/v1/keys/{}", text(&leaked["id"])));
+        assert_ne!(Daemon::refused(revocation).0, 429);
+    }
     // The command line waits its turn.
     std::fs::write(daemon.install.path("note"), "patient").unwrap();
     assert_eq!(run(&mut daemon.cli(&["run", "--copy-in", "note", "--", "cat", "note"])).stdout, "patient");
@@ -131,4 +156,38 @@ fn stored_bytes_count_results_uploads_and_inputs_until_they_are_deleted() {
     Daemon::ok(daemon.on_task(Method::DELETE, &task, ""));
     assert_eq!(daemon.call(Method::GET, "/v1/tenants/acme", json!({}))["stored_bytes"], 0);
     assert_eq!(stdout(&daemon.sh("echo room")), "room\n");
+}
+
+#[test]
+fn slow_requests_get_round_no_quota() {
+    let daemon = Daemon::with("quotas.stored_mib = 1");
+    let uploads = [(); 3].map(|()| begin_slowly(&daemon, "/v1/uploads", 400_000));
+    assert_eq!(uploads.map(|upload| status_after(upload, &[0; 400_000])), ["201", "201", "429"]);
+
+    daemon.begin(idle());
+    let submit = begin_slowly(&daemon, "/v1/tasks", 2);
+    daemon.install.manage("tenants update acme --quota running_tasks=1 --quota queued_tasks=0");
+    assert_eq!(status_after(submit, b"{}"), "429");
+}
+
+#[test]
+fn all_of_a_queued_request_is_stored_bytes_and_a_repeated_upload_is_none() {
+    let daemon = Daemon::with("quotas = { stored_mib = 1, running_tasks = 1 }");
+    daemon.begin(idle());
+    let upload =
+        || daemon.request(Method::POST, "/v1/uploads").header("idempotency-key", "k").body(vec![0; 300_000]);
+    let first: Value = Daemon::ok(upload()).json().unwrap();
+    let wordy = json!({"artifacts": vec!["x".repeat(3000); 200]});
+    daemon.submit(wordy.clone());
+    assert_over_quota(daemon.request(Method::POST, "/v1/tasks").json(&wordy), "stored_mib");
+    assert_eq!(Daemon::ok(upload()).json::<Value>().unwrap(), first);
+}
+
+#[test]
+fn a_disk_larger_than_the_free_space_is_refused_at_once() {
+    let sizes = "small = { cpus = 1, memory_mib = 512, disk_mib = 4096 }, vast = { cpus = 1, memory_mib = 512, disk_mib = FREE }";
+    let free = run(std::process::Command::new("df").args(["-m", "--output=avail", "/var/tmp"])).stdout;
+    let free: u32 = free.lines().nth(1).unwrap().trim().parse::<u32>().unwrap() + 8192;
+    let daemon = Daemon::with(&format!("sizes = {{ {} }}", sizes.replace("FREE", &free.to_string())));
+    assert_eq!(daemon.refusal(Method::POST, "/v1/tasks", json!({"resources": {"disk_mib": free}})).0, 422);
 }

@@ -55,7 +55,7 @@ impl Things {
 }
 
 fn tenant_routes() -> Vec<(Method, String)> {
-    [Method::GET, Method::PUT, Method::DELETE].map(|method| (method, "/v1/tenants/acme".into())).into()
+    [Method::GET, Method::PATCH, Method::DELETE].map(|method| (method, "/v1/tenants/acme".into())).into()
 }
 
 fn listed(daemon: &Daemon, path: &str, field: &str) -> Vec<Value> {
@@ -120,10 +120,11 @@ fn what_belongs_to_another_tenant_or_owner_does_not_exist() {
             let ids = listed(&daemon, path, "id");
             assert!(!ids.contains(&things.done["id"]) && !ids.contains(&things.running["id"]), "{stranger}");
         }
+        assert!(!listed(&daemon, "/v1/uploads", "id").contains(&things.upload["id"]));
         assert_eq!(listed(&daemon, "/v1/tenants", "name"), [stranger.split(' ').nth(1).unwrap()]);
         if stranger.contains("admin") {
             assert_eq!(listed(&daemon, "/v1/keys", "tenant"), ["rival", "rival"]);
-            assert_eq!(listed(&daemon, "/v1/keys?tenant=acme", "id").len(), 0);
+            assert_eq!(daemon.refusal(Method::GET, "/v1/keys?tenant=acme", json!({})).0, 404);
         }
         if !stranger.contains("read_only") {
             assert_eq!(
@@ -170,6 +171,7 @@ fn an_admin_reaches_the_whole_tenant_and_an_operator_every_tenant() {
         let mut daemon = Daemon::start();
         let things = Things::make(&daemon);
         daemon.key = daemon.install.create_key(manager);
+        assert_eq!(listed(&daemon, "/v1/uploads", "id"), [things.upload["id"].clone()]);
         assert_eq!(listed(&daemon, "/v1/tasks?tenant=acme", "owner"), ["ci", "ci"]);
         for (method, path) in [things.reads(), things.writes(), things.key_routes()].concat() {
             Daemon::ok(daemon.request(method, &path));

@@ -1,6 +1,7 @@
 //! Manages tenants and keys. It needs only the store, so it works on the host with no server.
 
 use embercell_images::digest;
+use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::error::Error;
@@ -45,8 +46,8 @@ impl Accounts<'_> {
     ) -> Result<Page<Key>, Error> {
         caller.require_role(Role::Admin)?;
         let mut scope = caller.scope();
-        if tenant.is_some_and(|tenant| !scope.contains(tenant, "")) {
-            return Ok(Page { items: Vec::new(), next_cursor: None });
+        if let Some(name) = tenant {
+            self.tenant(caller, name).await?;
         }
         scope.tenant = tenant.or(scope.tenant);
         let keys = self.0.keys(scope, caller.key.role == Role::Operator, cursor, limit + 1).await?;
@@ -78,20 +79,24 @@ impl Accounts<'_> {
         }
     }
 
-    /// Replaces all of its settings.
-    pub async fn update_tenant(
-        &self,
-        caller: &Caller,
-        name: &str,
-        request: TenantRequest,
-    ) -> Result<Tenant, Error> {
-        self.tenant(caller, name).await?;
-        let (named, settings) = caller.settle(request)?;
-        if named.is_some_and(|named| named != name) {
-            return Err(Refusal::invalid("name", "cannot be changed").into());
+    /// `patch` is a JSON merge patch: what it does not name stays, and `null` unsets.
+    pub async fn update_tenant(&self, caller: &Caller, name: &str, patch: Value) -> Result<Tenant, Error> {
+        // Each further round means that another change went through.
+        loop {
+            let old = self.tenant(caller, name).await?.settings;
+            caller.require_role(Role::Operator)?;
+            let mut merged = json!(old);
+            merge(&mut merged, &patch);
+            let request = serde_path_to_error::deserialize(merged);
+            let (named, new) =
+                caller.settle(request.map_err(|error| Refusal::invalid(error.path(), error.inner()))?)?;
+            if named.is_some_and(|named| named != name) {
+                return Err(Refusal::invalid("name", "cannot be changed").into());
+            }
+            if self.0.update_tenant(name, &old, &new).await? {
+                return self.tenant(caller, name).await;
+            }
         }
-        self.0.update_tenant(name, &settings).await?;
-        self.tenant(caller, name).await
     }
 
     pub async fn delete_tenant(&self, caller: &Caller, name: &str) -> Result<(), Error> {
@@ -114,5 +119,17 @@ impl Accounts<'_> {
     ) -> Result<Page<Tenant>, Error> {
         let tenants = self.0.tenants(caller.scope().tenant, cursor, limit + 1).await?;
         Ok(Page::of(tenants, limit, |tenant| tenant.name.clone()))
+    }
+}
+
+/// A `null` is kept, because a request reads it as absent.
+fn merge(target: &mut Value, patch: &Value) {
+    match (target, patch) {
+        (Value::Object(fields), Value::Object(changes)) => {
+            changes
+                .iter()
+                .for_each(|(name, change)| merge(fields.entry(name).or_insert(Value::Null), change));
+        }
+        (target, _) => *target = patch.clone(),
     }
 }

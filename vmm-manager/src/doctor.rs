@@ -127,7 +127,7 @@ fn firecracker_version(config: &Config) -> Check {
 }
 
 fn runsc_age(config: &Config) -> Check {
-    let (name, remedy) = ("runsc", "install a current release with `embercell setup --runsc PATH`");
+    let (name, remedy) = ("runsc", "install a current release with `embercell setup --only runsc`");
     match gvisor::Release::require(&config.assets_dir) {
         Ok(release) => {
             let detail = format!("released {}, {} days ago", release.released(), release.age_days());

@@ -156,12 +156,8 @@ pub fn memory_mib() -> u32 {
     total.and_then(|total| total.try_into().ok()).unwrap_or(0)
 }
 
-/// The size of the file system that holds `folder`, and how much of it is free.
-pub fn disk_mib(folder: &Path) -> (u64, u64) {
-    let mib = |blocks: u64, block_bytes: u64| blocks.saturating_mul(block_bytes) >> 20;
-    statvfs(folder).map_or((0, 0), |disk| {
-        (mib(disk.blocks(), disk.fragment_size()), mib(disk.blocks_available(), disk.fragment_size()))
-    })
+pub fn free_disk_mib(folder: &Path) -> u64 {
+    statvfs(folder).map_or(0, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()) >> 20)
 }
 
 pub fn cpus() -> u32 {

@@ -163,6 +163,8 @@ pub struct Usage {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Upload {
     pub id: Uuid,
+    pub tenant: String,
+    pub owner: String,
     pub size_bytes: u64,
     pub sha256: String,
     pub expires_at: Timestamp,

@@ -11,7 +11,6 @@ use crate::request::{Object, ResourceRequest, Tier, spelled_as_in_json};
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// Reads its owner's tasks.
-    #[serde(alias = "read-only")]
     ReadOnly,
     /// Runs and manages its owner's tasks.
     #[default]

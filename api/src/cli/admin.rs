@@ -34,8 +34,20 @@ pub enum Admin {
 }
 
 impl Place {
+    /// A flag counts before a variable. A server that is named is never swapped for a new, empty database.
+    fn is_remote(&self) -> Result<bool> {
+        Ok(match (self.config.flag.is_some(), self.server.flag.is_some()) {
+            (true, true) => anyhow::bail!("--config works on this host and --url on a server; give only one"),
+            (false, false) if self.config.named().is_none() => {
+                Server::key().is_some()
+                    || (self.server.named().is_some() && !Store::exists(&self.config.load()?.state_dir))
+            }
+            (_, has_url) => has_url,
+        })
+    }
+
     pub async fn with<T>(&self, work: impl AsyncFnOnce(&Admin) -> Result<T>) -> Result<T> {
-        if !self.config.is_named() && Server::key().is_some() {
+        if self.is_remote()? {
             let outcome = work(&Admin::Server(self.server.client()?)).await;
             return outcome.map_err(|error| match Problem::is(&error, "role_too_low") {
                 true => anyhow::anyhow!("{error}; on the host, unset EMBERCELL_KEY or pass --config"),
@@ -99,10 +111,10 @@ impl Admin {
         }
     }
 
-    pub async fn update_tenant(&self, name: &str, request: TenantRequest) -> Result<Tenant> {
+    pub async fn update_tenant(&self, name: &str, patch: serde_json::Value) -> Result<Tenant> {
         match self {
-            Self::Host(store) => Ok(Accounts(store).update_tenant(&Caller::host(), name, request).await?),
-            Self::Server(client) => call(client, Method::PUT, &["tenants", name], Some(&request)).await,
+            Self::Host(store) => Ok(Accounts(store).update_tenant(&Caller::host(), name, patch).await?),
+            Self::Server(client) => call(client, Method::PATCH, &["tenants", name], Some(&patch)).await,
         }
     }
 

@@ -6,7 +6,7 @@ use embercell_vmm_manager::doctor::{self, Check, Status};
 
 use super::options::ConfigFile;
 use super::table;
-use crate::local;
+use crate::{http, local};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,6 +20,10 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let config = args.config.load()?;
     let mut checks = doctor::host_checks(&config);
+    checks.extend(config.tls.as_ref().map(|files| match http::tls::acceptor(files) {
+        Ok(_) => Check::ok("tls", "the certificate and its key load"),
+        Err(error) => Check::not_ok(Status::Failed, "tls", format!("{error:#}"), "mend [tls] in the config"),
+    }));
     checks.extend(prove_tiers(&config).await);
     if args.json {
         table::print_json(&checks)?;

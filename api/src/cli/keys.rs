@@ -29,7 +29,7 @@ enum Command {
         #[arg(long, value_name = "NAME")]
         owner: Option<String>,
         /// read_only, user, admin or operator [default: user]
-        #[arg(long)]
+        #[arg(long, value_parser = |name: &str| name.replace('-', "_").parse::<Role>())]
         role: Option<Role>,
         /// The loosest tier it may ask for: untrusted, standard or trusted [default: untrusted]
         #[arg(long, value_name = "TIER")]

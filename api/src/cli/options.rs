@@ -1,50 +1,61 @@
 //! Flags that several commands share.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use embercell_vmm_manager::config::{self, Config};
-use reqwest::Url;
 
 use crate::client::Client;
 
+fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into_owned())
+}
+
 #[derive(clap::Args)]
 pub struct ConfigFile {
-    /// The host's config file [default: /etc/embercell/embercell.toml, if it exists]
-    #[arg(long, value_name = "FILE", env = "EMBERCELL_CONFIG", global = true)]
-    config: Option<PathBuf>,
+    /// The host's config file [default: EMBERCELL_CONFIG, or /etc/embercell/embercell.toml if it exists]
+    #[arg(id = "config", long = "config", value_name = "FILE", global = true)]
+    pub flag: Option<PathBuf>,
 }
 
 impl ConfigFile {
-    pub fn is_named(&self) -> bool {
-        self.config.is_some()
+    pub fn named(&self) -> Option<PathBuf> {
+        self.flag.clone().or(variable("EMBERCELL_CONFIG").map(PathBuf::from))
     }
 
-    pub fn path(&self) -> &Path {
-        self.config.as_deref().unwrap_or(Path::new(config::DEFAULT_PATH))
+    pub fn path(&self) -> PathBuf {
+        self.named().unwrap_or(config::DEFAULT_PATH.into())
     }
 
     pub fn load(&self) -> Result<Config> {
-        Ok(Config::load(self.config.as_deref())?)
+        Ok(Config::load(self.named().as_deref())?)
     }
 }
 
 /// The key has no flag, because other users can read a command line.
 #[derive(clap::Args)]
 pub struct Server {
-    /// The server. The key is read from EMBERCELL_KEY
-    #[arg(long, env = "EMBERCELL_URL", default_value = "http://127.0.0.1:7070", global = true)]
-    url: Url,
+    /// The server, whose key is read from EMBERCELL_KEY [default: EMBERCELL_URL, or http://127.0.0.1:7070]
+    #[arg(id = "url", long = "url", value_name = "URL", global = true)]
+    pub flag: Option<String>,
 }
 
 impl Server {
     pub fn key() -> Option<String> {
-        std::env::var("EMBERCELL_KEY").ok().filter(|key| !key.is_empty())
+        variable("EMBERCELL_KEY")
+    }
+
+    pub fn named(&self) -> Option<String> {
+        self.flag.clone().or(variable("EMBERCELL_URL"))
     }
 
     pub fn client(&self) -> Result<Client> {
-        let advice = "set EMBERCELL_KEY; on the host, `embercell keys create --tenant NAME` makes a key";
-        Client::new(self.url.clone(), &Self::key().context(advice)?)
+        let url = self.named().unwrap_or("http://127.0.0.1:7070".into());
+        let url =
+            url.parse().with_context(|| format!("{url:?} is not a URL such as http://127.0.0.1:7070"))?;
+        let advice =
+            "set EMBERCELL_KEY; on the host, `embercell keys create --config FILE --tenant NAME` makes a key";
+        Client::new(url, &Self::key().context(advice)?)
     }
 }
 

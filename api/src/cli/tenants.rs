@@ -2,8 +2,8 @@
 
 use std::io;
 
-use anyhow::{Context, Result};
-use embercell_vmm_manager::tenancy::{Tenant, TenantRequest, TenantSettings};
+use anyhow::Result;
+use embercell_vmm_manager::tenancy::Tenant;
 use serde_json::{Value, json};
 
 use super::admin::{Admin, Place};
@@ -36,7 +36,7 @@ enum Command {
 struct Changes {
     name: String,
     /// Whether its tasks may run as root
-    #[arg(long, value_name = "true|false", num_args = 0..=1, default_missing_value = "true")]
+    #[arg(long, value_name = "true|false")]
     allow_root: Option<bool>,
     /// running_tasks, cpus, memory_mib, queued_tasks, requests_per_second or stored_mib; no number unsets it
     #[arg(long, value_name = "NAME=[N]", value_parser = amount)]
@@ -55,19 +55,20 @@ fn amount(text: &str) -> Result<(String, Option<u32>)> {
 }
 
 impl Changes {
-    fn applied_to(&self, settings: TenantSettings) -> Result<TenantRequest> {
-        let mut request = json!(settings);
-        request["name"] = json!(self.name);
-        request["allow_root"] = json!(self.allow_root.unwrap_or(settings.allow_root));
+    fn patch(&self) -> Value {
+        let mut patch = json!({"name": self.name});
+        if let Some(allow_root) = self.allow_root {
+            patch["allow_root"] = allow_root.into();
+        }
         let groups = [
             ("quotas", &self.quota),
             ("default_resources", &self.default_resources),
             ("max_resources", &self.max_resources),
         ];
         for (group, amounts) in groups {
-            amounts.iter().for_each(|(name, number)| request[group][name] = json!(number));
+            amounts.iter().for_each(|(name, number)| patch[group][name] = json!(number));
         }
-        serde_path_to_error::deserialize(request).context("cannot set that")
+        patch
     }
 }
 
@@ -81,12 +82,9 @@ pub async fn run(Args { command, place }: Args) -> Result<()> {
             Command::Delete { name } => return admin.delete_tenant(&name).await,
             Command::Show { name } => admin.tenant(&name).await?,
             Command::Create(changes) => {
-                admin.create_tenant(changes.applied_to(TenantSettings::default())?).await?
+                admin.create_tenant(serde_path_to_error::deserialize(changes.patch())?).await?
             }
-            Command::Update(changes) => {
-                let request = changes.applied_to(admin.tenant(&changes.name).await?.settings)?;
-                admin.update_tenant(&changes.name, request).await?
-            }
+            Command::Update(changes) => admin.update_tenant(&changes.name, changes.patch()).await?,
         };
         Ok(if place.json { table::print_json(&tenant) } else { print(&[tenant]) }?)
     };

@@ -4,6 +4,7 @@ use std::io;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
+use axum::http::Method;
 use axum::http::header::AUTHORIZATION;
 use axum::middleware::Next;
 use axum::response::Response;
@@ -26,7 +27,10 @@ pub async fn require_key(State(service): App, mut request: Request, next: Next) 
     let watch = service.watch_keys();
     let caller =
         service.accounts().authenticate(key).await?.ok_or_else(|| Problem::unauthorized(NOT_VALID))?;
-    service.count_request(&caller)?;
+    // A leaked key must not be able to use up the rate that its revocation needs.
+    if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
+        service.count_request(&caller)?;
+    }
     let mut invalid = Box::pin(watch.until_invalid(caller.key.clone()));
     request.extensions_mut().insert(caller);
 

@@ -14,11 +14,12 @@ pub struct Problem {
     code: &'static str,
     detail: String,
     field: Option<String>,
+    quota: Option<&'static str>,
 }
 
 impl Problem {
     pub fn new(status: StatusCode, code: &'static str, detail: impl ToString) -> Self {
-        Self { status, code, detail: detail.to_string(), field: None }
+        Self { status, code, detail: detail.to_string(), field: None, quota: None }
     }
 
     pub fn invalid(field: impl ToString, problem: impl ToString) -> Self {
@@ -82,13 +83,14 @@ impl From<Error> for Problem {
         };
         let field =
             if let Error::Refused(refusal) = &error { refusal.field().map(String::from) } else { None };
-        Self { field, ..Self::new(status, code, error) }
+        let quota = if let Error::OverQuota { name, .. } = error { Some(name) } else { None };
+        Self { field, quota, ..Self::new(status, code, error) }
     }
 }
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, code, detail, field } = self;
+        let Self { status, code, detail, field, quota } = self;
         let mut body = json!({
             "type": "about:blank",
             "title": status.canonical_reason(),
@@ -99,6 +101,11 @@ impl IntoResponse for Problem {
         if let Some(field) = field {
             body["field"] = printable(&field, 200).into();
         }
+        if let Some(quota) = quota {
+            body["quota"] = quota.into();
+        }
+        // Storage comes free only when something is deleted or expires.
+        let seconds = if quota == Some("stored_mib") { "60" } else { "1" };
         let mut response =
             (status, [(CONTENT_TYPE, "application/problem+json")], format!("{body}\n")).into_response();
         match status {
@@ -106,7 +113,7 @@ impl IntoResponse for Problem {
                 response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
             }
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"))
+                response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static(seconds))
             }
             _ => None,
         };

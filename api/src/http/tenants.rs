@@ -41,7 +41,7 @@ pub async fn show(
     Ok(Json(service.accounts().tenant(&caller, &name).await?))
 }
 
-pub async fn replace(
+pub async fn update(
     State(service): App,
     Extension(caller): Extension<Caller>,
     Name(name): Name,

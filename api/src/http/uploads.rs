@@ -5,7 +5,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
 use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::record::Upload;
+use embercell_vmm_manager::record::{Page, Upload};
 
 use super::query::{Query, Target, idempotency_key};
 use super::{App, Problem, body};
@@ -22,6 +22,16 @@ pub async fn create(
         StatusCode::CREATED,
         Json(service.upload(&caller, body::chunks(body), idempotency_key(&headers)?).await?),
     ))
+}
+
+pub async fn list(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+) -> Result<Json<Page<Upload>>, Problem> {
+    let (cursor, limit) = (query.take("cursor")?, query.limit()?);
+    query.finish()?;
+    Ok(Json(service.uploads(&caller, cursor, limit).await?))
 }
 
 pub async fn remove(

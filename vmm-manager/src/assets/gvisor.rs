@@ -20,6 +20,7 @@ use super::{CURRENT, missing};
 use crate::request::Tier;
 use crate::util::names_in;
 
+pub const PINNED: Date = Date::constant(2026, 10, 12);
 pub const PINNED_URL: &str =
     "https://storage.googleapis.com/gvisor/releases/release/20261012.0/x86_64/gvisor.tar.bz2";
 const PINNED_SHA512: &str = "9606445eed5aedfcf05310e7ccef61d994089914c6622fc82624c24d2b18db1b\
@@ -39,7 +40,7 @@ pub enum AgeError {
     TooOld(Date),
     #[error(
         "runsc of {0} is over a year old, too old to guard the untrusted tier; \
-         install a newer one with `embercell setup --runsc`, or set allow_outdated_runtime = true \
+         install a newer one with `embercell setup --only runsc`, or set allow_outdated_runtime = true \
          (`embercell setup --allow-outdated-runtime`)"
     )]
     Outdated(Date),

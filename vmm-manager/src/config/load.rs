@@ -73,7 +73,7 @@ impl Config {
         for (name, size) in &self.sizes {
             within(&format!("sizes.{name}.cpus"), size.cpus, 1..=32);
             within(&format!("sizes.{name}.memory_mib"), size.memory_mib, 128..=1 << 20);
-            within(&format!("sizes.{name}.disk_mib"), size.disk_mib, 16..=1 << 22);
+            within(&format!("sizes.{name}.disk_mib"), size.disk_mib, 16..=1 << 30);
         }
         found.extend(self.tiers.inversion());
         found.extend(self.quotas.impossible().map(|name| format!("quotas.{name}: must be at least 1")));

@@ -140,7 +140,7 @@ pub struct Capacity {
 
 impl Default for Capacity {
     fn default() -> Self {
-        Self { cpus: None, memory_mib: None, disk_mib: None, queued_tasks: 100_000 }
+        Self { cpus: None, memory_mib: None, disk_mib: None, queued_tasks: 10_000 }
     }
 }
 

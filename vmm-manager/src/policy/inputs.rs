@@ -65,7 +65,12 @@ impl Inputs {
     pub(super) fn inline_bytes(&self) -> u64 {
         let contents =
             self.contents().map(|content| if let Content::Inline(bytes) = content { bytes.len() } else { 0 });
-        contents.chain(self.env.values().map(String::len)).sum::<usize>() as u64
+        let paths = self
+            .files
+            .iter()
+            .map(|(InputFile::Plain { path, .. } | InputFile::Tar { folder: path }, _)| path.len());
+        let env = self.env.iter().map(|(name, value)| name.len() + value.len());
+        contents.chain(paths).chain(env).sum::<usize>() as u64
     }
 
     pub fn contents(&self) -> impl Iterator<Item = &Content> {

@@ -18,13 +18,13 @@ use crate::config::Config;
 use crate::request::TaskRequest;
 use crate::tenancy::Role;
 
-/// What is kept of an admitted request for as long as its task is.
+/// What is kept of an admitted request until its task is done.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Plan {
     pub profile: Profile,
     pub job: Job,
-    /// What its inputs take on disk until it is done: the bytes in the request, and each upload's.
-    pub inline_bytes: u64,
+    /// What it takes on disk until it is done: all that came in the request, and each upload.
+    pub request_bytes: u64,
     pub uploads: Vec<(Uuid, u64)>,
 }
 
@@ -43,7 +43,8 @@ pub fn admit(
     let profile = Profile::resolve(&request, caller, image, config)?;
     let job = Job::resolve(&request, &profile, image, config)?;
     let inputs = Inputs::resolve(request, &job)?;
-    Ok((Plan { profile, job, inline_bytes: inputs.inline_bytes(), uploads: Vec::new() }, inputs))
+    let request_bytes = inputs.inline_bytes() + serde_json::to_vec(&job).map_or(0, |job| job.len() as u64);
+    Ok((Plan { profile, job, request_bytes, uploads: Vec::new() }, inputs))
 }
 
 #[cfg(test)]

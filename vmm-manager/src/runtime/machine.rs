@@ -18,7 +18,7 @@ pub struct Machine {
 
 pub(super) enum Guest {
     Firecracker(firecracker::Guest),
-    Gvisor(gvisor::Guest),
+    Gvisor(Box<gvisor::Guest>),
 }
 
 /// A runtime's processes, whether or not they have a guest yet.

@@ -20,6 +20,8 @@ use uuid::Uuid;
 use crate::policy::Scope;
 use crate::util::make_private_folder;
 
+const FILE: &str = "embercell.db";
+
 /// A database at format `n` has had the first `n` of these. Never change one that was released.
 const MIGRATIONS: &[&str] = &[include_str!("migrations/0001.sql")];
 
@@ -46,11 +48,15 @@ pub struct Store {
 }
 
 impl Store {
+    pub fn exists(state_dir: &Path) -> bool {
+        state_dir.join(FILE).exists()
+    }
+
     /// Safe beside a running daemon.
     pub async fn open(state_dir: &Path) -> Result<Self> {
         make_private_folder(state_dir)?;
         let options = SqliteConnectOptions::new()
-            .filename(state_dir.join("embercell.db"))
+            .filename(state_dir.join(FILE))
             .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             // A commit is on disk before it is acknowledged.

@@ -164,12 +164,12 @@ impl Store {
     }
 }
 
-/// Keeps the tenant's sum in step, so that a quota is checked without a scan.
+/// For a task that is done. Keeps the tenant's sum in step, so that a quota is checked without a scan.
 async fn set_stored_bytes(connection: &mut SqliteConnection, id: Uuid, bytes: u64) -> Result<()> {
     for statement in [
         "UPDATE tenants SET task_bytes = task_bytes + $1 - (SELECT stored_bytes FROM tasks WHERE id = $2) \
          WHERE name = (SELECT tenant FROM tasks WHERE id = $2)",
-        "UPDATE tasks SET stored_bytes = $1 WHERE id = $2",
+        "UPDATE tasks SET stored_bytes = $1, plan = NULL WHERE id = $2",
     ] {
         sqlx::query(statement)
             .bind(bytes.cast_signed())

@@ -30,14 +30,26 @@ impl Store {
         Ok(inserted.rows_affected() > 0)
     }
 
-    pub async fn update_tenant(&self, name: &str, settings: &TenantSettings) -> Result<()> {
+    /// Returns false, and changes nothing, if the settings are no longer `old`.
+    pub async fn update_tenant(
+        &self,
+        name: &str,
+        old: &TenantSettings,
+        new: &TenantSettings,
+    ) -> Result<bool> {
         let mut transaction = self.writer.begin().await?;
+        // A write first, so that the row is locked before it is compared.
+        let found = sqlx::query_scalar("UPDATE tenants SET name = name WHERE name = $1 RETURNING settings");
+        let found: Vec<String> = found.bind(name).fetch_all(&mut *transaction).await?;
+        if found.first().map(|found| serde_json::from_str(found)).transpose()? != Some(*old) {
+            return Ok(false);
+        }
         sqlx::query("UPDATE tenants SET settings = $1 WHERE name = $2")
-            .bind(serde_json::to_string(settings)?)
+            .bind(serde_json::to_string(new)?)
             .bind(name)
             .execute(&mut *transaction)
             .await?;
-        Self::commit_access_change(transaction).await
+        Self::commit_access_change(transaction).await.map(|()| true)
     }
 
     /// Its keys go with it. Returns false, and deletes nothing, if it has tasks or uploads.

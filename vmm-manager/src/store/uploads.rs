@@ -1,40 +1,44 @@
 //! Upload rows.
 
 use sqlx::sqlite::SqliteRow;
-use sqlx::{QueryBuilder, Row};
+use sqlx::{QueryBuilder, Row, Sqlite};
 use uuid::Uuid;
 
 use super::{Result, Store, parsed, push_scope, time};
-use crate::policy::{Caller, Scope};
+use crate::policy::Scope;
 use crate::record::Upload;
 use crate::util::now;
 
 fn upload(row: &SqliteRow) -> Result<Upload> {
     Ok(Upload {
         id: parsed(row, "id")?,
+        tenant: row.try_get("tenant")?,
+        owner: row.try_get("owner")?,
         size_bytes: row.try_get::<i64, _>("size_bytes")?.cast_unsigned(),
         sha256: row.try_get("sha256")?,
         expires_at: time(row, "expires_at")?.unwrap_or_default(),
     })
 }
 
+fn unexpired(scope: Scope<'_>) -> QueryBuilder<Sqlite> {
+    let mut query = QueryBuilder::new("SELECT * FROM uploads WHERE expires_at > ");
+    query.push_bind(now().as_millisecond());
+    push_scope(&mut query, scope);
+    query
+}
+
 impl Store {
     /// Returns the upload that now stands: the earlier one, if the idempotency key is taken.
-    pub async fn insert_upload(
-        &self,
-        caller: &Caller,
-        new: &Upload,
-        idempotency_key: Option<&str>,
-    ) -> Result<Upload> {
+    pub async fn insert_upload(&self, new: &Upload, idempotency_key: Option<&str>) -> Result<Upload> {
         let row = sqlx::query(
             "INSERT INTO uploads (id, tenant, owner, node, idempotency_key, size_bytes, sha256, expires_at) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
              ON CONFLICT (tenant, owner, idempotency_key) WHERE idempotency_key IS NOT NULL \
-             DO UPDATE SET expires_at = excluded.expires_at RETURNING id, size_bytes, sha256, expires_at",
+             DO UPDATE SET expires_at = excluded.expires_at RETURNING *",
         )
         .bind(new.id.to_string())
-        .bind(&caller.key.tenant)
-        .bind(&caller.key.owner)
+        .bind(&new.tenant)
+        .bind(&new.owner)
         .bind(&self.node)
         .bind(idempotency_key)
         .bind(new.size_bytes.cast_signed())
@@ -48,9 +52,24 @@ impl Store {
     }
 
     pub async fn upload(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Upload>> {
-        let mut query = QueryBuilder::new("SELECT * FROM uploads WHERE id = ");
-        query.push_bind(id.to_string()).push(" AND expires_at > ").push_bind(now().as_millisecond());
-        push_scope(&mut query, scope);
+        let mut query = unexpired(scope);
+        query.push(" AND id = ").push_bind(id.to_string());
+        query.build().fetch_optional(&self.readers).await?.as_ref().map(upload).transpose()
+    }
+
+    /// Newest first.
+    pub async fn uploads(&self, scope: Scope<'_>, before: Option<Uuid>, limit: u32) -> Result<Vec<Upload>> {
+        let mut query = unexpired(scope);
+        if let Some(before) = before {
+            query.push(" AND id < ").push_bind(before.to_string());
+        }
+        query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit));
+        query.build().fetch_all(&self.readers).await?.iter().map(upload).collect()
+    }
+
+    pub async fn upload_made_with(&self, scope: Scope<'_>, idempotency_key: &str) -> Result<Option<Upload>> {
+        let mut query = unexpired(scope);
+        query.push(" AND idempotency_key = ").push_bind(idempotency_key);
         query.build().fetch_optional(&self.readers).await?.as_ref().map(upload).transpose()
     }
 

@@ -59,7 +59,7 @@ impl Room {
 pub enum NeverFits {
     #[error("its size is beyond its tenant's quotas")]
     Quota,
-    #[error("its size is beyond this host's capacity, or its free disk space")]
+    #[error("its size is beyond this host's capacity")]
     Host,
 }
 
@@ -106,6 +106,20 @@ impl Queue {
         )
     }
 
+    /// The most that one task could get, were all that run now to end.
+    pub fn room_when_idle(&self) -> Room {
+        let inner = lock(&self.0);
+        Room {
+            disk_mib: inner.capacity.disk_mib.min((inner.free_disk_mib)() + inner.held.disk_mib),
+            ..inner.capacity
+        }
+    }
+
+    /// Nothing signals that disk space has come free.
+    pub fn look_again(&self) {
+        lock(&self.0).call_next();
+    }
+
     pub fn tenants(&self) -> Vec<String> {
         lock(&self.0).lines.keys().cloned().collect()
     }
@@ -138,17 +152,23 @@ impl Line {
 
 impl Inner {
     fn call_next(&mut self) {
+        if self.lines.values().all(|line| line.waiting.is_empty()) {
+            return;
+        }
+        // Disks are sparse, so each one that is in use may yet take its whole size from the free space.
+        let free_disk_mib = (self.free_disk_mib)();
+        let host = Room { disk_mib: self.capacity.disk_mib.min(free_disk_mib), ..self.capacity };
         loop {
             let ready = self.lines.values_mut().filter_map(|line| Some((line.next_need()?, line)));
+            // A task for which the disk is too full may wait long, and must not make others wait with it.
+            let ready = ready.filter(|(need, _)| need.disk_mib <= free_disk_mib);
             let Some((need, line)) = ready.min_by_key(|(_, line)| (line.held.cpus, line.last_served)) else {
                 return;
             };
-            // Disks are sparse, so each one that is in use may yet take its whole size from the free space.
-            let host = Room { disk_mib: self.capacity.disk_mib.min((self.free_disk_mib)()), ..self.capacity };
             let verdict = match host.holds(self.held.plus(need)) {
                 _ if !line.allowed.holds(need) => Err(NeverFits::Quota),
+                _ if !self.capacity.holds(need) => Err(NeverFits::Host),
                 true => Ok(()),
-                false if self.held.tasks == 0 => Err(NeverFits::Host),
                 // Nobody overtakes the tenant whose turn it is, so small tasks cannot starve a large one.
                 false => return,
             };
@@ -244,10 +264,11 @@ mod tests {
         let tickets = [(); 3].map(|()| queue.enter("a", SMALL));
         assert_eq!(tickets.each_ref().map(Ticket::must_wait), [false, false, true]);
         drop(tickets);
-        assert_eq!(
-            queue.enter("a", Size { disk_mib: 26, ..SMALL }).until_called().await,
-            Err(NeverFits::Host)
-        );
+        let [too_full, other] =
+            [("b", 26), ("c", 10)].map(|(tenant, disk_mib)| queue.enter(tenant, Size { disk_mib, ..SMALL }));
+        assert_eq!([&too_full, &other].map(Ticket::must_wait), [true, false]);
+        drop((too_full, other));
+        assert_eq!(queue.enter("a", Size { cpus: 9, ..SMALL }).until_called().await, Err(NeverFits::Host));
         queue.set_quotas("a", &Quotas { memory_mib: Some(99), ..Quotas::default() });
         assert_eq!(queue.enter("a", SMALL).until_called().await, Err(NeverFits::Quota));
         assert_eq!(lock(&queue.0).held, Room::default());

@@ -10,7 +10,7 @@ use super::queue::Ticket;
 use super::{Error, Service};
 use crate::config::mib_to_bytes;
 use crate::policy::Caller;
-use crate::tenancy::Quotas;
+use crate::tenancy::{Quotas, Role};
 use crate::util::lock;
 
 /// A tenant may spend one second's requests at once.
@@ -32,17 +32,33 @@ impl Rates {
     }
 }
 
-/// For each tenant, the bytes that are on their way to disk and in no record yet.
+/// For each tenant, the bytes that requests have brought in.
 #[derive(Default)]
-pub struct Arriving(Mutex<BTreeMap<String, u64>>);
+pub struct Intake(Mutex<BTreeMap<String, Brought>>);
+
+/// Both only rise. The difference is on its way to disk, and in no record yet.
+#[derive(Default)]
+struct Brought {
+    by_all: u64,
+    by_finished: u64,
+}
 
 /// One request's part of its tenant's stored bytes. Keep it until those bytes are on record.
 pub struct Allowance<'a> {
-    arriving: &'a Arriving,
+    intake: &'a Intake,
     tenant: String,
+    /// What was brought before this is in `room` already. All since, by any request, counts against it.
+    baseline: u64,
     /// The quota, and how much of it was free when the request began.
     room: Option<(u32, u64)>,
     taken: u64,
+}
+
+impl Intake {
+    fn begin(&self, tenant: &str) -> Allowance<'_> {
+        let baseline = lock(&self.0).get(tenant).map_or(0, |brought| brought.by_finished);
+        Allowance { intake: self, tenant: tenant.to_owned(), baseline, room: None, taken: 0 }
+    }
 }
 
 impl Allowance<'_> {
@@ -51,12 +67,12 @@ impl Allowance<'_> {
         if self.taken + bytes > mib_to_bytes(quota) {
             return Err(Error::InputTooLarge { limit_mib: quota, setting: "the tenant's quotas.stored_mib" });
         }
-        let mut tenants = lock(&self.arriving.0);
-        let arriving = tenants.entry(self.tenant.clone()).or_default();
-        if *arriving + bytes > free || free == 0 {
+        let mut tenants = lock(&self.intake.0);
+        let brought = tenants.entry(self.tenant.clone()).or_default();
+        if brought.by_all - self.baseline + bytes > free {
             return Err(Error::OverQuota { name: "stored_mib", quota });
         }
-        *arriving += bytes;
+        brought.by_all += bytes;
         self.taken += bytes;
         Ok(())
     }
@@ -64,8 +80,8 @@ impl Allowance<'_> {
 
 impl Drop for Allowance<'_> {
     fn drop(&mut self) {
-        if let Some(arriving) = lock(&self.arriving.0).get_mut(&self.tenant) {
-            *arriving -= self.taken;
+        if let Some(brought) = lock(&self.intake.0).get_mut(&self.tenant) {
+            brought.by_finished += self.taken;
         }
     }
 }
@@ -75,9 +91,10 @@ impl Service {
         caller.settings.quotas.or(self.config.quotas)
     }
 
-    /// Counts one request against the caller's tenant.
+    /// Counts one request against the caller's tenant. An operator's are free.
     pub fn count_request(&self, caller: &Caller) -> Result<(), Error> {
         match self.quotas_of(caller).requests_per_second {
+            _ if caller.key.role == Role::Operator => Ok(()),
             Some(quota) if !self.rates.take(&caller.key.tenant, quota) => Err(Error::RateLimited(quota)),
             _ => Ok(()),
         }
@@ -95,11 +112,12 @@ impl Service {
     }
 
     pub(super) async fn allowance(&self, tenant: &str, quotas: Quotas) -> Result<Allowance<'_>, Error> {
-        let mut room = None;
+        let mut allowance = self.intake.begin(tenant);
         if let Some(quota) = quotas.stored_mib {
-            room = Some((quota, mib_to_bytes(quota).saturating_sub(self.stored_bytes(tenant).await?)));
+            allowance.room =
+                Some((quota, mib_to_bytes(quota).saturating_sub(self.stored_bytes(tenant).await?)));
         }
-        Ok(Allowance { arriving: &self.arriving, tenant: tenant.to_owned(), room, taken: 0 })
+        Ok(allowance)
     }
 
     /// What is on record, and what unfinished tasks hold. An upload counts once, however many hold it.
@@ -108,7 +126,7 @@ impl Service {
         for live in lock(&self.live).values() {
             let task = live.task.borrow();
             if task.tenant == tenant && !task.done {
-                unfinished += task.stored_bytes() + live.stdin.appended_bytes() + live.plan.inline_bytes;
+                unfinished += task.stored_bytes() + live.stdin.appended_bytes() + live.plan.request_bytes;
                 held_uploads.extend(live.plan.uploads.clone());
             }
         }
@@ -138,17 +156,13 @@ mod tests {
     }
 
     #[test]
-    fn requests_that_arrive_together_share_what_is_free() {
-        let arriving = Arriving::default();
-        let [mut first, mut second] = [(); 2].map(|()| Allowance {
-            arriving: &arriving,
-            tenant: "a".into(),
-            room: Some((1, 100)),
-            taken: 0,
-        });
+    fn requests_that_began_together_share_what_was_free_even_after_one_has_ended() {
+        let intake = Intake::default();
+        let [mut first, mut second] = [(); 2].map(|()| intake.begin("a"));
+        (first.room, second.room) = (Some((1, 100)), Some((1, 100)));
         first.take(60).unwrap();
-        assert!(matches!(second.take(60), Err(Error::OverQuota { .. })));
         drop(first);
-        second.take(60).unwrap();
+        assert!(matches!(second.take(60), Err(Error::OverQuota { .. })));
+        second.take(40).unwrap();
     }
 }

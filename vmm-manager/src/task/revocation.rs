@@ -13,6 +13,8 @@ impl Service {
     pub async fn notice_access_changes(&self) -> Result<(), Error> {
         let count = self.store.access_changes().await?;
         if count != *self.access_changes.borrow() {
+            // So that a submit cannot put back quotas that it read before the change.
+            let _handover = self.handover.lock().await;
             for tenant in self.queue.tenants() {
                 self.load_quotas(&tenant).await?;
             }

@@ -17,7 +17,7 @@ use uuid::Uuid;
 use super::folders::{Folders, remove_orphans};
 use super::live::Live;
 use super::queue::{Queue, Room};
-use super::quotas::{Arriving, Rates};
+use super::quotas::{Intake, Rates};
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
 use crate::config::Config;
@@ -62,7 +62,7 @@ fn advice(runtime: Runtime) -> String {
         Runtime::Firecracker => {
             format!("Most likely KVM is not usable here. To fix this, {}.", host::KVM_REMEDY)
         }
-        Runtime::Gvisor => "To fix this, install a current runsc with `embercell setup --runsc PATH`.".into(),
+        Runtime::Gvisor => "To fix this, install a current runsc with `embercell setup --only runsc`.".into(),
     }
 }
 
@@ -81,9 +81,9 @@ pub struct Service {
     pub(super) store: Store,
     pub(super) folders: Folders,
     pub(super) provider: Provider,
-    room: Room,
+
     pub(super) rates: Rates,
-    pub(super) arriving: Arriving,
+    pub(super) intake: Intake,
     /// The store's count of changes to keys and tenants, as last seen.
     pub(super) access_changes: watch::Sender<i64>,
     pub(super) queue: Arc<Queue>,
@@ -120,20 +120,17 @@ impl Service {
             tasks: u64::MAX,
             cpus: capacity.cpus.unwrap_or_else(|| host::cpus() * CPU_OVERCOMMIT).into(),
             memory_mib: capacity.memory_mib.unwrap_or_else(|| host::memory_mib() / 4 * 3).into(),
-            disk_mib: capacity
-                .disk_mib
-                .map_or_else(|| host::disk_mib(&disk).0.saturating_sub(DISK_RESERVE_MIB), u64::from),
+            disk_mib: capacity.disk_mib.map_or(u64::MAX, u64::from),
         };
         Ok(Arc::new(Self {
             provider: Provider { catalog: Catalog::new(&config.assets_dir), runtimes },
             config,
             store,
             folders,
-            room,
             rates: Rates::default(),
-            arriving: Arriving::default(),
+            intake: Intake::default(),
             access_changes,
-            queue: Queue::new(room, move || host::disk_mib(&disk).1.saturating_sub(DISK_RESERVE_MIB)),
+            queue: Queue::new(room, move || host::free_disk_mib(&disk).saturating_sub(DISK_RESERVE_MIB)),
             live: Mutex::default(),
             handover: tokio::sync::Mutex::default(),
             workers: TaskTracker::new(),
@@ -172,7 +169,10 @@ impl Service {
         loop {
             let outcome = tokio::select! {
                 () = self.stopping.cancelled() => return,
-                _ = seconds.tick() => self.notice_access_changes().await,
+                _ = seconds.tick() => {
+                    self.queue.look_again();
+                    self.notice_access_changes().await
+                }
                 _ = minutes.tick() => self.expire_uploads().await,
             };
             if let Err(error) = outcome {
@@ -198,12 +198,14 @@ impl Service {
             );
         };
         let (plan, inputs) = policy::admit(request, caller, &(&image).into(), &self.config)?;
-        let (size, Room { cpus, memory_mib, disk_mib, .. }) = (plan.profile.size(), self.room);
-        if !self.room.holds(Room::for_one(size)) {
-            let why = format!(
-                "it rounds up to {size}, and this host has {cpus}, {memory_mib} and {disk_mib} for all tasks"
-            );
-            return Err(policy::Refusal::TooLarge { why }.into());
+        let (size, room) = (plan.profile.size(), self.queue.room_when_idle());
+        if !room.holds(Room::for_one(size)) {
+            let Room { cpus, memory_mib, disk_mib, .. } = room;
+            let host = format!("{cpus} CPU, {memory_mib} MiB memory and {disk_mib} MiB of free disk");
+            return Err(policy::Refusal::TooLarge {
+                why: format!("it rounds up to {size}, and this host has {host}"),
+            }
+            .into());
         }
         Ok((plan, inputs))
     }

@@ -30,11 +30,13 @@ impl Service {
 
     async fn accept(
         self: Arc<Self>,
-        caller: Caller,
+        mut caller: Caller,
         request: TaskRequest,
         key: Option<String>,
     ) -> Result<Uuid, Error> {
         caller.require_role(Role::User)?;
+        // The body may have taken long to arrive.
+        caller.settings = self.accounts().tenant(&caller, &caller.key.tenant).await?.settings;
         let idempotency = key.map(|key| {
             let request_sha256 = digest::of_bytes([key.as_bytes(), &canonical(&request)].concat());
             Idempotency { key, request_sha256 }
@@ -45,10 +47,10 @@ impl Service {
         let image = policy::image_name(&request, &self.config).to_owned();
         let (mut plan, inputs) = self.admit(request, &caller)?;
         plan.uploads = self.find_uploads(&caller, &inputs).await?;
-        let input_bytes = plan.inline_bytes + plan.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>();
+        let input_bytes = plan.request_bytes + plan.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>();
         Error::check_input_size(input_bytes, self.config.limits.input_mib)?;
         let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(&caller)).await?;
-        allowance.take(plan.inline_bytes)?;
+        allowance.take(plan.request_bytes)?;
         if self.stopping.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
@@ -59,7 +61,7 @@ impl Service {
             blocking(move || folders.save_inputs(id, inputs, stdin_open)).await?;
             let live = self.enliven(task.clone(), plan)?;
             let _handover = self.handover.lock().await;
-            self.queue.set_quotas(&task.tenant, &self.quotas_of(&caller));
+            self.load_quotas(&task.tenant).await?;
             let ticket = self.queue.enter(&task.tenant, task.resources);
             self.check_queue_length(&caller, &ticket)?;
             let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref()).await?;

@@ -15,7 +15,7 @@ use uuid::Uuid;
 use super::{Error, Service};
 
 use crate::policy::Caller;
-use crate::record::Upload;
+use crate::record::{Page, Upload};
 use crate::tenancy::Role;
 use crate::util::{blocking, now, sync};
 
@@ -29,8 +29,13 @@ impl Service {
         idempotency_key: Option<String>,
     ) -> Result<Upload, Error> {
         caller.require_role(Role::User)?;
+        if let Some(key) = &idempotency_key
+            && let Some(earlier) = self.store.upload_made_with(caller.own(), key).await?
+        {
+            return confirm_repeat(earlier, body).await;
+        }
         let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(caller)).await?;
-        allowance.take(0)?;
+
         let (folder, limit_mib) = (self.folders.uploads.clone(), self.config.limits.input_mib);
         // The temporary name takes the file with it if the body breaks off.
         let (file, temporary) = NamedTempFile::new_in(&folder).at("write in", &folder)?.into_parts();
@@ -47,15 +52,32 @@ impl Service {
         file.flush().await.doing("store an upload")?;
         file.sync_all().await.doing("store an upload")?;
 
-        let new =
-            Upload { id: Uuid::now_v7(), size_bytes, sha256: hasher.finish(), expires_at: now() + LIFETIME };
+        let new = Upload {
+            id: Uuid::now_v7(),
+            tenant: caller.key.tenant.clone(),
+            owner: caller.key.owner.clone(),
+            size_bytes,
+            sha256: hasher.finish(),
+            expires_at: now() + LIFETIME,
+        };
         temporary.persist(self.folders.upload(new.id)).doing("store an upload")?;
         blocking(move || sync(&folder)).await?;
-        let stored = self.store.insert_upload(caller, &new, idempotency_key.as_deref()).await;
+        let stored = self.store.insert_upload(&new, idempotency_key.as_deref()).await;
         if !stored.as_ref().is_ok_and(|stored| stored.id == new.id) {
             self.remove_upload_file(new.id).await?;
         }
         Some(stored?).filter(|stored| stored.sha256 == new.sha256).ok_or(Error::IdempotencyKeyReused)
+    }
+
+    pub async fn uploads(
+        &self,
+        caller: &Caller,
+        cursor: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Page<Upload>, Error> {
+        Ok(Page::of(self.store.uploads(caller.scope(), cursor, limit + 1).await?, limit, |upload| {
+            upload.id.to_string()
+        }))
     }
 
     /// Tasks that already name the upload keep it.
@@ -77,4 +99,18 @@ impl Service {
         let path = self.folders.upload(id);
         unless_missing(tokio::fs::remove_file(&path).await).map(drop).at("remove", &path)
     }
+}
+
+/// A repeat stores nothing, so it needs no room.
+async fn confirm_repeat(
+    earlier: Upload,
+    body: impl Stream<Item = io::Result<Bytes>>,
+) -> Result<Upload, Error> {
+    let (mut body, mut hasher, mut left) = (pin!(body), Hasher::default(), earlier.size_bytes);
+    while let Some(bytes) = body.next().await {
+        let bytes = bytes.map_err(Error::BodyBroken)?;
+        left = left.checked_sub(bytes.len() as u64).ok_or(Error::IdempotencyKeyReused)?;
+        hasher.update(&bytes);
+    }
+    if hasher.finish() == earlier.sha256 { Ok(earlier) } else { Err(Error::IdempotencyKeyReused) }
 }

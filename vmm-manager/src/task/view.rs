@@ -85,7 +85,7 @@ impl TaskView {
         Ok(futures_util::stream::try_unfold(
             (self, attempt, offset),
             move |(mut view, mut attempt, offset)| async move {
-                while offset < end {
+                loop {
                     let (done, current_attempt) = view.inspect(|task| (task.done, task.attempt));
                     // A reader that has seen nothing yet can move on to a retry unharmed.
                     if offset == 0 && follow && only_attempt.is_none() {
@@ -94,12 +94,11 @@ impl TaskView {
                     let mut bytes = view.read(channel, attempt, offset).await?;
                     bytes.truncate((end - offset).min(READ_BYTES) as usize);
                     match bytes.len() as u64 {
-                        0 if done => break,
+                        0 if done || !follow => return Ok(None),
                         0 => view.changed().await?,
                         length => return Ok(Some((bytes, (view, attempt, offset + length)))),
                     }
                 }
-                Ok(None)
             },
         ))
     }

@@ -61,7 +61,9 @@ async fn run_on(client: &Client, args: &Args, signals: &mut StopSignals) -> Resu
 }
 
 async fn cancel(client: &Client, id: Uuid) {
-    if let Err(error) = client.send(client.task_request(Method::POST, id, &["cancel"])).await {
+    if let Err(error) =
+        client.send_through_outage(|| client.task_request(Method::POST, id, &["cancel"])).await
+    {
         eprintln!("embercell: task {id} may still be running: {error:#}");
     }
 }

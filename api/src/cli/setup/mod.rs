@@ -5,7 +5,7 @@ mod packages;
 mod progress;
 mod runtimes;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use embercell_images::{Catalog, base};
@@ -57,13 +57,14 @@ enum Part {
 pub async fn run(args: Args) -> Result<()> {
     if args.untrusted_runtime.is_some() || args.allow_outdated_runtime {
         host::check_root()?;
-        config_file::record(args.config.path(), args.untrusted_runtime, args.allow_outdated_runtime)?;
+        config_file::record(&args.config.path(), args.untrusted_runtime, args.allow_outdated_runtime)?;
     }
     let config = args.config.load()?;
     let everything = args.only.is_empty();
     let is_needed = |part| match part {
-        Part::Firecracker | Part::Kernel => config.tiers.uses(Runtime::Firecracker),
-        Part::Runsc => config.tiers.uses(Runtime::Gvisor),
+        Part::Firecracker => args.firecracker.is_some() || config.tiers.uses(Runtime::Firecracker),
+        Part::Kernel => args.kernel_source.is_some() || config.tiers.uses(Runtime::Firecracker),
+        Part::Runsc => args.runsc.is_some() || config.tiers.uses(Runtime::Gvisor),
         Part::Image => true,
     };
     let wanted = |part| if everything { is_needed(part) } else { args.only.contains(&part) };
@@ -80,7 +81,8 @@ pub async fn run(args: Args) -> Result<()> {
         runtimes::install_firecracker(&config, args.firecracker.as_deref()).await?;
     }
     if wanted(Part::Runsc) {
-        runtimes::install_runsc(&config, args.runsc.as_deref(), &mut packages).await?;
+        runtimes::install_runsc(&config, args.runsc.as_deref(), args.only == [Part::Runsc], &mut packages)
+            .await?;
     }
     if everything {
         for (tier, runtime) in config.tiers.enabled().filter(|(_, runtime)| *runtime == Runtime::Gvisor) {
@@ -92,7 +94,7 @@ pub async fn run(args: Args) -> Result<()> {
         build_image(&config, &mut packages)?;
     }
     if wanted(Part::Kernel) {
-        build_kernel(&config, args.kernel_source, &mut packages)?;
+        build_kernel(&config, args.kernel_source.as_deref(), &mut packages)?;
     }
     if everything {
         let step = Step::start("Running a sandbox in each tier", &config.assets_dir);
@@ -117,8 +119,8 @@ fn build_image(config: &Config, packages: &mut Packages) -> Result<()> {
     Ok(())
 }
 
-fn build_kernel(config: &Config, source: Option<PathBuf>, packages: &mut Packages) -> Result<()> {
-    let (assets, source) = (&config.assets_dir, source.as_deref());
+fn build_kernel(config: &Config, source: Option<&Path>, packages: &mut Packages) -> Result<()> {
+    let assets = &config.assets_dir;
     if Kernel::installed(assets)?.map(|kernel| kernel.is_up_to_date(source)).transpose()? == Some(true) {
         eprintln!("The guest kernel is up to date.");
         return Ok(());

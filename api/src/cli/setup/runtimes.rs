@@ -39,15 +39,22 @@ pub async fn install_firecracker(config: &Config, local: Option<&Path>) -> Resul
 }
 
 /// The operator's copy, else one that is there, else the pinned release, else the distribution's.
-pub async fn install_runsc(config: &Config, local: Option<&Path>, packages: &mut Packages<'_>) -> Result<()> {
-    use gvisor::{PINNED_URL, Release};
+/// With `upgrade`, the pinned release comes before an older one that is there.
+pub async fn install_runsc(
+    config: &Config,
+    local: Option<&Path>,
+    upgrade: bool,
+    packages: &mut Packages<'_>,
+) -> Result<()> {
+    use gvisor::{PINNED, PINNED_URL, Release};
     let assets = &config.assets_dir;
-    let release = if let Some(path) = local {
-        Release::install(assets, path)?
-    } else if let Some(release) = already_there(assets)? {
-        release
-    } else {
-        match download("gVisor", PINNED_URL, assets).await {
+    let found = match local {
+        Some(path) => Some(Release::install(assets, path)?),
+        None => already_there(assets)?,
+    };
+    let release = match found {
+        Some(release) if local.is_some() || !upgrade || release.released() >= PINNED => release,
+        fallback => match download("gVisor", PINNED_URL, assets).await {
             Ok(archive) => {
                 packages.install(&["bzip2"])?;
                 Step::around("Unpacking gVisor", assets, |run| {
@@ -56,15 +63,19 @@ pub async fn install_runsc(config: &Config, local: Option<&Path>, packages: &mut
             }
             Err(error) => {
                 eprintln!("  cannot download it: {}", error.root_cause());
-                packages.refresh()?;
-                Step::around("Fetching the distribution's runsc", assets, |run| {
-                    Release::install_from_distribution(assets, run)
-                })?
+                fallback.map_or_else(|| from_distribution(assets, packages), Ok)?
             }
-        }
+        },
     };
     eprintln!("runsc of {} is installed.", release.released());
     Ok(())
+}
+
+fn from_distribution(assets: &Path, packages: &mut Packages) -> Result<gvisor::Release> {
+    packages.refresh()?;
+    Ok(Step::around("Fetching the distribution's runsc", assets, |run| {
+        gvisor::Release::install_from_distribution(assets, run)
+    })?)
 }
 
 /// The newer of the installed runsc and one on PATH.

@@ -101,7 +101,7 @@ impl Gvisor {
         };
         let processes = Processes { site, console, start_timeout: self.start_timeout };
         processes.until_ready().await.doing("start gVisor")?;
-        Ok(Machine { guest: machine::Guest::Gvisor(guest), processes })
+        Ok(Machine { guest: machine::Guest::Gvisor(Box::new(guest)), processes })
     }
 
     /// Also returns the disk's device number.

@@ -44,8 +44,8 @@ CREATE TABLE tasks (
     stored_bytes BIGINT NOT NULL DEFAULT 0,
     idempotency_key TEXT,
     request_sha256 TEXT,
-    -- JSON: what admission decided, and the task as callers see it.
-    plan TEXT NOT NULL,
+    -- JSON: what admission decided, until the task is done; and the task as callers see it.
+    plan TEXT,
     record TEXT NOT NULL
 );
 CREATE INDEX tasks_by_owner ON tasks (tenant, owner, id);
