@@ -6,10 +6,10 @@ output=$(realpath -m "$2")
 cd "$1"
 
 # The fragment is written for 6.12. Where the distribution has no such source, its newest serves.
-packages=$(apt-cache pkgnames linux-source-6. | grep -E '^linux-source-[0-9.]+$' | sort --version-sort || true)
+packages=$(apt-cache pkgnames linux-source- | grep -E '^linux-source-[6-9][0-9.]+$' | sort --version-sort || true)
 package=$(grep -E '^linux-source-6\.12(\.|$)' <<<"$packages" || tail -n 1 <<<"$packages")
 if [ -z "$package" ]; then
-  echo "apt offers no Linux 6 source: pass a tarball with --kernel-source" >&2
+  echo "apt offers no source of Linux 6 or later: pass a tarball with --kernel-source" >&2
   exit 1
 fi
 

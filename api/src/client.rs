@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use embercell_vmm_manager::record::{Channel, Task, Upload};
 use embercell_vmm_manager::request::TaskRequest;
 use embercell_vmm_manager::util::printable;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Deserialize;
@@ -65,11 +66,13 @@ impl Client {
 
     /// A request for `/v1/` followed by `segments`, each escaped.
     pub fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
-        let mut url = self.url.clone();
-        if let Ok(mut path) = url.path_segments_mut() {
-            path.pop_if_empty().push("v1").extend(segments);
-        }
-        self.http.request(method, url)
+        // The url crate would drop a tab or a newline from a segment, where it must be escaped.
+        let segments =
+            segments.iter().map(|segment| format!("/{}", utf8_percent_encode(segment, NON_ALPHANUMERIC)));
+        self.http.request(
+            method,
+            format!("{}/v1{}", self.url.as_str().trim_end_matches('/'), segments.collect::<String>()),
+        )
     }
 
     pub fn task_request(&self, method: Method, id: Uuid, rest: &[&str]) -> RequestBuilder {

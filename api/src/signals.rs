@@ -8,12 +8,19 @@ pub struct StopSignals {
     interrupt: Signal,
     terminate: Signal,
     hang_up: Signal,
+    /// As under `nohup`.
+    ignores_hang_up: bool,
 }
 
 impl StopSignals {
     /// From here on they no longer end the process, and none is missed.
     pub fn catch() -> io::Result<Self> {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let ignored = status
+            .lines()
+            .find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
         Ok(Self {
+            ignores_hang_up: ignored.is_some_and(|signals| signals & 1 != 0),
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
             hang_up: signal(SignalKind::hangup())?,
@@ -23,7 +30,7 @@ impl StopSignals {
     /// Waits for one, and returns the exit code that a shell would show for it.
     pub async fn next(&mut self) -> u8 {
         tokio::select! {
-            _ = self.hang_up.recv() => 128 + 1,
+            _ = self.hang_up.recv(), if !self.ignores_hang_up => 128 + 1,
             code = Self::either(&mut self.interrupt, &mut self.terminate) => code,
         }
     }

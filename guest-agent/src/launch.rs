@@ -36,8 +36,11 @@ pub fn spawn(
         kind: FailureKind::WorkdirUnusable,
         message: format!("cannot work in {}: {cause}", launch.workdir),
     };
-    make_folder(Path::new(&launch.workdir), &launch.profile.user)
-        .map_err(|error| unusable_workdir(&error))?;
+    // Root does this, so never after the workload has had the chance to plant links.
+    if launch.program != Program::ReadFiles {
+        make_folder(Path::new(&launch.workdir), &launch.profile.user)
+            .map_err(|error| unusable_workdir(&error))?;
+    }
 
     let mut command = command_for(&launch.program).map_err(internal)?;
     let [stdin, stdout, stderr] = stdio;
@@ -53,6 +56,15 @@ pub fn spawn(
     Err(match (code - code % STEP, errno) {
         (CONFINING, _) => internal(anyhow::Error::new(errno).context("cannot confine the process")),
         (ENTERING_WORKDIR, _) => unusable_workdir(&errno.desc()),
+        (_, Errno::ENOENT)
+            if Path::new(&launch.workdir).join(command.get_program()).is_file()
+                && name.to_string().contains('/') =>
+        {
+            Failure {
+                kind: FailureKind::CommandNotFound,
+                message: format!("{name}: its interpreter was not found"),
+            }
+        }
         (_, Errno::ENOENT | Errno::ENOTDIR) => {
             Failure { kind: FailureKind::CommandNotFound, message: format!("{name}: command not found") }
         }

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use embercell_protocol::frame::CHUNK_BYTES;
 use embercell_protocol::link::{Reader, Writer};
@@ -9,6 +10,9 @@ use embercell_protocol::message::Credentials;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::unix::pipe;
+
+/// Time for a filter, such as the `tee` in `exec > >(tee log)`, to pass on the last of a command's output.
+const GRACE: Duration = Duration::from_millis(250);
 
 /// The agent's ends of a process's pipes.
 pub struct Pipes {
@@ -43,10 +47,13 @@ pub async fn feed(mut stream: Reader, mut pipe: pipe::Sender) {
     }
 }
 
-/// Copies output until the process has `exited`, and then what it left in the pipe. Waiting for the
-/// end of the pipe would wait for every background process that inherited it.
+/// Copies output until the pipe ends, or until shortly after the process has `exited`. The pipe lasts as
+/// long as any background process that inherited it, and the result must not wait for those.
 pub async fn drain(mut pipe: pipe::Receiver, stream: &Writer, exited: impl Future) {
-    let mut exited = std::pin::pin!(exited);
+    let mut exited = std::pin::pin!(async {
+        exited.await;
+        tokio::time::sleep(GRACE).await;
+    });
     let mut chunk = Vec::with_capacity(CHUNK_BYTES);
     loop {
         chunk.clear();

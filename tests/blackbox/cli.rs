@@ -117,6 +117,32 @@ fn run_copies_files_in_and_out() {
 }
 
 #[test]
+fn copying_out_follows_no_local_link_and_saves_all_else() {
+    let daemon = Daemon::start();
+    let path = |name| daemon.install.path(name);
+    [path("elsewhere"), path("saved")].iter().for_each(|folder| fs::create_dir(folder).unwrap());
+    std::os::unix::fs::symlink("../elsewhere", path("saved/data")).unwrap();
+    let script = r"mkdir -p data/sub; touch data/sub/f $'tab\there' z";
+    let finished = run(&mut daemon.cli(&[
+        "run",
+        "--copy-out",
+        "[dtz]*",
+        "--out-dir",
+        "saved",
+        "--",
+        "bash",
+        "-c",
+        script,
+    ]));
+    assert_eq!(finished.code, Some(125));
+    assert_mentions(&finished.stderr, &["data is a link"]);
+    assert_eq!(
+        ["elsewhere/sub", "saved/tab\there", "saved/z"].map(|name| path(name).exists()),
+        [false, true, true]
+    );
+}
+
+#[test]
 fn ctrl_c_or_a_closed_pipe_cancels_the_task() {
     let daemon = Daemon::start();
     for mode in [&["run"][..], &["run", "--local"]] {

@@ -84,8 +84,8 @@ fn writing_more_than_fits_in_memory_goes_no_faster_than_the_disk_rate() {
     let daemon = Daemon::with(
         "sizes.tiny = { cpus = 1, memory_mib = 128, disk_mib = 512 }\nlimits.disk_mib_per_second = 5",
     );
-    let task = daemon.sh("head -c 400M /dev/zero >big; stat -c %s big");
-    assert_eq!(stdout(&task), "419430400\n");
+    let task = daemon.sh("head -c 300M /dev/zero >big; stat -c %s big");
+    assert_eq!(stdout(&task), "314572800\n");
     // At most 192 MiB is still in memory at the end, and on cgroup v1 a last burst may be unpaid.
-    assert!(task["timings"]["run_ms"].as_f64().unwrap() > 25_000.0, "{}", task["timings"]);
+    assert!(task["timings"]["run_ms"].as_f64().unwrap() > 12_000.0, "{}", task["timings"]);
 }

@@ -177,7 +177,7 @@ fn all_of_a_queued_request_is_stored_bytes_and_a_repeated_upload_is_none() {
     let upload =
         || daemon.request(Method::POST, "/v1/uploads").header("idempotency-key", "k").body(vec![0; 300_000]);
     let first: Value = Daemon::ok(upload()).json().unwrap();
-    let wordy = json!({"artifacts": vec!["x".repeat(3000); 200]});
+    let wordy = json!({"command": vec!["x".repeat(3000); 150]});
     daemon.submit(wordy.clone());
     assert_over_quota(daemon.request(Method::POST, "/v1/tasks").json(&wordy), "stored_mib");
     assert_eq!(Daemon::ok(upload()).json::<Value>().unwrap(), first);

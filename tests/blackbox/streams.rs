@@ -56,6 +56,15 @@ fn output_past_the_limit_is_dropped_and_flagged() {
 }
 
 #[test]
+fn output_that_is_still_in_a_filter_at_the_exit_is_kept() {
+    let daemon = Daemon::start();
+    let script = "exec > >(tee log); echo first; read _; echo last";
+    let task = daemon.begin(json!({"command": ["bash", "-c", script], "stdin_open": true}));
+    daemon.post(&task, "/stdin", "\n");
+    assert_eq!(stdout(&daemon.wait(&task)), "first\nlast\n");
+}
+
+#[test]
 fn input_that_is_open_or_absent_holds_nothing_up() {
     let daemon = Daemon::start();
     let task = daemon.run(json!({"command": "echo hi", "stdin_open": true}));

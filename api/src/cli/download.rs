@@ -1,11 +1,12 @@
 //! Saves a task's artifacts in a local folder.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Permissions};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use embercell_images::digest::Hasher;
 use embercell_vmm_manager::record::{Artifact, Task};
 use embercell_vmm_manager::util::printable;
@@ -21,12 +22,22 @@ pub async fn artifacts(client: &Client, task: &Task, folder: &Path) -> Result<()
             printable(&omitted.reason, 40)
         );
     }
+    let (mut names, mut failures) = (BTreeSet::new(), 0);
     for artifact in &task.artifacts {
-        let saved = save(client, task, artifact, folder).await;
-        saved.with_context(|| {
-            format!("cannot save {} in {}", printable(&artifact.path, 200), folder.display())
-        })?;
+        let saved = match names.insert(artifact.path.trim_start_matches('/')) {
+            true => save(client, task, artifact, folder).await,
+            false => Err(anyhow!("another artifact was saved under the same name")),
+        };
+        if let Err(error) = saved {
+            eprintln!(
+                "embercell: cannot save {}: {}",
+                printable(&artifact.path, 200),
+                printable(&format!("{error:#}"), 500)
+            );
+            failures += 1;
+        }
     }
+    ensure!(failures == 0, "{failures} of the artifacts were not saved in {}", folder.display());
     Ok(())
 }
 
@@ -39,6 +50,10 @@ async fn save(client: &Client, task: &Task, artifact: &Artifact, folder: &Path) 
     );
     let target = folder.join(relative);
     let parent = target.parent().unwrap_or(folder);
+    // The guest chooses the name, and may know of a link here that leads elsewhere.
+    let link =
+        relative.ancestors().skip(1).find(|part| *part != Path::new("") && folder.join(part).is_symlink());
+    ensure!(link.is_none(), "{} is a link", link.unwrap_or(relative).display());
     fs::create_dir_all(parent)?;
 
     let is_executable = u32::from_str_radix(&artifact.mode, 8).is_ok_and(|mode| mode & 0o100 != 0);

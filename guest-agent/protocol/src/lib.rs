@@ -10,6 +10,7 @@ pub mod link;
 pub mod message;
 pub mod pattern;
 pub mod stream;
+mod wildcard;
 
 /// The vsock port on which the agent listens.
 pub const AGENT_PORT: u32 = 1024;

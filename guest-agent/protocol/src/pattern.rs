@@ -1,15 +1,9 @@
 //! Artifact patterns. The guest selects files with them, and the host checks with the same code that
 //! it received nothing else.
 
-use std::path::Path;
+use crate::wildcard::Wildcard;
 
 const MAX_PATH_BYTES: usize = 4096;
-
-const SHELL_LIKE: glob::MatchOptions = glob::MatchOptions {
-    case_sensitive: true,
-    require_literal_separator: true,
-    require_literal_leading_dot: false,
-};
 
 #[derive(Debug, thiserror::Error)]
 pub enum InvalidPath {
@@ -41,18 +35,26 @@ pub fn normalize(path: &str) -> Result<String, InvalidPath> {
 
 /// A glob that selects the files it matches, and everything under the folders it matches.
 #[derive(Debug, Clone)]
-pub struct Pattern(glob::Pattern);
+pub struct Pattern {
+    text: String,
+    /// One for each part between slashes. `None` is `**`.
+    parts: Vec<Option<Wildcard>>,
+}
+
+fn names(path: &str) -> impl Iterator<Item = &str> {
+    path.split('/').filter(|name| !matches!(*name, "" | "."))
+}
 
 impl Pattern {
     pub fn parse(text: &str) -> Result<Self, InvalidPath> {
         let text = normalize(text)?;
-        let text = if text == "." { "**" } else { &text };
-        glob::Pattern::new(text).map(Self).map_err(|error| InvalidPath::Syntax(error.msg))
+        let parts = names(&text).map(|part| (part != "**").then(|| Wildcard::parse(part)).transpose());
+        Ok(Self { parts: parts.collect::<Result<_, _>>().map_err(InvalidPath::Syntax)?, text })
     }
 
     /// The longest leading path that has no wildcard.
     pub fn root(&self) -> &str {
-        let text = self.0.as_str();
+        let text = self.text.as_str();
         let Some(wildcard) = text.find(['*', '?', '[']) else { return text };
         match text[..wildcard].rfind('/') {
             None => ".",
@@ -62,20 +64,35 @@ impl Pattern {
     }
 
     pub fn selects(&self, path: &str) -> bool {
-        // `**` would otherwise match a leading slash, and let a relative pattern leave the working folder.
-        path.starts_with('/') == self.0.as_str().starts_with('/')
-            && Path::new(path)
-                .ancestors()
-                .filter(|ancestor| !ancestor.as_os_str().is_empty())
-                .any(|ancestor| self.0.matches_path_with(ancestor, SHELL_LIKE))
+        // A relative pattern never leaves the working folder.
+        path.starts_with('/') == self.text.starts_with('/') && self.progress(path).last() == Some(&true)
     }
 
     /// Whether anything under `folder` can be selected, so that a search need not enter the others.
     pub fn reaches_into(&self, folder: &str) -> bool {
-        let pairs = self.0.as_str().split('/').zip(folder.split('/'));
-        pairs
-            .take_while(|(wanted, _)| *wanted != "**")
-            .all(|(wanted, name)| glob::Pattern::new(wanted).is_ok_and(|wanted| wanted.matches(name)))
+        self.progress(folder).contains(&true)
+    }
+
+    /// For each number of the pattern's parts, whether that many can account for `path`. Once all of
+    /// them can, they do for everything below.
+    fn progress(&self, path: &str) -> Vec<bool> {
+        let count = self.parts.len();
+        let skip_empty_runs = |mut reached: Vec<bool>| {
+            (0..count).for_each(|index| reached[index + 1] |= reached[index] && self.parts[index].is_none());
+            reached
+        };
+        let start = skip_empty_runs((0..=count).map(|index| index == 0).collect());
+        names(path).fold(start, |reached, name| {
+            let mut next = vec![false; count + 1];
+            next[count] = reached[count];
+            for (index, part) in self.parts.iter().enumerate().filter(|(index, _)| reached[*index]) {
+                match part {
+                    None => next[index] = true,
+                    Some(wildcard) => next[index + 1] |= wildcard.matches(name),
+                }
+            }
+            skip_empty_runs(next)
+        })
     }
 }
 

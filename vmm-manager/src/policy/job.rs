@@ -16,6 +16,8 @@ const MAX_STRING_BYTES: usize = (128 << 10) - 1;
 /// For the arguments, and again for the environment. Together they stay well under Linux's 2 MiB.
 const MAX_LIST_BYTES: usize = 768 << 10;
 const MAX_PATTERNS: usize = 256;
+/// The host matches every artifact's name against all of them.
+const MAX_PATTERN_BYTES: usize = 8 << 10;
 const MAX_RETRIES: u32 = 10;
 const MAX_LABELS: usize = 64;
 
@@ -103,6 +105,11 @@ fn workdir(request: &TaskRequest, image: &ImageFacts) -> Result<String, Refusal>
 fn artifacts(request: &TaskRequest) -> Result<Vec<String>, Refusal> {
     let patterns = request.artifacts.clone().unwrap_or_default();
     require(patterns.len() <= MAX_PATTERNS, "artifacts", format!("has more than {MAX_PATTERNS} patterns"))?;
+    require(
+        patterns.iter().map(String::len).sum::<usize>() <= MAX_PATTERN_BYTES,
+        "artifacts",
+        "is longer than 8 KiB in all",
+    )?;
     for (index, text) in patterns.iter().enumerate() {
         Pattern::parse(text).map_err(|problem| Refusal::invalid(format!("artifacts[{index}]"), problem))?;
     }

@@ -7,7 +7,7 @@ use crate::tenancy::Role;
 pub enum Refusal {
     #[error("{field}: {problem}")]
     Invalid { field: String, problem: String },
-    #[error("image: there is no image named {name:?}; this host has: {}", known.join(", "))]
+    #[error("image: there is no image named {name:?}; this host has [{}], and `embercell setup` builds `base`", known.join(", "))]
     UnknownImage { name: String, known: Vec<String> },
     #[error("resources: this can never fit: {why}")]
     TooLarge { why: String },

@@ -17,6 +17,9 @@ use crate::util::{blocking, now};
 /// How long a guest gets to kill a command and hand over its last output. Then it is destroyed anyway.
 const WIND_DOWN: Duration = Duration::from_secs(30);
 
+/// Artifacts come after the timeout and after a cancel, so neither can bound them.
+const COLLECTING: Duration = Duration::from_secs(15 * 60);
+
 /// How an attempt ended.
 pub enum Ending {
     Exited(Exit),
@@ -148,7 +151,11 @@ impl Attempt<'_> {
             Collection::new(self.service.folders.artifacts_of(&self.live.task.borrow()), selection);
         // Nothing may be left to change the files, or to meddle with the helper that reads them.
         let outcome = match command.kill().await {
-            Ok(()) => self.sandbox.collect(&job.workdir, &mut collection).await,
+            Ok(()) => {
+                let collected =
+                    tokio::time::timeout(COLLECTING, self.sandbox.collect(&job.workdir, &mut collection));
+                collected.await.unwrap_or_else(|_| Err(Fault::Agent("its files took too long".into())))
+            }
             failed => failed,
         };
         if let Err(fault) = &outcome {

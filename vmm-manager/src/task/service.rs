@@ -60,7 +60,10 @@ pub enum StartError {
 fn advice(runtime: Runtime) -> String {
     match runtime {
         Runtime::Firecracker => {
-            format!("Most likely KVM is not usable here. To fix this, {}.", host::KVM_REMEDY)
+            format!(
+                "If it is the guest that does not boot, KVM is not usable here. To fix that, {}.",
+                host::KVM_REMEDY
+            )
         }
         Runtime::Gvisor => "To fix this, install a current runsc with `embercell setup --only runsc`.".into(),
     }

@@ -11,7 +11,7 @@ use embercell_protocol::link::Writer;
 use futures_util::{Stream, StreamExt};
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
-use tokio::sync::{Mutex, watch};
+use tokio::sync::{Mutex, Notify, watch};
 
 use super::Error;
 
@@ -25,6 +25,7 @@ pub struct Stdin {
     folder: PathBuf,
     progress: watch::Sender<Progress>,
     appending: Mutex<()>,
+    superseded: Notify,
     stays_open: bool,
 }
 
@@ -44,6 +45,7 @@ impl Stdin {
             folder: folder.to_owned(),
             progress: watch::Sender::new(progress),
             appending: Mutex::default(),
+            superseded: Notify::new(),
             stays_open,
         })
     }
@@ -63,13 +65,23 @@ impl Stdin {
         close: bool,
         mut admit: impl FnMut(u64, u64) -> Result<(), Error>,
     ) -> Result<u64, Error> {
+        if offset.is_some() {
+            // It repeats a request whose connection may have died unnoticed, and must not wait for that one.
+            self.superseded.notify_waiters();
+        }
+        let mut superseded = pin!(self.superseded.notified());
         let _turn = self.appending.lock().await;
         let Progress { mut size, closed, .. } = *self.progress.borrow();
         let mut repeated =
             size.checked_sub(offset.unwrap_or(size)).ok_or(Error::OffsetPastEnd { size_bytes: size })?;
         let (mut body, mut spool) = (pin!(body), None);
-        while let Some(bytes) = body.next().await {
-            let bytes = bytes.map_err(Error::BodyBroken)?;
+        loop {
+            let next = tokio::select! {
+                biased;
+                next = body.next() => next,
+                () = &mut superseded => Some(Err(io::Error::other("a later request with an offset took its place"))),
+            };
+            let Some(bytes) = next.transpose().map_err(Error::BodyBroken)? else { break };
             let fresh = bytes.get(repeated as usize..).unwrap_or_default();
             repeated = repeated.saturating_sub(bytes.len() as u64);
             if fresh.is_empty() {
@@ -143,6 +155,20 @@ mod tests {
     use futures_util::stream;
 
     use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_repeat_takes_over_from_a_request_that_stalled() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("stdin"), "").unwrap();
+        let stdin = Stdin::open(folder.path(), true).unwrap();
+        let body = |text: &'static str| stream::iter([Ok(Bytes::from(text))]);
+        let stalled = stdin.append(Some(0), body("abc").chain(stream::pending()), false, |_, _| Ok(()));
+        let repeat = stdin.append(Some(0), body("abcdef"), true, |_, _| Ok(()));
+        let both = tokio::time::timeout(std::time::Duration::from_secs(9), async {
+            tokio::join!(biased; stalled, repeat)
+        });
+        assert!(matches!(both.await.unwrap(), (Err(Error::BodyBroken(_)), Ok(6))));
+    }
 
     #[tokio::test]
     async fn a_repeated_request_adds_nothing_and_a_close_survives_a_restart() {
