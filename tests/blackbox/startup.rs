@@ -16,7 +16,7 @@ fn serve_names_what_keeps_it_from_starting() {
     let install = Install::new(
         "lisen = 1\nlisten = '0.0.0.0:0'\ntiers = { paranoid = {}, standard.runtime = 'docker' }",
     );
-    assert_mentions(&refusal(&install), &["lisen", "allow_plain_http", "paranoid", "docker"]);
+    assert_mentions(&refusal(&install), &["lisen", "in the clear", "paranoid", "docker"]);
     install.configure("tls = { certificate_file = '/absent.pem', key_file = '/absent.key' }");
     assert_mentions(&refusal(&install), &["tls.certificate_file", "/absent.pem"]);
     install.with_assets(&["firecracker", "kernels", "gvisor"]);
