@@ -15,7 +15,7 @@ use crate::frame::{self, CHUNK_BYTES, Frame, StreamFrame, StreamId};
 use crate::stream::{Receiver, Sender};
 
 /// Linux spreads a larger vsock write over several descriptors. If the host's socket fills up between
-/// two of them, Firecracker sends the first ones twice. See firecracker-microvm/firecracker#5475.
+/// two of them, Firecracker sends the first ones twice.
 const MAX_WRITE_BYTES: usize = 31 << 10;
 
 /// The streams of one sandbox. They outlive connections.
