@@ -47,9 +47,7 @@ impl Shelf {
     }
 
     pub fn names(&self) -> io::Result<Vec<String>> {
-        let folder = self.0.join("names");
-        let links = unless_missing(fs::read_dir(&folder)).at("list", &folder)?.into_iter().flatten();
-        links.map(|link| Ok(link?.file_name().to_string_lossy().into_owned())).collect()
+        names_in(&self.0.join("names"))
     }
 
     /// Waits for any other writer, in any process, and clears what an interrupted one left.
@@ -67,6 +65,12 @@ impl Shelf {
         let folder = TempDir::with_prefix_in(STAGING_PREFIX, &self.0).at("write in", &self.0)?;
         Ok(Staging { shelf: self.clone(), folder, _lock: lock })
     }
+}
+
+/// The names in a folder, which need not exist.
+pub fn names_in(folder: &Path) -> io::Result<Vec<String>> {
+    let entries = unless_missing(fs::read_dir(folder)).at("list", folder)?.into_iter().flatten();
+    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
 /// Names come from callers, so one must never act as a path.

@@ -25,7 +25,7 @@ impl CgroupVersion {
         if self == Self::V2 { on_v2 } else { on_v1 }
     }
 
-    /// Those that sandboxes need. The first one lists the members.
+    /// Those that sandboxes need.
     pub fn controllers(self) -> &'static [&'static str] {
         self.choose(&["pids", "cpu", "io", "memory"], &["pids", "cpu", "cpuacct", "freezer", "memory"])
     }

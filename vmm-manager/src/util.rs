@@ -7,6 +7,7 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use embercell_images::error::{Doing, unless_missing};
+pub(crate) use embercell_images::shelf::names_in;
 use jiff::Timestamp;
 
 /// Runs file system work off the async threads.
@@ -41,12 +42,6 @@ pub fn make_private_folder(path: &Path) -> io::Result<()> {
 /// Follows no link inside the folder, and is content if it is already gone.
 pub(crate) fn remove_folder(path: &Path) -> io::Result<()> {
     unless_missing(std::fs::remove_dir_all(path)).map(drop).at("remove", path)
-}
-
-/// The names in a folder, which need not exist.
-pub(crate) fn names_in(folder: &Path) -> io::Result<Vec<String>> {
-    let entries = unless_missing(std::fs::read_dir(folder)).at("list", folder)?.into_iter().flatten();
-    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
 /// Makes a file's content, or a folder's entries, survive a power cut.

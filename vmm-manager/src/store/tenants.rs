@@ -66,6 +66,13 @@ impl Store {
         Ok(self.tenants(Some(name), None, 1).await?.pop())
     }
 
+    /// Cheaper than [`Self::tenant`], which also adds up the tenant's uploads.
+    pub async fn tenant_settings(&self, name: &str) -> Result<Option<TenantSettings>> {
+        let query = sqlx::query_scalar("SELECT settings FROM tenants WHERE name = $1").bind(name);
+        let settings: Option<String> = query.fetch_optional(&self.readers).await?;
+        Ok(settings.as_deref().map(serde_json::from_str).transpose()?)
+    }
+
     /// In order of name.
     pub async fn tenants(&self, only: Option<&str>, after: Option<&str>, limit: u32) -> Result<Vec<Tenant>> {
         let mut query = QueryBuilder::new(

@@ -100,8 +100,9 @@ impl Service {
         let (profile, tenant) = (&live.plan.profile, live.task.borrow().tenant.clone());
         let mut allow_root = false;
         if profile.allow_root() {
-            let tenant = self.store.tenant(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?;
-            allow_root = tenant.is_some_and(|tenant| tenant.settings.allow_root);
+            let settings =
+                self.store.tenant_settings(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?;
+            allow_root = settings.is_some_and(|settings| settings.allow_root);
         }
         profile.check_still_granted(allow_root, &self.config).map_err(|why| Fault::Start(why.into()))
     }

@@ -24,8 +24,8 @@ impl Service {
     }
 
     pub(super) async fn load_quotas(&self, name: &str) -> Result<(), Error> {
-        if let Some(tenant) = self.store.tenant(name).await? {
-            self.queue.set_quotas(name, &tenant.settings.quotas.or(self.config.quotas));
+        if let Some(settings) = self.store.tenant_settings(name).await? {
+            self.queue.set_quotas(name, &settings.quotas.or(self.config.quotas));
         }
         Ok(())
     }

@@ -36,7 +36,8 @@ impl Service {
     ) -> Result<Uuid, Error> {
         caller.require_role(Role::User)?;
         // The body may have taken long to arrive.
-        caller.settings = self.accounts().tenant(&caller, &caller.key.tenant).await?.settings;
+        caller.settings =
+            self.store.tenant_settings(&caller.key.tenant).await?.ok_or(Error::NotFound("tenant"))?;
         let idempotency = key.map(|key| {
             let request_sha256 = digest::of_bytes([key.as_bytes(), &canonical(&request)].concat());
             Idempotency { key, request_sha256 }
