@@ -191,3 +191,13 @@ fn a_disk_larger_than_the_free_space_is_refused_at_once() {
     let daemon = Daemon::with(&format!("sizes = {{ {} }}", sizes.replace("FREE", &free.to_string())));
     assert_eq!(daemon.refusal(Method::POST, "/v1/tasks", json!({"resources": {"disk_mib": free}})).0, 422);
 }
+
+#[test]
+fn input_from_an_operator_counts_against_the_quota_of_the_tasks_tenant() {
+    let mut daemon = Daemon::start();
+    daemon.install.manage("tenants update acme --quota stored_mib=1");
+    daemon.upload(vec![0; 700_000]);
+    let task = daemon.begin(idle());
+    daemon.key = daemon.install.create_key("--tenant staff --role operator");
+    assert_over_quota(daemon.on_task(Method::POST, &task, "/stdin").body(vec![0; 400_000]), "stored_mib");
+}

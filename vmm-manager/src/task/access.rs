@@ -131,7 +131,9 @@ impl Service {
         // To a shell, input is code. So a key may feed only a task that it could have started.
         caller.require_tier(tier)?;
         let live = self.live(caller, id).ok_or(Error::StdinClosed)?;
-        let mut allowance = self.allowance(&tenant, self.quotas_of(caller)).await?;
+        // The task's tenant pays, and for an operator that is not the caller's.
+        let quotas = self.store.tenant_settings(&tenant).await?.unwrap_or_default().quotas;
+        let mut allowance = self.allowance(&tenant, quotas.or(self.config.quotas)).await?;
         let admit = |size: u64, more: u64| {
             Error::check_input_size(size + more, self.config.limits.input_mib)
                 .and_then(|()| allowance.take(more))
