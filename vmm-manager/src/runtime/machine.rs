@@ -93,6 +93,20 @@ impl Machine {
         matches!(self.guest, Guest::Gvisor(_)) && self.processes.site.cgroup.saw_oom_kill()
     }
 
+    fn governor(&self) -> Option<&gvisor::Governor> {
+        if let Guest::Gvisor(guest) = &self.guest { guest.governor.as_ref() } else { None }
+    }
+
+    /// While the host awaits nothing of the guest, it may hold the guest for as long as its limits demand.
+    pub fn set_patient(&self, patient: bool) {
+        self.governor().inspect(|governor| governor.set_patient(patient));
+    }
+
+    /// Whether the host has kept the guest from running since the last call.
+    pub fn was_held(&self) -> bool {
+        self.governor().is_some_and(gvisor::Governor::has_held)
+    }
+
     /// Stops the guest at once.
     pub fn kill(&self) -> io::Result<()> {
         self.processes.site.cgroup.kill()

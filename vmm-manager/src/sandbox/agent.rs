@@ -123,7 +123,7 @@ impl Shared {
         let mut quick_drops = 0;
         loop {
             let connected = Instant::now();
-            let error = self.serve(connection).await;
+            let error = self.serve(machine, connection).await;
             quick_drops = if connected.elapsed() < HEARTBEAT { quick_drops + 1 } else { 0 };
             if !error.is_transient() || quick_drops == MAX_QUICK_DROPS {
                 return Fault::Agent(error.to_string());
@@ -136,7 +136,7 @@ impl Shared {
         }
     }
 
-    async fn serve(&self, connection: UnixStream) -> Error {
+    async fn serve(&self, machine: &Machine, connection: UnixStream) -> Error {
         let (sender, outbox) = mpsc::unbounded_channel();
         {
             let mut calls = lock(&self.calls);
@@ -154,15 +154,15 @@ impl Shared {
         };
         tokio::select! {
             error = self.link.run(connection, outbox, on_frame) => error,
-            () = self.until_silent(&heard) => Error::Io(io::ErrorKind::TimedOut.into()),
+            () = self.until_silent(machine, &heard) => Error::Io(io::ErrorKind::TimedOut.into()),
         }
     }
 
-    async fn until_silent(&self, heard: &AtomicBool) {
+    async fn until_silent(&self, machine: &Machine, heard: &AtomicBool) {
         let mut pinged = false;
         loop {
             tokio::time::sleep(HEARTBEAT).await;
-            match (heard.swap(false, Ordering::Relaxed), pinged) {
+            match (heard.swap(false, Ordering::Relaxed) | machine.was_held(), pinged) {
                 (true, _) => pinged = false,
                 (false, true) => return,
                 (false, false) => {

@@ -114,6 +114,14 @@ impl Sandbox {
         self.agent.guard(work).await
     }
 
+    /// For `work` that sets no deadline on the agent, such as waiting for a command.
+    pub async fn patiently<T>(&self, work: impl Future<Output = T>) -> T {
+        self.machine.set_patient(true);
+        let outcome = work.await;
+        self.machine.set_patient(false);
+        outcome
+    }
+
     pub fn start(&self) -> Start {
         self.machine.start()
     }

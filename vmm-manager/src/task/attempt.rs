@@ -110,16 +110,19 @@ impl Attempt<'_> {
         let (mut feeding, mut exit) = (pin!(live.stdin.feed(stdin)), pin!(control.wait()));
         let mut timeout = pin!(tokio::time::sleep(live.plan.job.timeout));
         let (mut recorded, mut fed) = (false, false);
-        let ending = loop {
-            tokio::select! {
-                biased;
-                exit = &mut exit => break Ending::Exited(exit?),
-                () = live.cancel.cancelled() => break Ending::Cancelled,
-                () = &mut timeout => break Ending::TimedOut,
-                outcome = &mut recording, if !recorded => recorded = outcome.map(|()| true)?,
-                outcome = &mut feeding, if !fed => fed = outcome.map(|()| true)?,
+        let running = async {
+            loop {
+                tokio::select! {
+                    biased;
+                    exit = &mut exit => return exit.map(Ending::Exited),
+                    () = live.cancel.cancelled() => return Ok(Ending::Cancelled),
+                    () = &mut timeout => return Ok(Ending::TimedOut),
+                    outcome = &mut recording, if !recorded => recorded = outcome.map(|()| true)?,
+                    outcome = &mut feeding, if !fed => fed = outcome.map(|()| true)?,
+                }
             }
         };
+        let ending = self.sandbox.patiently(running).await?;
 
         let wind_down = self.sandbox.guard(async {
             if !matches!(ending, Ending::Exited(_)) {

@@ -3,9 +3,13 @@
 //! It reads the counters of the sandbox's disk, and freezes the sandbox for as long as it is ahead of
 //! its rate. So the limit holds on average, and a burst is bounded by the sandbox's memory.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use tokio::sync::watch;
 use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::policy::DiskRate;
 use crate::runtime::cgroup::Cgroup;
@@ -14,10 +18,42 @@ use crate::runtime::cgroup::Cgroup;
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 /// How much unused time a sandbox may save up.
 const BURST: Duration = Duration::from_secs(1);
-/// A longer debt is paid in parts, between which the agent can answer the host.
+/// While the host waits on the agent, a longer debt is paid in parts.
 const LONGEST_FREEZE: Duration = Duration::from_secs(2);
 
-pub async fn run(cgroup: Cgroup, device: u64, rate: DiskRate) {
+pub struct Governor {
+    state: Arc<State>,
+    _task: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+struct State {
+    patient: watch::Sender<bool>,
+    frozen: AtomicBool,
+    thawed: AtomicBool,
+}
+
+impl Governor {
+    pub fn start(cgroup: Cgroup, device: u64, rate: DiskRate) -> Self {
+        let state = Arc::new(State::default());
+        let task = tokio::spawn(run(cgroup, device, rate, Arc::clone(&state)));
+        Self { state, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// A fast disk takes more in one pause between freezes than a low rate allows in all of a freeze.
+    /// So the rate holds only where a debt is paid at one go, which the host must have the patience for.
+    pub fn set_patient(&self, patient: bool) {
+        self.state.patient.send_replace(patient);
+    }
+
+    /// Whether the sandbox has been frozen since the last call.
+    pub fn has_held(&self) -> bool {
+        self.state.frozen.load(Ordering::SeqCst) | self.state.thawed.swap(false, Ordering::SeqCst)
+    }
+}
+
+async fn run(cgroup: Cgroup, device: u64, rate: DiskRate, state: Arc<State>) {
+    let mut patient = state.patient.subscribe();
     let path = format!("/sys/dev/block/{}:{}/stat", libc::major(device), libc::minor(device));
     let sample = || counters(&std::fs::read_to_string(&path).ok()?);
     let (mut before, mut paid_until) = (sample(), Instant::now());
@@ -26,9 +62,16 @@ pub async fn run(cgroup: Cgroup, device: u64, rate: DiskRate) {
         let now = Instant::now();
         paid_until = paid_until.max(now.checked_sub(BURST).unwrap_or(now)) + cost(old, new, rate);
         if paid_until > now {
+            state.frozen.store(true, Ordering::SeqCst);
             let Ok(()) = cgroup.freeze(true) else { break };
-            tokio::time::sleep_until(paid_until.min(now + LONGEST_FREEZE)).await;
+            let until_needed = async {
+                tokio::time::sleep(LONGEST_FREEZE).await;
+                let _ = patient.wait_for(|patient| !patient).await;
+            };
+            let _ = tokio::time::timeout_at(paid_until, until_needed).await;
             let Ok(()) = cgroup.freeze(false) else { break };
+            state.thawed.store(true, Ordering::SeqCst);
+            state.frozen.store(false, Ordering::SeqCst);
         }
         tokio::time::sleep(SAMPLE_EVERY).await;
     }

@@ -29,8 +29,8 @@ use embercell_images::{Image, digest};
 use embercell_protocol::AGENT_SOCKET;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
-use tokio_util::task::AbortOnDropHandle;
 
+pub use self::governor::Governor;
 use self::loop_device::LoopDevice;
 use super::cgroup::Limits;
 use super::console::Console;
@@ -85,19 +85,14 @@ impl Gvisor {
         let (this, owned_profile, tree) = (self.clone(), profile.clone(), image.tree());
         let (site, runsc, disk) = blocking(move || this.launch(&owned_profile, &tree, console_input)).await?;
 
-        let governor = (site.cgroup.version == CgroupVersion::V1).then(|| {
-            AbortOnDropHandle::new(tokio::spawn(governor::run(
-                site.cgroup.clone(),
-                disk,
-                profile.disk_rate(),
-            )))
-        });
+        let governor = (site.cgroup.version == CgroupVersion::V1)
+            .then(|| Governor::start(site.cgroup.clone(), disk, profile.disk_rate()));
         let pid = runsc.id().ok_or_else(|| io::Error::other("runsc is gone"))?;
         let guest = Guest {
             socket: format!("/proc/{pid}/root{BASE}/handover/{AGENT_SOCKET}").into(),
             folder: site.folder.clone(),
             _runsc: runsc,
-            _governor: governor,
+            governor,
         };
         let processes = Processes { site, console, start_timeout: self.start_timeout };
         processes.until_ready().await.doing("start gVisor")?;
@@ -174,7 +169,7 @@ pub struct Guest {
     folder: PathBuf,
     /// Never awaited, so the pid in `socket` cannot come to mean another process.
     _runsc: Child,
-    _governor: Option<AbortOnDropHandle<()>>,
+    pub governor: Option<Governor>,
 }
 
 impl Guest {
