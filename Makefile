@@ -1,4 +1,4 @@
-.PHONY: build demo test test-host quick lint
+.PHONY: build demo test test-host quick bench lint
 
 # The binary, at target/release/embercell.
 build:
@@ -20,6 +20,10 @@ test-host: quick
 quick:
 	@bash -c 'source scripts/common.sh && need_packages gcc libc6-dev'
 	cargo test --workspace --locked
+
+# Downloads through the egress gateway, against plain NAT.
+bench:
+	@tests/bench/run
 
 lint:
 	@scripts/lint

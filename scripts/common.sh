@@ -49,6 +49,12 @@ build_embercell() {
   (cd "$checkout" && cargo build --release --locked --package embercell $quiet >&2)
 }
 
+# Builds the target of the tests package that the arguments name, and prints its path.
+build_test_program() {
+  (cd "$checkout" && cargo test --release --locked --package embercell-tests "$@" --no-run \
+    --message-format json-render-diagnostics) | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+}
+
 # Writes a config for this machine whose files stay in the cache, and prints its path.
 # Its argument is the runtime of the untrusted tier.
 host_config() {

@@ -1,17 +1,17 @@
 //! Turns what a runtime provides into an ordinary-looking Linux machine.
 
 use std::fs;
-use std::os::fd::AsRawFd;
+
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 
 use anyhow::{Context, Result};
 use embercell_protocol::AGENT_SOCKET;
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount, umount};
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, socket};
+
 use nix::sys::stat::{Mode, umask};
 
-use crate::cgroup;
+use crate::{cgroup, network};
 
 const IMAGE_DISK: &str = "/dev/vda";
 const SCRATCH_DISK: &str = "/dev/vdb";
@@ -23,7 +23,7 @@ const INERT: MsFlags = NO_DEVICES.union(MsFlags::MS_NOEXEC);
 pub enum Kernel {
     /// A microVM's own, with two disks and nothing mounted.
     Linux,
-    /// It has mounted the root already, shares the host's clock and randomness, and enforces no cgroup.
+    /// It has mounted the root and set up the network, shares the host's clock and randomness, and enforces no cgroup.
     Gvisor,
 }
 
@@ -36,6 +36,7 @@ impl Kernel {
 pub fn prepare_machine(kernel: Kernel) -> Result<()> {
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     if kernel == Kernel::Gvisor {
+        network::name_the_resolver()?;
         // runsc covers an empty /tmp with a tmpfs that has no size. Without it, /tmp is on the disk.
         return match umount("/tmp") {
             Ok(()) | Err(Errno::EINVAL | Errno::ENOENT) => Ok(()),
@@ -50,7 +51,8 @@ pub fn prepare_machine(kernel: Kernel) -> Result<()> {
     // As in a container on a large host: reserving is free, and using too much ends in an OOM kill that
     // can be reported. Otherwise a large allocation would fail in whatever way the program fails.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
-    raise_loopback().context("cannot raise the loopback device")?;
+    network::raise_devices().context("cannot set up the network")?;
+    network::name_the_resolver()?;
     cgroup::prepare().context("cannot set up the workload's cgroup")?;
     // The host copies the scratch disk beside the snapshot, and clones should find nothing left to write.
     nix::unistd::sync();
@@ -98,18 +100,5 @@ fn mount_system_folders() -> Result<()> {
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
-    Ok(())
-}
-
-#[allow(unsafe_code)]
-fn raise_loopback() -> Result<()> {
-    nix::ioctl_write_ptr_bad!(set_interface_flags, libc::SIOCSIFFLAGS, libc::ifreq);
-
-    let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
-    let mut ifr_name = [0; libc::IFNAMSIZ];
-    ifr_name[..2].copy_from_slice(&b"lo".map(u8::cast_signed));
-    let ifr_ifru = libc::__c_anonymous_ifr_ifru { ifru_flags: libc::IFF_UP as libc::c_short };
-    // SAFETY: the request outlives the call, and SIOCSIFFLAGS reads only the name and the flags.
-    unsafe { set_interface_flags(socket.as_raw_fd(), &libc::ifreq { ifr_name, ifr_ifru }) }?;
     Ok(())
 }

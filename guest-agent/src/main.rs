@@ -4,10 +4,12 @@
 
 mod boot;
 mod cgroup;
+mod etc;
 mod files;
 mod group;
 mod launch;
 mod listener;
+mod network;
 mod personality;
 mod process;
 mod profile;
@@ -15,6 +17,7 @@ mod reaper;
 mod seccomp;
 mod server;
 mod stdio;
+mod trust;
 
 use std::process::ExitCode;
 

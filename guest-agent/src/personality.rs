@@ -1,6 +1,6 @@
 //! Gives a clone what its snapshot cannot: the time, randomness of its own, and a name.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
@@ -9,6 +9,7 @@ use embercell_protocol::message::Personality;
 use nix::time::{ClockId, clock_settime};
 
 use crate::boot::Kernel;
+use crate::etc::replace;
 
 pub fn apply(Personality { since_epoch, entropy, hostname }: &Personality, kernel: Kernel) -> Result<()> {
     if kernel == Kernel::Linux {
@@ -43,14 +44,6 @@ fn reseed(entropy: &[u8; 32]) -> io::Result<()> {
 fn name_machine(hostname: &str) -> io::Result<()> {
     nix::unistd::sethostname(hostname)?;
     let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{hostname}\n");
-    replace("/etc/hosts", &hosts)?;
-    replace("/etc/hostname", &format!("{hostname}\n"))
-}
-
-/// Unlinks first, because an image may ship the path as a link to anywhere.
-fn replace(path: &str, content: &str) -> io::Result<()> {
-    match fs::remove_file(path) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
-        _ => fs::write(path, content),
-    }
+    replace("/etc/hosts", hosts)?;
+    replace("/etc/hostname", format!("{hostname}\n"))
 }

@@ -16,8 +16,8 @@ use tokio::task::{JoinHandle, JoinSet};
 use crate::boot::Kernel;
 use crate::launch::internal;
 use crate::listener::{Connection, Listener};
-use crate::personality;
 use crate::process::Processes;
+use crate::{personality, trust};
 
 /// A connection that a restore broke never closes by itself.
 const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
@@ -70,6 +70,9 @@ async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, ke
             Request::Ping => send(Ok(Reply::Done)),
             Request::Personalize(new) => {
                 send(personality::apply(&new, kernel).map(|()| Reply::Done).map_err(internal))
+            }
+            Request::Trust { certificate } => {
+                send(trust::add(&certificate).map(|()| Reply::Done).map_err(internal))
             }
             Request::Start { process, launch } => {
                 send(processes.start(process, &launch).map(|()| Reply::Done))

@@ -27,7 +27,7 @@ fn a_malformed_request_gets_a_problem_that_names_the_field() {
         (r#"{"secrets": {"A": "b"}}"#, 422, "unknown_secret", "secrets"),
         (r#"{"tier": "trusted"}"#, 403, "tier_not_allowed", "tier"),
         (r#"{"user": "root"}"#, 403, "root_not_allowed", "user"),
-        (r#"{"egress": {"allow": ["example.com"]}}"#, 403, "egress_not_allowed", "egress"),
+        (r#"{"egress": {"allow": ["example.com"]}}"#, 403, "egress_not_allowed", "egress.allow[0]"),
     ] {
         let (found, problem) = Daemon::refused(daemon.request(Method::POST, "/v1/tasks").body(body));
         assert_eq!(json!([found, problem["code"], problem["field"]]), json!([status, code, field]), "{body}");

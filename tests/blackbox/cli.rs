@@ -39,7 +39,7 @@ fn local_runs_work_beside_a_daemon_and_clear_up_after_a_killed_one() {
     second.kill().unwrap();
     second.wait().unwrap();
     assert_eq!(finish(first).code, Some(0));
-    assert_ne!(daemon.install.footprint(), [""; 0]);
+    assert!(daemon.install.footprint().iter().any(|found| found.contains("/local/")));
     assert_eq!(finish(start()).code, Some(0));
     daemon.until_no_sandbox_is_left();
 }

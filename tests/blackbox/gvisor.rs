@@ -134,3 +134,29 @@ fn a_sandbox_writes_nothing_into_the_shared_image() {
         ["made", "tmp/a", "etc/a", "dev/embercell", "etc/passwd"].map(|path| tree.join(path).exists());
     assert_eq!(exists, [false, false, false, false, true]);
 }
+
+/// The image has no Node, so this brings the host's. Trust is the agent's work, and the same in a microVM.
+#[test]
+fn node_trusts_the_gateway_with_no_flag() {
+    sealed(|world| {
+        let daemon = world.daemon("allow = ['api.test']");
+        daemon.install.put_secret("create token --tenant acme --host api.test", "the-real-value");
+        daemon.install.manage("tenants update acme --allow-root true");
+        // Debian's keeps some of its own modules in files.
+        shell(&format!(
+            "node=$(realpath $(command -v node)); cd {:?}; cp $node node; mkdir lib
+            ldd $node | awk '/=>/ && !/lib(c|m|dl|pthread)\\.so/ {{ print $3 }}' | xargs -r cp -t lib
+            tar -chf node.tar --ignore-failed-read node lib /usr/share/nodejs 2>/dev/null",
+            world.path("")
+        ));
+        let upload = daemon.upload(std::fs::read(world.path("node.tar")).unwrap());
+        let program = "fetch('https://api.test/node', {headers: {authorization: process.env.TOKEN}}).then(r => r.text()).then(console.log)";
+        let task = daemon.run(json!({
+            "command": "cp -r usr /; LD_LIBRARY_PATH=lib ./node -e \"$PROGRAM\"", "env": {"PROGRAM": program}, "user": "root",
+            "files": [{"path": ".", "upload": upload["id"], "unpack": "tar"}],
+            "egress": {"allow": ["api.test"]}, "secrets": {"TOKEN": "token"},
+        }));
+        assert_eq!(stdout(&task), "hello\n");
+        assert_eq!(world.seen("/node"), [format!("{OK}:443 GET api.test/node the-real-value")]);
+    });
+}

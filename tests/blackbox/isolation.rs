@@ -73,9 +73,9 @@ attempt("unshare", lambda: libc.unshare(0))
 attempt("mount", lambda: libc.mount(b"a", b"/mnt", b"tmpfs", 0, None))
 # gVisor shows the agent's descriptors. None may lead to its socket.
 reached = [fd for fd in range(32) if socket.socket(socket.AF_UNIX).connect_ex(f"/proc/1/fd/{fd}") == 0]
-print(reached, [name for _, name in socket.if_nameindex()])
+print(reached, sorted(name for _, name in socket.if_nameindex()))
 "#;
-const ALL_REFUSED: &str = "vsock refused\nby the filter: Operation not permitted\nsocket refused\nmemory refused\ntrace refused\nunshare refused\nmount refused\n[] ['lo']\n";
+const ALL_REFUSED: &str = "vsock refused\nby the filter: Operation not permitted\nsocket refused\nmemory refused\ntrace refused\nunshare refused\nmount refused\n[] ['eth0', 'lo']\n";
 
 #[test]
 fn a_workload_cannot_reach_the_agent() {
@@ -126,5 +126,5 @@ fn the_base_image_says_nothing_of_the_host_that_built_it() {
     let task = Daemon::start().sh(
         "cat /etc/resolv.conf /etc/apt/sources.list /etc/apt/*/99mmdebstrap /etc/apt/sources.list.d/*; true",
     );
-    assert_eq!(stdout(&task), "");
+    assert_eq!(stdout(&task), "nameserver 198.18.0.1\n");
 }

@@ -39,7 +39,9 @@ fn fifty_tasks_leave_nothing_behind() {
     let is_a_sandboxs = |file: &&String| {
         ["sandboxes/", "net:[", "mnt:[", "pid:[", "pidfd", "cgroup"].iter().any(|part| file.contains(part))
     };
-    assert_eq!(daemon.open_files().iter().filter(is_a_sandboxs).count(), 0, "{:?}", daemon.open_files());
+    // Up to three are for watching the gateway.
+    let held = || daemon.open_files().iter().filter(is_a_sandboxs).count();
+    assert!(held() <= 3, "{:?}", daemon.open_files());
     assert!(daemon.open_files().len() < 50, "{:?}", daemon.open_files());
 }
 

@@ -7,6 +7,7 @@ mod api;
 mod cli;
 mod clones;
 mod commands;
+mod egress;
 mod files;
 mod firecracker;
 mod fixture;

@@ -51,7 +51,7 @@ fn doctor_proves_the_tiers_and_gives_each_weakness_a_remedy() {
     let checks: Vec<Value> = serde_json::from_str(&Install::new("").manage("doctor --json")).unwrap();
     let names: Vec<_> = checks.iter().map(|check| text(&check["name"])).collect();
     let program = if on_gvisor() { "runsc" } else { "firecracker" };
-    assert_eq!(names, ["kvm", "cgroups", "swap", "ksm", "smt", program, "tier untrusted"]);
+    assert_eq!(names, ["kvm", "cgroups", "swap", "ksm", "smt", program, "tier untrusted", "gateway"]);
     assert!(checks.iter().all(|check| (check["status"] == "ok") == check["remedy"].is_null()), "{checks:?}");
-    assert_eq!(checks[6]["status"], "ok");
+    assert_eq!([&checks[6]["status"], &checks[7]["status"]], ["ok", "ok"]);
 }

@@ -71,7 +71,17 @@ fn listed(daemon: &Daemon, path: &str, field: &str) -> Vec<Value> {
 fn every_route_but_the_health_checks_needs_a_key() {
     let daemon = Daemon::start();
     let things = Things::make(&daemon);
-    let collections = ["tasks", "tasks/cancel", "uploads", "keys", "tenants", "unknown"];
+    let collections = [
+        "tasks",
+        "tasks/cancel",
+        "uploads",
+        "keys",
+        "tenants",
+        "secrets",
+        "secrets/a",
+        "egress/check",
+        "unknown",
+    ];
     let collections = collections
         .iter()
         .flat_map(|name| [Method::GET, Method::POST].map(|method| (method, format!("/v1/{name}"))));

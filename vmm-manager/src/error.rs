@@ -27,6 +27,8 @@ pub enum Error {
     RateLimited(u32),
     #[error("a tenant of that name exists")]
     TenantExists,
+    #[error("the tenant has a secret of that name; replace it, or delete it first")]
+    SecretExists,
     #[error("the tenant has tasks or uploads; delete them first")]
     TenantNotEmpty,
     #[error("the request's body broke off: {0}")]

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use embercell_egress::ledger::Ledger;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -32,7 +33,8 @@ pub struct Task {
     pub artifacts: Vec<Artifact>,
     pub artifacts_omitted: Vec<OmittedArtifact>,
     pub isolation: Isolation,
-    pub egress: Egress,
+    /// Of all its attempts.
+    pub egress: Ledger,
     pub timings: Timings,
     pub usage: Usage,
 }
@@ -139,13 +141,6 @@ pub enum Start {
     Cold,
 }
 
-/// A sandbox has no network device, so there is no decision to list.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Egress {
-    pub allowed: Vec<serde_json::Value>,
-    pub denied: Vec<serde_json::Value>,
-}
-
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Timings {
     pub queued_ms: Option<f64>,
@@ -186,11 +181,12 @@ impl<T> Page<T> {
 }
 
 impl Task {
-    /// Its command, output and artifacts.
+    /// Its command, output, artifacts and egress record.
     pub fn stored_bytes(&self) -> u64 {
         let command = self.command.iter().map(|word| word.len() as u64);
         let artifacts = self.artifacts.iter().map(|artifact| artifact.size_bytes);
-        self.stdout.size_bytes + self.stderr.size_bytes + command.chain(artifacts).sum::<u64>()
+        let rest = [self.stdout.size_bytes, self.stderr.size_bytes, self.egress.stored_bytes()];
+        command.chain(artifacts).chain(rest).sum()
     }
 
     pub fn output(&self, channel: Channel) -> &Output {

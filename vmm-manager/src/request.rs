@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::marker::PhantomData;
 
+use embercell_egress::entry::Entry;
+use embercell_egress::rules::Asked;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -85,8 +87,17 @@ impl ResourceRequest {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct EgressRequest {
-    pub allow: Option<Vec<String>>,
+    pub allow: Option<Vec<Entry>>,
     pub allow_internet: Option<bool>,
+}
+
+impl From<EgressRequest> for Asked {
+    fn from(request: EgressRequest) -> Self {
+        Self {
+            allow: request.allow.unwrap_or_default(),
+            allow_internet: request.allow_internet.unwrap_or(false),
+        }
+    }
 }
 
 #[derive(Debug, Clone, Serialize)]

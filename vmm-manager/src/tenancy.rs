@@ -1,5 +1,7 @@
-//! Tenants and keys, as callers spell and see them.
+//! Tenants, keys and secrets, as callers spell and see them.
 
+use embercell_egress::entry::{Entry, Range};
+use embercell_egress::rules::{Asked, Ceiling, Rules};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -97,8 +99,36 @@ impl Quotas {
     }
 }
 
+/// A tenant's own ceiling. It can only narrow the host's, which applies as well.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TenantEgress {
+    pub allow: Option<Vec<Entry>>,
+    pub allow_internet: Option<bool>,
+    pub allow_private: Option<Vec<Entry>>,
+    pub deny: Option<Vec<Range>>,
+}
+
+impl TenantEgress {
+    /// What is absent is the host's. But a tenant that has an `allow` list is meant to have nothing else.
+    pub fn under(&self, host: &Ceiling) -> Ceiling {
+        let Self { allow, allow_internet, allow_private, deny } = self.clone();
+        let inherited = if allow.is_none() { host.clone() } else { Ceiling::default() };
+        Ceiling {
+            allow: allow.unwrap_or(inherited.allow),
+            allow_internet: allow_internet.unwrap_or(inherited.allow_internet),
+            allow_private: allow_private.unwrap_or(inherited.allow_private),
+            deny: deny.unwrap_or_default(),
+        }
+    }
+
+    pub fn rules(&self, host: Ceiling, asked: Asked) -> Rules {
+        Rules { tenant: self.under(&host), host, asked }
+    }
+}
+
 /// What the operator has decided for one tenant.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct TenantSettings {
     pub allow_root: bool,
     pub quotas: Quotas,
@@ -106,6 +136,8 @@ pub struct TenantSettings {
     pub default_resources: ResourceRequest,
     /// No task gets a size beyond these.
     pub max_resources: ResourceRequest,
+    #[serde(default)]
+    pub egress: TenantEgress,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -116,6 +148,7 @@ pub struct TenantRequest {
     pub quotas: Option<Object<Quotas>>,
     pub default_resources: Option<Object<ResourceRequest>>,
     pub max_resources: Option<Object<ResourceRequest>>,
+    pub egress: Option<Object<TenantEgress>>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -126,4 +159,28 @@ pub struct Tenant {
     pub settings: TenantSettings,
     /// Of its finished tasks and its uploads.
     pub stored_bytes: u64,
+}
+
+/// All of a secret but its value.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Secret {
+    pub name: String,
+    pub tenant: String,
+    /// Who last wrote it. All of the tenant's tasks may use it.
+    pub owner: String,
+    pub hosts: Vec<Entry>,
+    pub header: String,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+}
+
+/// No `Debug`, so that the value cannot reach a log.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SecretRequest {
+    pub name: Option<String>,
+    pub tenant: Option<String>,
+    pub hosts: Option<Vec<Entry>>,
+    pub header: Option<String>,
+    pub value: Option<String>,
 }

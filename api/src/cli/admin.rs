@@ -1,7 +1,8 @@
-//! Where `keys` and `tenants` take effect: on a server, or straight in this host's database.
+//! Where `keys`, `tenants`, `secrets` and `egress` take effect: on a server, or straight in this host's database.
 
 use anyhow::Result;
 use embercell_vmm_manager::accounts::Accounts;
+use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::store::Store;
 use embercell_vmm_manager::tenancy::{Key, KeyRequest, NewKey, Tenant, TenantRequest};
@@ -29,7 +30,7 @@ pub struct Place {
 }
 
 pub enum Admin {
-    Host(Store),
+    Host(Store, Box<Config>),
     Server(Client),
 }
 
@@ -46,22 +47,27 @@ impl Place {
         })
     }
 
+    /// Absent if it is a server that is meant.
+    pub fn host_config(&self) -> Result<Option<Config>> {
+        (!self.is_remote()?).then(|| self.config.load()).transpose()
+    }
+
     pub async fn with<T>(&self, work: impl AsyncFnOnce(&Admin) -> Result<T>) -> Result<T> {
-        if self.is_remote()? {
+        let Some(config) = self.host_config()? else {
             let outcome = work(&Admin::Server(self.server.client()?)).await;
             return outcome.map_err(|error| match Problem::is(&error, "role_too_low") {
                 true => anyhow::anyhow!("{error}; on the host, unset EMBERCELL_KEY or pass --config"),
                 false => error,
             });
-        }
-        let store = Store::open(&self.config.load()?.state_dir).await?;
-        let outcome = work(&Admin::Host(store.clone())).await;
+        };
+        let store = Store::open(&config.state_dir).await?;
+        let outcome = work(&Admin::Host(store.clone(), Box::new(config))).await;
         store.close().await;
         outcome
     }
 }
 
-async fn call<T: DeserializeOwned>(
+pub async fn call<T: DeserializeOwned>(
     client: &Client,
     method: Method,
     route: &[&str],
@@ -76,14 +82,14 @@ const NO_BODY: Option<&()> = None;
 impl Admin {
     pub async fn create_key(&self, request: KeyRequest) -> Result<NewKey> {
         match self {
-            Self::Host(store) => Ok(Accounts(store).create_key(&Caller::host(), request).await?),
+            Self::Host(store, _) => Ok(Accounts(store).create_key(&Caller::host(), request).await?),
             Self::Server(client) => call(client, Method::POST, &["keys"], Some(&request)).await,
         }
     }
 
     pub async fn keys(&self, tenant: Option<&str>) -> Result<Vec<Key>> {
         match self {
-            Self::Host(store) => {
+            Self::Host(store, _) => {
                 let page = async |cursor: Option<String>| {
                     let cursor = cursor.map(|cursor| cursor.parse()).transpose()?;
                     Ok(Accounts(store).keys(&Caller::host(), tenant, cursor, PAGE).await?)
@@ -99,28 +105,28 @@ impl Admin {
 
     pub async fn revoke_key(&self, id: Uuid) -> Result<Key> {
         match self {
-            Self::Host(store) => Ok(Accounts(store).revoke_key(&Caller::host(), id).await?),
+            Self::Host(store, _) => Ok(Accounts(store).revoke_key(&Caller::host(), id).await?),
             Self::Server(client) => call(client, Method::DELETE, &["keys", &id.to_string()], NO_BODY).await,
         }
     }
 
     pub async fn create_tenant(&self, request: TenantRequest) -> Result<Tenant> {
         match self {
-            Self::Host(store) => Ok(Accounts(store).create_tenant(&Caller::host(), request).await?),
+            Self::Host(store, _) => Ok(Accounts(store).create_tenant(&Caller::host(), request).await?),
             Self::Server(client) => call(client, Method::POST, &["tenants"], Some(&request)).await,
         }
     }
 
     pub async fn update_tenant(&self, name: &str, patch: serde_json::Value) -> Result<Tenant> {
         match self {
-            Self::Host(store) => Ok(Accounts(store).update_tenant(&Caller::host(), name, patch).await?),
+            Self::Host(store, _) => Ok(Accounts(store).update_tenant(&Caller::host(), name, patch).await?),
             Self::Server(client) => call(client, Method::PATCH, &["tenants", name], Some(&patch)).await,
         }
     }
 
     pub async fn delete_tenant(&self, name: &str) -> Result<()> {
         match self {
-            Self::Host(store) => Ok(Accounts(store).delete_tenant(&Caller::host(), name).await?),
+            Self::Host(store, _) => Ok(Accounts(store).delete_tenant(&Caller::host(), name).await?),
             Self::Server(client) => {
                 client.send(client.request(Method::DELETE, &["tenants", name])).await.map(drop)
             }
@@ -129,14 +135,14 @@ impl Admin {
 
     pub async fn tenant(&self, name: &str) -> Result<Tenant> {
         match self {
-            Self::Host(store) => Ok(Accounts(store).tenant(&Caller::host(), name).await?),
+            Self::Host(store, _) => Ok(Accounts(store).tenant(&Caller::host(), name).await?),
             Self::Server(client) => call(client, Method::GET, &["tenants", name], NO_BODY).await,
         }
     }
 
     pub async fn tenants(&self) -> Result<Vec<Tenant>> {
         match self {
-            Self::Host(store) => {
+            Self::Host(store, _) => {
                 let page = async |cursor: Option<String>| {
                     Ok(Accounts(store).tenants(&Caller::host(), cursor.as_deref(), PAGE).await?)
                 };

@@ -49,9 +49,16 @@ async fn prove_tiers(config: &Config) -> Vec<Check> {
             let name = &format!("tier {tier}");
             checks.push(match service.prove_tier(tier, runtime).await {
                 Ok(()) => Check::ok(name, format!("{runtime} ran a sandbox: not root, chrooted, under seccomp, in its own namespaces and limits")),
-                Err(error) => Check::not_ok(Status::Failed, name, error, "mend that cause, or change the tier's runtime in the config"),
-            });
+                Err(error) => Check::not_ok(Status::Failed, name, error, "mend that cause, or change the tier's runtime in the config"), });
         }
+        checks.push(match service.prove_gateway().await {
+            Ok(()) => {
+                Check::ok("gateway", "it started: not root, chrooted, under seccomp, in its own limits")
+            }
+            Err(error) => {
+                Check::not_ok(Status::Failed, "gateway", error, "mend that cause, or [egress] in the config")
+            }
+        });
         Ok(())
     });
     if let Err(error) = proving.await {

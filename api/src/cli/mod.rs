@@ -3,13 +3,15 @@
 mod admin;
 mod doctor;
 mod download;
+mod egress;
 mod keys;
+mod ledger;
 mod options;
 mod pages;
 mod run;
+mod secrets;
 mod serve;
 mod setup;
-
 mod table;
 mod tasks;
 mod tenants;
@@ -53,6 +55,10 @@ enum Command {
     Keys(keys::Args),
     /// Manage tenants and their quotas
     Tenants(tenants::Args),
+    /// Manage secrets that tasks can use and cannot read
+    Secrets(secrets::Args),
+    /// Explain what sandboxes may reach
+    Egress(egress::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -77,7 +83,7 @@ pub fn main() -> ExitCode {
         eprintln!("embercell: {error:#}");
         match error.downcast_ref() {
             _ if is_run => RUN_FAILED,
-            Some(StartError::Host(_) | StartError::Unproven { .. }) => HOST_UNFIT,
+            Some(StartError::Host(_) | StartError::Unproven { .. } | StartError::Gateway(_)) => HOST_UNFIT,
             _ => 1,
         }
     }))
@@ -98,11 +104,13 @@ fn execute(command: Command) -> Result<u8> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Run(args) => return run::run(*args).await,
+            Command::Egress(args) => return egress::run(args).await,
             Command::Setup(args) => setup::run(args).await,
             Command::Serve(args) => serve::run(args).await,
             Command::Tasks(args) => tasks::run(args).await,
             Command::Keys(args) => keys::run(args).await,
             Command::Tenants(args) => tenants::run(args).await,
+            Command::Secrets(args) => secrets::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
         }
         .map(|()| 0)

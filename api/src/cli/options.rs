@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use embercell_egress::entry::Entry;
 use embercell_vmm_manager::config::{self, Config};
+use embercell_vmm_manager::request::{EgressRequest, Object};
 
 use crate::client::Client;
 
@@ -56,6 +58,24 @@ impl Server {
         let advice =
             "set EMBERCELL_KEY; on the host, `embercell keys create --config FILE --tenant NAME` makes a key";
         Client::new(url, &Self::key().context(advice)?)
+    }
+}
+
+#[derive(clap::Args)]
+pub struct EgressFlags {
+    /// Let it reach a name, *.name or range; with no port, on 80 and 443
+    #[arg(long, value_name = "HOST[:PORT]", value_delimiter = ',')]
+    allow: Vec<Entry>,
+    /// Let it reach any public address, on any TCP port
+    #[arg(long)]
+    allow_internet: bool,
+}
+
+impl EgressFlags {
+    pub fn request(&self) -> Option<Object<EgressRequest>> {
+        let request =
+            EgressRequest { allow: Some(self.allow.clone()), allow_internet: Some(self.allow_internet) };
+        (self.allow_internet || !self.allow.is_empty()).then_some(Object(request))
     }
 }
 

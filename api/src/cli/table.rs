@@ -11,6 +11,10 @@ pub fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or("-".into(), |value| value.to_string())
 }
 
+pub fn joined(items: &[impl ToString]) -> String {
+    items.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+}
+
 pub fn time(at: jiff::Timestamp) -> String {
     at.strftime("%FT%TZ").to_string()
 }

@@ -28,7 +28,7 @@ enum Command {
     Create(Changes),
     /// Change the settings that are named, and keep the rest
     Update(Changes),
-    /// Delete a tenant that has no tasks or uploads, with its keys
+    /// Delete a tenant that has no tasks or uploads, with its keys and secrets
     Delete { name: String },
 }
 
@@ -47,11 +47,25 @@ struct Changes {
     /// The most cpus, memory_mib or disk_mib of one task
     #[arg(long, value_name = "NAME=[N]", value_parser = amount)]
     max_resources: Vec<(String, Option<u32>)>,
+    /// Narrow what its tasks may reach: allow, allow_private or deny with a list, or allow_internet with true or
+    /// false; `[]` is an empty list, and nothing after the `=` unsets it
+    #[arg(long, value_name = "NAME=[A,B…]", value_parser = egress_setting)]
+    egress: Vec<(String, Value)>,
 }
 
 fn amount(text: &str) -> Result<(String, Option<u32>)> {
     let (name, number) = name_and_value(text).map_err(anyhow::Error::msg)?;
     Ok((name.replace('-', "_"), (!number.is_empty()).then(|| number.parse()).transpose()?))
+}
+
+fn egress_setting(text: &str) -> Result<(String, Value)> {
+    let (name, value) = name_and_value(text).map_err(anyhow::Error::msg)?;
+    let value = match value.as_str() {
+        "" => Value::Null,
+        "true" | "false" | "[]" => value.parse()?,
+        list => list.split(',').map(str::trim).collect(),
+    };
+    Ok((name.replace('-', "_"), value))
 }
 
 impl Changes {
@@ -67,6 +81,12 @@ impl Changes {
         ];
         for (group, amounts) in groups {
             amounts.iter().for_each(|(name, number)| patch[group][name] = json!(number));
+        }
+        for (name, value) in &self.egress {
+            match (&mut patch["egress"][name], value) {
+                (Value::Array(list), Value::Array(more)) => list.extend(more.iter().cloned()),
+                (setting, _) => *setting = value.clone(),
+            }
         }
         patch
     }
@@ -91,22 +111,40 @@ pub async fn run(Args { command, place }: Args) -> Result<()> {
     place.with(work).await
 }
 
-/// The amounts that are set, as the flags spell them.
-fn amounts(group: Value) -> String {
-    let set = group.as_object().into_iter().flatten().filter(|(_, number)| !number.is_null());
-    let set: Vec<_> = set.map(|(name, number)| format!("{name}={number}")).collect();
-    if set.is_empty() { "-".into() } else { set.join(",") }
+/// The settings that are set, as the flags spell them.
+fn spelled(group: Value) -> String {
+    let spell = |(name, value): (&String, &Value)| match value.as_array() {
+        Some(list) if !list.is_empty() => {
+            format!("{name}={}", table::joined(&list.iter().flat_map(Value::as_str).collect::<Vec<_>>()))
+        }
+        _ => format!("{name}={value}"),
+    };
+    let set = group.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    let set: Vec<_> = set.map(spell).collect();
+    if set.is_empty() { "-".into() } else { set.join(" ") }
 }
 
 fn print(tenants: &[Tenant]) -> io::Result<()> {
     let rows = tenants.iter().map(|Tenant { name, settings, stored_bytes, .. }| {
-        let [quotas, default, max] =
-            [json!(settings.quotas), json!(settings.default_resources), json!(settings.max_resources)]
-                .map(amounts);
-        [name.clone(), settings.allow_root.to_string(), stored_bytes.to_string(), default, max, quotas]
+        let [quotas, default, max, egress] = [
+            json!(settings.quotas),
+            json!(settings.default_resources),
+            json!(settings.max_resources),
+            json!(settings.egress),
+        ]
+        .map(spelled);
+        [
+            name.clone(),
+            settings.allow_root.to_string(),
+            stored_bytes.to_string(),
+            default,
+            max,
+            quotas,
+            egress,
+        ]
     });
     table::print_with_header(
-        ["NAME", "ALLOW ROOT", "STORED BYTES", "DEFAULT RESOURCES", "MAX RESOURCES", "QUOTAS"],
+        ["NAME", "ALLOW ROOT", "STORED BYTES", "DEFAULT RESOURCES", "MAX RESOURCES", "QUOTAS", "EGRESS"],
         rows,
     )
 }

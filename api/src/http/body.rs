@@ -61,6 +61,7 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
             Category::Data if field == "env" || field.starts_with("env.") => {
                 Problem::invalid(field, "`env` must be an object whose values are strings")
             }
+            Category::Data if field == "value" => Problem::invalid(field, "must be a string"),
             Category::Data if field != "." => Problem::invalid(field, cause),
             _ if field == "." || field == "?" => malformed(cause),
             _ => malformed(&format_args!("{cause}, in {field}")),

@@ -2,11 +2,13 @@
 
 mod auth;
 mod body;
+mod egress;
 mod events;
 mod keys;
 mod output;
 mod problem;
 mod query;
+mod secrets;
 mod server;
 mod tasks;
 mod tenants;
@@ -44,6 +46,9 @@ fn router(service: Arc<Service>) -> Router {
         .route("/v1/keys/{id}", get(keys::show).delete(keys::revoke))
         .route("/v1/tenants", post(tenants::create).get(tenants::list))
         .route("/v1/tenants/{name}", get(tenants::show).patch(tenants::update).delete(tenants::remove))
+        .route("/v1/secrets", post(secrets::create).get(secrets::list))
+        .route("/v1/secrets/{name}", get(secrets::show).put(secrets::replace).delete(secrets::remove))
+        .route("/v1/egress/check", post(egress::check))
         .fallback(async || Problem::no_route())
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .layer(middleware::from_fn_with_state(Arc::clone(&service), auth::require_key));

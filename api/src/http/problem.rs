@@ -66,6 +66,7 @@ impl From<Error> for Problem {
             Error::InputTooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "input_too_large"),
             Error::BodyBroken(_) => (StatusCode::BAD_REQUEST, "body_broken"),
             Error::TenantExists => (StatusCode::CONFLICT, "tenant_exists"),
+            Error::SecretExists => (StatusCode::CONFLICT, "secret_exists"),
             Error::TenantNotEmpty => (StatusCode::CONFLICT, "tenant_not_empty"),
             Error::OverQuota { .. } => (StatusCode::TOO_MANY_REQUESTS, "over_quota"),
             Error::RateLimited(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),

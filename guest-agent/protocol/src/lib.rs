@@ -8,6 +8,7 @@ pub mod frame;
 pub mod greeting;
 pub mod link;
 pub mod message;
+pub mod network;
 pub mod pattern;
 pub mod stream;
 mod wildcard;

@@ -47,6 +47,10 @@ pub enum Request {
     Kill {
         process: ProcessId,
     },
+    /// Adds a certificate authority, in PEM form, to what programs trust. It comes before anything runs.
+    Trust {
+        certificate: String,
+    },
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

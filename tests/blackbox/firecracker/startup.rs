@@ -38,7 +38,7 @@ fn a_guest_that_hangs_or_dies_at_boot_stops_serve() {
     let start = segments.take(8).find_map(|(offset, address, size)| {
         (address..address + size).contains(&entry).then(|| offset + entry - address)
     });
-    for (code, cause) in [(b"\xeb\xfe", "no answer within 5 s"), (b"\x0f\x0b", "the runtime exited")] {
+    for (code, cause) in [(b"\xeb\xfe", "no answer within 5 s"), (b"\x0f\x0b", "its process exited")] {
         bytes[start.unwrap()..][..2].copy_from_slice(code);
         fs::write(install.path("vmlinux"), &bytes).unwrap();
         let finished = install.sabotaged(&format!("mount --bind vmlinux {kernel:?}"), "serve");

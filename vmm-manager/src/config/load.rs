@@ -64,6 +64,11 @@ impl Config {
         within("defaults.timeout_seconds", self.defaults.timeout_seconds, 1..=limits.timeout_seconds.max(1));
         within("limits.processes", limits.processes, 1..=32_000);
         within("limits.artifact_files", limits.artifact_files, 0..=100_000);
+        within("limits.connections", limits.connections, 1..=65_535);
+        within("limits.connections_per_second", limits.connections_per_second, any.clone());
+        // One lookup is two queries at once.
+        within("limits.dns_queries_per_second", limits.dns_queries_per_second, 2..=u32::MAX);
+        within("limits.network_mib_per_second", limits.network_mib_per_second, any.clone());
         within("capacity.cpus", capacity.cpus.unwrap_or(1), any.clone());
         within("capacity.memory_mib", capacity.memory_mib.unwrap_or(1), any.clone());
         within("capacity.disk_mib", capacity.disk_mib.unwrap_or(1), any.clone());
@@ -76,12 +81,21 @@ impl Config {
             within(&format!("sizes.{name}.disk_mib"), size.disk_mib, 16..=1 << 30);
         }
         found.extend(self.tiers.inversion());
+        found.extend(
+            self.egress.ceiling().mistakes().map(|(list, mistake)| format!("egress.{list}: {mistake}")),
+        );
         found.extend(self.quotas.impossible().map(|name| format!("quotas.{name}: must be at least 1")));
         if self.smallest_size(&self.defaults.resources).is_none() {
             found.push("sizes: none is large enough for defaults.resources".into());
         }
-        for (key, path) in [("state_dir", &self.state_dir), ("assets_dir", &self.assets_dir)] {
-            if !path.is_absolute() {
+        let paths = [
+            ("state_dir", Some(&self.state_dir)),
+            ("assets_dir", Some(&self.assets_dir)),
+            ("secrets_key_file", self.secrets_key_file.as_ref()),
+            ("egress.ca_file", self.egress.ca_file.as_ref()),
+        ];
+        for (key, path) in paths {
+            if let Some(path) = path.filter(|path| !path.is_absolute()) {
                 found.push(format!("{key}: must be an absolute path, not {path:?}"));
             }
         }

@@ -1,5 +1,6 @@
 //! The operator's settings. `docs/configuration.md` explains each key.
 
+mod egress;
 mod load;
 mod tiers;
 
@@ -7,11 +8,12 @@ use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
+use embercell_egress::wire;
 use serde::Deserialize;
 
-pub use load::{ConfigError, DEFAULT_PATH};
-
-pub use tiers::Tiers;
+pub use self::egress::Egress;
+pub use self::load::{ConfigError, DEFAULT_PATH};
+pub use self::tiers::Tiers;
 
 use crate::record::Size;
 use crate::request::ResourceRequest;
@@ -25,6 +27,7 @@ pub struct Config {
     pub allow_plain_http: bool,
     pub state_dir: PathBuf,
     pub assets_dir: PathBuf,
+    pub secrets_key_file: Option<PathBuf>,
     pub allow_outdated_runtime: bool,
     pub start_timeout_seconds: u32,
     pub tiers: Tiers,
@@ -35,6 +38,7 @@ pub struct Config {
     pub capacity: Capacity,
     /// For each tenant that has no quota of its own.
     pub quotas: Quotas,
+    pub egress: Egress,
 }
 
 impl Default for Config {
@@ -48,6 +52,7 @@ impl Default for Config {
             allow_plain_http: false,
             state_dir: "/var/lib/embercell".into(),
             assets_dir: "/var/lib/embercell-assets".into(),
+            secrets_key_file: None,
             allow_outdated_runtime: false,
             start_timeout_seconds: 10,
             tiers: Tiers::default(),
@@ -56,6 +61,7 @@ impl Default for Config {
             limits: Limits::default(),
             capacity: Capacity::default(),
             quotas: Quotas::default(),
+            egress: Egress::default(),
         }
     }
 }
@@ -111,6 +117,10 @@ pub struct Limits {
     pub output_mib: u32,
     pub artifacts_mib: u32,
     pub artifact_files: u32,
+    pub connections: u32,
+    pub connections_per_second: u32,
+    pub dns_queries_per_second: u32,
+    pub network_mib_per_second: u32,
 }
 
 impl Default for Limits {
@@ -124,6 +134,21 @@ impl Default for Limits {
             output_mib: 256,
             artifacts_mib: 2048,
             artifact_files: 1000,
+            connections: 256,
+            connections_per_second: 200,
+            dns_queries_per_second: 200,
+            network_mib_per_second: 500,
+        }
+    }
+}
+
+impl Limits {
+    pub fn for_egress(&self) -> wire::Limits {
+        wire::Limits {
+            connections: self.connections,
+            connections_per_second: self.connections_per_second,
+            dns_queries_per_second: self.dns_queries_per_second,
+            bytes_per_second: mib_to_bytes(self.network_mib_per_second),
         }
     }
 }

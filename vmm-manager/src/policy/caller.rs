@@ -1,11 +1,17 @@
 //! Who is asking, and what their role lets them reach.
 
+use embercell_egress::rules::Ceiling;
+use embercell_egress::secret;
 use jiff::{SignedDuration, Timestamp};
 use uuid::Uuid;
 
 use super::refusal::{Refusal, require};
 use crate::request::{Object, Tier};
-use crate::tenancy::{Key, KeyRequest, Role, TenantRequest, TenantSettings};
+use crate::tenancy::{Key, KeyRequest, Role, Secret, SecretRequest, TenantRequest, TenantSettings};
+
+/// A tenant's settings are read at each request.
+const MAX_TENANT_ENTRIES: usize = 1024;
+const MAX_SECRET_HOSTS: usize = 64;
 
 /// A valid key, and what the operator has decided for its tenant.
 #[derive(Debug, Clone)]
@@ -109,17 +115,49 @@ impl Caller {
                 "is above max_resources",
             )?;
         }
+        let Object(egress) = request.egress.unwrap_or_default();
+        let own = egress.under(&Ceiling::default());
+        let entries = own.allow.len() + own.allow_private.len() + own.deny.len();
+        require(
+            entries <= MAX_TENANT_ENTRIES,
+            "egress",
+            format!("has more than {MAX_TENANT_ENTRIES} entries"),
+        )?;
+        if let Some((list, mistake)) = own.mistakes().next() {
+            return Err(Refusal::invalid(format!("egress.{list}"), mistake));
+        }
         let settings = TenantSettings {
             allow_root: request.allow_root.unwrap_or(false),
             quotas,
             default_resources,
             max_resources,
+            egress,
         };
         Ok((request.name.map(|name| checked_name("name", name)).transpose()?, settings))
     }
+
+    /// The secret that this caller makes with `request`, and its value. The tenant is for the caller to check.
+    pub fn bind(&self, request: SecretRequest, now: Timestamp) -> Result<(Secret, String), Refusal> {
+        self.require_role(Role::Admin)?;
+        let name =
+            checked_name("name", request.name.ok_or_else(|| Refusal::invalid("name", "is required"))?)?;
+        let hosts = request.hosts.unwrap_or_default();
+        let count = format!("must have 1 to {MAX_SECRET_HOSTS} entries");
+        require((1..=MAX_SECRET_HOSTS).contains(&hosts.len()), "hosts", count)?;
+        for (index, host) in hosts.iter().enumerate() {
+            secret::check_host(host)
+                .map_err(|problem| Refusal::invalid(format!("hosts[{index}]"), problem))?;
+        }
+        let (header, value) =
+            (request.header.unwrap_or("Authorization".into()), request.value.unwrap_or_default());
+        secret::check_header(&header).map_err(|problem| Refusal::invalid("header", problem))?;
+        secret::check_value(&value).map_err(|problem| Refusal::invalid("value", problem))?;
+        let (tenant, owner) = (request.tenant.unwrap_or(self.key.tenant.clone()), self.key.owner.clone());
+        Ok((Secret { name, tenant, owner, hosts, header, created_at: now, updated_at: now }, value))
+    }
 }
 
-fn checked_name(field: &str, name: String) -> Result<String, Refusal> {
+pub(super) fn checked_name(field: &str, name: String) -> Result<String, Refusal> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte);
     let is_fine = name.len() <= 64 && name.bytes().all(is_plain) && name.starts_with(char::is_alphanumeric);
     require(

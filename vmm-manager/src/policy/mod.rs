@@ -1,11 +1,13 @@
 //! Admission: one pure function from a request to what may run, or to the reason why nothing may.
 
+mod access;
 mod caller;
 mod inputs;
 mod job;
 mod profile;
 mod refusal;
 
+pub use access::Access;
 pub use caller::{Caller, Scope};
 pub use inputs::{Content, InputFile, Inputs};
 pub use job::Job;
@@ -23,6 +25,7 @@ use crate::tenancy::Role;
 pub struct Plan {
     pub profile: Profile,
     pub job: Job,
+    pub access: Access,
     /// What it takes on disk until it is done: all that came in the request, and each upload.
     pub request_bytes: u64,
     pub uploads: Vec<(Uuid, u64)>,
@@ -42,9 +45,11 @@ pub fn admit(
     caller.require_role(Role::User)?;
     let profile = Profile::resolve(&request, caller, image, config)?;
     let job = Job::resolve(&request, &profile, image, config)?;
+    let access = Access::resolve(&request, caller, config)?;
     let inputs = Inputs::resolve(request, &job)?;
-    let request_bytes = inputs.inline_bytes() + serde_json::to_vec(&job).map_or(0, |job| job.len() as u64);
-    Ok((Plan { profile, job, request_bytes, uploads: Vec::new() }, inputs))
+    let request_bytes =
+        inputs.inline_bytes() + serde_json::to_vec(&(&job, &access)).map_or(0, |kept| kept.len() as u64);
+    Ok((Plan { profile, job, access, request_bytes, uploads: Vec::new() }, inputs))
 }
 
 #[cfg(test)]

@@ -62,7 +62,7 @@ impl Profile {
         if tier > image.tier_floor {
             return Err(Refusal::TierNotAllowed { tier, limited_by: "the image", floor: image.tier_floor });
         }
-        refuse_network(request)?;
+
         Ok(Self {
             tier,
             runtime: config.tiers.runtime(tier).ok_or(Refusal::TierDisabled(tier))?,
@@ -128,21 +128,6 @@ impl Profile {
             image_digest: self.image_digest.clone(),
             start: None,
         }
-    }
-}
-
-fn refuse_network(request: &TaskRequest) -> Result<(), Refusal> {
-    if let Some(Object(egress)) = &request.egress {
-        if let Some(entry) = egress.allow.iter().flatten().next() {
-            return Err(Refusal::EgressNotAllowed { entry: format!("{entry:?}") });
-        }
-        if egress.allow_internet == Some(true) {
-            return Err(Refusal::EgressNotAllowed { entry: "allow_internet".into() });
-        }
-    }
-    match request.secrets.iter().flatten().next() {
-        Some((_, name)) => Err(Refusal::UnknownSecret { name: name.clone() }),
-        None => Ok(()),
     }
 }
 

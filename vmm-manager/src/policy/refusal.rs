@@ -21,10 +21,11 @@ pub enum Refusal {
     RootNotAllowed,
     #[error("this needs a key with the role {needed}")]
     RoleTooLow { needed: Role },
-    #[error("egress: {entry} is not allowed; sandboxes on this host have no network")]
-    EgressNotAllowed { entry: String },
-    #[error("secrets: there is no secret named {name:?}")]
-    UnknownSecret { name: String },
+    #[error("{field}: {entry} is not allowed: {why}")]
+    EgressNotAllowed { field: String, entry: String, why: String },
+    /// It does not quote the name, which may be a value that was put there by mistake.
+    #[error("{field}: the tenant has no secret of that name; `embercell secrets list` shows those it has")]
+    UnknownSecret { field: String },
 }
 
 impl Refusal {
@@ -36,13 +37,13 @@ impl Refusal {
     pub fn field(&self) -> Option<&str> {
         Some(match self {
             Self::RoleTooLow { .. } => return None,
-            Self::Invalid { field, .. } => field,
+            Self::Invalid { field, .. }
+            | Self::EgressNotAllowed { field, .. }
+            | Self::UnknownSecret { field } => field,
             Self::UnknownImage { .. } => "image",
             Self::TooLarge { .. } => "resources",
             Self::TierNotAllowed { .. } | Self::TierDisabled(_) => "tier",
             Self::RootNotAllowed => "user",
-            Self::EgressNotAllowed { .. } => "egress",
-            Self::UnknownSecret { .. } => "secrets",
         })
     }
 }

@@ -95,9 +95,12 @@ fn a_refusal_names_its_field() {
         (json!({"files": [{"path": "a", "content": "", "mode": "4755"}]}), "files[0].mode"),
         (json!({"files": [{"path": "a", "content_base64": "%"}]}), "files[0].content_base64"),
         (json!({"files": [{"path": "a", "upload": "../x"}]}), "files[0].upload"),
-        (json!({"egress": {"allow": ["example.com"]}}), "egress"),
-        (json!({"egress": {"allow_internet": true}}), "egress"),
-        (json!({"secrets": {"TOKEN": "example"}}), "secrets"),
+        (json!({"egress": {"allow": ["example.com"]}}), "egress.allow[0]"),
+        (json!({"egress": {"allow_internet": true}}), "egress.allow_internet"),
+        (json!({"egress": {"allow": vec!["a.test"; 257]}}), "egress.allow"),
+        (json!({"secrets": {"A=B": "example"}}), "secrets"),
+        (json!({"secrets": {"TOKEN": "no such name"}}), "secrets.TOKEN"),
+        (json!({"secrets": {"TOKEN": "example"}, "env": {"TOKEN": ""}}), "secrets.TOKEN"),
     ] {
         assert_eq!(refusal(request).field(), Some(field));
     }

@@ -11,22 +11,28 @@ use super::site::Site;
 use crate::host::proc_field;
 use crate::util::names_in;
 
-/// `pid` is the process that faces the guest: the VMM, or gVisor's kernel.
-pub fn check(site: &Site, pid: u32) -> io::Result<()> {
+/// A link under /proc that must lead elsewhere than the daemon's own, and what that keeps apart.
+type Apart = (&'static str, &'static str);
+
+pub const ROOT: Apart = ("root", "root folder");
+pub const ALL: &[Apart] = &[ROOT, ("ns/pid", "processes"), ("ns/net", "network"), ("ns/mnt", "mounts")];
+
+/// `pid` is a process that faces the guest: the VMM, gVisor's kernel, or the gateway.
+pub fn check(site: &Site, pid: u32, apart: &[Apart]) -> io::Result<()> {
     let breach = if !site.cgroup.members().contains(&pid) {
         Some("is outside its cgroup".to_owned())
     } else if let Some(file) = site.cgroup.altered_limit(&site.limits) {
         Some(format!("has lost its limit {file}"))
     } else {
         let process = Path::new("/proc").join(pid.to_string());
-        breach_of(&process).at("inspect", &process)?
+        breach_of(&process, apart).at("inspect", &process)?
     };
     breach.map_or(Ok(()), |breach| {
-        Err(io::Error::other(format!("its boundary is not in place: the runtime {breach}")))
+        Err(io::Error::other(format!("its boundary is not in place: its process {breach}")))
     })
 }
 
-fn breach_of(process: &Path) -> io::Result<Option<String>> {
+fn breach_of(process: &Path, apart: &[Apart]) -> io::Result<Option<String>> {
     for thread in names_in(&process.join("task"))? {
         // A thread may end at any moment.
         let status = fs::read_to_string(process.join("task").join(thread).join("status"));
@@ -40,9 +46,7 @@ fn breach_of(process: &Path) -> io::Result<Option<String>> {
         }
     }
     let identity = |path: &Path| path.metadata().map(|found| (found.dev(), found.ino()));
-    for (link, what) in
-        [("root", "root folder"), ("ns/pid", "processes"), ("ns/net", "network"), ("ns/mnt", "mounts")]
-    {
+    for (link, what) in apart {
         if identity(&process.join(link))? == identity(&Path::new("/proc/self").join(link))? {
             return Ok(Some(format!("shares the host's {what}")));
         }
@@ -84,6 +88,6 @@ mod tests {
 
     #[test]
     fn an_ordinary_process_does_not_pass() {
-        assert!(breach_of(Path::new("/proc/self")).unwrap().is_some());
+        assert!(breach_of(Path::new("/proc/self"), ALL).unwrap().is_some());
     }
 }

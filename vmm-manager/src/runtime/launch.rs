@@ -1,15 +1,15 @@
-//! Starts a runtime's launcher inside its sandbox's cgroup and in namespaces of its own.
+//! Starts a program inside its site's cgroup and in namespaces of its own.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 use std::io::{self, Write};
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::process::Stdio;
 
 use embercell_images::error::Doing;
+use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::Mode;
 use tokio::process::{Child, Command};
 
@@ -61,6 +61,13 @@ impl Mounts {
         Ok(())
     }
 
+    /// A kernel's own file system, such as `proc`.
+    pub fn virtual_files(&mut self, kind: &CStr, target: &Path) -> io::Result<()> {
+        let (source, kind, flags) = (Some(kind.into()), Some(kind.into()), INERT | MsFlags::MS_NOEXEC);
+        self.0.push(Step::Mount { source, target: c_path(target)?, kind, flags, data: None });
+        Ok(())
+    }
+
     pub fn ext4(&mut self, device: &Path, target: &Path) -> io::Result<()> {
         let (kind, data) = (Some(c"ext4".into()), Some(c"noinit_itable,nobarrier".into()));
         self.0.push(Step::Mount {
@@ -88,10 +95,17 @@ impl Step {
     }
 }
 
-/// The launcher gets no variable of the daemon's and an empty network. Tokio reaps it, awaited or not.
+/// The launcher gets no variable of the daemon's. Tokio reaps it, awaited or not.
 #[allow(unsafe_code)]
-pub fn spawn(mut launcher: Command, site: &Site, mounts: Mounts, console: OwnedFd) -> io::Result<Child> {
-    launcher.env_clear().stdin(Stdio::null()).stderr(console.try_clone()?).stdout(console);
+pub fn spawn(
+    mut launcher: Command,
+    site: &Site,
+    network: Option<BorrowedFd>,
+    mounts: Mounts,
+    console: OwnedFd,
+) -> io::Result<Child> {
+    launcher.env_clear().stderr(console.try_clone()?).stdout(console);
+    let network = network.map(|namespace| namespace.try_clone_to_owned()).transpose()?;
     let mut entrances = site.cgroup.entrances()?;
     let flags = MsFlags::MS_REC | MsFlags::MS_PRIVATE;
     let make_private = Step::Mount { source: None, target: c"/".into(), kind: None, flags, data: None };
@@ -101,7 +115,13 @@ pub fn spawn(mut launcher: Command, site: &Site, mounts: Mounts, console: OwnedF
         // A Ctrl-C at the daemon's terminal is not for the sandbox.
         nix::unistd::setsid()?;
         nix::sys::stat::umask(Mode::S_IWGRP | Mode::S_IWOTH);
-        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWNET | CloneFlags::CLONE_NEWIPC)?;
+        // What the daemon inherited would otherwise pass on.
+        // SAFETY: this call takes numbers, and with this flag closes nothing yet.
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)
+        })?;
+        network.iter().try_for_each(|namespace| setns(namespace, CloneFlags::CLONE_NEWNET))?;
+        unshare(CloneFlags::CLONE_NEWNS | CloneFlags::CLONE_NEWIPC)?;
         Ok([&make_private].into_iter().chain(&mounts.0).try_for_each(Step::take)?)
     };
     // SAFETY: the closure makes system calls only. It takes no lock and allocates nothing.

@@ -1,6 +1,7 @@
 //! A running sandbox as the host sees it, on either runtime. Dropping it destroys it.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::UnixStream;
@@ -9,11 +10,13 @@ use super::console::Console;
 use super::site::Site;
 use super::{boundary, firecracker, gvisor};
 use crate::host::proc_field_mib;
+use crate::network::Network;
 use crate::record::Start;
 
 pub struct Machine {
     pub(super) guest: Guest,
     pub(super) processes: Processes,
+    pub(super) network: Arc<Network>,
 }
 
 pub(super) enum Guest {
@@ -21,7 +24,7 @@ pub(super) enum Guest {
     Gvisor(Box<gvisor::Guest>),
 }
 
-/// A runtime's processes, whether or not they have a guest yet.
+/// A runtime's processes, whether or not they have a guest yet. Or the gateway's.
 pub(super) struct Processes {
     pub site: Site,
     pub console: Console,
@@ -31,6 +34,10 @@ pub(super) struct Processes {
 impl Machine {
     pub fn id(&self) -> &str {
         &self.processes.site.id
+    }
+
+    pub fn network(&self) -> Arc<Network> {
+        Arc::clone(&self.network)
     }
 
     pub fn start(&self) -> Start {
@@ -63,7 +70,7 @@ impl Machine {
                 self.within_deadline(guest.kernel_among(|| self.processes.site.cgroup.members())).await?
             }
         };
-        boundary::check(&self.processes.site, pid)
+        boundary::check(&self.processes.site, pid, boundary::ALL)
     }
 
     /// Older kernels put a thread of KVM's own in the group. It has no program.
@@ -132,10 +139,9 @@ impl Processes {
         }
     }
 
-    /// Waits for the agent's word that it listens.
-    pub async fn until_ready(&self) -> io::Result<()> {
+    pub async fn until_printed(&self, line: &str) -> io::Result<()> {
         let ready = async {
-            match self.console.until_printed(embercell_protocol::READY_LINE).await {
+            match self.console.until_printed(line).await {
                 true => Ok(()),
                 false => Err(self.death().await),
             }
@@ -143,15 +149,15 @@ impl Processes {
         self.within_deadline(ready).await
     }
 
-    /// Waits for the runtime to die, and explains it.
-    async fn death(&self) -> io::Error {
+    /// Waits for the processes to die, and explains it.
+    pub async fn death(&self) -> io::Error {
         if let Err(error) = self.site.cgroup.until_empty().await {
             return error;
         }
         self.console.until_closed().await;
         io::Error::other(match self.site.cgroup.saw_oom_kill() {
-            true => "the runtime ran out of memory on the host".to_owned(),
-            false => format!("the runtime exited; the console said: {}", self.console.last_words()),
+            true => "its process ran out of memory on the host".to_owned(),
+            false => format!("its process exited; the console said: {}", self.console.last_words()),
         })
     }
 }

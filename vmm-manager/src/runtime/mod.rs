@@ -1,11 +1,12 @@
-//! Starts, confines and destroys the machines that sandboxes run in.
+//! Starts, confines and destroys the machines that sandboxes run in, and their gateway.
 
 mod boundary;
 mod cgroup;
 mod console;
-mod events;
+
 mod ext4;
 mod firecracker;
+mod gateway;
 mod gvisor;
 mod launch;
 mod machine;
@@ -21,6 +22,7 @@ use embercell_images::Image;
 use tokio::sync::OnceCell;
 
 use self::firecracker::Firecracker;
+pub use self::gateway::GatewayProcess;
 use self::gvisor::Gvisor;
 pub use self::machine::Machine;
 pub use self::site::Sites;

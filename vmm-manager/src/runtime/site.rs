@@ -49,7 +49,7 @@ impl Sites {
         let strays: BTreeSet<_> =
             names_in(&sites.folder)?.into_iter().chain(sites.cgroup.children()?).collect();
         for id in strays {
-            tracing::warn!(sandbox = id, "removing a sandbox that an earlier run left");
+            tracing::warn!(id, "removing what an earlier run left");
             sites.tear_down(&id).await?;
         }
         Ok(Arc::new(sites))
@@ -60,7 +60,11 @@ impl Sites {
     }
 
     pub(super) fn create(self: &Arc<Self>, limits: Limits) -> io::Result<Site> {
-        let id = Uuid::now_v7().to_string();
+        self.create_named("", limits)
+    }
+
+    pub(super) fn create_named(self: &Arc<Self>, prefix: &str, limits: Limits) -> io::Result<Site> {
+        let id = format!("{prefix}{}", Uuid::now_v7());
         // From here on, a failure is undone by the drop.
         let site = Site {
             uid: self.uids.take()?,

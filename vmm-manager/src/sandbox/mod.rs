@@ -17,6 +17,7 @@ use embercell_protocol::message::{self, Credentials, Failure, Launch, Personalit
 use self::agent::Agent;
 pub use self::artifacts::Collection;
 pub use self::process::{Control, Process};
+use crate::network::Network;
 use crate::policy::Profile;
 use crate::record::Start;
 use crate::runtime::{Machine, Runtimes};
@@ -95,6 +96,15 @@ impl Sandbox {
             }
         }
         Err(Fault::Start("it answers too slowly for its clock to be set".into()))
+    }
+
+    /// Makes its programs trust a certificate authority, given in PEM form.
+    pub async fn trust(&self, certificate: &str) -> Result<(), Fault> {
+        self.agent.order(Request::Trust { certificate: certificate.to_owned() }).await
+    }
+
+    pub fn network(&self) -> Arc<Network> {
+        self.machine.network()
     }
 
     /// The inner error is the program's own, such as not being found.

@@ -1,6 +1,7 @@
 //! The database. All SQL is in this module.
 
 mod keys;
+mod secrets;
 mod tasks;
 mod tenants;
 mod uploads;

@@ -1,4 +1,4 @@
-//! Tenant rows, and the counter that tells a daemon when a tenant or a key has changed.
+//! Tenant rows, and the counter that tells a daemon when a tenant, a key or a secret has changed.
 
 use jiff::Timestamp;
 use sqlx::sqlite::SqliteRow;
@@ -41,7 +41,7 @@ impl Store {
         // A write first, so that the row is locked before it is compared.
         let found = sqlx::query_scalar("UPDATE tenants SET name = name WHERE name = $1 RETURNING settings");
         let found: Vec<String> = found.bind(name).fetch_all(&mut *transaction).await?;
-        if found.first().map(|found| serde_json::from_str(found)).transpose()? != Some(*old) {
+        if found.first().map(|found| serde_json::from_str(found)).transpose()?.as_ref() != Some(old) {
             return Ok(false);
         }
         sqlx::query("UPDATE tenants SET settings = $1 WHERE name = $2")
@@ -52,7 +52,7 @@ impl Store {
         Self::commit_access_change(transaction).await.map(|()| true)
     }
 
-    /// Its keys go with it. Returns false, and deletes nothing, if it has tasks or uploads.
+    /// Its keys and secrets go with it. Returns false, and deletes nothing, if it has tasks or uploads.
     pub async fn delete_tenant(&self, name: &str) -> Result<bool> {
         let mut transaction = self.writer.begin().await?;
         match sqlx::query("DELETE FROM tenants WHERE name = $1").bind(name).execute(&mut *transaction).await {

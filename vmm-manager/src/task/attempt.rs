@@ -8,6 +8,7 @@ use embercell_protocol::message::{Exit, Failure, Program};
 
 use super::live::Live;
 use super::output;
+use super::permits::Pass;
 use super::service::Service;
 use crate::config::mib_to_bytes;
 use crate::record::{Channel, State};
@@ -42,6 +43,7 @@ pub struct Attempt<'a> {
     pub service: &'a Service,
     pub live: &'a Live,
     pub sandbox: &'a Sandbox,
+    pub pass: &'a Pass<'a>,
     /// When the task left the queue.
     pub called: Instant,
 }
@@ -51,6 +53,10 @@ impl Attempt<'_> {
         let (job, id, folders) =
             (&self.live.plan.job, self.live.task.borrow().id, self.service.folders.clone());
         let inputs = blocking(move || folders.load_inputs(id)).await?;
+        // Before the tenant's files, among which a link could lead root's writes astray.
+        if let Some(authority) = &self.pass.authority {
+            self.sandbox.trust(&authority.certificate_pem).await?;
+        }
         if !inputs.files.is_empty() {
             let open = |index| self.service.folders.open_input(id, &inputs, index);
             tokio::select! {
@@ -66,7 +72,7 @@ impl Attempt<'_> {
         self.mark_running().await?;
 
         let mut env = job.env.clone();
-        env.extend(inputs.env);
+        env.extend(self.pass.variables().into_iter().chain(inputs.env));
         let program = Program::Command { argv: job.argv.clone(), env: env.into_iter().collect() };
         let (cpu_before, started) = (self.sandbox.cpu_time(), Instant::now());
         let mut process = match self.sandbox.spawn(program, &job.workdir).await? {

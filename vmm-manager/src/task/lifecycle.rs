@@ -18,8 +18,10 @@ use embercell_protocol::message::{Exit, FailureKind, Status};
 use super::attempt::{Attempt, Ending, milliseconds};
 use super::live::Live;
 use super::output;
+use super::permits::Pass;
 use super::queue::Ticket;
 use super::service::Service;
+use crate::egress::Session;
 use crate::record::{Channel, Output, State, Task, TaskError, Timings, Usage};
 use crate::sandbox::{Fault, Sandbox};
 use crate::util::{blocking, lock, now, remove_folder};
@@ -45,16 +47,17 @@ impl Service {
 
     /// Sees one attempt through. Returns whether another is due.
     async fn advance(&self, live: &Live, mut ticket: Ticket) -> bool {
-        let mut sandbox = None;
+        let mut claimed = None;
         let found_running = live.task.borrow().state == State::Running;
         let ending = match found_running {
             true => self.salvage(live),
             false => tokio::select! {
                 biased;
                 () = self.stopping.cancelled() => Ending::Interrupted,
-                ending = self.attempt(live, &mut ticket, &mut sandbox) => ending.unwrap_or_else(Ending::Faulted),
+                ending = self.attempt(live, &mut ticket, &mut claimed) => ending.unwrap_or_else(Ending::Faulted),
             },
         };
+        let (sandbox, session) = claimed.unzip();
         let ending = match ending {
             _ if !sandbox.as_ref().is_some_and(Sandbox::ran_out_of_memory) => ending,
             Ending::Exited(exit) => Ending::Exited(Exit { out_of_memory: true, ..exit }),
@@ -63,6 +66,10 @@ impl Service {
         };
         // The guest is dead before anyone hears that the task is done. Clearing up after it can wait.
         let cleared = sandbox.map(Sandbox::destroy);
+        if let Some(session) = session {
+            let ledger = session.finish().await;
+            live.task.send_modify(|task| task.egress.add(ledger));
+        }
         let never_ran = live.task.borrow().state == State::Queued;
         let again =
             !(never_ran && matches!(ending, Ending::Interrupted)) && self.conclude(live, ending).await;
@@ -76,8 +83,9 @@ impl Service {
         &self,
         live: &Live,
         ticket: &mut Ticket,
-        sandbox: &mut Option<Sandbox>,
+        claimed: &mut Option<(Sandbox, Session)>,
     ) -> Result<Ending, Fault> {
+        let (plan, tenant) = (&live.plan, live.task.borrow().tenant.clone());
         let start = async {
             ticket.until_called().await.map_err(|never| Fault::Start(never.to_string()))?;
             let called = Instant::now();
@@ -85,31 +93,35 @@ impl Service {
                 let waited = jiff::Timestamp::now().duration_since(task.created_at);
                 task.timings.queued_ms = milliseconds(waited.try_into().unwrap_or_default());
             });
-            self.check_still_granted(live).await?;
-            self.provider.start(&live.plan.profile).await.map(|sandbox| (sandbox, called))
+            let changes = self.access_changes.subscribe();
+            let settings = self.settings_of(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?;
+            plan.profile
+                .check_still_granted(settings.allow_root, &self.config)
+                .map_err(|why| Fault::Start(why.into()))?;
+            let pass = Pass::issue(self, &tenant, &plan.access)?;
+            let permit = pass.first_permit(&settings).await?;
+            let sandbox = self.provider.start(&plan.profile).await?;
+            let session = Session::begin(&self.gateway, sandbox.network(), permit);
+            Ok::<_, Fault>(((sandbox, session), pass, changes, called))
         };
         let Some(started) = live.cancel.run_until_cancelled(start).await else {
             return Ok(Ending::Cancelled);
         };
-        let (started, called) = started?;
-        live.task.send_modify(|task| task.isolation.start = Some(started.start()));
-        Attempt { service: self, live, sandbox: sandbox.insert(started), called }.run().await
-    }
-
-    async fn check_still_granted(&self, live: &Live) -> Result<(), Fault> {
-        let (profile, tenant) = (&live.plan.profile, live.task.borrow().tenant.clone());
-        let mut allow_root = false;
-        if profile.allow_root() {
-            let settings =
-                self.store.tenant_settings(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?;
-            allow_root = settings.is_some_and(|settings| settings.allow_root);
+        let (started, pass, changes, called) = started?;
+        let (sandbox, session) = claimed.insert(started);
+        live.task.send_modify(|task| task.isolation.start = Some(sandbox.start()));
+        let attempt = Attempt { service: self, live, sandbox, pass: &pass, called };
+        tokio::select! {
+            biased;
+            never = pass.keep_current(session, changes) => match never {},
+            ending = attempt.run() => ending,
         }
-        profile.check_still_granted(allow_root, &self.config).map_err(|why| Fault::Start(why.into()))
     }
 
     /// For a task that was running when an earlier daemon died.
     fn salvage(&self, live: &Live) -> Ending {
         live.task.send_modify(|task| {
+            task.egress.incomplete = true;
             for channel in [Channel::Stdout, Channel::Stderr] {
                 *task.output_mut(channel) =
                     output::salvage(&self.folders.attempt_of(task), channel).unwrap_or_default();

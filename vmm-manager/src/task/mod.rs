@@ -2,11 +2,11 @@
 
 mod access;
 mod attempt;
-
 mod folders;
 mod lifecycle;
 mod live;
 mod output;
+mod permits;
 mod proof;
 mod queue;
 mod quotas;

@@ -13,7 +13,11 @@ impl Service {
             self.prove_tier(tier, runtime).await?;
             tracing::info!(%tier, %runtime, "a sandbox ran, and its boundary holds");
         }
-        Ok(())
+        self.prove_gateway().await
+    }
+
+    pub async fn prove_gateway(&self) -> Result<(), StartError> {
+        self.gateway.running().await.map(drop).map_err(StartError::Gateway)
     }
 
     pub async fn prove_tier(&self, tier: Tier, runtime: Runtime) -> Result<(), StartError> {

@@ -1,4 +1,4 @@
-//! Brings changes to keys and tenants to bear on what is already under way.
+//! Brings changes to keys, tenants and secrets to bear on what is already under way.
 
 use std::time::Duration;
 

@@ -21,12 +21,14 @@ use super::quotas::{Intake, Rates};
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
 use crate::config::Config;
+use crate::egress::Gateway;
 use crate::host::{self, Unfit};
 use crate::policy::{self, Caller, Plan};
 use crate::record::{Runtime, Task};
 use crate::request::{TaskRequest, Tier};
 use crate::runtime::{Runtimes, Sites};
 use crate::sandbox::{Fault, Provider};
+use crate::secrets::Secrets;
 use crate::store::{Store, StoreError, Unfinished};
 use crate::util::{lock, make_private_folder, remove_folder};
 
@@ -49,6 +51,8 @@ pub enum StartError {
     Assets { tier: Tier, error: io::Error },
     #[error("the {tier} tier failed its proof on {runtime}: {fault}. {}", advice(*runtime))]
     Unproven { tier: Tier, runtime: Runtime, fault: Fault },
+    #[error("the egress gateway failed its proof: {0}")]
+    Gateway(io::Error),
     #[error(transparent)]
     Resume(#[from] super::Error),
     #[error(transparent)]
@@ -84,10 +88,10 @@ pub struct Service {
     pub(super) store: Store,
     pub(super) folders: Folders,
     pub(super) provider: Provider,
-
+    pub(super) gateway: Arc<Gateway>,
     pub(super) rates: Rates,
     pub(super) intake: Intake,
-    /// The store's count of changes to keys and tenants, as last seen.
+    /// The store's count of changes to keys, tenants and secrets, as last seen.
     pub(super) access_changes: watch::Sender<i64>,
     pub(super) queue: Arc<Queue>,
     pub(super) live: Mutex<BTreeMap<Uuid, Arc<Live>>>,
@@ -127,6 +131,7 @@ impl Service {
         };
         Ok(Arc::new(Self {
             provider: Provider { catalog: Catalog::new(&config.assets_dir), runtimes },
+            gateway: Gateway::new(&config, Arc::clone(&sites)),
             config,
             store,
             folders,
@@ -163,6 +168,10 @@ impl Service {
             self.adopt(live, ticket);
         }
         self.workers.spawn(Arc::clone(self).keep_house());
+        let gateway = Arc::clone(&self.gateway);
+        self.workers.spawn(
+            self.stopping.clone().run_until_cancelled_owned(async move { gateway.keep_running().await }),
+        );
         Ok(())
     }
 
@@ -217,6 +226,10 @@ impl Service {
         Accounts(&self.store)
     }
 
+    pub fn secrets(&self) -> Secrets<'_> {
+        Secrets::new(&self.store, &self.config)
+    }
+
     pub async fn check_ready(&self) -> Result<(), super::Error> {
         if self.stopping.is_cancelled() {
             return Err(super::Error::ShuttingDown);
@@ -231,6 +244,7 @@ impl Service {
         self.workers.wait().await;
         // This ends the waits on tasks that stay queued.
         lock(&self.live).clear();
+        self.gateway.stop().await;
         self.sites.close().await;
     }
 

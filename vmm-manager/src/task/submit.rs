@@ -36,8 +36,7 @@ impl Service {
     ) -> Result<Uuid, Error> {
         caller.require_role(Role::User)?;
         // The body may have taken long to arrive.
-        caller.settings =
-            self.store.tenant_settings(&caller.key.tenant).await?.ok_or(Error::NotFound("tenant"))?;
+        caller.settings = self.settings_of(&caller.key.tenant).await?;
         let idempotency = key.map(|key| {
             let request_sha256 = digest::of_bytes([key.as_bytes(), &canonical(&request)].concat());
             Idempotency { key, request_sha256 }
@@ -47,6 +46,7 @@ impl Service {
         }
         let image = policy::image_name(&request, &self.config).to_owned();
         let (mut plan, inputs) = self.admit(request, &caller)?;
+        self.find_secrets(&caller, &plan.access).await?;
         plan.uploads = self.find_uploads(&caller, &inputs).await?;
         let input_bytes = plan.request_bytes + plan.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>();
         Error::check_input_size(input_bytes, self.config.limits.input_mib)?;

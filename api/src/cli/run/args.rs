@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use embercell_vmm_manager::request::{CommandLine, Object, ResourceRequest, TaskRequest, Tier};
 
-use crate::cli::options::{ConfigFile, Server, name_and_value};
+use crate::cli::options::{ConfigFile, EgressFlags, Server, name_and_value};
 
 #[derive(clap::Args)]
 #[command(
@@ -49,6 +49,12 @@ pub struct Args {
     /// Do not read standard input
     #[arg(short, long)]
     pub no_stdin: bool,
+
+    #[command(flatten)]
+    egress: EgressFlags,
+    /// Set a variable to the placeholder of one of the tenant's secrets; with no name, the one called VARIABLE
+    #[arg(long, value_name = "VARIABLE[=NAME]", conflicts_with = "local")]
+    secret: Vec<String>,
 
     /// The image to run in
     #[arg(long, value_name = "NAME")]
@@ -101,6 +107,7 @@ impl Args {
             };
             name_and_value(text).or_else(inherit)
         };
+        let secret = |text: &String| name_and_value(text).unwrap_or_else(|_| (text.clone(), text.clone()));
         let resources =
             ResourceRequest { cpus: self.cpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib };
         Ok(TaskRequest {
@@ -115,6 +122,8 @@ impl Args {
             timeout_seconds: self.timeout,
             retries: self.retries,
             resources: Some(Object(resources)),
+            egress: self.egress.request(),
+            secrets: Some(self.secret.iter().map(secret).collect()),
             labels: Some(self.label.iter().cloned().collect()),
             ..TaskRequest::default()
         })

@@ -11,7 +11,7 @@ use reqwest::Method;
 use uuid::Uuid;
 
 pub use self::args::Args;
-use super::{RUN_FAILED, download, table, tasks};
+use super::{RUN_FAILED, download, ledger, table, tasks};
 use crate::client::Client;
 use crate::local;
 use crate::signals::StopSignals;
@@ -106,6 +106,7 @@ async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
 
 /// Says what the command's own output cannot.
 fn explain(task: &Task) {
+    ledger::explain(&task.egress);
     match (task.state, &task.error) {
         (_, Some(error)) => eprintln!("embercell: {}", printable(&error.message, 2000)),
         (State::TimedOut, _) => {

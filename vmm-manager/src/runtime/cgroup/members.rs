@@ -8,8 +8,8 @@ use embercell_images::error::{Doing, unless_missing};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::Cgroup;
+use crate::events;
 use crate::host::CgroupVersion;
-use crate::runtime::events;
 
 /// How many descriptors a kill holds at once.
 const BATCH: usize = 64;

@@ -6,12 +6,14 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 
 use embercell_images::error::Doing;
 use tokio::process::{Child, Command};
 
 use super::names;
 use crate::assets::firecracker::Release;
+use crate::network::Network;
 use crate::runtime::launch::{self, Mounts};
 use crate::runtime::site::Site;
 use crate::util::make_private_folder;
@@ -48,7 +50,13 @@ impl<'a> Jail<'a> {
     }
 
     /// Starts the jailer, which leaves Firecracker running and exits.
-    pub fn spawn(self, release: &Release, max_file_bytes: u64, console: OwnedFd) -> io::Result<Child> {
+    pub fn spawn(
+        self,
+        release: &Release,
+        network: &Network,
+        max_file_bytes: u64,
+        console: OwnedFd,
+    ) -> io::Result<Child> {
         let (site, uid) = (self.site, self.site.uid.to_string());
         let mut jailer = Command::new(release.jailer());
         jailer.args(["--id", &site.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"]);
@@ -59,6 +67,7 @@ impl<'a> Jail<'a> {
             .arg(site.cgroup.name());
         jailer.args(["--resource-limit", &format!("fsize={max_file_bytes}")]);
         jailer.args(["--", "--api-sock", names::API_SOCKET, "--level", "Warn"]);
-        launch::spawn(jailer, site, self.mounts, console)
+        jailer.stdin(Stdio::null());
+        launch::spawn(jailer, site, Some(network.runtime_namespace()), self.mounts, console)
     }
 }

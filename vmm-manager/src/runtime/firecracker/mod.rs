@@ -1,7 +1,6 @@
 //! MicroVMs. A guest boots once for each image and size, and every sandbox is a clone of its snapshot.
 
 mod api;
-
 mod initramfs;
 mod jail;
 mod snapshot;
@@ -12,6 +11,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use embercell_egress::rules::Ceiling;
 use embercell_images::Image;
 use embercell_images::error::Doing;
 use serde_json::json;
@@ -44,6 +44,7 @@ struct Parts {
     release: Release,
     kernel: Kernel,
     agent: &'static [u8],
+    ceiling: Ceiling,
     sites: Arc<Sites>,
     start_timeout: Duration,
 }
@@ -66,7 +67,14 @@ impl Firecracker {
         let release = Release::require(&config.assets_dir, config.allow_outdated_runtime)?;
         let kernel = Kernel::require(&config.assets_dir)?;
         let start_timeout = Duration::from_secs(config.start_timeout_seconds.into());
-        let parts = Arc::new(Parts { release, kernel, agent, sites, start_timeout });
+        let parts = Arc::new(Parts {
+            release,
+            kernel,
+            agent,
+            ceiling: config.egress.ceiling(),
+            sites,
+            start_timeout,
+        });
         Ok(Self { snapshots: Snapshots::new(snapshot_dir, Arc::clone(&parts)), parts })
     }
 

@@ -17,11 +17,11 @@ use uuid::Uuid;
 use super::jail::Jail;
 use super::{Parts, Vmm, initramfs, names};
 use crate::config::mib_to_bytes;
-use crate::host;
 use crate::policy::DiskRate;
 use crate::record::Size;
 use crate::runtime::ext4;
 use crate::util::{blocking, remove_folder};
+use crate::{host, network};
 
 /// `reboot=k panic=-1` ends the VMM when the guest dies. A restore makes the guest's clock jump, which
 /// the kernel would take for an RCU stall.
@@ -163,6 +163,7 @@ async fn boot(vmm: &Vmm, Blueprint { size, disk_rate, .. }: &Blueprint<'_>) -> i
     let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
     let rate = json!({"bandwidth": each_second(disk_rate.bytes_per_second), "ops": each_second(disk_rate.operations_per_second)});
     let drive = |id, path, read_only| json!({"drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only, "rate_limiter": rate});
+    let mac = network::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
     for (route, body) in [
         (
             "/machine-config",
@@ -174,12 +175,16 @@ async fn boot(vmm: &Vmm, Blueprint { size, disk_rate, .. }: &Blueprint<'_>) -> i
         ),
         ("/drives/image", drive("image", names::IMAGE, true)),
         ("/drives/disk", drive("disk", names::DISK, false)),
+        (
+            "/network-interfaces/net",
+            json!({"iface_id": "net", "host_dev_name": network::TAP, "guest_mac": mac}),
+        ),
         ("/vsock", json!({"guest_cid": 3, "uds_path": names::VSOCK})),
         ("/actions", json!({"action_type": "InstanceStart"})),
     ] {
         vmm.api.put(route, body).await?;
     }
-    vmm.processes.until_ready().await
+    vmm.processes.until_printed(embercell_protocol::READY_LINE).await
 }
 
 /// The first diff snapshot after a boot is a whole one, with holes where the guest never wrote.

@@ -13,10 +13,12 @@ use super::api::Api;
 use super::jail::{self, Jail};
 use super::{Parts, names};
 use crate::config::mib_to_bytes;
+use crate::events;
+use crate::network::{Device, Network};
 use crate::record::Size;
 use crate::runtime::cgroup::Limits;
 use crate::runtime::console::Console;
-use crate::runtime::events;
+
 use crate::runtime::machine::{self, Machine, Processes};
 use crate::runtime::socket::PinnedSocket;
 use crate::util::blocking;
@@ -29,6 +31,7 @@ const OVERHEAD_THREADS: u32 = 16;
 pub(super) struct Vmm {
     pub processes: Processes,
     pub api: Api,
+    network: Arc<Network>,
 }
 
 impl Vmm {
@@ -40,18 +43,19 @@ impl Vmm {
     ) -> io::Result<Self> {
         let (console, console_input) = Console::open()?;
         let (start_timeout, parts) = (parts.start_timeout, Arc::clone(parts));
-        let (site, mut jailer) = blocking(move || {
+        let (site, network, mut jailer) = blocking(move || {
             let page_tables = size.memory_mib / 128;
             let site = parts.sites.create(Limits {
                 cpus: size.cpus,
                 memory_bytes: mib_to_bytes(size.memory_mib + page_tables + OVERHEAD_MIB),
                 threads: size.cpus + OVERHEAD_THREADS,
             })?;
+            let network = Network::create(Device::Tap { owner: site.uid }, &parts.ceiling)?;
             let mut jail = Jail::new(&site)?;
             furnish(&mut jail)?;
             let largest_file = mib_to_bytes(size.disk_mib.max(size.memory_mib));
-            let jailer = jail.spawn(&parts.release, largest_file, console_input)?;
-            Ok((site, jailer))
+            let jailer = jail.spawn(&parts.release, &network, largest_file, console_input)?;
+            Ok((site, Arc::new(network), jailer))
         })
         .await?;
 
@@ -64,14 +68,18 @@ impl Vmm {
             Api::connect(&root.join(names::API_SOCKET), uid).await
         };
         let api = processes.within_deadline(connect).await.doing("start Firecracker")?;
-        Ok(Self { processes, api })
+        Ok(Self { processes, api, network })
     }
 
     /// For once its guest runs.
     pub fn into_machine(self) -> Machine {
         let site = &self.processes.site;
         let guest = Guest { vsock: jail::root_of(site).join(names::VSOCK), uid: site.uid };
-        Machine { guest: machine::Guest::Firecracker(guest), processes: self.processes }
+        Machine {
+            guest: machine::Guest::Firecracker(guest),
+            processes: self.processes,
+            network: self.network,
+        }
     }
 }
 

@@ -9,6 +9,7 @@
 //! handover/   the agent and its socket
 //! dev/        over the image's /dev, so that runsc makes its mount points here and not in the image
 //! state/      runsc's own records
+//! network     the namespace with the packet rules, which this keeps alive if the daemon dies
 //! ```
 
 mod governor;
@@ -17,16 +18,19 @@ mod spec;
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use embercell_egress::rules::Ceiling;
 use embercell_images::error::Doing;
 use embercell_images::shelf::Shelf;
 use embercell_images::{Image, digest};
-use embercell_protocol::AGENT_SOCKET;
+use embercell_protocol::{AGENT_SOCKET, READY_LINE};
+use nix::sched::{CloneFlags, unshare};
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
@@ -38,12 +42,14 @@ use super::launch::{self, Mounts};
 use super::machine::{self, Machine, Processes};
 use super::site::Site;
 use super::socket::PinnedSocket;
-use super::{Sites, events, ext4};
+use super::{Sites, ext4};
 use crate::assets::gvisor::Release;
 use crate::config::{Config, mib_to_bytes};
+use crate::events;
 use crate::host::{CgroupVersion, proc_field};
+use crate::network::{Device, Network};
 use crate::policy::Profile;
-use crate::util::blocking;
+use crate::util::{blocking, on_own_thread};
 
 /// Empty on the host. It is short, because a socket's address is, and has no `:` for runsc to split at.
 const BASE: &str = "/run/embercell-gvisor";
@@ -61,6 +67,7 @@ pub struct Gvisor {
     release: Release,
     allow_outdated: bool,
     agent: PathBuf,
+    ceiling: Arc<Ceiling>,
     sites: Arc<Sites>,
     start_timeout: Duration,
 }
@@ -73,6 +80,7 @@ impl Gvisor {
             release,
             allow_outdated: config.allow_outdated_runtime,
             agent: shelve_agent(&config.state_dir, agent)?,
+            ceiling: Arc::new(config.egress.ceiling()),
             sites,
             start_timeout: Duration::from_secs(config.start_timeout_seconds.into()),
         })
@@ -83,7 +91,8 @@ impl Gvisor {
         self.release.check_for(profile.tier(), self.allow_outdated).map_err(io::Error::other)?;
         let (console, console_input) = Console::open()?;
         let (this, owned_profile, tree) = (self.clone(), profile.clone(), image.tree());
-        let (site, runsc, disk) = blocking(move || this.launch(&owned_profile, &tree, console_input)).await?;
+        let (site, network, runsc, disk) =
+            blocking(move || this.launch(&owned_profile, &tree, console_input)).await?;
 
         let governor = (site.cgroup.version == CgroupVersion::V1)
             .then(|| Governor::start(site.cgroup.clone(), disk, profile.disk_rate()));
@@ -95,12 +104,17 @@ impl Gvisor {
             governor,
         };
         let processes = Processes { site, console, start_timeout: self.start_timeout };
-        processes.until_ready().await.doing("start gVisor")?;
-        Ok(Machine { guest: machine::Guest::Gvisor(Box::new(guest)), processes })
+        processes.until_printed(READY_LINE).await.doing("start gVisor")?;
+        Ok(Machine { guest: machine::Guest::Gvisor(Box::new(guest)), processes, network: Arc::new(network) })
     }
 
     /// Also returns the disk's device number.
-    fn launch(&self, profile: &Profile, tree: &Path, console: OwnedFd) -> io::Result<(Site, Child, u64)> {
+    fn launch(
+        &self,
+        profile: &Profile,
+        tree: &Path,
+        console: OwnedFd,
+    ) -> io::Result<(Site, Network, Child, u64)> {
         let size = profile.size();
         let site = self.sites.create(Limits {
             cpus: size.cpus,
@@ -128,14 +142,24 @@ impl Gvisor {
         mounts.bind(tree, &base.join("root"), false)?;
         mounts.bind(&base.join("dev"), &base.join("root/dev"), true)?;
 
-        // On the systrap platform, runsc would leave its kernel among the host's processes.
-        let mut runsc = Command::new("unshare");
-        runsc.args(["--pid", "--fork", "--mount-proc"]).arg(base.join("runsc/runsc"));
+        let network = Network::create(Device::Veth, &self.ceiling)?;
+        mounts.make_file(&base.join("network"))?;
+        mounts.bind(
+            format!("/proc/self/fd/{}", network.namespace().as_raw_fd()).as_ref(),
+            &base.join("network"),
+            true,
+        )?;
+        mounts.virtual_files(c"proc", "/proc".as_ref())?;
+        // runsc 20240729 takes a file in here for a sign of the host's network. Newer kernels show it everywhere.
+        mounts.virtual_files(c"tmpfs", "/proc/sys/net/core".as_ref())?;
+
+        let mut runsc = Command::new(base.join("runsc/runsc"));
+        runsc.stdin(Stdio::null());
         runsc.args([format!("--root={BASE}/state"), format!("--overlay2=root:dir={BASE}/overlay")]);
         // With directfs, gVisor's kernel would be root on the host and open the image's files itself.
         runsc.args([
             "--platform=systrap",
-            "--network=none",
+            "--network=sandbox",
             "--directfs=false",
             "--host-uds=create",
             "--cpu-num-from-quota",
@@ -147,8 +171,14 @@ impl Gvisor {
             .arg("--pid-file")
             .arg(site.folder.join(KERNEL_PID))
             .arg(&site.id);
-        let runsc = launch::spawn(runsc, &site, mounts, console)?;
-        Ok((site, runsc, disk.number))
+        // On the systrap platform, runsc would leave its kernel among the host's processes.
+        let executor = tokio::runtime::Handle::current();
+        let runsc = on_own_thread(|| {
+            let _entered = executor.enter();
+            unshare(CloneFlags::CLONE_NEWPID).doing("make a PID namespace")?;
+            launch::spawn(runsc, &site, Some(network.runtime_namespace()), mounts, console)
+        })?;
+        Ok((site, network, runsc, disk.number))
     }
 }
 

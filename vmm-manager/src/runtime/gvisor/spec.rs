@@ -27,7 +27,9 @@ const CAPABILITIES: [&str; 10] = [
 
 pub fn render(site: &Site, size: Size) -> Value {
     let shared_memory = format!("size={}", mib_to_bytes(size.memory_mib) / 2);
-    let namespaces = ["pid", "network", "ipc", "uts", "mount"].map(|kind| json!({"type": kind}));
+    let mut namespaces = Vec::from(["pid", "ipc", "uts", "mount"].map(|kind| json!({"type": kind})));
+    // runsc is already in the one with the sandbox's device, as the first process of its PID namespace.
+    namespaces.push(json!({"type": "network", "path": "/proc/1/ns/net"}));
     json!({
         "ociVersion": "1.0.2",
         "root": {"path": format!("{BASE}/root")},
@@ -38,7 +40,6 @@ pub fn render(site: &Site, size: Size) -> Value {
             "capabilities": {"bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES},
         },
         "mounts": [
-
             {"destination": HANDOVER_FOLDER, "type": "bind", "source": format!("{BASE}/handover"), "options": ["rbind", "rw"]},
             {"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": ["nosuid", "nodev", "mode=1777", shared_memory]},
         ],

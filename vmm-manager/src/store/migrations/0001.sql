@@ -5,7 +5,7 @@ CREATE TABLE nodes (
     id TEXT PRIMARY KEY
 );
 
--- One row, raised whenever a key is revoked or a tenant changes.
+-- One row, raised whenever a key is revoked or a tenant or a secret changes.
 CREATE TABLE access_changes (
     count BIGINT NOT NULL
 );
@@ -30,6 +30,19 @@ CREATE TABLE api_keys (
     created_at BIGINT NOT NULL,
     expires_at BIGINT,
     revoked_at BIGINT
+);
+
+CREATE TABLE secrets (
+    tenant TEXT NOT NULL REFERENCES tenants (name) ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    -- JSON.
+    hosts TEXT NOT NULL,
+    header TEXT NOT NULL,
+    sealed TEXT NOT NULL,
+    created_at BIGINT NOT NULL,
+    updated_at BIGINT NOT NULL,
+    PRIMARY KEY (tenant, name)
 );
 
 CREATE TABLE tasks (

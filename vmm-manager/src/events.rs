@@ -1,4 +1,4 @@
-//! Waits for the kernel's word that a file has changed or appeared.
+//! Waits for the kernel's word that a file has changed, appeared or has something to read.
 
 use std::fs::File;
 use std::io;
@@ -17,7 +17,7 @@ fn register(file: impl AsFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>>
 }
 
 /// For a process's handle, this is when the process has ended.
-pub async fn until_readable(handle: OwnedFd) -> io::Result<()> {
+pub async fn until_readable(handle: impl AsFd) -> io::Result<()> {
     register(handle, Interest::READABLE)?.readable().await.map(drop)
 }
 

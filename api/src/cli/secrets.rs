@@ -1,0 +1,178 @@
+//! `embercell secrets`.
+
+use std::io::{self, BufRead, IsTerminal, Read};
+
+use anyhow::{Context, Result};
+use embercell_egress::entry::Entry;
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::secrets::Secrets;
+use embercell_vmm_manager::tenancy::{Secret, SecretRequest};
+use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
+use reqwest::Method;
+
+use super::admin::{Admin, Place, call};
+use super::pages::{PAGE, all_pages, list};
+use super::table;
+use crate::signals::StopSignals;
+
+/// Well over what is accepted, so that a value which is too long is refused and not cut.
+const MAX_INPUT_BYTES: u64 = 1 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// Whose secrets [default: your key's; on the host, `default`; a list has all that you may see]
+    #[arg(long, value_name = "NAME", global = true)]
+    tenant: Option<String>,
+    #[command(flatten)]
+    place: Place,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List secrets, without their values (the default)
+    List,
+    /// Show one secret, without its value
+    Show { name: String },
+    /// Make a secret; its value is read from standard input
+    Create(Binding),
+    /// Make a secret or replace all of one, also for running tasks; its value is read from standard input
+    Replace(Binding),
+    /// Delete a secret, also for running tasks
+    Delete { name: String },
+}
+
+/// The value has no flag, because other users can read a command line.
+#[derive(clap::Args)]
+struct Binding {
+    name: String,
+    /// A host that the value may be sent to, such as api.example.com or *.example.org:8443
+    #[arg(long, value_name = "HOST[:PORT]", required = true, value_delimiter = ',')]
+    host: Vec<Entry>,
+    /// The header in which the placeholder is replaced [default: Authorization]
+    #[arg(long, value_name = "NAME")]
+    header: Option<String>,
+}
+
+impl Binding {
+    async fn request(self, tenant: Option<&str>) -> Result<SecretRequest> {
+        let text = read_value().await.context("cannot read the value from standard input")?;
+        // A file or `echo` adds a line end, and Windows may add a byte order mark.
+        let value = Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned());
+        let (name, hosts, tenant) = (Some(self.name), Some(self.host), tenant.map(String::from));
+        Ok(SecretRequest { name, tenant, hosts, header: self.header, value })
+    }
+}
+
+async fn read_value() -> Result<String> {
+    if !io::stdin().is_terminal() {
+        return Ok(io::read_to_string(io::stdin().take(MAX_INPUT_BYTES))?);
+    }
+    // Caught, so that Ctrl-C does not leave the terminal without its echo.
+    let (mut signals, usual) = (StopSignals::catch()?, tcgetattr(io::stdin())?);
+    let mut silent = usual.clone();
+    silent.local_flags.remove(LocalFlags::ECHO);
+    tcsetattr(io::stdin(), SetArg::TCSANOW, &silent)?;
+    eprint!("Value: ");
+    let line = tokio::select! {
+        line = tokio::task::spawn_blocking(|| io::stdin().lock().lines().next()) => line.ok().flatten(),
+        _ = signals.next() => None,
+    };
+    eprintln!();
+    tcsetattr(io::stdin(), SetArg::TCSANOW, &usual)?;
+    Ok(line.context("there was none")??)
+}
+
+pub async fn run(Args { command, tenant, place }: Args) -> Result<()> {
+    let tenant = tenant.as_deref();
+    let work = async |admin: &Admin| {
+        let secret = match command.unwrap_or(Command::List) {
+            Command::List => {
+                let secrets = admin.secrets(tenant).await?;
+                return Ok(if place.json { table::print_json(&secrets) } else { print(&secrets) }?);
+            }
+            Command::Delete { name } => return admin.delete_secret(tenant, &name).await,
+            Command::Show { name } => admin.secret(tenant, &name).await?,
+            Command::Create(binding) => admin.create_secret(binding.request(tenant).await?).await?,
+            Command::Replace(binding) => {
+                admin.replace_secret(&binding.name.clone(), binding.request(tenant).await?).await?
+            }
+        };
+        Ok(if place.json { table::print_json(&secret) } else { print(&[secret]) }?)
+    };
+    place.with(work).await
+}
+
+impl Admin {
+    async fn create_secret(&self, request: SecretRequest) -> Result<Secret> {
+        match self {
+            Self::Host(store, config) => {
+                Ok(Secrets::new(store, config).create(&Caller::host(), request).await?)
+            }
+            Self::Server(client) => call(client, Method::POST, &["secrets"], Some(&request)).await,
+        }
+    }
+
+    async fn replace_secret(&self, name: &str, request: SecretRequest) -> Result<Secret> {
+        match self {
+            Self::Host(store, config) => {
+                Ok(Secrets::new(store, config).replace(&Caller::host(), name, request).await?)
+            }
+            Self::Server(client) => call(client, Method::PUT, &["secrets", name], Some(&request)).await,
+        }
+    }
+
+    async fn secret(&self, tenant: Option<&str>, name: &str) -> Result<Secret> {
+        match self {
+            Self::Host(store, config) => {
+                Ok(Secrets::new(store, config).get(&Caller::host(), tenant, name).await?)
+            }
+            Self::Server(client) => {
+                let request = client.request(Method::GET, &["secrets", name]).query(&[("tenant", tenant)]);
+                Ok(client.send(request).await?.json().await?)
+            }
+        }
+    }
+
+    async fn secrets(&self, tenant: Option<&str>) -> Result<Vec<Secret>> {
+        match self {
+            Self::Host(store, config) => {
+                let page = async |cursor: Option<String>| {
+                    Ok(Secrets::new(store, config)
+                        .list(&Caller::host(), tenant, cursor.as_deref(), PAGE)
+                        .await?)
+                };
+                all_pages(usize::MAX, page).await
+            }
+            Self::Server(client) => {
+                list(
+                    client,
+                    "secrets",
+                    &Vec::from_iter(tenant.map(|name| ("tenant", name.into()))),
+                    usize::MAX,
+                )
+                .await
+            }
+        }
+    }
+
+    async fn delete_secret(&self, tenant: Option<&str>, name: &str) -> Result<()> {
+        match self {
+            Self::Host(store, config) => {
+                Ok(Secrets::new(store, config).delete(&Caller::host(), tenant, name).await?)
+            }
+            Self::Server(client) => client
+                .send(client.request(Method::DELETE, &["secrets", name]).query(&[("tenant", tenant)]))
+                .await
+                .map(drop),
+        }
+    }
+}
+
+fn print(secrets: &[Secret]) -> io::Result<()> {
+    let rows = secrets.iter().map(|Secret { name, tenant, hosts, header, updated_at, .. }| {
+        [name.clone(), tenant.clone(), header.clone(), table::time(*updated_at), table::joined(hosts)]
+    });
+    table::print_with_header(["NAME", "TENANT", "HEADER", "UPDATED", "HOSTS"], rows)
+}

@@ -1,0 +1,32 @@
+//! Makes the sandbox trust the authority that the gateway signs with.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use embercell_protocol::network::{AUTHORITY_FILE, BUNDLE_FILE};
+
+use crate::etc::replace;
+
+/// Where Debian and Alpine, Red Hat, SUSE, and LibreSSL keep their roots.
+const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+
+pub fn add(certificate: &str) -> Result<()> {
+    let present: Vec<&str> = SYSTEM_BUNDLES.into_iter().filter(|path| Path::new(path).is_file()).collect();
+    let mut bundle =
+        present.first().map_or(Ok(Vec::new()), fs::read).context("cannot read the image's roots")?;
+    if !bundle.ends_with(certificate.as_bytes()) {
+        bundle.extend(["\n", certificate].concat().bytes());
+    }
+    replace(AUTHORITY_FILE, certificate).with_context(|| format!("cannot write {AUTHORITY_FILE}"))?;
+    // The system's own too, for programs that read no variable, or are run without them.
+    for path in [BUNDLE_FILE].into_iter().chain(present) {
+        replace(path, &bundle).with_context(|| format!("cannot write {path}"))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! A rate, of which one second's worth may come at once.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const BURST: Duration = Duration::from_secs(1);
+
+pub struct Bucket {
+    per_second: f64,
+    /// When all that has been taken is paid for.
+    full_at: Mutex<Instant>,
+}
+
+impl Bucket {
+    pub fn new(per_second: u64) -> Self {
+        Self { per_second: per_second.max(1) as f64, full_at: Mutex::new(Instant::now()) }
+    }
+
+    /// Takes on credit. If that is more than there was, returns when the next taking may be.
+    pub fn take(&self, amount: usize) -> Option<Instant> {
+        self.settle(amount, true)
+    }
+
+    /// Takes one if there is one.
+    pub fn try_take(&self) -> bool {
+        self.settle(1, false).is_none()
+    }
+
+    fn settle(&self, amount: usize, on_credit: bool) -> Option<Instant> {
+        let (mut full_at, now) =
+            (self.full_at.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let after = full_at.max(now) + Duration::from_secs_f64(amount as f64 / self.per_second);
+        let is_overdrawn = after > now + BURST;
+        if on_credit || !is_overdrawn {
+            *full_at = after;
+        }
+        is_overdrawn.then(|| after - BURST)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn idleness_saves_up_one_second_and_no_more() {
+        let bucket = Bucket::new(10);
+        tokio::time::advance(Duration::from_secs(60)).await;
+        assert_eq!((0..100).filter(|_| bucket.try_take()).count(), 10);
+        assert_eq!(bucket.take(30), Some(Instant::now() + Duration::from_secs(3)));
+    }
+}

@@ -1,0 +1,167 @@
+//! One TCP connection of a sandbox: decide, connect, see what it speaks, pass it on.
+
+use std::io;
+use std::net::{IpAddr, Shutdown};
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_protocol::network::DNS_PORT;
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::guest::Guest;
+use super::http::Exchange;
+use super::opening::{self, Opening};
+use super::sandbox::Sandbox;
+use super::upstream::Outside;
+use super::{dns, relay, tls};
+use crate::destination::{Destination, Host};
+use crate::entry::WEB_PORTS;
+use crate::ledger::{Failure, Reason};
+
+/// How long bytes that may yet become TLS or HTTP are held back. They may be all that a client says.
+const HOLD_BACK: Duration = Duration::from_millis(250);
+
+/// Returning without having ended the stream resets it.
+pub async fn serve(
+    stream: TcpStream,
+    destination: Destination,
+    sandbox: Arc<Sandbox>,
+    outside: Arc<Outside>,
+) {
+    if destination.port == DNS_PORT {
+        let _ = dns::serve_tcp(stream, &sandbox).await;
+        return;
+    }
+    let Some((server, address)) = connect(&destination, &sandbox, &outside).await else { return };
+    let stream = Arc::new(stream);
+    let guest = Guest::new(Arc::clone(&stream), Arc::clone(&sandbox), destination.clone());
+    let after_the_guest = async {
+        sandbox.finishing.cancelled().await;
+        // What has arrived can still be read, and then comes the end.
+        let _ = SockRef::from(&*stream).shutdown(Shutdown::Both);
+        std::future::pending().await
+    };
+    tokio::select! {
+        biased;
+        reason = until_revoked(&destination, address, &sandbox) => sandbox.refuse(&destination, reason),
+        () = after_the_guest => {}
+        _ = pass_on(guest, server, &destination, &sandbox, &outside) => {}
+    }
+}
+
+async fn connect(
+    destination: &Destination,
+    sandbox: &Sandbox,
+    outside: &Outside,
+) -> Option<(TcpStream, IpAddr)> {
+    let permit = sandbox.permit();
+    permit.rules.check(destination).inspect_err(|reason| sandbox.refuse(destination, *reason)).ok()?;
+    let verdicts = outside.resolver.judge(&permit.rules, destination).await;
+    let open = verdicts.iter().flatten().filter(|(_, verdict)| verdict.is_ok());
+    let open: Vec<IpAddr> = open.map(|(address, _)| *address).collect();
+    if let (Ok([(_, Err(reason)), ..]), true) = (verdicts.as_deref(), open.is_empty()) {
+        sandbox.refuse(destination, *reason);
+        return None;
+    }
+    sandbox.note(destination, |row| row.count += 1);
+    let connected: Result<_, Failure> = async {
+        verdicts?;
+        outside.connect(&open, destination.port).await
+    }
+    .await;
+    connected.inspect_err(|failure| sandbox.note(destination, |row| row.fail(*failure))).ok()
+}
+
+async fn until_revoked(destination: &Destination, address: IpAddr, sandbox: &Sandbox) -> Reason {
+    let mut permits = sandbox.permit.subscribe();
+    loop {
+        let rules = &Arc::clone(&permits.borrow_and_update()).rules;
+        if let Err(reason) = rules.check(destination).and_then(|()| rules.check_address(destination, address))
+        {
+            return reason;
+        }
+        // The sender is the sandbox's, and so outlives this.
+        let _ = permits.changed().await;
+    }
+}
+
+async fn pass_on(
+    mut guest: Guest,
+    mut server: TcpStream,
+    destination: &Destination,
+    sandbox: &Sandbox,
+    outside: &Outside,
+) -> io::Result<()> {
+    let exchange = Exchange { destination, sandbox, is_terminated: false };
+    let Listened { opening, is_untouched, server_spoke } =
+        listen(&mut guest, &mut server, destination.port).await?;
+    match opening {
+        Opening::Tls(Some(name)) if !sandbox.agrees(destination, &name) => Ok(()),
+        Opening::Tls(_) if is_untouched => {
+            let permit = sandbox.permit();
+            match (&destination.host, &permit.authority) {
+                (Host::Name(name), Some(authority))
+                    if permit.secrets.iter().any(|secret| secret.is_bound_to(destination)) =>
+                {
+                    tls::terminate(guest, server, name, authority, &outside.tls, exchange).await
+                }
+                _ => relay::run(guest, server, sandbox).await,
+            }
+        }
+        Opening::Http if is_untouched => exchange.run(guest, server).await,
+        Opening::Tls(_) | Opening::Ssh => relay::run(guest, server, sandbox).await,
+        // Web servers are shared among sites and forgive much, so there the gateway passes only what it can read.
+        Opening::Other | Opening::Incomplete if server_spoke || !WEB_PORTS.contains(&destination.port) => {
+            relay::run(guest, server, sandbox).await
+        }
+        // One side closed before a word was said.
+        Opening::Incomplete => guest.shutdown().await,
+        _ => {
+            sandbox.refuse(destination, Reason::ProtocolNotAllowed);
+            Ok(())
+        }
+    }
+}
+
+struct Listened {
+    /// `Incomplete` if a side closed first.
+    opening: Opening,
+    /// Nothing has passed either way.
+    is_untouched: bool,
+    server_spoke: bool,
+}
+
+/// Reads the client's opening, and puts back what has not been passed on. Meanwhile the server is heard,
+/// so one that speaks first needs no timer.
+async fn listen(guest: &mut Guest, server: &mut TcpStream, port: u16) -> io::Result<Listened> {
+    let (mut heard, mut passed, mut server_spoke) = (Vec::new(), 0, false);
+    let (mut from_guest, mut from_server) = (vec![0; 4096], vec![0; 4096]);
+    let mut opening = Opening::Incomplete;
+    while opening == Opening::Incomplete {
+        let may_pass = passed < heard.len() && (server_spoke || !WEB_PORTS.contains(&port));
+        tokio::select! {
+            length = guest.read(&mut from_guest) => match length? {
+                0 => break,
+                length => {
+                    heard.extend(&from_guest[..length]);
+                    opening = opening::read(&heard);
+                }
+            },
+            length = server.read(&mut from_server) => match length? {
+                0 => break,
+                length => {
+                    server_spoke = true;
+                    guest.write_all(&from_server[..length]).await?;
+                }
+            },
+            () = tokio::time::sleep(HOLD_BACK), if may_pass => {
+                server.write_all(&heard[passed..]).await?;
+                passed = heard.len();
+            }
+        }
+    }
+    guest.put_back(heard.split_off(passed));
+    Ok(Listened { opening, is_untouched: passed == 0 && !server_spoke, server_spoke })
+}

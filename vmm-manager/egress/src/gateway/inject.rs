@@ -1,0 +1,68 @@
+//! Puts a secret's value where its placeholder stands, in the one header that it is bound to.
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
+use hyper::HeaderMap;
+use hyper::header::{ACCEPT_ENCODING, HeaderValue};
+use memchr::memmem;
+
+use super::mask::Mask;
+use super::sandbox::Sandbox;
+use crate::destination::Destination;
+use crate::secret::Secret;
+
+/// Returns what the response must not show.
+pub fn secrets(headers: &mut HeaderMap, destination: &Destination, sandbox: &Sandbox) -> Mask {
+    let mut mask = Mask::default();
+    for secret in sandbox.permit().secrets.iter().filter(|secret| secret.is_bound_to(destination)) {
+        mask.hide(secret.value.as_bytes());
+        if let Some(header) = headers.get_mut(&secret.header)
+            && let Some(filled) = fill(header.as_bytes(), secret, &mut mask)
+            && let Ok(filled) = HeaderValue::from_bytes(&filled)
+        {
+            *header = filled;
+            sandbox.note(destination, |row| row.note_secret(&secret.name));
+        }
+    }
+    // A compressed echo would pass the mask.
+    headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+    mask
+}
+
+fn fill(header: &[u8], secret: &Secret, mask: &mut Mask) -> Option<Vec<u8>> {
+    let replace_first = |text: &[u8]| {
+        let (before, rest) = text.split_at(memmem::find(text, secret.placeholder.as_bytes())?);
+        Some([before, secret.value.as_bytes(), &rest[secret.placeholder.len()..]].concat())
+    };
+    // git and pip send a token from a URL as Basic credentials, which hide the placeholder in base64.
+    replace_first(header).or_else(|| {
+        let (scheme, credentials) =
+            header.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "))?;
+        let credentials =
+            STANDARD.encode(replace_first(&STANDARD_PAD_INDIFFERENT.decode(credentials.trim_ascii()).ok()?)?);
+        mask.hide(credentials.trim_end_matches('=').as_bytes());
+        Some([scheme, credentials.as_bytes()].concat())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_placeholder_is_found_plain_or_in_basic_credentials_and_filled_once() {
+        let [name, header, placeholder, value] = ["a", "Authorization", "MARK", "value"].map(String::from);
+        let secret = Secret { name, hosts: vec![], header, placeholder, value };
+        let basic = |credentials| format!("basic {}", STANDARD.encode(credentials));
+        for (sent, filled) in [
+            ("Bearer MARK MARK".to_owned(), Some("Bearer value MARK".to_owned())),
+            (basic("git:MARK"), Some(basic("git:value"))),
+            (basic("MARK:"), Some(basic("value:"))),
+            (basic("git:other"), None),
+            ("Basic %".to_owned(), None),
+            (String::new(), None),
+        ] {
+            assert_eq!(fill(sent.as_bytes(), &secret, &mut Mask::default()), filled.map(String::into_bytes));
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The gateway process. It serves the sockets inside every sandbox's namespace, and connects on from the host.
+//!
+//! ```text
+//! session ─┬─ dns
+//!          └─ connection ── upstream ── opening ─┬─ relay
+//!                                                ├─ http
+//!                                                └─ tls ── http ── inject, mask
+//! ```
+
+mod bucket;
+mod confine;
+mod connection;
+mod dns;
+mod guest;
+mod http;
+mod inject;
+mod mask;
+mod opening;
+mod relay;
+mod sandbox;
+mod session;
+mod tls;
+mod upstream;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+pub use self::tls::read_certificates;
+use self::upstream::Outside;
+use crate::wire;
+
+/// The argument that makes the binary a gateway.
+pub const COMMAND: &str = "gateway";
+
+/// More would only share the same memory bus.
+pub const MAX_THREADS: usize = 16;
+
+/// Returns when the daemon has gone.
+pub fn run() -> io::Result<()> {
+    let control = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    control.peer_addr().map_err(|_| io::Error::other("the server starts this by itself"))?;
+    let settings = wire::read_settings(&control)?;
+    let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
+    let outside = Arc::new(runtime.block_on(async { Outside::open(&settings) })?);
+    confine::enter(&settings)?;
+    println!("{}", wire::READY_LINE);
+
+    while let Some(descriptors) = wire::take_over(control.as_fd())? {
+        if let Ok(descriptors) = descriptors.try_into() {
+            runtime.spawn(session::serve(descriptors, Arc::clone(&outside)));
+        }
+    }
+    runtime.shutdown_background();
+    Ok(())
+}

@@ -1,0 +1,96 @@
+//! What the gateway knows of one sandbox.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tokio::sync::{Notify, watch};
+use tokio_util::sync::CancellationToken;
+
+use super::bucket::Bucket;
+use crate::destination::{Destination, Host, Name};
+use crate::ledger::{Allowed, Reason};
+use crate::stand_ins::{self, StandIns};
+use crate::wire::{Limits, Permit, Report};
+
+pub struct Sandbox {
+    pub permit: watch::Sender<Arc<Permit>>,
+    pub bandwidth: Bucket,
+    pub lookups: Bucket,
+    /// The guest is gone.
+    pub finishing: CancellationToken,
+    /// There is something to report that should not wait.
+    pub news: Notify,
+    stand_ins: Mutex<StandIns>,
+    unreported: Mutex<Report>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Sandbox {
+    pub fn new(permit: Permit, limits: &Limits, handed_out: Vec<(Ipv4Addr, Name)>) -> Self {
+        let mut stand_ins = StandIns::default();
+        handed_out.into_iter().for_each(|(address, name)| stand_ins.insert(address, name));
+        Self {
+            permit: watch::Sender::new(Arc::new(permit)),
+            bandwidth: Bucket::new(limits.bytes_per_second),
+            lookups: Bucket::new(limits.dns_queries_per_second.into()),
+            finishing: CancellationToken::new(),
+            news: Notify::new(),
+            stand_ins: Mutex::new(stand_ins),
+            unreported: Mutex::default(),
+        }
+    }
+
+    pub fn permit(&self) -> Arc<Permit> {
+        Arc::clone(&self.permit.borrow())
+    }
+
+    pub fn stand_in_for(&self, name: &Name) -> Ipv4Addr {
+        let mut table = lock(&self.stand_ins);
+        let (address, is_new) = table.address_for(name);
+        if is_new {
+            lock(&self.unreported).stand_ins.push((address, name.clone()));
+            self.news.notify_one();
+        }
+        address
+    }
+
+    /// The name that `address` stands in for, or else the address itself.
+    pub fn host_at(&self, address: Ipv4Addr) -> Host {
+        let name =
+            stand_ins::RANGE.contains(&address).then(|| lock(&self.stand_ins).name_at(address).cloned());
+        name.flatten().map_or(Host::Address(address.into()), Host::Name)
+    }
+
+    pub fn deny(&self, host: impl ToString, port: Option<u16>, reason: Reason, count: u64) {
+        lock(&self.unreported).ledger.deny(&host.to_string(), port, reason, count);
+    }
+
+    pub fn refuse(&self, destination: &Destination, reason: Reason) {
+        self.deny(&destination.host, Some(destination.port), reason, 1);
+    }
+
+    pub fn note(&self, destination: &Destination, change: impl FnOnce(&mut Allowed)) {
+        let host = destination.host.to_string();
+        change(lock(&self.unreported).ledger.allowed(&host, Some(destination.port)));
+    }
+
+    /// Checks a name that a connection to `destination` carries, as its SNI or in a request.
+    /// Many sites can share an address, so one that is dialled by number may name only what is allowed too.
+    pub fn agrees(&self, destination: &Destination, named: &str) -> bool {
+        let verdict = match named.parse() {
+            Ok(host) if host == destination.host => Ok(()),
+            Ok(host @ Host::Name(_)) if matches!(destination.host, Host::Address(_)) => {
+                self.permit().rules.check(&Destination { host, port: destination.port })
+            }
+            _ => Err(Reason::NameMismatch),
+        };
+        verdict.inspect_err(|reason| self.deny(named, Some(destination.port), *reason, 1)).is_ok()
+    }
+
+    pub fn take_report(&self) -> Report {
+        std::mem::take(&mut lock(&self.unreported))
+    }
+}

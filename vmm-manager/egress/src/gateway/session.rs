@@ -1,0 +1,113 @@
+//! Serves one sandbox, for as long as the daemon keeps its channel open.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::SockRef;
+use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream};
+use tokio::task::JoinSet;
+
+use super::bucket::Bucket;
+use super::sandbox::Sandbox;
+use super::upstream::Outside;
+use super::{connection, dns, guest};
+use crate::destination::Destination;
+use crate::ledger::Reason;
+use crate::wire::{self, Limits, Order, Report};
+
+/// A command may send and exit before the gateway has even connected. This long is spent on passing that on.
+const LINGER: Duration = Duration::from_secs(1);
+
+pub async fn serve([channel, tcp, udp]: [OwnedFd; 3], outside: Arc<Outside>) -> io::Result<()> {
+    let (mut orders, mut reports) = wire::open_channel(UnixStream::from_std(channel.into())?);
+    let (tcp, udp) = (TcpListener::from_std(tcp.into())?, UdpSocket::from_std(udp.into())?);
+    let Order::Begin { permit, limits, stand_ins } = orders.receive().await? else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    let sandbox = Arc::new(Sandbox::new(permit, &limits, stand_ins));
+    let mut connections =
+        Connections { sandbox: Arc::clone(&sandbox), outside, limits, open: JoinSet::new() };
+    {
+        let mut serving =
+            pin!(async { tokio::try_join!(connections.accept(&tcp), dns::serve_udp(&udp, &sandbox)) });
+        let mut ticks = tokio::time::interval(wire::REPORT_EVERY);
+        loop {
+            tokio::select! {
+                order = orders.receive() => match order? {
+                    Order::Replace(permit) => drop(sandbox.permit.send_replace(Arc::new(permit))),
+                    _ => break,
+                },
+                outcome = &mut serving => return outcome.map(drop),
+                _ = ticks.tick() => wire::send(&mut reports, &sandbox.take_report()).await?,
+                () = sandbox.news.notified() => wire::send(&mut reports, &sandbox.take_report()).await?,
+            }
+        }
+    }
+    dns::drain(&udp, &sandbox);
+    connections.finish(&tcp).await;
+    wire::send(&mut reports, &Report { is_last: true, ..sandbox.take_report() }).await
+}
+
+/// Dropping it resets them all.
+struct Connections {
+    sandbox: Arc<Sandbox>,
+    outside: Arc<Outside>,
+    limits: Limits,
+    open: JoinSet<()>,
+}
+
+impl Connections {
+    async fn accept(&mut self, listener: &TcpListener) -> io::Result<()> {
+        let pace = Bucket::new(self.limits.connections_per_second.into());
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => self.take(stream),
+                Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
+                Err(error) => return Err(error),
+            }
+            if let Some(next) = pace.take(1) {
+                tokio::time::sleep_until(next).await;
+            }
+        }
+    }
+
+    fn take(&mut self, stream: TcpStream) {
+        // The rules hand a connection over untranslated, so its local end is where the guest sent it.
+        let (Ok(SocketAddr::V4(target)), Ok(())) = (stream.local_addr(), guest::prepare(&stream)) else {
+            return;
+        };
+        let destination = Destination { host: self.sandbox.host_at(*target.ip()), port: target.port() };
+        while self.open.try_join_next().is_some() {}
+        if self.open.len() >= self.limits.connections as usize {
+            return self.sandbox.refuse(&destination, Reason::ConnectionLimit);
+        }
+        self.open.spawn(connection::serve(
+            stream,
+            destination,
+            Arc::clone(&self.sandbox),
+            Arc::clone(&self.outside),
+        ));
+    }
+
+    async fn finish(&mut self, listener: &TcpListener) {
+        self.sandbox.finishing.cancel();
+        let rest = async {
+            // Straight from the kernel, because the reactor may not have seen them yet.
+            while let Ok((socket, _)) = SockRef::from(listener).accept() {
+                if let Ok(stream) =
+                    socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into()))
+                {
+                    self.take(stream);
+                }
+                tokio::task::yield_now().await;
+            }
+            while self.open.join_next().await.is_some() {}
+        };
+        let _ = tokio::time::timeout(LINGER, rest).await;
+        self.open.shutdown().await;
+    }
+}

@@ -1,0 +1,89 @@
+//! Stands between a sandbox and a secret's host: the guest trusts the gateway, and the gateway verifies the server.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustls::crypto::CryptoProvider;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
+use tokio::io::BufReader;
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use super::guest::Guest;
+use super::http::Exchange;
+use super::relay;
+use crate::authority::Authority;
+use crate::destination::Name;
+use crate::ledger::Failure;
+
+const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(30);
+const HTTP_1: &[u8] = b"http/1.1";
+
+pub fn provider() -> Arc<CryptoProvider> {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but aws-lc takes minutes to build")]
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
+pub fn read_certificates(path: &Path) -> io::Result<RootCertStore> {
+    let mut roots = RootCertStore::empty();
+    for certificate in CertificateDer::pem_file_iter(path).map_err(io::Error::other)? {
+        roots.add(certificate.map_err(io::Error::other)?).map_err(io::Error::other)?;
+    }
+    if roots.is_empty() { Err(io::Error::other("it holds no certificate in PEM form")) } else { Ok(roots) }
+}
+
+/// Trusts the host's roots, and those in `ca_file`.
+pub fn connector(ca_file: Option<&Path>) -> io::Result<TlsConnector> {
+    let mut roots = ca_file.map_or(Ok(RootCertStore::empty()), read_certificates)?;
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    let config = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let mut config = config.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
+    config.alpn_protocols = vec![HTTP_1.into()];
+    // A resumed session would show a server that two sandboxes are neighbours.
+    config.resumption = rustls::client::Resumption::disabled();
+    Ok(Arc::new(config).into())
+}
+
+fn acceptor(name: &Name, authority: &Authority) -> Option<TlsAcceptor> {
+    let (certificate, key) = authority.issue(name).ok()?;
+    let config =
+        ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().ok()?;
+    let mut config = config.with_no_client_auth().with_single_cert(vec![certificate], key).ok()?;
+    (config.alpn_protocols, config.send_tls13_tickets) = (vec![HTTP_1.into(), b"http/1.0".into()], 0);
+    Some(Arc::new(config).into())
+}
+
+/// The guest's handshake comes second, so it never succeeds where the real one would not have.
+pub async fn terminate(
+    guest: Guest,
+    server: TcpStream,
+    name: &Name,
+    authority: &Authority,
+    connector: &TlsConnector,
+    exchange: Exchange<'_>,
+) -> io::Result<()> {
+    let handshakes = async {
+        let expected = ServerName::try_from(name.to_string()).map_err(|_| Failure::CertificateInvalid)?;
+        // rustls would read 4 KiB at a time.
+        let server = BufReader::with_capacity(relay::BUFFER_BYTES, server);
+        let server = connector.connect(expected, server).await.map_err(|error| {
+            match error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(_)) => Failure::CertificateInvalid,
+                _ => Failure::TlsFailed,
+            }
+        })?;
+        let guest = acceptor(name, authority).ok_or(Failure::TlsFailed)?.accept(guest).await;
+        Ok((guest.map_err(|_| Failure::TlsFailed)?, server))
+    };
+    match tokio::time::timeout(HANDSHAKE_DEADLINE, handshakes).await.unwrap_or(Err(Failure::TimedOut)) {
+        Ok((guest, server)) => Exchange { is_terminated: true, ..exchange }.run(guest, server).await,
+        Err(failure) => {
+            exchange.sandbox.note(exchange.destination, |row| row.fail(failure));
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,116 @@
+//! Connects onward from the host, to an address that has been checked.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+
+use super::{guest, tls};
+use crate::address::{self, Class};
+use crate::ledger::Failure;
+use crate::proxy::Proxy;
+use crate::resolver::Resolver;
+use crate::wire::Settings;
+
+const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
+/// After this long, the next address joins the race, as in RFC 8305.
+const HEAD_START: Duration = Duration::from_millis(250);
+/// A connection may idle for as long as its sandbox lives, but not outlast a peer that has vanished.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// What all sandboxes share.
+pub struct Outside {
+    pub resolver: Resolver,
+    pub tls: TlsConnector,
+    proxy: Option<Proxy>,
+}
+
+impl Outside {
+    pub fn open(settings: &Settings) -> io::Result<Self> {
+        let (resolver, tls) =
+            (Resolver::open(&settings.resolvers)?, tls::connector(settings.ca_file.as_deref())?);
+        Ok(Self { resolver, tls, proxy: settings.proxy.clone() })
+    }
+
+    pub async fn connect(&self, addresses: &[IpAddr], port: u16) -> Result<(TcpStream, IpAddr), Failure> {
+        let attempt =
+            |address| async move { Ok((self.reach(SocketAddr::new(address, port)).await?, address)) };
+        tokio::time::timeout(CONNECT_DEADLINE, race(addresses, attempt))
+            .await
+            .unwrap_or(Err(Failure::TimedOut))
+    }
+
+    async fn reach(&self, target: SocketAddr) -> Result<TcpStream, Failure> {
+        // A private exception is on this side of the proxy.
+        let Some(proxy) = self.proxy.as_ref().filter(|_| address::classify(target.ip()) == Class::Public)
+        else {
+            return dial(target).await;
+        };
+        let through_proxy = async {
+            let addresses = self.resolver.resolve(&proxy.destination.host).await.ok()?;
+            let mut stream =
+                race(&addresses, |address| dial(SocketAddr::new(address, proxy.destination.port)))
+                    .await
+                    .ok()?;
+            proxy.tunnel(&mut stream, target).await.ok().map(|()| stream)
+        };
+        through_proxy.await.ok_or(Failure::ProxyFailed)
+    }
+}
+
+async fn dial(target: SocketAddr) -> Result<TcpStream, Failure> {
+    let connect = async {
+        let stream = TcpStream::connect(target).await?;
+        SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
+        SockRef::from(&stream).set_tcp_notsent_lowat(guest::MAX_QUEUED_BYTES)?;
+        stream.set_nodelay(true).map(|()| stream)
+    };
+    connect.await.map_err(|error| match error.kind() {
+        io::ErrorKind::ConnectionRefused => Failure::ConnectionRefused,
+        io::ErrorKind::TimedOut => Failure::TimedOut,
+        _ => Failure::Unreachable,
+    })
+}
+
+/// The first success, or else the first failure: the later addresses are the less likely to work.
+async fn race<T, Attempt: Future<Output = Result<T, Failure>>>(
+    addresses: &[IpAddr],
+    attempt: impl Fn(IpAddr) -> Attempt,
+) -> Result<T, Failure> {
+    let (mut waiting, mut running, mut first_failure) = (addresses.iter(), FuturesUnordered::new(), None);
+    loop {
+        running.extend(waiting.next().map(|address| attempt(*address)));
+        tokio::select! {
+            outcome = running.next() => match outcome {
+                Some(Ok(connected)) => return Ok(connected),
+                Some(Err(failure)) => first_failure = first_failure.or(Some(failure)),
+                None => return Err(first_failure.unwrap_or(Failure::Unreachable)),
+            },
+            () = tokio::time::sleep(HEAD_START), if waiting.len() > 0 => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn an_address_that_is_silent_or_refuses_gives_way_to_the_next() {
+        let addresses = [1, 2, 3].map(|last| IpAddr::from([203, 0, 113, last]));
+        let attempt = |address| async move {
+            match addresses.iter().position(|known| *known == address) {
+                Some(0) => std::future::pending().await,
+                Some(1) => Err(Failure::ConnectionRefused),
+                _ => Ok(address),
+            }
+        };
+        assert_eq!(race(&addresses, attempt).await, Ok(addresses[2]));
+        assert_eq!(race(&addresses[1..2], attempt).await, Err(Failure::ConnectionRefused));
+    }
+}

@@ -1,0 +1,106 @@
+//! Explains what would become of a connection, step by step, without making it.
+
+use std::io;
+
+use embercell_egress::destination::Destination;
+use embercell_egress::entry::Entry;
+use embercell_egress::ledger::Reason;
+use embercell_egress::resolver::Resolver;
+use embercell_egress::rules::{Asked, Ceiling, Rules, covering};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
+use crate::request::{EgressRequest, Object};
+use crate::tenancy::TenantSettings;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct CheckRequest {
+    pub destination: Destination,
+    pub tenant: Option<String>,
+    /// As a task would ask. Absent, it asks for just the destination.
+    pub egress: Option<Object<EgressRequest>>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Explanation {
+    pub destination: String,
+    pub allowed: bool,
+    /// What a task's result would give as the denial's reason.
+    pub reason: Option<String>,
+    /// What it would give as the error of a connection that was allowed.
+    pub error: Option<String>,
+    pub steps: Vec<Step>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Step {
+    pub name: String,
+    pub passed: bool,
+    pub detail: String,
+}
+
+impl Explanation {
+    fn step(&mut self, name: &str, verdict: Result<String, Reason>) {
+        let (passed, detail) =
+            (verdict.is_ok(), verdict.clone().unwrap_or_else(|reason| reason.explanation().into()));
+        self.reason = self.reason.take().or(verdict.err().map(|reason| reason.to_string()));
+        self.steps.push(Step { name: name.into(), passed, detail });
+    }
+}
+
+fn listed_in(list: &str, entries: &[Entry], entry: &Entry) -> Option<String> {
+    covering(entries, entry).map(|found| format!("{list} has {found}"))
+}
+
+fn within(ceiling: &Ceiling, entry: &Entry) -> Result<String, Reason> {
+    let listed = listed_in("allow_private", &ceiling.allow_private, entry).or(listed_in(
+        "allow",
+        &ceiling.allow,
+        entry,
+    ));
+    ceiling.admits(entry).map(|()| listed.unwrap_or("allow_internet is on".into()))
+}
+
+/// What a name resolves to is the operator's to know: it may be an address inside their network.
+pub async fn explain(
+    CheckRequest { destination, egress, .. }: CheckRequest,
+    tenant: Option<&TenantSettings>,
+    config: &Config,
+    show_addresses: bool,
+) -> io::Result<Explanation> {
+    let entry = Entry::from(&destination);
+    let only_it = || Asked { allow: vec![entry.clone()], allow_internet: false };
+    let asked = egress.map_or_else(only_it, |Object(egress)| egress.into());
+    let rules = tenant.unwrap_or(&TenantSettings::default()).egress.rules(config.egress.ceiling(), asked);
+    let Rules { host, asked, .. } = &rules;
+
+    let mut found = Explanation {
+        destination: destination.to_string(),
+        allowed: false,
+        reason: None,
+        error: None,
+        steps: vec![],
+    };
+    found.step("host", within(host, &entry));
+    if tenant.is_some() {
+        found.step("tenant", within(&rules.tenant, &entry));
+    }
+    let by_internet = asked.allow_internet.then(|| "allow_internet is on".into());
+    found.step("task", listed_in("allow", &asked.allow, &entry).or(by_internet).ok_or(Reason::NotRequested));
+    if found.reason.is_some() {
+        return Ok(found);
+    }
+    match Resolver::open(&config.egress.resolvers)?.judge(&rules, &destination).await {
+        Ok(verdicts) => {
+            for (address, verdict) in &verdicts {
+                let name = if show_addresses { format!("address {address}") } else { "address".into() };
+                found.step(&name, verdict.map(|()| "it may be connected to".into()));
+            }
+            found.allowed = verdicts.iter().any(|(_, verdict)| verdict.is_ok());
+            found.reason.take_if(|_| found.allowed);
+        }
+        Err(failure) => (found.allowed, found.error) = (true, Some(failure.to_string())),
+    }
+    Ok(found)
+}

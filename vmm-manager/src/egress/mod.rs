@@ -1,0 +1,8 @@
+//! The daemon's side of egress: it keeps a gateway running, and tells it what each sandbox may do.
+
+pub mod check;
+mod gateway;
+mod session;
+
+pub use gateway::Gateway;
+pub use session::Session;

@@ -1,0 +1,86 @@
+//! What a request may reach, and which secrets it may use there.
+
+use std::collections::BTreeMap;
+
+use embercell_egress::destination::Host;
+use embercell_egress::entry::{Entry, Hosts};
+use embercell_egress::ledger::Reason;
+use embercell_egress::rules::{Asked, Rules};
+use serde::{Deserialize, Serialize};
+
+use super::Caller;
+use super::caller::checked_name;
+use super::refusal::{Refusal, require};
+use crate::config::Config;
+use crate::request::TaskRequest;
+
+const MAX_ENTRIES: usize = 256;
+const MAX_SECRETS: usize = 64;
+
+/// The ceilings are not kept with it. Those of the moment apply, while it waits and while it runs.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Access {
+    pub asked: Asked,
+    /// The secret's name for each variable.
+    pub secrets: BTreeMap<String, String>,
+}
+
+impl Access {
+    pub(super) fn resolve(request: &TaskRequest, caller: &Caller, config: &Config) -> Result<Self, Refusal> {
+        let asked = Asked::from(request.egress.clone().unwrap_or_default().0);
+        require(
+            asked.allow.len() <= MAX_ENTRIES,
+            "egress.allow",
+            format!("has more than {MAX_ENTRIES} entries"),
+        )?;
+        let rules = caller.settings.egress.rules(config.egress.ceiling(), asked);
+        for (index, entry) in rules.asked.allow.iter().enumerate() {
+            check_entry(&rules, entry, format!("egress.allow[{index}]"))?;
+        }
+        if rules.asked.allow_internet && !(rules.host.allow_internet && rules.tenant.allow_internet) {
+            let why = format!("it is off in {}", ceiling_name(rules.host.allow_internet));
+            return Err(Refusal::EgressNotAllowed {
+                field: "egress.allow_internet".into(),
+                entry: "the internet".into(),
+                why,
+            });
+        }
+
+        let secrets = request.secrets.clone().unwrap_or_default();
+        require(secrets.len() <= MAX_SECRETS, "secrets", format!("has more than {MAX_SECRETS} entries"))?;
+        for (variable, name) in &secrets {
+            let is_name = (1..=256).contains(&variable.len()) && !variable.contains(['=', '\0']);
+            require(
+                is_name,
+                "secrets",
+                "a variable's name must have 1 to 256 bytes, and no `=` or NUL character",
+            )?;
+            let field = format!("secrets.{variable}");
+            require(!request.env.iter().any(|env| env.contains_key(variable)), &field, "is in `env` too")?;
+            checked_name(&field, name.clone())?;
+        }
+        Ok(Self { asked: rules.asked, secrets })
+    }
+}
+
+fn ceiling_name(host_allows: bool) -> &'static str {
+    if host_allows { "the tenant's egress settings" } else { "[egress] in the host's config" }
+}
+
+fn check_entry(rules: &Rules, entry: &Entry, field: String) -> Result<(), Refusal> {
+    let ceiling = ceiling_name(rules.host.admits(entry).is_ok());
+    let mut why = match rules.admits(entry) {
+        Ok(()) => {
+            let is_ipv6 = matches!(entry.hosts, Hosts::Range(range) if range.0.addr().is_ipv6());
+            return require(!is_ipv6, field, "sandboxes reach IPv6 hosts by name only");
+        }
+        Err(Reason::BeyondCeiling) => format!("it is beyond {ceiling}"),
+        Err(reason) => reason.explanation().into(),
+    };
+    if let Hosts::Exactly(name) = &entry.hosts
+        && let Some(other) = rules.suggest(&Host::Name(name.clone()), None)
+    {
+        why += &format!("; {other} is allowed");
+    }
+    Err(Refusal::EgressNotAllowed { field, entry: entry.to_string(), why })
+}

@@ -1,0 +1,87 @@
+//! Starts the egress gateway: this same binary, with a user, a cgroup and an empty root of its own.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_egress::{gateway, wire};
+use embercell_images::error::Doing;
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+
+use super::boundary;
+use super::cgroup::Limits;
+use super::console::Console;
+use super::launch::{self, Mounts};
+use super::machine::Processes;
+use super::site::Sites;
+use crate::config::{Config, mib_to_bytes};
+use crate::host;
+use crate::network::Network;
+use crate::util::blocking;
+
+const LEAST_MEMORY_MIB: u32 = 256;
+
+/// Dropping it destroys it.
+pub struct GatewayProcess {
+    processes: Processes,
+    control: UnixStream,
+    _child: Child,
+}
+
+impl GatewayProcess {
+    pub async fn start(config: &Config, sites: &Arc<Sites>) -> io::Result<Self> {
+        let limits = Limits {
+            cpus: host::cpus().min(gateway::MAX_THREADS as u32),
+            memory_bytes: mib_to_bytes((host::memory_mib() / 8).max(LEAST_MEMORY_MIB)),
+            threads: gateway::MAX_THREADS as u32 + 1,
+        };
+        let sites = Arc::clone(sites);
+        let site = blocking(move || sites.create_named("gateway-", limits)).await?;
+        let ((console, output), (mut control, input)) = (Console::open()?, UnixStream::pair()?);
+        let input = input.into_std()?;
+        input.set_nonblocking(false)?;
+        let mut command = Command::new("/proc/self/exe");
+        command.arg0("embercell").arg(gateway::COMMAND).stdin(OwnedFd::from(input));
+        // Not from a blocking thread. The kernel kills the gateway when its parent thread ends, as those do.
+        let child = launch::spawn(command, &site, None, Mounts::default(), output)?;
+        let pid = child.id().ok_or_else(|| io::Error::other("the gateway is gone"))?;
+
+        let egress = &config.egress;
+        let settings = wire::Settings {
+            uid: site.uid,
+            root: site.folder.clone(),
+            resolvers: egress.resolvers.clone(),
+            proxy: egress.proxy.clone(),
+            ca_file: egress.ca_file.clone(),
+        };
+        let start_timeout = Duration::from_secs(config.start_timeout_seconds.into());
+        let processes = Processes { site, console, start_timeout };
+        processes.within_deadline(wire::send(&mut control, &settings)).await?;
+        processes.until_printed(wire::READY_LINE).await.doing("start the gateway")?;
+        boundary::check(&processes.site, pid, &[boundary::ROOT])?;
+        Ok(Self { processes, control, _child: child })
+    }
+
+    /// Gives it a sandbox's sockets, and returns the channel on which to say what they may reach.
+    pub async fn attach(&self, network: &Network) -> io::Result<UnixStream> {
+        let ((ours, theirs), [tcp, udp]) = (UnixStream::pair()?, network.sockets());
+        self.processes.within_deadline(wire::hand_over(&self.control, [theirs.as_fd(), tcp, udp])).await?;
+        Ok(ours)
+    }
+
+    /// It never writes to its standard input, so that is readable only once it has closed.
+    pub fn is_alive(&self) -> bool {
+        let peeked = socket2::SockRef::from(&self.control).peek(&mut [std::mem::MaybeUninit::uninit()]);
+        peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
+    }
+
+    pub async fn death(&self) -> io::Error {
+        self.processes.death().await
+    }
+
+    pub fn kill(&self) -> io::Result<()> {
+        self.processes.site.cgroup.kill()
+    }
+}

@@ -1,0 +1,76 @@
+//! Secret rows. A value arrives here sealed.
+
+use sqlx::sqlite::SqliteRow;
+use sqlx::{QueryBuilder, Row};
+
+use super::{Result, Store, time};
+use crate::tenancy::Secret;
+
+fn secret(row: &SqliteRow) -> Result<Secret> {
+    Ok(Secret {
+        name: row.try_get("name")?,
+        tenant: row.try_get("tenant")?,
+        owner: row.try_get("owner")?,
+        hosts: serde_json::from_str(row.try_get("hosts")?)?,
+        header: row.try_get("header")?,
+        created_at: time(row, "created_at")?.unwrap_or_default(),
+        updated_at: time(row, "updated_at")?.unwrap_or_default(),
+    })
+}
+
+impl Store {
+    /// Returns false, and changes nothing, if the name is taken and `replace` is not set.
+    pub async fn put_secret(&self, secret: &Secret, sealed: &str, replace: bool) -> Result<bool> {
+        let mut query = QueryBuilder::new(
+            "INSERT INTO secrets (tenant, name, owner, hosts, header, sealed, created_at, updated_at) VALUES (",
+        );
+        let mut values = query.separated(", ");
+        let hosts = serde_json::to_string(&secret.hosts)?;
+        for text in [secret.tenant.as_str(), &secret.name, &secret.owner, &hosts, &secret.header, sealed] {
+            values.push_bind(text);
+        }
+        values.push_bind(secret.created_at.as_millisecond()).push_bind(secret.updated_at.as_millisecond());
+        query.push(") ON CONFLICT (tenant, name) DO ").push(match replace {
+            false => "NOTHING",
+            true => {
+                "UPDATE SET owner = excluded.owner, hosts = excluded.hosts, header = excluded.header, \
+                 sealed = excluded.sealed, updated_at = excluded.updated_at"
+            }
+        });
+        let mut transaction = self.writer.begin().await?;
+        let is_stored = query.build().execute(&mut *transaction).await?.rows_affected() > 0;
+        Self::commit_access_change(transaction).await.map(|()| is_stored)
+    }
+
+    /// With its sealed value.
+    pub async fn secret(&self, tenant: &str, name: &str) -> Result<Option<(Secret, String)>> {
+        let query =
+            sqlx::query("SELECT * FROM secrets WHERE tenant = $1 AND name = $2").bind(tenant).bind(name);
+        let row = query.fetch_optional(&self.readers).await?;
+        row.map(|row| Ok((secret(&row)?, row.try_get("sealed")?))).transpose()
+    }
+
+    /// In order of tenant and name.
+    pub async fn secrets(
+        &self,
+        tenant: Option<&str>,
+        after: (&str, &str),
+        limit: u32,
+    ) -> Result<Vec<Secret>> {
+        let mut query = QueryBuilder::new("SELECT * FROM secrets WHERE (tenant, name) > (");
+        query.push_bind(after.0).push(", ").push_bind(after.1).push(")");
+        if let Some(tenant) = tenant {
+            query.push(" AND tenant = ").push_bind(tenant);
+        }
+        query.push(" ORDER BY tenant, name LIMIT ").push_bind(i64::from(limit));
+        query.build().fetch_all(&self.readers).await?.iter().map(secret).collect()
+    }
+
+    pub async fn delete_secret(&self, tenant: &str, name: &str) -> Result<()> {
+        let mut transaction = self.writer.begin().await?;
+        let query =
+            sqlx::query("DELETE FROM secrets WHERE tenant = $1 AND name = $2").bind(tenant).bind(name);
+        query.execute(&mut *transaction).await?;
+        Self::commit_access_change(transaction).await
+    }
+}

@@ -1,0 +1,114 @@
+//! Turns what a task asked for into what the gateway lets it do, and keeps that current while it runs.
+
+use std::collections::BTreeMap;
+use std::convert::Infallible;
+
+use embercell_egress::authority::Authority;
+use embercell_egress::wire::Permit;
+use embercell_protocol::network::{AUTHORITY_FILE, BUNDLE_FILE};
+use tokio::sync::watch;
+
+use super::{Error, Service};
+use crate::egress::Session;
+use crate::egress::check::{self, CheckRequest, Explanation};
+use crate::policy::{Access, Caller, Refusal};
+use crate::sandbox::Fault;
+use crate::tenancy::{Role, TenantSettings};
+use crate::util::random_bytes;
+
+/// For the programs that bring their own roots, or look in a place of their own.
+const TRUST_VARIABLES: [(&str, &str); 6] = [
+    ("SSL_CERT_FILE", BUNDLE_FILE),
+    ("CURL_CA_BUNDLE", BUNDLE_FILE),
+    ("GIT_SSL_CAINFO", BUNDLE_FILE),
+    ("PIP_CERT", BUNDLE_FILE),
+    ("REQUESTS_CA_BUNDLE", BUNDLE_FILE),
+    ("NODE_EXTRA_CA_CERTS", AUTHORITY_FILE),
+];
+
+/// What one attempt has of its own, so that nothing it learns is of use to another.
+pub struct Pass<'a> {
+    service: &'a Service,
+    tenant: &'a str,
+    access: &'a Access,
+    /// For each secret's name.
+    placeholders: BTreeMap<&'a str, String>,
+    pub authority: Option<Authority>,
+}
+
+impl<'a> Pass<'a> {
+    pub fn issue(service: &'a Service, tenant: &'a str, access: &'a Access) -> std::io::Result<Self> {
+        let mut placeholders = BTreeMap::new();
+        for name in access.secrets.values() {
+            placeholders.insert(
+                name.as_str(),
+                format!("embercell_placeholder_{}", hex::encode(random_bytes::<12>()?)),
+            );
+        }
+        let authority = (!placeholders.is_empty()).then(Authority::generate).transpose()?;
+        Ok(Self { service, tenant, access, placeholders, authority })
+    }
+
+    pub fn variables(&self) -> BTreeMap<String, String> {
+        let trust = TRUST_VARIABLES.into_iter().filter(|_| self.authority.is_some());
+        let secrets = self.access.secrets.iter();
+        let secrets = secrets.filter_map(|(variable, name)| {
+            Some((variable.as_str(), self.placeholders.get(name.as_str())?.as_str()))
+        });
+        trust.chain(secrets).map(|(name, value)| (name.into(), value.into())).collect()
+    }
+
+    /// It would be no use to start without a secret that was deleted while the task waited.
+    pub async fn first_permit(&self, settings: &TenantSettings) -> Result<Permit, Fault> {
+        let permit = self.permit(settings).await.map_err(|error| Fault::Host(error.to_string()))?;
+        match self.placeholders.keys().find(|name| !permit.secrets.iter().any(|secret| secret.name == **name))
+        {
+            Some(name) => Err(Fault::Start(format!("its tenant no longer has the secret {name}"))),
+            None => Ok(permit),
+        }
+    }
+
+    async fn permit(&self, settings: &TenantSettings) -> Result<Permit, Error> {
+        let mut secrets = Vec::new();
+        for (name, placeholder) in &self.placeholders {
+            secrets.extend(self.service.secrets().reveal(self.tenant, name, placeholder).await?);
+        }
+        let rules = settings.egress.rules(self.service.config.egress.ceiling(), self.access.asked.clone());
+        Ok(Permit { rules, secrets, authority: self.authority.clone() })
+    }
+
+    /// `changes` must date from before the first permit.
+    pub async fn keep_current(&self, session: &Session, mut changes: watch::Receiver<i64>) -> Infallible {
+        while changes.changed().await.is_ok() {
+            let renewed = async { self.permit(&self.service.settings_of(self.tenant).await?).await };
+            session.replace(renewed.await.unwrap_or_else(|error| {
+                tracing::error!(%error, "a sandbox is cut off, because what it may reach cannot be read");
+                Permit::default()
+            }));
+        }
+        std::future::pending().await
+    }
+}
+
+impl Service {
+    pub(super) async fn settings_of(&self, tenant: &str) -> Result<TenantSettings, Error> {
+        self.store.tenant_settings(tenant).await?.ok_or(Error::NotFound("tenant"))
+    }
+
+    pub(super) async fn find_secrets(&self, caller: &Caller, access: &Access) -> Result<(), Error> {
+        for (variable, name) in &access.secrets {
+            if self.store.secret(&caller.key.tenant, name).await?.is_none() {
+                return Err(Refusal::UnknownSecret { field: format!("secrets.{variable}") }.into());
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn check_egress(&self, caller: &Caller, request: CheckRequest) -> Result<Explanation, Error> {
+        caller.require_role(Role::User)?;
+        let tenant =
+            self.accounts().tenant(caller, request.tenant.as_deref().unwrap_or(&caller.key.tenant)).await?;
+        Ok(check::explain(request, Some(&tenant.settings), &self.config, caller.key.role == Role::Operator)
+            .await?)
+    }
+}
