@@ -81,7 +81,7 @@ say(stream.recv, 1); say(get, address, 80, 'ok.test'); input()";
         daemon.stop(Signal::SIGKILL);
         world.until_all_are_closed();
         let rejected = || daemon.sandboxes()[0].in_network(|| shell("nft list set ip embercell rejected"));
-        eventually("the guest has tried again", || rejected().contains("tcp . 80 "));
+        eventually("the guest has tried again", || rejected().contains(" . 80 counter"));
         assert_eq!(world.reached(), [format!("{OK}:5432")]);
         daemon.start_again();
         assert_eq!(daemon.wait(&task)["egress"]["incomplete"], true);
