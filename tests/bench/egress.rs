@@ -47,7 +47,7 @@ fn main() {
     let mib: u64 =
         std::env::args().nth(1).and_then(|size| size.parse().ok()).expect("the size of a download, in MiB");
     sealed(|world| {
-        let daemon = world.daemon("allow_internet = true\n[limits]\nnetwork_mib_per_second = 1000000");
+        let daemon = world.daemon("allow_internet = true\n[limits]\negress_mib_per_second = 1000000");
         daemon.install.put_secret("create token --tenant acme --host api.test", "a-token-to-look-for");
         let script = "echo; while read url; do curl -ksSf -o /dev/null -w '%{size_download} %{speed_download}\\n' $url; done";
         let task = daemon.begin(json!({

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use embercell_egress::ledger::Ledger;
+use embercell_egress::rules::Asked;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -33,8 +34,9 @@ pub struct Task {
     pub artifacts: Vec<Artifact>,
     pub artifacts_omitted: Vec<OmittedArtifact>,
     pub isolation: Isolation,
-    /// Of all its attempts.
-    pub egress: Ledger,
+    pub egress: Egress,
+    /// The name of the secret that each variable stands for.
+    pub secrets: BTreeMap<String, String>,
     pub timings: Timings,
     pub usage: Usage,
 }
@@ -141,6 +143,14 @@ pub enum Start {
     Cold,
 }
 
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Egress {
+    pub requested: Asked,
+    /// Of all its attempts.
+    #[serde(flatten)]
+    pub ledger: Ledger,
+}
+
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Timings {
     pub queued_ms: Option<f64>,
@@ -185,7 +195,11 @@ impl Task {
     pub fn stored_bytes(&self) -> u64 {
         let command = self.command.iter().map(|word| word.len() as u64);
         let artifacts = self.artifacts.iter().map(|artifact| artifact.size_bytes);
-        let rest = [self.stdout.size_bytes, self.stderr.size_bytes, self.egress.stored_bytes()];
+        let asked = self.egress.requested.allow.iter().map(|entry| entry.to_string().len());
+        let asked: usize =
+            asked.chain(self.secrets.iter().map(|(variable, name)| variable.len() + name.len())).sum();
+        let rest =
+            [self.stdout.size_bytes, self.stderr.size_bytes, self.egress.ledger.stored_bytes(), asked as u64];
         command.chain(artifacts).chain(rest).sum()
     }
 

@@ -1,7 +1,7 @@
 //! Tenants, keys and secrets, as callers spell and see them.
 
 use embercell_egress::entry::{Entry, Range};
-use embercell_egress::rules::{Asked, Ceiling, Rules};
+use embercell_egress::rules::{Asked, Ceiling, Rules, covering};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -110,10 +110,25 @@ pub struct TenantEgress {
 }
 
 impl TenantEgress {
-    /// What is absent is the host's. But a tenant that has an `allow` list is meant to have nothing else.
+    /// What is absent is the host's. But a tenant that has an `allow` list is meant to have nothing
+    /// else, so it keeps only the exceptions that it lists.
     pub fn under(&self, host: &Ceiling) -> Ceiling {
         let Self { allow, allow_internet, allow_private, deny } = self.clone();
-        let inherited = if allow.is_none() { host.clone() } else { Ceiling::default() };
+        let inherited = match &allow {
+            None => host.clone(),
+            Some(listed) => {
+                let within = |inner: &[Entry], outer: &[Entry]| -> Vec<Entry> {
+                    inner
+                        .iter()
+                        .flat_map(Entry::parts)
+                        .filter(|part| covering(outer, part).is_some())
+                        .collect()
+                };
+                let allow_private =
+                    [within(listed, &host.allow_private), within(&host.allow_private, listed)].concat();
+                Ceiling { allow_private, ..Ceiling::default() }
+            }
+        };
         Ceiling {
             allow: allow.unwrap_or(inherited.allow),
             allow_internet: allow_internet.unwrap_or(inherited.allow_internet),

@@ -64,9 +64,13 @@ pub async fn run(
 }
 
 fn print(Explanation { destination, reason, error, steps, .. }: &Explanation) -> io::Result<()> {
-    let rows = steps
-        .iter()
-        .map(|step| [step.name.clone(), if step.passed { "yes" } else { "no" }.into(), step.detail.clone()]);
+    let rows = steps.iter().map(|step| {
+        [
+            step.address.map_or(step.name.replace('_', " "), |address| address.to_string()),
+            if step.passed { "yes" } else { "no" }.into(),
+            step.detail.clone(),
+        ]
+    });
     table::print(rows, usize::MAX)?;
     match (reason, error) {
         (Some(reason), _) => writeln!(io::stdout(), "{destination} is denied ({reason})"),

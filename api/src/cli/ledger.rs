@@ -1,6 +1,6 @@
 //! A task's egress record, in words.
 
-use embercell_egress::ledger::{Allowed, Denied, Ledger, Reason};
+use embercell_egress::ledger::{Allowed, Denied, Ledger, OTHERS, Reason};
 use embercell_vmm_manager::util::printable;
 
 const MAX_LINES: usize = 10;
@@ -26,6 +26,9 @@ pub fn allowed(row: &Allowed) -> String {
 }
 
 pub fn denied(Denied { host, port, count, reason, .. }: &Denied) -> String {
+    if host == OTHERS {
+        return format!("other destinations{}", times(*count));
+    }
     let known = serde_json::from_value::<Reason>(reason.as_str().into());
     format!(
         "{}{}: {}",
@@ -39,7 +42,8 @@ pub fn denied(Denied { host, port, count, reason, .. }: &Denied) -> String {
 pub fn explain(ledger: &Ledger) {
     let failed =
         ledger.allowed.iter().filter_map(|row| Some((place(&row.host, row.port), row.error.as_ref()?)));
-    let failed = failed.map(|(place, error)| format!("could not reach {place}: {}", error.replace('_', " ")));
+    let failed =
+        failed.map(|(place, error)| format!("a connection to {place} failed: {}", error.replace('_', " ")));
     let lines: Vec<_> =
         ledger.denied.iter().map(|row| format!("denied {}", denied(row))).chain(failed).collect();
     lines.iter().take(MAX_LINES).for_each(|line| eprintln!("embercell: {}", printable(line, 400)));

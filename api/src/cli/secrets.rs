@@ -4,6 +4,7 @@ use std::io::{self, BufRead, IsTerminal, Read};
 
 use anyhow::{Context, Result};
 use embercell_egress::entry::Entry;
+use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::secrets::Secrets;
 use embercell_vmm_manager::tenancy::{Secret, SecretRequest};
@@ -37,7 +38,7 @@ enum Command {
     Show { name: String },
     /// Make a secret; its value is read from standard input
     Create(Binding),
-    /// Make a secret or replace all of one, also for running tasks; its value is read from standard input
+    /// Replace a secret's hosts and value, also for running tasks; the value is read from standard input
     Replace(Binding),
     /// Delete a secret, also for running tasks
     Delete { name: String },
@@ -50,7 +51,7 @@ struct Binding {
     /// A host that the value may be sent to, such as api.example.com or *.example.org:8443
     #[arg(long, value_name = "HOST[:PORT]", required = true, value_delimiter = ',')]
     host: Vec<Entry>,
-    /// The header in which the placeholder is replaced [default: Authorization]
+    /// The header in which the placeholder is replaced [default: Authorization, or the one it has]
     #[arg(long, value_name = "NAME")]
     header: Option<String>,
 }
@@ -95,13 +96,19 @@ pub async fn run(Args { command, tenant, place }: Args) -> Result<()> {
             Command::Delete { name } => return admin.delete_secret(tenant, &name).await,
             Command::Show { name } => admin.secret(tenant, &name).await?,
             Command::Create(binding) => admin.create_secret(binding.request(tenant).await?).await?,
-            Command::Replace(binding) => {
+            Command::Replace(mut binding) => {
+                binding.header.get_or_insert(admin.secret(tenant, &binding.name).await?.header);
                 admin.replace_secret(&binding.name.clone(), binding.request(tenant).await?).await?
             }
         };
         Ok(if place.json { table::print_json(&secret) } else { print(&[secret]) }?)
     };
-    place.with(work).await
+    place.with(work).await.map_err(|error| match error.downcast_ref() {
+        Some(Error::NotFound("tenant")) if tenant.is_none() => {
+            anyhow::anyhow!("on the host, say whose secret with --tenant NAME")
+        }
+        _ => error,
+    })
 }
 
 impl Admin {

@@ -191,8 +191,8 @@ fn print_one(task: &Task) -> io::Result<()> {
     rows.extend(
         task.artifacts.iter().map(|file| ("artifact", format!("{} ({} bytes)", file.path, file.size_bytes))),
     );
-    rows.extend(task.egress.allowed.iter().map(|row| ("allowed", ledger::allowed(row))));
-    rows.extend(task.egress.denied.iter().map(|row| ("denied", ledger::denied(row))));
-    rows.extend(task.egress.incomplete.then(|| ("egress", "some of its record was lost".into())));
+    rows.extend(task.egress.ledger.allowed.iter().map(|row| ("allowed", ledger::allowed(row))));
+    rows.extend(task.egress.ledger.denied.iter().map(|row| ("denied", ledger::denied(row))));
+    rows.extend(task.egress.ledger.incomplete.then(|| ("egress", "some of its record was lost".into())));
     table::print(rows.into_iter().map(|(name, value)| [name.to_owned(), value]), 2000)
 }

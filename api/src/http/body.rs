@@ -63,6 +63,7 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
             }
             Category::Data if field == "value" => Problem::invalid(field, "must be a string"),
             Category::Data if field != "." => Problem::invalid(field, cause),
+            Category::Data if text.trim_start().starts_with('"') => malformed(&"it is a string"),
             _ if field == "." || field == "?" => malformed(cause),
             _ => malformed(&format_args!("{cause}, in {field}")),
         }

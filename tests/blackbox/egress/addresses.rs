@@ -123,6 +123,10 @@ fn a_packet_with_another_source_is_dropped_and_recorded() {
     sealed(|world| {
         let daemon = world.daemon("allow_internet = true");
         let task = daemon.begin(probe(json!({}), "print(flush=True); input()"));
+        // Otherwise the kernel would drop them too, for every other address is the namespace's own.
+        daemon.sandboxes()[0].in_network(|| {
+            shell("cd /proc/sys/net/ipv4/conf; echo 1 >all/accept_local; echo 0 | tee */rp_filter")
+        });
         for (source, name) in
             [([203, 0, 113, 10], "spoofed"), ([198, 18, 0, 1], "spoofed"), ([198, 18, 0, 2], "honest")]
         {

@@ -104,21 +104,34 @@ fn check_explains_a_decision_and_connects_to_nothing() {
         for (words, parts) in [
             (
                 "OK.test:22",
-                ["host yes allow has ok.test:*", "address 203.0.113.10 yes", "ok.test:22 is allowed exit 0"],
+                ["host ceiling yes allow has ok.test:*", "203.0.113.10 yes", "ok.test:22 is allowed exit 0"],
             ),
-            ("mirror.test:443", ["allow_private has mirror.test", "address 10.1.2.3 yes", "exit 0"]),
-            ("api.test:443", ["host yes", "address 10.1.2.3 no", "denied (private_address) exit 3"]),
-            ("bad.test:443", ["host no", "task yes", "denied (beyond_ceiling) exit 3"]),
-            ("ok.test:22 --allow ok.test", ["host yes", "task no", "denied (not_requested) exit 3"]),
-            ("169.254.169.254:80", ["host no", "no setting opens", "(metadata_address) exit 3"]),
+            ("mirror.test:443", ["allow_private has mirror.test", "10.1.2.3 yes", "exit 0"]),
+            ("api.test:443", ["host ceiling yes", "10.1.2.3 no", "denied (private_address) exit 3"]),
+            ("bad.test:443", ["host ceiling no", "request yes", "denied (beyond_ceiling) exit 3"]),
+            (
+                "ok.test:22 --allow ok.test",
+                ["host ceiling yes", "request no", "denied (not_requested) exit 3"],
+            ),
+            (
+                "ok.test:22 --allow-internet",
+                ["host ceiling yes", "request no the task would be refused", "exit 3"],
+            ),
+            ("169.254.169.254:80", ["host ceiling no", "no setting opens", "(metadata_address) exit 3"]),
         ] {
             assert_mentions(&check(words), &parts);
         }
-        daemon.install.manage("tenants update acme --egress allow=api.test");
-        assert_mentions(&check("ok.test:22 --tenant acme"), &["host yes", "tenant no", "exit 3"]);
+        daemon.install.manage("tenants update acme --egress allow=api.test,mirror.test:443");
+        assert_mentions(&check("mirror.test:443 --tenant acme"), &["10.1.2.3 yes", "exit 0"]);
+        assert_mentions(
+            &check("ok.test:22 --tenant acme"),
+            &["host ceiling yes", "tenant ceiling no", "exit 3"],
+        );
         let as_user = check(&format!("api.test:443 --url {}", daemon.url));
         assert!(
-            as_user.contains("tenant yes") && as_user.contains("address no") && !as_user.contains("10.1"),
+            as_user.contains("tenant ceiling yes")
+                && as_user.contains("address no")
+                && !as_user.contains("10.1"),
             "{as_user}"
         );
         let of_another = json!({"destination": "ok.test:80", "tenant": "other"});

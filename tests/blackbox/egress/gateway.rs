@@ -74,7 +74,10 @@ fn a_dead_daemon_means_no_network() {
     sealed(|world| {
         let mut daemon = world.daemon("allow = ['ok.test:*']");
         let program = "address = socket.gethostbyname('ok.test'); stream = dial(address, 5432); say(echo, stream, '{open')
-say(stream.recv, 1); say(get, address, 80, 'ok.test'); input()";
+say(stream.recv, 1)
+import time
+for _ in range(500):
+    say(get, address, 80, 'ok.test'); time.sleep(0.5)";
         let task = daemon.begin(probe(allow(&["ok.test:*"]), program));
         // Even one that does not notice.
         signal(daemon.gateway().unwrap().pid, Signal::SIGSTOP);
@@ -89,47 +92,46 @@ say(stream.recv, 1); say(get, address, 80, 'ok.test'); input()";
 }
 
 #[test]
-fn connections_and_lookups_are_limited_for_each_sandbox() {
+fn connections_are_limited_for_each_sandbox_and_one_that_is_abandoned_frees_its_place() {
     sealed(|world| {
-        let daemon =
-            world.daemon("allow_internet = true\n[limits]\nconnections = 3\ndns_queries_per_second = 2");
+        let daemon = world.daemon("allow_internet = true\n[limits]\negress_connections = 3");
         let program = format!(
             r#"
 held = [dial("{OK}", 5432) for _ in range(3)]
 print([echo(stream, "{{") for stream in held].count("{{"), end=" "); say(get, "{OK}")
 input()
 held[0].shutdown(socket.SHUT_WR); rest(held[0])
-asker = socket.socket(type=socket.SOCK_DGRAM)
-for _ in range(40):
-    asker.sendto(b"\0\7\1\0\0\1\0\0\0\0\0\0\2ok\4test\0\0\1\0\1", ("198.18.0.1", 53))
-print(sorted({{asker.recv(99)[3] & 15 for _ in range(40)}}))
+for _ in range(5):
+    stream = dial("{OK}"); stream.sendall(b"GET /hang HTTP/1.1\r\nHost: {OK}\r\n\r\n")
+    stream.shutdown(socket.SHUT_WR); rest(stream)
 say(get, "{OK}")"#
         );
         let task = daemon.begin(probe(internet(), &program));
         assert_eq!(said(&daemon.run(probe(internet(), "say(get, 'ok.test')"))), "hello");
         daemon.post(&task, "/stdin", "\n");
         let task = daemon.wait(&task);
-        assert_eq!(said(&task), "3 refused [0, 5] hello");
-        assert_eq!(denied(&task), ["198.18.0.1:53 dns_limit", "203.0.113.10:80 connection_limit"]);
+        assert_eq!(said(&task), "3 refused hello");
+        assert_eq!(denied(&task), ["203.0.113.10:80 connection_limit"]);
     });
 }
 
 #[test]
-fn bytes_and_new_connections_go_no_faster_than_their_rates() {
+fn bytes_new_connections_and_lookups_go_no_faster_than_their_rates() {
     sealed(|world| {
         let daemon = world.daemon(
-            "allow_internet = true\n[limits]\nnetwork_mib_per_second = 1\nconnections_per_second = 4",
+            "allow_internet = true\n[limits]\negress_mib_per_second = 1\negress_connections_per_second = 4\ndns_queries_per_second = 10",
         );
         let program = "import time
 def timed(work):
     start = time.monotonic(); work(); print(time.monotonic() - start)
 timed(lambda: [rest(stream) for stream in [dial('ok.test') for _ in range(3)]
     if not stream.sendall(b'GET /zeros/3145728 HTTP/1.0\\r\\n\\r\\n')])
-timed(lambda: [get('ok.test') for _ in range(25)])";
+timed(lambda: [get('203.0.113.10') for _ in range(25)])
+timed(lambda: [socket.gethostbyname('ok.test') for _ in range(50)])";
         let task = daemon.run(probe(internet(), program));
         let seconds: Vec<f64> = stdout(&task).lines().map(|line| line.parse().unwrap()).collect();
         // One second's worth may come at once, and each connection's last write is on credit.
-        assert!(seconds[0] > 7.0 && seconds[1] > 4.5, "{seconds:?}");
+        assert!(seconds[0] > 7.0 && seconds[1] > 4.5 && seconds[2] > 3.5, "{seconds:?}");
     });
 }
 

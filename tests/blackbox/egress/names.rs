@@ -17,10 +17,11 @@ fn a_task_reaches_what_it_asked_for_and_no_other_name_is_even_looked_up() {
         assert_eq!(said(&task), "hello unknown unknown refused refused");
         assert_eq!(world.reached(), [format!("{OK}:80")]);
         assert!(world.seen("dns").iter().all(|query| query == "dns ok.test"));
-        let refusal = |host, port, reason, allow| json!({"host": host, "port": port, "count": 1, "reason": reason, "allow": allow});
+        let refusal = |host, port: Option<u16>, reason, allow| json!({"host": host, "protocol": port.map_or("dns", |_| "tcp"), "port": port, "count": 1, "reason": reason, "allow": allow});
         let record = json!({
+            "requested": {"allow": ["ok.test:80"], "allow_internet": false},
             "allowed": [{
-                "host": "ok.test", "port": 80, "count": 1, "bytes_sent": 52, "bytes_received": 62,
+                "host": "ok.test", "port": 80, "count": 1, "bytes_sent": 52, "bytes_received": 43,
                 "failed": 0, "error": null, "secrets": [],
             }],
             "denied": [

@@ -14,15 +14,19 @@ for words in ["\1binary", "GET key\r\n", "no newline"]:
     stream.shutdown(socket.SHUT_WR)
     print(rest(stream))
 say(get, "ok.test", 81)
-dial("ok.test", 5432).sendall(b"sent and gone")
+say(echo, dial("ok.test", 53), "\1not DNS")
+dial("slow.ok.test", 5432).sendall(b"sent and gone")
 os._exit(0)
 "#;
-        let task = world.daemon("allow = ['ok.test:*']").run(probe(allow(&["ok.test:22-6000"]), program));
-        assert_eq!(said(&task), "SSH-2.0-mock SSH-2.0-client bye bye bye refused");
+        world.point("slow.ok.test", &[OK]);
+        let task = world
+            .daemon("allow_internet = true")
+            .run(probe(allow(&["ok.test:22-6000", "slow.ok.test:5432"]), program));
+        assert_eq!(said(&task), "SSH-2.0-mock SSH-2.0-client bye bye bye refused \x01not DNS");
         world.until_seen("heard sent and gone");
-        assert_eq!(
-            rows(&task, "allowed", "error"),
-            ["ok.test:22 null", "ok.test:5432 null", "ok.test:81 connection_refused"]
+        assert_mentions(
+            &rows(&task, "allowed", "error").join(","),
+            &["ok.test:22 null", "ok.test:5432 null", "ok.test:81 connection_refused"],
         );
     });
 }
@@ -47,6 +51,38 @@ os.system("""
         let upgrade = "['101', 'Switching', 'Protocols', 'Connection:', 'Upgrade', 'Upgrade:']";
         let sums = vec![sha256(numbered_bytes(3_000_000)); 3].join(" ");
         assert_eq!(said(&task), format!("GET /echo HTTP/1.0 Odd-CASE: 1 {upgrade} raw hello refused {sums}"));
+    });
+}
+
+#[test]
+fn a_server_that_answers_early_or_bends_the_rules_is_heard_as_it_would_be_directly() {
+    sealed(|world| {
+        let daemon = world.daemon("allow_internet = true");
+        daemon.install.put_secret("create token --tenant acme --host api.test", "a-value-to-mask");
+        let script = r#"head -c 3M /dev/zero >big
+            for server in http://ok.test https://api.test; do
+                curl -s -T big --expect100-timeout 99 -w ' %{size_upload}\n' $server/early
+                curl -s -D heads "$server/odd/?a=<b>"; echo; grep -c -e '103 Hints' -e '^Bad Header' -e '^Sum: 3' heads
+            done
+            curl -sSI https://api.test/a https://api.test/b | grep -c Length
+            curl -sS --limit-rate 900k https://api.test/ragged/1000000 | sha256sum
+            ! curl -s -H 'Content-Length: 1' -H 'Content-Length: 2' ok.test"#;
+        let task =
+            daemon.run(json!({"command": script, "egress": internet(), "secrets": {"TOKEN": "token"}}));
+        let sum = sha256(numbered_bytes(1_000_000));
+        assert_eq!(said(&task), format!("too large 0 odd 3 too large 0 odd 3 2 {sum}  -"));
+        assert_eq!(rows(&task, "allowed", "error"), ["api.test:443 null", "ok.test:80 http_invalid"]);
+    });
+}
+
+#[test]
+fn what_the_sandbox_did_not_finish_sending_is_a_reset_and_is_recorded() {
+    sealed(|world| {
+        let program = "stream = dial('ok.test', 5000); stream.settimeout(2)
+say(stream.sendall, bytes(50_000_000))";
+        let task = world.daemon("allow_internet = true").run(probe(internet(), program));
+        assert_eq!(rows(&task, "allowed", "error"), ["ok.test:5000 cut_short"]);
+        world.until_seen("5000 connection reset");
     });
 }
 

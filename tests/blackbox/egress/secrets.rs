@@ -50,9 +50,9 @@ print(web.urlopen(web.Request("https://api.test/python", headers={"Authorization
             output().contains("placeholder") || daemon.get(&task, "").json::<Value>().unwrap()["done"] == true
         });
         assert!(
-            output().starts_with("cloned\ninstalled\nhello\n2\n2\nembercell_placeholder_"),
-            "{:#}",
-            daemon.wait(&task)
+            output().starts_with("cloned\ninstalled\nhello\n3\n3\nembercell_placeholder_"),
+            "{}",
+            daemon.get(&task, "").text().unwrap()
         );
 
         let basic = ["git", "pip", "curl"].map(|user| STANDARD.encode(format!("{user}:{VALUE}")));
@@ -72,6 +72,7 @@ print(web.urlopen(web.Request("https://api.test/python", headers={"Authorization
         daemon.post(&task, "/stdin", "\n");
         let task = daemon.wait(&task);
         assert_eq!(rows(&task, "allowed", "secrets"), [r#"api.test:443 ["token"]"#]);
+        assert_eq!(task["secrets"], json!({"TOKEN": "token"}));
         assert!(!format!("{task}{}", daemon.log()).contains(VALUE));
         assert_eq!(daemon.install.files_containing(VALUE), "");
     });

@@ -45,6 +45,7 @@ fn a_secret_is_written_by_an_admin_and_read_by_nobody() {
             (422, field, false)
         );
     }
+    assert_eq!(daemon.refusal(Method::PUT, "/v1/secrets/mistyped", secret(json!({"name": null}))).0, 404);
     let replaced = daemon.call(Method::PUT, "/v1/secrets/token", secret(json!({"header": "X-Api-Key"})));
     assert_eq!(json!([replaced["header"], replaced["created_at"]]), json!(["X-Api-Key", made["created_at"]]));
 
@@ -68,6 +69,8 @@ fn a_secret_is_written_by_an_admin_and_read_by_nobody() {
     let second =
         daemon.call(Method::GET, &format!("/v1/secrets?cursor={}", text(&first["next_cursor"])), json!({}));
     assert_eq!(json!([first["items"][0]["tenant"], second["items"][0]["tenant"]]), json!(["acme", "other"]));
+    daemon.install.put_secret("replace token --tenant acme --host api.test", VALUE);
+    assert_mentions(&daemon.install.try_secret("show token", "").stderr, &["--tenant"]);
     let listed = run(&mut daemon.cli(&["secrets", "--url", &daemon.url, "--tenant", "acme"])).stdout;
     assert!(listed.contains("X-Api-Key") && listed.lines().count() == 2, "{listed}");
     assert!(!format!("{made}{replaced}{first}{listed}{}", daemon.log()).contains(VALUE));

@@ -25,7 +25,6 @@ pub enum Reason {
     ProtocolNotAllowed,
     SpoofedSource,
     ConnectionLimit,
-    DnsLimit,
 }
 
 impl Reason {
@@ -34,7 +33,7 @@ impl Reason {
             Self::NotRequested => "the task did not ask for it",
             Self::BeyondCeiling => "the operator does not allow it",
             Self::PrivateAddress => {
-                "its address is private, and the operator's allow_private does not list it"
+                "its address is private, and is not in allow_private for both the host and the tenant"
             }
             Self::MetadataAddress => "it is a cloud's metadata service, which no setting opens",
             Self::SpecialAddress => "its address is loopback, link-local, multicast or reserved",
@@ -44,8 +43,7 @@ impl Reason {
             Self::NameMismatch => "it was named in a connection to another host",
             Self::ProtocolNotAllowed => "only TCP passes, and on ports 80 and 443 only TLS, HTTP/1 and SSH",
             Self::SpoofedSource => "the packet's source was not the sandbox's address",
-            Self::ConnectionLimit => "the sandbox had too many connections open (limits.connections)",
-            Self::DnsLimit => "the sandbox looked up names too fast (limits.dns_queries_per_second)",
+            Self::ConnectionLimit => "the sandbox had too many connections open (limits.egress_connections)",
         }
     }
 }
@@ -62,19 +60,32 @@ pub enum Failure {
     ProxyFailed,
     CertificateInvalid,
     TlsFailed,
+    HttpInvalid,
+    /// The sandbox ended before all that it sent had been passed on.
+    CutShort,
 }
 
-impl fmt::Display for Reason {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(formatter)
-    }
+/// What was refused: a connection, a datagram, a lookup, or another packet.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Protocol {
+    Tcp,
+    Udp,
+    Dns,
+    Other,
 }
 
-impl fmt::Display for Failure {
-    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        self.serialize(formatter)
-    }
+macro_rules! shown_as_in_json {
+    ($($name:ty),*) => {$(
+        impl fmt::Display for $name {
+            fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+                self.serialize(formatter)
+            }
+        }
+    )*};
 }
+
+shown_as_in_json!(Reason, Failure, Protocol);
 
 /// Reasons and errors are text here, so that a client can read those of a later release.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -107,6 +118,7 @@ pub struct Allowed {
 #[serde(default)]
 pub struct Denied {
     pub host: String,
+    pub protocol: String,
     pub port: Option<u16>,
     pub count: u64,
     pub reason: String,
@@ -121,14 +133,24 @@ impl Ledger {
         row(&mut self.allowed, &mut self.truncated, (host, port), is_it, new)
     }
 
-    pub fn deny(&mut self, host: &str, port: Option<u16>, reason: impl ToString, count: u64) -> &mut Denied {
-        let reason = reason.to_string();
+    pub fn deny(
+        &mut self,
+        host: &str,
+        protocol: impl ToString,
+        port: Option<u16>,
+        reason: impl ToString,
+        count: u64,
+    ) -> &mut Denied {
+        let kind = (tame(&protocol.to_string()), tame(&reason.to_string()));
         let is_it = |row: &Denied, host: &str, port| {
-            row.host == host && row.port == port && (row.reason == reason || host == OTHERS)
+            row.host == host
+                && row.port == port
+                && (host == OTHERS || (&row.protocol, &row.reason) == (&kind.0, &kind.1))
         };
         let new = |host: String, port| {
-            let reason = if host == OTHERS { "various".into() } else { tame(&reason) };
-            Denied { host, port, reason, ..Denied::default() }
+            let (protocol, reason) =
+                if host == OTHERS { (OTHERS.into(), OTHERS.into()) } else { kind.clone() };
+            Denied { host, protocol, port, reason, ..Denied::default() }
         };
         let row = row(&mut self.denied, &mut self.truncated, (host, port), is_it, new);
         row.count = row.count.saturating_add(count);
@@ -151,7 +173,7 @@ impl Ledger {
             more.secrets.iter().for_each(|name| row.note_secret(name));
         }
         for more in other.denied {
-            let row = self.deny(&more.host, more.port, more.reason, more.count);
+            let row = self.deny(&more.host, more.protocol, more.port, more.reason, more.count);
             row.allow = more.allow.as_deref().map(tame).filter(|_| row.host != OTHERS);
         }
         self.truncated |= other.truncated;
@@ -217,7 +239,7 @@ mod tests {
             for number in 0..1000 {
                 let host = format!("{round}-{number}\x1b{}", "x".repeat(999));
                 part.allowed(&host, Some(443)).bytes_sent += 7;
-                part.deny(&host, None, format_args!("reason {number}"), 2);
+                part.deny(&host, Protocol::Dns, None, format_args!("reason {number}"), 2);
             }
             sum.add(part);
         }

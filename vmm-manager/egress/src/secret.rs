@@ -1,6 +1,5 @@
 //! A secret as the gateway holds it, and what makes one fit to be inserted.
 
-use hyper::header::HeaderName;
 use serde::{Deserialize, Serialize};
 
 use crate::destination::{Destination, Problem};
@@ -46,13 +45,18 @@ pub fn check_host(entry: &Entry) -> Result<(), Problem> {
 }
 
 pub fn check_header(name: &str) -> Result<(), Problem> {
-    match HeaderName::try_from(name).ok().filter(|_| name.len() <= 128) {
-        None => Err("must be just a header's name, such as Authorization"),
-        Some(name) if FRAMING_HEADERS.contains(&name.as_str()) => {
-            Err("routes or frames a request, and cannot hold a secret")
-        }
-        Some(_) => Ok(()),
+    if !(1..=128).contains(&name.len()) || !name.bytes().all(is_token) {
+        Err("must be just a header's name, such as Authorization")
+    } else if FRAMING_HEADERS.iter().any(|framing| framing.eq_ignore_ascii_case(name)) {
+        Err("routes or frames a request, and cannot hold a secret")
+    } else {
+        Ok(())
     }
+}
+
+/// Whether HTTP allows it in a method or a header's name.
+pub(crate) fn is_token(byte: u8) -> bool {
+    byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte)
 }
 
 pub fn check_value(value: &str) -> Result<(), Problem> {

@@ -33,7 +33,7 @@ impl Config {
     }
 
     pub fn parse(text: &str) -> Result<Self, Vec<String>> {
-        let mut table: Table = text.parse().map_err(|error: toml::de::Error| vec![error.to_string()])?;
+        let mut table: Table = text.parse().map_err(|error| vec![syntax_mistake(text, &error)])?;
         let mut mistakes = Vec::new();
         // serde stops at the first mistake, so each is cut out in turn to reveal the next.
         let config: Self = loop {
@@ -64,11 +64,11 @@ impl Config {
         within("defaults.timeout_seconds", self.defaults.timeout_seconds, 1..=limits.timeout_seconds.max(1));
         within("limits.processes", limits.processes, 1..=32_000);
         within("limits.artifact_files", limits.artifact_files, 0..=100_000);
-        within("limits.connections", limits.connections, 1..=65_535);
-        within("limits.connections_per_second", limits.connections_per_second, any.clone());
-        // One lookup is two queries at once.
-        within("limits.dns_queries_per_second", limits.dns_queries_per_second, 2..=u32::MAX);
-        within("limits.network_mib_per_second", limits.network_mib_per_second, any.clone());
+        within("limits.egress_connections", limits.egress_connections, 1..=65_535);
+        within("limits.egress_connections_per_second", limits.egress_connections_per_second, any.clone());
+
+        within("limits.dns_queries_per_second", limits.dns_queries_per_second, any.clone());
+        within("limits.egress_mib_per_second", limits.egress_mib_per_second, any.clone());
         within("capacity.cpus", capacity.cpus.unwrap_or(1), any.clone());
         within("capacity.memory_mib", capacity.memory_mib.unwrap_or(1), any.clone());
         within("capacity.disk_mib", capacity.disk_mib.unwrap_or(1), any.clone());
@@ -106,6 +106,15 @@ impl Config {
             ));
         }
         found
+    }
+}
+
+/// The usual message quotes the line, and that of `proxy` may hold a password.
+fn syntax_mistake(text: &str, error: &toml::de::Error) -> String {
+    let usual = error.to_string();
+    match error.span().filter(|_| usual.contains('@')).and_then(|span| text.get(..span.start)) {
+        Some(before) => format!("line {}: {}", before.matches('\n').count() + 1, error.message()),
+        None => usual,
     }
 }
 
@@ -158,6 +167,22 @@ mod tests {
             ("tiers.trusted.runtime = 'firecracker'", "tiers.standard.runtime: gvisor is weaker"),
         ] {
             assert!(Config::parse(text).unwrap_err()[0].contains(named), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_egress_is_named_and_shows_no_password() {
+        for (text, named) in [
+            ("allow = ['a.test', 'https://b.test']", "egress.allow[1]"),
+            ("allow = ['10.0.0.0/8']", "allow_private"),
+            ("allow_private = ['169.254.169.254']", "metadata"),
+            ("deny = ['a.test']", "egress.deny[0]"),
+            ("resolvers = ['a.test']", "egress.resolvers"),
+            ("proxy = 'https://me:hunter2@proxy.test:1'", "egress.proxy"),
+            ("proxy = http://me:hunter2@proxy.test:1", "line 2"),
+        ] {
+            let mistake = &Config::parse(&format!("[egress]\n{text}")).unwrap_err()[0];
+            assert!(mistake.contains(named) && !mistake.contains("hunter2"), "{mistake}");
         }
     }
 

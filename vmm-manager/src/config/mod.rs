@@ -117,10 +117,10 @@ pub struct Limits {
     pub output_mib: u32,
     pub artifacts_mib: u32,
     pub artifact_files: u32,
-    pub connections: u32,
-    pub connections_per_second: u32,
+    pub egress_connections: u32,
+    pub egress_connections_per_second: u32,
+    pub egress_mib_per_second: u32,
     pub dns_queries_per_second: u32,
-    pub network_mib_per_second: u32,
 }
 
 impl Default for Limits {
@@ -134,10 +134,10 @@ impl Default for Limits {
             output_mib: 256,
             artifacts_mib: 2048,
             artifact_files: 1000,
-            connections: 256,
-            connections_per_second: 200,
-            dns_queries_per_second: 200,
-            network_mib_per_second: 500,
+            egress_connections: 256,
+            egress_connections_per_second: 200,
+            egress_mib_per_second: 500,
+            dns_queries_per_second: 1000,
         }
     }
 }
@@ -145,10 +145,10 @@ impl Default for Limits {
 impl Limits {
     pub fn for_egress(&self) -> wire::Limits {
         wire::Limits {
-            connections: self.connections,
-            connections_per_second: self.connections_per_second,
+            connections: self.egress_connections,
+            connections_per_second: self.egress_connections_per_second,
             dns_queries_per_second: self.dns_queries_per_second,
-            bytes_per_second: mib_to_bytes(self.network_mib_per_second),
+            bytes_per_second: mib_to_bytes(self.egress_mib_per_second),
         }
     }
 }

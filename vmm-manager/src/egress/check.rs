@@ -1,6 +1,7 @@
 //! Explains what would become of a connection, step by step, without making it.
 
 use std::io;
+use std::net::IpAddr;
 
 use embercell_egress::destination::Destination;
 use embercell_egress::entry::Entry;
@@ -10,6 +11,7 @@ use embercell_egress::rules::{Asked, Ceiling, Rules, covering};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
+use crate::policy::Access;
 use crate::request::{EgressRequest, Object};
 use crate::tenancy::TenantSettings;
 
@@ -36,16 +38,19 @@ pub struct Explanation {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Step {
     pub name: String,
+    pub address: Option<IpAddr>,
     pub passed: bool,
     pub detail: String,
 }
 
 impl Explanation {
-    fn step(&mut self, name: &str, verdict: Result<String, Reason>) {
+    fn step(&mut self, name: &str, verdict: Result<String, Reason>) -> &mut Step {
         let (passed, detail) =
             (verdict.is_ok(), verdict.clone().unwrap_or_else(|reason| reason.explanation().into()));
         self.reason = self.reason.take().or(verdict.err().map(|reason| reason.to_string()));
-        self.steps.push(Step { name: name.into(), passed, detail });
+        self.steps.push(Step { name: name.into(), address: None, passed, detail });
+        let last = self.steps.len() - 1;
+        &mut self.steps[last]
     }
 }
 
@@ -82,20 +87,31 @@ pub async fn explain(
         error: None,
         steps: vec![],
     };
-    found.step("host", within(host, &entry));
+    found.step("host_ceiling", within(host, &entry));
     if tenant.is_some() {
-        found.step("tenant", within(&rules.tenant, &entry));
+        found.step("tenant_ceiling", within(&rules.tenant, &entry));
     }
     let by_internet = asked.allow_internet.then(|| "allow_internet is on".into());
-    found.step("task", listed_in("allow", &asked.allow, &entry).or(by_internet).ok_or(Reason::NotRequested));
+    match Access::check_asked(&rules) {
+        Err(refusal) if found.reason.is_none() => {
+            found.step("request", Err(Reason::BeyondCeiling)).detail =
+                format!("the task would be refused: {refusal}");
+        }
+        _ => {
+            _ = found.step(
+                "request",
+                listed_in("allow", &asked.allow, &entry).or(by_internet).ok_or(Reason::NotRequested),
+            )
+        }
+    }
     if found.reason.is_some() {
         return Ok(found);
     }
     match Resolver::open(&config.egress.resolvers)?.judge(&rules, &destination).await {
         Ok(verdicts) => {
             for (address, verdict) in &verdicts {
-                let name = if show_addresses { format!("address {address}") } else { "address".into() };
-                found.step(&name, verdict.map(|()| "it may be connected to".into()));
+                let step = found.step("address", verdict.map(|()| "it may be connected to".into()));
+                step.address = show_addresses.then_some(*address);
             }
             found.allowed = verdicts.iter().any(|(_, verdict)| verdict.is_ok());
             found.reason.take_if(|_| found.allowed);

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Gateway;
-use crate::network::Network;
+use crate::network::{Network, Rejected};
 use crate::runtime::GatewayProcess;
 
 /// After a second gateway in a row has failed a sandbox, and before a third is tried.
@@ -138,10 +138,10 @@ impl Keeper {
     fn close_ledger(mut self) -> Ledger {
         match self.network.rejections() {
             Ok(rejections) => {
-                for (address, port, reason, packets) in rejections.counts {
+                for Rejected { address, protocol, port, reason, packets } in rejections.rows {
                     let host =
                         self.stand_ins.name_at(address).map_or(address.to_string(), ToString::to_string);
-                    self.ledger.deny(&host, port, reason, packets);
+                    self.ledger.deny(&host, protocol, port, reason, packets);
                 }
                 self.ledger.truncated |= rejections.is_full;
             }

@@ -28,8 +28,8 @@ use socket2::{Domain, Socket, Type};
 
 use self::devices::FarEnd;
 pub use self::devices::{GUEST_MAC, TAP};
-pub use self::rules::Rejections;
 use self::rules::Ruleset;
+pub use self::rules::{Rejected, Rejections};
 use crate::events;
 use crate::util::on_own_thread;
 

@@ -25,6 +25,7 @@ const REJECTED: &str = "rejected";
 const SPOOFED: &str = "spoofed";
 
 const TCP: u8 = libc::IPPROTO_TCP as u8;
+const UDP: u8 = libc::IPPROTO_UDP as u8;
 const ICMP_UNREACHABLE: u8 = 3;
 
 pub struct Ruleset {
@@ -34,10 +35,17 @@ pub struct Ruleset {
 }
 
 pub struct Rejections {
-    /// The destination, its port if it has one, why, and how many packets.
-    pub counts: Vec<(Ipv4Addr, Option<u16>, Reason, u64)>,
+    pub rows: Vec<Rejected>,
     /// Further destinations were rejected too, and not counted.
     pub is_full: bool,
+}
+
+pub struct Rejected {
+    pub address: Ipv4Addr,
+    pub protocol: ledger::Protocol,
+    pub port: Option<u16>,
+    pub reason: Reason,
+    pub packets: u64,
 }
 
 fn ipv4_only(ranges: impl IntoIterator<Item = IpNet>) -> Vec<Ipv4Net> {
@@ -53,8 +61,7 @@ impl Ruleset {
         let denied = ipv4_only(ceiling.deny.iter().map(|Range(range)| *range));
         let mut closed = ipv4_only([address::METADATA, address::SPECIAL].concat());
         closed.extend(host_addresses.iter().copied().map(Ipv4Net::from).chain(denied.iter().copied()));
-        let [tcp, udp, icmp] =
-            [TCP, libc::IPPROTO_UDP as u8, libc::IPPROTO_ICMP as u8].map(|number| Protocol.is(&[number]));
+        let [tcp, udp, icmp] = [TCP, UDP, libc::IPPROTO_ICMP as u8].map(|number| Protocol.is(&[number]));
         let to =
             |range: Ipv4Net| Destination.is_between(&range.network().octets(), &range.broadcast().octets());
         let dns = Port.is(&DNS_PORT.to_be_bytes());
@@ -106,17 +113,22 @@ impl Ruleset {
             [nftables::counts(&self.connection, REJECTED)?, nftables::counts(&self.connection, SPOOFED)?];
         let read = |(key, packets): &(Vec<u8>, u64)| {
             let address = Ipv4Addr::from(*key.first_chunk::<4>()?);
-            Some(match key[4..] {
-                [protocol, _, _, _, high, low, ..] => {
-                    let port = Some(u16::from_be_bytes([high, low])).filter(|port| *port != 0);
-                    (address, port, self.reason(address, protocol), *packets)
+            let (number, port, reason) = match key[4..] {
+                [number, _, _, _, high, low, ..] => {
+                    (number, u16::from_be_bytes([high, low]), self.reason(address, number))
                 }
-                _ => (address, None, Reason::SpoofedSource, *packets),
-            })
+                _ => (0, 0, Reason::SpoofedSource),
+            };
+            let (protocol, port) = match number {
+                TCP => (ledger::Protocol::Tcp, Some(port)),
+                UDP => (ledger::Protocol::Udp, Some(port)),
+                _ => (ledger::Protocol::Other, None),
+            };
+            Some(Rejected { address, protocol, port, reason, packets: *packets })
         };
-        let mut counts: Vec<_> = sets.iter().flatten().filter_map(read).collect();
-        counts.sort_by_key(|(address, port, ..)| (*address, *port));
-        Ok(Rejections { counts, is_full: sets.iter().any(|set| set.len() >= ledger::MAX_ROWS) })
+        let mut rows: Vec<_> = sets.iter().flatten().filter_map(read).collect();
+        rows.sort_by_key(|row| (row.address, row.port));
+        Ok(Rejections { rows, is_full: sets.iter().any(|set| set.len() >= ledger::MAX_ROWS) })
     }
 
     fn reason(&self, address: Ipv4Addr, protocol: u8) -> Reason {

@@ -28,23 +28,8 @@ pub struct Access {
 impl Access {
     pub(super) fn resolve(request: &TaskRequest, caller: &Caller, config: &Config) -> Result<Self, Refusal> {
         let asked = Asked::from(request.egress.clone().unwrap_or_default().0);
-        require(
-            asked.allow.len() <= MAX_ENTRIES,
-            "egress.allow",
-            format!("has more than {MAX_ENTRIES} entries"),
-        )?;
         let rules = caller.settings.egress.rules(config.egress.ceiling(), asked);
-        for (index, entry) in rules.asked.allow.iter().enumerate() {
-            check_entry(&rules, entry, format!("egress.allow[{index}]"))?;
-        }
-        if rules.asked.allow_internet && !(rules.host.allow_internet && rules.tenant.allow_internet) {
-            let why = format!("it is off in {}", ceiling_name(rules.host.allow_internet));
-            return Err(Refusal::EgressNotAllowed {
-                field: "egress.allow_internet".into(),
-                entry: "the internet".into(),
-                why,
-            });
-        }
+        Self::check_asked(&rules)?;
 
         let secrets = request.secrets.clone().unwrap_or_default();
         require(secrets.len() <= MAX_SECRETS, "secrets", format!("has more than {MAX_SECRETS} entries"))?;
@@ -60,6 +45,23 @@ impl Access {
             checked_name(&field, name.clone())?;
         }
         Ok(Self { asked: rules.asked, secrets })
+    }
+
+    pub fn check_asked(rules: &Rules) -> Result<(), Refusal> {
+        let Asked { allow, allow_internet } = &rules.asked;
+        require(allow.len() <= MAX_ENTRIES, "egress.allow", format!("has more than {MAX_ENTRIES} entries"))?;
+        for (index, entry) in allow.iter().enumerate() {
+            check_entry(rules, entry, format!("egress.allow[{index}]"))?;
+        }
+        if *allow_internet && !(rules.host.allow_internet && rules.tenant.allow_internet) {
+            let why = format!("it is off in {}", ceiling_name(rules.host.allow_internet));
+            return Err(Refusal::EgressNotAllowed {
+                field: "egress.allow_internet".into(),
+                entry: "the internet".into(),
+                why,
+            });
+        }
+        Ok(())
     }
 }
 

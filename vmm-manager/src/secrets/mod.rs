@@ -43,6 +43,7 @@ impl<'a> Secrets<'a> {
         if request.name.get_or_insert(name.into()) != name {
             return Err(Refusal::invalid("name", "cannot be changed").into());
         }
+        self.get(caller, request.tenant.as_deref(), name).await?;
         self.put(caller, request, true).await
     }
 

@@ -68,7 +68,7 @@ impl Service {
         let cleared = sandbox.map(Sandbox::destroy);
         if let Some(session) = session {
             let ledger = session.finish().await;
-            live.task.send_modify(|task| task.egress.add(ledger));
+            live.task.send_modify(|task| task.egress.ledger.add(ledger));
         }
         let never_ran = live.task.borrow().state == State::Queued;
         let again =
@@ -121,7 +121,7 @@ impl Service {
     /// For a task that was running when an earlier daemon died.
     fn salvage(&self, live: &Live) -> Ending {
         live.task.send_modify(|task| {
-            task.egress.incomplete = true;
+            task.egress.ledger.incomplete = true;
             for channel in [Channel::Stdout, Channel::Stderr] {
                 *task.output_mut(channel) =
                     output::salvage(&self.folders.attempt_of(task), channel).unwrap_or_default();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
+use std::time::Duration;
 
 use embercell_egress::authority::Authority;
 use embercell_egress::wire::Permit;
@@ -15,6 +16,9 @@ use crate::policy::{Access, Caller, Refusal};
 use crate::sandbox::Fault;
 use crate::tenancy::{Role, TenantSettings};
 use crate::util::random_bytes;
+
+/// Nothing signals that a database or a key file is back.
+const READ_AGAIN_AFTER: Duration = Duration::from_secs(5);
 
 /// For the programs that bring their own roots, or look in a place of their own.
 const TRUST_VARIABLES: [(&str, &str); 6] = [
@@ -80,11 +84,16 @@ impl<'a> Pass<'a> {
     /// `changes` must date from before the first permit.
     pub async fn keep_current(&self, session: &Session, mut changes: watch::Receiver<i64>) -> Infallible {
         while changes.changed().await.is_ok() {
-            let renewed = async { self.permit(&self.service.settings_of(self.tenant).await?).await };
-            session.replace(renewed.await.unwrap_or_else(|error| {
-                tracing::error!(%error, "a sandbox is cut off, because what it may reach cannot be read");
-                Permit::default()
-            }));
+            let renew = async || self.permit(&self.service.settings_of(self.tenant).await?).await;
+            match renew().await {
+                Ok(permit) => session.replace(permit),
+                Err(error) => {
+                    tracing::error!(%error, "a sandbox is cut off until what it may reach can be read again");
+                    session.replace(Permit::default());
+                    tokio::time::sleep(READ_AGAIN_AFTER).await;
+                    changes.mark_changed();
+                }
+            }
         }
         std::future::pending().await
     }

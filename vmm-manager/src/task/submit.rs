@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::{Error, Service, TaskView};
 
 use crate::policy::{self, Caller, Content, Inputs, Plan, Refusal};
-use crate::record::{State, Task};
+use crate::record::{Egress, State, Task};
 use crate::request::TaskRequest;
 use crate::store::Idempotency;
 use crate::tenancy::Role;
@@ -121,7 +121,7 @@ fn canonical(request: &TaskRequest) -> Vec<u8> {
     value.to_string().into_bytes()
 }
 
-fn queued_task(caller: &Caller, Plan { profile, job, .. }: &Plan, image: String) -> Task {
+fn queued_task(caller: &Caller, Plan { profile, job, access, .. }: &Plan, image: String) -> Task {
     let fractional =
         serde_json::Number::from_f64(job.timeout.as_secs_f64()).filter(|_| job.timeout.subsec_nanos() > 0);
     Task {
@@ -147,7 +147,8 @@ fn queued_task(caller: &Caller, Plan { profile, job, .. }: &Plan, image: String)
         artifacts: Vec::new(),
         artifacts_omitted: Vec::new(),
         isolation: profile.isolation(),
-        egress: Default::default(),
+        egress: Egress { requested: access.asked.clone(), ledger: Default::default() },
+        secrets: access.secrets.clone(),
         timings: Default::default(),
         usage: Default::default(),
     }

@@ -106,7 +106,7 @@ async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
 
 /// Says what the command's own output cannot.
 fn explain(task: &Task) {
-    ledger::explain(&task.egress);
+    ledger::explain(&task.egress.ledger);
     match (task.state, &task.error) {
         (_, Some(error)) => eprintln!("embercell: {}", printable(&error.message, 2000)),
         (State::TimedOut, _) => {

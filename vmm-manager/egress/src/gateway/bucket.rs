@@ -20,23 +20,16 @@ impl Bucket {
 
     /// Takes on credit. If that is more than there was, returns when the next taking may be.
     pub fn take(&self, amount: usize) -> Option<Instant> {
-        self.settle(amount, true)
-    }
-
-    /// Takes one if there is one.
-    pub fn try_take(&self) -> bool {
-        self.settle(1, false).is_none()
-    }
-
-    fn settle(&self, amount: usize, on_credit: bool) -> Option<Instant> {
         let (mut full_at, now) =
             (self.full_at.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
-        let after = full_at.max(now) + Duration::from_secs_f64(amount as f64 / self.per_second);
-        let is_overdrawn = after > now + BURST;
-        if on_credit || !is_overdrawn {
-            *full_at = after;
+        *full_at = full_at.max(now) + Duration::from_secs_f64(amount as f64 / self.per_second);
+        (*full_at > now + BURST).then(|| *full_at - BURST)
+    }
+
+    pub async fn take_turn(&self) {
+        if let Some(turn) = self.take(1) {
+            tokio::time::sleep_until(turn).await;
         }
-        is_overdrawn.then(|| after - BURST)
     }
 }
 
@@ -48,7 +41,7 @@ mod tests {
     async fn idleness_saves_up_one_second_and_no_more() {
         let bucket = Bucket::new(10);
         tokio::time::advance(Duration::from_secs(60)).await;
-        assert_eq!((0..100).filter(|_| bucket.try_take()).count(), 10);
+        assert_eq!(bucket.take(10), None);
         assert_eq!(bucket.take(30), Some(Instant::now() + Duration::from_secs(3)));
     }
 }

@@ -37,6 +37,7 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_madvise,
     libc::SYS_mremap,
     libc::SYS_munmap,
+    libc::SYS_poll,
     libc::SYS_read,
     libc::SYS_readv,
     libc::SYS_recvfrom,

@@ -1,12 +1,12 @@
 //! One TCP connection of a sandbox: decide, connect, see what it speaks, pass it on.
 
 use std::io;
-use std::net::{IpAddr, Shutdown};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_protocol::network::DNS_PORT;
-use socket2::SockRef;
+
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -15,7 +15,7 @@ use super::http::Exchange;
 use super::opening::{self, Opening};
 use super::sandbox::Sandbox;
 use super::upstream::Outside;
-use super::{dns, relay, tls};
+use super::{dns, relay, socket, tls};
 use crate::destination::{Destination, Host};
 use crate::entry::WEB_PORTS;
 use crate::ledger::{Failure, Reason};
@@ -23,31 +23,51 @@ use crate::ledger::{Failure, Reason};
 /// How long bytes that may yet become TLS or HTTP are held back. They may be all that a client says.
 const HOLD_BACK: Duration = Duration::from_millis(250);
 
-/// Returning without having ended the stream resets it.
+/// How long a side gets to take what came before a reset.
+const LAST_WORDS: Duration = Duration::from_secs(10);
+/// A command may send and exit before the gateway has even connected. This long is spent on passing that on.
+const LINGER: Duration = Duration::from_secs(1);
+
+/// Unless both sides end in order, both are reset.
 pub async fn serve(
-    stream: TcpStream,
+    mut stream: TcpStream,
     destination: Destination,
     sandbox: Arc<Sandbox>,
     outside: Arc<Outside>,
 ) {
-    if destination.port == DNS_PORT {
-        let _ = dns::serve_tcp(stream, &sandbox).await;
+    let (destination, sandbox) = (&destination, &*sandbox);
+    if destination.port == DNS_PORT && sandbox.permit().rules.check(destination).is_err() {
+        sandbox.finishing.run_until_cancelled(dns::serve_tcp(&mut stream, sandbox)).await;
         return;
     }
-    let Some((server, address)) = connect(&destination, &sandbox, &outside).await else { return };
-    let stream = Arc::new(stream);
-    let guest = Guest::new(Arc::clone(&stream), Arc::clone(&sandbox), destination.clone());
-    let after_the_guest = async {
-        sandbox.finishing.cancelled().await;
-        // What has arrived can still be read, and then comes the end.
-        let _ = SockRef::from(&*stream).shutdown(Shutdown::Both);
-        std::future::pending().await
+    let carry = async {
+        let Some((mut server, address)) = connect(destination, sandbox, &outside).await else { return false };
+        let mut guest = Guest::new(&stream, sandbox, destination);
+        let outcome = tokio::select! {
+            biased;
+            reason = until_revoked(destination, address, sandbox) => {
+                sandbox.refuse(destination, reason);
+                return false;
+            }
+            outcome = pass_on(&mut guest, &mut server, destination, sandbox, &outside) => outcome,
+        };
+        if outcome.is_ok() {
+            [&stream, &server].into_iter().for_each(socket::close_gently);
+        } else {
+            let to_guest = sandbox.finishing.run_until_cancelled(socket::until_sent(&stream));
+            let _ = tokio::time::timeout(LAST_WORDS, async {
+                tokio::join!(to_guest, socket::until_sent(&server))
+            })
+            .await;
+        }
+        guest.was_cut_short
     };
-    tokio::select! {
-        biased;
-        reason = until_revoked(&destination, address, &sandbox) => sandbox.refuse(&destination, reason),
-        () = after_the_guest => {}
-        _ = pass_on(guest, server, &destination, &sandbox, &outside) => {}
+    let was_cut_short = tokio::select! {
+        was_cut_short = carry => was_cut_short,
+        () = async { sandbox.finishing.cancelled().await; tokio::time::sleep(LINGER).await } => true,
+    };
+    if was_cut_short {
+        sandbox.note(destination, |row| row.fail(Failure::CutShort));
     }
 }
 
@@ -88,17 +108,17 @@ async fn until_revoked(destination: &Destination, address: IpAddr, sandbox: &San
 }
 
 async fn pass_on(
-    mut guest: Guest,
-    mut server: TcpStream,
+    guest: &mut Guest<'_>,
+    server: &mut TcpStream,
     destination: &Destination,
     sandbox: &Sandbox,
     outside: &Outside,
 ) -> io::Result<()> {
     let exchange = Exchange { destination, sandbox, is_terminated: false };
-    let Listened { opening, is_untouched, server_spoke } =
-        listen(&mut guest, &mut server, destination.port).await?;
+    let Listened { opening, is_untouched, server_spoke } = listen(guest, server, destination.port).await?;
+    let (guest_gone, refused) = (guest.gone(), Err(io::ErrorKind::PermissionDenied.into()));
     match opening {
-        Opening::Tls(Some(name)) if !sandbox.agrees(destination, &name) => Ok(()),
+        Opening::Tls(Some(name)) if !sandbox.agrees(destination, &name) => refused,
         Opening::Tls(_) if is_untouched => {
             let permit = sandbox.permit();
             match (&destination.host, &permit.authority) {
@@ -107,20 +127,20 @@ async fn pass_on(
                 {
                     tls::terminate(guest, server, name, authority, &outside.tls, exchange).await
                 }
-                _ => relay::run(guest, server, sandbox).await,
+                _ => relay::run(guest, server, guest_gone).await,
             }
         }
-        Opening::Http if is_untouched => exchange.run(guest, server).await,
-        Opening::Tls(_) | Opening::Ssh => relay::run(guest, server, sandbox).await,
+        Opening::Http if is_untouched => exchange.run(guest, server, guest_gone).await,
+        Opening::Tls(_) | Opening::Ssh => relay::run(guest, server, guest_gone).await,
         // Web servers are shared among sites and forgive much, so there the gateway passes only what it can read.
         Opening::Other | Opening::Incomplete if server_spoke || !WEB_PORTS.contains(&destination.port) => {
-            relay::run(guest, server, sandbox).await
+            relay::run(guest, server, guest_gone).await
         }
         // One side closed before a word was said.
-        Opening::Incomplete => guest.shutdown().await,
+        Opening::Incomplete => Ok(()),
         _ => {
             sandbox.refuse(destination, Reason::ProtocolNotAllowed);
-            Ok(())
+            refused
         }
     }
 }
@@ -135,7 +155,7 @@ struct Listened {
 
 /// Reads the client's opening, and puts back what has not been passed on. Meanwhile the server is heard,
 /// so one that speaks first needs no timer.
-async fn listen(guest: &mut Guest, server: &mut TcpStream, port: u16) -> io::Result<Listened> {
+async fn listen(guest: &mut Guest<'_>, server: &mut TcpStream, port: u16) -> io::Result<Listened> {
     let (mut heard, mut passed, mut server_spoke) = (Vec::new(), 0, false);
     let (mut from_guest, mut from_server) = (vec![0; 4096], vec![0; 4096]);
     let mut opening = Opening::Incomplete;

@@ -3,7 +3,6 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
 
-use embercell_protocol::network::{DNS_PORT, GATEWAY};
 use hickory_proto::op::{Message, MessageType, Metadata, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg};
@@ -12,7 +11,7 @@ use tokio::net::{TcpStream, UdpSocket};
 
 use super::sandbox::Sandbox;
 use crate::destination::{Host, Name};
-use crate::ledger::Reason;
+use crate::ledger::{Protocol, Reason};
 
 /// A question takes a fifth of this at most.
 const MAX_QUERY_BYTES: usize = 1500;
@@ -22,6 +21,7 @@ pub async fn serve_udp(socket: &UdpSocket, sandbox: &Sandbox) -> io::Result<()> 
     loop {
         socket.async_io(Interest::READABLE, || answer_datagram(socket, sandbox)).await?;
         tokio::task::coop::consume_budget().await;
+        sandbox.lookups.take_turn().await;
     }
 }
 
@@ -48,15 +48,16 @@ fn answer_datagram(socket: &UdpSocket, sandbox: &Sandbox) -> io::Result<()> {
     Ok(())
 }
 
-pub async fn serve_tcp(mut stream: TcpStream, sandbox: &Sandbox) -> io::Result<()> {
+pub async fn serve_tcp(stream: &mut TcpStream, sandbox: &Sandbox) -> io::Result<()> {
     let mut buffer = [0; MAX_QUERY_BYTES];
-    while let Some(Ok(length)) = sandbox.finishing.run_until_cancelled(stream.read_u16()).await {
+    while let Ok(length) = stream.read_u16().await {
+        sandbox.lookups.take_turn().await;
         let query = buffer.get_mut(..length.into()).ok_or(io::ErrorKind::InvalidData)?;
         stream.read_exact(query).await?;
         let reply = answer(query, sandbox).ok_or(io::ErrorKind::InvalidData)?;
         stream.write_all(&[&(reply.len() as u16).to_be_bytes(), reply.as_slice()].concat()).await?;
     }
-    super::guest::close_gently(&stream);
+    super::socket::close_gently(stream);
     Ok(())
 }
 
@@ -77,10 +78,6 @@ fn answer(query: &[u8], sandbox: &Sandbox) -> Option<Vec<u8>> {
 }
 
 fn look_up(question: &Query, sandbox: &Sandbox, answers: &mut Vec<Record>) -> ResponseCode {
-    if !sandbox.lookups.try_take() {
-        sandbox.deny(GATEWAY, Some(DNS_PORT), Reason::DnsLimit, 1);
-        return ResponseCode::Refused;
-    }
     // This escapes a dot or a NUL inside a label, and then it is no valid name.
     let text = question.name.to_ascii();
     let allowed = text
@@ -98,7 +95,7 @@ fn look_up(question: &Query, sandbox: &Sandbox, answers: &mut Vec<Record>) -> Re
         (Err(reason), kind) => {
             // One lookup asks for both families, and counts once.
             let shown = text.strip_suffix('.').unwrap_or(&text).to_lowercase();
-            sandbox.deny(shown, None, reason, (kind != RecordType::AAAA).into());
+            sandbox.deny(shown, Protocol::Dns, None, reason, (kind != RecordType::AAAA).into());
             return ResponseCode::NXDomain;
         }
     }

@@ -1,82 +1,81 @@
 //! The sandbox's end of a connection. Every byte through it is counted, and held to the sandbox's rate.
 
-use std::io;
+use std::io::{self, Read};
 use std::net::Shutdown;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
+use futures_util::FutureExt;
 use socket2::SockRef;
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::Sleep;
+use tokio_util::sync::WaitForCancellationFuture;
 
 use super::sandbox::Sandbox;
 use crate::destination::Destination;
 use crate::ledger::Allowed;
 
-/// What the kernel holds for a peer that does not read. Its default is megabytes for each connection.
-pub const MAX_QUEUED_BYTES: u32 = 256 << 10;
-
-/// From here on, closing resets the connection. So no failure, not even the gateway's death, looks like an end.
-pub fn prepare(stream: &TcpStream) -> io::Result<()> {
-    stream.set_zero_linger()?;
-    SockRef::from(stream).set_tcp_notsent_lowat(MAX_QUEUED_BYTES)?;
-    stream.set_nodelay(true)
-}
-
-pub fn close_gently(stream: &TcpStream) {
-    let _ = SockRef::from(stream).set_linger(None);
-}
-
-pub struct Guest {
-    stream: Arc<TcpStream>,
-    sandbox: Arc<Sandbox>,
-    destination: Destination,
-    /// Read and counted already, and to be read again.
-    unread: Bytes,
-    pauses: [Option<Pin<Box<Sleep>>>; 2],
-}
-
 const SENT: usize = 0;
 const RECEIVED: usize = 1;
 
-impl Guest {
-    pub fn new(stream: Arc<TcpStream>, sandbox: Arc<Sandbox>, destination: Destination) -> Self {
+pub struct Guest<'a> {
+    stream: &'a TcpStream,
+    sandbox: &'a Sandbox,
+    destination: &'a Destination,
+    /// Read and counted already, and to be read again.
+    unread: Bytes,
+    pauses: [Option<Pin<Box<Sleep>>>; 2],
+    finishing: Pin<Box<WaitForCancellationFuture<'a>>>,
+    had_backlog: bool,
+    /// The sandbox ended in the middle of sending.
+    pub was_cut_short: bool,
+}
+
+impl<'a> Guest<'a> {
+    pub fn new(stream: &'a TcpStream, sandbox: &'a Sandbox, destination: &'a Destination) -> Self {
         // A fresh connection is no way out of a debt.
-        let pauses = [SENT, RECEIVED].map(|_| pause(&sandbox, 0));
-        Self { stream, sandbox, destination, unread: Bytes::new(), pauses }
+        let (pauses, finishing) =
+            ([SENT, RECEIVED].map(|_| pause(sandbox, 0)), Box::pin(sandbox.finishing.cancelled()));
+        Self {
+            stream,
+            sandbox,
+            destination,
+            unread: Bytes::new(),
+            pauses,
+            finishing,
+            had_backlog: false,
+            was_cut_short: false,
+        }
     }
 
     pub fn put_back(&mut self, bytes: impl Into<Bytes>) {
         self.unread = bytes.into();
     }
 
-    fn poll_transfer(
-        &mut self,
-        context: &mut Context,
-        direction: usize,
-        mut transfer: impl FnMut(&TcpStream) -> io::Result<usize>,
-    ) -> Poll<io::Result<usize>> {
-        if let Some(pause) = &mut self.pauses[direction] {
-            ready!(pause.as_mut().poll(context));
-        }
-        let length = loop {
-            ready!(match direction {
-                SENT => self.stream.poll_read_ready(context),
-                _ => self.stream.poll_write_ready(context),
-            })?;
-            match transfer(&self.stream) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                outcome => break outcome?,
-            }
-        };
+    /// Resolves when nothing more can be received by the guest.
+    pub fn gone(&self) -> impl Future<Output = ()> + use<'a> {
+        self.sandbox.finishing.run_until_cancelled(self.stream.ready(Interest::ERROR)).map(drop)
+    }
+
+    /// What has arrived is read straight from the kernel. Unless the guest had closed, that is not the whole.
+    fn read_remains(&mut self, buffer: &mut ReadBuf) -> io::Result<usize> {
+        let outcome = (&*SockRef::from(self.stream)).read(buffer.initialize_unfilled());
+        self.was_cut_short = outcome.is_err() && self.had_backlog;
+        self.had_backlog = true;
+        outcome.inspect(|length| buffer.advance(*length)).map_err(|_| io::ErrorKind::ConnectionAborted.into())
+    }
+
+    fn poll_pause(&mut self, context: &mut Context, direction: usize) -> Poll<()> {
+        self.pauses[direction].as_mut().map_or(Poll::Ready(()), |pause| pause.as_mut().poll(context))
+    }
+
+    fn charge(&mut self, direction: usize, length: usize) {
         let count =
             |row: &mut Allowed| *[&mut row.bytes_sent, &mut row.bytes_received][direction] += length as u64;
-        self.sandbox.note(&self.destination, count);
-        self.pauses[direction] = pause(&self.sandbox, length);
-        Poll::Ready(Ok(length))
+        self.sandbox.note(self.destination, count);
+        self.pauses[direction] = pause(self.sandbox, length);
     }
 }
 
@@ -84,25 +83,46 @@ fn pause(sandbox: &Sandbox, bytes: usize) -> Option<Pin<Box<Sleep>>> {
     sandbox.bandwidth.take(bytes).map(|until| Box::pin(tokio::time::sleep_until(until)))
 }
 
-impl AsyncRead for Guest {
+fn poll_transfer(
+    mut is_ready: impl FnMut() -> Poll<io::Result<()>>,
+    mut transfer: impl FnMut() -> io::Result<usize>,
+) -> Poll<io::Result<usize>> {
+    loop {
+        ready!(is_ready())?;
+        match transfer() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            outcome => return Poll::Ready(outcome),
+        }
+    }
+}
+
+impl AsyncRead for Guest<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        if self.unread.is_empty() {
-            return self.poll_transfer(context, SENT, |stream| stream.try_read_buf(buffer)).map_ok(drop);
+        if !self.unread.is_empty() {
+            let length = self.unread.len().min(buffer.remaining());
+            buffer.put_slice(&self.unread[..length]);
+            self.unread.advance(length);
+            return Poll::Ready(Ok(()));
         }
-        let length = self.unread.len().min(buffer.remaining());
-        buffer.put_slice(&self.unread[..length]);
-        self.unread.advance(length);
-        Poll::Ready(Ok(()))
+        ready!(self.poll_pause(context, SENT));
+        let length = match self.finishing.as_mut().poll(context) {
+            Poll::Ready(()) => self.read_remains(buffer),
+            Poll::Pending => ready!(poll_transfer(
+                || self.stream.poll_read_ready(context),
+                || self.stream.try_read_buf(buffer)
+            )),
+        };
+        Poll::Ready(length.map(|length| self.charge(SENT, length)))
     }
 }
 
-impl AsyncWrite for Guest {
-    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_transfer(context, RECEIVED, |stream| stream.try_write(bytes))
+impl AsyncWrite for Guest<'_> {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
     }
 
     fn poll_write_vectored(
@@ -110,7 +130,12 @@ impl AsyncWrite for Guest {
         context: &mut Context,
         parts: &[io::IoSlice],
     ) -> Poll<io::Result<usize>> {
-        self.poll_transfer(context, RECEIVED, |stream| stream.try_write_vectored(parts))
+        ready!(self.poll_pause(context, RECEIVED));
+        let length = ready!(poll_transfer(
+            || self.stream.poll_write_ready(context),
+            || self.stream.try_write_vectored(parts)
+        ));
+        Poll::Ready(length.inspect(|length| self.charge(RECEIVED, *length)))
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -122,7 +147,6 @@ impl AsyncWrite for Guest {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        close_gently(&self.stream);
-        Poll::Ready(SockRef::from(&*self.stream).shutdown(Shutdown::Write))
+        Poll::Ready(SockRef::from(self.stream).shutdown(Shutdown::Write))
     }
 }

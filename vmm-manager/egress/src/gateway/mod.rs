@@ -4,7 +4,7 @@
 //! session ─┬─ dns
 //!          └─ connection ── upstream ── opening ─┬─ relay
 //!                                                ├─ http
-//!                                                └─ tls ── http ── inject, mask
+//!                                                └─ tls ── http
 //! ```
 
 mod bucket;
@@ -13,12 +13,12 @@ mod connection;
 mod dns;
 mod guest;
 mod http;
-mod inject;
-mod mask;
+
 mod opening;
 mod relay;
 mod sandbox;
 mod session;
+mod socket;
 mod tls;
 mod upstream;
 

@@ -2,6 +2,8 @@
 
 use rustls::server::Acceptor;
 
+use crate::secret::is_token;
+
 /// No longer first line or ClientHello is waited for.
 const MAX_BYTES: usize = 64 << 10;
 const MAX_METHOD_BYTES: usize = 32;
@@ -54,8 +56,8 @@ fn client_hello(mut bytes: &[u8]) -> Opening {
 
 /// Lenient, as servers are. The strict parser comes after.
 fn first_line(bytes: &[u8]) -> Opening {
-    let is_token = |byte: &&u8| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte);
-    let (method, is_ssh) = (bytes.iter().take_while(is_token).count(), bytes.starts_with(b"SSH-"));
+    let (method, is_ssh) =
+        (bytes.iter().take_while(|byte| is_token(**byte)).count(), bytes.starts_with(b"SSH-"));
     let may_be_request = method <= MAX_METHOD_BYTES && matches!(bytes.get(method), None | Some(b' ' | b'\t'));
     if !may_be_request && !is_ssh {
         return Opening::Other;

@@ -1,41 +1,95 @@
-//! Passes bytes both ways, unread.
+//! Runs the two directions of a connection, so that each side sees the other's end, or its failure.
 
 use std::io;
 use std::pin::pin;
 
-use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::io::{
+    AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, ReadHalf, WriteHalf,
+};
 
-use super::sandbox::Sandbox;
+/// With the limit on connections, these bound what one sandbox can make the gateway hold.
+pub const UP_BYTES: usize = 32 << 10;
+pub const DOWN_BYTES: usize = 64 << 10;
 
-pub const BUFFER_BYTES: usize = 128 << 10;
+pub trait Stream: AsyncRead + AsyncWrite + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 
-pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send + 'static {}
-impl<T: AsyncRead + AsyncWrite + Unpin + Send + 'static> Stream for T {}
+pub trait Reader: AsyncBufRead + Unpin {}
+impl<T: AsyncBufRead + Unpin> Reader for T {}
 
-/// Either side may finish sending and go on reading.
-pub async fn run(guest: impl Stream, server: impl Stream, sandbox: &Sandbox) -> io::Result<()> {
-    let ((from_guest, to_guest), (from_server, to_server)) =
-        (tokio::io::split(guest), tokio::io::split(server));
-    let (mut up, mut down) = (pin!(pump(from_guest, to_server)), pin!(pump(from_server, to_guest)));
-    tokio::select! {
-        // If the server has stopped reading, its last words may say why.
-        sent = &mut up => match sent {
-            Err(error) if !is_the_writers(&error) => Err(error),
-            _ => sandbox.finishing.run_until_cancelled(down).await.unwrap_or(Ok(())).and(sent),
-        },
-        // A guest that is gone cannot be written to, and what it sent is still due.
-        received = &mut down => match received {
-            Err(error) if !sandbox.finishing.is_cancelled() => Err(error),
-            _ => up.await,
-        },
+pub trait Writer: AsyncWrite + Unpin {}
+impl<T: AsyncWrite + Unpin> Writer for T {}
+
+pub fn halves<S: Stream>(stream: S, buffer_bytes: usize) -> (BufReader<ReadHalf<S>>, WriteHalf<S>) {
+    let (reader, writer) = tokio::io::split(stream);
+    (BufReader::with_capacity(buffer_bytes, reader), writer)
+}
+
+/// Every failure to write is a broken pipe, which tells it from a failure to read.
+pub async fn send(writer: &mut impl Writer, bytes: &[u8]) -> io::Result<()> {
+    let sending = async { writer.write_all(bytes).await.and(writer.flush().await) };
+    sending.await.map_err(|_| io::ErrorKind::BrokenPipe.into())
+}
+
+/// Empty at the end. Many programs close TLS without notice, and their peers take that for the end too.
+pub async fn next(reader: &mut impl Reader) -> io::Result<&[u8]> {
+    match reader.fill_buf().await {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(&[]),
+        outcome => outcome,
     }
 }
 
-fn is_the_writers(error: &io::Error) -> bool {
-    error.kind() == io::ErrorKind::BrokenPipe
+pub async fn pump(reader: &mut impl Reader, writer: &mut impl Writer) -> io::Result<()> {
+    while let bytes @ [_, ..] = next(reader).await? {
+        send(writer, bytes).await?;
+        let length = bytes.len();
+        reader.consume(length);
+    }
+    Ok(())
 }
 
-async fn pump(reader: impl AsyncRead + Unpin, mut writer: impl AsyncWrite + Unpin) -> io::Result<()> {
-    tokio::io::copy_buf(&mut BufReader::with_capacity(BUFFER_BYTES, reader), &mut writer).await?;
-    writer.shutdown().await
+/// Passes bytes both ways, unread.
+pub async fn run(
+    guest: impl Stream,
+    server: impl Stream,
+    guest_gone: impl Future<Output = ()>,
+) -> io::Result<()> {
+    let ((mut from_guest, mut to_guest), (mut from_server, mut to_server)) =
+        (halves(guest, UP_BYTES), halves(server, DOWN_BYTES));
+    let up = async { pump(&mut from_guest, &mut to_server).await.map(|()| to_server) };
+    let down = async { pump(&mut from_server, &mut to_guest).await.map(|()| to_guest) };
+    both_ways(up, down, guest_gone).await
+}
+
+/// Each direction gives back its writer when its reader has ended. Either may do so while the other goes on.
+pub async fn both_ways(
+    up: impl Future<Output = io::Result<impl Writer>>,
+    down: impl Future<Output = io::Result<impl Writer>>,
+    guest_gone: impl Future<Output = ()>,
+) -> io::Result<()> {
+    let (mut up, mut down) = (pin!(up), pin!(down));
+    // A side that has stopped reading may have said why, so the other direction runs out before the reset.
+    let is_the_writers = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
+    tokio::select! {
+        sent = &mut up => match sent {
+            Ok(mut to_server) => tokio::select! {
+                biased;
+                received = async { let _ = to_server.shutdown().await; down.await } => received?.shutdown().await,
+                () = guest_gone => Ok(()),
+            },
+            Err(error) if is_the_writers(&error) => tokio::select! {
+                _ = down => Err(error),
+                () = guest_gone => Err(error),
+            },
+            Err(error) => Err(error),
+        },
+        received = &mut down => {
+            match received {
+                Ok(mut to_guest) => drop(to_guest.shutdown().await),
+                Err(error) if is_the_writers(&error) => {}
+                Err(error) => return Err(error),
+            }
+            up.await?.shutdown().await
+        }
+    }
 }

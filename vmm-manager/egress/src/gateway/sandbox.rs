@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::bucket::Bucket;
 use crate::destination::{Destination, Host, Name};
-use crate::ledger::{Allowed, Reason};
+use crate::ledger::{Allowed, Protocol, Reason};
 use crate::stand_ins::{self, StandIns};
 use crate::wire::{Limits, Permit, Report};
 
@@ -64,12 +64,19 @@ impl Sandbox {
         name.flatten().map_or(Host::Address(address.into()), Host::Name)
     }
 
-    pub fn deny(&self, host: impl ToString, port: Option<u16>, reason: Reason, count: u64) {
-        lock(&self.unreported).ledger.deny(&host.to_string(), port, reason, count);
+    pub fn deny(
+        &self,
+        host: impl ToString,
+        protocol: Protocol,
+        port: Option<u16>,
+        reason: Reason,
+        count: u64,
+    ) {
+        lock(&self.unreported).ledger.deny(&host.to_string(), protocol, port, reason, count);
     }
 
     pub fn refuse(&self, destination: &Destination, reason: Reason) {
-        self.deny(&destination.host, Some(destination.port), reason, 1);
+        self.deny(&destination.host, Protocol::Tcp, Some(destination.port), reason, 1);
     }
 
     pub fn note(&self, destination: &Destination, change: impl FnOnce(&mut Allowed)) {
@@ -87,7 +94,9 @@ impl Sandbox {
             }
             _ => Err(Reason::NameMismatch),
         };
-        verdict.inspect_err(|reason| self.deny(named, Some(destination.port), *reason, 1)).is_ok()
+        verdict
+            .inspect_err(|reason| self.deny(named, Protocol::Tcp, Some(destination.port), *reason, 1))
+            .is_ok()
     }
 
     pub fn take_report(&self) -> Report {

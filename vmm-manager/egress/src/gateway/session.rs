@@ -5,7 +5,6 @@ use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream};
@@ -14,13 +13,13 @@ use tokio::task::JoinSet;
 use super::bucket::Bucket;
 use super::sandbox::Sandbox;
 use super::upstream::Outside;
-use super::{connection, dns, guest};
+use super::{connection, dns, socket};
 use crate::destination::Destination;
 use crate::ledger::Reason;
 use crate::wire::{self, Limits, Order, Report};
 
-/// A command may send and exit before the gateway has even connected. This long is spent on passing that on.
-const LINGER: Duration = Duration::from_secs(1);
+/// More than a listener holds, so only a guest that lives on could reach it.
+const MAX_WAITING: usize = 4096;
 
 pub async fn serve([channel, tcp, udp]: [OwnedFd; 3], outside: Arc<Outside>) -> io::Result<()> {
     let (mut orders, mut reports) = wire::open_channel(UnixStream::from_std(channel.into())?);
@@ -69,15 +68,13 @@ impl Connections {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => return Err(error),
             }
-            if let Some(next) = pace.take(1) {
-                tokio::time::sleep_until(next).await;
-            }
+            pace.take_turn().await;
         }
     }
 
     fn take(&mut self, stream: TcpStream) {
         // The rules hand a connection over untranslated, so its local end is where the guest sent it.
-        let (Ok(SocketAddr::V4(target)), Ok(())) = (stream.local_addr(), guest::prepare(&stream)) else {
+        let (Ok(SocketAddr::V4(target)), Ok(())) = (stream.local_addr(), socket::prepare(&stream)) else {
             return;
         };
         let destination = Destination { host: self.sandbox.host_at(*target.ip()), port: target.port() };
@@ -95,19 +92,14 @@ impl Connections {
 
     async fn finish(&mut self, listener: &TcpListener) {
         self.sandbox.finishing.cancel();
-        let rest = async {
-            // Straight from the kernel, because the reactor may not have seen them yet.
-            while let Ok((socket, _)) = SockRef::from(listener).accept() {
-                if let Ok(stream) =
-                    socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into()))
-                {
-                    self.take(stream);
-                }
-                tokio::task::yield_now().await;
+
+        // Straight from the kernel, because the reactor may not have seen them yet.
+        for (socket, _) in std::iter::from_fn(|| SockRef::from(listener).accept().ok()).take(MAX_WAITING) {
+            if let Ok(stream) = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into()))
+            {
+                self.take(stream);
             }
-            while self.open.join_next().await.is_some() {}
-        };
-        let _ = tokio::time::timeout(LINGER, rest).await;
-        self.open.shutdown().await;
+        }
+        while self.open.join_next().await.is_some() {}
     }
 }

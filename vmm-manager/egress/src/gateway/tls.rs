@@ -59,17 +59,18 @@ fn acceptor(name: &Name, authority: &Authority) -> Option<TlsAcceptor> {
 
 /// The guest's handshake comes second, so it never succeeds where the real one would not have.
 pub async fn terminate(
-    guest: Guest,
-    server: TcpStream,
+    guest: &mut Guest<'_>,
+    server: &mut TcpStream,
     name: &Name,
     authority: &Authority,
     connector: &TlsConnector,
     exchange: Exchange<'_>,
 ) -> io::Result<()> {
+    let guest_gone = guest.gone();
     let handshakes = async {
         let expected = ServerName::try_from(name.to_string()).map_err(|_| Failure::CertificateInvalid)?;
         // rustls would read 4 KiB at a time.
-        let server = BufReader::with_capacity(relay::BUFFER_BYTES, server);
+        let server = BufReader::with_capacity(relay::UP_BYTES, server);
         let server = connector.connect(expected, server).await.map_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {
                 Some(rustls::Error::InvalidCertificate(_)) => Failure::CertificateInvalid,
@@ -80,10 +81,12 @@ pub async fn terminate(
         Ok((guest.map_err(|_| Failure::TlsFailed)?, server))
     };
     match tokio::time::timeout(HANDSHAKE_DEADLINE, handshakes).await.unwrap_or(Err(Failure::TimedOut)) {
-        Ok((guest, server)) => Exchange { is_terminated: true, ..exchange }.run(guest, server).await,
+        Ok((guest, server)) => {
+            Exchange { is_terminated: true, ..exchange }.run(guest, server, guest_gone).await
+        }
         Err(failure) => {
             exchange.sandbox.note(exchange.destination, |row| row.fail(failure));
-            Ok(())
+            Err(io::ErrorKind::ConnectionAborted.into())
         }
     }
 }

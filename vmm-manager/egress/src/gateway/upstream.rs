@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
-use socket2::{SockRef, TcpKeepalive};
+
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
-use super::{guest, tls};
+use super::{socket, tls};
 use crate::address::{self, Class};
 use crate::ledger::Failure;
 use crate::proxy::Proxy;
@@ -20,8 +20,6 @@ use crate::wire::Settings;
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
 /// After this long, the next address joins the race, as in RFC 8305.
 const HEAD_START: Duration = Duration::from_millis(250);
-/// A connection may idle for as long as its sandbox lives, but not outlast a peer that has vanished.
-const KEEPALIVE: Duration = Duration::from_secs(60);
 
 /// What all sandboxes share.
 pub struct Outside {
@@ -66,9 +64,7 @@ impl Outside {
 async fn dial(target: SocketAddr) -> Result<TcpStream, Failure> {
     let connect = async {
         let stream = TcpStream::connect(target).await?;
-        SockRef::from(&stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
-        SockRef::from(&stream).set_tcp_notsent_lowat(guest::MAX_QUEUED_BYTES)?;
-        stream.set_nodelay(true).map(|()| stream)
+        socket::prepare(&stream).map(|()| stream)
     };
     connect.await.map_err(|error| match error.kind() {
         io::ErrorKind::ConnectionRefused => Failure::ConnectionRefused,

@@ -2,34 +2,33 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
-use hyper::HeaderMap;
-use hyper::header::{ACCEPT_ENCODING, HeaderValue};
 use memchr::memmem;
 
-use super::mask::Mask;
-use super::sandbox::Sandbox;
-use crate::destination::Destination;
+use super::Exchange;
 use crate::secret::Secret;
 
-/// Returns what the response must not show.
-pub fn secrets(headers: &mut HeaderMap, destination: &Destination, sandbox: &Sandbox) -> Mask {
-    let mut mask = Mask::default();
+/// Returns the encoded forms of the values, which the response must not show either.
+pub fn secrets(
+    headers: &mut Vec<(&str, Vec<u8>)>,
+    Exchange { destination, sandbox, .. }: Exchange,
+) -> Vec<String> {
+    let mut encoded = Vec::new();
     for secret in sandbox.permit().secrets.iter().filter(|secret| secret.is_bound_to(destination)) {
-        mask.hide(secret.value.as_bytes());
-        if let Some(header) = headers.get_mut(&secret.header)
-            && let Some(filled) = fill(header.as_bytes(), secret, &mut mask)
-            && let Ok(filled) = HeaderValue::from_bytes(&filled)
+        if let Some((_, value)) =
+            headers.iter_mut().find(|(name, _)| name.eq_ignore_ascii_case(&secret.header))
+            && let Some(filled) = fill(value, secret, &mut encoded)
         {
-            *header = filled;
+            *value = filled;
             sandbox.note(destination, |row| row.note_secret(&secret.name));
         }
     }
     // A compressed echo would pass the mask.
-    headers.insert(ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-    mask
+    headers.retain(|(name, _)| !name.eq_ignore_ascii_case("accept-encoding"));
+    headers.push(("Accept-Encoding", b"identity".into()));
+    encoded
 }
 
-fn fill(header: &[u8], secret: &Secret, mask: &mut Mask) -> Option<Vec<u8>> {
+fn fill(header: &[u8], secret: &Secret, encoded: &mut Vec<String>) -> Option<Vec<u8>> {
     let replace_first = |text: &[u8]| {
         let (before, rest) = text.split_at(memmem::find(text, secret.placeholder.as_bytes())?);
         Some([before, secret.value.as_bytes(), &rest[secret.placeholder.len()..]].concat())
@@ -40,7 +39,7 @@ fn fill(header: &[u8], secret: &Secret, mask: &mut Mask) -> Option<Vec<u8>> {
             header.split_at_checked(6).filter(|(scheme, _)| scheme.eq_ignore_ascii_case(b"basic "))?;
         let credentials =
             STANDARD.encode(replace_first(&STANDARD_PAD_INDIFFERENT.decode(credentials.trim_ascii()).ok()?)?);
-        mask.hide(credentials.trim_end_matches('=').as_bytes());
+        encoded.push(credentials.trim_end_matches('=').into());
         Some([scheme, credentials.as_bytes()].concat())
     })
 }
@@ -62,7 +61,7 @@ mod tests {
             ("Basic %".to_owned(), None),
             (String::new(), None),
         ] {
-            assert_eq!(fill(sent.as_bytes(), &secret, &mut Mask::default()), filled.map(String::into_bytes));
+            assert_eq!(fill(sent.as_bytes(), &secret, &mut Vec::new()), filled.map(String::into_bytes));
         }
     }
 }

@@ -1,0 +1,248 @@
+//! Where an HTTP/1 message ends. Chunks are framed anew, so a receiver cannot find another end than the gateway did.
+
+use std::io;
+
+use httparse::Header;
+use tokio::io::AsyncBufReadExt;
+
+use super::Mask;
+use crate::gateway::relay::{Reader, Writer, next, send};
+
+pub const MAX_HEADERS: usize = 256;
+const MAX_HEAD_BYTES: usize = 64 << 10;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Framing {
+    Length(u64),
+    Chunked,
+    UntilClose,
+}
+
+pub fn invalid() -> io::Error {
+    io::ErrorKind::InvalidData.into()
+}
+
+fn broke_off() -> io::Error {
+    io::ErrorKind::ConnectionAborted.into()
+}
+
+pub fn values<'a>(headers: &[Header<'a>], name: &str) -> Vec<&'a [u8]> {
+    headers
+        .iter()
+        .filter(|header| header.name.eq_ignore_ascii_case(name))
+        .map(|header| header.value)
+        .collect()
+}
+
+fn number(digits: &[u8], radix: u32) -> io::Result<u64> {
+    let digits = str::from_utf8(digits).ok().filter(|digits| !digits.starts_with('+'));
+    digits.and_then(|digits| u64::from_str_radix(digits, radix).ok()).ok_or_else(invalid)
+}
+
+impl Framing {
+    /// `otherwise` is for a message that says nothing. One that could be read in two ways is an error.
+    pub fn of(headers: &[Header], otherwise: Self) -> io::Result<Self> {
+        match (values(headers, "transfer-encoding").as_slice(), values(headers, "content-length").as_slice())
+        {
+            ([], []) => Ok(otherwise),
+            ([], [length, others @ ..]) if others.iter().all(|other| other == length) => {
+                number(length, 10).map(Self::Length)
+            }
+            ([coding], []) if coding.eq_ignore_ascii_case(b"chunked") => Ok(Self::Chunked),
+            _ => Err(invalid()),
+        }
+    }
+}
+
+/// Appends one line, and says whether it was whole. It is not at the end of the stream.
+async fn read_line(reader: &mut impl Reader, text: &mut Vec<u8>) -> io::Result<bool> {
+    while let bytes @ [_, ..] = next(reader).await? {
+        let end = memchr::memchr(b'\n', bytes);
+        let length = end.map_or(bytes.len(), |end| end + 1);
+        if text.len() + length > MAX_HEAD_BYTES {
+            return Err(invalid());
+        }
+        text.extend(&bytes[..length]);
+        reader.consume(length);
+        if end.is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Reads lines into `head` up to a blank one that is not before all others. False if the stream ends first.
+pub async fn read_head(reader: &mut impl Reader, head: &mut Vec<u8>) -> io::Result<bool> {
+    while read_line(reader, head).await? {
+        if (head.ends_with(b"\n\n") || head.ends_with(b"\n\r\n")) && !head.trim_ascii().is_empty() {
+            return Ok(true);
+        }
+        if head.trim_ascii().is_empty() {
+            head.clear();
+        }
+    }
+    Ok(false)
+}
+
+pub fn write_header(head: &mut Vec<u8>, name: &str, value: &[u8]) {
+    head.extend([name.as_bytes(), b": ", value, b"\r\n"].concat());
+}
+
+/// Passes each piece on as it comes.
+pub async fn pass_body(
+    reader: &mut impl Reader,
+    writer: &mut impl Writer,
+    framing: Framing,
+    mask: &mut Mask,
+) -> io::Result<()> {
+    match framing {
+        Framing::Length(length) => pass_bytes(reader, writer, Some(length), mask, false).await?,
+        Framing::UntilClose => pass_bytes(reader, writer, None, mask, false).await?,
+        Framing::Chunked => return pass_chunks(reader, writer, mask).await,
+    }
+    send(writer, &mask.finish()).await
+}
+
+async fn pass_bytes(
+    reader: &mut impl Reader,
+    writer: &mut impl Writer,
+    mut left: Option<u64>,
+    mask: &mut Mask,
+    in_chunks: bool,
+) -> io::Result<()> {
+    while left != Some(0) {
+        let bytes = next(reader).await?;
+        let length = left.map_or(bytes.len(), |left| left.min(bytes.len() as u64) as usize);
+        if length == 0 {
+            return left.map_or(Ok(()), |_| Err(broke_off()));
+        }
+        let piece = mask.pass(&bytes[..length]);
+        send(writer, &if in_chunks { chunk(&piece).into() } else { piece }).await?;
+        reader.consume(length);
+        left = left.map(|left| left - length as u64);
+    }
+    Ok(())
+}
+
+/// Nothing for an empty piece, whose chunk would end the body.
+fn chunk(piece: &[u8]) -> Vec<u8> {
+    if piece.is_empty() {
+        Vec::new()
+    } else {
+        [format!("{:x}\r\n", piece.len()).as_bytes(), piece, b"\r\n"].concat()
+    }
+}
+
+async fn pass_chunks(reader: &mut impl Reader, writer: &mut impl Writer, mask: &mut Mask) -> io::Result<()> {
+    loop {
+        let line = whole_line(reader, Vec::new()).await?;
+        let size = number(line.split(|byte| *byte == b';').next().unwrap_or_default().trim_ascii(), 16)?;
+        if size == 0 {
+            break;
+        }
+        pass_bytes(reader, writer, Some(size), mask, true).await?;
+        if !whole_line(reader, Vec::new()).await?.trim_ascii().is_empty() {
+            return Err(invalid());
+        }
+    }
+    let mut trailers = b"\n".to_vec();
+    while !trailers.ends_with(b"\n\n") && !trailers.ends_with(b"\n\r\n") {
+        trailers = whole_line(reader, trailers).await?;
+    }
+    let (mut parsed, mut end) = (vec![httparse::EMPTY_HEADER; MAX_HEADERS], b"0\r\n".to_vec());
+    let Ok(httparse::Status::Complete((_, parsed))) = httparse::parse_headers(&trailers[1..], &mut parsed)
+    else {
+        return Err(invalid());
+    };
+    // Some servers take a trailer for a header.
+    for trailer in parsed.iter().filter(|trailer| !trailer.name.eq_ignore_ascii_case("host")) {
+        write_header(&mut end, trailer.name, trailer.value);
+    }
+    mask.cover(&mut end);
+    send(writer, &[&chunk(&mask.finish())[..], &end, b"\r\n"].concat()).await
+}
+
+async fn whole_line(reader: &mut impl Reader, mut text: Vec<u8>) -> io::Result<Vec<u8>> {
+    if read_line(reader, &mut text).await? { Ok(text) } else { Err(broke_off()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use proptest::prelude::*;
+    use tokio::io::BufReader;
+
+    use super::*;
+
+    const VALUE: &str = "abababac";
+
+    /// What is passed on of a body, and what is left for the next message.
+    fn pass(mut bytes: &[u8], framing: Framing, read_size: usize) -> io::Result<(String, usize)> {
+        let (mut reader, mut passed) = (BufReader::with_capacity(read_size, &mut bytes), Vec::new());
+        pass_body(&mut reader, &mut passed, framing, &mut Mask::new([VALUE.into()]))
+            .now_or_never()
+            .unwrap()?;
+        Ok((String::from_utf8_lossy(&passed).into(), reader.buffer().len() + reader.get_ref().len()))
+    }
+
+    #[test]
+    fn a_length_that_could_be_read_in_two_ways_is_refused() {
+        let framing = |lines: &str| {
+            let headers: Vec<_> = lines.split('|').flat_map(|line| line.split_once(": ")).collect();
+            let headers: Vec<_> =
+                headers.iter().map(|(name, value)| Header { name, value: value.as_bytes() }).collect();
+            Framing::of(&headers, Framing::UntilClose).ok()
+        };
+        assert_eq!(framing("content-LENGTH: 7|Content-Length: 7"), Some(Framing::Length(7)));
+        assert_eq!(framing("Transfer-Encoding: Chunked"), Some(Framing::Chunked));
+        for lines in [
+            "Content-Length: 7|Content-Length: 8",
+            "Content-Length: +7",
+            "Content-Length: 7, 7",
+            "Content-Length: 99999999999999999999",
+            "Content-Length: 7|Transfer-Encoding: chunked",
+            "Transfer-Encoding: chunked|Transfer-Encoding: identity",
+            "Transfer-Encoding: xchunked",
+        ] {
+            assert_eq!(framing(lines), None, "{lines}");
+        }
+    }
+
+    #[test]
+    fn chunks_are_framed_anew_and_every_prefix_is_an_error() {
+        let body = format!("03;name=\"x\"\nxyz\r\n0\r\nSum:  {VALUE}\nHost: bad.test\r\n\r\n");
+        let passed = pass(format!("{body}next").as_bytes(), Framing::Chunked, 99).unwrap();
+        assert_eq!(passed, ("3\r\nxyz\r\n0\r\nSum: ********\r\n\r\n".into(), 4));
+        assert!(
+            (0..body.len()).all(|length| pass(&body.as_bytes()[..length], Framing::Chunked, 99).is_err())
+        );
+        for body in
+            ["+1\r\nx\r\n0\r\n\r\n", "1\r\nxy\r\n0\r\n\r\n", "\r\n\r\n", "0\r\nGET / HTTP/1.1\r\n\r\n"]
+        {
+            assert!(pass(body.as_bytes(), Framing::Chunked, 99).is_err(), "{body}");
+        }
+    }
+
+    proptest! {
+        #[test]
+        fn however_a_body_is_cut_the_value_is_masked_and_the_rest_kept(
+            text in "(abababac|ab|a|c|x){0,12}",
+            (chunk_size, read_size) in (1..20usize, 1..20usize),
+        ) {
+            let expected = text.replace(VALUE, "********");
+            for framing in [Framing::Length(text.len() as u64), Framing::UntilClose] {
+                prop_assert_eq!(&pass(text.as_bytes(), framing, read_size).unwrap().0, &expected);
+            }
+            let body: Vec<u8> = text.as_bytes().chunks(chunk_size).flat_map(chunk).chain(*b"0\r\n\r\n").collect();
+            let (passed, _) = pass(&body, Framing::Chunked, read_size).unwrap();
+            prop_assert_eq!(passed.split("\r\n").skip(1).step_by(2).collect::<String>(), expected);
+        }
+
+        #[test]
+        fn what_is_passed_on_of_any_chunks_reads_the_same_again(bytes in "([0-2a]|;|: |\r\n|\n|\r| ){0,16}") {
+            if let Ok((passed, _)) = pass(bytes.as_bytes(), Framing::Chunked, 99) {
+                prop_assert_eq!(pass(passed.as_bytes(), Framing::Chunked, 99).unwrap().1, 0);
+            }
+        }
+    }
+}

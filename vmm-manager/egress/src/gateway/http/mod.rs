@@ -1,0 +1,62 @@
+//! HTTP/1 that the gateway can read. It follows each message's framing, and otherwise stays out of the way:
+//! both directions run at once, so interim and early responses, pipelining and closing work as they would directly.
+
+mod framing;
+mod inject;
+mod mask;
+mod requests;
+mod responses;
+
+use std::io;
+
+use tokio::sync::{mpsc, oneshot};
+
+use self::mask::Mask;
+use super::relay::{self, DOWN_BYTES, Stream, UP_BYTES};
+use super::sandbox::Sandbox;
+use crate::destination::Destination;
+use crate::ledger::Failure;
+
+/// A client that is further ahead of its responses waits.
+const MAX_PIPELINED: usize = 16;
+
+#[derive(Clone, Copy)]
+pub struct Exchange<'a> {
+    pub destination: &'a Destination,
+    pub sandbox: &'a Sandbox,
+    /// The server is one that the gateway verified. Only then is a secret inserted.
+    pub is_terminated: bool,
+}
+
+/// What it takes to follow the response to a request.
+#[derive(Default)]
+struct Expected {
+    is_head: bool,
+    /// Told if the server switches protocols, and otherwise dropped.
+    upgrade: Option<oneshot::Sender<()>>,
+    /// Encoded forms of secrets that the request was given.
+    hidden: Vec<String>,
+}
+
+impl Exchange<'_> {
+    pub async fn run(
+        self,
+        guest: impl Stream,
+        server: impl Stream,
+        guest_gone: impl Future<Output = ()>,
+    ) -> io::Result<()> {
+        let (mut from_guest, mut to_guest) = relay::halves(guest, UP_BYTES);
+        let (mut from_server, mut to_server) = relay::halves(server, DOWN_BYTES);
+        let (expect, expected) = mpsc::channel(MAX_PIPELINED);
+        let up =
+            async { requests::pass(self, &mut from_guest, &mut to_server, expect).await.map(|()| to_server) };
+        let down = async {
+            responses::pass(self, &mut from_server, &mut to_guest, expected).await.map(|()| to_guest)
+        };
+        relay::both_ways(up, down, guest_gone).await.inspect_err(|error| {
+            if error.kind() == io::ErrorKind::InvalidData {
+                self.sandbox.note(self.destination, |row| row.fail(Failure::HttpInvalid));
+            }
+        })
+    }
+}

@@ -1,0 +1,122 @@
+//! Checks each request, and writes its head anew, so the server cannot find a header that the gateway did not.
+
+use std::io;
+
+use httparse::Request;
+use memchr::memmem;
+use tokio::sync::{mpsc, oneshot};
+
+use super::framing::{self, Framing, MAX_HEADERS, invalid, values, write_header};
+use super::{Exchange, Expected, Mask, inject};
+use crate::destination::split_port;
+use crate::gateway::relay::{self, Reader, Writer};
+use crate::ledger::Reason;
+
+pub async fn pass(
+    exchange: Exchange<'_>,
+    guest: &mut impl Reader,
+    server: &mut impl Writer,
+    expect: mpsc::Sender<Expected>,
+) -> io::Result<()> {
+    loop {
+        let mut head = Vec::new();
+        if !framing::read_head(guest, &mut head).await? {
+            return Ok(());
+        }
+        let Checked { head, framing, offers_upgrade, mut expected } = check(exchange, &head)?;
+        let (upgrade, switched) = oneshot::channel();
+        expected.upgrade = offers_upgrade.then_some(upgrade);
+        // Nobody listens once a response could not be followed.
+        let _ = expect.send(expected).await;
+        relay::send(server, &head).await?;
+        framing::pass_body(guest, server, framing, &mut Mask::default()).await?;
+
+        // Only the server's word makes what follows anything but a request.
+        let closed = async {
+            match relay::next(guest).await? {
+                [] => Ok(()),
+                _ => std::future::pending().await,
+            }
+        };
+        let has_switched = tokio::select! {
+            biased;
+            switched = switched => switched.is_ok(),
+            closed = closed => return closed,
+        };
+        if has_switched {
+            return relay::pump(guest, server).await;
+        }
+    }
+}
+
+struct Checked {
+    head: Vec<u8>,
+    framing: Framing,
+    offers_upgrade: bool,
+    expected: Expected,
+}
+
+fn check(exchange: Exchange, bytes: &[u8]) -> io::Result<Checked> {
+    let mut headers = vec![httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut request = Request::new(&mut headers);
+    let is_whole = request.parse(bytes) == Ok(httparse::Status::Complete(bytes.len()));
+    let (true, Some(method), Some(target), Some(minor)) =
+        (is_whole, request.method, request.path, request.version)
+    else {
+        return Err(invalid());
+    };
+    if !is_for_this_host(exchange, method, target, &values(request.headers, "host")) {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    let framing = Framing::of(request.headers, Framing::Length(0))?;
+    // An HTTP/1.0 server knows no chunks, and would read them as the next request.
+    if framing == Framing::Chunked && minor == 0 {
+        return Err(invalid());
+    }
+
+    let mut fields: Vec<_> =
+        request.headers.iter().map(|header| (header.name, header.value.to_vec())).collect();
+    let is_upgrade = |name: &str| name.eq_ignore_ascii_case("upgrade");
+    fields.retain(|(name, offer)| !(is_upgrade(name) && hides_requests(offer)));
+    let hidden = if exchange.is_terminated { inject::secrets(&mut fields, exchange) } else { Vec::new() };
+    let mut head = format!("{method} {target} HTTP/1.{minor}\r\n").into_bytes();
+    fields.iter().for_each(|(name, value)| write_header(&mut head, name, value));
+    head.extend(b"\r\n");
+    let expected = Expected { is_head: method == "HEAD", upgrade: None, hidden };
+    Ok(Checked { head, framing, offers_upgrade: fields.iter().any(|(name, _)| is_upgrade(name)), expected })
+}
+
+/// After these upgrades, requests would name hosts out of sight. A server is free to decline them.
+fn hides_requests(offer: &[u8]) -> bool {
+    [&b"h2"[..], b"http/", b"tls/"]
+        .iter()
+        .any(|name| memmem::find(&offer.to_ascii_lowercase(), name).is_some())
+}
+
+fn is_for_this_host(
+    Exchange { destination, sandbox, is_terminated }: Exchange,
+    method: &str,
+    target: &str,
+    hosts: &[&[u8]],
+) -> bool {
+    let agrees = |named: &str| {
+        let is_port = |port: &str| port.bytes().all(|byte| byte.is_ascii_digit());
+        let split = split_port(named).ok().filter(|(_, port)| port.is_none_or(is_port));
+        sandbox.agrees(destination, split.map_or(named, |(host, _)| host))
+    };
+    let in_target = (!target.starts_with('/') && target != "*").then(|| {
+        let rest =
+            ["http://", "https://"].iter().find_map(|scheme| target.strip_prefix(scheme)).unwrap_or(target);
+        rest.split(['/', '?']).next().unwrap_or(rest)
+    });
+    if !hosts.iter().all(|host| agrees(&String::from_utf8_lossy(host))) || !in_target.is_none_or(agrees) {
+        return false;
+    }
+    // With no Host, a shared server would hand the secret to whichever site is its default.
+    let is_plain =
+        !method.eq_ignore_ascii_case("CONNECT") && hosts.len() <= 1 && !(is_terminated && hosts.is_empty());
+    if !is_plain {
+        sandbox.refuse(destination, Reason::ProtocolNotAllowed);
+    }
+    is_plain
+}
