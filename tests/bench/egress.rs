@@ -44,8 +44,9 @@ fn median(mut values: Vec<f64>) -> f64 {
 }
 
 fn main() {
-    let mib: u64 =
-        std::env::args().nth(1).and_then(|size| size.parse().ok()).expect("the size of a download, in MiB");
+    let size = |index| std::env::args().nth(index).and_then(|size| size.parse::<u64>().ok());
+    let (plain_mib, tls_mib) =
+        size(1).zip(size(2)).expect("the sizes of an HTTP and an HTTPS download, in MiB");
     sealed(|world| {
         let daemon = world.daemon("allow_internet = true\n[limits]\negress_mib_per_second = 1000000");
         daemon.install.put_secret("create token --tenant acme --host api.test", "a-token-to-look-for");
@@ -67,10 +68,10 @@ fn main() {
         };
         let gateway_peak = || daemon.gateway().unwrap().status("VmHWM").remove(0);
 
-        CASES.iter().for_each(|(_, scheme, host)| _ = download(scheme, host, 8));
+        CASES.iter().for_each(|(_, scheme, host)| _ = download(scheme, host, 2));
         let peak_before = gateway_peak();
         println!(
-            "{}: {mib} MiB, medians of {ROUNDS} pairs\n{:22}{:>12}{:>16}{:>8}",
+            "{}: {plain_mib} MiB by HTTP, {tls_mib} by HTTPS, medians of {ROUNDS} pairs\n{:22}{:>12}{:>16}{:>8}",
             runtime(),
             "",
             "NAT MiB/s",
@@ -78,13 +79,14 @@ fn main() {
             "ratio"
         );
         for (name, scheme, host) in CASES {
+            let mib = if scheme == "http" { plain_mib } else { tls_mib };
             let pairs = [(); ROUNDS].map(|()| (download(scheme, BAD, mib), download(scheme, host, mib)));
             let ratio = median(pairs.map(|(nat, gateway)| gateway / nat).into());
             let (nat, gateway) = pairs.into_iter().unzip();
             println!("{name:22}{:12.1}{:16.1}{ratio:8.2}", median(nat), median(gateway));
         }
         println!(
-            "The gateway's peak memory: {peak_before} after 8 MiB of each, {} after all",
+            "The gateway's peak memory: {peak_before} after 2 MiB of each, {} after all",
             gateway_peak()
         );
         let task = daemon.post(&task, "/cancel?wait=290", "");
