@@ -26,8 +26,8 @@ impl Bucket {
         (*full_at > now + BURST).then(|| *full_at - BURST)
     }
 
-    pub async fn take_turn(&self) {
-        if let Some(turn) = self.take(1) {
+    pub async fn pay(&self, amount: usize) {
+        if let Some(turn) = self.take(amount) {
             tokio::time::sleep_until(turn).await;
         }
     }

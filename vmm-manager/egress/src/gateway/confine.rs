@@ -37,6 +37,7 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_madvise,
     libc::SYS_mremap,
     libc::SYS_munmap,
+    libc::SYS_pipe2,
     libc::SYS_poll,
     libc::SYS_read,
     libc::SYS_readv,
@@ -54,6 +55,7 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_setsockopt,
     libc::SYS_shutdown,
     libc::SYS_sigaltstack,
+    libc::SYS_splice,
     libc::SYS_write,
     libc::SYS_writev,
 ];

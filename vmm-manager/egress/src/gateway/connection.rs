@@ -14,6 +14,8 @@ use super::guest::Guest;
 use super::http::Exchange;
 use super::opening::{self, Opening};
 use super::sandbox::Sandbox;
+use super::socket::Shared;
+use super::splice::Splice;
 use super::upstream::Outside;
 use super::{dns, relay, socket, tls};
 use crate::destination::{Destination, Host};
@@ -41,7 +43,7 @@ pub async fn serve(
         return;
     }
     let carry = async {
-        let Some((mut server, address)) = connect(destination, sandbox, &outside).await else { return false };
+        let Some((server, address)) = connect(destination, sandbox, &outside).await else { return false };
         let mut guest = Guest::new(&stream, sandbox, destination);
         let outcome = tokio::select! {
             biased;
@@ -49,7 +51,7 @@ pub async fn serve(
                 sandbox.refuse(destination, reason);
                 return false;
             }
-            outcome = pass_on(&mut guest, &mut server, destination, sandbox, &outside) => outcome,
+            outcome = pass_on(&mut guest, &server, destination, sandbox, &outside) => outcome,
         };
         if outcome.is_ok() {
             [&stream, &server].into_iter().for_each(socket::close_gently);
@@ -109,13 +111,15 @@ async fn until_revoked(destination: &Destination, address: IpAddr, sandbox: &San
 
 async fn pass_on(
     guest: &mut Guest<'_>,
-    server: &mut TcpStream,
+    server: &TcpStream,
     destination: &Destination,
     sandbox: &Sandbox,
     outside: &Outside,
 ) -> io::Result<()> {
-    let exchange = Exchange { destination, sandbox, is_terminated: false };
-    let Listened { opening, is_untouched, server_spoke } = listen(guest, server, destination.port).await?;
+    let splice = Splice { server, guest: guest.stream, sandbox, destination };
+    let exchange = Exchange { destination, sandbox, is_terminated: false, splice: Some(splice) };
+    let Listened { opening, is_untouched, server_spoke } =
+        listen(guest, Shared(server), destination.port).await?;
     let (guest_gone, refused) = (guest.gone(), Err(io::ErrorKind::PermissionDenied.into()));
     match opening {
         Opening::Tls(Some(name)) if !sandbox.agrees(destination, &name) => refused,
@@ -125,16 +129,16 @@ async fn pass_on(
                 (Host::Name(name), Some(authority))
                     if permit.secrets.iter().any(|secret| secret.is_bound_to(destination)) =>
                 {
-                    tls::terminate(guest, server, name, authority, &outside.tls, exchange).await
+                    tls::terminate(guest, Shared(server), name, authority, &outside.tls, exchange).await
                 }
-                _ => relay::run(guest, server, guest_gone).await,
+                _ => relay::run(guest, splice).await,
             }
         }
-        Opening::Http if is_untouched => exchange.run(guest, server, guest_gone).await,
-        Opening::Tls(_) | Opening::Ssh => relay::run(guest, server, guest_gone).await,
+        Opening::Http if is_untouched => exchange.run(guest, Shared(server), guest_gone).await,
+        Opening::Tls(_) | Opening::Ssh => relay::run(guest, splice).await,
         // Web servers are shared among sites and forgive much, so there the gateway passes only what it can read.
         Opening::Other | Opening::Incomplete if server_spoke || !WEB_PORTS.contains(&destination.port) => {
-            relay::run(guest, server, guest_gone).await
+            relay::run(guest, splice).await
         }
         // One side closed before a word was said.
         Opening::Incomplete => Ok(()),
@@ -155,7 +159,7 @@ struct Listened {
 
 /// Reads the client's opening, and puts back what has not been passed on. Meanwhile the server is heard,
 /// so one that speaks first needs no timer.
-async fn listen(guest: &mut Guest<'_>, server: &mut TcpStream, port: u16) -> io::Result<Listened> {
+async fn listen(guest: &mut Guest<'_>, mut server: Shared<'_>, port: u16) -> io::Result<Listened> {
     let (mut heard, mut passed, mut server_spoke) = (Vec::new(), 0, false);
     let (mut from_guest, mut from_server) = (vec![0; 4096], vec![0; 4096]);
     let mut opening = Opening::Incomplete;

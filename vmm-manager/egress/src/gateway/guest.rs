@@ -1,7 +1,7 @@
 //! The sandbox's end of a connection. Every byte through it is counted, and held to the sandbox's rate.
 
 use std::io::{self, Read};
-use std::net::Shutdown;
+
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -14,6 +14,7 @@ use tokio::time::Sleep;
 use tokio_util::sync::WaitForCancellationFuture;
 
 use super::sandbox::Sandbox;
+use super::socket::Shared;
 use crate::destination::Destination;
 use crate::ledger::Allowed;
 
@@ -21,7 +22,7 @@ const SENT: usize = 0;
 const RECEIVED: usize = 1;
 
 pub struct Guest<'a> {
-    stream: &'a TcpStream,
+    pub stream: &'a TcpStream,
     sandbox: &'a Sandbox,
     destination: &'a Destination,
     /// Read and counted already, and to be read again.
@@ -83,19 +84,6 @@ fn pause(sandbox: &Sandbox, bytes: usize) -> Option<Pin<Box<Sleep>>> {
     sandbox.bandwidth.take(bytes).map(|until| Box::pin(tokio::time::sleep_until(until)))
 }
 
-fn poll_transfer(
-    mut is_ready: impl FnMut() -> Poll<io::Result<()>>,
-    mut transfer: impl FnMut() -> io::Result<usize>,
-) -> Poll<io::Result<usize>> {
-    loop {
-        ready!(is_ready())?;
-        match transfer() {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-            outcome => return Poll::Ready(outcome),
-        }
-    }
-}
-
 impl AsyncRead for Guest<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
@@ -111,10 +99,7 @@ impl AsyncRead for Guest<'_> {
         ready!(self.poll_pause(context, SENT));
         let length = match self.finishing.as_mut().poll(context) {
             Poll::Ready(()) => self.read_remains(buffer),
-            Poll::Pending => ready!(poll_transfer(
-                || self.stream.poll_read_ready(context),
-                || self.stream.try_read_buf(buffer)
-            )),
+            Poll::Pending => ready!(Shared(self.stream).poll_read_some(context, buffer)),
         };
         Poll::Ready(length.map(|length| self.charge(SENT, length)))
     }
@@ -131,10 +116,7 @@ impl AsyncWrite for Guest<'_> {
         parts: &[io::IoSlice],
     ) -> Poll<io::Result<usize>> {
         ready!(self.poll_pause(context, RECEIVED));
-        let length = ready!(poll_transfer(
-            || self.stream.poll_write_ready(context),
-            || self.stream.try_write_vectored(parts)
-        ));
+        let length = ready!(Pin::new(&mut Shared(self.stream)).poll_write_vectored(context, parts));
         Poll::Ready(length.inspect(|length| self.charge(RECEIVED, *length)))
     }
 
@@ -146,7 +128,7 @@ impl AsyncWrite for Guest<'_> {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
-        Poll::Ready(SockRef::from(self.stream).shutdown(Shutdown::Write))
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
+        Pin::new(&mut Shared(self.stream)).poll_shutdown(context)
     }
 }

@@ -19,6 +19,7 @@ mod relay;
 mod sandbox;
 mod session;
 mod socket;
+mod splice;
 mod tls;
 mod upstream;
 

@@ -7,6 +7,13 @@ use tokio::io::{
     AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader, ReadHalf, WriteHalf,
 };
 
+use super::guest::Guest;
+use super::socket::Shared;
+use super::splice::Splice;
+
+/// For [`pump`] to go on to the end.
+pub const ALL: u64 = u64::MAX;
+
 /// With the limit on connections, these bound what one sandbox can make the gateway hold.
 pub const UP_BYTES: usize = 32 << 10;
 pub const DOWN_BYTES: usize = 64 << 10;
@@ -39,25 +46,36 @@ pub async fn next(reader: &mut impl Reader) -> io::Result<&[u8]> {
     }
 }
 
-pub async fn pump(reader: &mut impl Reader, writer: &mut impl Writer) -> io::Result<()> {
-    while let bytes @ [_, ..] = next(reader).await? {
-        send(writer, bytes).await?;
-        let length = bytes.len();
+/// Passes up to `most` bytes, fewer only if the reader ends, and returns how many.
+pub async fn pump(
+    reader: &mut impl Reader,
+    writer: &mut impl Writer,
+    most: u64,
+    splice: Option<Splice<'_>>,
+) -> io::Result<u64> {
+    let mut passed = 0;
+    while passed < most
+        && let bytes @ [_, ..] = next(reader).await?
+    {
+        let length = (bytes.len() as u64).min(most - passed) as usize;
+        send(writer, &bytes[..length]).await?;
         reader.consume(length);
+        passed += length as u64;
+        // A splice takes two more descriptors, which a conversation is not worth.
+        if let Some(splice) = splice.filter(|_| passed >= DOWN_BYTES as u64 && passed < most) {
+            return Ok(passed + splice.pass(most - passed).await?);
+        }
     }
-    Ok(())
+    Ok(passed)
 }
 
 /// Passes bytes both ways, unread.
-pub async fn run(
-    guest: impl Stream,
-    server: impl Stream,
-    guest_gone: impl Future<Output = ()>,
-) -> io::Result<()> {
+pub async fn run(guest: &mut Guest<'_>, splice: Splice<'_>) -> io::Result<()> {
+    let guest_gone = guest.gone();
     let ((mut from_guest, mut to_guest), (mut from_server, mut to_server)) =
-        (halves(guest, UP_BYTES), halves(server, DOWN_BYTES));
-    let up = async { pump(&mut from_guest, &mut to_server).await.map(|()| to_server) };
-    let down = async { pump(&mut from_server, &mut to_guest).await.map(|()| to_guest) };
+        (halves(guest, UP_BYTES), halves(Shared(splice.server), DOWN_BYTES));
+    let up = async { pump(&mut from_guest, &mut to_server, ALL, None).await.map(|_| to_server) };
+    let down = async { pump(&mut from_server, &mut to_guest, ALL, Some(splice)).await.map(|_| to_guest) };
     both_ways(up, down, guest_gone).await
 }
 

@@ -68,7 +68,7 @@ impl Connections {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => return Err(error),
             }
-            pace.take_turn().await;
+            pace.pay(1).await;
         }
     }
 

@@ -1,12 +1,15 @@
-//! How the gateway's TCP connections begin and end, on either side.
+//! The gateway's TCP connections, on either side: how they begin, are shared, and end.
 
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::AsFd;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::Interest;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 /// What the kernel holds for a peer that does not read. Its default is megabytes for each connection.
@@ -35,4 +38,54 @@ pub async fn until_sent(stream: &TcpStream) -> io::Result<()> {
         _ => Ok(()),
     };
     stream.async_io(Interest::WRITABLE, is_sent).await
+}
+
+/// Reads and writes through a shared reference, which tokio's own stream does not.
+pub struct Shared<'a>(pub &'a TcpStream);
+
+fn poll_transfer(
+    mut is_ready: impl FnMut() -> Poll<io::Result<()>>,
+    mut transfer: impl FnMut() -> io::Result<usize>,
+) -> Poll<io::Result<usize>> {
+    loop {
+        ready!(is_ready())?;
+        match transfer() {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            outcome => return Poll::Ready(outcome),
+        }
+    }
+}
+
+impl Shared<'_> {
+    pub fn poll_read_some(&self, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<usize>> {
+        poll_transfer(|| self.0.poll_read_ready(context), || self.0.try_read_buf(buffer))
+    }
+}
+
+impl AsyncRead for Shared<'_> {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        self.poll_read_some(context, buffer).map_ok(drop)
+    }
+}
+
+impl AsyncWrite for Shared<'_> {
+    fn poll_write(self: Pin<&mut Self>, context: &mut Context, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(context, &[io::IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        context: &mut Context,
+        parts: &[io::IoSlice],
+    ) -> Poll<io::Result<usize>> {
+        poll_transfer(|| self.0.poll_write_ready(context), || self.0.try_write_vectored(parts))
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context) -> Poll<io::Result<()>> {
+        Poll::Ready(SockRef::from(self.0).shutdown(Shutdown::Write))
+    }
 }

@@ -10,12 +10,13 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::io::BufReader;
-use tokio::net::TcpStream;
+
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::guest::Guest;
 use super::http::Exchange;
 use super::relay;
+use super::socket::Shared;
 use crate::authority::Authority;
 use crate::destination::Name;
 use crate::ledger::Failure;
@@ -60,7 +61,7 @@ fn acceptor(name: &Name, authority: &Authority) -> Option<TlsAcceptor> {
 /// The guest's handshake comes second, so it never succeeds where the real one would not have.
 pub async fn terminate(
     guest: &mut Guest<'_>,
-    server: &mut TcpStream,
+    server: Shared<'_>,
     name: &Name,
     authority: &Authority,
     connector: &TlsConnector,
@@ -82,7 +83,7 @@ pub async fn terminate(
     };
     match tokio::time::timeout(HANDSHAKE_DEADLINE, handshakes).await.unwrap_or(Err(Failure::TimedOut)) {
         Ok((guest, server)) => {
-            Exchange { is_terminated: true, ..exchange }.run(guest, server, guest_gone).await
+            Exchange { is_terminated: true, splice: None, ..exchange }.run(guest, server, guest_gone).await
         }
         Err(failure) => {
             exchange.sandbox.note(exchange.destination, |row| row.fail(failure));

@@ -6,7 +6,8 @@ use httparse::Header;
 use tokio::io::AsyncBufReadExt;
 
 use super::Mask;
-use crate::gateway::relay::{Reader, Writer, next, send};
+use crate::gateway::relay::{ALL, Reader, Writer, next, pump, send};
+use crate::gateway::splice::Splice;
 
 pub const MAX_HEADERS: usize = 256;
 const MAX_HEAD_BYTES: usize = 64 << 10;
@@ -94,12 +95,18 @@ pub async fn pass_body(
     writer: &mut impl Writer,
     framing: Framing,
     mask: &mut Mask,
+    splice: Option<Splice<'_>>,
 ) -> io::Result<()> {
-    match framing {
-        Framing::Length(length) => pass_bytes(reader, writer, Some(length), mask, false).await?,
-        Framing::UntilClose => pass_bytes(reader, writer, None, mask, false).await?,
+    let length = match framing {
+        Framing::Length(length) => Some(length),
+        Framing::UntilClose => None,
         Framing::Chunked => return pass_chunks(reader, writer, mask).await,
+    };
+    if mask.hides_nothing() {
+        let passed = pump(reader, writer, length.unwrap_or(ALL), splice).await?;
+        return if length.is_none_or(|length| length == passed) { Ok(()) } else { Err(broke_off()) };
     }
+    pass_bytes(reader, writer, length, mask, false).await?;
     send(writer, &mask.finish()).await
 }
 
@@ -179,7 +186,7 @@ mod tests {
     /// What is passed on of a body, and what is left for the next message.
     fn pass(mut bytes: &[u8], framing: Framing, read_size: usize) -> io::Result<(String, usize)> {
         let (mut reader, mut passed) = (BufReader::with_capacity(read_size, &mut bytes), Vec::new());
-        pass_body(&mut reader, &mut passed, framing, &mut Mask::new([VALUE.into()]))
+        pass_body(&mut reader, &mut passed, framing, &mut Mask::new([VALUE.into()]), None)
             .now_or_never()
             .unwrap()?;
         Ok((String::from_utf8_lossy(&passed).into(), reader.buffer().len() + reader.get_ref().len()))

@@ -24,6 +24,10 @@ impl Mask {
         Self { hidden, held: Vec::new() }
     }
 
+    pub fn hides_nothing(&self) -> bool {
+        self.hidden.is_empty()
+    }
+
     pub fn cover(&self, bytes: &mut [u8]) {
         for value in &self.hidden {
             for start in memmem::find_iter(bytes, value).collect::<Vec<_>>() {

@@ -14,6 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use self::mask::Mask;
 use super::relay::{self, DOWN_BYTES, Stream, UP_BYTES};
 use super::sandbox::Sandbox;
+use super::splice::Splice;
 use crate::destination::Destination;
 use crate::ledger::Failure;
 
@@ -26,6 +27,7 @@ pub struct Exchange<'a> {
     pub sandbox: &'a Sandbox,
     /// The server is one that the gateway verified. Only then is a secret inserted.
     pub is_terminated: bool,
+    pub splice: Option<Splice<'a>>,
 }
 
 /// What it takes to follow the response to a request.

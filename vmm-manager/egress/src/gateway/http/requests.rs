@@ -9,7 +9,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::framing::{self, Framing, MAX_HEADERS, invalid, values, write_header};
 use super::{Exchange, Expected, Mask, inject};
 use crate::destination::split_port;
-use crate::gateway::relay::{self, Reader, Writer};
+use crate::gateway::relay::{self, ALL, Reader, Writer};
 use crate::ledger::Reason;
 
 pub async fn pass(
@@ -29,7 +29,7 @@ pub async fn pass(
         // Nobody listens once a response could not be followed.
         let _ = expect.send(expected).await;
         relay::send(server, &head).await?;
-        framing::pass_body(guest, server, framing, &mut Mask::default()).await?;
+        framing::pass_body(guest, server, framing, &mut Mask::default(), None).await?;
 
         // Only the server's word makes what follows anything but a request.
         let closed = async {
@@ -44,7 +44,7 @@ pub async fn pass(
             closed = closed => return closed,
         };
         if has_switched {
-            return relay::pump(guest, server).await;
+            return relay::pump(guest, server, ALL, None).await.map(drop);
         }
     }
 }
@@ -94,7 +94,7 @@ fn hides_requests(offer: &[u8]) -> bool {
 }
 
 fn is_for_this_host(
-    Exchange { destination, sandbox, is_terminated }: Exchange,
+    Exchange { destination, sandbox, is_terminated, .. }: Exchange,
     method: &str,
     target: &str,
     hosts: &[&[u8]],

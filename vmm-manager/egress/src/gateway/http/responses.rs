@@ -7,12 +7,12 @@ use tokio::sync::mpsc;
 
 use super::framing::{self, Framing, MAX_HEADERS, invalid};
 use super::{Exchange, Expected, Mask};
-use crate::gateway::relay::{self, Reader, Writer};
+use crate::gateway::relay::{self, ALL, Reader, Writer};
 
 const SWITCHING_PROTOCOLS: u16 = 101;
 
 pub async fn pass(
-    Exchange { destination, sandbox, is_terminated }: Exchange<'_>,
+    Exchange { destination, sandbox, is_terminated, splice }: Exchange<'_>,
     server: &mut impl Reader,
     guest: &mut impl Writer,
     mut requests: mpsc::Receiver<Expected>,
@@ -47,7 +47,7 @@ pub async fn pass(
             _ => {
                 drop((requests, expected));
                 relay::send(guest, &head).await?;
-                return relay::pump(server, guest).await;
+                return relay::pump(server, guest, ALL, splice).await.map(drop);
             }
         };
         let mut mask = Mask::new(values.iter().chain(&expected.hidden).cloned());
@@ -56,13 +56,13 @@ pub async fn pass(
         match status {
             SWITCHING_PROTOCOLS => {
                 let _ = expected.upgrade.take().ok_or_else(invalid)?.send(());
-                return relay::pump(server, guest).await;
+                return relay::pump(server, guest, ALL, splice).await.map(drop);
             }
             100..200 => request = Some(expected),
             _ => {
                 let Expected { upgrade, .. } = expected;
                 drop(upgrade);
-                framing::pass_body(server, guest, framing, &mut mask).await?;
+                framing::pass_body(server, guest, framing, &mut mask, splice).await?;
             }
         }
     }

@@ -1,0 +1,56 @@
+//! Moves a download from the server's socket to the guest's inside the kernel, which saves two copies.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::fcntl::{SpliceFFlags, splice};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
+
+use super::sandbox::Sandbox;
+use crate::destination::Destination;
+
+/// The pipe may take less. It holds references to the kernel's pages, not copies.
+const STEP_BYTES: u64 = 256 << 10;
+
+/// Only for bytes that are neither decrypted nor masked.
+#[derive(Clone, Copy)]
+pub struct Splice<'a> {
+    pub server: &'a TcpStream,
+    pub guest: &'a TcpStream,
+    pub sandbox: &'a Sandbox,
+    pub destination: &'a Destination,
+}
+
+impl Splice<'_> {
+    /// Passes up to `most` bytes, fewer only if the server ends, and returns how many.
+    /// Whoever else reads from the server must have nothing buffered.
+    pub async fn pass(self, most: u64) -> io::Result<u64> {
+        let ((outlet, inlet), mut passed) = (io::pipe()?, 0);
+        let step = |from: BorrowedFd, to: BorrowedFd, length| {
+            Ok(splice(from, None, to, None, length, SpliceFFlags::SPLICE_F_NONBLOCK)?)
+        };
+        while passed < most {
+            let wanted = (most - passed).min(STEP_BYTES) as usize;
+            let mut held = self
+                .server
+                .async_io(Interest::READABLE, || step(self.server.as_fd(), inlet.as_fd(), wanted))
+                .await?;
+            if held == 0 {
+                break;
+            }
+            passed += held as u64;
+            while held > 0 {
+                let sent = self
+                    .guest
+                    .async_io(Interest::WRITABLE, || step(outlet.as_fd(), self.guest.as_fd(), held))
+                    .await;
+                let sent = sent.map_err(|_| io::ErrorKind::BrokenPipe)?;
+                held -= sent;
+                self.sandbox.note(self.destination, |row| row.bytes_received += sent as u64);
+                self.sandbox.bandwidth.pay(sent).await;
+            }
+        }
+        Ok(passed)
+    }
+}
