@@ -131,7 +131,7 @@ timed(lambda: [socket.gethostbyname('ok.test') for _ in range(50)])";
         let task = daemon.run(probe(internet(), program));
         let seconds: Vec<f64> = stdout(&task).lines().map(|line| line.parse().unwrap()).collect();
         // One second's worth may come at once, and each connection's last write is on credit.
-        assert!(seconds[0] > 7.0 && seconds[1] > 4.5 && seconds[2] > 3.5, "{seconds:?}");
+        assert!(seconds[0] > 5.0 && seconds[1] > 4.5 && seconds[2] > 3.5, "{seconds:?}");
     });
 }
 
@@ -149,6 +149,7 @@ for number in range(200):
 print(len(get('ok.test', 80, None, '/zeros/40000000')))";
         let task = daemon.run(probe(allow(&["ok.test"]), program));
         assert_eq!(said(&task), "40000000");
+        assert!(task["egress"]["allowed"][0]["bytes_received"].as_u64().unwrap() > 40_000_000);
         let peak = &daemon.gateway().unwrap().status("VmHWM")[0];
         assert!(peak.trim_end_matches(" kB").parse::<u64>().unwrap() < 40 << 10, "{peak}");
         assert_eq!((denied(&task).len(), &task["egress"]["truncated"]), (129, &json!(true)));

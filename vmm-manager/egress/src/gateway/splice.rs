@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use nix::fcntl::{SpliceFFlags, splice};
+use socket2::SockRef;
 use tokio::io::Interest;
 use tokio::net::TcpStream;
 
@@ -11,7 +12,9 @@ use super::sandbox::Sandbox;
 use crate::destination::Destination;
 
 /// The pipe may take less. It holds references to the kernel's pages, not copies.
-const STEP_BYTES: u64 = 256 << 10;
+const STEP_BYTES: u32 = 1 << 20;
+/// A guest that has taken this much is reading, and may have a whole step queued. That wakes the gateway less often.
+const FLOWING_BYTES: u64 = 8 << 20;
 
 /// Only for bytes that are neither decrypted nor masked.
 #[derive(Clone, Copy)]
@@ -31,13 +34,16 @@ impl Splice<'_> {
             Ok(splice(from, None, to, None, length, SpliceFFlags::SPLICE_F_NONBLOCK)?)
         };
         while passed < most {
-            let wanted = (most - passed).min(STEP_BYTES) as usize;
+            let wanted = (most - passed).min(STEP_BYTES.into()) as usize;
             let mut held = self
                 .server
                 .async_io(Interest::READABLE, || step(self.server.as_fd(), inlet.as_fd(), wanted))
                 .await?;
             if held == 0 {
                 break;
+            }
+            if passed < FLOWING_BYTES && passed + held as u64 >= FLOWING_BYTES {
+                SockRef::from(self.guest).set_tcp_notsent_lowat(STEP_BYTES)?;
             }
             passed += held as u64;
             while held > 0 {
