@@ -1,14 +1,12 @@
 //! Turns what a runtime provides into an ordinary-looking Linux machine.
 
 use std::fs;
-
 use std::os::unix::fs::{MetadataExt, chown, symlink};
 
 use anyhow::{Context, Result};
 use embercell_protocol::AGENT_SOCKET;
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount, umount};
-
 use nix::sys::stat::{Mode, umask};
 
 use crate::{cgroup, network};

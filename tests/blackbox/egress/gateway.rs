@@ -100,7 +100,8 @@ fn connections_are_limited_for_each_sandbox_and_one_that_is_abandoned_frees_its_
 held = [dial("{OK}", 5432) for _ in range(3)]
 print([echo(stream, "{{") for stream in held].count("{{"), end=" "); say(get, "{OK}")
 input()
-held[0].shutdown(socket.SHUT_WR); rest(held[0])
+for stream in held:
+    stream.shutdown(socket.SHUT_WR); rest(stream)
 for _ in range(5):
     stream = dial("{OK}"); stream.sendall(b"GET /hang HTTP/1.1\r\nHost: {OK}\r\n\r\n")
     stream.shutdown(socket.SHUT_WR); rest(stream)

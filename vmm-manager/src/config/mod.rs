@@ -14,7 +14,6 @@ use serde::Deserialize;
 pub use self::egress::Egress;
 pub use self::load::{ConfigError, DEFAULT_PATH};
 pub use self::tiers::Tiers;
-
 use crate::record::Size;
 use crate::request::ResourceRequest;
 use crate::tenancy::Quotas;

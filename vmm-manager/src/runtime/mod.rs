@@ -3,7 +3,6 @@
 mod boundary;
 mod cgroup;
 mod console;
-
 mod ext4;
 mod firecracker;
 mod gateway;

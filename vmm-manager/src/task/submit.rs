@@ -6,7 +6,6 @@ use embercell_images::digest;
 use uuid::Uuid;
 
 use super::{Error, Service, TaskView};
-
 use crate::policy::{self, Caller, Content, Inputs, Plan, Refusal};
 use crate::record::{Egress, State, Task};
 use crate::request::TaskRequest;

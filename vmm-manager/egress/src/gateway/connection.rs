@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_protocol::network::DNS_PORT;
-
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -24,7 +23,8 @@ use crate::ledger::{Failure, Reason};
 
 /// How long bytes that may yet become TLS or HTTP are held back. They may be all that a client says.
 const HOLD_BACK: Duration = Duration::from_millis(250);
-
+/// An opening is parsed anew for each piece, so one that comes a byte at a time would be costly.
+const MAX_PIECES: usize = 256;
 /// How long a side gets to take what came before a reset.
 const LAST_WORDS: Duration = Duration::from_secs(10);
 /// A command may send and exit before the gateway has even connected. This long is spent on passing that on.
@@ -162,7 +162,7 @@ struct Listened {
 async fn listen(guest: &mut Guest<'_>, mut server: Shared<'_>, port: u16) -> io::Result<Listened> {
     let (mut heard, mut passed, mut server_spoke) = (Vec::new(), 0, false);
     let (mut from_guest, mut from_server) = (vec![0; 4096], vec![0; 4096]);
-    let mut opening = Opening::Incomplete;
+    let (mut opening, mut pieces) = (Opening::Incomplete, 0);
     while opening == Opening::Incomplete {
         let may_pass = passed < heard.len() && (server_spoke || !WEB_PORTS.contains(&port));
         tokio::select! {
@@ -170,7 +170,8 @@ async fn listen(guest: &mut Guest<'_>, mut server: Shared<'_>, port: u16) -> io:
                 0 => break,
                 length => {
                     heard.extend(&from_guest[..length]);
-                    opening = opening::read(&heard);
+                    pieces += 1;
+                    opening = if pieces > MAX_PIECES { Opening::Unreadable } else { opening::read(&heard) };
                 }
             },
             length = server.read(&mut from_server) => match length? {

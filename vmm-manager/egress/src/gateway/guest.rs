@@ -1,7 +1,6 @@
 //! The sandbox's end of a connection. Every byte through it is counted, and held to the sandbox's rate.
 
 use std::io::{self, Read};
-
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 

@@ -13,7 +13,6 @@ mod connection;
 mod dns;
 mod guest;
 mod http;
-
 mod opening;
 mod relay;
 mod sandbox;

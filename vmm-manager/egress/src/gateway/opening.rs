@@ -17,7 +17,7 @@ pub enum Opening {
     Http,
     Ssh,
     Other,
-    /// It began as TLS. A server might read a name in it that the gateway cannot.
+    /// A server might read a name in it that the gateway cannot.
     Unreadable,
 }
 

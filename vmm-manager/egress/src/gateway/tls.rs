@@ -10,7 +10,6 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use tokio::io::BufReader;
-
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::guest::Guest;

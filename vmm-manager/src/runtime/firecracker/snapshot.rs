@@ -9,7 +9,6 @@ use std::sync::Arc;
 use embercell_images::error::Doing;
 use embercell_images::shelf::{Entry, Shelf, Staging};
 use embercell_images::{Image, digest};
-
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use uuid::Uuid;

@@ -18,7 +18,6 @@ use crate::network::{Device, Network};
 use crate::record::Size;
 use crate::runtime::cgroup::Limits;
 use crate::runtime::console::Console;
-
 use crate::runtime::machine::{self, Machine, Processes};
 use crate::runtime::socket::PinnedSocket;
 use crate::util::blocking;

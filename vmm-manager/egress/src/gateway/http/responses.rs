@@ -60,8 +60,7 @@ pub async fn pass(
             }
             100..200 => request = Some(expected),
             _ => {
-                let Expected { upgrade, .. } = expected;
-                drop(upgrade);
+                drop(expected);
                 framing::pass_body(server, guest, framing, &mut mask, splice).await?;
             }
         }
