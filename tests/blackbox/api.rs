@@ -24,7 +24,7 @@ fn a_malformed_request_gets_a_problem_that_names_the_field() {
         (r#"{"files": [{"content": "a"}]}"#, 422, "invalid_field", "files[0]"),
         (r#"{"tier": "root"}"#, 422, "invalid_field", "tier"),
         (r#"{"image": "../kernels"}"#, 422, "unknown_image", "image"),
-        (r#"{"secrets": {"A": "b"}}"#, 422, "unknown_secret", "secrets"),
+        (r#"{"secrets": {"A": "b"}}"#, 422, "unknown_secret", "secrets.A"),
         (r#"{"tier": "trusted"}"#, 403, "tier_not_allowed", "tier"),
         (r#"{"user": "root"}"#, 403, "root_not_allowed", "user"),
         (r#"{"egress": {"allow": ["example.com"]}}"#, 403, "egress_not_allowed", "egress.allow[0]"),
