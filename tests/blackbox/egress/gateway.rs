@@ -74,17 +74,20 @@ fn a_dead_daemon_means_no_network() {
     sealed(|world| {
         let mut daemon = world.daemon("allow = ['ok.test:*']");
         let program = "address = socket.gethostbyname('ok.test'); stream = dial(address, 5432); say(echo, stream, '{open')
-say(stream.recv, 1)
 import time
+# Output is on its way when the daemon dies, and the runtime must outlive that.
+if os.fork() == 0:
+    any(os.write(1, b'.') < 0 for _ in range(10**6))
 for _ in range(500):
-    say(get, address, 80, 'ok.test'); time.sleep(0.5)";
-        let task = daemon.begin(probe(allow(&["ok.test:*"]), program));
+    socket.socket().connect_ex((address, 81)); time.sleep(0.5)";
+        let task = daemon.begin(probe(allow(&["ok.test:5432"]), program));
+        eventually("output flows", || daemon.bytes(&task, "/stdout").ends_with(b"."));
         // Even one that does not notice.
         signal(daemon.gateway().unwrap().pid, Signal::SIGSTOP);
         daemon.stop(Signal::SIGKILL);
         world.until_all_are_closed();
         let rejected = || daemon.sandboxes()[0].in_network(|| shell("nft list set ip embercell rejected"));
-        eventually("the guest has tried again", || rejected().contains(" . 80 counter"));
+        eventually("the guest has tried again", || rejected().contains(" . 81 counter"));
         assert_eq!(world.reached(), [format!("{OK}:5432")]);
         daemon.start_again();
         assert_eq!(daemon.wait(&task)["egress"]["incomplete"], true);

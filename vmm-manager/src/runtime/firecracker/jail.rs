@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use embercell_images::error::Doing;
+use nix::sys::signal::{SigSet, Signal};
 use tokio::process::{Child, Command};
 
 use super::names;
@@ -68,6 +69,15 @@ impl<'a> Jail<'a> {
         jailer.args(["--resource-limit", &format!("fsize={max_file_bytes}")]);
         jailer.args(["--", "--api-sock", names::API_SOCKET, "--level", "Warn"]);
         jailer.stdin(Stdio::null());
+        block_broken_pipes(&mut jailer);
         launch::spawn(jailer, site, Some(network.runtime_namespace()), self.mounts, console)
     }
+}
+
+/// Firecracker logs each SIGPIPE. Once its console has no reader, that raises another, and it deadlocks.
+#[allow(unsafe_code)]
+fn block_broken_pipes(jailer: &mut Command) {
+    let signals = SigSet::from(Signal::SIGPIPE);
+    // SAFETY: the closure makes one system call. It takes no lock and allocates nothing.
+    unsafe { jailer.pre_exec(move || Ok(signals.thread_block()?)) };
 }
