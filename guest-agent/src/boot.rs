@@ -51,10 +51,7 @@ pub fn prepare_machine(kernel: Kernel) -> Result<()> {
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
     network::raise_devices().context("cannot set up the network")?;
     network::name_the_resolver()?;
-    cgroup::prepare().context("cannot set up the workload's cgroup")?;
-    // The host copies the scratch disk beside the snapshot, and clones should find nothing left to write.
-    nix::unistd::sync();
-    Ok(())
+    cgroup::prepare().context("cannot set up the workload's cgroup")
 }
 
 fn mount_at(target: &str, kind: &str, source: &str, flags: MsFlags, options: &str) -> Result<()> {
@@ -89,7 +86,8 @@ fn enter_root() -> Result<()> {
 fn mount_system_folders() -> Result<()> {
     mount_at("/proc", "proc", "proc", INERT, "")?;
     mount_at("/sys", "sysfs", "sysfs", INERT, "")?;
-    mount_at(cgroup::MOUNT_POINT, "cgroup2", "cgroup2", INERT, "")?;
+    // With several CPUs, each process that joins a group would otherwise wait out an RCU grace period.
+    mount_at(cgroup::MOUNT_POINT, "cgroup2", "cgroup2", INERT, "favordynmods")?;
     mount_at("/dev", "devtmpfs", "devtmpfs", MsFlags::MS_NOSUID, "size=1m")?;
     let terminals = "gid=5,mode=0620,ptmxmode=0666";
     mount_at("/dev/pts", "devpts", "devpts", MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC, terminals)?;

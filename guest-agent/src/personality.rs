@@ -41,7 +41,10 @@ fn reseed(entropy: &[u8; 32]) -> io::Result<()> {
     Ok(())
 }
 
-fn name_machine(hostname: &str) -> io::Result<()> {
+pub fn name_machine(hostname: &str) -> io::Result<()> {
+    if nix::unistd::gethostname()? == hostname {
+        return Ok(());
+    }
     nix::unistd::sethostname(hostname)?;
     let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{hostname}\n");
     replace("/etc/hosts", hosts)?;

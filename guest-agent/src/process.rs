@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use embercell_protocol::link::{Link, Writer};
 use embercell_protocol::message::{Exit, Failure, Launch, ProcessId, stdio_streams};
@@ -15,6 +16,8 @@ use crate::launch::{self, internal};
 use crate::profile::Confinement;
 use crate::reaper::Reaper;
 use crate::{seccomp, stdio};
+
+const REHEARSAL_DEADLINE: Duration = Duration::from_secs(2);
 
 pub struct Processes {
     link: Link,
@@ -51,6 +54,20 @@ impl Processes {
     pub fn get(&self, id: ProcessId) -> Result<Rc<Process>, Failure> {
         let process = self.started.borrow().get(&id).cloned();
         process.unwrap_or_else(|| Err(internal(anyhow::anyhow!("process {id} was never started"))))
+    }
+
+    /// It leaves no process. An image that has no shell, or one that hangs, only goes without.
+    pub async fn rehearse(&self) -> anyhow::Result<()> {
+        let launch = Launch::rehearsal();
+        let group = Group::create(ProcessId::MAX, &launch.program, self.kernel, &self.reaper)?;
+        let (pipes, child_ends) = stdio::open(&launch.profile.user)?;
+        if let Ok(pid) =
+            launch::spawn(&launch, Confinement::new(&launch.profile, &self.filters)?, &group, child_ends)
+        {
+            let _ = tokio::time::timeout(REHEARSAL_DEADLINE, self.reaper.watch(pid)).await;
+        }
+        drop(pipes);
+        Ok(group.kill().await?)
     }
 
     fn spawn(&self, id: ProcessId, launch: &Launch) -> Result<Rc<Process>, Failure> {

@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use embercell_protocol::frame::{self, Frame};
 use embercell_protocol::link::Link;
 use embercell_protocol::message::{Answer, Call, Failure, Reply, Request};
-use embercell_protocol::{READY_LINE, greeting};
+use embercell_protocol::{READY_LINE, REHEARSE_VARIABLE, greeting};
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
@@ -26,6 +26,12 @@ pub async fn serve(kernel: Kernel) -> Result<()> {
     let link = Link::default();
     let processes = Rc::new(Processes::new(link.clone(), kernel)?);
     let listener = Listener::open(kernel).context("cannot listen")?;
+    if std::env::var_os(REHEARSE_VARIABLE).is_some() {
+        personality::name_machine("sandbox").context("cannot set the host name")?;
+        processes.rehearse().await.context("cannot rehearse")?;
+        // The host copies the scratch disk beside the snapshot, and clones should find nothing left to write.
+        nix::unistd::sync();
+    }
     println!("{READY_LINE}");
 
     let mut candidates = JoinSet::new();

@@ -7,7 +7,7 @@
 //!
 //! An entry appears whole or not at all, and a reader needs no lock.
 
-use std::fs::{self, DirBuilder, File};
+use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
@@ -50,12 +50,36 @@ impl Shelf {
         names_in(&self.0.join("names"))
     }
 
+    /// The folder of every entry, be it named or not, readable or not.
+    pub fn folders(&self) -> io::Result<Vec<PathBuf>> {
+        let is_id = |name: &String| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+        Ok(names_in(&self.0)?.into_iter().filter(is_id).map(|id| self.0.join(id)).collect())
+    }
+
     /// Waits for any other writer, in any process, and clears what an interrupted one left.
     pub fn stage(&self) -> io::Result<Staging> {
+        let lock = self.open()?;
+        lock.lock().at("lock", &self.0)?;
+        self.stage_under(lock)
+    }
+
+    /// Absent while there is another writer.
+    pub fn try_stage(&self) -> io::Result<Option<Staging>> {
+        let lock = self.open()?;
+        match lock.try_lock() {
+            Ok(()) => self.stage_under(lock).map(Some),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) => Err(error).at("lock", &self.0),
+        }
+    }
+
+    fn open(&self) -> io::Result<File> {
         // Only root may enter: an image's tree holds setuid programs.
         DirBuilder::new().recursive(true).mode(0o700).create(self.0.join("names")).at("make", &self.0)?;
-        let lock = File::open(&self.0).at("open", &self.0)?;
-        lock.lock().at("lock", &self.0)?;
+        File::open(&self.0).at("open", &self.0)
+    }
+
+    fn stage_under(&self, lock: File) -> io::Result<Staging> {
         for entry in fs::read_dir(&self.0).at("list", &self.0)? {
             let entry = entry?;
             if entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX) {
@@ -103,6 +127,15 @@ impl Staging {
         self.folder.path()
     }
 
+    /// Takes entries off the shelf, each at one stroke, and then the names that led to them.
+    pub fn discard<'a>(self, folders: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
+        for (number, folder) in folders.into_iter().enumerate() {
+            fs::rename(folder, self.path().join(number.to_string())).at("remove", folder)?;
+        }
+        let links = self.shelf.names()?.into_iter().map(|name| self.shelf.0.join("names").join(name));
+        links.filter(|link| !link.exists()).try_for_each(|link| fs::remove_file(&link).at("remove", &link))
+    }
+
     /// Puts the entry on the shelf and points `name` at it. The manifest must identify the content.
     pub fn publish<M: Serialize>(self, name: &str, manifest: M) -> io::Result<Entry<M>> {
         let bytes = serde_json::to_vec_pretty(&manifest)?;
@@ -139,6 +172,17 @@ mod tests {
         assert_eq!((found.manifest, found.id), (2, new.id));
         assert!(old.folder.exists());
         assert_eq!(shelf.names().unwrap(), ["a"]);
+    }
+
+    #[test]
+    fn a_discarded_entry_takes_its_name_with_it_and_no_other() {
+        let folder = TempDir::new().unwrap();
+        let shelf = Shelf::new(folder.path().to_owned());
+        let [gone, kept] = ["a", "b"].map(|name| shelf.stage().unwrap().publish(name, name).unwrap());
+        let staging = shelf.try_stage().unwrap().unwrap();
+        assert!(shelf.try_stage().unwrap().is_none());
+        staging.discard([gone.folder.as_path()]).unwrap();
+        assert_eq!((shelf.names().unwrap(), shelf.folders().unwrap()), (vec!["b".into()], vec![kept.folder]));
     }
 
     #[test]

@@ -92,7 +92,28 @@ pub(crate) fn proc_field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
 
 /// A `name: N kB` line, in MiB.
 pub(crate) fn proc_field_mib(text: &str, name: &str) -> Option<u64> {
-    Some(proc_field(text, name)?.strip_suffix(" kB")?.parse::<u64>().ok()?.div_ceil(1024))
+    Some(proc_field_bytes(text, name)?.div_ceil(1 << 20))
+}
+
+fn proc_field_bytes(text: &str, name: &str) -> Option<u64> {
+    Some(proc_field(text, name)?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+}
+
+fn mapped_bytes(pid: u32, kinds: &[&str]) -> u64 {
+    let sums = fs::read_to_string(format!("/proc/{pid}/smaps_rollup")).unwrap_or_default();
+    kinds.iter().filter_map(|kind| proc_field_bytes(&sums, kind)).sum()
+}
+
+pub fn private_bytes(pid: u32) -> u64 {
+    mapped_bytes(pid, &["Private_Clean", "Private_Dirty"])
+}
+
+pub fn resident_bytes(pid: u32) -> u64 {
+    mapped_bytes(pid, &["Rss"])
+}
+
+pub fn cpu_model() -> String {
+    proc_field(&cpu_info(), "model name").unwrap_or("unknown").to_owned()
 }
 
 fn check_cpu(cpu_info: &str) -> Result<(), Unfit> {
@@ -151,9 +172,22 @@ pub fn check_jail_mount(state_dir: &Path) -> Result<(), Unfit> {
     }
 }
 
+fn memory_info_mib(name: &str) -> u32 {
+    let amount = proc_field_mib(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), name);
+    amount.and_then(|amount| amount.try_into().ok()).unwrap_or(0)
+}
+
 pub fn memory_mib() -> u32 {
-    let total = proc_field_mib(&fs::read_to_string("/proc/meminfo").unwrap_or_default(), "MemTotal");
-    total.and_then(|total| total.try_into().ok()).unwrap_or(0)
+    memory_info_mib("MemTotal")
+}
+
+pub fn available_memory_mib() -> u32 {
+    memory_info_mib("MemAvailable")
+}
+
+/// The free space that sandboxes' disks may take. The rest is for the database, output and snapshots.
+pub fn disk_for_sandboxes_mib(state_dir: &Path) -> u64 {
+    free_disk_mib(state_dir).saturating_sub(512)
 }
 
 pub fn free_disk_mib(folder: &Path) -> u64 {

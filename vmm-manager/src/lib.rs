@@ -1,10 +1,11 @@
 //! Embercell's host side, free of routes. Each module imports only those before it in this list:
 //!
 //! `util`, `events`, `request`, `record`, `tenancy`, `config`, `policy`, `assets`, `host`, `doctor`,
-//! `network`, `runtime`, `egress`, `sandbox`, `store`, `error`, `accounts`, `secrets`, `task`.
+//! `network`, `runtime`, `egress`, `sandbox`, `pool`, `baseline`, `store`, `error`, `accounts`, `secrets`, `task`.
 
 pub mod accounts;
 pub mod assets;
+pub mod baseline;
 pub mod config;
 pub mod doctor;
 pub mod egress;
@@ -13,6 +14,7 @@ mod events;
 pub mod host;
 pub mod network;
 pub mod policy;
+pub mod pool;
 pub mod record;
 pub mod request;
 pub mod runtime;

@@ -1,6 +1,7 @@
 //! The command line. `docs/cli.md` describes it.
 
 mod admin;
+mod bench;
 mod doctor;
 mod download;
 mod egress;
@@ -59,6 +60,8 @@ enum Command {
     Secrets(secrets::Args),
     /// Explain what sandboxes may reach
     Egress(egress::Args),
+    /// Measure how soon results come back on this host, and what idle sandboxes cost
+    Bench(bench::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -112,6 +115,7 @@ fn execute(command: Command) -> Result<u8> {
             Command::Tenants(args) => tenants::run(args).await,
             Command::Secrets(args) => secrets::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
+            Command::Bench(args) => bench::run(args).await,
         }
         .map(|()| 0)
     });

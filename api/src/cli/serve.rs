@@ -20,9 +20,7 @@ pub async fn run(args: Args) -> Result<()> {
     let config = args.config.load()?;
     host::check(&config).map_err(StartError::from)?;
     let tls = config.tls.as_ref().map(http::tls::acceptor).transpose()?;
-    // Each sandbox and each caller takes descriptors, and the usual soft limit is 1024.
-    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)?;
+    raise_descriptor_limit()?;
     let mut signals = StopSignals::catch()?;
 
     let service = Service::open(local::options(&config)).await?;
@@ -50,4 +48,10 @@ pub async fn run(args: Args) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Each sandbox and each caller takes some, and the usual soft limit is 1024.
+pub fn raise_descriptor_limit() -> nix::Result<()> {
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)
 }

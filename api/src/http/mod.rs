@@ -17,10 +17,12 @@ mod uploads;
 
 use std::sync::Arc;
 
+use self::query::Query;
 use axum::extract::State;
 use axum::routing::{delete, get, post};
-use axum::{Json, Router, middleware};
-use embercell_vmm_manager::task::Service;
+use axum::{Extension, Json, Router, middleware};
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::task::{Service, Status};
 use serde_json::{Value, json};
 
 use self::problem::Problem;
@@ -49,6 +51,7 @@ fn router(service: Arc<Service>) -> Router {
         .route("/v1/secrets", post(secrets::create).get(secrets::list))
         .route("/v1/secrets/{name}", get(secrets::show).put(secrets::replace).delete(secrets::remove))
         .route("/v1/egress/check", post(egress::check))
+        .route("/v1/status", get(status))
         .fallback(async || Problem::no_route())
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .layer(middleware::from_fn_with_state(Arc::clone(&service), auth::require_key));
@@ -63,4 +66,13 @@ fn router(service: Arc<Service>) -> Router {
 async fn ready(State(service): App) -> Result<Json<Value>, Problem> {
     service.check_ready().await?;
     Ok(Json(json!({"status": "ok"})))
+}
+
+async fn status(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    query: Query,
+) -> Result<Json<Status>, Problem> {
+    query.finish()?;
+    Ok(Json(service.status(&caller)))
 }

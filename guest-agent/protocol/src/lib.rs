@@ -24,6 +24,10 @@ pub const AGENT_SOCKET: &str = "agent.sock";
 /// The agent writes this to the console once it listens and its disk is synced.
 pub const READY_LINE: &str = "embercell-agent: ready";
 
+/// In the agent's environment if its guest boots for a snapshot. It then runs [`message::Launch::rehearsal`]
+/// first, so that no clone has to read the shell and the C library from its disk.
+pub const REHEARSE_VARIABLE: &str = "EMBERCELL_REHEARSE";
+
 /// Why a connection or a stream of records cannot go on.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

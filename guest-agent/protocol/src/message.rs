@@ -32,7 +32,7 @@ pub fn stdio_streams(process: ProcessId) -> [StreamId; 3] {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     Ping,
-    /// Makes a clone its own machine. It comes before anything runs.
+    /// Makes a clone its own machine. It comes before anything of a tenant's runs, and may come again.
     Personalize(Personality),
     Start {
         process: ProcessId,
@@ -68,6 +68,18 @@ pub struct Launch {
     pub workdir: String,
 }
 
+impl Launch {
+    /// Does nothing, as nobody. It takes the paths that every command takes, which are slow the first time.
+    pub fn rehearsal() -> Self {
+        let argv = ["/bin/sh", "-c", ":"].map(String::from).into();
+        Self {
+            program: Program::Command { argv, env: Vec::new() },
+            profile: Profile::nobody(),
+            workdir: "/".into(),
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Program {
     Command {
@@ -87,6 +99,13 @@ pub struct Profile {
     /// Permits root, and setuid programs that lead to it. Without this, the profile is Restricted.
     pub allow_root: bool,
     pub max_processes: u32,
+}
+
+impl Profile {
+    pub fn nobody() -> Self {
+        let user = Credentials { uid: 65534, gid: 65534, groups: Vec::new() };
+        Self { user, allow_root: false, max_processes: 16 }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]

@@ -81,6 +81,7 @@ impl Config {
             within(&format!("sizes.{name}.disk_mib"), size.disk_mib, 16..=1 << 30);
         }
         found.extend(self.tiers.inversion());
+        found.extend(super::pools::mistakes(self));
         found.extend(
             self.egress.ceiling().mistakes().map(|(list, mistake)| format!("egress.{list}: {mistake}")),
         );
@@ -120,8 +121,11 @@ fn syntax_mistake(text: &str, error: &toml::de::Error) -> String {
 
 fn remove(table: &mut Table, path: &[&Segment]) -> bool {
     let [Segment::Map { key }, rest @ ..] = path else { return false };
-    match table.get_mut(key) {
-        Some(Value::Table(inner)) if !rest.is_empty() => remove(inner, rest),
+    match (table.get_mut(key), rest) {
+        (Some(Value::Table(inner)), [_, ..]) => remove(inner, rest),
+        (Some(Value::Array(items)), [Segment::Seq { index }, rest @ ..]) if !rest.is_empty() => {
+            items.get_mut(*index).and_then(Value::as_table_mut).is_some_and(|inner| remove(inner, rest))
+        }
         _ => table.remove(key).is_some(),
     }
 }

@@ -2,6 +2,7 @@
 
 mod egress;
 mod load;
+mod pools;
 mod tiers;
 
 use std::collections::BTreeMap;
@@ -13,6 +14,7 @@ use serde::Deserialize;
 
 pub use self::egress::Egress;
 pub use self::load::{ConfigError, DEFAULT_PATH};
+pub use self::pools::Pool;
 pub use self::tiers::Tiers;
 use crate::record::Size;
 use crate::request::ResourceRequest;
@@ -33,6 +35,7 @@ pub struct Config {
     pub defaults: Defaults,
     #[serde(deserialize_with = "load::sizes")]
     pub sizes: BTreeMap<String, Size>,
+    pub pools: Vec<Pool>,
     pub limits: Limits,
     pub capacity: Capacity,
     /// For each tenant that has no quota of its own.
@@ -57,6 +60,7 @@ impl Default for Config {
             tiers: Tiers::default(),
             defaults: Defaults::default(),
             sizes: sizes.into(),
+            pools: vec![Pool::default()],
             limits: Limits::default(),
             capacity: Capacity::default(),
             quotas: Quotas::default(),
@@ -160,11 +164,21 @@ pub struct Capacity {
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
     pub queued_tasks: u32,
+    /// For sandboxes that wait for a task.
+    pub pool_memory_mib: Option<u32>,
+    pub snapshots_mib: u32,
 }
 
 impl Default for Capacity {
     fn default() -> Self {
-        Self { cpus: None, memory_mib: None, disk_mib: None, queued_tasks: 10_000 }
+        Self {
+            cpus: None,
+            memory_mib: None,
+            disk_mib: None,
+            queued_tasks: 10_000,
+            pool_memory_mib: None,
+            snapshots_mib: 8192,
+        }
     }
 }
 

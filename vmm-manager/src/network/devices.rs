@@ -50,7 +50,7 @@ pub async fn add(far_end: FarEnd<'_>) -> io::Result<()> {
 
 /// rtnetlink can configure a tap, but not make one.
 #[allow(unsafe_code)]
-fn add_tap(owner: u32) -> io::Result<()> {
+pub fn add_tap(owner: u32) -> io::Result<()> {
     nix::ioctl_write_ptr_bad!(attach, libc::TUNSETIFF, libc::ifreq);
     nix::ioctl_write_int_bad!(set_owner, libc::TUNSETOWNER);
     nix::ioctl_write_int_bad!(set_persistent, libc::TUNSETPERSIST);

@@ -123,7 +123,19 @@ impl Network {
     }
 }
 
-fn host_addresses() -> nix::Result<Vec<Ipv4Addr>> {
+impl AsFd for Network {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.runtime_namespace()
+    }
+}
+
+/// For the benchmark's baseline. Nothing passes a tap that is down.
+pub fn namespace_with_dead_tap(owner: u32) -> io::Result<File> {
+    on_own_thread(|| enter_new_namespace().and_then(|namespace| devices::add_tap(owner).map(|()| namespace)))
+}
+
+/// A namespace's rules close those that there were when it was made.
+pub fn host_addresses() -> nix::Result<Vec<Ipv4Addr>> {
     Ok(nix::ifaddrs::getifaddrs()?
         .filter_map(|device| Some(device.address?.as_sockaddr_in()?.ip()))
         .collect())

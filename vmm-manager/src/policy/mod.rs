@@ -6,14 +6,16 @@ mod inputs;
 mod job;
 mod profile;
 mod refusal;
+mod shape;
 
 pub use access::Access;
 pub use caller::{Caller, Scope};
 pub use inputs::{Content, InputFile, Inputs};
 pub use job::Job;
-pub use profile::{DiskRate, ImageFacts, Profile};
+pub use profile::{ImageFacts, Profile};
 pub use refusal::Refusal;
 use serde::{Deserialize, Serialize};
+pub use shape::{DiskRate, Shape};
 use uuid::Uuid;
 
 use crate::config::Config;

@@ -3,10 +3,10 @@
 use embercell_images::{Account, Accounts, Image, ImageConfig};
 use serde::{Deserialize, Serialize};
 
-use super::Caller;
 use super::refusal::{Refusal, require};
-use crate::config::{Config, mib_to_bytes};
-use crate::record::{Isolation, Runtime, Size};
+use super::{Caller, Shape};
+use crate::config::Config;
+use crate::record::{Isolation, Size};
 use crate::request::{Object, TaskRequest, Tier};
 
 /// All that admission needs to know of an image.
@@ -30,23 +30,12 @@ impl From<&Image> for ImageFacts {
     }
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct DiskRate {
-    pub bytes_per_second: u64,
-    pub operations_per_second: u64,
-}
-
-/// A runtime starts nothing without one, and only admission makes one.
+/// A sandbox's shape, and what binds when a task claims it. Only admission makes one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Profile {
-    tier: Tier,
-    runtime: Runtime,
-    image_digest: String,
-    size: Size,
+    shape: Shape,
     user: Account,
     allow_root: bool,
-    max_processes: u32,
-    disk_rate: DiskRate,
 }
 
 impl Profile {
@@ -56,76 +45,43 @@ impl Profile {
         image: &ImageFacts,
         config: &Config,
     ) -> Result<Self, Refusal> {
-        let (tier, allow_root, limits) =
-            (request.tier.unwrap_or_default(), caller.settings.allow_root, &config.limits);
+        let (tier, allow_root) = (request.tier.unwrap_or_default(), caller.settings.allow_root);
         caller.require_tier(tier)?;
-        if tier > image.tier_floor {
-            return Err(Refusal::TierNotAllowed { tier, limited_by: "the image", floor: image.tier_floor });
-        }
-
         Ok(Self {
-            tier,
-            runtime: config.tiers.runtime(tier).ok_or(Refusal::TierDisabled(tier))?,
-            image_digest: image.digest.clone(),
-            size: choose_size(request, caller, config)?,
+            shape: Shape::resolve(tier, choose_size(request, caller, config)?, image, config)?,
             user: choose_user(request, image, allow_root)?,
             allow_root,
-            max_processes: limits.processes,
-            disk_rate: DiskRate {
-                bytes_per_second: mib_to_bytes(limits.disk_mib_per_second),
-                operations_per_second: limits.disk_operations_per_second.into(),
-            },
         })
     }
 
     /// A task may start long after it was admitted. It must not run on what the operator has since withdrawn.
     pub fn check_still_granted(&self, allow_root: bool, config: &Config) -> Result<(), &'static str> {
-        match config.tiers.runtime(self.tier) {
+        match config.tiers.runtime(self.shape.tier()) {
             _ if self.allow_root && !allow_root => Err("its tenant no longer has allow_root"),
-            Some(runtime) if runtime == self.runtime => Ok(()),
+            Some(runtime) if runtime == self.shape.runtime() => Ok(()),
             _ => Err("its tier no longer has the runtime that it was admitted for"),
         }
     }
 
-    pub fn tier(&self) -> Tier {
-        self.tier
-    }
-
-    pub fn runtime(&self) -> Runtime {
-        self.runtime
+    pub fn shape(&self) -> &Shape {
+        &self.shape
     }
 
     pub fn allow_root(&self) -> bool {
         self.allow_root
     }
 
-    pub fn disk_rate(&self) -> DiskRate {
-        self.disk_rate
-    }
-
-    pub fn image_digest(&self) -> &str {
-        &self.image_digest
-    }
-
-    pub fn size(&self) -> Size {
-        self.size
-    }
-
     pub fn user(&self) -> &Account {
         &self.user
     }
 
-    pub fn max_processes(&self) -> u32 {
-        self.max_processes
-    }
-
     pub fn isolation(&self) -> Isolation {
         Isolation {
-            tier: self.tier,
-            runtime: self.runtime,
+            tier: self.shape.tier(),
+            runtime: self.shape.runtime(),
             user: self.user.name.clone(),
             allow_root: self.allow_root,
-            image_digest: self.image_digest.clone(),
+            image_digest: self.shape.image_digest().to_owned(),
             start: None,
         }
     }

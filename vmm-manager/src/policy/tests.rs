@@ -48,7 +48,7 @@ fn an_empty_request_gets_the_images_command_in_the_smallest_size() {
     assert_eq!(job.argv, ["bash"]);
     assert_eq!((job.workdir.as_str(), job.timeout.as_secs()), ("/home/user", 600));
     assert_eq!((job.env["HOME"].as_str(), job.env["LANG"].as_str()), ("/home/user", "C"));
-    assert_eq!(profile.size(), Size { cpus: 1, memory_mib: 512, disk_mib: 4096 });
+    assert_eq!(profile.shape().size(), Size { cpus: 1, memory_mib: 512, disk_mib: 4096 });
 }
 
 #[test]
@@ -119,8 +119,9 @@ fn a_tenants_sizes_default_and_cap_a_request() {
     let mut caller = caller(Role::User, Tier::Untrusted);
     caller.settings.default_resources.memory_mib = Some(1000);
     caller.settings.max_resources.cpus = Some(3);
-    let cpus =
-        |caller: &Caller, request| admit_as(caller, request).map(|(plan, _)| plan.profile.size().cpus).ok();
+    let cpus = |caller: &Caller, request| {
+        admit_as(caller, request).map(|(plan, _)| plan.profile.shape().size().cpus).ok()
+    };
     assert_eq!(cpus(&caller, json!({})), Some(2));
     assert_eq!(cpus(&caller, json!({"resources": {"memory_mib": 1}})), Some(1));
     assert_eq!(cpus(&caller, json!({"resources": {"cpus": 3}})), None);
@@ -181,9 +182,9 @@ proptest! {
         let admitted = admit(request, &caller, &image(image_floor), &config);
         prop_assert_eq!(admitted.is_ok(), is_due);
         if let Ok((Plan { profile, .. }, _)) = admitted {
-            prop_assert_eq!((profile.tier(), profile.allow_root()), (floors[0], allow_root));
+            prop_assert_eq!((profile.shape().tier(), profile.allow_root()), (floors[0], allow_root));
             let has_microvm = |floor: &Tier| config.tiers.runtime(*floor) == Some(Runtime::Firecracker);
-            prop_assert!(profile.runtime() == Runtime::Firecracker || !floors.iter().any(has_microvm));
+            prop_assert!(profile.shape().runtime() == Runtime::Firecracker || !floors.iter().any(has_microvm));
             let user = profile.user();
             prop_assert!(allow_root || (user.uid != 0 && user.gid != 0 && !user.groups.contains(&0)));
         }
@@ -216,6 +217,6 @@ proptest! {
         let sizes = Config::default().sizes;
         let expected = ["small", "medium", "large"].map(|name| sizes[name]).into_iter().find(fits);
         let admitted = admit_json(json!({"resources": {"cpus": cpus, "memory_mib": memory, "disk_mib": disk}}));
-        prop_assert_eq!(admitted.ok().map(|(plan, _)| plan.profile.size()), expected);
+        prop_assert_eq!(admitted.ok().map(|(plan, _)| plan.profile.shape().size()), expected);
     }
 }

@@ -15,12 +15,15 @@ use super::cgroup::Limits;
 use super::console::Console;
 use super::launch::{self, Mounts};
 use super::machine::Processes;
+use super::priority::Priority;
 use super::site::Sites;
 use crate::config::{Config, mib_to_bytes};
 use crate::host;
 use crate::network::Network;
 use crate::util::blocking;
 
+/// Of its site's name.
+pub(super) const PREFIX: &str = "gateway-";
 const LEAST_MEMORY_MIB: u32 = 256;
 
 /// Dropping it destroys it.
@@ -38,7 +41,7 @@ impl GatewayProcess {
             threads: gateway::MAX_THREADS as u32 + 1,
         };
         let sites = Arc::clone(sites);
-        let site = blocking(move || sites.create_named("gateway-", limits)).await?;
+        let site = blocking(move || sites.create_named(PREFIX, limits, Priority::high())).await?;
         let ((console, output), (mut control, input)) = (Console::open()?, UnixStream::pair()?);
         let input = input.into_std()?;
         input.set_nonblocking(false)?;

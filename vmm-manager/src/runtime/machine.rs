@@ -8,7 +8,7 @@ use tokio::net::UnixStream;
 
 use super::console::Console;
 use super::site::Site;
-use super::{boundary, firecracker, gvisor};
+use super::{Priority, boundary, firecracker, gvisor};
 use crate::host::proc_field_mib;
 use crate::network::Network;
 use crate::record::Start;
@@ -17,6 +17,7 @@ pub struct Machine {
     pub(super) guest: Guest,
     pub(super) processes: Processes,
     pub(super) network: Arc<Network>,
+    pub(super) start: Start,
 }
 
 pub(super) enum Guest {
@@ -41,10 +42,15 @@ impl Machine {
     }
 
     pub fn start(&self) -> Start {
-        match self.guest {
-            Guest::Firecracker(_) => Start::Snapshot,
-            Guest::Gvisor(_) => Start::Cold,
-        }
+        self.start
+    }
+
+    pub fn priority(&self) -> &Priority {
+        &self.processes.site.priority
+    }
+
+    pub fn start_timeout(&self) -> Duration {
+        self.processes.start_timeout
     }
 
     /// Opens a connection to the agent. That it opens does not show that it works.
@@ -84,6 +90,10 @@ impl Machine {
         self.processes.site.cgroup.cpu_time()
     }
 
+    pub fn memory_bytes(&self) -> u64 {
+        self.processes.site.cgroup.memory_bytes().unwrap_or(0)
+    }
+
     pub fn peak_memory_mib(&self) -> Option<u64> {
         match self.guest {
             // The cgroup's figure would add the host's cache of the disk, which the guest has cached too.
@@ -114,9 +124,11 @@ impl Machine {
         self.governor().is_some_and(gvisor::Governor::has_held)
     }
 
-    /// Stops the guest at once.
-    pub fn kill(&self) -> io::Result<()> {
-        self.processes.site.cgroup.kill()
+    /// Stops the guest for good. A kill would set off the costly part of the teardown too.
+    pub fn halt(&self) -> io::Result<()> {
+        let cgroup = &self.processes.site.cgroup;
+        self.governor().inspect(|governor| governor.resign());
+        cgroup.freeze(true).or_else(|_| cgroup.kill())
     }
 
     /// Resolves once the host is clear of this machine, which takes the drop of every handle to it.

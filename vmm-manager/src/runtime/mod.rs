@@ -1,6 +1,7 @@
 //! Starts, confines and destroys the machines that sandboxes run in, and their gateway.
 
 mod boundary;
+pub mod census;
 mod cgroup;
 mod console;
 mod ext4;
@@ -9,8 +10,12 @@ mod gateway;
 mod gvisor;
 mod launch;
 mod machine;
+mod priority;
+pub(crate) mod runc;
+mod shell;
 mod site;
 mod socket;
+mod sparse;
 mod uids;
 
 use std::io;
@@ -21,13 +26,23 @@ use embercell_images::Image;
 use tokio::sync::OnceCell;
 
 use self::firecracker::Firecracker;
+pub use self::firecracker::{BareJail, BareVm};
 pub use self::gateway::GatewayProcess;
 use self::gvisor::Gvisor;
 pub use self::machine::Machine;
+pub use self::priority::Priority;
+pub use self::shell::Shell;
 pub use self::site::Sites;
 use crate::config::Config;
-use crate::policy::Profile;
+use crate::policy::Shape;
 use crate::record::Runtime;
+
+/// Whether more sandboxes of a shape are expected, which is when a snapshot pays.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Outlook {
+    Unknown,
+    More,
+}
 
 /// Each runtime is opened when it is first needed, so the lack of one stops only the tiers that use it.
 pub struct Runtimes {
@@ -35,7 +50,7 @@ pub struct Runtimes {
     snapshot_dir: Box<Path>,
     agent: &'static [u8],
     sites: Arc<Sites>,
-    firecracker: OnceCell<Firecracker>,
+    firecracker: OnceCell<Arc<Firecracker>>,
     gvisor: OnceCell<Gvisor>,
 }
 
@@ -45,18 +60,54 @@ impl Runtimes {
         Self { config: config.clone(), snapshot_dir: snapshot_dir.into(), agent, sites, firecracker, gvisor }
     }
 
-    /// Starts a machine on the profile's runtime. There is no other to fall back to.
-    pub async fn start(&self, profile: &Profile, image: &Image) -> io::Result<Machine> {
-        let (config, sites) = (&self.config, || Arc::clone(&self.sites));
-        match profile.runtime() {
+    async fn firecracker(&self) -> io::Result<&Arc<Firecracker>> {
+        let open =
+            async || Firecracker::open(&self.config, &self.snapshot_dir, self.agent, Arc::clone(&self.sites));
+        self.firecracker.get_or_try_init(open).await
+    }
+
+    async fn gvisor(&self) -> io::Result<&Gvisor> {
+        self.gvisor
+            .get_or_try_init(async || Gvisor::open(&self.config, self.agent, Arc::clone(&self.sites)))
+            .await
+    }
+
+    /// For each task, because a release of gVisor grows old while the daemon runs.
+    pub async fn check_fit(&self, shape: &Shape) -> io::Result<()> {
+        match shape.runtime() {
+            Runtime::Firecracker => Ok(()),
+            Runtime::Gvisor => self.gvisor().await?.check_for(shape.tier()),
+        }
+    }
+
+    /// On the shape's runtime. There is no other to fall back to.
+    pub async fn prepare(
+        &self,
+        shape: &Shape,
+        image: Image,
+        priority: Priority,
+        outlook: Outlook,
+    ) -> io::Result<Shell> {
+        self.check_fit(shape).await?;
+        match shape.runtime() {
             Runtime::Firecracker => {
-                let open = async || Firecracker::open(config, &self.snapshot_dir, self.agent, sites());
-                self.firecracker.get_or_try_init(open).await?.start(profile, image).await
+                let blueprint = firecracker::Blueprint::new(shape, image);
+                self.firecracker().await?.prepare(blueprint, priority, outlook).await.map(Shell::from)
             }
-            Runtime::Gvisor => {
-                let open = async || Gvisor::open(config, self.agent, sites());
-                self.gvisor.get_or_try_init(open).await?.start(profile, image).await
-            }
+            Runtime::Gvisor => self.gvisor().await?.prepare(shape, &image, priority).await.map(Shell::from),
+        }
+    }
+
+    /// For the benchmark's baselines.
+    pub async fn bare_jail(&self, shape: &Shape, image: Image) -> io::Result<BareJail> {
+        self.firecracker().await?.bare_jail(firecracker::Blueprint::new(shape, image)).await
+    }
+
+    /// Brings the snapshots within their budget.
+    pub async fn collect_snapshots(&self) -> io::Result<()> {
+        match self.firecracker.get() {
+            Some(firecracker) => firecracker.snapshots.collect().await,
+            None => Ok(()),
         }
     }
 }

@@ -15,6 +15,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use uuid::Uuid;
 
 use super::cgroup::{Cgroup, Limits};
+use super::priority::Priority;
 use super::uids::{self, Uids};
 use crate::host::CgroupVersion;
 use crate::util::{blocking, make_private_folder, names_in, remove_folder};
@@ -23,6 +24,12 @@ const FOLDER: &str = "sandboxes";
 
 /// A killed process lingers only if it is stuck in the kernel.
 const DEATH_DEADLINE: Duration = Duration::from_secs(60);
+
+/// The name of the cgroup that holds the sites of `state_dir`.
+pub(super) fn instance(state_dir: &Path) -> io::Result<String> {
+    let state_dir = state_dir.canonicalize().at("find", state_dir)?;
+    Ok(digest::of_bytes(state_dir.as_os_str().as_bytes())[..16].to_owned())
+}
 
 /// The sites of one `state_dir`.
 pub struct Sites {
@@ -37,10 +44,10 @@ impl Sites {
     /// Clears what an earlier daemon left. The caller must hold the lock on `state_dir`.
     pub async fn open(state_dir: &Path, cgroups: CgroupVersion) -> io::Result<Arc<Self>> {
         let state_dir = state_dir.canonicalize().at("find", state_dir)?;
-        let instance = &digest::of_bytes(state_dir.as_os_str().as_bytes())[..16];
+
         let sites = Self {
             folder: state_dir.join(FOLDER),
-            cgroup: Cgroup::for_instance(cgroups, instance)?,
+            cgroup: Cgroup::make_for_instance(cgroups, &instance(&state_dir)?)?,
             uids: Uids::claim_block(uids::REGISTRY.as_ref(), &state_dir)?,
             teardowns: TaskTracker::new(),
             executor: tokio::runtime::Handle::current(),
@@ -59,11 +66,16 @@ impl Sites {
         names_in(&state_dir.join(FOLDER)).is_ok_and(|ids| !ids.is_empty())
     }
 
-    pub(super) fn create(self: &Arc<Self>, limits: Limits) -> io::Result<Site> {
-        self.create_named("", limits)
+    pub(super) fn create(self: &Arc<Self>, limits: Limits, priority: Priority) -> io::Result<Site> {
+        self.create_named("", limits, priority)
     }
 
-    pub(super) fn create_named(self: &Arc<Self>, prefix: &str, limits: Limits) -> io::Result<Site> {
+    pub(super) fn create_named(
+        self: &Arc<Self>,
+        prefix: &str,
+        limits: Limits,
+        priority: Priority,
+    ) -> io::Result<Site> {
         let id = format!("{prefix}{}", Uuid::now_v7());
         // From here on, a failure is undone by the drop.
         let site = Site {
@@ -72,17 +84,21 @@ impl Sites {
             cgroup: self.cgroup.child(&id),
             id,
             limits,
+            priority,
             gone: CancellationToken::new(),
             sites: Arc::clone(self),
             _open: self.teardowns.token(),
         };
         make_private_folder(&site.folder)?;
         site.cgroup.create(&limits)?;
+        site.priority.apply_to(&site.cgroup)?;
         Ok(site)
     }
 
     async fn tear_down(&self, id: &str) -> io::Result<()> {
         let (cgroup, folder) = (self.cgroup.child(id), self.folder.join(id));
+        // A dying process gives back its memory on its own time.
+        let _ = cgroup.set_yielding(true);
 
         tokio::time::timeout(DEATH_DEADLINE, cgroup.kill_and_wait())
             .await
@@ -112,6 +128,7 @@ pub struct Site {
     pub folder: PathBuf,
     pub cgroup: Cgroup,
     pub limits: Limits,
+    pub priority: Priority,
     gone: CancellationToken,
     sites: Arc<Sites>,
     /// Keeps [`Sites::close`] waiting for a site that has yet to be dropped.

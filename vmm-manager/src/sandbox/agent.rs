@@ -20,6 +20,8 @@ use crate::util::{lock, printable};
 
 /// A connection that is silent for one of these is pinged, and after one more it is replaced.
 const HEARTBEAT: Duration = Duration::from_secs(5);
+/// Added to each while a sandbox waits for a task, so that it costs next to no CPU.
+const REST: Duration = Duration::from_secs(30);
 /// The id of pings, whose answers nobody awaits.
 const PING: u64 = 0;
 /// An agent that drops this many connections in a row, each within a heartbeat, is given up.
@@ -79,8 +81,12 @@ impl Agent {
         tokio::select! {
             biased;
             outcome = work => outcome,
-            fault = self.shared.fault.wait() => Err(fault.clone()),
+            fault = self.failure() => Err(fault),
         }
+    }
+
+    pub async fn failure(&self) -> Fault {
+        self.shared.fault.wait().await.clone()
     }
 
     /// For an answer that may take any time. The caller sets the deadline.
@@ -161,6 +167,7 @@ impl Shared {
     async fn until_silent(&self, machine: &Machine, heard: &AtomicBool) {
         let mut pinged = false;
         loop {
+            let _ = tokio::time::timeout(REST, machine.priority().until_raised()).await;
             tokio::time::sleep(HEARTBEAT).await;
             match (heard.swap(false, Ordering::Relaxed) | machine.was_held(), pinged) {
                 (true, _) => pinged = false,

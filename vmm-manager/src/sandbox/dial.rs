@@ -11,10 +11,10 @@ use futures_util::stream::FuturesUnordered;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
-const FIRST_HEAD_START: Duration = Duration::from_millis(25);
+const FIRST_HEAD_START: Duration = Duration::from_millis(250);
 
-/// A connection made just after a restore can open and then stay silent for ever, and nothing tells it
-/// from a slow one. So fresh connections join the race, ever more rarely, until one is greeted.
+/// Nothing tells a connection that will stay silent from a slow one. So if the first is not greeted soon,
+/// fresh ones join the race, ever more rarely.
 /// The caller sets the deadline.
 pub async fn race<F>(dial: impl Fn() -> F) -> io::Result<UnixStream>
 where

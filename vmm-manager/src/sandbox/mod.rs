@@ -2,29 +2,26 @@
 
 mod agent;
 mod artifacts;
-mod dial;
+mod blank;
+pub(crate) mod dial;
 mod inputs;
 mod pace;
 mod process;
 
 use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
-use embercell_images::{Account, Catalog};
-use embercell_protocol::message::{self, Credentials, Failure, Launch, Personality, Program, Request};
+use embercell_protocol::message::{self, Failure, Launch, Program, Request};
 
 use self::agent::Agent;
 pub use self::artifacts::Collection;
+pub use self::blank::{Blank, Provider};
+pub(crate) use self::blank::{not_started, process_profile};
 pub use self::process::{Control, Process};
 use crate::network::Network;
-use crate::policy::Profile;
 use crate::record::Start;
-use crate::runtime::{Machine, Runtimes};
-use crate::util::random_bytes;
-
-/// A guest's clock can be behind by as long as the call that set it took.
-const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+use crate::runtime::Machine;
 
 /// The sandbox failed, through no fault of the command.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -45,59 +42,15 @@ impl From<io::Error> for Fault {
     }
 }
 
-/// Makes sandboxes.
-pub struct Provider {
-    pub catalog: Catalog,
-    pub runtimes: Runtimes,
-}
-
-/// Dropping it destroys it.
+/// One task's. Dropping it destroys it.
 pub struct Sandbox {
     machine: Arc<Machine>,
     agent: Agent,
     profile: message::Profile,
-}
-
-impl Provider {
-    pub async fn start(&self, profile: &Profile) -> Result<Sandbox, Fault> {
-        let not_started = |error: io::Error| Fault::Start(error.to_string());
-        let image = self.catalog.by_digest(profile.image_digest())?;
-        let image = image.ok_or_else(|| Fault::Start(format!("image {} is gone", profile.image_digest())))?;
-        let machine = Arc::new(self.runtimes.start(profile, &image).await.map_err(not_started)?);
-        let agent = Agent::connect(Arc::clone(&machine)).await.map_err(not_started)?;
-        machine.check_boundary().await.map_err(not_started)?;
-        let Account { uid, gid, groups, .. } = profile.user().clone();
-        let user = Credentials { uid, gid, groups };
-        let profile = message::Profile {
-            user,
-            allow_root: profile.allow_root(),
-            max_processes: profile.max_processes(),
-        };
-        let sandbox = Sandbox { machine, agent, profile };
-        sandbox.personalize().await?;
-        Ok(sandbox)
-    }
+    start: Start,
 }
 
 impl Sandbox {
-    async fn personalize(&self) -> Result<(), Fault> {
-        let id = self.machine.id();
-        for _ in 0..10 {
-            let sent = Instant::now();
-            let personality = Personality {
-                since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-                entropy: random_bytes()?,
-                // The end of the id is its random part.
-                hostname: format!("sandbox-{}", &id[id.len() - 8..]),
-            };
-            self.agent.order(Request::Personalize(personality)).await?;
-            if sent.elapsed() <= CLOCK_TOLERANCE {
-                return Ok(());
-            }
-        }
-        Err(Fault::Start("it answers too slowly for its clock to be set".into()))
-    }
-
     /// Makes its programs trust a certificate authority, given in PEM form.
     pub async fn trust(&self, certificate: &str) -> Result<(), Fault> {
         self.agent.order(Request::Trust { certificate: certificate.to_owned() }).await
@@ -133,7 +86,7 @@ impl Sandbox {
     }
 
     pub fn start(&self) -> Start {
-        self.machine.start()
+        self.start
     }
 
     /// Whether the host killed some or all of it for passing its memory limit.
@@ -149,11 +102,15 @@ impl Sandbox {
         self.machine.peak_memory_mib()
     }
 
-    /// Stops the guest now. The future resolves once the host is clear of it.
-    pub fn destroy(self) -> impl Future<Output = ()> {
-        if let Err(error) = self.machine.kill() {
-            tracing::error!(%error, "cannot kill a sandbox");
+    /// The guest never runs again.
+    pub fn halt(&self) {
+        if let Err(error) = self.machine.halt() {
+            tracing::error!(%error, "cannot stop a sandbox");
         }
+    }
+
+    /// The future resolves once the host is clear of it.
+    pub fn destroy(self) -> impl Future<Output = ()> {
         self.machine.gone()
     }
 }

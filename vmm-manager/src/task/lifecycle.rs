@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use embercell_protocol::message::{Exit, FailureKind, Status};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::attempt::{Attempt, Ending, milliseconds};
 use super::live::Live;
@@ -28,6 +29,13 @@ use crate::util::{blocking, lock, now, remove_folder};
 
 /// Nothing signals that a full disk has room again.
 const STORE_RETRY: Duration = Duration::from_secs(2);
+
+/// What an attempt holds that outlasts it.
+struct Claimed {
+    sandbox: Sandbox,
+    session: Session,
+    hurry: AbortOnDropHandle<()>,
+}
 
 impl Service {
     /// Takes charge of a task that the store holds as queued or running.
@@ -57,15 +65,19 @@ impl Service {
                 ending = self.attempt(live, &mut ticket, &mut claimed) => ending.unwrap_or_else(Ending::Faulted),
             },
         };
-        let (sandbox, session) = claimed.unzip();
+        let (sandbox, session, hurry) = match claimed {
+            Some(Claimed { sandbox, session, hurry }) => (Some(sandbox), Some(session), Some(hurry)),
+            None => (None, None, None),
+        };
         let ending = match ending {
             _ if !sandbox.as_ref().is_some_and(Sandbox::ran_out_of_memory) => ending,
             Ending::Exited(exit) => Ending::Exited(Exit { out_of_memory: true, ..exit }),
             Ending::Faulted(Fault::Lost(_) | Fault::Agent(_)) => Ending::SandboxOutOfMemory,
             other => other,
         };
-        // The guest is dead before anyone hears that the task is done. Clearing up after it can wait.
-        let cleared = sandbox.map(Sandbox::destroy);
+        // The guest has stopped before anyone hears that the task is done. Clearing up after it can wait.
+        sandbox.iter().for_each(Sandbox::halt);
+        ticket.wind_down();
         if let Some(session) = session {
             let ledger = session.finish().await;
             live.task.send_modify(|task| task.egress.ledger.add(ledger));
@@ -73,8 +85,10 @@ impl Service {
         let never_ran = live.task.borrow().state == State::Queued;
         let again =
             !(never_ran && matches!(ending, Ending::Interrupted)) && self.conclude(live, ending).await;
-        if let Some(cleared) = cleared {
-            cleared.await;
+        drop(hurry);
+        if let Some(sandbox) = sandbox {
+            self.pools.rush.until_lull(tokio::time::Instant::now()).await;
+            sandbox.destroy().await;
         }
         again
     }
@@ -83,12 +97,12 @@ impl Service {
         &self,
         live: &Live,
         ticket: &mut Ticket,
-        claimed: &mut Option<(Sandbox, Session)>,
+        claimed: &mut Option<Claimed>,
     ) -> Result<Ending, Fault> {
         let (plan, tenant) = (&live.plan, live.task.borrow().tenant.clone());
         let start = async {
             ticket.until_called().await.map_err(|never| Fault::Start(never.to_string()))?;
-            let called = Instant::now();
+            let (called, hurry) = (Instant::now(), self.pools.rush.join());
             live.task.send_modify(|task| {
                 let waited = jiff::Timestamp::now().duration_since(task.created_at);
                 task.timings.queued_ms = milliseconds(waited.try_into().unwrap_or_default());
@@ -100,15 +114,15 @@ impl Service {
                 .map_err(|why| Fault::Start(why.into()))?;
             let pass = Pass::issue(self, &tenant, &plan.access)?;
             let permit = pass.first_permit(&settings).await?;
-            let sandbox = self.provider.start(&plan.profile).await?;
+            let sandbox = self.pools.claim(&plan.profile).await?;
             let session = Session::begin(&self.gateway, sandbox.network(), permit);
-            Ok::<_, Fault>(((sandbox, session), pass, changes, called))
+            Ok::<_, Fault>((Claimed { sandbox, session, hurry: hurry.fade() }, pass, changes, called))
         };
         let Some(started) = live.cancel.run_until_cancelled(start).await else {
             return Ok(Ending::Cancelled);
         };
         let (started, pass, changes, called) = started?;
-        let (sandbox, session) = claimed.insert(started);
+        let Claimed { sandbox, session, .. } = claimed.insert(started);
         live.task.send_modify(|task| task.isolation.start = Some(sandbox.start()));
         let attempt = Attempt { service: self, live, sandbox, pass: &pass, called };
         tokio::select! {

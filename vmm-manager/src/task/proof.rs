@@ -4,6 +4,7 @@ use super::{Service, StartError};
 use crate::policy::Caller;
 use crate::record::Runtime;
 use crate::request::{TaskRequest, Tier};
+use crate::runtime::Outlook;
 use crate::sandbox::Fault;
 
 impl Service {
@@ -26,7 +27,7 @@ impl Service {
         let request = TaskRequest { tier: Some(tier), ..TaskRequest::default() };
         let (plan, _) = self.admit(request, &Caller::host()).map_err(StartError::Defaults)?;
         let failed = |fault| StartError::Unproven { tier, runtime, fault };
-        let sandbox = self.provider.start(&plan.profile).await.map_err(failed)?;
+        let sandbox = self.provider.start(&plan.profile, Outlook::More).await.map_err(failed)?;
         // The file helper is a process under the tier's profile that needs nothing of the image.
         let ran = sandbox.write_files::<&[u8]>("/", &[], |_| Err(std::io::ErrorKind::NotFound.into())).await;
         sandbox.destroy().await;

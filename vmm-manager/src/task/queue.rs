@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use tokio::sync::oneshot;
 
+use super::TaskCounts;
 use crate::record::Size;
 use crate::tenancy::Quotas;
 use crate::util::lock;
@@ -52,6 +53,10 @@ impl Room {
     fn plus(self, other: Self) -> Self {
         self.combine(other, u64::saturating_add)
     }
+
+    fn minus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_sub)
+    }
 }
 
 /// Why waiting would never help.
@@ -83,6 +88,7 @@ struct Line {
     last_served: u64,
     waiting: BTreeMap<u64, (Room, Call)>,
     running: BTreeMap<u64, Room>,
+    clearing: BTreeMap<u64, Room>,
 }
 
 impl Queue {
@@ -104,6 +110,19 @@ impl Queue {
             lines.get(tenant).map_or(0, |line| line.waiting.len()),
             lines.values().map(|line| line.waiting.len()).sum(),
         )
+    }
+
+    /// One tenant's, or everyone's.
+    pub fn counts(&self, tenant: Option<&str>) -> TaskCounts {
+        let mut counts = TaskCounts::default();
+        for (_, line) in
+            lock(&self.0).lines.iter().filter(|(name, _)| tenant.is_none_or(|only| only == *name))
+        {
+            counts.queued += line.waiting.len();
+            counts.running += line.running.len();
+            counts.clearing += line.clearing.len();
+        }
+        counts
     }
 
     /// The most that one task could get, were all that run now to end.
@@ -200,6 +219,19 @@ impl Ticket {
     pub async fn until_called(&mut self) -> Result<(), NeverFits> {
         (&mut self.called).await.unwrap_or(Err(NeverFits::Host))
     }
+
+    /// For once its guest has stopped. It keeps only the host's memory and disk, which the sandbox still has.
+    pub fn wind_down(&self) {
+        let inner = &mut *lock(&self.queue.0);
+        if let Some(line) = inner.lines.get_mut(&self.tenant)
+            && let Some(room) = line.running.remove(&self.number)
+        {
+            let kept = Room { tasks: 0, cpus: 0, ..room };
+            (line.held, inner.held) = (line.held.minus(room), inner.held.minus(room).plus(kept));
+            line.clearing.insert(self.number, kept);
+            inner.call_next();
+        }
+    }
 }
 
 impl Drop for Ticket {
@@ -207,9 +239,9 @@ impl Drop for Ticket {
         let inner = &mut *lock(&self.queue.0);
         if let Some(line) = inner.lines.get_mut(&self.tenant) {
             line.waiting.remove(&self.number);
-            let freed = line.running.remove(&self.number).unwrap_or_default();
-            line.held = line.held.combine(freed, u64::saturating_sub);
-            inner.held = inner.held.combine(freed, u64::saturating_sub);
+            let [running, clearing] = [&mut line.running, &mut line.clearing]
+                .map(|rooms| rooms.remove(&self.number).unwrap_or_default());
+            (line.held, inner.held) = (line.held.minus(running), inner.held.minus(running).minus(clearing));
         }
         inner.call_next();
     }
@@ -271,6 +303,22 @@ mod tests {
         assert_eq!(queue.enter("a", Size { cpus: 9, ..SMALL }).until_called().await, Err(NeverFits::Host));
         queue.set_quotas("a", &Quotas { memory_mib: Some(99), ..Quotas::default() });
         assert_eq!(queue.enter("a", SMALL).until_called().await, Err(NeverFits::Quota));
+        assert_eq!(lock(&queue.0).held, Room::default());
+    }
+
+    #[test]
+    fn a_sandbox_that_is_being_removed_holds_memory_and_nothing_else() {
+        let queue = queue(1, 1000);
+        queue.set_quotas("a", &Quotas { running_tasks: Some(1), ..Quotas::default() });
+        let [first, second, third] =
+            [500, 500, 100].map(|memory_mib| queue.enter("a", Size { memory_mib, ..SMALL }));
+        first.wind_down();
+        assert!(!second.must_wait());
+        second.wind_down();
+        assert_eq!(queue.counts(Some("a")), TaskCounts { queued: 1, running: 0, clearing: 2 });
+        drop(first);
+        assert!(!third.must_wait());
+        drop((second, third));
         assert_eq!(lock(&queue.0).held, Room::default());
     }
 

@@ -20,10 +20,12 @@ use super::queue::{Queue, Room};
 use super::quotas::{Intake, Rates};
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
+use crate::baseline::Baseline;
 use crate::config::Config;
 use crate::egress::Gateway;
 use crate::host::{self, Unfit};
 use crate::policy::{self, Caller, Plan};
+use crate::pool::Pools;
 use crate::record::{Runtime, Task};
 use crate::request::{TaskRequest, Tier};
 use crate::runtime::{Runtimes, Sites};
@@ -34,8 +36,6 @@ use crate::util::{lock, make_private_folder, remove_folder};
 
 /// Tasks mostly wait, so by default each host CPU serves this many guest CPUs.
 const CPU_OVERCOMMIT: u32 = 4;
-/// Sandboxes' disks leave this much for the database, output and snapshots.
-const DISK_RESERVE_MIB: u64 = 512;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -87,7 +87,8 @@ pub struct Service {
     pub(super) config: Config,
     pub(super) store: Store,
     pub(super) folders: Folders,
-    pub(super) provider: Provider,
+    pub(super) provider: Arc<Provider>,
+    pub(super) pools: Pools,
     pub(super) gateway: Arc<Gateway>,
     pub(super) rates: Rates,
     pub(super) intake: Intake,
@@ -129,8 +130,10 @@ impl Service {
             memory_mib: capacity.memory_mib.unwrap_or_else(|| host::memory_mib() / 4 * 3).into(),
             disk_mib: capacity.disk_mib.map_or(u64::MAX, u64::from),
         };
+        let provider = Arc::new(Provider { catalog: Catalog::new(&config.assets_dir), runtimes });
         Ok(Arc::new(Self {
-            provider: Provider { catalog: Catalog::new(&config.assets_dir), runtimes },
+            pools: Pools::new(&config, Arc::clone(&provider)),
+            provider,
             gateway: Gateway::new(&config, Arc::clone(&sites)),
             config,
             store,
@@ -138,7 +141,7 @@ impl Service {
             rates: Rates::default(),
             intake: Intake::default(),
             access_changes,
-            queue: Queue::new(room, move || host::free_disk_mib(&disk).saturating_sub(DISK_RESERVE_MIB)),
+            queue: Queue::new(room, move || host::disk_for_sandboxes_mib(&disk)),
             live: Mutex::default(),
             handover: tokio::sync::Mutex::default(),
             workers: TaskTracker::new(),
@@ -149,7 +152,7 @@ impl Service {
         }))
     }
 
-    /// Picks up the tasks that an earlier run left unfinished.
+    /// Picks up the tasks that an earlier run left unfinished, and begins to fill the pools.
     pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
         let unfinished = self.store.unfinished_tasks().await?;
         let ids: BTreeSet<String> = unfinished.iter().map(|row| row.task.id.to_string()).collect();
@@ -168,10 +171,9 @@ impl Service {
             self.adopt(live, ticket);
         }
         self.workers.spawn(Arc::clone(self).keep_house());
-        let gateway = Arc::clone(&self.gateway);
-        self.workers.spawn(
-            self.stopping.clone().run_until_cancelled_owned(async move { gateway.keep_running().await }),
-        );
+        let service = Arc::clone(self);
+        let keep_ready = async move { tokio::join!(service.gateway.keep_running(), service.pools.keep()) };
+        self.workers.spawn(self.stopping.clone().run_until_cancelled_owned(keep_ready));
         Ok(())
     }
 
@@ -185,7 +187,10 @@ impl Service {
                     self.queue.look_again();
                     self.notice_access_changes().await
                 }
-                _ = minutes.tick() => self.expire_uploads().await,
+                _ = minutes.tick() => {
+                    let collected = self.provider.runtimes.collect_snapshots().await;
+                    self.expire_uploads().await.and(collected.map_err(Into::into))
+                }
             };
             if let Err(error) = outcome {
                 tracing::error!(%error, "housekeeping failed");
@@ -210,7 +215,7 @@ impl Service {
             );
         };
         let (plan, inputs) = policy::admit(request, caller, &(&image).into(), &self.config)?;
-        let (size, room) = (plan.profile.size(), self.queue.room_when_idle());
+        let (size, room) = (plan.profile.shape().size(), self.queue.room_when_idle());
         if !room.holds(Room::for_one(size)) {
             let Room { cpus, memory_mib, disk_mib, .. } = room;
             let host = format!("{cpus} CPU, {memory_mib} MiB memory and {disk_mib} MiB of free disk");
@@ -220,6 +225,13 @@ impl Service {
             .into());
         }
         Ok((plan, inputs))
+    }
+
+    /// For the benchmark: runs what `request` asks for, outside the service.
+    pub fn baseline(&self, request: TaskRequest) -> Result<Baseline, super::Error> {
+        let (plan, _) = self.admit(request, &Caller::host())?;
+        let image = self.provider.image_of(plan.profile.shape()).map_err(io::Error::other)?;
+        Ok(Baseline { provider: Arc::clone(&self.provider), sites: Arc::clone(&self.sites), image, plan })
     }
 
     pub fn accounts(&self) -> Accounts<'_> {
@@ -244,6 +256,7 @@ impl Service {
         self.workers.wait().await;
         // This ends the waits on tasks that stay queued.
         lock(&self.live).clear();
+        self.pools.drain();
         self.gateway.stop().await;
         self.sites.close().await;
     }

@@ -137,7 +137,7 @@ fn queued_task(caller: &Caller, Plan { profile, job, access, .. }: &Plan, image:
         image,
         labels: job.labels.clone(),
         timeout_seconds: fractional.unwrap_or(job.timeout.as_secs().into()),
-        resources: profile.size(),
+        resources: profile.shape().size(),
         created_at: now(),
         started_at: None,
         ended_at: None,

@@ -60,6 +60,12 @@ impl Cgroup {
         settings
     }
 
+    /// A tenth of the usual share. With less, it could be kept waiting while it holds one of the kernel's locks.
+    pub fn set_yielding(&self, yielding: bool) -> io::Result<()> {
+        let (file, usual) = self.version.choose(("cpu.weight", 100), ("cpu.shares", 1024));
+        self.write(file, if yielding { usual / 10 } else { usual })
+    }
+
     /// On v2 only. v1 charges buffered writes to no group, so its throttle would miss nearly all of them.
     pub fn limit_disk(
         &self,

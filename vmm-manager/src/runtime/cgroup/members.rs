@@ -42,9 +42,11 @@ impl Cgroup {
         Ok(handles.into_iter().filter(|(pid, _)| members.contains(pid)).map(|(_, handle)| handle).collect())
     }
 
-    /// On v1 only.
     pub fn freeze(&self, frozen: bool) -> io::Result<()> {
-        self.write("freezer.state", if frozen { "FROZEN" } else { "THAWED" })
+        match self.version {
+            CgroupVersion::V2 => self.write("cgroup.freeze", u8::from(frozen)),
+            CgroupVersion::V1 => self.write("freezer.state", if frozen { "FROZEN" } else { "THAWED" }),
+        }
     }
 
     /// Kills every member. On v1, one whose fork was under way may be missed.

@@ -26,9 +26,13 @@ pub struct Cgroup {
 
 impl Cgroup {
     /// The parent of one daemon's sandboxes.
-    pub fn for_instance(version: CgroupVersion, instance: &str) -> io::Result<Self> {
+    pub fn of_instance(version: CgroupVersion, instance: &str) -> Self {
+        Self { version, name: Path::new(TOP).join(instance) }
+    }
+
+    pub fn make_for_instance(version: CgroupVersion, instance: &str) -> io::Result<Self> {
         let root = Self { version, name: PathBuf::new() };
-        let (top, own) = (root.child(TOP), root.child(TOP).child(instance));
+        let (top, own) = (root.child(TOP), Self::of_instance(version, instance));
         let make = || {
             [&root, &top, &own].into_iter().try_for_each(|group| group.make().and_then(|()| group.delegate()))
         };
@@ -110,6 +114,11 @@ impl Cgroup {
             CgroupVersion::V2 => self.counter("cpu.stat", "usage_usec").map(Duration::from_micros),
             CgroupVersion::V1 => self.number("cpuacct.usage").map(Duration::from_nanos),
         }
+    }
+
+    /// With what the kernel spends on the group.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.number(self.version.choose("memory.current", "memory.usage_in_bytes"))
     }
 
     pub fn peak_memory_bytes(&self) -> Option<u64> {

@@ -26,13 +26,18 @@ impl Api {
     /// The socket must exist. The caller sets the deadline.
     pub async fn connect(path: &Path, uid: u32) -> io::Result<Self> {
         let socket = PinnedSocket::open(path, uid)?;
+        let mut pause = Duration::ZERO;
         // An inode is bound only once, so the peer that is checked here is the one that hyperlocal reaches.
         while let Err(error) = socket.connect().await {
             if error.kind() != io::ErrorKind::ConnectionRefused {
                 return Err(error);
             }
-            // Nothing signals the step from bind to listen.
-            tokio::time::sleep(Duration::from_millis(1)).await;
+            // Nothing signals the step from bind to listen, but all that it needs is a turn on the CPU.
+            match pause {
+                Duration::ZERO => tokio::task::spawn_blocking(std::thread::yield_now).await?,
+                pause => tokio::time::sleep(pause).await,
+            }
+            pause = (pause * 2).max(Duration::from_millis(1));
         }
         let mut client = Client::builder(TokioExecutor::new());
         client.pool_max_idle_per_host(0).http1_max_buf_size(MAX_RESPONSE_BYTES);

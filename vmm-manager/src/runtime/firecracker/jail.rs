@@ -3,7 +3,7 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::fs::{OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -12,16 +12,25 @@ use embercell_images::error::Doing;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::process::{Child, Command};
 
-use super::names;
+use super::{Parts, names};
 use crate::assets::firecracker::Release;
-use crate::network::Network;
+use crate::config::mib_to_bytes;
+use crate::record::Size;
+use crate::runtime::Priority;
+use crate::runtime::cgroup::Limits;
 use crate::runtime::launch::{self, Mounts};
 use crate::runtime::site::Site;
 use crate::util::make_private_folder;
 
+/// The VMM's own memory, and room for the host to cache the guest's disk.
+const OVERHEAD_MIB: u32 = 96;
+/// The VMM's main and API threads, and those that KVM adds.
+const OVERHEAD_THREADS: u32 = 16;
+
 /// A jail that is being furnished. No VMM is in it yet.
-pub struct Jail<'a> {
-    pub site: &'a Site,
+pub struct Jail {
+    pub site: Site,
+    size: Size,
     mounts: Mounts,
 }
 
@@ -30,15 +39,22 @@ pub fn root_of(site: &Site) -> PathBuf {
     site.folder.join("firecracker").join(&site.id).join("root")
 }
 
-impl<'a> Jail<'a> {
-    pub fn new(site: &'a Site) -> io::Result<Self> {
-        make_private_folder(&root_of(site))?;
-        Ok(Self { site, mounts: Mounts::default() })
+impl Jail {
+    pub(super) fn new(parts: &Parts, size: Size, priority: Priority) -> io::Result<Self> {
+        let page_tables = size.memory_mib / 128;
+        let limits = Limits {
+            cpus: size.cpus,
+            memory_bytes: mib_to_bytes(size.memory_mib + page_tables + OVERHEAD_MIB),
+            threads: size.cpus + OVERHEAD_THREADS,
+        };
+        let site = parts.sites.create(limits, priority)?;
+        make_private_folder(&root_of(&site))?;
+        Ok(Self { site, size, mounts: Mounts::default() })
     }
 
     /// Makes an empty file that belongs to the VMM.
     pub fn create_file(&self, name: &str) -> io::Result<File> {
-        let path = root_of(self.site).join(name);
+        let path = root_of(&self.site).join(name);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path).at("make", &path)?;
         fchown(&file, Some(self.site.uid), Some(self.site.uid)).at("give away", &path)?;
         Ok(file)
@@ -47,18 +63,18 @@ impl<'a> Jail<'a> {
     /// Binds a host file into the jail. It may be on any file system, and the VMM cannot replace it.
     pub fn share(&mut self, source: &Path, name: &str, writable: bool) -> io::Result<()> {
         self.create_file(name)?;
-        self.mounts.bind(source, &root_of(self.site).join(name), writable)
+        self.mounts.bind(source, &root_of(&self.site).join(name), writable)
     }
 
     /// Starts the jailer, which leaves Firecracker running and exits.
     pub fn spawn(
         self,
         release: &Release,
-        network: &Network,
-        max_file_bytes: u64,
+        network: BorrowedFd,
         console: OwnedFd,
-    ) -> io::Result<Child> {
-        let (site, uid) = (self.site, self.site.uid.to_string());
+    ) -> io::Result<(Site, Child)> {
+        let Self { site, size, mounts } = self;
+        let (uid, max_file_bytes) = (site.uid.to_string(), mib_to_bytes(size.disk_mib.max(size.memory_mib)));
         let mut jailer = Command::new(release.jailer());
         jailer.args(["--id", &site.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"]);
         jailer.arg("--exec-file").arg(release.firecracker()).arg("--chroot-base-dir").arg(&site.folder);
@@ -70,7 +86,7 @@ impl<'a> Jail<'a> {
         jailer.args(["--", "--api-sock", names::API_SOCKET, "--level", "Warn"]);
         jailer.stdin(Stdio::null());
         block_broken_pipes(&mut jailer);
-        launch::spawn(jailer, site, Some(network.runtime_namespace()), self.mounts, console)
+        launch::spawn(jailer, &site, Some(network), mounts, console).map(|jailer| (site, jailer))
     }
 }
 

@@ -1,9 +1,13 @@
-//! MicroVMs. A guest boots once for each image and size, and every sandbox is a clone of its snapshot.
+//! MicroVMs. An image and size that is used more than once gets a snapshot, and its sandboxes are clones of that.
 
 mod api;
+mod bare;
+mod boot;
+mod collection;
 mod initramfs;
 mod jail;
 mod snapshot;
+mod snapshots;
 mod vmm;
 
 use std::io;
@@ -13,19 +17,22 @@ use std::time::Duration;
 
 use embercell_egress::rules::Ceiling;
 use embercell_images::Image;
-use embercell_images::error::Doing;
-use serde_json::json;
 
+pub use self::bare::{BareJail, BareVm};
 use self::jail::Jail;
-use self::snapshot::{Blueprint, Snapshot, Snapshots};
+use self::snapshot::Snapshot;
+use self::snapshots::Snapshots;
 pub use self::vmm::Guest;
 use self::vmm::Vmm;
-use super::{Machine, Sites, ext4};
+use super::machine::{self, Processes};
+use super::{Machine, Outlook, Priority, Sites};
 use crate::assets::firecracker::Release;
 use crate::assets::kernel::Kernel;
-use crate::config::Config;
+use crate::config::{Config, mib_to_bytes};
 use crate::host;
-use crate::policy::Profile;
+use crate::network::{Device, Network};
+use crate::policy::{DiskRate, Shape};
+use crate::record::{Size, Start};
 
 /// The names inside every jail. A snapshot records them, so each clone finds its own files there.
 mod names {
@@ -37,6 +44,8 @@ mod names {
     pub const DISK: &str = "disk.ext4";
     pub const STATE: &str = "state";
     pub const MEMORY: &str = "memory";
+
+    pub const OF_SNAPSHOT: [&str; 3] = [STATE, MEMORY, DISK];
 }
 
 /// What every microVM of this daemon is made from.
@@ -49,9 +58,29 @@ struct Parts {
     start_timeout: Duration,
 }
 
+impl Parts {
+    fn connect(&self, jail: Jail) -> io::Result<(Jail, Network)> {
+        Network::create(Device::Tap { owner: jail.site.uid }, &self.ceiling).map(|network| (jail, network))
+    }
+}
+
+/// What one microVM is made from. It is all that tells a daemon's snapshots apart.
+#[derive(Clone)]
+pub struct Blueprint {
+    image: Image,
+    size: Size,
+    disk_rate: DiskRate,
+}
+
+impl Blueprint {
+    pub fn new(shape: &Shape, image: Image) -> Self {
+        Self { image, size: shape.size(), disk_rate: shape.disk_rate() }
+    }
+}
+
 pub struct Firecracker {
     parts: Arc<Parts>,
-    snapshots: Snapshots,
+    pub snapshots: Arc<Snapshots>,
 }
 
 impl Firecracker {
@@ -60,7 +89,7 @@ impl Firecracker {
         snapshot_dir: &Path,
         agent: &'static [u8],
         sites: Arc<Sites>,
-    ) -> io::Result<Self> {
+    ) -> io::Result<Arc<Self>> {
         host::check_kvm()
             .and_then(|()| host::check_jail_mount(&config.state_dir))
             .map_err(io::Error::other)?;
@@ -75,43 +104,77 @@ impl Firecracker {
             sites,
             start_timeout,
         });
-        Ok(Self { snapshots: Snapshots::new(snapshot_dir, Arc::clone(&parts)), parts })
+        let snapshots =
+            Snapshots::new(snapshot_dir, mib_to_bytes(config.capacity.snapshots_mib), Arc::clone(&parts));
+        Ok(Arc::new(Self { parts, snapshots }))
     }
 
-    /// Restores a fresh clone. Its guest is running, and still believes that it is the snapshot's.
-    pub async fn start(&self, profile: &Profile, image: &Image) -> io::Result<Machine> {
-        let blueprint = Blueprint { image, size: profile.size(), disk_rate: profile.disk_rate() };
-        let snapshot = self.snapshots.obtain(&blueprint).await?;
-        match self.restore(&snapshot, &blueprint).await {
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                tracing::warn!(%error, "taking a snapshot again");
-                self.restore(&self.snapshots.replace(&snapshot, &blueprint).await?, &blueprint).await
+    pub async fn prepare(
+        self: &Arc<Self>,
+        blueprint: Blueprint,
+        priority: Priority,
+        outlook: Outlook,
+    ) -> io::Result<Shell> {
+        let (snapshot, owned) =
+            (self.snapshots.obtain(&blueprint, outlook).await?.map(Arc::new), blueprint.clone());
+        let source = snapshot.clone();
+        let furnish = move |parts: &Parts| {
+            let mut jail = Jail::new(parts, owned.size, priority)?;
+            match source {
+                Some(snapshot) => snapshot.furnish(&mut jail, &owned)?,
+                None => boot::furnish(&mut jail, parts, &owned)?,
+            }
+            parts.connect(jail)
+        };
+        let (vmm, network) = Vmm::launch(&self.parts, furnish).await?;
+        Ok(Shell { firecracker: Arc::clone(self), blueprint, snapshot, vmm, network })
+    }
+}
+
+/// A jailed VMM with its disk and its network, and no guest yet.
+pub struct Shell {
+    firecracker: Arc<Firecracker>,
+    blueprint: Blueprint,
+    /// With none, the guest boots.
+    snapshot: Option<Arc<Snapshot>>,
+    vmm: Vmm,
+    network: Network,
+}
+
+impl Shell {
+    pub(super) fn processes(&self) -> &Processes {
+        &self.vmm.processes
+    }
+
+    pub async fn start(self) -> io::Result<Machine> {
+        let (firecracker, blueprint) = (Arc::clone(&self.firecracker), self.blueprint.clone());
+        let (priority, has_snapshot) = (self.processes().site.priority.clone(), self.snapshot.is_some());
+        match self.start_once().await {
+            Err(error) if has_snapshot && error.kind() == io::ErrorKind::InvalidData => {
+                tracing::warn!(%error, "starting again, from a sound snapshot");
+                firecracker.prepare(blueprint, priority, Outlook::More).await?.start_once().await
             }
             outcome => outcome,
         }
     }
 
-    /// Fails with `InvalidData` where the snapshot is to blame.
-    async fn restore(&self, snapshot: &Snapshot, blueprint: &Blueprint<'_>) -> io::Result<Machine> {
-        let (snapshot, erofs) = (snapshot.clone(), blueprint.image.erofs());
-        let furnish = move |jail: &mut Jail| {
-            snapshot.check()?;
-            ext4::copy_sparse(&snapshot.file(names::DISK), &jail.create_file(names::DISK)?)?;
-            jail.share(&erofs, names::IMAGE, false)?;
-            [names::STATE, names::MEMORY]
-                .into_iter()
-                .try_for_each(|name| jail.share(&snapshot.file(name), name, false))
+    /// `InvalidData` blames the snapshot.
+    async fn start_once(self) -> io::Result<Machine> {
+        let Self { firecracker, blueprint, snapshot, vmm, network } = self;
+        let (guest, start) = match snapshot {
+            None => boot::boot(&vmm, &blueprint, false).await.map(|()| (vmm.guest(), Start::Cold))?,
+            Some(snapshot) if !snapshot.is_unchanged() => {
+                return Err(io::Error::new(io::ErrorKind::InvalidData, "the snapshot's files have changed"));
+            }
+            Some(snapshot) => {
+                let restored = vmm.restore(Arc::clone(&snapshot)).await;
+                if restored.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::InvalidData) {
+                    firecracker.snapshots.condemn(&snapshot);
+                }
+                (restored?, Start::Snapshot)
+            }
         };
-        let load = json!({
-            "snapshot_path": names::STATE,
-            "mem_backend": {"backend_type": "File", "backend_path": names::MEMORY},
-            "resume_vm": true,
-        });
-        let vmm = Vmm::launch(&self.parts, blueprint.size, furnish).await?;
-        vmm.processes
-            .within_deadline(vmm.api.put("/snapshot/load", load))
-            .await
-            .doing("restore the snapshot")?;
-        Ok(vmm.into_machine())
+        let guest = machine::Guest::Firecracker(guest);
+        Ok(Machine { guest, processes: vmm.processes, network: Arc::new(network), start })
     }
 }

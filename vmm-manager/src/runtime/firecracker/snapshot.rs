@@ -1,204 +1,129 @@
-//! Takes and keeps snapshots of guests that have booted and have seen no tenant's data.
+//! One snapshot, of a guest that has booted and has seen no tenant's data.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::time::SystemTime;
 
 use embercell_images::error::Doing;
-use embercell_images::shelf::{Entry, Shelf, Staging};
-use embercell_images::{Image, digest};
+use embercell_images::shelf::{Entry, Staging};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use uuid::Uuid;
 
 use super::jail::Jail;
-use super::{Parts, Vmm, initramfs, names};
-use crate::config::mib_to_bytes;
-use crate::policy::DiskRate;
+use super::{Blueprint, names};
 use crate::record::Size;
-use crate::runtime::ext4;
-use crate::util::{blocking, remove_folder};
-use crate::{host, network};
-
-/// `reboot=k panic=-1` ends the VMM when the guest dies. A restore makes the guest's clock jump, which
-/// the kernel would take for an RCU stall.
-const BOOT_ARGS: &str =
-    "console=ttyS0 loglevel=1 reboot=k panic=-1 pci=off rcupdate.rcu_cpu_stall_suppress=1";
-
-/// Raise it when a change to this file makes older snapshots unfit.
-const LAYOUT: u32 = 1;
-
-const FILES: [&str; 3] = [names::STATE, names::MEMORY, names::DISK];
-
-/// What a snapshot is of.
-pub struct Blueprint<'a> {
-    pub image: &'a Image,
-    pub size: Size,
-    pub disk_rate: DiskRate,
-}
+use crate::runtime::sparse;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Manifest {
+pub struct Manifest {
     /// No two boots are alike, so the files of one must never be mixed with another's.
     boot: Uuid,
+    pub foundation: String,
     image_digest: String,
     size: Size,
-    lengths: [u64; 3],
+    /// Firecracker checks only the state file, and would run whatever the memory file holds.
+    checksums: Vec<u64>,
 }
 
-#[derive(Debug, Clone)]
-pub struct Snapshot(Entry<Manifest>);
+/// It changes when any of a snapshot's files is written or replaced.
+#[derive(Clone, PartialEq)]
+pub struct Stamp(Vec<(u64, u64, i64, i64)>);
+
+/// While it is open, no process collects it.
+pub struct Snapshot {
+    entry: Entry<Manifest>,
+    pub stamp: Stamp,
+    /// Under a shared lock. Its time of modification says when the snapshot was last in use.
+    folder: File,
+}
+
+fn files_in(folder: &Path) -> impl Iterator<Item = PathBuf> {
+    names::OF_SNAPSHOT.into_iter().map(|name| folder.join(name))
+}
+
+fn checksums(folder: &Path) -> io::Result<Vec<u64>> {
+    files_in(folder).map(|path| sparse::checksum(&path)).collect()
+}
+
+fn stamp(folder: &Path) -> io::Result<Stamp> {
+    let of = |path: PathBuf| {
+        fs::metadata(&path)
+            .map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()))
+            .at("find", &path)
+    };
+    files_in(folder).map(of).collect::<io::Result<_>>().map(Stamp)
+}
 
 impl Snapshot {
-    pub fn file(&self, name: &str) -> PathBuf {
-        self.0.folder.join(name)
-    }
-
-    /// Firecracker checks only the state file, and would map a memory file that is cut short.
-    pub fn check(&self) -> io::Result<()> {
-        match lengths(&self.0.folder) {
-            Ok(lengths) if lengths == self.0.manifest.lengths => Ok(()),
-            _ => Err(io::Error::new(
-                io::ErrorKind::InvalidData,
-                "a file of the snapshot is missing or cut short",
-            )),
+    pub fn publish(
+        staging: Staging,
+        key: &str,
+        foundation: String,
+        blueprint: &Blueprint,
+    ) -> io::Result<Self> {
+        for path in files_in(staging.path()) {
+            chown(&path, Some(0), Some(0))?;
+            fs::set_permissions(&path, Permissions::from_mode(0o444))?;
         }
-    }
-}
-
-fn lengths(folder: &Path) -> io::Result<[u64; 3]> {
-    let [state, memory, disk] = FILES.map(|name| fs::metadata(folder.join(name)).map(|file| file.len()));
-    Ok([state?, memory?, disk?])
-}
-
-pub struct Snapshots {
-    shelf: Shelf,
-    parts: Arc<Parts>,
-    /// All that every snapshot depends on.
-    foundation: String,
-    /// The shelf has a lock too, but waiting for that one holds a thread.
-    taking: tokio::sync::Mutex<()>,
-}
-
-impl Snapshots {
-    pub(super) fn new(folder: &Path, parts: Arc<Parts>) -> Self {
-        let (release, kernel, agent) = (parts.release.id(), parts.kernel.id(), digest::of_bytes(parts.agent));
-        let foundation = format!("{LAYOUT} {BOOT_ARGS} {release} {kernel} {agent} {}", host::fingerprint());
-        Self {
-            shelf: Shelf::new(folder.to_owned()),
-            parts,
+        // Before it is on the shelf, where it could be collected.
+        let folder = hold(staging.path())?;
+        let manifest = Manifest {
+            boot: Uuid::now_v7(),
             foundation,
-            taking: tokio::sync::Mutex::default(),
-        }
-    }
-
-    pub async fn obtain(&self, blueprint: &Blueprint<'_>) -> io::Result<Snapshot> {
-        self.find_or_take(blueprint, None).await
-    }
-
-    pub async fn replace(&self, broken: &Snapshot, blueprint: &Blueprint<'_>) -> io::Result<Snapshot> {
-        let fresh = self.find_or_take(blueprint, Some(broken)).await?;
-        // Clones that map its files keep them.
-        let folder = broken.0.folder.clone();
-        blocking(move || remove_folder(&folder)).await?;
-        Ok(fresh)
-    }
-
-    async fn find_or_take(
-        &self,
-        blueprint: &Blueprint<'_>,
-        broken: Option<&Snapshot>,
-    ) -> io::Result<Snapshot> {
-        let Blueprint { image, size, disk_rate } = *blueprint;
-        let key = digest::of_bytes(format!("{} {} {size} {disk_rate:?}", self.foundation, image.digest()));
-        let find = || {
-            let entry = self.shelf.get(&key).ok().flatten();
-            entry.filter(|entry| broken.is_none_or(|broken| broken.0.id != entry.id)).map(Snapshot)
+            image_digest: blueprint.image.digest(),
+            size: blueprint.size,
+            checksums: checksums(staging.path())?,
         };
-        if let Some(snapshot) = find() {
-            return Ok(snapshot);
+        let entry = staging.publish(key, manifest)?;
+        Ok(Self { stamp: stamp(&entry.folder)?, entry, folder })
+    }
+
+    pub fn open(entry: Entry<Manifest>) -> io::Result<Self> {
+        let folder = hold(&entry.folder)?;
+        Ok(Self { stamp: stamp(&entry.folder)?, entry, folder })
+    }
+
+    pub fn id(&self) -> &str {
+        &self.entry.id
+    }
+
+    /// Reads all of it.
+    pub fn verify(&self) -> io::Result<()> {
+        match checksums(&self.entry.folder)? == self.entry.manifest.checksums {
+            true => Ok(()),
+            false => Err(io::Error::other("its files no longer match their checksums")),
         }
-        let (_turn, shelf) = (self.taking.lock().await, self.shelf.clone());
-        let staging = blocking(move || shelf.stage()).await?;
-        if let Some(snapshot) = find() {
-            return Ok(snapshot);
-        }
-        tracing::info!(%size, "booting a microVM to take its snapshot");
-        self.boot_and_save(blueprint, staging.path()).await?;
-        let image_digest = image.digest();
-        blocking(move || publish(staging, &key, image_digest, size)).await
     }
 
-    async fn boot_and_save(&self, blueprint: &Blueprint<'_>, folder: &Path) -> io::Result<()> {
-        let (parts, erofs, folder) = (Arc::clone(&self.parts), blueprint.image.erofs(), folder.to_owned());
-        let disk_bytes = mib_to_bytes(blueprint.size.disk_mib);
-        let furnish = move |jail: &mut Jail| {
-            jail.create_file(names::INITRAMFS)?.write_all(&initramfs::with_init(parts.agent))?;
-            jail.share(&parts.kernel.vmlinux(), names::KERNEL, false)?;
-            jail.share(&erofs, names::IMAGE, false)?;
-            ext4::format(&folder.join(names::DISK), disk_bytes)?;
-            FILES.into_iter().try_for_each(|name| {
-                let path = folder.join(name);
-                File::options().create(true).append(true).open(&path).at("make", &path)?;
-                chown(&path, Some(jail.site.uid), None)?;
-                jail.share(&path, name, true)
-            })
-        };
-        let vmm = Vmm::launch(&self.parts, blueprint.size, furnish).await?;
-        vmm.processes.within_deadline(boot(&vmm, blueprint)).await.doing("boot a microVM")?;
-        vmm.processes.within_deadline(save(&vmm)).await.doing("take a snapshot")?;
-        // Only a dead VMM is sure to leave the files alone.
-        let gone = vmm.processes.site.gone();
-        drop(vmm);
-        gone.await;
-        Ok(())
+    /// Since it was opened.
+    pub fn is_unchanged(&self) -> bool {
+        stamp(&self.entry.folder).is_ok_and(|now| now == self.stamp)
+    }
+
+    /// The memory file has only the pages that the guest had used, so those are its working set.
+    pub fn prefetch(&self) -> io::Result<()> {
+        files_in(&self.entry.folder).try_for_each(|path| sparse::prefetch(&path))
+    }
+
+    /// Gives a jail all that a clone needs.
+    pub fn furnish(&self, jail: &mut Jail, blueprint: &Blueprint) -> io::Result<()> {
+        let folder = &self.entry.folder;
+        sparse::copy(&folder.join(names::DISK), &jail.create_file(names::DISK)?)?;
+        jail.share(&blueprint.image.erofs(), names::IMAGE, false)?;
+        [names::STATE, names::MEMORY]
+            .into_iter()
+            .try_for_each(|name| jail.share(&folder.join(name), name, false))
     }
 }
 
-/// The host never connects to this guest. A snapshot with vsock traffic in flight can wedge its clones.
-async fn boot(vmm: &Vmm, Blueprint { size, disk_rate, .. }: &Blueprint<'_>) -> io::Result<()> {
-    let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
-    let rate = json!({"bandwidth": each_second(disk_rate.bytes_per_second), "ops": each_second(disk_rate.operations_per_second)});
-    let drive = |id, path, read_only| json!({"drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only, "rate_limiter": rate});
-    let mac = network::GUEST_MAC.map(|byte| format!("{byte:02x}")).join(":");
-    for (route, body) in [
-        (
-            "/machine-config",
-            json!({"vcpu_count": size.cpus, "mem_size_mib": size.memory_mib, "track_dirty_pages": true}),
-        ),
-        (
-            "/boot-source",
-            json!({"kernel_image_path": names::KERNEL, "initrd_path": names::INITRAMFS, "boot_args": BOOT_ARGS}),
-        ),
-        ("/drives/image", drive("image", names::IMAGE, true)),
-        ("/drives/disk", drive("disk", names::DISK, false)),
-        (
-            "/network-interfaces/net",
-            json!({"iface_id": "net", "host_dev_name": network::TAP, "guest_mac": mac}),
-        ),
-        ("/vsock", json!({"guest_cid": 3, "uds_path": names::VSOCK})),
-        ("/actions", json!({"action_type": "InstanceStart"})),
-    ] {
-        vmm.api.put(route, body).await?;
-    }
-    vmm.processes.until_printed(embercell_protocol::READY_LINE).await
+fn hold(folder: &Path) -> io::Result<File> {
+    File::open(folder).and_then(|file| file.lock_shared().map(|()| file)).at("lock", folder)
 }
 
-/// The first diff snapshot after a boot is a whole one, with holes where the guest never wrote.
-async fn save(vmm: &Vmm) -> io::Result<()> {
-    vmm.api.patch("/vm", json!({"state": "Paused"})).await?;
-    let files =
-        json!({"snapshot_type": "Diff", "snapshot_path": names::STATE, "mem_file_path": names::MEMORY});
-    vmm.api.put("/snapshot/create", files).await
-}
-
-fn publish(staging: Staging, key: &str, image_digest: String, size: Size) -> io::Result<Snapshot> {
-    for path in FILES.map(|name| staging.path().join(name)) {
-        chown(&path, Some(0), Some(0))?;
-        fs::set_permissions(&path, Permissions::from_mode(0o444))?;
+impl Drop for Snapshot {
+    fn drop(&mut self) {
+        let _ = self.folder.set_modified(SystemTime::now());
     }
-    let manifest = Manifest { boot: Uuid::now_v7(), image_digest, size, lengths: lengths(staging.path())? };
-    staging.publish(key, manifest).map(Snapshot)
 }

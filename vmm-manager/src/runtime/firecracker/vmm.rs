@@ -1,60 +1,45 @@
 //! One Firecracker process.
 
 use std::io;
+use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use embercell_images::error::Doing;
 use embercell_protocol::AGENT_PORT;
+use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::api::Api;
 use super::jail::{self, Jail};
+use super::snapshot::Snapshot;
 use super::{Parts, names};
-use crate::config::mib_to_bytes;
 use crate::events;
-use crate::network::{Device, Network};
-use crate::record::Size;
-use crate::runtime::cgroup::Limits;
 use crate::runtime::console::Console;
-use crate::runtime::machine::{self, Machine, Processes};
+use crate::runtime::machine::Processes;
 use crate::runtime::socket::PinnedSocket;
 use crate::util::blocking;
 
-/// The VMM's own memory, and room for the host to cache the guest's disk.
-const OVERHEAD_MIB: u32 = 96;
-/// The VMM's main and API threads, and those that KVM adds.
-const OVERHEAD_THREADS: u32 = 16;
+/// Nothing listens on it.
+const CLOSED_PORT: u32 = 1;
 
 pub(super) struct Vmm {
     pub processes: Processes,
     pub api: Api,
-    network: Arc<Network>,
 }
 
 impl Vmm {
-    /// Starts a VMM with no guest, in a jail that `furnish` fills first.
-    pub async fn launch(
+    /// Starts a VMM with no guest, in the jail and the network namespace that `furnish` makes.
+    pub async fn launch<N: AsFd + Send + 'static>(
         parts: &Arc<Parts>,
-        size: Size,
-        furnish: impl FnOnce(&mut Jail) -> io::Result<()> + Send + 'static,
-    ) -> io::Result<Self> {
+        furnish: impl FnOnce(&Parts) -> io::Result<(Jail, N)> + Send + 'static,
+    ) -> io::Result<(Self, N)> {
         let (console, console_input) = Console::open()?;
         let (start_timeout, parts) = (parts.start_timeout, Arc::clone(parts));
-        let (site, network, mut jailer) = blocking(move || {
-            let page_tables = size.memory_mib / 128;
-            let site = parts.sites.create(Limits {
-                cpus: size.cpus,
-                memory_bytes: mib_to_bytes(size.memory_mib + page_tables + OVERHEAD_MIB),
-                threads: size.cpus + OVERHEAD_THREADS,
-            })?;
-            let network = Network::create(Device::Tap { owner: site.uid }, &parts.ceiling)?;
-            let mut jail = Jail::new(&site)?;
-            furnish(&mut jail)?;
-            let largest_file = mib_to_bytes(size.disk_mib.max(size.memory_mib));
-            let jailer = jail.spawn(&parts.release, &network, largest_file, console_input)?;
-            Ok((site, Arc::new(network), jailer))
+        let ((site, mut jailer), network) = blocking(move || {
+            let (jail, network) = furnish(&parts)?;
+            Ok((jail.spawn(&parts.release, network.as_fd(), console_input)?, network))
         })
         .await?;
 
@@ -67,30 +52,52 @@ impl Vmm {
             Api::connect(&root.join(names::API_SOCKET), uid).await
         };
         let api = processes.within_deadline(connect).await.doing("start Firecracker")?;
-        Ok(Self { processes, api, network })
+        Ok((Self { processes, api }, network))
     }
 
-    /// For once its guest runs.
-    pub fn into_machine(self) -> Machine {
+    /// The guest runs, and still believes that it is the snapshot's. `InvalidData` blames the snapshot.
+    pub async fn restore(&self, snapshot: Arc<Snapshot>) -> io::Result<Guest> {
+        let load = json!({
+            "snapshot_path": names::STATE,
+            "mem_backend": {"backend_type": "File", "backend_path": names::MEMORY},
+            "resume_vm": true,
+        });
+        let loading = self.api.put("/snapshot/load", load);
+        self.processes.within_deadline(loading).await.doing("restore the snapshot")?;
+        let guest = Guest { _snapshot: Some(snapshot), ..self.guest() };
+        self.processes.within_deadline(guest.until_vsock_is_reset()).await.doing("reach the guest")?;
+        Ok(guest)
+    }
+
+    /// For once it has booted.
+    pub fn guest(&self) -> Guest {
         let site = &self.processes.site;
-        let guest = Guest { vsock: jail::root_of(site).join(names::VSOCK), uid: site.uid };
-        Machine {
-            guest: machine::Guest::Firecracker(guest),
-            processes: self.processes,
-            network: self.network,
-        }
+        Guest { vsock: jail::root_of(site).join(names::VSOCK), uid: site.uid, _snapshot: None }
     }
 }
 
 pub struct Guest {
     vsock: PathBuf,
     uid: u32,
+    _snapshot: Option<Arc<Snapshot>>,
 }
 
 impl Guest {
-    pub async fn dial(&self) -> io::Result<UnixStream> {
+    async fn call(&self, port: u32) -> io::Result<UnixStream> {
         let mut stream = PinnedSocket::open(&self.vsock, self.uid)?.connect().await?;
-        stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
+        stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
+        Ok(stream)
+    }
+
+    /// A restored guest resets its connections, and before Firecracker 1.16 that can silence a new one.
+    /// It has taken the reset in hand by the time that it turns a call away.
+    async fn until_vsock_is_reset(&self) -> io::Result<()> {
+        let _ = self.call(CLOSED_PORT).await?.read_u8().await;
+        Ok(())
+    }
+
+    pub async fn dial(&self) -> io::Result<UnixStream> {
+        let mut stream = self.call(AGENT_PORT).await?;
         // The answer is "OK", a port number and a newline. The agent's own bytes come right behind it.
         for _ in 0.."OK 4294967295\n".len() {
             if stream.read_u8().await? == b'\n' {

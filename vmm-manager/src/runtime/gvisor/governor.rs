@@ -3,8 +3,8 @@
 //! It reads the counters of the sandbox's disk, and freezes the sandbox for as long as it is ahead of
 //! its rate. So the limit holds on average, and a burst is bounded by the sandbox's memory.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -13,6 +13,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::policy::DiskRate;
 use crate::runtime::cgroup::Cgroup;
+use crate::runtime::site::Site;
+use crate::util::lock;
 
 /// Block counters have no event.
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
@@ -31,12 +33,19 @@ struct State {
     patient: watch::Sender<bool>,
     frozen: AtomicBool,
     thawed: AtomicBool,
+    resigned: Mutex<bool>,
 }
 
 impl Governor {
-    pub fn start(cgroup: Cgroup, device: u64, rate: DiskRate) -> Self {
-        let state = Arc::new(State::default());
-        let task = tokio::spawn(run(cgroup, device, rate, Arc::clone(&state)));
+    /// It begins at the claim, because a sandbox that waits for one does nothing.
+    pub fn start(site: &Site, device: u64, rate: DiskRate) -> Self {
+        let (state, cgroup, priority) =
+            (Arc::new(State::default()), site.cgroup.clone(), site.priority.clone());
+        let running = run(cgroup, device, rate, Arc::clone(&state));
+        let task = tokio::spawn(async move {
+            priority.until_raised().await;
+            running.await;
+        });
         Self { state, _task: AbortOnDropHandle::new(task) }
     }
 
@@ -44,6 +53,11 @@ impl Governor {
     /// So the rate holds only where a debt is paid at one go, which the host must have the patience for.
     pub fn set_patient(&self, patient: bool) {
         self.state.patient.send_replace(patient);
+    }
+
+    /// From now on it thaws nothing.
+    pub fn resign(&self) {
+        *lock(&self.state.resigned) = true;
     }
 
     /// Whether the sandbox has been frozen since the last call.
@@ -69,7 +83,11 @@ async fn run(cgroup: Cgroup, device: u64, rate: DiskRate, state: Arc<State>) {
                 let _ = patient.wait_for(|patient| !patient).await;
             };
             let _ = tokio::time::timeout_at(paid_until, until_needed).await;
-            let Ok(()) = cgroup.freeze(false) else { break };
+            match *lock(&state.resigned) {
+                true => return,
+                false if cgroup.freeze(false).is_err() => break,
+                false => {}
+            }
             state.thawed.store(true, Ordering::SeqCst);
             state.frozen.store(false, Ordering::SeqCst);
         }

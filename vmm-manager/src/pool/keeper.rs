@@ -1,0 +1,136 @@
+//! Keeps the pools filled, current and within the host's means, away from any request.
+
+use std::cmp::Reverse;
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, MissedTickBehavior};
+
+use super::Pools;
+use super::slot::Slot;
+use super::stock::Stock;
+use crate::config::{self, mib_to_bytes};
+use crate::policy::Shape;
+use crate::util::lock;
+use crate::{host, network};
+
+/// Nothing signals that an image's name has moved, or that the host's memory runs low.
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
+/// How long, and how many, shapes that no pool is for keep a spare.
+const SPARE_LIFETIME: Duration = Duration::from_secs(600);
+const MOST_UNPOOLED: usize = 16;
+
+/// The host keeps this part of its memory available. Pools grow only while it has twice as much.
+const RESERVE_DIVISOR: u32 = 20;
+
+impl Pools {
+    pub async fn keep(&self) -> Infallible {
+        let mut reviews = tokio::time::interval(REVIEW_EVERY);
+        reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let (at_once, reserve_mib) = (host::cpus().div_ceil(2), host::memory_mib() / RESERVE_DIVISOR);
+        let (mut addresses, mut due_since, mut host_is_full) = (Vec::new(), None, false);
+        loop {
+            let (is_short, under_way) = self.tend();
+            due_since = (is_short || under_way > 0).then(|| due_since.unwrap_or_else(Instant::now));
+            let may_begin = is_short && under_way < at_once && !host_is_full;
+            tokio::select! {
+                biased;
+                _ = reviews.tick() => {
+                    self.review(&mut addresses, reserve_mib);
+                    host_is_full = false;
+                }
+                () = self.changed.notified() => {}
+                () = self.rush.until_lull(due_since.unwrap_or_else(Instant::now)), if may_begin => {
+                    host_is_full = !self.host_has_room();
+                    if !host_is_full {
+                        self.refill();
+                    }
+                }
+            }
+        }
+    }
+
+    pub(super) fn host_has_room(&self) -> bool {
+        host::available_memory_mib() > 2 * (host::memory_mib() / RESERVE_DIVISOR)
+            && host::disk_for_sandboxes_mib(&self.config.state_dir) > 0
+    }
+
+    pub(super) fn budget_left(&self, stocks: &[Stock]) -> Option<u64> {
+        self.budget_bytes.checked_sub(stocks.iter().map(Stock::memory_bytes).sum())
+    }
+
+    /// Returns whether some pool could be refilled, and how many slots are under way.
+    fn tend(&self) -> (bool, u32) {
+        let stocks = &mut *lock(&self.stocks);
+        stocks.iter_mut().for_each(Stock::tend);
+        // A member can turn out larger than was expected.
+        while self.budget_left(stocks).is_none() && stocks.iter().all(|stock| stock.under_way() == 0) {
+            shed_one(stocks);
+        }
+        (self.neediest(stocks).is_some(), stocks.iter().map(Stock::under_way).sum())
+    }
+
+    fn neediest<'a>(&self, stocks: &'a mut [Stock]) -> Option<&'a mut Stock> {
+        let left = self.budget_left(stocks)?;
+        let needy = stocks.iter_mut().filter(|stock| stock.need().is_some() && stock.may_refill());
+        let affordable = needy.filter(|stock| stock.expected_bytes() <= left);
+        affordable.min_by_key(|stock| (stock.need(), stock.count(Slot::is_member)))
+    }
+
+    fn refill(&self) {
+        if let Some(stock) = self.neediest(&mut lock(&self.stocks)) {
+            stock.refill(|shape| Slot::begin(Arc::clone(&self.provider), shape, Arc::clone(&self.changed)));
+        }
+    }
+
+    fn review(&self, addresses: &mut Vec<Ipv4Addr>, reserve_mib: u32) {
+        let shapes: Vec<_> = self.config.pools.iter().map(|pool| self.shape_of(pool)).collect();
+        let readdressed =
+            network::host_addresses().is_ok_and(|now| std::mem::replace(addresses, now) != *addresses);
+        let shortfall_bytes = mib_to_bytes(reserve_mib.saturating_sub(host::available_memory_mib()));
+
+        let stocks = &mut *lock(&self.stocks);
+        for (stock, shape) in stocks.iter_mut().zip(shapes) {
+            stock.demand.age();
+            if stock.shape.as_ref() != shape.as_ref().ok() {
+                stock.drain();
+                (stock.shape, stock.trouble, stock.retry_at) = (shape.clone().ok(), None, Instant::now());
+            }
+            if let Some(message) = shape.err().filter(|_| stock.retry_at <= Instant::now()) {
+                stock.note_failure(message);
+            }
+        }
+        let mut unpooled = stocks.split_off(self.config.pools.len());
+        let is_pooled = |other: &Stock| stocks.iter().any(|stock| stock.shape == other.shape);
+        unpooled.retain(|stock| stock.last_claim.elapsed() < SPARE_LIFETIME && !is_pooled(stock));
+        unpooled.sort_by_key(|stock| Reverse(stock.last_claim));
+        stocks.extend(unpooled.into_iter().take(MOST_UNPOOLED));
+
+        if readdressed {
+            stocks.iter_mut().for_each(Stock::drain);
+        }
+        let held = |stocks: &[Stock]| stocks.iter().map(Stock::memory_bytes).sum::<u64>();
+        let allowed = held(stocks).saturating_sub(shortfall_bytes);
+        while held(stocks) > allowed {
+            shed_one(stocks);
+        }
+    }
+
+    fn shape_of(&self, pool: &config::Pool) -> Result<Shape, String> {
+        let (config, name) = (&self.config, pool.image(&self.config));
+        let image = self.provider.catalog.get(name).map_err(|error| error.to_string())?;
+        let image = image.ok_or_else(|| format!("there is no image named {name:?}"))?;
+        let size = pool.size(config).ok_or("it has no size")?;
+        Shape::resolve(pool.tier, size, &(&image).into(), config).map_err(|refusal| refusal.to_string())
+    }
+}
+
+/// From the pool that is furthest above its minimum.
+fn shed_one(stocks: &mut [Stock]) {
+    let surplus = |stock: &&mut Stock| i64::from(stock.count(|_| true)) - i64::from(stock.demand.min);
+    if let Some(stock) = stocks.iter_mut().filter(|stock| stock.memory_bytes() > 0).max_by_key(surplus) {
+        stock.shed();
+    }
+}

@@ -1,0 +1,91 @@
+//! Sandboxes that are made before a task asks for them. One that a task has claimed never comes back.
+
+mod demand;
+mod keeper;
+mod rush;
+mod slot;
+mod status;
+mod stock;
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+pub use self::rush::Rush;
+use self::slot::{Slot, Stage};
+pub use self::status::{PoolState, PoolStatus};
+use self::stock::Stock;
+use crate::config::{Config, mib_to_bytes};
+use crate::host;
+use crate::policy::{Profile, Shape};
+use crate::runtime::Outlook;
+use crate::sandbox::{Fault, Provider, Sandbox, not_started};
+use crate::util::lock;
+
+pub struct Pools {
+    config: Config,
+    provider: Arc<Provider>,
+    pub rush: Rush,
+    budget_bytes: u64,
+    /// The configured pools, in order, and then the other shapes that were used lately.
+    stocks: Mutex<Vec<Stock>>,
+    /// Wakes the keeper.
+    changed: Arc<Notify>,
+}
+
+impl Pools {
+    /// They stay empty unless [`Self::keep`] runs.
+    pub fn new(config: &Config, provider: Arc<Provider>) -> Self {
+        Self {
+            config: config.clone(),
+            provider,
+            rush: Rush::new(host::cpus()),
+            budget_bytes: mib_to_bytes(
+                config.capacity.pool_memory_mib.unwrap_or_else(|| host::memory_mib() / 16),
+            ),
+            stocks: Mutex::new(
+                config.pools.iter().map(|pool| Stock::new(Some(pool.clone()), None)).collect(),
+            ),
+            changed: Arc::default(),
+        }
+    }
+
+    /// The sandbox that is furthest along, or else a new one. Only the failure of a new one is the task's.
+    pub async fn claim(&self, profile: &Profile) -> Result<Sandbox, Fault> {
+        self.provider.runtimes.check_fit(profile.shape()).await.map_err(not_started)?;
+        let mut next = self.take(profile.shape(), true);
+        while let Some(slot) = next {
+            let was_ready = slot.stage() == Stage::Ready;
+            match slot.claim().await {
+                Ok(blank) => return Ok(blank.bind(profile)),
+                Err(fault) => tracing::warn!(%fault, "passing over a sandbox that waited for a task"),
+            }
+            // One that was not ready may have taken a whole start's time to fail.
+            next = if was_ready { self.take(profile.shape(), false) } else { None };
+        }
+        self.provider.start(profile, Outlook::Unknown).await
+    }
+
+    fn take(&self, shape: &Shape, is_new_claim: bool) -> Option<Slot> {
+        let mut stocks = lock(&self.stocks);
+        let fits = |stock: &Stock| stock.shape.as_ref() == Some(shape);
+        if !stocks.iter().any(fits) {
+            stocks.push(Stock::new(None, Some(shape.clone())));
+        }
+        // Two names can lead to one image.
+        let stock =
+            stocks.iter_mut().rev().filter(|stock| fits(stock)).max_by_key(|stock| stock.furthest_stage())?;
+        if is_new_claim {
+            stock.demand.note_claim(stock.at(Stage::Ready));
+            stock.last_claim = Instant::now();
+        }
+        self.changed.notify_one();
+        stock.take()
+    }
+
+    /// For once the keeper has stopped.
+    pub fn drain(&self) {
+        lock(&self.stocks).iter_mut().for_each(Stock::drain);
+    }
+}

@@ -1,0 +1,128 @@
+//! One async task owns each sandbox that waits for a task, from its first step to its claim.
+//!
+//! ```text
+//! preparing ─▶ spare ── promoted ─▶ starting ─▶ ready
+//! ```
+//!
+//! A claim can come at any stage, and takes over whatever is done. So can a failure, which ends the slot.
+
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::policy::Shape;
+use crate::runtime::{Outlook, Priority};
+use crate::sandbox::{Blank, Fault, Provider, not_started};
+use crate::util::lock;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    #[default]
+    Preparing,
+    Spare,
+    Starting,
+    Ready,
+}
+
+#[derive(Clone, Default)]
+pub struct Progress {
+    pub stage: Stage,
+    /// As measured when it last came to rest.
+    pub memory_bytes: u64,
+    pub failure: Option<Fault>,
+}
+
+/// Dropping it destroys its sandbox.
+pub struct Slot {
+    shared: Arc<Shared>,
+    task: AbortOnDropHandle<Result<Blank, Fault>>,
+}
+
+struct Shared {
+    progress: Mutex<Progress>,
+    promoted: CancellationToken,
+    /// Raising it is the claim.
+    priority: Priority,
+    changed: Arc<Notify>,
+}
+
+impl Slot {
+    pub fn begin(provider: Arc<Provider>, shape: Shape, changed: Arc<Notify>) -> Self {
+        let (progress, promoted) = Default::default();
+        let shared = Arc::new(Shared { progress, promoted, priority: Priority::low(), changed });
+        let owner = Arc::clone(&shared);
+        let task = tokio::spawn(async move {
+            let outcome = owner.run(&provider, &shape).await;
+            outcome.inspect_err(|fault| owner.report(|progress| progress.failure = Some(fault.clone())))
+        });
+        Self { shared, task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn progress(&self) -> Progress {
+        lock(&self.shared.progress).clone()
+    }
+
+    pub fn stage(&self) -> Stage {
+        lock(&self.shared.progress).stage
+    }
+
+    /// From a spare to a member.
+    pub fn promote(&self) {
+        self.shared.promoted.cancel();
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.shared.promoted.is_cancelled()
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        self.stage() == if self.is_member() { Stage::Ready } else { Stage::Spare }
+    }
+
+    pub async fn claim(self) -> Result<Blank, Fault> {
+        self.shared.priority.raise()?;
+        self.task.await.map_err(std::io::Error::from)?
+    }
+}
+
+impl Shared {
+    fn report(&self, change: impl FnOnce(&mut Progress)) {
+        change(&mut lock(&self.progress));
+        self.changed.notify_one();
+    }
+
+    /// Nobody looks at a slot that has been claimed.
+    fn reach(&self, stage: Stage, memory_bytes: impl FnOnce() -> u64) {
+        if self.priority.is_low() {
+            let memory_bytes = memory_bytes();
+            self.report(|progress| (progress.stage, progress.memory_bytes) = (stage, memory_bytes));
+        }
+    }
+
+    async fn run(&self, provider: &Provider, shape: &Shape) -> Result<Blank, Fault> {
+        let shell = provider.prepare(shape, self.priority.clone(), Outlook::More).await?;
+        if !self.promoted.is_cancelled() {
+            self.reach(Stage::Spare, || shell.memory_bytes());
+            tokio::select! {
+                biased;
+                () = self.priority.until_raised() => {}
+                () = self.promoted.cancelled() => {}
+                cause = shell.death() => return Err(not_started(cause)),
+            }
+        }
+        self.reach(Stage::Starting, || 0);
+        let blank = Blank::start(shell).await?;
+        if !self.priority.is_low() {
+            return Ok(blank);
+        }
+        blank.rehearse().await?;
+        self.reach(Stage::Ready, || blank.memory_bytes());
+        tokio::select! {
+            () = self.priority.until_raised() => {}
+            fault = blank.death() => return Err(fault),
+        }
+        blank.wake().await
+    }
+}

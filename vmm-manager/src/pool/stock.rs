@@ -1,0 +1,176 @@
+//! The slots of one shape, and what should become of them next.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::demand::Demand;
+use super::slot::{Slot, Stage};
+use crate::config::{self, mib_to_bytes};
+use crate::policy::Shape;
+
+const FIRST_BACKOFF: Duration = Duration::from_secs(1);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+/// What a slot is taken to need until one of its shape has been measured.
+const GUESSED_BYTES: u64 = mib_to_bytes(48);
+
+/// From the most pressing.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Need {
+    Minimum,
+    Spare,
+    Growth,
+}
+
+pub struct Trouble {
+    pub message: String,
+    /// In a row.
+    pub failures: u32,
+}
+
+pub struct Stock {
+    /// Absent for a shape that no pool is for. It gets a spare from its second use on, and no member.
+    pub pool: Option<config::Pool>,
+    /// Absent while its image cannot be had.
+    pub shape: Option<Shape>,
+    pub demand: Demand,
+    pub last_claim: Instant,
+    pub trouble: Option<Trouble>,
+    pub retry_at: Instant,
+    /// Each with whether it had come to rest when it was last looked at.
+    slots: Vec<(Slot, bool)>,
+    largest_member_bytes: Option<u64>,
+}
+
+impl Stock {
+    pub fn new(pool: Option<config::Pool>, shape: Option<Shape>) -> Self {
+        let (min, max, seconds) =
+            pool.as_ref().map_or((0, 0, 1), |pool| (pool.min(), pool.max(), pool.idle_seconds()));
+        Self {
+            pool,
+            shape,
+            demand: Demand::new(min, max, Duration::from_secs(seconds.into())),
+            last_claim: Instant::now(),
+            trouble: None,
+            retry_at: Instant::now(),
+            slots: Vec::new(),
+            largest_member_bytes: None,
+        }
+    }
+
+    pub fn count(&self, which: impl Fn(&Slot) -> bool) -> u32 {
+        self.slots.iter().filter(|(slot, _)| which(slot)).count() as u32
+    }
+
+    pub fn at(&self, stage: Stage) -> u32 {
+        self.count(|slot| slot.stage() == stage)
+    }
+
+    pub fn under_way(&self) -> u32 {
+        self.count(|slot| !slot.is_at_rest())
+    }
+
+    pub fn furthest_stage(&self) -> Option<Stage> {
+        self.slots.iter().map(|(slot, _)| slot.stage()).max()
+    }
+
+    /// The oldest of those that are furthest along.
+    pub fn take(&mut self) -> Option<Slot> {
+        let furthest = self.furthest_stage()?;
+        let index = self.slots.iter().position(|(slot, _)| slot.stage() >= furthest)?;
+        Some(self.slots.remove(index).0)
+    }
+
+    pub fn drain(&mut self) {
+        self.slots.clear();
+    }
+
+    /// Drops the newest slot.
+    pub fn shed(&mut self) {
+        self.slots.pop();
+    }
+
+    pub fn expected_bytes(&self) -> u64 {
+        self.largest_member_bytes.unwrap_or(GUESSED_BYTES)
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        let of = |slot: &Slot| {
+            if slot.is_at_rest() { slot.progress().memory_bytes } else { self.expected_bytes() }
+        };
+        self.slots.iter().map(|(slot, _)| of(slot)).sum()
+    }
+
+    /// Takes note of the slots that have come to rest or failed, and drops the members beyond the target.
+    pub fn tend(&mut self) {
+        for (slot, was_at_rest) in std::mem::take(&mut self.slots) {
+            let (is_at_rest, progress) = (slot.is_at_rest(), slot.progress());
+            match progress.failure {
+                // Not at once, or sandboxes that die as soon as they are made would be made in a tight loop.
+                Some(fault) if is_at_rest => {
+                    tracing::warn!(%fault, "replacing a sandbox that waited for a task");
+                    self.retry_at = self.retry_at.max(Instant::now() + FIRST_BACKOFF);
+                }
+                Some(fault) => self.note_failure(fault.to_string()),
+                None => {
+                    if is_at_rest && !was_at_rest {
+                        self.note_success(&slot, progress.memory_bytes);
+                    }
+                    self.slots.push((slot, is_at_rest));
+                }
+            }
+        }
+        let mut members = 0;
+        self.slots.retain(|(slot, _)| {
+            members += u32::from(slot.is_member());
+            !slot.is_member() || members <= self.demand.target
+        });
+    }
+
+    fn note_success(&mut self, slot: &Slot, memory_bytes: u64) {
+        if slot.is_member() {
+            self.largest_member_bytes = self.largest_member_bytes.max(Some(memory_bytes));
+        }
+        // That a spare can be made does not show that a member can.
+        if slot.is_member() || self.count(Slot::is_member) >= self.demand.target {
+            self.trouble = None;
+        }
+    }
+
+    pub fn note_failure(&mut self, message: String) {
+        let failures = self.trouble.as_ref().map_or(1, |trouble| trouble.failures.saturating_add(1));
+        let backoff = LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow((failures - 1).min(16)));
+        tracing::warn!(failures, retry_in_seconds = backoff.as_secs(), "cannot refill a pool: {message}");
+        (self.trouble, self.retry_at) = (Some(Trouble { message, failures }), Instant::now() + backoff);
+    }
+
+    /// What it lacks.
+    pub fn need(&self) -> Option<Need> {
+        let members = self.count(Slot::is_member);
+        let wants_spare = self.pool.is_some() || self.demand.misses > 1;
+        match members {
+            _ if members < self.demand.min => Some(Need::Minimum),
+            _ if wants_spare && members as usize == self.slots.len() => Some(Need::Spare),
+            _ if members < self.demand.target => Some(Need::Growth),
+            _ => None,
+        }
+    }
+
+    /// In trouble, it tries one slot at a time.
+    pub fn may_refill(&self) -> bool {
+        self.shape.is_some()
+            && self.retry_at <= Instant::now()
+            && (self.trouble.is_none() || self.under_way() == 0)
+    }
+
+    /// Takes one step towards what it lacks.
+    pub fn refill(&mut self, begin: impl FnOnce(Shape) -> Slot) {
+        let (Some(need), Some(shape)) = (self.need(), self.shape.clone()) else { return };
+        let spare = self.slots.iter().position(|(slot, _)| !slot.is_member());
+        let slot = spare.map_or_else(|| begin(shape), |index| self.slots.remove(index).0);
+        if need != Need::Spare {
+            slot.promote();
+        }
+        self.slots.push((slot, false));
+    }
+}

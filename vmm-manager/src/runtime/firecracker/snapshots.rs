@@ -1,0 +1,149 @@
+//! Finds the snapshot for a blueprint, and takes it if there is none that is sound.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use embercell_images::digest;
+use embercell_images::error::Doing;
+use embercell_images::shelf::Shelf;
+
+use super::snapshot::{Snapshot, Stamp};
+use super::{Blueprint, Parts, boot, collection};
+use crate::host;
+use crate::runtime::Outlook;
+use crate::util::{blocking, lock, make_private_folder};
+
+/// Raise it when a change to how snapshots are taken makes older ones unfit.
+const LAYOUT: u32 = 1;
+
+/// The host may drop a snapshot from its cache, and asking for one that is there still costs a walk over it.
+const PREFETCH_EVERY: Duration = Duration::from_secs(30);
+
+pub struct Snapshots {
+    parts: Arc<Parts>,
+    /// Has an empty file for each key that was asked for lately and had no snapshot.
+    seen: PathBuf,
+    shelf: Shelf,
+    budget_bytes: u64,
+    /// A hash of all that every snapshot depends on.
+    foundation: String,
+    /// By the snapshot's id.
+    verdicts: Mutex<BTreeMap<String, Verdict>>,
+    /// The shelf has a lock too, but waiting for that one holds a thread.
+    taking: tokio::sync::Mutex<()>,
+}
+
+enum Verdict {
+    Sound { stamp: Stamp, read_at: Instant },
+    Unfit,
+}
+
+impl Snapshots {
+    pub(super) fn new(folder: &Path, budget_bytes: u64, parts: Arc<Parts>) -> Arc<Self> {
+        let (release, kernel, agent) = (parts.release.id(), parts.kernel.id(), digest::of_bytes(parts.agent));
+        let foundation =
+            format!("{LAYOUT} {} {release} {kernel} {agent} {}", boot::ARGUMENTS, host::fingerprint());
+        Arc::new(Self {
+            parts,
+            seen: folder.join("seen"),
+            shelf: Shelf::new(folder.to_owned()),
+            budget_bytes,
+            foundation: digest::of_bytes(foundation),
+            verdicts: Mutex::default(),
+            taking: tokio::sync::Mutex::default(),
+        })
+    }
+
+    /// Absent the first time that a blueprint is asked for, unless more are known to follow.
+    pub(super) async fn obtain(
+        self: &Arc<Self>,
+        blueprint: &Blueprint,
+        outlook: Outlook,
+    ) -> io::Result<Option<Snapshot>> {
+        let Blueprint { image, size, disk_rate } = blueprint;
+        let key = digest::of_bytes(format!("{} {} {size} {disk_rate:?}", self.foundation, image.digest()));
+        if let Some(snapshot) = self.find(&key).await? {
+            return Ok(Some(snapshot));
+        }
+        if self.note_first_use(&key)? && outlook == Outlook::Unknown {
+            return Ok(None);
+        }
+        let (_turn, shelf) = (self.taking.lock().await, self.shelf.clone());
+        let staging = blocking(move || shelf.stage()).await?;
+        if let Some(snapshot) = self.find(&key).await? {
+            return Ok(Some(snapshot));
+        }
+        tracing::info!(%size, "booting a microVM to take its snapshot");
+        boot::boot_and_save(&self.parts, blueprint, staging.path()).await?;
+        let (foundation, blueprint) = (self.foundation.clone(), blueprint.clone());
+        let snapshot = blocking(move || Snapshot::publish(staging, &key, foundation, &blueprint)).await?;
+        lock(&self.verdicts).insert(snapshot.id().to_owned(), Verdict::sound(&snapshot));
+        if let Err(error) = self.collect().await {
+            tracing::error!(%error, "cannot collect snapshots");
+        }
+        Ok(Some(snapshot))
+    }
+
+    /// For one that matches its checksums and still does not load.
+    pub(super) fn condemn(&self, snapshot: &Snapshot) {
+        lock(&self.verdicts).insert(snapshot.id().to_owned(), Verdict::Unfit);
+    }
+
+    pub async fn collect(self: &Arc<Self>) -> io::Result<()> {
+        let this = Arc::clone(self);
+        blocking(move || {
+            collection::collect(&this.shelf, &this.foundation, this.budget_bytes)?;
+            let kept = this.shelf.folders()?;
+            lock(&this.verdicts).retain(|id, _| kept.iter().any(|folder| folder.ends_with(id)));
+            collection::forget_old_marks(&this.seen)
+        })
+        .await
+    }
+
+    /// On disk, because each `run --local` is a process of its own.
+    fn note_first_use(&self, key: &str) -> io::Result<bool> {
+        make_private_folder(&self.seen)?;
+        match File::create_new(self.seen.join(key)) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+            made => made.map(|_| true).at("write in", &self.seen),
+        }
+    }
+
+    async fn find(self: &Arc<Self>, key: &str) -> io::Result<Option<Snapshot>> {
+        let (this, key) = (Arc::clone(self), key.to_owned());
+        blocking(move || {
+            let entry = this.shelf.get(&key).ok().flatten();
+            Ok(entry.and_then(|entry| Snapshot::open(entry).ok()).filter(|snapshot| this.is_sound(snapshot)))
+        })
+        .await
+    }
+
+    /// Reads it when it is new to this process or has changed, and otherwise keeps it in the host's cache.
+    fn is_sound(&self, snapshot: &Snapshot) -> bool {
+        let mut verdicts = lock(&self.verdicts);
+        let outcome = match verdicts.get(snapshot.id()) {
+            Some(Verdict::Unfit) => return false,
+            Some(Verdict::Sound { stamp, read_at }) if *stamp == snapshot.stamp => {
+                if read_at.elapsed() < PREFETCH_EVERY {
+                    return true;
+                }
+                snapshot.prefetch()
+            }
+            _ => snapshot.verify(),
+        };
+        let outcome = outcome.inspect_err(|error| tracing::warn!(%error, "a snapshot is damaged"));
+        let verdict = if outcome.is_ok() { Verdict::sound(snapshot) } else { Verdict::Unfit };
+        verdicts.insert(snapshot.id().to_owned(), verdict);
+        outcome.is_ok()
+    }
+}
+
+impl Verdict {
+    fn sound(snapshot: &Snapshot) -> Self {
+        Self::Sound { stamp: snapshot.stamp.clone(), read_at: Instant::now() }
+    }
+}

@@ -1,0 +1,129 @@
+//! One `runsc run`.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_images::error::Doing;
+use embercell_protocol::{AGENT_SOCKET, READY_LINE};
+use nix::sched::{CloneFlags, unshare};
+use tokio::net::UnixStream;
+use tokio::process::{Child, Command};
+
+use super::loop_device::LoopDevice;
+use super::{BASE, Governor};
+use crate::events;
+use crate::host::{CgroupVersion, proc_field};
+use crate::network::Network;
+use crate::policy::DiskRate;
+use crate::record::Start;
+use crate::runtime::console::Console;
+use crate::runtime::launch::{self, Mounts};
+use crate::runtime::machine::{self, Machine, Processes};
+use crate::runtime::site::Site;
+use crate::runtime::socket::PinnedSocket;
+use crate::util::{blocking, on_own_thread};
+
+const KERNEL_PID: &str = "kernel.pid";
+
+/// A site with its disk and its network, and no process yet.
+pub struct Shell {
+    pub(super) site: Site,
+    pub(super) network: Network,
+    pub(super) disk: LoopDevice,
+    pub(super) mounts: Mounts,
+    pub(super) disk_rate: DiskRate,
+    pub(super) start_timeout: Duration,
+}
+
+impl Shell {
+    pub async fn start(self) -> io::Result<Machine> {
+        let Self { site, network, disk, mounts, disk_rate, start_timeout } = self;
+        let ((console, console_input), device) = (Console::open()?, disk.number);
+        let (site, network, runsc) = blocking(move || {
+            let executor = tokio::runtime::Handle::current();
+            // On the systrap platform, runsc would leave its kernel among the host's processes.
+            let runsc = on_own_thread(|| {
+                let _entered = executor.enter();
+                unshare(CloneFlags::CLONE_NEWPID).doing("make a PID namespace")?;
+                launch::spawn(command(&site), &site, Some(network.runtime_namespace()), mounts, console_input)
+            })?;
+            drop(disk);
+            Ok((site, network, runsc))
+        })
+        .await?;
+
+        let pid = runsc.id().ok_or_else(|| io::Error::other("runsc is gone"))?;
+        let guest = Guest {
+            socket: format!("/proc/{pid}/root{BASE}/handover/{AGENT_SOCKET}").into(),
+            folder: site.folder.clone(),
+            _runsc: runsc,
+            governor: (site.cgroup.version == CgroupVersion::V1)
+                .then(|| Governor::start(&site, device, disk_rate)),
+        };
+        let processes = Processes { site, console, start_timeout };
+        processes.until_printed(READY_LINE).await.doing("start gVisor")?;
+        let guest = machine::Guest::Gvisor(Box::new(guest));
+        Ok(Machine { guest, processes, network: Arc::new(network), start: Start::Cold })
+    }
+}
+
+fn command(site: &Site) -> Command {
+    let mut runsc = Command::new(Path::new(BASE).join("runsc/runsc"));
+    runsc.stdin(Stdio::null());
+    runsc.args([format!("--root={BASE}/state"), format!("--overlay2=root:dir={BASE}/overlay")]);
+    // With directfs, gVisor's kernel would be root on the host and open the image's files itself.
+    runsc.args([
+        "--platform=systrap",
+        "--network=sandbox",
+        "--directfs=false",
+        "--host-uds=create",
+        "--cpu-num-from-quota",
+    ]);
+    runsc
+        .arg("run")
+        .arg("--bundle")
+        .arg(&site.folder)
+        .arg("--pid-file")
+        .arg(site.folder.join(KERNEL_PID))
+        .arg(&site.id);
+    runsc
+}
+
+pub struct Guest {
+    socket: PathBuf,
+    folder: PathBuf,
+    /// Never awaited, so the pid in `socket` cannot come to mean another process.
+    _runsc: Child,
+    pub governor: Option<Governor>,
+}
+
+impl Guest {
+    pub async fn dial(&self) -> io::Result<UnixStream> {
+        // gVisor's file server binds the socket on the sandbox's behalf, and it is root.
+        PinnedSocket::open(&self.socket, 0)?.connect().await
+    }
+
+    /// Which of the sandbox's processes on the host is gVisor's kernel. Only to look at, never to signal.
+    pub async fn kernel_among(&self, pids: impl Fn() -> Vec<u32>) -> io::Result<u32> {
+        // runsc writes this file, where the sandbox cannot. The number is one of runsc's PID namespace.
+        events::until_created(&self.folder, KERNEL_PID).await?;
+        let inner = fs::read_to_string(self.folder.join(KERNEL_PID))?;
+        let own_depth = namespace_pids("self").len();
+        let is_kernel =
+            |pid: &u32| namespace_pids(pid).get(own_depth).is_some_and(|found| found == inner.trim());
+        pids()
+            .into_iter()
+            .find(is_kernel)
+            .ok_or_else(|| io::Error::other("gVisor's kernel is not in its cgroup"))
+    }
+}
+
+/// A process's id in each PID namespace that it is in, from the outermost.
+fn namespace_pids(process: impl std::fmt::Display) -> Vec<String> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    proc_field(&status, "NSpid").unwrap_or_default().split_whitespace().map(String::from).collect()
+}

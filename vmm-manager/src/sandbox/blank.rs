@@ -1,0 +1,131 @@
+//! Makes sandboxes, in the steps at which they can wait for a task.
+//!
+//! ```text
+//! prepare ─▶ Shell ── start, check, personalize ─▶ Blank ── bind ─▶ Sandbox
+//! ```
+
+use std::io;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use embercell_images::{Account, Catalog, Image};
+use embercell_protocol::message::{self, Credentials, Launch, Personality, Request};
+
+use super::agent::Agent;
+use super::{Fault, Process, Sandbox};
+use crate::policy::{Profile, Shape};
+use crate::record::Start;
+use crate::runtime::{Machine, Outlook, Priority, Runtimes, Shell};
+use crate::util::random_bytes;
+
+/// A guest's clock can be behind by as long as the call that set it took.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+
+pub fn not_started(error: io::Error) -> Fault {
+    Fault::Start(error.to_string())
+}
+
+pub struct Provider {
+    pub catalog: Catalog,
+    pub runtimes: Runtimes,
+}
+
+impl Provider {
+    pub fn image_of(&self, shape: &Shape) -> Result<Image, Fault> {
+        let image = self.catalog.by_digest(shape.image_digest())?;
+        image.ok_or_else(|| Fault::Start(format!("image {} is gone", shape.image_digest())))
+    }
+
+    pub async fn prepare(&self, shape: &Shape, priority: Priority, outlook: Outlook) -> Result<Shell, Fault> {
+        self.runtimes.prepare(shape, self.image_of(shape)?, priority, outlook).await.map_err(not_started)
+    }
+
+    /// Every step at once.
+    pub async fn start(&self, profile: &Profile, outlook: Outlook) -> Result<Sandbox, Fault> {
+        let shell = self.prepare(profile.shape(), Priority::high(), outlook).await?;
+        Ok(Blank::start(shell).await?.bind(profile))
+    }
+}
+
+/// It runs, its boundary is checked, and nothing of a tenant's has entered it. Dropping it destroys it.
+pub struct Blank {
+    machine: Arc<Machine>,
+    agent: Agent,
+    start: Start,
+}
+
+impl Blank {
+    pub async fn start(shell: Shell) -> Result<Self, Fault> {
+        let machine = Arc::new(shell.start().await.map_err(not_started)?);
+        let agent = Agent::connect(Arc::clone(&machine)).await.map_err(not_started)?;
+        machine.check_boundary().await.map_err(not_started)?;
+        let blank = Self { start: machine.start(), machine, agent };
+        blank.personalize().await?;
+        Ok(blank)
+    }
+
+    async fn personalize(&self) -> Result<(), Fault> {
+        let id = self.machine.id();
+        for _ in 0..10 {
+            let sent = Instant::now();
+            let personality = Personality {
+                since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
+                entropy: random_bytes()?,
+                // The end of the id is its random part.
+                hostname: format!("sandbox-{}", &id[id.len() - 8..]),
+            };
+            self.agent.order(Request::Personalize(personality)).await?;
+            if sent.elapsed() <= CLOCK_TOLERANCE {
+                return Ok(());
+            }
+        }
+        Err(Fault::Start("it answers too slowly for its clock to be set".into()))
+    }
+
+    /// Spares its task the faults and the empty caches that a first process meets. It leaves no process.
+    pub async fn rehearse(&self) -> Result<(), Fault> {
+        // An image that has no shell goes without.
+        let Ok(Process { control, .. }) = Process::spawn(&self.agent, Launch::rehearsal()).await? else {
+            return Ok(());
+        };
+        let _ = tokio::time::timeout(self.patience(), control.wait()).await;
+        control.kill().await
+    }
+
+    /// For one that has waited: it shows that it still answers, and its clock is set again.
+    pub async fn wake(mut self) -> Result<Self, Fault> {
+        let silent = |_| Fault::Lost("it fell silent while it waited".into());
+        tokio::time::timeout(self.patience(), self.personalize()).await.map_err(silent)??;
+        self.start = Start::Pool;
+        Ok(self)
+    }
+
+    /// For what takes a tiny part of a start.
+    fn patience(&self) -> Duration {
+        self.machine.start_timeout() / 10
+    }
+
+    pub async fn death(&self) -> Fault {
+        self.agent.failure().await
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.machine.memory_bytes()
+    }
+
+    /// There is no way back.
+    pub fn bind(self, profile: &Profile) -> Sandbox {
+        let Self { machine, agent, start } = self;
+        Sandbox { machine, agent, profile: process_profile(profile), start }
+    }
+}
+
+/// The part of a profile that the agent applies.
+pub fn process_profile(profile: &Profile) -> message::Profile {
+    let Account { uid, gid, groups, .. } = profile.user().clone();
+    message::Profile {
+        user: Credentials { uid, gid, groups },
+        allow_root: profile.allow_root(),
+        max_processes: profile.shape().max_processes(),
+    }
+}
