@@ -49,6 +49,8 @@ pub fn prepare_machine(kernel: Kernel) -> Result<()> {
     // As in a container on a large host: reserving is free, and using too much ends in an OOM kill that
     // can be reported. Otherwise a large allocation would fail in whatever way the program fails.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
+    // It would wake an idle guest twice a second.
+    fs::write("/proc/sys/vm/compaction_proactiveness", "0")?;
     network::raise_devices().context("cannot set up the network")?;
     network::name_the_resolver()?;
     cgroup::prepare().context("cannot set up the workload's cgroup")
@@ -64,7 +66,14 @@ fn enter_root() -> Result<()> {
     mount_at("/dev", "devtmpfs", "devtmpfs", MsFlags::MS_NOSUID, "")?;
     mount_at("/image", "erofs", IMAGE_DISK, MsFlags::MS_RDONLY, "")?;
     // The disk is a sparse file, so its inode tables are zero already. Zeroing them would fill it in.
-    mount_at("/scratch", "ext4", SCRATCH_DISK, MsFlags::MS_NOATIME, "noinit_itable")?;
+    // And the prefetch runs some seconds later, which is in every clone.
+    mount_at(
+        "/scratch",
+        "ext4",
+        SCRATCH_DISK,
+        MsFlags::MS_NOATIME,
+        "noinit_itable,no_prefetch_block_bitmaps",
+    )?;
     fs::create_dir("/scratch/work")?;
     fs::create_dir("/scratch/upper")?;
 

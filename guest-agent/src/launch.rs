@@ -16,6 +16,7 @@ use nix::unistd::Pid;
 use crate::files;
 use crate::group::Group;
 use crate::profile::Confinement;
+use crate::spawner::Spawner;
 
 /// A child can report only one number to its parent, so the step that failed is added to the errno.
 const STEP: i32 = 1 << 16;
@@ -26,12 +27,7 @@ pub fn internal(error: impl Into<anyhow::Error>) -> Failure {
     Failure { kind: FailureKind::Internal, message: format!("{:#}", error.into()) }
 }
 
-pub fn spawn(
-    launch: &Launch,
-    confinement: Confinement,
-    group: &Group,
-    stdio: [OwnedFd; 3],
-) -> Result<Pid, Failure> {
+pub fn spawn(spawner: &Spawner, launch: &Launch, group: &Group, stdio: [OwnedFd; 3]) -> Result<Pid, Failure> {
     let unusable_workdir = |cause: &dyn std::fmt::Display| Failure {
         kind: FailureKind::WorkdirUnusable,
         message: format!("cannot work in {}: {cause}", launch.workdir),
@@ -45,20 +41,20 @@ pub fn spawn(
     let mut command = command_for(&launch.program).map_err(internal)?;
     let [stdin, stdout, stderr] = stdio;
     command.stdin(stdin).stdout(stdout).stderr(stderr);
+    let confinement = Confinement::new(&launch.profile).map_err(internal)?;
     confine(&mut command, confinement, group, &launch.workdir).map_err(internal)?;
 
-    // The reaper waits for every child, so the handle is of no further use.
-    let code = match command.spawn() {
-        Ok(child) => return Ok(Pid::from_raw(child.id().cast_signed())),
+    let program = command.get_program().to_owned();
+    let code = match spawner.spawn(command) {
+        Ok(pid) => return Ok(pid),
         Err(error) => error.raw_os_error().ok_or_else(|| internal(error))?,
     };
-    let (errno, name) = (Errno::from_raw(code % STEP), command.get_program().display());
+    let (errno, name) = (Errno::from_raw(code % STEP), program.display());
     Err(match (code - code % STEP, errno) {
         (CONFINING, _) => internal(anyhow::Error::new(errno).context("cannot confine the process")),
         (ENTERING_WORKDIR, _) => unusable_workdir(&errno.desc()),
         (_, Errno::ENOENT)
-            if Path::new(&launch.workdir).join(command.get_program()).is_file()
-                && name.to_string().contains('/') =>
+            if Path::new(&launch.workdir).join(&program).is_file() && name.to_string().contains('/') =>
         {
             Failure {
                 kind: FailureKind::CommandNotFound,

@@ -16,6 +16,7 @@ mod profile;
 mod reaper;
 mod seccomp;
 mod server;
+mod spawner;
 mod stdio;
 mod trust;
 

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use embercell_protocol::message::Personality;
@@ -11,12 +12,37 @@ use nix::time::{ClockId, clock_settime};
 use crate::boot::Kernel;
 use crate::etc::replace;
 
-pub fn apply(Personality { since_epoch, entropy, hostname }: &Personality, kernel: Kernel) -> Result<()> {
-    if kernel == Kernel::Linux {
-        clock_settime(ClockId::CLOCK_REALTIME, (*since_epoch).into()).context("cannot set the clock")?;
-        reseed(entropy).context("cannot reseed the random generator")?;
+pub struct Identity {
+    kernel: Kernel,
+    /// `/etc/hosts` and `/etc/hostname`. They are made before the snapshot, so a clone only overwrites them.
+    files: [File; 2],
+}
+
+impl Identity {
+    pub fn new(kernel: Kernel) -> io::Result<Self> {
+        let create = |path| replace(path, "\n").and_then(|()| File::options().write(true).open(path));
+        Ok(Self { kernel, files: [create("/etc/hosts")?, create("/etc/hostname")?] })
     }
-    name_machine(hostname).context("cannot set the host name")
+
+    pub fn assume(&self, Personality { since_epoch, entropy, hostname }: &Personality) -> Result<()> {
+        if self.kernel == Kernel::Linux {
+            clock_settime(ClockId::CLOCK_REALTIME, (*since_epoch).into()).context("cannot set the clock")?;
+            reseed(entropy).context("cannot reseed the random generator")?;
+        }
+        self.name_machine(hostname).context("cannot set the host name")
+    }
+
+    fn name_machine(&self, hostname: &str) -> io::Result<()> {
+        if nix::unistd::gethostname()? == hostname {
+            return Ok(());
+        }
+        let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{hostname}\n");
+        for (file, text) in self.files.iter().zip([hosts, format!("{hostname}\n")]) {
+            file.write_all_at(text.as_bytes(), 0)?;
+            file.set_len(text.len() as u64)?;
+        }
+        Ok(nix::unistd::sethostname(hostname)?)
+    }
 }
 
 /// The kernel reseeds by itself when it notices the restore, but a process could read before that.
@@ -39,14 +65,4 @@ fn reseed(entropy: &[u8; 32]) -> io::Result<()> {
     // SAFETY: this request takes no argument.
     unsafe { reseed_generator(device.as_raw_fd()) }?;
     Ok(())
-}
-
-pub fn name_machine(hostname: &str) -> io::Result<()> {
-    if nix::unistd::gethostname()? == hostname {
-        return Ok(());
-    }
-    nix::unistd::sethostname(hostname)?;
-    let hosts = format!("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost\n127.0.1.1\t{hostname}\n");
-    replace("/etc/hosts", hosts)?;
-    replace("/etc/hostname", format!("{hostname}\n"))
 }

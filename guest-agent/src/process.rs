@@ -7,15 +7,16 @@ use std::time::Duration;
 
 use embercell_protocol::link::{Link, Writer};
 use embercell_protocol::message::{Exit, Failure, Launch, ProcessId, stdio_streams};
-use seccompiler::BpfProgram;
+
 use tokio::sync::SetOnce;
 
 use crate::boot::Kernel;
 use crate::group::Group;
 use crate::launch::{self, internal};
-use crate::profile::Confinement;
+
 use crate::reaper::Reaper;
-use crate::{seccomp, stdio};
+use crate::spawner::Spawner;
+use crate::stdio;
 
 const REHEARSAL_DEADLINE: Duration = Duration::from_secs(2);
 
@@ -23,7 +24,7 @@ pub struct Processes {
     link: Link,
     kernel: Kernel,
     reaper: Rc<Reaper>,
-    filters: [BpfProgram; 2],
+    spawner: Spawner,
     /// Failures are kept too, so that a repeated start gets the same answer.
     started: RefCell<BTreeMap<ProcessId, Result<Rc<Process>, Failure>>>,
 }
@@ -42,7 +43,7 @@ impl Processes {
             link,
             kernel,
             reaper: Reaper::start()?,
-            filters: seccomp::compile()?,
+            spawner: Spawner::start()?,
             started: RefCell::default(),
         })
     }
@@ -61,9 +62,7 @@ impl Processes {
         let launch = Launch::rehearsal();
         let group = Group::create(ProcessId::MAX, &launch.program, self.kernel, &self.reaper)?;
         let (pipes, child_ends) = stdio::open(&launch.profile.user)?;
-        if let Ok(pid) =
-            launch::spawn(&launch, Confinement::new(&launch.profile, &self.filters)?, &group, child_ends)
-        {
+        if let Ok(pid) = launch::spawn(&self.spawner, &launch, &group, child_ends) {
             let _ = tokio::time::timeout(REHEARSAL_DEADLINE, self.reaper.watch(pid)).await;
         }
         drop(pipes);
@@ -72,9 +71,9 @@ impl Processes {
 
     fn spawn(&self, id: ProcessId, launch: &Launch) -> Result<Rc<Process>, Failure> {
         let group = Group::create(id, &launch.program, self.kernel, &self.reaper).map_err(internal)?;
-        let confinement = Confinement::new(&launch.profile, &self.filters).map_err(internal)?;
+
         let (pipes, child_ends) = stdio::open(&launch.profile.user).map_err(internal)?;
-        let status = self.reaper.watch(launch::spawn(launch, confinement, &group, child_ends)?);
+        let status = self.reaper.watch(launch::spawn(&self.spawner, launch, &group, child_ends)?);
 
         let [stdin, stdout, stderr] = stdio_streams(id);
         tokio::task::spawn_local(stdio::feed(self.link.reader(stdin), pipes.stdin));

@@ -24,14 +24,10 @@ pub struct Confinement {
     groups: Vec<Gid>,
     allow_root: bool,
     max_processes: u64,
-    filters: [BpfProgram; 2],
 }
 
 impl Confinement {
-    pub fn new(
-        Profile { user, allow_root, max_processes }: &Profile,
-        filters: &[BpfProgram; 2],
-    ) -> Result<Self> {
+    pub fn new(Profile { user, allow_root, max_processes }: &Profile) -> Result<Self> {
         ensure!(*allow_root || user.uid != 0, "the Restricted profile does not permit root");
         Ok(Self {
             uid: user.uid.into(),
@@ -39,25 +35,31 @@ impl Confinement {
             groups: user.groups.iter().copied().map(Gid::from).collect(),
             allow_root: *allow_root,
             max_processes: (*max_processes).into(),
-            filters: filters.clone(),
         })
     }
 
-    /// Confines the calling process for good. It allocates nothing, so it may run between fork and exec.
+    /// Completes what [`confine_thread`] began. It allocates nothing, so it may run between fork and exec.
     pub fn enter(&self) -> io::Result<()> {
         setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES.0, OPEN_FILES.1)?;
         setrlimit(Resource::RLIMIT_NPROC, self.max_processes, self.max_processes)?;
         if !self.allow_root {
             nix::sys::prctl::set_no_new_privs()?;
+            drop_from_bounding_set(ROOT_CAPABILITIES.into_iter())?;
         }
-        // While still privileged, which is what lets a filter in without no_new_privs.
-        self.filters.iter().try_for_each(install_filter)?;
-        shrink_bounding_set(if self.allow_root { &ROOT_CAPABILITIES } else { &[] })?;
         setgroups(&self.groups)?;
         setresgid(self.gid, self.gid, self.gid)?;
         // Leaving uid 0 clears the other sets. For root, exec cuts them down to the bounding set.
         Ok(setresuid(self.uid, self.uid, self.uid)?)
     }
+}
+
+/// Puts the calling thread, and all that it forks, under what holds even for root.
+pub fn confine_thread(filters: &[BpfProgram]) -> io::Result<()> {
+    // It is still privileged, which is what lets a filter in without no_new_privs.
+    filters.iter().try_for_each(install_filter)?;
+    Ok(drop_from_bounding_set(
+        (0..u64::BITS.into()).filter(|capability| !ROOT_CAPABILITIES.contains(capability)),
+    )?)
 }
 
 /// seccompiler's own installer always sets no_new_privs.
@@ -70,8 +72,8 @@ fn install_filter(filter: &BpfProgram) -> nix::Result<()> {
 }
 
 #[allow(unsafe_code)]
-fn shrink_bounding_set(kept: &[libc::c_ulong]) -> nix::Result<()> {
-    for capability in (0..libc::c_ulong::from(u64::BITS)).filter(|capability| !kept.contains(capability)) {
+fn drop_from_bounding_set(ascending: impl Iterator<Item = libc::c_ulong>) -> nix::Result<()> {
+    for capability in ascending {
         // SAFETY: this operation takes a number and touches no memory.
         match Errno::result(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, capability) }) {
             Ok(_) => {}

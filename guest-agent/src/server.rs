@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bytes::BytesMut;
 use embercell_protocol::frame::{self, Frame};
 use embercell_protocol::link::Link;
@@ -16,8 +16,9 @@ use tokio::task::{JoinHandle, JoinSet};
 use crate::boot::Kernel;
 use crate::launch::internal;
 use crate::listener::{Connection, Listener};
+use crate::personality::Identity;
 use crate::process::Processes;
-use crate::{personality, trust};
+use crate::trust;
 
 /// A connection that a restore broke never closes by itself.
 const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
@@ -25,9 +26,9 @@ const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
 pub async fn serve(kernel: Kernel) -> Result<()> {
     let link = Link::default();
     let processes = Rc::new(Processes::new(link.clone(), kernel)?);
+    let identity = Rc::new(Identity::new(kernel).context("cannot make the files with the host name")?);
     let listener = Listener::open(kernel).context("cannot listen")?;
     if std::env::var_os(REHEARSE_VARIABLE).is_some() {
-        personality::name_machine("sandbox").context("cannot set the host name")?;
         processes.rehearse().await.context("cannot rehearse")?;
         // The host copies the scratch disk beside the snapshot, and clones should find nothing left to write.
         nix::unistd::sync();
@@ -41,8 +42,8 @@ pub async fn serve(kernel: Kernel) -> Result<()> {
             accepted = listener.accept() => if let Some(connection) = accepted {
                 candidates.spawn_local(tokio::time::timeout(ATTACH_DEADLINE, await_attach(connection)));
             },
-            Some(candidate) = candidates.join_next() => if let Ok(Ok(Ok(connection))) = candidate {
-                let next = tokio::task::spawn_local(answer(connection, link.clone(), Rc::clone(&processes), kernel));
+            Some(candidate) = candidates.join_next() => if let Ok(Ok(Some(connection))) = candidate {
+                let next = tokio::task::spawn_local(answer(connection, link.clone(), Rc::clone(&processes), Rc::clone(&identity)));
                 if let Some(previous) = current.replace(next) {
                     previous.abort();
                 }
@@ -52,16 +53,18 @@ pub async fn serve(kernel: Kernel) -> Result<()> {
 }
 
 /// The host races connections, and attaches to the first one that answers its greeting.
-async fn await_attach(mut connection: Connection) -> Result<Connection> {
-    // Whatever the host's version, it is the host that adapts: agents outlive its upgrades.
-    greeting::exchange(&mut connection).await?;
-    let mut first = [0; 5];
-    connection.read_exact(&mut first).await?;
-    ensure!(frame::decode(&mut BytesMut::from(&first[..]))? == Some(Frame::<Call>::Attach));
-    Ok(connection)
+async fn await_attach(mut connection: Connection) -> Option<Connection> {
+    let greet = async {
+        // Whatever the host's version, it is the host that adapts: agents outlive its upgrades.
+        greeting::exchange(&mut connection.stream).await?;
+        let mut first = [0; 5];
+        connection.stream.read_exact(&mut first).await?;
+        frame::decode::<Frame<Call>>(&mut BytesMut::from(&first[..]))
+    };
+    (connection.errors.guard(greet).await? == Some(Frame::Attach)).then_some(connection)
 }
 
-async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, kernel: Kernel) {
+async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, identity: Rc<Identity>) {
     let (answers, outbox) = mpsc::unbounded_channel();
     // Dropped with the connection. The host asks again on the next one.
     let mut waiting = JoinSet::new();
@@ -74,9 +77,7 @@ async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, ke
         while waiting.try_join_next().is_some() {}
         match request {
             Request::Ping => send(Ok(Reply::Done)),
-            Request::Personalize(new) => {
-                send(personality::apply(&new, kernel).map(|()| Reply::Done).map_err(internal))
-            }
+            Request::Personalize(new) => send(identity.assume(&new).map(|()| Reply::Done).map_err(internal)),
             Request::Trust { certificate } => {
                 send(trust::add(&certificate).map(|()| Reply::Done).map_err(internal))
             }
@@ -95,5 +96,6 @@ async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, ke
             }
         }
     };
-    link.run(connection, outbox, on_frame).await;
+    let Connection { stream, errors } = connection;
+    errors.guard::<()>(async { Err(link.run(stream, outbox, on_frame).await) }).await;
 }

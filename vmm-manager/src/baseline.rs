@@ -26,6 +26,7 @@ pub struct Baseline {
 pub struct Restored {
     pub vm: BareVm,
     connection: UnixStream,
+    was_reset: bool,
     launch: Launch,
 }
 
@@ -36,11 +37,11 @@ impl Baseline {
 
     pub async fn restore(&self, jail: BareJail) -> io::Result<Restored> {
         let (vm, job) = (jail.restore().await?, &self.plan.job);
-        let connection = vm.within_deadline(dial::race(|| vm.dial())).await?;
+        let (connection, was_reset) = vm.within_deadline(dial::first(|| vm.dial(), vm.until_reset())).await?;
         let program = Program::Command { argv: job.argv.clone(), env: job.env.clone().into_iter().collect() };
         let launch =
             Launch { program, profile: process_profile(&self.plan.profile), workdir: job.workdir.clone() };
-        Ok(Restored { vm, connection, launch })
+        Ok(Restored { vm, connection, was_reset, launch })
     }
 
     /// How long `runc run` takes. Absent if runc is not installed.
@@ -50,33 +51,51 @@ impl Baseline {
 }
 
 impl Restored {
-    /// In one round trip.
     pub async fn run_command(&mut self) -> io::Result<()> {
-        let mut calls = Vec::new();
-        let requests =
-            [Request::Start { process: 0, launch: self.launch.clone() }, Request::Wait { process: 0 }];
-        for (id, request) in (1..).zip(requests) {
-            frame::encode(&Frame::Message(Call { id, request }), &mut calls).map_err(io::Error::other)?;
-        }
-        let (connection, mut buffer) = (&mut self.connection, BytesMut::new());
-        let converse = async {
-            connection.write_all(&calls).await?;
-            while connection.read_buf(&mut buffer).await? > 0 {
-                while let Some(frame) = frame::decode(&mut buffer).map_err(io::Error::other)? {
-                    match frame {
-                        Frame::Message(Answer {
-                            reply: Reply::Exited(Exit { status: Status::Code(0), .. }),
-                            ..
-                        }) => {
-                            return Ok(());
-                        }
-                        Frame::Message(Answer { reply: Reply::Done, .. }) | Frame::Stream(..) => {}
-                        other => return Err(io::Error::other(format!("the bare command failed: {other:?}"))),
-                    }
-                }
-            }
-            Err(io::ErrorKind::UnexpectedEof.into())
-        };
-        self.vm.within_deadline(converse).await
+        self.call(&[Request::Start { process: 0, launch: self.launch.clone() }, Request::Wait { process: 0 }])
+            .await
     }
+
+    /// After this, the connection is known to work.
+    pub async fn ping(&mut self) -> io::Result<()> {
+        self.call(&[Request::Ping]).await
+    }
+
+    async fn call(&mut self, requests: &[Request]) -> io::Result<()> {
+        let Self { vm, connection, was_reset, .. } = self;
+        vm.within_deadline(async {
+            tokio::select! {
+                biased;
+                () = vm.until_reset(), if !*was_reset => {}
+                outcome = round_trip(connection, requests) => return outcome,
+            }
+            (*connection, *was_reset) = (dial::race(|| vm.dial()).await?, true);
+            round_trip(connection, requests).await
+        })
+        .await
+    }
+}
+
+async fn round_trip(connection: &mut UnixStream, requests: &[Request]) -> io::Result<()> {
+    let (mut calls, mut buffer, mut unanswered) = (Vec::new(), BytesMut::new(), requests.len());
+    for (id, request) in (1..).zip(requests.iter().cloned()) {
+        frame::encode(&Frame::Message(Call { id, request }), &mut calls).map_err(io::Error::other)?;
+    }
+    connection.write_all(&calls).await?;
+    while unanswered > 0 {
+        match frame::decode(&mut buffer).map_err(io::Error::other)? {
+            None if connection.read_buf(&mut buffer).await? == 0 => {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            None | Some(Frame::Stream(..)) => {}
+            Some(Frame::Message(Answer {
+                reply: Reply::Done | Reply::Exited(Exit { status: Status::Code(0), .. }),
+                ..
+            })) => {
+                unanswered -= 1;
+            }
+            Some(other) => return Err(io::Error::other(format!("the bare command failed: {other:?}"))),
+        }
+    }
+    Ok(())
 }

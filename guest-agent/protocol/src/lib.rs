@@ -24,6 +24,10 @@ pub const AGENT_SOCKET: &str = "agent.sock";
 /// The agent writes this to the console once it listens and its disk is synced.
 pub const READY_LINE: &str = "embercell-agent: ready";
 
+/// The agent writes this to the console when a connection breaks in a way that the host cannot see. A restored
+/// guest resets its vsock, and before Firecracker 1.16 that can catch a new connection. Each byte there is slow.
+pub const RESET_SIGN: &str = "\x07";
+
 /// In the agent's environment if its guest boots for a snapshot. It then runs [`message::Launch::rehearsal`]
 /// first, so that no clone has to read the shell and the C library from its disk.
 pub const REHEARSE_VARIABLE: &str = "EMBERCELL_REHEARSE";

@@ -69,9 +69,9 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Does nothing, as nobody. It takes the paths that every command takes, which are slow the first time.
+    /// Changes nothing, and runs as nobody. It goes the way of every command, which is slow the first time.
     pub fn rehearsal() -> Self {
-        let argv = ["/bin/sh", "-c", ":"].map(String::from).into();
+        let argv = ["/bin/sh", "-c", "command -v none; : /home/*/.*"].map(String::from).into();
         Self {
             program: Program::Command { argv, env: Vec::new() },
             profile: Profile::nobody(),

@@ -73,6 +73,10 @@ impl Inputs {
         contents.chain(paths).chain(env).sum::<usize>() as u64
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.env.is_empty() && self.contents().next().is_none()
+    }
+
     pub fn contents(&self) -> impl Iterator<Item = &Content> {
         self.files.iter().map(|(_, content)| content).chain(&self.stdin)
     }

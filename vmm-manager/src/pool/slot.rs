@@ -119,10 +119,6 @@ impl Shared {
         }
         blank.rehearse().await?;
         self.reach(Stage::Ready, || blank.memory_bytes());
-        tokio::select! {
-            () = self.priority.until_raised() => {}
-            fault = blank.death() => return Err(fault),
-        }
-        blank.wake().await
+        blank.wait_for_claim().await
     }
 }

@@ -61,6 +61,11 @@ impl Machine {
         }
     }
 
+    /// Until the guest has said that it lost a connection to its restore, which it may never do.
+    pub async fn until_reset(&self) {
+        self.processes.until_reset().await;
+    }
+
     /// Gives up on `work` when the machine dies or the start timeout passes.
     pub async fn within_deadline<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         self.processes.within_deadline(work).await
@@ -124,6 +129,14 @@ impl Machine {
         self.governor().is_some_and(gvisor::Governor::has_held)
     }
 
+    /// For one that has nothing to do. An idle microVM sleeps by itself, but gVisor's kernel polls.
+    pub fn set_dozing(&self, dozing: bool) -> io::Result<()> {
+        match self.guest {
+            Guest::Firecracker(_) => Ok(()),
+            Guest::Gvisor(_) => self.processes.site.cgroup.freeze(dozing),
+        }
+    }
+
     /// Stops the guest for good. A kill would set off the costly part of the teardown too.
     pub fn halt(&self) -> io::Result<()> {
         let cgroup = &self.processes.site.cgroup;
@@ -159,6 +172,12 @@ impl Processes {
             }
         };
         self.within_deadline(ready).await
+    }
+
+    pub async fn until_reset(&self) {
+        if !self.console.until_printed(embercell_protocol::RESET_SIGN).await {
+            std::future::pending().await
+        }
     }
 
     /// Waits for the processes to die, and explains it.

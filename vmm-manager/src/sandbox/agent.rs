@@ -20,8 +20,7 @@ use crate::util::{lock, printable};
 
 /// A connection that is silent for one of these is pinged, and after one more it is replaced.
 const HEARTBEAT: Duration = Duration::from_secs(5);
-/// Added to each while a sandbox waits for a task, so that it costs next to no CPU.
-const REST: Duration = Duration::from_secs(30);
+
 /// The id of pings, whose answers nobody awaits.
 const PING: u64 = 0;
 /// An agent that drops this many connections in a row, each within a heartbeat, is given up.
@@ -58,12 +57,13 @@ impl Calls {
 
 impl Agent {
     pub async fn connect(machine: Arc<Machine>) -> io::Result<Self> {
-        let first = machine.within_deadline(dial::race(|| machine.dial())).await?;
+        let (first, was_reset) =
+            machine.within_deadline(dial::first(|| machine.dial(), machine.until_reset())).await?;
         let shared = Arc::new(Shared::default());
         let driver = tokio::spawn({
             let shared = Arc::clone(&shared);
             async move {
-                let _ = shared.fault.set(shared.stay_connected(&machine, first).await);
+                let _ = shared.fault.set(shared.stay_connected(&machine, first, was_reset).await);
             }
         });
         Ok(Self { shared, processes: AtomicU16::new(0), _driver: AbortOnDropHandle::new(driver) })
@@ -79,14 +79,10 @@ impl Agent {
 
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         tokio::select! {
-            biased;
-            outcome = work => outcome,
-            fault = self.failure() => Err(fault),
+                    biased;
+                    outcome = work => outcome,
+                    fault = self.shared.fault.wait() => Err(fault.clone()),
         }
-    }
-
-    pub async fn failure(&self) -> Fault {
-        self.shared.fault.wait().await.clone()
     }
 
     /// For an answer that may take any time. The caller sets the deadline.
@@ -125,11 +121,22 @@ pub fn unexpected(reply: Reply) -> Fault {
 }
 
 impl Shared {
-    async fn stay_connected(&self, machine: &Machine, mut connection: UnixStream) -> Fault {
+    async fn stay_connected(
+        &self,
+        machine: &Machine,
+        mut connection: UnixStream,
+        mut was_reset: bool,
+    ) -> Fault {
         let mut quick_drops = 0;
         loop {
             let connected = Instant::now();
-            let error = self.serve(machine, connection).await;
+            let error = tokio::select! {
+                error = self.serve(machine, connection) => error,
+                () = machine.until_reset(), if !was_reset => {
+                    was_reset = true;
+                    Error::Closed
+                }
+            };
             quick_drops = if connected.elapsed() < HEARTBEAT { quick_drops + 1 } else { 0 };
             if !error.is_transient() || quick_drops == MAX_QUICK_DROPS {
                 return Fault::Agent(error.to_string());
@@ -165,9 +172,10 @@ impl Shared {
     }
 
     async fn until_silent(&self, machine: &Machine, heard: &AtomicBool) {
+        // Until then, it is its pool that checks on it.
+        machine.priority().until_raised().await;
         let mut pinged = false;
         loop {
-            let _ = tokio::time::timeout(REST, machine.priority().until_raised()).await;
             tokio::time::sleep(HEARTBEAT).await;
             match (heard.swap(false, Ordering::Relaxed) | machine.was_held(), pinged) {
                 (true, _) => pinged = false,

@@ -21,6 +21,9 @@ use crate::util::random_bytes;
 /// A guest's clock can be behind by as long as the call that set it took.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 
+/// One that dies is noticed at once. This is for one that hangs.
+const CHECK_EVERY: Duration = Duration::from_secs(30);
+
 pub fn not_started(error: io::Error) -> Fault {
     Fault::Start(error.to_string())
 }
@@ -92,21 +95,28 @@ impl Blank {
         control.kill().await
     }
 
-    /// For one that has waited: it shows that it still answers, and its clock is set again.
-    pub async fn wake(mut self) -> Result<Self, Fault> {
-        let silent = |_| Fault::Lost("it fell silent while it waited".into());
-        tokio::time::timeout(self.patience(), self.personalize()).await.map_err(silent)??;
-        self.start = Start::Pool;
-        Ok(self)
+    /// Returns once it is claimed, and has shown that it still answers. Its clock is then set afresh.
+    pub async fn wait_for_claim(mut self) -> Result<Self, Fault> {
+        let priority = self.machine.priority();
+        loop {
+            self.machine.set_dozing(true)?;
+            let waiting =
+                async { Ok(tokio::time::timeout(CHECK_EVERY, priority.until_raised()).await.is_ok()) };
+            let is_claimed = self.agent.guard(waiting).await?;
+            self.machine.set_dozing(false)?;
+            let patience = if is_claimed { self.patience() } else { self.machine.start_timeout() };
+            let silent = |_| Fault::Lost("it fell silent while it waited".into());
+            tokio::time::timeout(patience, self.personalize()).await.map_err(silent)??;
+            if !priority.is_low() {
+                self.start = Start::Pool;
+                return Ok(self);
+            }
+        }
     }
 
     /// For what takes a tiny part of a start.
     fn patience(&self) -> Duration {
         self.machine.start_timeout() / 10
-    }
-
-    pub async fn death(&self) -> Fault {
-        self.agent.failure().await
     }
 
     pub fn memory_bytes(&self) -> u64 {

@@ -11,10 +11,21 @@ use futures_util::stream::FuturesUnordered;
 use tokio::io::AsyncWriteExt;
 use tokio::net::UnixStream;
 
-const FIRST_HEAD_START: Duration = Duration::from_millis(250);
+const FIRST_HEAD_START: Duration = Duration::from_secs(1);
 
-/// Nothing tells a connection that will stay silent from a slow one. So if the first is not greeted soon,
-/// fresh ones join the race, ever more rarely.
+/// For a guest's first connection. It begins again at once if `reset` comes first, and says whether it did.
+pub async fn first<F>(dial: impl Fn() -> F, reset: impl Future) -> io::Result<(UnixStream, bool)>
+where
+    F: Future<Output = io::Result<UnixStream>>,
+{
+    tokio::select! {
+        biased;
+        _ = reset => Ok((race(&dial).await?, true)),
+        connection = race(&dial) => Ok((connection?, false)),
+    }
+}
+
+/// Should a connection stay silent with no sign of why, fresh ones join the race, ever more rarely.
 /// The caller sets the deadline.
 pub async fn race<F>(dial: impl Fn() -> F) -> io::Result<UnixStream>
 where
@@ -74,7 +85,7 @@ mod tests {
         (outcome, far_ends.lock().unwrap().len())
     }
 
-    #[tokio::test]
+    #[tokio::test(start_paused = true)]
     async fn a_silent_connection_loses_to_a_later_one() {
         let (outcome, attempts) = race_against(&[b"", b"", b"EMBERC\x01\x00"]).await;
         assert!(outcome.is_ok() && attempts >= 3);

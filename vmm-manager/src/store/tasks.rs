@@ -35,8 +35,7 @@ impl Store {
         plan: &Plan,
         idempotency: Option<&Idempotency>,
     ) -> Result<bool> {
-        let mut transaction = self.writer.begin().await?;
-        let inserted = sqlx::query(
+        let insert = sqlx::query(
             "INSERT INTO tasks (id, tenant, owner, node, state, idempotency_key, request_sha256, plan, record) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
         )
@@ -48,9 +47,13 @@ impl Store {
         .bind(idempotency.map(|idempotency| &idempotency.request_sha256))
         .bind(serde_json::to_string(plan)?)
         .bind(serde_json::to_string(task)?)
-        .execute(&mut *transaction)
-        .await?;
-        if inserted.rows_affected() == 0 {
+        ;
+        // Each statement is a trip to another thread, and one alone needs no transaction.
+        if task.labels.is_empty() {
+            return Ok(insert.execute(&self.writer).await?.rows_affected() > 0);
+        }
+        let mut transaction = self.writer.begin().await?;
+        if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
             return Ok(false);
         }
         for (name, value) in &task.labels {
@@ -66,16 +69,23 @@ impl Store {
     }
 
     pub async fn update_task(&self, task: &Task) -> Result<()> {
-        let (record, mut transaction) = (serde_json::to_string(task)?, self.writer.begin().await?);
-        if task.done {
-            set_stored_bytes(&mut transaction, task.id, record.len() as u64 + task.stored_bytes()).await?;
-        }
-        sqlx::query("UPDATE tasks SET state = $1, record = $2 WHERE id = $3")
+        let record = serde_json::to_string(task)?;
+        let bytes = if task.done { record.len() as u64 + task.stored_bytes() } else { 0 };
+        let update = sqlx::query(match task.done {
+            true => "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3, plan = NULL WHERE id = $4",
+            false => "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3 WHERE id = $4",
+        });
+        let update = update
             .bind(task.state.to_string())
             .bind(record)
-            .bind(task.id.to_string())
-            .execute(&mut *transaction)
-            .await?;
+            .bind(bytes.cast_signed())
+            .bind(task.id.to_string());
+        if !task.done {
+            return Ok(update.execute(&self.writer).await.map(drop)?);
+        }
+        let mut transaction = self.writer.begin().await?;
+        charge_tenant(&mut transaction, task.id, bytes).await?;
+        update.execute(&mut *transaction).await?;
         Ok(transaction.commit().await?)
     }
 
@@ -97,7 +107,7 @@ impl Store {
 
     pub async fn delete_task(&self, id: Uuid) -> Result<()> {
         let mut transaction = self.writer.begin().await?;
-        set_stored_bytes(&mut transaction, id, 0).await?;
+        charge_tenant(&mut transaction, id, 0).await?;
         sqlx::query("DELETE FROM tasks WHERE id = $1")
             .bind(id.to_string())
             .execute(&mut *transaction)
@@ -164,19 +174,13 @@ impl Store {
     }
 }
 
-/// For a task that is done. Keeps the tenant's sum in step, so that a quota is checked without a scan.
-async fn set_stored_bytes(connection: &mut SqliteConnection, id: Uuid, bytes: u64) -> Result<()> {
-    for statement in [
+/// For before a task's `stored_bytes` become `bytes`. With the sum in step, a quota is checked without a scan.
+async fn charge_tenant(connection: &mut SqliteConnection, id: Uuid, bytes: u64) -> Result<()> {
+    let update = sqlx::query(
         "UPDATE tenants SET task_bytes = task_bytes + $1 - (SELECT stored_bytes FROM tasks WHERE id = $2) \
          WHERE name = (SELECT tenant FROM tasks WHERE id = $2)",
-        "UPDATE tasks SET stored_bytes = $1, plan = NULL WHERE id = $2",
-    ] {
-        sqlx::query(statement)
-            .bind(bytes.cast_signed())
-            .bind(id.to_string())
-            .execute(&mut *connection)
-            .await?;
-    }
+    );
+    update.bind(bytes.cast_signed()).bind(id.to_string()).execute(connection).await?;
     Ok(())
 }
 

@@ -74,11 +74,8 @@ impl Folders {
         self.attempt_of(task).join("artifacts")
     }
 
-    /// On return the inputs are on disk. A task that has none costs no write.
+    /// On return the inputs are on disk.
     pub fn save_inputs(&self, task: Uuid, inputs: Inputs, stdin_open: bool) -> io::Result<()> {
-        if inputs.env.is_empty() && inputs.contents().next().is_none() && !stdin_open {
-            return Ok(());
-        }
         let folder = self.inputs_of(task);
         make_private_folder(&folder)?;
         let (mut manifest, mut inline) = (Manifest { env: inputs.env, ..Manifest::default() }, Vec::new());

@@ -21,6 +21,7 @@ use super::live::Live;
 use super::output;
 use super::permits::Pass;
 use super::queue::Ticket;
+use super::revocation::Standing;
 use super::service::Service;
 use crate::egress::Session;
 use crate::record::{Channel, Output, State, Task, TaskError, Timings, Usage};
@@ -38,13 +39,13 @@ struct Claimed {
 }
 
 impl Service {
-    /// Takes charge of a task that the store holds as queued or running.
-    pub(super) fn adopt(self: &Arc<Self>, live: Live, mut ticket: Ticket) {
+    /// Takes charge of a task that the store holds as queued or running. `standing` is for one that starts at once.
+    pub(super) fn adopt(self: &Arc<Self>, live: Live, mut ticket: Ticket, mut standing: Option<Standing>) {
         let (live, service) = (Arc::new(live), Arc::clone(self));
         let Task { id, tenant, resources, .. } = live.current();
         lock(&self.live).insert(id, Arc::clone(&live));
         self.workers.spawn(async move {
-            while service.advance(&live, ticket).await {
+            while service.advance(&live, ticket, standing.take()).await {
                 ticket = service.queue.enter(&tenant, resources);
             }
             if live.task.borrow().done {
@@ -54,7 +55,7 @@ impl Service {
     }
 
     /// Sees one attempt through. Returns whether another is due.
-    async fn advance(&self, live: &Live, mut ticket: Ticket) -> bool {
+    async fn advance(&self, live: &Live, mut ticket: Ticket, standing: Option<Standing>) -> bool {
         let mut claimed = None;
         let found_running = live.task.borrow().state == State::Running;
         let ending = match found_running {
@@ -62,7 +63,7 @@ impl Service {
             false => tokio::select! {
                 biased;
                 () = self.stopping.cancelled() => Ending::Interrupted,
-                ending = self.attempt(live, &mut ticket, &mut claimed) => ending.unwrap_or_else(Ending::Faulted),
+                ending = self.attempt(live, &mut ticket, standing, &mut claimed) => ending.unwrap_or_else(Ending::Faulted),
             },
         };
         let (sandbox, session, hurry) = match claimed {
@@ -97,6 +98,7 @@ impl Service {
         &self,
         live: &Live,
         ticket: &mut Ticket,
+        standing: Option<Standing>,
         claimed: &mut Option<Claimed>,
     ) -> Result<Ending, Fault> {
         let (plan, tenant) = (&live.plan, live.task.borrow().tenant.clone());
@@ -107,8 +109,10 @@ impl Service {
                 let waited = jiff::Timestamp::now().duration_since(task.created_at);
                 task.timings.queued_ms = milliseconds(waited.try_into().unwrap_or_default());
             });
-            let changes = self.access_changes.subscribe();
-            let settings = self.settings_of(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?;
+            let Standing { settings, changes } = match standing.filter(Standing::is_current) {
+                Some(standing) => standing,
+                None => self.standing_of(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?,
+            };
             plan.profile
                 .check_still_granted(settings.allow_root, &self.config)
                 .map_err(|why| Fault::Start(why.into()))?;

@@ -100,10 +100,6 @@ impl<'a> Pass<'a> {
 }
 
 impl Service {
-    pub(super) async fn settings_of(&self, tenant: &str) -> Result<TenantSettings, Error> {
-        self.store.tenant_settings(tenant).await?.ok_or(Error::NotFound("tenant"))
-    }
-
     pub(super) async fn find_secrets(&self, caller: &Caller, access: &Access) -> Result<(), Error> {
         for (variable, name) in &access.secrets {
             if self.store.secret(&caller.key.tenant, name).await?.is_none() {

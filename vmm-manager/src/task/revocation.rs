@@ -5,8 +5,20 @@ use std::time::Duration;
 use tokio::sync::watch;
 
 use super::{Error, Service};
-use crate::tenancy::Key;
+use crate::tenancy::{Key, TenantSettings};
 use crate::util::now;
+
+/// A tenant's settings, and word of every change that is noticed after they were read.
+pub(super) struct Standing {
+    pub settings: TenantSettings,
+    pub changes: watch::Receiver<i64>,
+}
+
+impl Standing {
+    pub fn is_current(&self) -> bool {
+        self.changes.has_changed().is_ok_and(|has_changed| !has_changed)
+    }
+}
 
 impl Service {
     /// Cheap when nothing has changed. The command line changes the database too, and nothing signals that.
@@ -21,6 +33,15 @@ impl Service {
             self.access_changes.send_replace(count);
         }
         Ok(())
+    }
+
+    pub(super) async fn settings_of(&self, tenant: &str) -> Result<TenantSettings, Error> {
+        self.store.tenant_settings(tenant).await?.ok_or(Error::NotFound("tenant"))
+    }
+
+    pub(super) async fn standing_of(&self, tenant: &str) -> Result<Standing, Error> {
+        let changes = self.access_changes.subscribe();
+        Ok(Standing { settings: self.settings_of(tenant).await?, changes })
     }
 
     pub(super) async fn load_quotas(&self, name: &str) -> Result<(), Error> {

@@ -168,7 +168,7 @@ impl Service {
             if cancel_requested {
                 live.cancel.cancel();
             }
-            self.adopt(live, ticket);
+            self.adopt(live, ticket, None);
         }
         self.workers.spawn(Arc::clone(self).keep_house());
         let service = Arc::clone(self);

@@ -35,7 +35,8 @@ impl Service {
     ) -> Result<Uuid, Error> {
         caller.require_role(Role::User)?;
         // The body may have taken long to arrive.
-        caller.settings = self.settings_of(&caller.key.tenant).await?;
+        let standing = self.standing_of(&caller.key.tenant).await?;
+        caller.settings = standing.settings.clone();
         let idempotency = key.map(|key| {
             let request_sha256 = digest::of_bytes([key.as_bytes(), &canonical(&request)].concat());
             Idempotency { key, request_sha256 }
@@ -58,14 +59,20 @@ impl Service {
         let task = queued_task(&caller, &plan, image);
         let (id, folders, stdin_open) = (task.id, self.folders.clone(), plan.job.stdin_open);
         let keep = async {
-            blocking(move || folders.save_inputs(id, inputs, stdin_open)).await?;
+            if !inputs.is_empty() || stdin_open {
+                blocking(move || folders.save_inputs(id, inputs, stdin_open)).await?;
+            }
             let live = self.enliven(task.clone(), plan)?;
             let _handover = self.handover.lock().await;
-            self.load_quotas(&task.tenant).await?;
+            match standing.is_current() {
+                true => self.queue.set_quotas(&task.tenant, &self.quotas_of(&caller)),
+                false => self.load_quotas(&task.tenant).await?,
+            }
             let ticket = self.queue.enter(&task.tenant, task.resources);
             self.check_queue_length(&caller, &ticket)?;
+            let standing = (!ticket.must_wait()).then_some(standing);
             let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref()).await?;
-            Ok::<_, Error>(is_new.then(|| self.adopt(live, ticket)))
+            Ok::<_, Error>(is_new.then(|| self.adopt(live, ticket, standing)))
         };
         match keep.await {
             Ok(Some(())) => Ok(id),

@@ -124,6 +124,8 @@ impl Cases<'_> {
         found.bare_restore.push(began.elapsed().into());
         fresh.vm.destroy().await;
 
+        waiting.ping().await?;
+
         until_quiet().await;
         found.bare_private_mib.push(mib(waiting.vm.pids().into_iter().map(host::private_bytes).sum()));
         let began = Instant::now();

@@ -61,6 +61,10 @@ impl BareVm {
         self.guest.dial().await
     }
 
+    pub async fn until_reset(&self) {
+        self.processes.until_reset().await;
+    }
+
     pub async fn within_deadline<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         self.processes.within_deadline(work).await
     }

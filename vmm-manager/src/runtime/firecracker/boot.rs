@@ -16,10 +16,11 @@ use crate::config::mib_to_bytes;
 use crate::network;
 use crate::runtime::{Priority, ext4};
 
-/// `reboot=k panic=-1` ends the VMM when the guest dies. A restore makes the guest's clock jump, which
-/// the kernel would take for an RCU stall.
-pub const ARGUMENTS: &str =
-    "console=ttyS0 loglevel=1 reboot=k panic=-1 pci=off rcupdate.rcu_cpu_stall_suppress=1";
+/// - `reboot=k panic=-1` ends the VMM when the guest dies.
+/// - A restore makes the clock jump, which the kernel would take for an RCU stall or a broken TSC.
+/// - With the usual per-CPU allocator, some early command would have to wait for 4 MiB to be zeroed.
+pub const ARGUMENTS: &str = "console=ttyS0 loglevel=1 reboot=k panic=-1 pci=off \
+    rcupdate.rcu_cpu_stall_suppress=1 tsc=nowatchdog percpu_alloc=page";
 
 fn add_system(jail: &mut Jail, parts: &Parts, blueprint: &Blueprint) -> io::Result<()> {
     jail.create_file(names::INITRAMFS)?.write_all(&initramfs::with_init(parts.agent))?;

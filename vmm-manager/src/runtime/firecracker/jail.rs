@@ -32,6 +32,7 @@ pub struct Jail {
     pub site: Site,
     size: Size,
     mounts: Mounts,
+    huge_pages: bool,
 }
 
 /// It belongs to the VMM once that runs. After that, follow nothing found in it.
@@ -49,7 +50,12 @@ impl Jail {
         };
         let site = parts.sites.create(limits, priority)?;
         make_private_folder(&root_of(&site))?;
-        Ok(Self { site, size, mounts: Mounts::default() })
+        Ok(Self { site, size, mounts: Mounts::default(), huge_pages: true })
+    }
+
+    /// For a clone. Its guest's memory is a file's, so they would only add 2 MiB to each thread's stack.
+    pub fn forgo_huge_pages(&mut self) {
+        self.huge_pages = false;
     }
 
     /// Makes an empty file that belongs to the VMM.
@@ -73,7 +79,7 @@ impl Jail {
         network: BorrowedFd,
         console: OwnedFd,
     ) -> io::Result<(Site, Child)> {
-        let Self { site, size, mounts } = self;
+        let Self { site, size, mounts, huge_pages } = self;
         let (uid, max_file_bytes) = (site.uid.to_string(), mib_to_bytes(size.disk_mib.max(size.memory_mib)));
         let mut jailer = Command::new(release.jailer());
         jailer.args(["--id", &site.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"]);
@@ -85,15 +91,19 @@ impl Jail {
         jailer.args(["--resource-limit", &format!("fsize={max_file_bytes}")]);
         jailer.args(["--", "--api-sock", names::API_SOCKET, "--level", "Warn"]);
         jailer.stdin(Stdio::null());
-        block_broken_pipes(&mut jailer);
+        set_inherited_state(&mut jailer, huge_pages);
         launch::spawn(jailer, &site, Some(network), mounts, console).map(|jailer| (site, jailer))
     }
 }
 
-/// Firecracker logs each SIGPIPE. Once its console has no reader, that raises another, and it deadlocks.
 #[allow(unsafe_code)]
-fn block_broken_pipes(jailer: &mut Command) {
-    let signals = SigSet::from(Signal::SIGPIPE);
-    // SAFETY: the closure makes one system call. It takes no lock and allocates nothing.
-    unsafe { jailer.pre_exec(move || Ok(signals.thread_block()?)) };
+fn set_inherited_state(jailer: &mut Command, huge_pages: bool) {
+    // Firecracker logs each SIGPIPE. Once its console has no reader, that raises another, and it deadlocks.
+    let blocked = SigSet::from(Signal::SIGPIPE);
+    let in_child = move || {
+        blocked.thread_block()?;
+        Ok(nix::sys::prctl::set_thp_disable(!huge_pages)?)
+    };
+    // SAFETY: the closure makes system calls only. It takes no lock and allocates nothing.
+    unsafe { jailer.pre_exec(in_child) };
 }

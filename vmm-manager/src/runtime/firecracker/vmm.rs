@@ -21,9 +21,6 @@ use crate::runtime::machine::Processes;
 use crate::runtime::socket::PinnedSocket;
 use crate::util::blocking;
 
-/// Nothing listens on it.
-const CLOSED_PORT: u32 = 1;
-
 pub(super) struct Vmm {
     pub processes: Processes,
     pub api: Api,
@@ -64,9 +61,7 @@ impl Vmm {
         });
         let loading = self.api.put("/snapshot/load", load);
         self.processes.within_deadline(loading).await.doing("restore the snapshot")?;
-        let guest = Guest { _snapshot: Some(snapshot), ..self.guest() };
-        self.processes.within_deadline(guest.until_vsock_is_reset()).await.doing("reach the guest")?;
-        Ok(guest)
+        Ok(Guest { _snapshot: Some(snapshot), ..self.guest() })
     }
 
     /// For once it has booted.
@@ -83,21 +78,9 @@ pub struct Guest {
 }
 
 impl Guest {
-    async fn call(&self, port: u32) -> io::Result<UnixStream> {
-        let mut stream = PinnedSocket::open(&self.vsock, self.uid)?.connect().await?;
-        stream.write_all(format!("CONNECT {port}\n").as_bytes()).await?;
-        Ok(stream)
-    }
-
-    /// A restored guest resets its connections, and before Firecracker 1.16 that can silence a new one.
-    /// It has taken the reset in hand by the time that it turns a call away.
-    async fn until_vsock_is_reset(&self) -> io::Result<()> {
-        let _ = self.call(CLOSED_PORT).await?.read_u8().await;
-        Ok(())
-    }
-
     pub async fn dial(&self) -> io::Result<UnixStream> {
-        let mut stream = self.call(AGENT_PORT).await?;
+        let mut stream = PinnedSocket::open(&self.vsock, self.uid)?.connect().await?;
+        stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
         // The answer is "OK", a port number and a newline. The agent's own bytes come right behind it.
         for _ in 0.."OK 4294967295\n".len() {
             if stream.read_u8().await? == b'\n' {
