@@ -28,7 +28,7 @@ fn a_local_run_prints_42_under_another_kernel() {
 
 #[test]
 fn local_runs_work_beside_a_daemon_and_clear_up_after_a_killed_one() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::unpooled();
     let start = || {
         let mut child =
             spawn(&mut daemon.install.embercell(&["run", "--local", "--", "sh", "-c", "echo up; cat"]));
@@ -144,7 +144,7 @@ fn copying_out_follows_no_local_link_and_saves_all_else() {
 
 #[test]
 fn ctrl_c_or_a_closed_pipe_cancels_the_task() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::unpooled();
     for mode in [&["run"][..], &["run", "--local"]] {
         let mut child = spawn(daemon.cli(mode).args(["--", "sh", "-c", "echo up; sleep 3000"]));
         first_line(child.stdout.as_mut().unwrap());

@@ -29,7 +29,7 @@ fn a_result_says_what_ran_and_what_isolated_it() {
     let digest = text(&task["isolation"]["image_digest"]);
     assert!(digest.starts_with("sha256:") && digest.len() == 71);
     let isolation = json!({"tier": "untrusted", "runtime": runtime(), "user": "user", "allow_root": false,
-                           "image_digest": digest, "start": if on_gvisor() { "cold" } else { "snapshot" }});
+                           "image_digest": digest, "start": "pool"});
     assert_eq!(task["isolation"], isolation);
     assert!(
         ["created_at", "started_at", "ended_at"]
@@ -116,7 +116,7 @@ fn a_background_process_does_not_hold_the_result_up() {
 
 #[test]
 fn a_timeout_leaves_no_survivor_and_keeps_output_and_artifacts() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::unpooled();
     let task = daemon.run(json!({"command": "setsid sleep 3000 & sleep 3000", "timeout_seconds": 1}));
     assert_eq!(json!([task["state"], task["exit_code"]]), json!(["timed_out", null]));
     daemon.until_no_sandbox_is_left();

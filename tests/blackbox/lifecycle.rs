@@ -8,7 +8,7 @@ const IDLE: &str = "echo up; sleep 3000";
 
 #[test]
 fn fifty_tasks_leave_nothing_behind() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::unpooled();
     let kinds = [
         (json!({"command": "echo ok >out", "artifacts": ["out"], "env": {"A": "1"}}), "succeeded"),
         (json!({"command": "setsid sleep 3000 & exit 1"}), "failed"),
@@ -47,7 +47,7 @@ fn fifty_tasks_leave_nothing_behind() {
 
 #[test]
 fn a_cancel_at_any_moment_of_the_start_leaves_nothing_behind() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::unpooled();
     for delay_ms in [0, 5, 10, 20, 40, 80, 160, 320, 640] {
         let task = daemon.submit(json!({"command": "sleep 3000"}));
         std::thread::sleep(std::time::Duration::from_millis(delay_ms));
@@ -92,7 +92,7 @@ fn tasks_wait_for_room_and_can_be_cancelled_by_filter() {
 
 #[test]
 fn a_killed_runtime_is_an_error_and_is_retried_only_on_request() {
-    let daemon = Daemon::start();
+    let daemon = Daemon::unpooled();
     let killed = |retries| {
         daemon.until_no_sandbox_is_left();
         let task = daemon.begin(json!({"command": "cat; echo $A", "env": {"A": "b"}, "stdin": "a\n", "stdin_open": true, "retries": retries}));
@@ -129,7 +129,7 @@ fn a_frozen_guest_cannot_outlast_its_timeout() {
 
 #[test]
 fn accepted_tasks_survive_a_stop_or_a_crash_and_none_runs_twice() {
-    let mut daemon = Daemon::with("capacity.cpus = 1");
+    let mut daemon = Daemon::with("capacity = { cpus = 1, pool_memory_mib = 0 }");
     for ending in [Signal::SIGKILL, Signal::SIGTERM] {
         let running = daemon.begin(json!({"command": IDLE}));
         let files = json!([{"path": "f", "content": "file "}]);

@@ -4,6 +4,7 @@
 #![cfg(test)]
 
 mod api;
+mod bench;
 mod cli;
 mod clones;
 mod commands;
@@ -16,6 +17,7 @@ mod isolation;
 mod keys;
 mod lifecycle;
 mod limits;
+mod pools;
 mod quotas;
 mod startup;
 mod streams;

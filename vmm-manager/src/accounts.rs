@@ -107,8 +107,16 @@ impl Accounts<'_> {
 
     /// Any key can see its own tenant.
     pub async fn tenant(&self, caller: &Caller, name: &str) -> Result<Tenant, Error> {
-        let is_visible = caller.scope().tenant.is_none_or(|own| own == name);
-        self.0.tenant(name).await?.filter(|_| is_visible).ok_or(Error::NotFound("tenant"))
+        self.0
+            .tenant(name)
+            .await?
+            .filter(|_| caller.scope().has_tenant(name))
+            .ok_or(Error::NotFound("tenant"))
+    }
+
+    pub async fn settings(&self, caller: &Caller, name: &str) -> Result<TenantSettings, Error> {
+        let settings = self.0.tenant_settings(name).await?;
+        settings.filter(|_| caller.scope().has_tenant(name)).ok_or(Error::NotFound("tenant"))
     }
 
     pub async fn tenants(

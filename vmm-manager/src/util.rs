@@ -3,7 +3,7 @@
 use std::fs::{DirBuilder, File};
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use embercell_images::error::{Doing, unless_missing};
@@ -15,6 +15,14 @@ pub(crate) async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?
+}
+
+/// Most tasks have no files, and should not pay for a trip to another thread to find that out.
+pub(crate) async fn blocking_if_there<T: Default + Send + 'static>(
+    path: PathBuf,
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    if path.try_exists().at("find", &path)? { blocking(move || work(&path)).await } else { Ok(T::default()) }
 }
 
 /// For work that moves its thread to another namespace, after which the thread is fit for nothing else.

@@ -4,6 +4,7 @@ mod addresses;
 mod ceiling;
 mod gateway;
 mod names;
+mod pooled;
 mod protocols;
 mod secrets;
 mod secrets_api;

@@ -1,5 +1,11 @@
 //! Taking and restoring snapshots.
 
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use nix::sys::signal::Signal;
+
 use crate::fixture::*;
 
 #[test]
@@ -11,21 +17,117 @@ fn timers_work_on_every_cpu_after_a_restore() {
     );
 }
 
-#[test]
-fn a_snapshot_is_taken_once_and_again_if_it_is_damaged() {
-    let daemon = Daemon::on(Install::with_own_snapshots(""));
-    let boots = || daemon.log().matches("booting a microVM").count();
-    assert_eq!((stdout(&daemon.sh("echo ok")), boots()), ("ok\n", 1));
-    for (name, expected_boots) in [("state", 2), ("memory", 3)] {
-        let snapshot =
-            std::fs::read_dir(daemon.install.state_dir().join("snapshots/names")).unwrap().next().unwrap();
-        let path = snapshot.unwrap().path().join(name);
-        let garbage = vec![0xa5; path.metadata().unwrap().len().min(1 << 20) as usize];
-        std::fs::remove_file(&path).unwrap();
-        std::fs::write(&path, garbage).unwrap();
-        for task in [(); 3].map(|()| daemon.submit(json!({"command": "echo ok"}))) {
-            assert_eq!(stdout(&daemon.wait(&task)), "ok\n");
-        }
-        assert_eq!(boots(), expected_boots);
+const SIZES: &str = "[sizes]
+    a = { cpus = 1, memory_mib = 128, disk_mib = 32 }
+    b = { cpus = 1, memory_mib = 128, disk_mib = 33 }
+    c = { cpus = 1, memory_mib = 128, disk_mib = 34 }";
+
+fn boots(daemon: &Daemon) -> usize {
+    daemon.log().matches("to take its snapshot").count()
+}
+
+fn snapshots(install: &Install) -> Vec<PathBuf> {
+    entries(&install.state_dir().join("snapshots"))
+        .into_iter()
+        .filter(|entry| entry.join("manifest.json").exists())
+        .collect()
+}
+
+/// How each of `count` tasks started that were submitted together, sorted.
+fn starts(daemon: &Daemon, disk_mib: u32, count: usize) -> String {
+    let request = json!({"command": "echo ok >f; cat f; hostname", "resources": {"disk_mib": disk_mib}});
+    let tasks: Vec<_> = (0..count).map(|_| daemon.submit(request.clone())).collect();
+    let mut starts = Vec::new();
+    for task in tasks.iter().map(|task| daemon.wait(task)) {
+        assert!(stdout(&task).starts_with("ok\nsandbox-"));
+        starts.push(text(&task["isolation"]["start"]).to_owned());
     }
+    starts.sort();
+    starts.join(" ")
+}
+
+#[test]
+fn a_first_use_boots_and_concurrent_later_ones_share_one_snapshot_that_outlasts_the_daemon() {
+    let mut daemon = Daemon::on(Install::with_own_snapshots(&format!("pools = []\n{SIZES}")));
+    assert_eq!(
+        (starts(&daemon, 33, 1).as_str(), boots(&daemon), snapshots(&daemon.install).len()),
+        ("cold", 1, 1)
+    );
+    assert_eq!((starts(&daemon, 34, 4).as_str(), boots(&daemon)), ("cold snapshot snapshot snapshot", 2));
+    daemon.stop(Signal::SIGKILL);
+    daemon.start_again();
+    assert_eq!((starts(&daemon, 34, 1).as_str(), boots(&daemon)), ("snapshot", 0));
+    assert_eq!((starts(&daemon, 33, 1).as_str(), boots(&daemon)), ("snapshot", 1));
+}
+
+#[test]
+fn a_damaged_snapshot_is_taken_again_even_under_a_spare() {
+    let mut daemon = Daemon::on(Install::with_own_snapshots(&format!("pools = [{{ max = 0 }}]\n{SIZES}")));
+    let damage = |install: &Install, name: &str| {
+        let current = entries(&install.state_dir().join("snapshots/names")).remove(0);
+        let file = fs::File::options().write(true).open(current.join(name)).unwrap();
+        // Where no guest would stumble on it, so that only the check can tell.
+        file.write_all_at(b"rot", file.metadata().unwrap().len() - 3).unwrap();
+    };
+    for (name, expected_boots) in [("state", 2), ("memory", 3)] {
+        daemon.until_pool_is_full();
+        damage(&daemon.install, name);
+        assert_eq!((starts(&daemon, 32, 2).as_str(), boots(&daemon)), ("snapshot snapshot", expected_boots));
+    }
+    daemon.stop(Signal::SIGTERM);
+    damage(&daemon.install, "disk.ext4");
+    daemon.start_again();
+    assert_eq!((boots(&daemon), snapshots(&daemon.install).len()), (1, 1));
+}
+
+#[test]
+fn snapshots_are_collected_when_stale_or_over_budget_and_never_while_in_use() {
+    let settings = |budget_mib| {
+        format!("pools = []\ncapacity = {{ pool_memory_mib = 0, snapshots_mib = {budget_mib} }}\n{SIZES}")
+    };
+    let mut daemon = Daemon::on(Install::with_own_snapshots(&settings(1000)));
+    let disks = |install: &Install| {
+        let mut sizes: Vec<_> = snapshots(install)
+            .iter()
+            .map(|entry| entry.join("disk.ext4").metadata().unwrap().len() >> 20)
+            .collect();
+        sizes.sort();
+        sizes
+    };
+    let one_mib: u64 = run(std::process::Command::new("du").arg("-sm").args(snapshots(&daemon.install)))
+        .stdout
+        .split('\t')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    starts(&daemon, 33, 2);
+    daemon.stop(Signal::SIGTERM);
+
+    // Room for two. The proof at the start uses the first, so the second is the longest unused.
+    daemon.install.configure(&settings(one_mib * 5 / 2));
+    daemon.start_again();
+    starts(&daemon, 34, 2);
+    assert_eq!(disks(&daemon.install), [32, 34]);
+    daemon.stop(Signal::SIGTERM);
+
+    // As another release of Embercell would have left it.
+    let old = snapshots(&daemon.install)
+        .into_iter()
+        .find(|entry| entry.join("disk.ext4").metadata().unwrap().len() == 34 << 20);
+    let manifest = old.unwrap().join("manifest.json");
+    let mut recorded: Value = serde_json::from_slice(&fs::read(&manifest).unwrap()).unwrap();
+    recorded["foundation"] = "earlier".into();
+    fs::write(&manifest, recorded.to_string()).unwrap();
+    daemon.start_again();
+    eventually("the stale one is gone", || disks(&daemon.install) == [32]);
+    daemon.stop(Signal::SIGTERM);
+
+    daemon.install.configure(&settings(0));
+    daemon.start_again();
+    let running = daemon.begin(json!({"command": "echo; cat", "stdin_open": true}));
+    starts(&daemon, 33, 1);
+    assert_eq!(disks(&daemon.install), [32, 33]);
+    daemon.post(&running, "/stdin?close=true", "");
+    assert_eq!(daemon.wait(&running)["state"], "succeeded");
 }

@@ -8,6 +8,7 @@ mod tiers;
 use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use embercell_egress::wire;
 use serde::Deserialize;
@@ -70,6 +71,10 @@ impl Default for Config {
 }
 
 impl Config {
+    pub fn start_timeout(&self) -> Duration {
+        Duration::from_secs(self.start_timeout_seconds.into())
+    }
+
     /// The smallest listed size that has at least what is asked for. Memory counts first: it is the scarcest.
     pub fn smallest_size(&self, wanted: &ResourceRequest) -> Option<Size> {
         let fits = |size: &Size| {

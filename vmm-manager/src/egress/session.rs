@@ -95,7 +95,7 @@ impl Keeper {
     }
 
     fn patience(&self) -> Duration {
-        Duration::from_secs(self.gateway.config.start_timeout_seconds.into()) + 2 * wire::REPORT_EVERY
+        self.gateway.config.start_timeout() + 2 * wire::REPORT_EVERY
     }
 
     /// Ends with the gateway's last report.

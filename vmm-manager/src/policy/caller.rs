@@ -28,8 +28,12 @@ pub struct Scope<'a> {
 }
 
 impl Scope<'_> {
+    pub fn has_tenant(&self, tenant: &str) -> bool {
+        self.tenant.is_none_or(|own| own == tenant)
+    }
+
     pub fn contains(&self, tenant: &str, owner: &str) -> bool {
-        self.tenant.is_none_or(|own| own == tenant) && self.owner.is_none_or(|own| own == owner)
+        self.has_tenant(tenant) && self.owner.is_none_or(|own| own == owner)
     }
 }
 

@@ -40,7 +40,7 @@ impl Pools {
         Self {
             config: config.clone(),
             provider,
-            rush: Rush::new(host::cpus()),
+            rush: Rush::new(host::cpus(), config.start_timeout()),
             budget_bytes: mib_to_bytes(
                 config.capacity.pool_memory_mib.unwrap_or_else(|| host::memory_mib() / 16),
             ),

@@ -6,34 +6,39 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-/// A command that has run for this long is not one whose caller counts milliseconds.
-const HEAD_START: Duration = Duration::from_millis(250);
-/// Background work is put off for no longer than this.
-const PATIENCE: Duration = Duration::from_secs(1);
-
 pub struct Rush {
     hurrying: watch::Sender<u32>,
     cpus: u32,
+    /// A command that has run for this long is not one whose caller counts milliseconds.
+    head_start: Duration,
 }
 
 /// One task's part in the rush, until it is dropped.
-pub struct Hurry(watch::Sender<u32>);
+pub struct Hurry {
+    hurrying: watch::Sender<u32>,
+    head_start: Duration,
+}
 
 impl Rush {
-    pub fn new(cpus: u32) -> Self {
-        Self { hurrying: watch::Sender::new(0), cpus }
+    /// The start timeout is what the operator has said of the host's speed.
+    pub fn new(cpus: u32, start_timeout: Duration) -> Self {
+        Self { hurrying: watch::Sender::new(0), cpus, head_start: start_timeout / 40 }
     }
 
     pub fn join(&self) -> Hurry {
         self.hurrying.send_modify(|count| *count += 1);
-        Hurry(self.hurrying.clone())
+        Hurry { hurrying: self.hurrying.clone(), head_start: self.head_start }
     }
 
-    /// For work that has been due `since`. A task keeps two CPUs busy: its sandbox's, and the daemon's.
+    /// For work that has been due `since`, which is put off by one head start at most.
+    /// A task keeps two CPUs busy: its sandbox's, and the daemon's.
     pub async fn until_lull(&self, since: Instant) {
         let mut hurrying = self.hurrying.subscribe();
-        let _ =
-            tokio::time::timeout_at(since + PATIENCE, hurrying.wait_for(|count| 2 * count < self.cpus)).await;
+        let _ = tokio::time::timeout_at(
+            since + self.head_start,
+            hurrying.wait_for(|count| 2 * count < self.cpus),
+        )
+        .await;
     }
 }
 
@@ -41,7 +46,7 @@ impl Hurry {
     /// For once the task has its sandbox. It ends soon, or when the handle is dropped.
     pub fn fade(self) -> AbortOnDropHandle<()> {
         AbortOnDropHandle::new(tokio::spawn(async move {
-            tokio::time::sleep(HEAD_START).await;
+            tokio::time::sleep(self.head_start).await;
             drop(self);
         }))
     }
@@ -49,7 +54,7 @@ impl Hurry {
 
 impl Drop for Hurry {
     fn drop(&mut self) {
-        self.0.send_modify(|count| *count -= 1);
+        self.hurrying.send_modify(|count| *count -= 1);
     }
 }
 
@@ -65,13 +70,15 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn background_work_waits_only_for_young_tasks_on_a_full_host_and_never_for_long() {
-        let rush = Rush::new(4);
+        let rush = Rush::new(4, Duration::from_secs(10));
         let _first = rush.join();
         assert_eq!(wait(&rush).await, Duration::ZERO);
         let second = rush.join();
-        assert_eq!(wait(&rush).await, PATIENCE);
+        assert_eq!(wait(&rush).await, Duration::from_millis(250));
         let _running = second.fade();
-        assert_eq!(wait(&rush).await, HEAD_START);
+        tokio::task::yield_now().await;
+        tokio::time::advance(Duration::from_millis(200)).await;
+        assert_eq!(wait(&rush).await, Duration::from_millis(50));
         drop(rush.join().fade());
         assert_eq!(wait(&rush).await, Duration::ZERO);
     }

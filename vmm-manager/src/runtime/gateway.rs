@@ -3,7 +3,6 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::Duration;
 
 use embercell_egress::{gateway, wire};
 use embercell_images::error::Doing;
@@ -59,7 +58,7 @@ impl GatewayProcess {
             proxy: egress.proxy.clone(),
             ca_file: egress.ca_file.clone(),
         };
-        let start_timeout = Duration::from_secs(config.start_timeout_seconds.into());
+        let start_timeout = config.start_timeout();
         let processes = Processes { site, console, start_timeout };
         processes.within_deadline(wire::send(&mut control, &settings)).await?;
         processes.until_printed(wire::READY_LINE).await.doing("start the gateway")?;

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use embercell_egress::secret;
 
 use self::vault::Vault;
+use crate::accounts::Accounts;
 use crate::config::Config;
 use crate::error::Error;
 use crate::policy::{Caller, Refusal};
@@ -30,7 +31,11 @@ impl<'a> Secrets<'a> {
     }
 
     pub async fn create(&self, caller: &Caller, request: SecretRequest) -> Result<Secret, Error> {
-        self.put(caller, request, false).await
+        let (secret, sealed) = self.seal(caller, request).await?;
+        match self.store.insert_secret(&secret, &sealed).await? {
+            true => self.get(caller, Some(&secret.tenant), &secret.name).await,
+            false => Err(Error::SecretExists),
+        }
     }
 
     /// Always whole. If its hosts could change alone, a value could be read by sending it to one's own.
@@ -44,10 +49,14 @@ impl<'a> Secrets<'a> {
             return Err(Refusal::invalid("name", "cannot be changed").into());
         }
         self.get(caller, request.tenant.as_deref(), name).await?;
-        self.put(caller, request, true).await
+        let (secret, sealed) = self.seal(caller, request).await?;
+        match self.store.update_secret(&secret, &sealed).await? {
+            true => self.get(caller, Some(&secret.tenant), name).await,
+            false => Err(Error::NotFound("secret")),
+        }
     }
 
-    async fn put(&self, caller: &Caller, request: SecretRequest, replace: bool) -> Result<Secret, Error> {
+    async fn seal(&self, caller: &Caller, request: SecretRequest) -> Result<(Secret, String), Error> {
         self.tenant(caller, request.tenant.as_deref()).await?;
         let (secret, value) = caller.bind(request, now())?;
         // A new key beside values that the lost one sealed would keep it from being restored.
@@ -56,10 +65,7 @@ impl<'a> Secrets<'a> {
             blocking(move || Vault::make_key(&key_file)).await?;
         }
         let sealed = self.vault().await?.seal(&secret, value)?;
-        match self.store.put_secret(&secret, &sealed, replace).await? {
-            true => self.get(caller, Some(&secret.tenant), &secret.name).await,
-            false => Err(Error::SecretExists),
-        }
+        Ok((secret, sealed))
     }
 
     /// Any key can see its tenant's, so as to know what to ask for.
@@ -111,12 +117,6 @@ impl<'a> Secrets<'a> {
     /// The one that is named, or else the caller's.
     async fn tenant<'b>(&self, caller: &'b Caller, named: Option<&'b str>) -> Result<&'b str, Error> {
         let name = named.unwrap_or(&caller.key.tenant);
-        let is_visible = caller.scope().tenant.is_none_or(|own| own == name);
-        self.store
-            .tenant_settings(name)
-            .await?
-            .filter(|_| is_visible)
-            .map(|_| name)
-            .ok_or(Error::NotFound("tenant"))
+        Accounts(self.store).settings(caller, name).await.map(|_| name)
     }
 }

@@ -19,26 +19,28 @@ fn secret(row: &SqliteRow) -> Result<Secret> {
 }
 
 impl Store {
-    /// Returns false, and changes nothing, if the name is taken and `replace` is not set.
-    pub async fn put_secret(&self, secret: &Secret, sealed: &str, replace: bool) -> Result<bool> {
-        let mut query = QueryBuilder::new(
-            "INSERT INTO secrets (tenant, name, owner, hosts, header, sealed, created_at, updated_at) VALUES (",
-        );
-        let mut values = query.separated(", ");
-        let hosts = serde_json::to_string(&secret.hosts)?;
+    /// Returns false, and changes nothing, if the name is taken.
+    pub async fn insert_secret(&self, secret: &Secret, sealed: &str) -> Result<bool> {
+        let statement = "INSERT INTO secrets (tenant, name, owner, hosts, header, sealed, created_at, updated_at) \
+                         VALUES ($1, $2, $3, $4, $5, $6, $7, $7) ON CONFLICT DO NOTHING";
+        self.write_secret(statement, secret, sealed).await
+    }
+
+    /// Returns false if there is no such secret.
+    pub async fn update_secret(&self, secret: &Secret, sealed: &str) -> Result<bool> {
+        let statement = "UPDATE secrets SET owner = $3, hosts = $4, header = $5, sealed = $6, updated_at = $7 \
+                         WHERE tenant = $1 AND name = $2";
+        self.write_secret(statement, secret, sealed).await
+    }
+
+    async fn write_secret(&self, statement: &'static str, secret: &Secret, sealed: &str) -> Result<bool> {
+        let (hosts, mut query) = (serde_json::to_string(&secret.hosts)?, sqlx::query(statement));
         for text in [secret.tenant.as_str(), &secret.name, &secret.owner, &hosts, &secret.header, sealed] {
-            values.push_bind(text);
+            query = query.bind(text);
         }
-        values.push_bind(secret.created_at.as_millisecond()).push_bind(secret.updated_at.as_millisecond());
-        query.push(") ON CONFLICT (tenant, name) DO ").push(match replace {
-            false => "NOTHING",
-            true => {
-                "UPDATE SET owner = excluded.owner, hosts = excluded.hosts, header = excluded.header, \
-                 sealed = excluded.sealed, updated_at = excluded.updated_at"
-            }
-        });
-        let mut transaction = self.writer.begin().await?;
-        let is_stored = query.build().execute(&mut *transaction).await?.rows_affected() > 0;
+        let (query, mut transaction) =
+            (query.bind(secret.updated_at.as_millisecond()), self.writer.begin().await?);
+        let is_stored = query.execute(&mut *transaction).await?.rows_affected() > 0;
         Self::commit_access_change(transaction).await.map(|()| is_stored)
     }
 

@@ -13,7 +13,7 @@ use super::service::Service;
 use crate::config::mib_to_bytes;
 use crate::record::{Channel, State};
 use crate::sandbox::{Collection, Control, Fault, Process, Sandbox};
-use crate::util::{blocking, now};
+use crate::util::{blocking_if_there, now};
 
 /// How long a guest gets to kill a command and hand over its last output. Then it is destroyed anyway.
 const WIND_DOWN: Duration = Duration::from_secs(30);
@@ -52,7 +52,7 @@ impl Attempt<'_> {
     pub async fn run(&self) -> Result<Ending, Fault> {
         let (job, id, folders) =
             (&self.live.plan.job, self.live.task.borrow().id, self.service.folders.clone());
-        let inputs = blocking(move || folders.load_inputs(id)).await?;
+        let inputs = blocking_if_there(folders.inputs_of(id), move |_| folders.load_inputs(id)).await?;
         // Before the tenant's files, among which a link could lead root's writes astray.
         if let Some(authority) = &self.pass.authority {
             self.sandbox.trust(&authority.certificate_pem).await?;

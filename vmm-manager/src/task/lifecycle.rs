@@ -26,7 +26,7 @@ use super::service::Service;
 use crate::egress::Session;
 use crate::record::{Channel, Output, State, Task, TaskError, Timings, Usage};
 use crate::sandbox::{Fault, Sandbox};
-use crate::util::{blocking, lock, now, remove_folder};
+use crate::util::{blocking_if_there, lock, now, remove_folder};
 
 /// Nothing signals that a full disk has room again.
 const STORE_RETRY: Duration = Duration::from_secs(2);
@@ -88,7 +88,10 @@ impl Service {
             !(never_ran && matches!(ending, Ending::Interrupted)) && self.conclude(live, ending).await;
         drop(hurry);
         if let Some(sandbox) = sandbox {
-            self.pools.rush.until_lull(tokio::time::Instant::now()).await;
+            // A task that waits may be waiting for this sandbox's memory.
+            if !again && self.queue.counts(None).queued == 0 {
+                self.pools.rush.until_lull(tokio::time::Instant::now()).await;
+            }
             sandbox.destroy().await;
         }
         again
@@ -152,7 +155,7 @@ impl Service {
     async fn conclude(&self, live: &Live, ending: Ending) -> bool {
         let mut task = live.current();
         let (folders, synced) = (self.folders.clone(), task.clone());
-        match blocking(move || folders.sync_results(&synced)).await {
+        match blocking_if_there(folders.attempt_of(&task), move |_| folders.sync_results(&synced)).await {
             Ok(()) => apply(&mut task, ending),
             Err(error) => apply(&mut task, Ending::Faulted(error.into())),
         }
@@ -177,7 +180,7 @@ impl Service {
                 return false;
             }
         }
-        if let Err(error) = blocking(move || remove_folder(&obsolete)).await {
+        if let Err(error) = blocking_if_there(obsolete, remove_folder).await {
             tracing::error!(task = %task.id, %error, "cannot erase a task's files");
         }
         live.task.send_replace(task);

@@ -111,9 +111,8 @@ impl Service {
 
     pub async fn check_egress(&self, caller: &Caller, request: CheckRequest) -> Result<Explanation, Error> {
         caller.require_role(Role::User)?;
-        let tenant =
-            self.accounts().tenant(caller, request.tenant.as_deref().unwrap_or(&caller.key.tenant)).await?;
-        Ok(check::explain(request, Some(&tenant.settings), &self.config, caller.key.role == Role::Operator)
-            .await?)
+        let settings =
+            self.accounts().settings(caller, request.tenant.as_deref().unwrap_or(&caller.key.tenant)).await?;
+        Ok(check::explain(request, Some(&settings), &self.config, caller.key.role == Role::Operator).await?)
     }
 }

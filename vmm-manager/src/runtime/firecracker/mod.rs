@@ -95,7 +95,7 @@ impl Firecracker {
             .map_err(io::Error::other)?;
         let release = Release::require(&config.assets_dir, config.allow_outdated_runtime)?;
         let kernel = Kernel::require(&config.assets_dir)?;
-        let start_timeout = Duration::from_secs(config.start_timeout_seconds.into());
+        let start_timeout = config.start_timeout();
         let parts = Arc::new(Parts {
             release,
             kernel,

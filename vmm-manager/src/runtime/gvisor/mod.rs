@@ -74,7 +74,7 @@ impl Gvisor {
             agent: shelve_agent(&config.state_dir, agent)?,
             ceiling: Arc::new(config.egress.ceiling()),
             sites,
-            start_timeout: Duration::from_secs(config.start_timeout_seconds.into()),
+            start_timeout: config.start_timeout(),
         })
     }
 

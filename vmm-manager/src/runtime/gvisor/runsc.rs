@@ -74,7 +74,7 @@ impl Shell {
 fn command(site: &Site) -> Command {
     let mut runsc = Command::new(Path::new(BASE).join("runsc/runsc"));
     runsc.stdin(Stdio::null());
-    runsc.args(std::env::var("XX").unwrap_or_default().split_whitespace());
+
     runsc.args([format!("--root={BASE}/state"), format!("--overlay2=root:dir={BASE}/overlay")]);
     // With directfs, gVisor's kernel would be root on the host and open the image's files itself.
     runsc.args([
