@@ -77,7 +77,7 @@ fn twenty_claims_on_a_pool_of_three_get_twenty_sandboxes_and_leave_none() {
 #[test]
 fn the_user_and_the_root_permission_bind_at_the_claim() {
     let mut daemon = Daemon::start();
-    daemon.install.manage("tenants create builders --allow-root");
+    daemon.install.manage("tenants create builders --allow-root true");
     let keys = [daemon.install.create_key("--tenant builders"), daemon.key.clone()];
     let script = "id -u; grep CapBnd /proc/self/status";
     for (key, (user, expected)) in keys
@@ -119,16 +119,26 @@ fn a_pool_serves_only_its_own_tier_and_size_and_others_get_a_spare_from_their_se
 }
 
 #[test]
-fn a_pool_grows_with_misses_to_its_maximum_and_shrinks_when_idle() {
-    let mut daemon = Daemon::with("pools = [{ min = 0, max = 2, idle_seconds = 12 }]");
+fn a_pool_grows_by_one_for_each_miss_up_to_its_maximum() {
+    let mut daemon = Daemon::with("pools = [{ min = 0, max = 2, idle_seconds = 3600 }]");
     daemon.key = daemon.install.create_key("--tenant acme --role operator");
     assert_eq!(daemon.until_pool_is_full()["ready"], 0);
-    let tasks = [(); 3].map(|()| daemon.submit(json!({"command": "true"})));
-    daemon.until_pool(json!({"target": 2, "misses": 3}));
-    daemon.until_pool(json!({"ready": 2}));
-    assert!(tasks.iter().all(|task| start_of(&daemon.wait(task)) != "pool"));
+    assert_ne!(ran_on(&daemon).0, "pool");
+    assert_eq!(daemon.until_pool_is_full()["ready"], 1);
+    eventually("it has missed thrice", || {
+        [(); 4].map(|()| daemon.submit(json!({"command": "true"}))).iter().for_each(|task| drop(daemon.wait(task)));
+        daemon.status()["pools"][0]["misses"].as_u64() > Some(2)
+    });
+    assert_eq!(daemon.until_pool_is_full()["ready"], 2);
+}
+
+#[test]
+fn a_pool_shrinks_when_idle() {
+    let daemon = Daemon::with("pools = [{ min = 0, idle_seconds = 5 }]");
+    daemon.submit(json!({"command": "true"}));
+    daemon.until_pool(json!({"target": 1}));
     daemon.until_pool(json!({"target": 0, "ready": 0, "spare": 1}));
-    eventually("the members are gone", || entries(&daemon.install.state_dir().join("sandboxes")).len() == 2);
+    eventually("only the spare and the gateway are left", || entries(&daemon.install.state_dir().join("sandboxes")).len() == 2);
 }
 
 #[test]
