@@ -59,7 +59,7 @@ async fn open_in(config: &Config, folder: &Path) -> Result<Arc<Service>, StartEr
 }
 
 /// Runs `work` on a private service. A signal stops it, and no sandbox is left either way.
-pub async fn with_service(config: &Config, work: impl AsyncFnOnce(&Service) -> Result<()>) -> Result<()> {
+pub async fn with_service<T>(config: &Config, work: impl AsyncFnOnce(&Service) -> Result<T>) -> Result<T> {
     let mut signals = StopSignals::catch()?;
     let service = open(config).await?;
     let outcome = tokio::select! {

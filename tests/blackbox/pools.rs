@@ -126,7 +126,10 @@ fn a_pool_grows_by_one_for_each_miss_up_to_its_maximum() {
     assert_ne!(ran_on(&daemon).0, "pool");
     assert_eq!(daemon.until_pool_is_full()["ready"], 1);
     eventually("it has missed thrice", || {
-        [(); 4].map(|()| daemon.submit(json!({"command": "true"}))).iter().for_each(|task| drop(daemon.wait(task)));
+        [(); 4]
+            .map(|()| daemon.submit(json!({"command": "true"})))
+            .iter()
+            .for_each(|task| drop(daemon.wait(task)));
         daemon.status()["pools"][0]["misses"].as_u64() > Some(2)
     });
     assert_eq!(daemon.until_pool_is_full()["ready"], 2);
@@ -138,12 +141,14 @@ fn a_pool_shrinks_when_idle() {
     daemon.submit(json!({"command": "true"}));
     daemon.until_pool(json!({"target": 1}));
     daemon.until_pool(json!({"target": 0, "ready": 0, "spare": 1}));
-    eventually("only the spare and the gateway are left", || entries(&daemon.install.state_dir().join("sandboxes")).len() == 2);
+    eventually("only the spare and the gateway are left", || {
+        entries(&daemon.install.state_dir().join("sandboxes")).len() == 2
+    });
 }
 
 #[test]
-fn a_member_that_dies_or_hangs_is_replaced_and_no_task_notices() {
-    let daemon = Daemon::with(if on_gvisor() { "" } else { "start_timeout_seconds = 40" });
+fn a_member_that_dies_is_replaced_and_no_task_notices() {
+    let daemon = Daemon::start();
     let before = daemon.waiting_sandboxes();
     before.iter().for_each(Sandbox::kill);
     let before = hostnames(before);
@@ -158,12 +163,18 @@ fn a_member_that_dies_or_hangs_is_replaced_and_no_task_notices() {
     let doomed = daemon.waiting_sandboxes();
     doomed.iter().for_each(Sandbox::kill);
     assert!(!hostnames(doomed).contains(&ran_on(&daemon).1));
+}
 
+#[test]
+fn a_member_that_hangs_costs_a_task_one_wait_however_many_there_are() {
+    let timeout = if on_gvisor() { "" } else { "start_timeout_seconds = 60" };
+    let daemon = Daemon::with(&format!("pools = [{{ min = 3 }}]\n{timeout}"));
+    let hung = daemon.waiting_sandboxes();
+    hung.iter().for_each(|one| signal(one.pid, Signal::SIGSTOP));
+    assert!(!hostnames(hung).contains(&ran_on(&daemon).1));
+    assert_eq!(daemon.log().matches("passing over").count(), 1);
     daemon.until_pool_is_full();
-    // The VMM of a spare has no vCPU.
-    let member = daemon.waiting_sandboxes().into_iter().max_by_key(|one| one.status("Name").len()).unwrap();
-    signal(member.pid, Signal::SIGSTOP);
-    assert_ne!(ran_on(&daemon).1, member.hostname());
+    assert_eq!(ran_on(&daemon).0, "pool");
 }
 
 /// Gives the install a catalog of its own, in which `name` leads to a variant of the host's `base`.
@@ -237,9 +248,33 @@ fn pools_keep_within_their_budget() {
         .map(|one| one.cgroup_number("memory.current", "memory.usage_in_bytes"))
         .sum::<u64>();
     assert!(
-        pool["ready"].as_u64() > Some(0) && pool["memory_mib"].as_u64() <= Some(50) && charged >> 20 <= 55,
+        pool["ready"].as_u64() > Some(0) && pool["charged_mib"].as_u64() <= Some(50) && charged >> 20 <= 55,
         "{pool}: {charged}"
     );
+}
+
+#[test]
+fn one_pools_growth_gives_way_to_anothers_minimum() {
+    let install = Install::new("");
+    let assets = install.with_assets(&["firecracker", "kernels", "gvisor"]);
+    point_at_variant(&install, "base", "first", true);
+    // Room for two or three members.
+    let budget = if on_gvisor() { 60 } else { 20 };
+    let pools = "pools = [{ min = 0, max = 8, idle_seconds = 3600 }, { image = 'late', min = 1 }]";
+    install.configure(&format!("assets_dir = {assets:?}\n{pools}\ncapacity.pool_memory_mib = {budget}"));
+    let daemon = Daemon::on(install);
+    eventually("the first has taken the budget", || {
+        [(); 4]
+            .map(|()| daemon.submit(json!({"command": "true"})))
+            .iter()
+            .for_each(|task| drop(daemon.wait(task)));
+        daemon.status()["pools"][0]["target"].as_u64() > Some(3)
+    });
+    daemon.until_pool(json!({"state": "limited"}));
+    point_at_variant(&daemon.install, "late", "second", true);
+    eventually("the second has its member", || daemon.status()["pools"][1]["ready"] == 1);
+    let first = daemon.until_pool(json!({"state": "limited"}));
+    assert_eq!(daemon.status()["pools"][1]["ready"], 1, "{first}");
 }
 
 #[test]

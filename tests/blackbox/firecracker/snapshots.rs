@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use nix::sys::signal::Signal;
 
@@ -33,6 +33,19 @@ fn snapshots(install: &Install) -> Vec<PathBuf> {
         .collect()
 }
 
+/// An entry is named after the hash of its manifest, so it moves, and its name with it.
+fn rewrite_manifest(entry: &Path, change: impl FnOnce(&mut Value)) {
+    let mut manifest: Value =
+        serde_json::from_slice(&fs::read(entry.join("manifest.json")).unwrap()).unwrap();
+    change(&mut manifest);
+    fs::write(entry.join("manifest.json"), manifest.to_string()).unwrap();
+    let moved = entry.with_file_name(sha256(manifest.to_string()));
+    fs::rename(entry, &moved).unwrap();
+    let name = entries(&entry.with_file_name("names")).into_iter().find(|name| !name.exists()).unwrap();
+    fs::remove_file(&name).unwrap();
+    std::os::unix::fs::symlink(moved, name).unwrap();
+}
+
 /// How each of `count` tasks started that were submitted together, sorted.
 fn starts(daemon: &Daemon, disk_mib: u32, count: usize) -> String {
     let request = json!({"command": "echo ok >f; cat f; hostname", "resources": {"disk_mib": disk_mib}});
@@ -61,8 +74,8 @@ fn a_first_use_boots_and_concurrent_later_ones_share_one_snapshot_that_outlasts_
 }
 
 #[test]
-fn a_damaged_snapshot_is_taken_again_even_under_a_spare() {
-    let mut daemon = Daemon::on(Install::with_own_snapshots(&format!("pools = [{{ max = 0 }}]\n{SIZES}")));
+fn a_damaged_snapshot_is_taken_again_even_under_a_member_or_a_spare() {
+    let mut daemon = Daemon::on(Install::with_own_snapshots(SIZES));
     let damage = |install: &Install, name: &str| {
         let current = entries(&install.state_dir().join("snapshots/names")).remove(0);
         let file = fs::File::options().write(true).open(current.join(name)).unwrap();
@@ -72,12 +85,31 @@ fn a_damaged_snapshot_is_taken_again_even_under_a_spare() {
     for (name, expected_boots) in [("state", 2), ("memory", 3)] {
         daemon.until_pool_is_full();
         damage(&daemon.install, name);
-        assert_eq!((starts(&daemon, 32, 2).as_str(), boots(&daemon)), ("snapshot snapshot", expected_boots));
+        assert_eq!((starts(&daemon, 32, 1).as_str(), boots(&daemon)), ("snapshot", expected_boots));
     }
     daemon.stop(Signal::SIGTERM);
     damage(&daemon.install, "disk.ext4");
     daemon.start_again();
     assert_eq!((boots(&daemon), snapshots(&daemon.install).len()), (1, 1));
+
+    // Its checksums match, and only Firecracker can tell that this is no state.
+    daemon.stop(Signal::SIGTERM);
+    let entry = snapshots(&daemon.install).remove(0);
+    fs::copy(entry.join("disk.ext4"), entry.join("state")).unwrap();
+    rewrite_manifest(&entry, |manifest| manifest["checksums"][0] = manifest["checksums"][2].clone());
+    daemon.start_again();
+    assert_eq!((boots(&daemon), daemon.log().contains("Firecracker refused /snapshot/load")), (1, true));
+}
+
+#[test]
+fn where_no_snapshot_can_be_taken_tasks_boot_without_one() {
+    let sizes = format!("{SIZES}\nd = {{ cpus = 1, memory_mib = 2048, disk_mib = 35 }}");
+    let install = Install::with_own_snapshots(&format!("pools = []\ncapacity.pool_memory_mib = 0\n{sizes}"));
+    let folder = install.state_dir().join("snapshots");
+    // Room for the smallest size's alone.
+    let daemon =
+        Daemon::after(&format!("mount -t tmpfs -o size=40m,X-mount.mkdir tmpfs {folder:?}"), install);
+    assert_eq!((starts(&daemon, 35, 3).as_str(), boots(&daemon)), ("cold cold cold", 2));
 }
 
 #[test]
@@ -115,10 +147,7 @@ fn snapshots_are_collected_when_stale_or_over_budget_and_never_while_in_use() {
     let old = snapshots(&daemon.install)
         .into_iter()
         .find(|entry| entry.join("disk.ext4").metadata().unwrap().len() == 34 << 20);
-    let manifest = old.unwrap().join("manifest.json");
-    let mut recorded: Value = serde_json::from_slice(&fs::read(&manifest).unwrap()).unwrap();
-    recorded["foundation"] = "earlier".into();
-    fs::write(&manifest, recorded.to_string()).unwrap();
+    rewrite_manifest(&old.unwrap(), |manifest| manifest["foundation"] = "earlier".into());
     daemon.start_again();
     eventually("the stale one is gone", || disks(&daemon.install) == [32]);
     daemon.stop(Signal::SIGTERM);

@@ -40,7 +40,10 @@ impl Config {
             match serde_path_to_error::deserialize(table.clone()) {
                 Ok(config) => break config,
                 Err(error) => {
-                    mistakes.push(format!("{}: {}", error.path(), error.inner().message()));
+                    mistakes.push(match error.path().to_string().as_str() {
+                        "pools" => "pools: must be a list; begin each pool with [[pools]]".to_owned(),
+                        path => format!("{path}: {}", error.inner().message()),
+                    });
                     if !remove(&mut table, &error.path().iter().collect::<Vec<_>>()) {
                         return Err(mistakes);
                     }

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::Config;
+use super::{Capacity, Config};
 use crate::record::Size;
 use crate::request::Tier;
 
@@ -56,6 +56,14 @@ pub(super) fn mistakes(config: &Config) -> Vec<String> {
             let known: Vec<&str> = config.sizes.keys().map(String::as_str).collect();
             note(".size", format!("[sizes] has no {name:?}, only {}", known.join(", ")));
         }
+        let exceeds = |size: &Size| {
+            let Capacity { cpus, memory_mib, disk_mib, .. } = config.capacity;
+            let limits = [(cpus, size.cpus), (memory_mib, size.memory_mib), (disk_mib, size.disk_mib)];
+            limits.into_iter().any(|(most, amount)| most.is_some_and(|most| amount > most))
+        };
+        if pool.size.is_some() && pool.size(config).as_ref().is_some_and(exceeds) {
+            note(".size", "is beyond [capacity], so no task could have it".into());
+        }
         if config.tiers.runtime(pool.tier).is_none() {
             note(".tier", format!("{} is disabled", pool.tier));
         }
@@ -106,5 +114,11 @@ mod tests {
             mistakes.iter().map(|mistake| &mistake["pools".len()..mistake.find(':').unwrap()]).collect();
         keys.sort();
         assert_eq!(keys.join(" "), "[0].min [0].mni [1].idle_seconds [1].size [1].tier [2] [2].max [2].min");
+        for (text, hint) in [
+            ("[pools]\nmin = 1", "[[pools]]"),
+            ("capacity.cpus = 1\n[[pools]]\nsize = 'large'", "[capacity]"),
+        ] {
+            assert!(Config::parse(text).unwrap_err()[0].contains(hint), "{text}");
+        }
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::Pools;
 use super::slot::Slot;
-use super::stock::Stock;
+use super::stock::{Need, Stock};
 use crate::config::{self, mib_to_bytes};
 use crate::policy::Shape;
 use crate::util::lock;
@@ -66,16 +66,29 @@ impl Pools {
         let stocks = &mut *lock(&self.stocks);
         stocks.iter_mut().for_each(Stock::tend);
         // A member can turn out larger than was expected.
-        while self.budget_left(stocks).is_none() && stocks.iter().all(|stock| stock.under_way() == 0) {
-            shed_one(stocks);
-        }
+        while self.budget_left(stocks).is_none()
+            && stocks.iter().all(|stock| stock.under_way() == 0)
+            && shed_one(stocks)
+        {}
+        self.make_room_for_a_minimum(stocks);
         (self.neediest(stocks).is_some(), stocks.iter().map(Stock::under_way).sum())
+    }
+
+    /// At the cost of what others have beyond theirs.
+    fn make_room_for_a_minimum(&self, stocks: &mut [Stock]) {
+        let short = stocks.iter().filter(|stock| stock.need() == Some(Need::Minimum) && stock.may_refill());
+        let Some(needed) = short.map(Stock::next_bytes).min() else { return };
+        let untouchable: u64 = stocks.iter().map(Stock::bytes_within_minimum).sum();
+        while untouchable + needed <= self.budget_bytes
+            && self.budget_left(stocks) < Some(needed)
+            && shed_one(stocks)
+        {}
     }
 
     fn neediest<'a>(&self, stocks: &'a mut [Stock]) -> Option<&'a mut Stock> {
         let left = self.budget_left(stocks)?;
         let needy = stocks.iter_mut().filter(|stock| stock.need().is_some() && stock.may_refill());
-        let affordable = needy.filter(|stock| stock.expected_bytes() <= left);
+        let affordable = needy.filter(|stock| stock.next_bytes() <= left);
         affordable.min_by_key(|stock| (stock.need(), stock.count(Slot::is_member)))
     }
 
@@ -95,8 +108,7 @@ impl Pools {
         for (stock, shape) in stocks.iter_mut().zip(shapes) {
             stock.demand.age();
             if stock.shape.as_ref() != shape.as_ref().ok() {
-                stock.drain();
-                (stock.shape, stock.trouble, stock.retry_at) = (shape.clone().ok(), None, Instant::now());
+                stock.reshape(shape.clone().ok());
             }
             if let Some(message) = shape.err().filter(|_| stock.retry_at <= Instant::now()) {
                 stock.note_failure(message);
@@ -113,9 +125,7 @@ impl Pools {
         }
         let held = |stocks: &[Stock]| stocks.iter().map(Stock::memory_bytes).sum::<u64>();
         let allowed = held(stocks).saturating_sub(shortfall_bytes);
-        while held(stocks) > allowed {
-            shed_one(stocks);
-        }
+        while held(stocks) > allowed && shed_one(stocks) {}
     }
 
     fn shape_of(&self, pool: &config::Pool) -> Result<Shape, String> {
@@ -127,10 +137,8 @@ impl Pools {
     }
 }
 
-/// From the pool that is furthest above its minimum.
-fn shed_one(stocks: &mut [Stock]) {
+/// From the pool that is furthest above its minimum. Returns whether there was any.
+fn shed_one(stocks: &mut [Stock]) -> bool {
     let surplus = |stock: &&mut Stock| i64::from(stock.count(|_| true)) - i64::from(stock.demand.min);
-    if let Some(stock) = stocks.iter_mut().filter(|stock| stock.memory_bytes() > 0).max_by_key(surplus) {
-        stock.shed();
-    }
+    stocks.iter_mut().filter(|stock| stock.memory_bytes() > 0).max_by_key(surplus).map(Stock::shed).is_some()
 }

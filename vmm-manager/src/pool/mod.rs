@@ -54,15 +54,18 @@ impl Pools {
     /// The sandbox that is furthest along, or else a new one. Only the failure of a new one is the task's.
     pub async fn claim(&self, profile: &Profile) -> Result<Sandbox, Fault> {
         self.provider.runtimes.check_fit(profile.shape()).await.map_err(not_started)?;
-        let mut next = self.take(profile.shape(), true);
+        let (began, mut next) = (Instant::now(), self.take(profile.shape(), true));
         while let Some(slot) = next {
-            let was_ready = slot.stage() == Stage::Ready;
             match slot.claim().await {
                 Ok(blank) => return Ok(blank.bind(profile)),
                 Err(fault) => tracing::warn!(%fault, "passing over a sandbox that waited for a task"),
             }
-            // One that was not ready may have taken a whole start's time to fail.
-            next = if was_ready { self.take(profile.shape(), false) } else { None };
+            // The dead are passed over at once. Where one has hung, the others may have too.
+            if began.elapsed() >= self.config.start_timeout() / 10 {
+                self.drain_those(|stock| stock.shape.as_ref() == Some(profile.shape()));
+                break;
+            }
+            next = self.take(profile.shape(), false);
         }
         self.provider.start(profile, Outlook::Unknown).await
     }
@@ -86,6 +89,11 @@ impl Pools {
 
     /// For once the keeper has stopped.
     pub fn drain(&self) {
-        lock(&self.stocks).iter_mut().for_each(Stock::drain);
+        self.drain_those(|_| true);
+    }
+
+    fn drain_those(&self, which: impl Fn(&Stock) -> bool) {
+        lock(&self.stocks).iter_mut().filter(|stock| which(stock)).for_each(Stock::drain);
+        self.changed.notify_one();
     }
 }

@@ -34,7 +34,7 @@ pub struct PoolStatus {
     pub ready: u32,
     pub spare: u32,
     pub starting: u32,
-    pub memory_mib: u64,
+    pub charged_mib: u64,
     pub hits: Option<u64>,
     pub misses: Option<u64>,
     pub error: Option<PoolError>,
@@ -61,10 +61,7 @@ impl Pools {
     pub fn status(&self) -> Vec<PoolStatus> {
         let (host_has_room, stocks) = (self.host_has_room(), lock(&self.stocks));
         let left = self.budget_left(&stocks).filter(|_| host_has_room);
-        stocks
-            .iter()
-            .filter_map(|stock| self.status_of(stock, Some(stock.expected_bytes()) <= left))
-            .collect()
+        stocks.iter().filter_map(|stock| self.status_of(stock, Some(stock.next_bytes()) <= left)).collect()
     }
 
     fn status_of(&self, stock: &Stock, has_room: bool) -> Option<PoolStatus> {
@@ -88,7 +85,7 @@ impl Pools {
             ready: stock.at(Stage::Ready),
             spare: stock.count(|slot| slot.is_at_rest() && !slot.is_member()),
             starting,
-            memory_mib: stock.memory_bytes() >> 20,
+            charged_mib: stock.memory_bytes() >> 20,
             hits: Some(stock.demand.hits),
             misses: Some(stock.demand.misses),
             error: stock.trouble.as_ref().map(|trouble| PoolError {

@@ -11,7 +11,9 @@ use crate::policy::Shape;
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
-/// What a slot is taken to need until one of its shape has been measured.
+/// Sandboxes that keep dying within this long of being replaced are failing to be made.
+const SHORT_LIFE: Duration = Duration::from_secs(30);
+/// What a slot that is under way counts as, until one of its kind has been measured.
 const GUESSED_BYTES: u64 = mib_to_bytes(48);
 
 /// From the most pressing.
@@ -39,7 +41,9 @@ pub struct Stock {
     pub retry_at: Instant,
     /// Each with whether it had come to rest when it was last looked at.
     slots: Vec<(Slot, bool)>,
-    largest_member_bytes: Option<u64>,
+    /// What the latest spare and the latest member came to.
+    measured_bytes: [Option<u64>; 2],
+    deaths_in_a_row: u32,
 }
 
 impl Stock {
@@ -54,7 +58,8 @@ impl Stock {
             trouble: None,
             retry_at: Instant::now(),
             slots: Vec::new(),
-            largest_member_bytes: None,
+            measured_bytes: [None; 2],
+            deaths_in_a_row: 0,
         }
     }
 
@@ -90,15 +95,31 @@ impl Stock {
         self.slots.pop();
     }
 
-    pub fn expected_bytes(&self) -> u64 {
-        self.largest_member_bytes.unwrap_or(GUESSED_BYTES)
+    /// Its slots are stale, and so is all that was learnt from them.
+    pub fn reshape(&mut self, shape: Option<Shape>) {
+        self.drain();
+        (self.shape, self.trouble, self.retry_at, self.measured_bytes) =
+            (shape, None, Instant::now(), [None; 2]);
+    }
+
+    /// The room that its next slot needs. Until one has been measured, any room is worth a try.
+    pub fn next_bytes(&self) -> u64 {
+        self.measured_bytes[usize::from(self.need() != Some(Need::Spare))].unwrap_or(0).max(1)
+    }
+
+    fn bytes_of_each(&self) -> impl Iterator<Item = u64> {
+        self.slots.iter().map(|(slot, _)| match slot.is_at_rest() {
+            true => slot.progress().memory_bytes,
+            false => self.measured_bytes[usize::from(slot.is_member())].unwrap_or(GUESSED_BYTES),
+        })
     }
 
     pub fn memory_bytes(&self) -> u64 {
-        let of = |slot: &Slot| {
-            if slot.is_at_rest() { slot.progress().memory_bytes } else { self.expected_bytes() }
-        };
-        self.slots.iter().map(|(slot, _)| of(slot)).sum()
+        self.bytes_of_each().sum()
+    }
+
+    pub fn bytes_within_minimum(&self) -> u64 {
+        self.bytes_of_each().take(self.demand.min as usize).sum()
     }
 
     /// Takes note of the slots that have come to rest or failed, and drops the members beyond the target.
@@ -106,11 +127,7 @@ impl Stock {
         for (slot, was_at_rest) in std::mem::take(&mut self.slots) {
             let (is_at_rest, progress) = (slot.is_at_rest(), slot.progress());
             match progress.failure {
-                // Not at once, or sandboxes that die as soon as they are made would be made in a tight loop.
-                Some(fault) if is_at_rest => {
-                    tracing::warn!(%fault, "replacing a sandbox that waited for a task");
-                    self.retry_at = self.retry_at.max(Instant::now() + FIRST_BACKOFF);
-                }
+                Some(fault) if is_at_rest => self.note_death(fault.to_string()),
                 Some(fault) => self.note_failure(fault.to_string()),
                 None => {
                     if is_at_rest && !was_at_rest {
@@ -128,18 +145,28 @@ impl Stock {
     }
 
     fn note_success(&mut self, slot: &Slot, memory_bytes: u64) {
-        if slot.is_member() {
-            self.largest_member_bytes = self.largest_member_bytes.max(Some(memory_bytes));
-        }
+        self.measured_bytes[usize::from(slot.is_member())] = Some(memory_bytes);
         // That a spare can be made does not show that a member can.
         if slot.is_member() || self.count(Slot::is_member) >= self.demand.target {
             self.trouble = None;
         }
     }
 
+    fn note_death(&mut self, cause: String) {
+        tracing::warn!(cause, "replacing a sandbox that waited for a task");
+        // Those that die together count as one.
+        let Some(lived) = Instant::now().checked_duration_since(self.retry_at) else { return };
+        self.deaths_in_a_row = if lived < SHORT_LIFE { self.deaths_in_a_row.saturating_add(1) } else { 1 };
+        self.retry_at = Instant::now() + backoff(self.deaths_in_a_row);
+        if self.deaths_in_a_row > 2 {
+            let message = format!("its sandboxes keep dying: {cause}");
+            self.trouble = Some(Trouble { message, failures: self.deaths_in_a_row });
+        }
+    }
+
     pub fn note_failure(&mut self, message: String) {
         let failures = self.trouble.as_ref().map_or(1, |trouble| trouble.failures.saturating_add(1));
-        let backoff = LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow((failures - 1).min(16)));
+        let backoff = backoff(failures);
         tracing::warn!(failures, retry_in_seconds = backoff.as_secs(), "cannot refill a pool: {message}");
         (self.trouble, self.retry_at) = (Some(Trouble { message, failures }), Instant::now() + backoff);
     }
@@ -173,4 +200,8 @@ impl Stock {
         }
         self.slots.push((slot, false));
     }
+}
+
+fn backoff(failures: u32) -> Duration {
+    LONGEST_BACKOFF.min(FIRST_BACKOFF * 2u32.pow(failures.saturating_sub(1).min(16)))
 }

@@ -129,6 +129,16 @@ impl Machine {
         self.governor().is_some_and(gvisor::Governor::has_held)
     }
 
+    /// A clone reads its snapshot's memory file for as long as it lives.
+    pub fn is_intact(&self) -> bool {
+        !matches!(&self.guest, Guest::Firecracker(guest) if guest.snapshot_has_changed())
+    }
+
+    /// For one that is about to be destroyed, which it does on its own time.
+    pub fn yield_cpu(&self) {
+        let _ = self.processes.site.cgroup.set_yielding(true);
+    }
+
     /// For one that has nothing to do. An idle microVM sleeps by itself, but gVisor's kernel polls.
     pub fn set_dozing(&self, dozing: bool) -> io::Result<()> {
         match self.guest {
@@ -137,7 +147,7 @@ impl Machine {
         }
     }
 
-    /// Stops the guest for good. A kill would set off the costly part of the teardown too.
+    /// Has the kernel stop the guest for good. A kill would set off the costly part of the teardown too.
     pub fn halt(&self) -> io::Result<()> {
         let cgroup = &self.processes.site.cgroup;
         self.governor().inspect(|governor| governor.resign());
@@ -156,7 +166,7 @@ impl Processes {
             biased;
             outcome = work => outcome,
             error = self.death() => Err(error),
-            () = tokio::time::sleep(self.start_timeout) => {
+            () = self.site.priority.deadline(self.start_timeout) => {
                 let (seconds, words) = (self.start_timeout.as_secs(), self.console.last_words());
                 let message = format!("no answer within {seconds} s (start_timeout_seconds); the console said: {words}");
                 Err(io::Error::new(io::ErrorKind::TimedOut, message))

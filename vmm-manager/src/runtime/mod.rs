@@ -21,6 +21,7 @@ mod uids;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use embercell_images::Image;
 use tokio::sync::OnceCell;
@@ -36,6 +37,8 @@ pub use self::site::Sites;
 use crate::config::Config;
 use crate::policy::Shape;
 use crate::record::Runtime;
+
+const COLLECT_EVERY: Duration = Duration::from_secs(60);
 
 /// Whether more sandboxes of a shape are expected, which is when a snapshot pays.
 #[derive(Clone, Copy, PartialEq)]
@@ -103,11 +106,13 @@ impl Runtimes {
         self.firecracker().await?.bare_jail(firecracker::Blueprint::new(shape, image)).await
     }
 
-    /// Brings the snapshots within their budget.
-    pub async fn collect_snapshots(&self) -> io::Result<()> {
-        match self.firecracker.get() {
-            Some(firecracker) => firecracker.snapshots.collect().await,
-            None => Ok(()),
+    /// Never returns. A snapshot that is over the budget can go only once it is no longer in use.
+    pub async fn keep_collecting(&self) {
+        loop {
+            if let Some(firecracker) = self.firecracker.get() {
+                firecracker.snapshots.collect().await;
+            }
+            tokio::time::sleep(COLLECT_EVERY).await;
         }
     }
 }

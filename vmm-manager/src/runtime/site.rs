@@ -97,8 +97,6 @@ impl Sites {
 
     async fn tear_down(&self, id: &str) -> io::Result<()> {
         let (cgroup, folder) = (self.cgroup.child(id), self.folder.join(id));
-        // A dying process gives back its memory on its own time.
-        let _ = cgroup.set_yielding(true);
 
         tokio::time::timeout(DEATH_DEADLINE, cgroup.kill_and_wait())
             .await

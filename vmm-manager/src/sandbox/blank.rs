@@ -102,11 +102,16 @@ impl Blank {
             self.machine.set_dozing(true)?;
             let waiting =
                 async { Ok(tokio::time::timeout(CHECK_EVERY, priority.until_raised()).await.is_ok()) };
-            let is_claimed = self.agent.guard(waiting).await?;
+            self.agent.guard(waiting).await?;
             self.machine.set_dozing(false)?;
-            let patience = if is_claimed { self.patience() } else { self.machine.start_timeout() };
-            let silent = |_| Fault::Lost("it fell silent while it waited".into());
-            tokio::time::timeout(patience, self.personalize()).await.map_err(silent)??;
+            if !self.machine.is_intact() {
+                return Err(Fault::Lost("its snapshot was changed under it".into()));
+            }
+            tokio::select! {
+                biased;
+                answered = self.personalize() => answered?,
+                () = priority.deadline(self.patience()) => return Err(Fault::Lost("it fell silent while it waited".into())),
+            }
             if !priority.is_low() {
                 self.start = Start::Pool;
                 return Ok(self);

@@ -102,11 +102,15 @@ impl Sandbox {
         self.machine.peak_memory_mib()
     }
 
-    /// The guest never runs again.
+    /// The guest stops in a moment, and never runs again.
     pub fn halt(&self) {
         if let Err(error) = self.machine.halt() {
             tracing::error!(%error, "cannot stop a sandbox");
         }
+    }
+
+    pub fn yield_cpu(&self) {
+        self.machine.yield_cpu();
     }
 
     /// The future resolves once the host is clear of it.

@@ -76,7 +76,7 @@ impl Service {
             Ending::Faulted(Fault::Lost(_) | Fault::Agent(_)) => Ending::SandboxOutOfMemory,
             other => other,
         };
-        // The guest has stopped before anyone hears that the task is done. Clearing up after it can wait.
+        // The guest is halted and cut off before anyone hears that the task is done. Clearing up after it can wait.
         sandbox.iter().for_each(Sandbox::halt);
         ticket.wind_down();
         if let Some(session) = session {
@@ -90,6 +90,7 @@ impl Service {
         if let Some(sandbox) = sandbox {
             // A task that waits may be waiting for this sandbox's memory.
             if !again && self.queue.counts(None).queued == 0 {
+                sandbox.yield_cpu();
                 self.pools.rush.until_lull(tokio::time::Instant::now()).await;
             }
             sandbox.destroy().await;

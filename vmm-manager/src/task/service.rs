@@ -172,7 +172,13 @@ impl Service {
         }
         self.workers.spawn(Arc::clone(self).keep_house());
         let service = Arc::clone(self);
-        let keep_ready = async move { tokio::join!(service.gateway.keep_running(), service.pools.keep()) };
+        let keep_ready = async move {
+            tokio::join!(
+                service.gateway.keep_running(),
+                service.pools.keep(),
+                service.provider.runtimes.keep_collecting()
+            )
+        };
         self.workers.spawn(self.stopping.clone().run_until_cancelled_owned(keep_ready));
         Ok(())
     }
@@ -187,10 +193,7 @@ impl Service {
                     self.queue.look_again();
                     self.notice_access_changes().await
                 }
-                _ = minutes.tick() => {
-                    let collected = self.provider.runtimes.collect_snapshots().await;
-                    self.expire_uploads().await.and(collected.map_err(Into::into))
-                }
+                _ = minutes.tick() => self.expire_uploads().await,
             };
             if let Err(error) = outcome {
                 tracing::error!(%error, "housekeeping failed");

@@ -1,5 +1,6 @@
-//! Takes the measurements for one runtime. Each case takes turns with its baseline, so that drift hits both.
+//! Takes the measurements for one runtime. A case and its baseline take turns, so that drift hits both.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -45,7 +46,7 @@ impl Cases<'_> {
 
         self.announce("a burst, and sustained load");
         found.burst = self.apply_load(&api, burst, burst).await?;
-        for at_once in [host::cpus(), 4 * host::cpus()] {
+        for at_once in BTreeSet::from([host::cpus().div_ceil(2), host::cpus(), 4 * host::cpus()]) {
             let tasks = samples.max(2 * at_once);
             found.sustained.push(self.apply_load(&api, tasks, at_once).await?);
             if self.runtime == Runtime::Firecracker {

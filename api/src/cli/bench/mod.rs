@@ -15,8 +15,8 @@ use embercell_vmm_manager::util::make_private_folder;
 
 use self::cases::Cases;
 use self::machine::Machine;
-use self::report::Report;
-use self::server::Setup;
+use self::report::{Report, RuntimeReport};
+use self::server::{Setup, WARM};
 use super::options::ConfigFile;
 use super::{serve, table};
 use crate::local;
@@ -62,26 +62,32 @@ pub async fn run(args: Args) -> Result<()> {
     let lock = File::open(&folder)?;
     lock.try_lock().context("another benchmark is running")?;
     let mut report = Report { machine: Machine::describe(), runtimes: Vec::new() };
-    for (tier, runtime) in tiers {
-        let setup = Setup::new(&config, &args.config.path(), &folder, tier)?;
-        let mut server = None;
-        let outcome = local::with_service(&setup.config, async |service| {
-            let cases = Cases {
-                setup: &setup,
-                baseline: service.baseline(setup.task(0))?,
-                runtime,
-                scale: args.scale,
-            };
-            report.runtimes.push(cases.measure(&mut server).await?);
-            Ok(())
-        })
-        .await;
-        if let Some(server) = server {
-            server.stop().await?;
+    let measuring = async {
+        for (tier, runtime) in tiers {
+            let setup = Setup::new(&config, &args.config.path(), &folder, tier)?;
+            report.runtimes.push(measure(&setup, runtime, args.scale).await?);
         }
-        setup.clear()?;
-        outcome?;
-    }
-    fs::remove_dir(&folder)?;
+        anyhow::Ok(())
+    };
+    let outcome = measuring.await;
+    let _ = fs::remove_dir(&folder);
+    outcome?;
     Ok(if args.json { table::print_json(&report) } else { report.print() }?)
+}
+
+/// Leaves nothing behind, be it interrupted or not.
+async fn measure(setup: &Setup, runtime: Runtime, scale: Scale) -> Result<RuntimeReport> {
+    let mut server = None;
+    let outcome = local::with_service(&setup.config, async |service| {
+        Cases { setup, baseline: service.baseline(setup.task(WARM))?, runtime, scale }
+            .measure(&mut server)
+            .await
+    })
+    .await;
+    let stopped = match server {
+        Some(server) => server.stop().await,
+        None => Ok(()),
+    };
+    setup.clear().await?;
+    stopped.and(outcome)
 }

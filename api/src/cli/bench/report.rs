@@ -137,15 +137,15 @@ impl Measurements {
     pub fn report(self, runtime: Runtime) -> RuntimeReport {
         let cases = [
             Case::new("warm", &self.warm),
-            Case::new("warm, large pool", &self.warm_among_many),
+            Case::new("warm_large_pool", &self.warm_among_many),
             Case::new("miss", &self.miss),
             Case::new("cold", &self.cold),
             Case::under_load("burst", &[self.burst]),
             Case::under_load("sustained", &self.sustained),
-            Case::new("bare command", &self.bare_command),
-            Case::new("bare restore", &self.bare_restore),
-            Case::under_load("bare loop", &self.bare_loops),
-            Case::new("runc run", &self.container),
+            Case::new("bare_command", &self.bare_command),
+            Case::new("bare_restore", &self.bare_restore),
+            Case::under_load("bare_loop", &self.bare_loops),
+            Case::new("runc_run", &self.container),
         ];
         let [warm, among_many, miss, _, _, sustained, command, restore, bare_loop, container] = &cases;
         let (usual, large) = (&self.usual_pool, &self.large_pool);
@@ -156,25 +156,21 @@ impl Measurements {
         let at_most = |name, value, bound| Comparison { at_most: Some(bound), ..plain(name, value) };
         let mut comparisons = match runtime {
             Runtime::Firecracker => vec![
-                at_most("warm / bare command", ratio(warm.p50_ms, command.p50_ms), 1.5),
-                at_most("miss / bare restore", ratio(miss.p50_ms, restore.p50_ms), 0.8),
+                at_most("warm_to_bare_command", ratio(warm.p50_ms, command.p50_ms), 1.5),
+                at_most("miss_to_bare_restore", ratio(miss.p50_ms, restore.p50_ms), 0.8),
                 Comparison {
                     at_least: Some(0.9),
-                    ..plain("sustained / bare loop, rate", ratio(sustained.per_second, bare_loop.per_second))
+                    ..plain("sustained_rate_to_bare_loop", ratio(sustained.per_second, bare_loop.per_second))
                 },
-                at_most(
-                    "private MiB, with the daemon's share",
-                    large.private_mib.map(|own| own + daemons_share.max(0.0)),
-                    8.0,
-                ),
-                plain("private MiB of a bare clone", median(self.bare_private_mib.into_iter())),
+                at_most("idle_private_mib", large.private_mib.map(|own| own + daemons_share.max(0.0)), 8.0),
+                plain("bare_private_mib", median(self.bare_private_mib.into_iter())),
             ],
-            Runtime::Gvisor => vec![at_most("warm / runc run", ratio(warm.p50_ms, container.p50_ms), 0.75)],
+            Runtime::Gvisor => vec![at_most("warm_to_runc_run", ratio(warm.p50_ms, container.p50_ms), 0.75)],
         };
         comparisons.extend([
-            at_most("large pool / usual, warm", ratio(among_many.p50_ms, warm.p50_ms), 1.3),
-            plain("large pool / usual, MiB for each", ratio(large.charged_mib, usual.charged_mib)),
-            at_most("daemon MiB, idle", Some(usual.daemon_resident_mib), 40.0),
+            at_most("warm_large_pool_to_warm", ratio(among_many.p50_ms, warm.p50_ms), 1.3),
+            plain("charged_each_large_to_usual", ratio(large.charged_mib, usual.charged_mib)),
+            at_most("idle_daemon_mib", Some(usual.daemon_resident_mib.max(large.daemon_resident_mib)), 40.0),
         ]);
         let cases = cases.into_iter().filter(|case| case.samples > 0).collect();
         RuntimeReport { runtime, cases, idle: [self.usual_pool, self.large_pool], comparisons }

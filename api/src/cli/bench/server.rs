@@ -1,7 +1,8 @@
 //! The daemon that is measured: a real `embercell serve`, with the operator's settings and a state of its own.
 
 use std::fs::{self, File};
-use std::io;
+
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
@@ -17,7 +18,7 @@ use embercell_vmm_manager::pool::PoolState;
 use embercell_vmm_manager::record::{State, Task};
 use embercell_vmm_manager::request::{CommandLine, Object, ResourceRequest, TaskRequest, Tier};
 use embercell_vmm_manager::store::Store;
-use embercell_vmm_manager::task::{Status, TaskCounts};
+use embercell_vmm_manager::task::{Service, Status, TaskCounts};
 use embercell_vmm_manager::tenancy::{KeyRequest, Role};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -26,6 +27,7 @@ use tokio::process::{Child, Command};
 use toml_edit::DocumentMut;
 
 use crate::client::Client;
+use crate::local;
 
 const DISK_MIB: u32 = 4096;
 /// Nothing tells another process that a pool is full. Asking costs the daemon time, so it is asked seldom.
@@ -87,11 +89,14 @@ impl Setup {
         }
     }
 
-    /// For once nothing runs.
-    pub fn clear(&self) -> io::Result<()> {
-        names_in(&self.folder)?.into_iter().map(|name| self.folder.join(name)).try_for_each(|path| {
+    /// For once the server has ended.
+    pub async fn clear(&self) -> Result<()> {
+        if Service::has_sandboxes(&self.folder) {
+            Service::open(local::options(&self.config)).await?.close().await;
+        }
+        Ok(names_in(&self.folder)?.into_iter().map(|name| self.folder.join(name)).try_for_each(|path| {
             if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }.at("remove", &path)
-        })
+        })?)
     }
 }
 
@@ -146,7 +151,13 @@ impl Server {
         if self.process.try_wait()?.is_none() {
             kill(Pid::from_raw(self.pid.cast_signed()), Signal::SIGTERM)?;
         }
-        tokio::time::timeout(DEADLINE, self.process.wait()).await.context("the server does not stop")??;
+        let status = tokio::time::timeout(DEADLINE, self.process.wait())
+            .await
+            .context("the server does not stop")??;
+        let log = fs::read_to_string(&self.log)?;
+        // One that is stopped as it starts has yet to catch the signal.
+        let was_stopped = status.success() || status.signal() == Some(Signal::SIGTERM as i32);
+        ensure!(was_stopped, "the server ended with {status}, after: {}", log.lines().last().unwrap_or(""));
         Ok(())
     }
 }

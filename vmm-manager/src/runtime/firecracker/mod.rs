@@ -121,10 +121,7 @@ impl Firecracker {
         let furnish = move |parts: &Parts| {
             let mut jail = Jail::new(parts, owned.size, priority)?;
             match source {
-                Some(snapshot) => {
-                    jail.forgo_huge_pages();
-                    snapshot.furnish(&mut jail, &owned)?;
-                }
+                Some(snapshot) => snapshot.furnish(&mut jail, &owned)?,
                 None => boot::furnish(&mut jail, parts, &owned)?,
             }
             parts.connect(jail)

@@ -110,6 +110,7 @@ impl Snapshot {
     /// Gives a jail all that a clone needs.
     pub fn furnish(&self, jail: &mut Jail, blueprint: &Blueprint) -> io::Result<()> {
         let folder = &self.entry.folder;
+        jail.forgo_huge_pages();
         sparse::copy(&folder.join(names::DISK), &jail.create_file(names::DISK)?)?;
         jail.share(&blueprint.image.erofs(), names::IMAGE, false)?;
         [names::STATE, names::MEMORY]

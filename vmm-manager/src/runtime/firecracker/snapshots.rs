@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use embercell_images::digest;
-use embercell_images::error::Doing;
+
 use embercell_images::shelf::Shelf;
 
 use super::snapshot::{Snapshot, Stamp};
@@ -23,6 +23,9 @@ const LAYOUT: u32 = 1;
 /// The host may drop a snapshot from its cache, and asking for one that is there still costs a walk over it.
 const PREFETCH_EVERY: Duration = Duration::from_secs(30);
 
+/// For this long after a snapshot could not be taken, tasks boot without one.
+const RETRY_AFTER: Duration = Duration::from_secs(60);
+
 pub struct Snapshots {
     parts: Arc<Parts>,
     /// Has an empty file for each key that was asked for lately and had no snapshot.
@@ -33,10 +36,15 @@ pub struct Snapshots {
     foundation: String,
     /// By the snapshot's id.
     verdicts: Mutex<BTreeMap<String, Verdict>>,
+    /// So that those who ask together have a snapshot read once.
+    reading: Mutex<()>,
+    /// By key.
+    failures: Mutex<BTreeMap<String, Instant>>,
     /// The shelf has a lock too, but waiting for that one holds a thread.
     taking: tokio::sync::Mutex<()>,
 }
 
+#[derive(Clone)]
 enum Verdict {
     Sound { stamp: Stamp, read_at: Instant },
     Unfit,
@@ -54,11 +62,13 @@ impl Snapshots {
             budget_bytes,
             foundation: digest::of_bytes(foundation),
             verdicts: Mutex::default(),
+            reading: Mutex::default(),
+            failures: Mutex::default(),
             taking: tokio::sync::Mutex::default(),
         })
     }
 
-    /// Absent the first time that a blueprint is asked for, unless more are known to follow.
+    /// Unless more uses are known to follow, it is absent for the first, and where it cannot be taken.
     pub(super) async fn obtain(
         self: &Arc<Self>,
         blueprint: &Blueprint,
@@ -69,23 +79,41 @@ impl Snapshots {
         if let Some(snapshot) = self.find(&key).await? {
             return Ok(Some(snapshot));
         }
-        if self.note_first_use(&key)? && outlook == Outlook::Unknown {
+        let is_first_use = self.note_first_use(&key);
+        let can_boot = || outlook == Outlook::Unknown && (is_first_use || self.has_failed_lately(&key));
+        if can_boot() {
             return Ok(None);
         }
-        let (_turn, shelf) = (self.taking.lock().await, self.shelf.clone());
-        let staging = blocking(move || shelf.stage()).await?;
-        if let Some(snapshot) = self.find(&key).await? {
-            return Ok(Some(snapshot));
+        let _turn = self.taking.lock().await;
+        if can_boot() {
+            return Ok(None);
         }
-        tracing::info!(%size, "booting a microVM to take its snapshot");
+        let taken = self.take(&key, blueprint).await.inspect_err(|error| {
+            tracing::warn!(%error, "cannot take a snapshot");
+            lock(&self.failures).insert(key.clone(), Instant::now());
+        });
+        if outlook == Outlook::Unknown { Ok(taken.ok()) } else { taken.map(Some) }
+    }
+
+    async fn take(self: &Arc<Self>, key: &str, blueprint: &Blueprint) -> io::Result<Snapshot> {
+        let shelf = self.shelf.clone();
+        let staging = blocking(move || shelf.stage()).await?;
+        if let Some(snapshot) = self.find(key).await? {
+            return Ok(snapshot);
+        }
+        tracing::info!(size = %blueprint.size, "booting a microVM to take its snapshot");
         boot::boot_and_save(&self.parts, blueprint, staging.path()).await?;
-        let (foundation, blueprint) = (self.foundation.clone(), blueprint.clone());
+        let (key, foundation, blueprint) = (key.to_owned(), self.foundation.clone(), blueprint.clone());
         let snapshot = blocking(move || Snapshot::publish(staging, &key, foundation, &blueprint)).await?;
         lock(&self.verdicts).insert(snapshot.id().to_owned(), Verdict::sound(&snapshot));
-        if let Err(error) = self.collect().await {
-            tracing::error!(%error, "cannot collect snapshots");
-        }
-        Ok(Some(snapshot))
+        self.collect().await;
+        Ok(snapshot)
+    }
+
+    fn has_failed_lately(&self, key: &str) -> bool {
+        let mut failures = lock(&self.failures);
+        failures.retain(|_, failed_at| failed_at.elapsed() < RETRY_AFTER);
+        failures.contains_key(key)
     }
 
     /// For one that matches its checksums and still does not load.
@@ -93,24 +121,23 @@ impl Snapshots {
         lock(&self.verdicts).insert(snapshot.id().to_owned(), Verdict::Unfit);
     }
 
-    pub async fn collect(self: &Arc<Self>) -> io::Result<()> {
+    pub async fn collect(self: &Arc<Self>) {
         let this = Arc::clone(self);
-        blocking(move || {
+        let collecting = blocking(move || {
             collection::collect(&this.shelf, &this.foundation, this.budget_bytes)?;
             let kept = this.shelf.folders()?;
             lock(&this.verdicts).retain(|id, _| kept.iter().any(|folder| folder.ends_with(id)));
             collection::forget_old_marks(&this.seen)
-        })
-        .await
+        });
+        if let Err(error) = collecting.await {
+            tracing::error!(%error, "cannot collect snapshots");
+        }
     }
 
     /// On disk, because each `run --local` is a process of its own.
-    fn note_first_use(&self, key: &str) -> io::Result<bool> {
-        make_private_folder(&self.seen)?;
-        match File::create_new(self.seen.join(key)) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
-            made => made.map(|_| true).at("write in", &self.seen),
-        }
+    fn note_first_use(&self, key: &str) -> bool {
+        let made = make_private_folder(&self.seen).and_then(|()| File::create_new(self.seen.join(key)));
+        !made.is_err_and(|error| error.kind() == io::ErrorKind::AlreadyExists)
     }
 
     async fn find(self: &Arc<Self>, key: &str) -> io::Result<Option<Snapshot>> {
@@ -124,20 +151,18 @@ impl Snapshots {
 
     /// Reads it when it is new to this process or has changed, and otherwise keeps it in the host's cache.
     fn is_sound(&self, snapshot: &Snapshot) -> bool {
-        let mut verdicts = lock(&self.verdicts);
-        let outcome = match verdicts.get(snapshot.id()) {
+        let verdict = || lock(&self.verdicts).get(snapshot.id()).cloned();
+        let is_fresh = |verdict: &Verdict| matches!(verdict, Verdict::Sound { stamp, read_at } if *stamp == snapshot.stamp && read_at.elapsed() < PREFETCH_EVERY);
+        let _turn = (!verdict().as_ref().is_some_and(is_fresh)).then(|| lock(&self.reading));
+        let outcome = match verdict() {
             Some(Verdict::Unfit) => return false,
-            Some(Verdict::Sound { stamp, read_at }) if *stamp == snapshot.stamp => {
-                if read_at.elapsed() < PREFETCH_EVERY {
-                    return true;
-                }
-                snapshot.prefetch()
-            }
+            Some(verdict) if is_fresh(&verdict) => return true,
+            Some(Verdict::Sound { stamp, .. }) if stamp == snapshot.stamp => snapshot.prefetch(),
             _ => snapshot.verify(),
         };
         let outcome = outcome.inspect_err(|error| tracing::warn!(%error, "a snapshot is damaged"));
         let verdict = if outcome.is_ok() { Verdict::sound(snapshot) } else { Verdict::Unfit };
-        verdicts.insert(snapshot.id().to_owned(), verdict);
+        lock(&self.verdicts).insert(snapshot.id().to_owned(), verdict);
         outcome.is_ok()
     }
 }

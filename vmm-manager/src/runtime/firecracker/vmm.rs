@@ -61,23 +61,27 @@ impl Vmm {
         });
         let loading = self.api.put("/snapshot/load", load);
         self.processes.within_deadline(loading).await.doing("restore the snapshot")?;
-        Ok(Guest { _snapshot: Some(snapshot), ..self.guest() })
+        Ok(Guest { snapshot: Some(snapshot), ..self.guest() })
     }
 
     /// For once it has booted.
     pub fn guest(&self) -> Guest {
         let site = &self.processes.site;
-        Guest { vsock: jail::root_of(site).join(names::VSOCK), uid: site.uid, _snapshot: None }
+        Guest { vsock: jail::root_of(site).join(names::VSOCK), uid: site.uid, snapshot: None }
     }
 }
 
 pub struct Guest {
     vsock: PathBuf,
     uid: u32,
-    _snapshot: Option<Arc<Snapshot>>,
+    snapshot: Option<Arc<Snapshot>>,
 }
 
 impl Guest {
+    pub fn snapshot_has_changed(&self) -> bool {
+        self.snapshot.as_ref().is_some_and(|snapshot| !snapshot.is_unchanged())
+    }
+
     pub async fn dial(&self) -> io::Result<UnixStream> {
         let mut stream = PinnedSocket::open(&self.vsock, self.uid)?.connect().await?;
         stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
