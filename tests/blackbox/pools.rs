@@ -260,7 +260,7 @@ fn one_pools_growth_gives_way_to_anothers_minimum() {
     point_at_variant(&install, "base", "first", true);
     // Room for two or three members.
     let budget = if on_gvisor() { 60 } else { 20 };
-    let pools = "pools = [{ min = 0, max = 8, idle_seconds = 3600 }, { image = 'late', min = 1 }]";
+    let pools = "pools = [{ min = 0, max = 8, idle_seconds = 3600 }, { image = 'late', min = 2 }]";
     install.configure(&format!("assets_dir = {assets:?}\n{pools}\ncapacity.pool_memory_mib = {budget}"));
     let daemon = Daemon::on(install);
     eventually("the first has taken the budget", || {
@@ -272,9 +272,9 @@ fn one_pools_growth_gives_way_to_anothers_minimum() {
     });
     daemon.until_pool(json!({"state": "limited"}));
     point_at_variant(&daemon.install, "late", "second", true);
-    eventually("the second has its member", || daemon.status()["pools"][1]["ready"] == 1);
+    eventually("the second has its members", || daemon.status()["pools"][1]["ready"] == 2);
     let first = daemon.until_pool(json!({"state": "limited"}));
-    assert_eq!(daemon.status()["pools"][1]["ready"], 1, "{first}");
+    assert_eq!(daemon.status()["pools"][1]["ready"], 2, "{first}");
 }
 
 #[test]

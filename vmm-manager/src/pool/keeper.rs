@@ -29,12 +29,12 @@ impl Pools {
     pub async fn keep(&self) -> Infallible {
         let mut reviews = tokio::time::interval(REVIEW_EVERY);
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (at_once, reserve_mib) = (host::cpus().div_ceil(2), host::memory_mib() / RESERVE_DIVISOR);
+        let reserve_mib = host::memory_mib() / RESERVE_DIVISOR;
         let (mut addresses, mut due_since, mut host_is_full) = (Vec::new(), None, false);
         loop {
-            let (is_short, under_way) = self.tend();
-            due_since = (is_short || under_way > 0).then(|| due_since.unwrap_or_else(Instant::now));
-            let may_begin = is_short && under_way < at_once && !host_is_full;
+            let (is_short, is_under_way) = self.tend();
+            due_since = (is_short || is_under_way).then(|| due_since.unwrap_or_else(Instant::now));
+
             tokio::select! {
                 biased;
                 _ = reviews.tick() => {
@@ -42,7 +42,7 @@ impl Pools {
                     host_is_full = false;
                 }
                 () = self.changed.notified() => {}
-                () = self.rush.until_lull(due_since.unwrap_or_else(Instant::now)), if may_begin => {
+                () = self.rush.until_lull(due_since.unwrap_or_else(Instant::now)), if is_short && !host_is_full => {
                     host_is_full = !self.host_has_room();
                     if !host_is_full {
                         self.refill();
@@ -61,8 +61,8 @@ impl Pools {
         self.budget_bytes.checked_sub(stocks.iter().map(Stock::memory_bytes).sum())
     }
 
-    /// Returns whether some pool could be refilled, and how many slots are under way.
-    fn tend(&self) -> (bool, u32) {
+    /// Returns whether some pool could be refilled, and whether one is being refilled.
+    fn tend(&self) -> (bool, bool) {
         let stocks = &mut *lock(&self.stocks);
         stocks.iter_mut().for_each(Stock::tend);
         // A member can turn out larger than was expected.
@@ -71,12 +71,14 @@ impl Pools {
             && shed_one(stocks)
         {}
         self.make_room_for_a_minimum(stocks);
-        (self.neediest(stocks).is_some(), stocks.iter().map(Stock::under_way).sum())
+        (self.neediest(stocks).is_some(), stocks.iter().any(|stock| stock.under_way() > 0))
     }
 
     /// At the cost of what others have beyond theirs.
     fn make_room_for_a_minimum(&self, stocks: &mut [Stock]) {
-        let short = stocks.iter().filter(|stock| stock.need() == Some(Need::Minimum) && stock.may_refill());
+        let short = stocks
+            .iter()
+            .filter(|stock| stock.need() == Some(Need::Minimum) && stock.may_refill(self.refills_at_once));
         let Some(needed) = short.map(Stock::next_bytes).min() else { return };
         let untouchable: u64 = stocks.iter().map(Stock::bytes_within_minimum).sum();
         while untouchable + needed <= self.budget_bytes
@@ -87,7 +89,9 @@ impl Pools {
 
     fn neediest<'a>(&self, stocks: &'a mut [Stock]) -> Option<&'a mut Stock> {
         let left = self.budget_left(stocks)?;
-        let needy = stocks.iter_mut().filter(|stock| stock.need().is_some() && stock.may_refill());
+        let needy = stocks
+            .iter_mut()
+            .filter(|stock| stock.need().is_some() && stock.may_refill(self.refills_at_once));
         let affordable = needy.filter(|stock| stock.next_bytes() <= left);
         affordable.min_by_key(|stock| (stock.need(), stock.count(Slot::is_member)))
     }

@@ -28,6 +28,8 @@ pub struct Pools {
     provider: Arc<Provider>,
     pub rush: Rush,
     budget_bytes: u64,
+    /// For each pool, so that one whose sandboxes hang as they start holds up no other.
+    refills_at_once: u32,
     /// The configured pools, in order, and then the other shapes that were used lately.
     stocks: Mutex<Vec<Stock>>,
     /// Wakes the keeper.
@@ -44,6 +46,7 @@ impl Pools {
             budget_bytes: mib_to_bytes(
                 config.capacity.pool_memory_mib.unwrap_or_else(|| host::memory_mib() / 16),
             ),
+            refills_at_once: host::cpus().div_ceil(2),
             stocks: Mutex::new(
                 config.pools.iter().map(|pool| Stock::new(Some(pool.clone()), None)).collect(),
             ),

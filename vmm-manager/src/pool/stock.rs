@@ -184,10 +184,9 @@ impl Stock {
     }
 
     /// In trouble, it tries one slot at a time.
-    pub fn may_refill(&self) -> bool {
-        self.shape.is_some()
-            && self.retry_at <= Instant::now()
-            && (self.trouble.is_none() || self.under_way() == 0)
+    pub fn may_refill(&self, at_once: u32) -> bool {
+        let at_once = if self.trouble.is_some() { 1 } else { at_once };
+        self.shape.is_some() && self.retry_at <= Instant::now() && self.under_way() < at_once
     }
 
     /// Takes one step towards what it lacks.
