@@ -79,9 +79,9 @@ impl Agent {
 
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         tokio::select! {
-                    biased;
-                    outcome = work => outcome,
-                    fault = self.shared.fault.wait() => Err(fault.clone()),
+            biased;
+            outcome = work => outcome,
+            fault = self.shared.fault.wait() => Err(fault.clone()),
         }
     }
 

@@ -21,7 +21,7 @@ use crate::util::random_bytes;
 /// A guest's clock can be behind by as long as the call that set it took.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 
-/// One that dies is noticed at once. This is for one that hangs.
+/// For one that hangs. And on cgroup v1, a frozen one that is killed dies only when it is thawed.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 
 pub fn not_started(error: io::Error) -> Fault {
