@@ -1,6 +1,7 @@
 //! The command line's HTTP client.
 
-use std::path::Path;
+use std::fs::File;
+use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -143,17 +144,18 @@ impl Client {
         Ok(self.send(self.request(Method::POST, &["tasks"]).json(task)).await?.json().await?)
     }
 
-    /// `path` must be a file that can be read more than once.
-    pub async fn upload(&self, path: &Path) -> Result<Upload> {
+    /// `file` must be one that can be read more than once.
+    pub async fn upload(&self, file: &File) -> Result<Upload> {
+        let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let request = || {
             let content =
-                ReaderStream::with_capacity(tokio::fs::File::from_std(std::fs::File::open(path)?), 256 << 10);
+                ReaderStream::with_capacity(tokio::fs::File::from_std(File::open(&path)?), 256 << 10);
             Ok(self.request(Method::POST, &["uploads"]).body(reqwest::Body::wrap_stream(content)))
         };
         Ok(self.send_within_rate(request).await?.json().await?)
     }
 
-    pub async fn task(&self, id: Uuid, wait_seconds: u32) -> Result<Task> {
+    pub async fn task(&self, id: Uuid, wait_seconds: f64) -> Result<Task> {
         let request = || {
             self.task_request(Method::GET, id, &[]).query(&[("wait", wait_seconds)]).timeout(ANSWER_DEADLINE)
         };
@@ -162,7 +164,7 @@ impl Client {
 
     pub async fn until_done(&self, id: Uuid) -> Result<Task> {
         loop {
-            let task = self.task(id, 60).await?;
+            let task = self.task(id, 60.0).await?;
             if task.done {
                 return Ok(task);
             }
@@ -188,7 +190,7 @@ impl Client {
                     if offset > 0 {
                         eprintln!("embercell: the task was run again, so its {channel} starts anew");
                     }
-                    (attempt, offset) = (self.task(task.id, 0).await?.attempt, 0);
+                    (attempt, offset) = (self.task(task.id, 0.0).await?.attempt, 0);
                     continue;
                 }
                 response => response?,

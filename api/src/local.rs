@@ -11,7 +11,7 @@ use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::request::Tier;
 use embercell_vmm_manager::task::{Options, Service, StartError};
-use embercell_vmm_manager::tenancy::{KeyRequest, TenantRequest};
+use embercell_vmm_manager::tenancy::{KeyRequest, Role, TenantRequest};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
 
@@ -86,7 +86,12 @@ pub async fn with_server<T>(
         let tenant =
             TenantRequest { name: name.clone(), allow_root: Some(allow_root), ..TenantRequest::default() };
         accounts.create_tenant(&Caller::host(), tenant).await?;
-        let key = KeyRequest { tenant: name, tier_floor: Some(Tier::Trusted), ..KeyRequest::default() };
+        let key = KeyRequest {
+            tenant: name,
+            role: Some(Role::Operator),
+            tier_floor: Some(Tier::Trusted),
+            ..KeyRequest::default()
+        };
         work(&Client::new(url, &accounts.create_key(&Caller::host(), key).await?.key)?).await
     };
     let (outcome, ()) = tokio::join!(work, http::serve(listener, None, Arc::clone(&service), stop));

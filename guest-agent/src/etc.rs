@@ -1,7 +1,21 @@
 //! Writes the machine's own files over the image's.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
+
+/// What the kernel shows. All else is the image's, or the workload's.
+pub const MOUNTS: [&str; 3] = ["/dev", "/proc", "/sys"];
+/// They are written at each start.
+pub const OWN_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
+
+/// Where `path` leads, unless that is nowhere or out of the image: its links must not steer root.
+pub fn within_image(path: impl AsRef<Path>) -> Option<PathBuf> {
+    fs::canonicalize(path).ok().filter(|real| !MOUNTS.iter().any(|mount| real.starts_with(mount)))
+}
+
+pub fn is_image_file(path: &str) -> bool {
+    within_image(path).is_some_and(|real| real.is_file())
+}
 
 /// Unlinks first, because an image may ship the path as a link to anywhere.
 pub fn replace(path: &str, content: impl AsRef<[u8]>) -> io::Result<()> {

@@ -21,7 +21,7 @@ impl Group {
         match (kernel, program) {
             (Kernel::Gvisor, _) => Ok(Self::Everyone(Rc::clone(reaper))),
             (Kernel::Linux, Program::Command { .. }) => Cgroup::for_command(id).map(Self::Cgroup),
-            (Kernel::Linux, Program::WriteFiles | Program::ReadFiles) => {
+            (Kernel::Linux, Program::WriteFiles | Program::ReadFiles | Program::ExportRoot) => {
                 Cgroup::for_helper(id).map(Self::Cgroup)
             }
         }

@@ -80,6 +80,7 @@ fn command_for(program: &Program) -> anyhow::Result<Command> {
     Ok(match program {
         Program::WriteFiles => helper(files::WRITE_HELPER),
         Program::ReadFiles => helper(files::READ_HELPER),
+        Program::ExportRoot => helper(files::EXPORT_HELPER),
         Program::Command { argv, env } => {
             let (name, arguments) = argv.split_first().context("the command is empty")?;
             let mut command = Command::new(name);

@@ -10,6 +10,7 @@ mod group;
 mod launch;
 mod listener;
 mod network;
+mod newcomer;
 mod personality;
 mod process;
 mod profile;

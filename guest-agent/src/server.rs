@@ -18,7 +18,7 @@ use crate::launch::internal;
 use crate::listener::{Connection, Listener};
 use crate::personality::Identity;
 use crate::process::Processes;
-use crate::trust;
+use crate::{newcomer, trust};
 
 /// A connection that a restore broke never closes by itself.
 const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
@@ -80,6 +80,9 @@ async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, id
             Request::Personalize(new) => send(identity.assume(&new).map(|()| Reply::Done).map_err(internal)),
             Request::Trust { certificate } => {
                 send(trust::add(&certificate).map(|()| Reply::Done).map_err(internal))
+            }
+            Request::Accommodate(who) => {
+                send(newcomer::accommodate(&who).map(|()| Reply::Done).map_err(internal))
             }
             Request::Start { process, launch } => {
                 send(processes.start(process, &launch).map(|()| Reply::Done))

@@ -1,12 +1,11 @@
 //! Makes the sandbox trust the authority that the gateway signs with.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use embercell_protocol::network::{AUTHORITY_FILE, BUNDLE_FILE};
 
-use crate::etc::replace;
+use crate::etc::{is_image_file, replace};
 
 /// Where Debian and Alpine, Red Hat, SUSE, and LibreSSL keep their roots.
 const SYSTEM_BUNDLES: [&str; 4] = [
@@ -17,7 +16,7 @@ const SYSTEM_BUNDLES: [&str; 4] = [
 ];
 
 pub fn add(certificate: &str) -> Result<()> {
-    let present: Vec<&str> = SYSTEM_BUNDLES.into_iter().filter(|path| Path::new(path).is_file()).collect();
+    let present: Vec<&str> = SYSTEM_BUNDLES.into_iter().filter(|path| is_image_file(path)).collect();
     let mut bundle =
         present.first().map_or(Ok(Vec::new()), fs::read).context("cannot read the image's roots")?;
     if !bundle.ends_with(certificate.as_bytes()) {

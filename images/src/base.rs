@@ -5,8 +5,9 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::catalog::{Catalog, Image};
+use crate::gauge::{Gauge, Limits};
 use crate::recipe::{Recipe, Runner};
+use crate::{Depot, Image, ImageConfig, digest, import};
 
 pub const NAME: &str = "base";
 
@@ -21,15 +22,18 @@ pub const RECIPE: Recipe = Recipe {
     packages: &["mmdebstrap", "erofs-utils"],
 };
 
-/// The image, if it was built from this recipe.
-pub fn current(catalog: &Catalog) -> io::Result<Option<Image>> {
-    Ok(catalog.get(NAME)?.filter(|image| image.origin() == RECIPE.digest()))
+/// Whether the image was built from this recipe.
+pub fn is_current(image: &Image) -> bool {
+    image.recipe() == Some(&RECIPE.digest())
 }
 
-pub fn build(catalog: &Catalog, run: Runner) -> io::Result<Image> {
-    catalog.add(NAME, serde_json::from_str(CONFIG)?, RECIPE.digest(), run, |tree| {
-        let scripts = TempDir::new_in(tree.parent().unwrap_or(tree))?;
-        RECIPE.unpack(scripts.path())?;
-        run(Command::new(scripts.path().join("base/build.sh")).arg(tree))
-    })
+pub fn build(depot: &Depot, run: Runner) -> io::Result<Image> {
+    let (staging, config) = (depot.stage()?, serde_json::from_str::<ImageConfig>(CONFIG)?);
+    let scripts = TempDir::new_in(staging.path())?;
+    RECIPE.unpack(scripts.path())?;
+    run(Command::new(scripts.path().join("base/build.sh")).arg(staging.tree()))?;
+    drop(scripts);
+    let disk = staging.pack(&Gauge::new(Limits::NONE, Default::default()))?;
+    let digest = import::digest_of_root(&format!("disk {}", digest::of_file(&disk)?), &config)?;
+    staging.publish(&digest, config, Vec::new(), Some(RECIPE.digest()))
 }

@@ -1,12 +1,69 @@
 //! Hashes in lower-case hex: SHA-256, unless a name says otherwise.
 
+use std::fmt;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
+use std::str::FromStr;
 
-use sha2::{Digest, Sha256, Sha512};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256, Sha512};
 
 use crate::error::Doing;
+
+/// `sha256:` and 64 hex digits, which are safe as a file's name and in a URL.
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Digest(String);
+
+impl Digest {
+    pub fn of(bytes: impl AsRef<[u8]>) -> Self {
+        Self(of_bytes(bytes))
+    }
+
+    pub fn from_hex(hex: &str) -> Option<Self> {
+        let is_hex = hex.len() == 64 && hex.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        is_hex.then(|| Self(hex.to_owned()))
+    }
+
+    pub fn hex(&self) -> &str {
+        &self.0
+    }
+
+    /// Enough for a person to tell it from others.
+    pub fn short(&self) -> &str {
+        &self.0[..12]
+    }
+}
+
+impl FromStr for Digest {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let digest = text.strip_prefix("sha256:").and_then(Self::from_hex);
+        digest.ok_or("a digest must be `sha256:` and 64 lower-case hex digits")
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        digest.to_string()
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "sha256:{}", self.0)
+    }
+}
 
 #[derive(Default)]
 pub struct Hasher(Sha256);
@@ -18,6 +75,10 @@ impl Hasher {
 
     pub fn finish(self) -> String {
         hex::encode(self.0.finalize())
+    }
+
+    pub fn into_digest(self) -> Digest {
+        Digest(self.finish())
     }
 }
 
@@ -33,7 +94,7 @@ pub fn sha512_of_file(path: &Path) -> io::Result<String> {
     hash_file(path, Sha512::new())
 }
 
-fn hash_file(path: &Path, mut hasher: impl Digest) -> io::Result<String> {
+fn hash_file(path: &Path, mut hasher: impl sha2::Digest) -> io::Result<String> {
     let mut reader = BufReader::with_capacity(1 << 20, File::open(path).at("open", path)?);
 
     loop {

@@ -1,12 +1,28 @@
-//! Images: content-addressed, read-only roots, and the recipe of the one named `base`.
+//! An OCI image in, a content-addressed, read-only root out. `docs/images.md` describes the whole.
+//!
+//! Each module imports only those before it in this list: `error`, `rejection`, `digest`, `reference`,
+//! `config`, `accounts`, `gauge`, `oci`, `source`, `signature`, `unpack`, `erofs`, `shelf`, `depot`,
+//! `archive`, `import`, `recipe`, `base`.
 
 mod accounts;
+pub mod archive;
 pub mod base;
-mod catalog;
+mod config;
+pub mod depot;
 pub mod digest;
+mod erofs;
 pub mod error;
+pub mod gauge;
+pub mod import;
+pub mod oci;
 pub mod recipe;
+pub mod reference;
+pub mod rejection;
 pub mod shelf;
+pub mod signature;
+pub mod source;
+mod unpack;
 
 pub use accounts::{Account, Accounts};
-pub use catalog::{Catalog, Image, ImageConfig};
+pub use config::ImageConfig;
+pub use depot::{Depot, Image};

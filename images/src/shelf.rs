@@ -1,4 +1,4 @@
-//! A folder of immutable entries with movable names. Images, kernels, runtimes and snapshots each have one.
+//! A folder of immutable entries with movable names. Kernels, runtimes and snapshots each have one.
 //!
 //! ```text
 //! SHELF/ENTRY/manifest.json    and the entry's files
@@ -42,10 +42,6 @@ impl Shelf {
         unless_missing(child(&self.0.join("names"), name).and_then(|link| read_entry(&link)))
     }
 
-    pub fn by_id<M: DeserializeOwned>(&self, id: &str) -> io::Result<Option<Entry<M>>> {
-        unless_missing(child(&self.0, id).and_then(|folder| read_entry(&folder)))
-    }
-
     pub fn names(&self) -> io::Result<Vec<String>> {
         names_in(&self.0.join("names"))
     }
@@ -74,7 +70,6 @@ impl Shelf {
     }
 
     fn open(&self) -> io::Result<File> {
-        // Only root may enter: an image's tree holds setuid programs.
         DirBuilder::new().recursive(true).mode(0o700).create(self.0.join("names")).at("make", &self.0)?;
         File::open(&self.0).at("open", &self.0)
     }

@@ -1,7 +1,11 @@
 //! Why a caller's request was not carried out.
 
+use embercell_images::rejection::Rejection;
+
 use crate::policy::Refusal;
+use crate::record::TaskError;
 use crate::store::StoreError;
+use crate::util::printable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -29,8 +33,12 @@ pub enum Error {
     TenantExists,
     #[error("the tenant has a secret of that name; replace it, or delete it first")]
     SecretExists,
-    #[error("the tenant has tasks or uploads; delete them first")]
+    #[error("the tenant has tasks, uploads or images; delete them first")]
     TenantNotEmpty,
+    #[error(transparent)]
+    Image(Rejection),
+    #[error("name: {name:?} belongs to {holder}; choose another")]
+    NameTaken { name: String, holder: &'static str },
     #[error("the request's body broke off: {0}")]
     BodyBroken(std::io::Error),
     #[error("the queue is full (capacity.queued_tasks)")]
@@ -40,10 +48,34 @@ pub enum Error {
     #[error(transparent)]
     Store(#[from] StoreError),
     #[error(transparent)]
-    Io(#[from] std::io::Error),
+    Io(std::io::Error),
+}
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Rejection::inside(&error).cloned().map_or(Self::Io(error), Self::Image)
+    }
 }
 
 impl Error {
+    /// For an import, which fails after its request has been answered.
+    pub(crate) fn in_record(&self) -> TaskError {
+        let code = match self {
+            Self::Image(rejection) => rejection.cause.code(),
+            Self::NameTaken { .. } => "name_taken",
+            Self::OverQuota { .. } | Self::InputTooLarge { .. } => "over_quota",
+            Self::Refused(Refusal::RootNotAllowed) => "root_not_allowed",
+            Self::Refused(Refusal::ImageNotAllowed { .. }) => "image_not_allowed",
+            Self::Refused(_) => "invalid_field",
+            Self::ShuttingDown => "interrupted",
+            _ => {
+                tracing::error!(error = printable(&self.to_string(), 2000), "an import failed");
+                return TaskError::new("host_failed", "the import failed on the server; its log says why");
+            }
+        };
+        TaskError::new(code, printable(&self.to_string(), 1000))
+    }
+
     pub(crate) fn check_input_size(bytes: u64, limit_mib: u32) -> Result<(), Self> {
         match bytes <= crate::config::mib_to_bytes(limit_mib) {
             true => Ok(()),

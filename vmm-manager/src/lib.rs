@@ -1,21 +1,26 @@
 //! Embercell's host side, free of routes. Each module imports only those before it in this list:
 //!
-//! `util`, `events`, `request`, `record`, `tenancy`, `config`, `policy`, `assets`, `host`, `doctor`,
-//! `network`, `runtime`, `egress`, `sandbox`, `pool`, `baseline`, `store`, `error`, `accounts`, `secrets`, `task`.
+//! `util`, `events`, `request`, `record`, `image`, `tenancy`, `config`, `policy`, `assets`, `catalog`, `host`,
+//! `doctor`, `network`, `runtime`, `egress`, `sandbox`, `pool`, `baseline`, `store`, `error`, `accounts`,
+//! `secrets`, `registry`, `library`, `task`.
 
 pub mod accounts;
 pub mod assets;
 pub mod baseline;
+pub mod catalog;
 pub mod config;
 pub mod doctor;
 pub mod egress;
 pub mod error;
 mod events;
 pub mod host;
+pub mod image;
+pub mod library;
 pub mod network;
 pub mod policy;
 pub mod pool;
 pub mod record;
+mod registry;
 pub mod request;
 pub mod runtime;
 pub mod sandbox;

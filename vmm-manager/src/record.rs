@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use embercell_egress::ledger::Ledger;
 use embercell_egress::rules::Asked;
+use embercell_images::gauge::Progress;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
@@ -23,6 +24,8 @@ pub struct Task {
     pub error: Option<TaskError>,
     pub command: Vec<String>,
     pub image: String,
+    /// While it is queued for its image.
+    pub importing: Option<Progress>,
     pub labels: BTreeMap<String, String>,
     pub timeout_seconds: serde_json::Number,
     pub resources: Size,
@@ -116,6 +119,8 @@ pub struct Isolation {
     pub tier: Tier,
     pub runtime: Runtime,
     pub user: String,
+    /// The image's own user, if that is root and `user` stood in for it.
+    pub replaced_user: Option<String>,
     pub allow_root: bool,
     pub image_digest: String,
     /// Absent until the task has a sandbox.

@@ -172,7 +172,7 @@ pub struct Tenant {
     pub created_at: Timestamp,
     #[serde(flatten)]
     pub settings: TenantSettings,
-    /// Of its finished tasks and its uploads.
+    /// Of its finished tasks, its uploads and its images.
     pub stored_bytes: u64,
 }
 

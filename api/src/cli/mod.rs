@@ -2,9 +2,12 @@
 
 mod admin;
 mod bench;
+mod copy_in;
 mod doctor;
 mod download;
 mod egress;
+mod images;
+mod import_bars;
 mod keys;
 mod ledger;
 mod options;
@@ -23,6 +26,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use embercell_vmm_manager::task::StartError;
+use embercell_vmm_manager::util::printable;
 use tracing::Level;
 
 /// `run` leaves the low codes to the command.
@@ -52,6 +56,8 @@ enum Command {
     Run(Box<run::Args>),
     /// List, inspect, cancel and delete tasks
     Tasks(tasks::Args),
+    /// Import, build, list and remove images
+    Images(Box<images::Args>),
     /// Manage API keys
     Keys(keys::Args),
     /// Manage tenants and their quotas
@@ -83,7 +89,9 @@ pub fn main() -> ExitCode {
         if is_broken_pipe(&error) {
             return BROKEN_PIPE;
         }
-        eprintln!("embercell: {error:#}");
+        // A message may quote an image or a registry.
+        let lines: Vec<_> = format!("{error:#}").lines().map(|line| printable(line, usize::MAX)).collect();
+        eprintln!("embercell: {}", lines.join("\n"));
         match error.downcast_ref() {
             _ if is_run => RUN_FAILED,
             Some(StartError::Host(_) | StartError::Unproven { .. } | StartError::Gateway(_)) => HOST_UNFIT,
@@ -107,6 +115,7 @@ fn execute(command: Command) -> Result<u8> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Run(args) => return run::run(*args).await,
+            Command::Images(args) => return images::run(*args).await,
             Command::Egress(args) => return egress::run(args).await,
             Command::Setup(args) => setup::run(args).await,
             Command::Serve(args) => serve::run(args).await,

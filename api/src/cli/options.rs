@@ -1,11 +1,12 @@
 //! Flags that several commands share.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use embercell_egress::entry::Entry;
 use embercell_vmm_manager::config::{self, Config};
-use embercell_vmm_manager::request::{EgressRequest, Object};
+use embercell_vmm_manager::request::{EgressRequest, Object, ResourceRequest};
 
 use crate::client::Client;
 
@@ -81,4 +82,45 @@ impl EgressFlags {
 
 pub fn name_and_value(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("expected NAME=VALUE")
+}
+
+/// Each is `NAME=VALUE`, or the name of one of this shell's.
+pub fn variables(flags: &[String]) -> Result<BTreeMap<String, String>> {
+    let inherit = |name: &String| {
+        let value =
+            std::env::var(name).ok().with_context(|| format!("--env {name}: it is not set, or not UTF-8"))?;
+        Ok((name.clone(), value))
+    };
+    flags.iter().map(|text| name_and_value(text).or_else(|_| inherit(text))).collect()
+}
+
+#[derive(clap::Args)]
+pub struct SandboxFlags {
+    /// Kill the command after this long
+    #[arg(short, long, value_name = "SECONDS", value_parser = finite)]
+    pub timeout: Option<f64>,
+    /// The least CPUs to have
+    #[arg(long, value_name = "N")]
+    cpus: Option<u32>,
+    /// The least memory to have
+    #[arg(long, value_name = "MIB")]
+    memory_mib: Option<u32>,
+    /// The least disk to have
+    #[arg(long, value_name = "MIB")]
+    disk_mib: Option<u32>,
+}
+
+impl SandboxFlags {
+    pub fn resources(&self) -> Option<Object<ResourceRequest>> {
+        Some(Object(ResourceRequest {
+            cpus: self.cpus,
+            memory_mib: self.memory_mib,
+            disk_mib: self.disk_mib,
+        }))
+    }
+}
+
+/// JSON has no infinity, and would send it as an absent field.
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|seconds: &f64| seconds.is_finite()).ok_or("expected a number of seconds")
 }

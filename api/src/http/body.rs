@@ -58,8 +58,15 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
         let (field, cause) = (error.path().to_string(), error.inner());
         match cause.classify() {
             // serde quotes the value that it did not expect, and these are never to be returned.
-            Category::Data if field == "env" || field.starts_with("env.") => {
+            Category::Data
+                if field.split('.').take(2).any(|part| part == "env")
+                    && !field.starts_with("labels.")
+                    && !field.starts_with("secrets.") =>
+            {
                 Problem::invalid(field, "`env` must be an object whose values are strings")
+            }
+            Category::Data if field.starts_with("credentials") => {
+                Problem::invalid(field, "`credentials` must have a `username` and a `password`, both strings")
             }
             Category::Data if field == "value" => Problem::invalid(field, "must be a string"),
             Category::Data if field != "." => Problem::invalid(field, cause),

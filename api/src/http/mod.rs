@@ -4,6 +4,7 @@ mod auth;
 mod body;
 mod egress;
 mod events;
+mod images;
 mod keys;
 mod output;
 mod problem;
@@ -44,6 +45,10 @@ fn router(service: Arc<Service>) -> Router {
         .route("/v1/tasks/{id}/events", get(events::follow))
         .route("/v1/uploads", post(uploads::create).get(uploads::list))
         .route("/v1/uploads/{id}", delete(uploads::remove))
+        .route("/v1/images", post(images::import).get(images::list))
+        .route("/v1/images/{*name}", get(images::show).delete(images::remove).post(images::prune))
+        .route("/v1/imports/{id}", get(images::show_import))
+        .route("/v1/imports/{id}/cancel", post(images::cancel_import))
         .route("/v1/keys", post(keys::create).get(keys::list))
         .route("/v1/keys/{id}", get(keys::show).delete(keys::revoke))
         .route("/v1/tenants", post(tenants::create).get(tenants::list))

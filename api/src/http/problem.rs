@@ -3,6 +3,7 @@
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use embercell_images::rejection::{Cause, Rejection};
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::policy::Refusal;
 use embercell_vmm_manager::util::printable;
@@ -54,9 +55,20 @@ impl From<Error> for Problem {
                 Refusal::RoleTooLow { .. } => (StatusCode::FORBIDDEN, "role_too_low"),
                 Refusal::TierDisabled(_) => (StatusCode::FORBIDDEN, "tier_disabled"),
                 Refusal::TierNotAllowed { .. } => (StatusCode::FORBIDDEN, "tier_not_allowed"),
-                Refusal::RootNotAllowed => (StatusCode::FORBIDDEN, "root_not_allowed"),
+                Refusal::ImageNotAllowed { .. } => (StatusCode::FORBIDDEN, Cause::NotAllowed.code()),
+                Refusal::RootNotAllowed | Refusal::BuildNeedsRoot => {
+                    (StatusCode::FORBIDDEN, "root_not_allowed")
+                }
                 Refusal::EgressNotAllowed { .. } => (StatusCode::FORBIDDEN, "egress_not_allowed"),
             },
+            Error::Image(Rejection { cause, .. }) => match cause {
+                Cause::NotAllowed => (StatusCode::FORBIDDEN, cause.code()),
+                Cause::Unreachable | Cause::Interrupted => {
+                    (StatusCode::BAD_GATEWAY, Cause::Unreachable.code())
+                }
+                _ => (StatusCode::UNPROCESSABLE_ENTITY, cause.code()),
+            },
+            Error::NameTaken { .. } => (StatusCode::CONFLICT, "name_taken"),
             Error::NotFound(_) => (StatusCode::NOT_FOUND, "not_found"),
             Error::NotDone => (StatusCode::CONFLICT, "task_not_done"),
             Error::StdinClosed => (StatusCode::CONFLICT, "stdin_closed"),
@@ -82,8 +94,12 @@ impl From<Error> for Problem {
                 );
             }
         };
-        let field =
-            if let Error::Refused(refusal) = &error { refusal.field().map(String::from) } else { None };
+        let field = match &error {
+            Error::Refused(refusal) => refusal.field().map(String::from),
+            Error::Image(_) => Some("image".into()),
+            Error::NameTaken { .. } => Some("name".into()),
+            _ => None,
+        };
         let quota = if let Error::OverQuota { name, .. } = error { Some(name) } else { None };
         Self { field, quota, ..Self::new(status, code, error) }
     }
@@ -106,7 +122,7 @@ impl IntoResponse for Problem {
             body["quota"] = quota.into();
         }
         // Storage comes free only when something is deleted or expires.
-        let seconds = if quota == Some("stored_mib") { "60" } else { "1" };
+        let seconds = if matches!(quota, Some("stored_mib" | "images")) { "60" } else { "1" };
         let mut response =
             (status, [(CONTENT_TYPE, "application/problem+json")], format!("{body}\n")).into_response();
         match status {

@@ -24,8 +24,8 @@ async fn after_waiting(mut view: TaskView, wait: Duration) -> Task {
     view.current()
 }
 
-fn done_or_accepted(task: &Task) -> StatusCode {
-    if task.done { StatusCode::OK } else { StatusCode::ACCEPTED }
+pub fn done_or_accepted(done: bool) -> StatusCode {
+    if done { StatusCode::OK } else { StatusCode::ACCEPTED }
 }
 
 pub async fn create(
@@ -39,7 +39,7 @@ pub async fn create(
     query.finish()?;
     let view = service.submit(&caller, body::json(body).await?, idempotency_key(&headers)?).await?;
     let task = after_waiting(view, wait).await;
-    Ok((done_or_accepted(&task), [(LOCATION, format!("/v1/tasks/{}", task.id))], Json(task)))
+    Ok((done_or_accepted(task.done), [(LOCATION, format!("/v1/tasks/{}", task.id))], Json(task)))
 }
 
 pub async fn show(
@@ -73,7 +73,7 @@ pub async fn cancel(
     query.finish()?;
     service.cancel(&caller, Filter::default(), Some(target.id)).await?;
     let task = after_waiting(service.task(&caller, target.id).await?, wait).await;
-    Ok((done_or_accepted(&task), Json(task)))
+    Ok((done_or_accepted(task.done), Json(task)))
 }
 
 pub async fn cancel_matching(

@@ -51,6 +51,17 @@ pub enum Request {
     Trust {
         certificate: String,
     },
+    /// Makes room for the user who stands in for an image's root. It comes before anything runs.
+    Accommodate(Newcomer),
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Newcomer {
+    pub name: String,
+    pub user: Credentials,
+    pub home: String,
+    /// To be made if they are missing, and given to the user.
+    pub folders: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -90,6 +101,8 @@ pub enum Program {
     WriteFiles,
     /// Reads a [`crate::files::Selection`], and writes [`crate::files::Outgoing`] records.
     ReadFiles,
+    /// Writes the whole root as a tar archive.
+    ExportRoot,
 }
 
 /// How a process is confined. It is the same on every runtime.

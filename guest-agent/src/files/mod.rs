@@ -1,6 +1,7 @@
 //! The helpers that move files. Each is a process of its own under the workload's profile, so that a
 //! link which the workload planted leads nowhere that the workload could not go.
 
+mod export;
 mod read;
 mod write;
 
@@ -12,6 +13,7 @@ use embercell_protocol::frame::{self, CHUNK_BYTES, MAX_FRAME_BYTES};
 
 pub const WRITE_HELPER: &str = "write-files";
 pub const READ_HELPER: &str = "read-files";
+pub const EXPORT_HELPER: &str = "export-root";
 
 pub fn run_helper() -> Result<()> {
     let input = &mut io::BufReader::with_capacity(CHUNK_BYTES, io::stdin());
@@ -26,6 +28,7 @@ pub fn run_helper() -> Result<()> {
             let selection = frame::decode(&mut next_frame(input)?.unwrap_or_default())?;
             read::send(&selection.context("no files were named")?, BufWriter::new(io::stdout()))
         }
+        Some(EXPORT_HELPER) => export::send(),
         _ => bail!("this program runs as PID 1 of an Embercell sandbox"),
     }
 }

@@ -80,18 +80,25 @@ impl Resolver {
         let mut verdicts = Vec::new();
         for address in self.resolve(&destination.host).await? {
             let mut verdict = rules.check_address(destination, address);
-            for form in [address].into_iter().chain(behind_nat64(address)) {
-                if verdict.is_ok() && self.is_the_hosts(form).await? {
-                    verdict = Err(Reason::HostAddress);
-                }
+            if verdict.is_ok() && self.is_the_hosts(address).await? {
+                verdict = Err(Reason::HostAddress);
             }
             verdicts.push((address, verdict));
         }
         Ok(verdicts)
     }
 
+    pub async fn is_the_hosts(&self, address: IpAddr) -> Result<bool, Failure> {
+        for form in [address].into_iter().chain(behind_nat64(address)) {
+            if self.is_routed_to_the_host(form).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
     /// The kernel's routes know of addresses that no device lists, and of one that was added a moment ago.
-    async fn is_the_hosts(&self, address: IpAddr) -> Result<bool, Failure> {
+    async fn is_routed_to_the_host(&self, address: IpAddr) -> Result<bool, Failure> {
         let query = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(address, IpNet::from(address).prefix_len());
         let query = query.map_err(|_| Failure::Unreachable)?.build();

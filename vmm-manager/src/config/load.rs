@@ -42,6 +42,9 @@ impl Config {
                 Err(error) => {
                     mistakes.push(match error.path().to_string().as_str() {
                         "pools" => "pools: must be a list; begin each pool with [[pools]]".to_owned(),
+                        path if path.ends_with(".password") => {
+                            format!("{path}: must be a string, beside a username")
+                        }
                         path => format!("{path}: {}", error.inner().message()),
                     });
                     if !remove(&mut table, &error.path().iter().collect::<Vec<_>>()) {
@@ -72,6 +75,10 @@ impl Config {
 
         within("limits.dns_queries_per_second", limits.dns_queries_per_second, any.clone());
         within("limits.egress_mib_per_second", limits.egress_mib_per_second, any.clone());
+        within("limits.image_mib", limits.image_mib, any.clone());
+        within("limits.image_files", limits.image_files, any.clone());
+        within("limits.image_expansion", limits.image_expansion, any.clone());
+        within("limits.import_seconds", limits.import_seconds, any.clone());
         within("capacity.cpus", capacity.cpus.unwrap_or(1), any.clone());
         within("capacity.memory_mib", capacity.memory_mib.unwrap_or(1), any.clone());
         within("capacity.disk_mib", capacity.disk_mib.unwrap_or(1), any.clone());
@@ -84,6 +91,7 @@ impl Config {
             within(&format!("sizes.{name}.disk_mib"), size.disk_mib, 16..=1 << 30);
         }
         found.extend(self.tiers.inversion());
+        found.extend(self.registries.mistakes());
         found.extend(super::pools::mistakes(self));
         found.extend(
             self.egress.ceiling().mistakes().map(|(list, mistake)| format!("egress.{list}: {mistake}")),
@@ -113,10 +121,14 @@ impl Config {
     }
 }
 
-/// The usual message quotes the line, and that of `proxy` may hold a password.
+/// The usual message quotes the line, and that may hold a password.
 fn syntax_mistake(text: &str, error: &toml::de::Error) -> String {
     let usual = error.to_string();
-    match error.span().filter(|_| usual.contains('@')).and_then(|span| text.get(..span.start)) {
+    match error
+        .span()
+        .filter(|_| usual.contains('@') || usual.contains("password"))
+        .and_then(|span| text.get(..span.start))
+    {
         Some(before) => format!("line {}: {}", before.matches('\n').count() + 1, error.message()),
         None => usual,
     }
@@ -190,6 +202,22 @@ mod tests {
         ] {
             let mistake = &Config::parse(&format!("[egress]\n{text}")).unwrap_err()[0];
             assert!(mistake.contains(named) && !mistake.contains("hunter2"), "{mistake}");
+        }
+    }
+
+    #[test]
+    fn a_mistake_in_registries_is_named_and_shows_no_password() {
+        for (text, named) in [
+            ("allow = ['python']", "registries.allow"),
+            ("allow = ['https://r.test']", "registries.allow"),
+            ("allow_private = ['169.254.169.254']", "metadata"),
+            ("hosts.'index.docker.io'.plain_http = true", "docker.io"),
+            ("hosts.'r.test'.password = '2222'", "username"),
+            ("hosts.'r.test'.password = 2222", "password"),
+            ("hosts.'r.test'.password = x2222", "line 2"),
+        ] {
+            let mistake = &Config::parse(&format!("[registries]\n{text}")).unwrap_err()[0];
+            assert!(mistake.contains(named) && !mistake.contains("2222"), "{mistake}");
         }
     }
 

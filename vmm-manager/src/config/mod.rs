@@ -3,6 +3,7 @@
 mod egress;
 mod load;
 mod pools;
+mod registries;
 mod tiers;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ use serde::Deserialize;
 pub use self::egress::Egress;
 pub use self::load::{ConfigError, DEFAULT_PATH};
 pub use self::pools::Pool;
+pub use self::registries::Registries;
 pub use self::tiers::Tiers;
 use crate::record::Size;
 use crate::request::ResourceRequest;
@@ -42,6 +44,7 @@ pub struct Config {
     /// For each tenant that has no quota of its own.
     pub quotas: Quotas,
     pub egress: Egress,
+    pub registries: Registries,
 }
 
 impl Default for Config {
@@ -66,6 +69,7 @@ impl Default for Config {
             capacity: Capacity::default(),
             quotas: Quotas::default(),
             egress: Egress::default(),
+            registries: Registries::default(),
         }
     }
 }
@@ -113,7 +117,7 @@ impl Default for Defaults {
     }
 }
 
-/// The most that one task gets.
+/// The most that one task, or one import, gets.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -129,6 +133,10 @@ pub struct Limits {
     pub egress_connections_per_second: u32,
     pub egress_mib_per_second: u32,
     pub dns_queries_per_second: u32,
+    pub image_mib: u32,
+    pub image_files: u32,
+    pub image_expansion: u32,
+    pub import_seconds: u32,
 }
 
 impl Default for Limits {
@@ -146,6 +154,10 @@ impl Default for Limits {
             egress_connections_per_second: 200,
             egress_mib_per_second: 500,
             dns_queries_per_second: 1000,
+            image_mib: 16_384,
+            image_files: 1_000_000,
+            image_expansion: 200,
+            import_seconds: 3600,
         }
     }
 }

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use embercell_protocol::pattern::{self, Pattern};
+use embercell_protocol::pattern::Pattern;
 use serde::{Deserialize, Serialize};
 
-use super::profile::{ImageFacts, Profile};
+use super::ImageFacts;
 use super::refusal::{Refusal, require};
+use super::user::Casting;
 use crate::config::Config;
 use crate::request::{CommandLine, TaskRequest};
 
@@ -37,19 +38,16 @@ pub struct Job {
 impl Job {
     pub(super) fn resolve(
         request: &TaskRequest,
-        profile: &Profile,
+        casting: Casting,
         image: &ImageFacts,
         config: &Config,
     ) -> Result<Self, Refusal> {
         let retries = request.retries.unwrap_or(0);
         require(retries <= MAX_RETRIES, "retries", format!("must be at most {MAX_RETRIES}"))?;
-        let user = profile.user();
-        let identity = [("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name)];
-        let identity = identity.map(|(name, value)| (name.to_owned(), value.clone()));
         Ok(Self {
             argv: argv(request, image)?,
-            env: identity.into_iter().chain(image.config.env.clone()).collect(),
-            workdir: workdir(request, image)?,
+            env: casting.env,
+            workdir: casting.workdir,
             stdin_open: request.stdin_open.unwrap_or(false),
             artifacts: artifacts(request)?,
             timeout: timeout(request, config)?,
@@ -77,7 +75,10 @@ pub(super) fn check_exec_strings(
 
 fn argv(request: &TaskRequest, image: &ImageFacts) -> Result<Vec<String>, Refusal> {
     let argv = match &request.command {
-        None => image.config.command.clone(),
+        None => {
+            require(!image.config.command.is_empty(), "command", "is required, because the image has none")?;
+            image.config.command.clone()
+        }
         Some(CommandLine::Argv(argv)) => {
             let words = argv.iter().enumerate().map(|(index, word)| (format!("command[{index}]"), word));
             check_exec_strings("command", words)?;
@@ -91,15 +92,6 @@ fn argv(request: &TaskRequest, image: &ImageFacts) -> Result<Vec<String>, Refusa
     };
     require(argv.first().is_some_and(|program| !program.is_empty()), "command", "is empty")?;
     Ok(argv)
-}
-
-fn workdir(request: &TaskRequest, image: &ImageFacts) -> Result<String, Refusal> {
-    let path = match request.workdir.as_deref() {
-        None => image.config.workdir.clone(),
-        Some(path) if path.is_empty() || path.starts_with('/') => path.to_owned(),
-        Some(relative) => format!("{}/{relative}", image.config.workdir),
-    };
-    pattern::normalize(&path).map_err(|problem| Refusal::invalid("workdir", problem))
 }
 
 fn artifacts(request: &TaskRequest) -> Result<Vec<String>, Refusal> {

@@ -2,23 +2,31 @@
 
 mod access;
 mod caller;
+mod facts;
+mod import;
 mod inputs;
 mod job;
 mod profile;
 mod refusal;
 mod shape;
+mod user;
 
 pub use access::Access;
 pub use caller::{Caller, Scope};
+pub use facts::ImageFacts;
+pub use import::{Order, Supply, check_archives, check_provenance, check_reference};
 pub use inputs::{Content, InputFile, Inputs};
 pub use job::Job;
-pub use profile::{ImageFacts, Profile};
+pub use profile::Profile;
 pub use refusal::Refusal;
 use serde::{Deserialize, Serialize};
 pub use shape::{DiskRate, Shape};
+pub use user::StandIn;
+use user::Wishes;
 use uuid::Uuid;
 
 use crate::config::Config;
+use crate::image::Pull;
 use crate::request::TaskRequest;
 use crate::tenancy::Role;
 
@@ -31,6 +39,30 @@ pub struct Plan {
     /// What it takes on disk until it is done: all that came in the request, and each upload.
     pub request_bytes: u64,
     pub uploads: Vec<(Uuid, u64)>,
+    /// Its image, if that was still to be imported. The user and the working folder are then provisional.
+    pub pull: Option<Pull>,
+    wishes: Wishes,
+    pub purpose: Purpose,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    Command,
+    /// What its commands leave becomes an image.
+    Build,
+    /// The operator's, which may be root whatever the tenant may.
+    CatalogBuild,
+}
+
+impl Plan {
+    /// Settles what was provisional.
+    pub fn with_image(mut self, image: &ImageFacts) -> Result<Self, Refusal> {
+        let casting = user::cast(&self.wishes, image, self.profile.allow_root())?;
+        self.profile.recast(&casting);
+        (self.job.workdir, self.job.env) = (casting.workdir, casting.env);
+        Ok(self)
+    }
 }
 
 /// The image that `request` needs looked up before it can be admitted.
@@ -40,18 +72,25 @@ pub fn image_name<'a>(request: &'a TaskRequest, config: &'a Config) -> &'a str {
 
 pub fn admit(
     request: TaskRequest,
+    purpose: Purpose,
     caller: &Caller,
     image: &ImageFacts,
     config: &Config,
 ) -> Result<(Plan, Inputs), Refusal> {
     caller.require_role(Role::User)?;
-    let profile = Profile::resolve(&request, caller, image, config)?;
-    let job = Job::resolve(&request, &profile, image, config)?;
+    let allow_root = caller.settings.allow_root || image.allow_root || purpose == Purpose::CatalogBuild;
+    let wishes = Wishes::from(&request);
+    let casting = user::cast(&wishes, image, allow_root)?;
+    let profile = Profile::resolve(&request, caller, image, &casting, config)?;
+    let job = Job::resolve(&request, casting, image, config)?;
     let access = Access::resolve(&request, caller, config)?;
     let inputs = Inputs::resolve(request, &job)?;
     let request_bytes =
         inputs.inline_bytes() + serde_json::to_vec(&(&job, &access)).map_or(0, |kept| kept.len() as u64);
-    Ok((Plan { profile, job, access, request_bytes, uploads: Vec::new() }, inputs))
+    Ok((
+        Plan { profile, job, access, request_bytes, uploads: Vec::new(), pull: None, wishes, purpose },
+        inputs,
+    ))
 }
 
 #[cfg(test)]

@@ -1,40 +1,21 @@
 //! The sandbox that a request gets.
 
-use embercell_images::{Account, Accounts, Image, ImageConfig};
+use embercell_images::Account;
 use serde::{Deserialize, Serialize};
 
 use super::refusal::{Refusal, require};
-use super::{Caller, Shape};
+use super::user::{Casting, StandIn};
+use super::{Caller, ImageFacts, Shape};
 use crate::config::Config;
 use crate::record::{Isolation, Size};
-use crate::request::{Object, TaskRequest, Tier};
-
-/// All that admission needs to know of an image.
-pub struct ImageFacts {
-    pub digest: String,
-    /// The loosest tier that its provenance allows.
-    pub tier_floor: Tier,
-    pub config: ImageConfig,
-    pub accounts: Accounts,
-}
-
-impl From<&Image> for ImageFacts {
-    fn from(image: &Image) -> Self {
-        // All that is in the catalog is the operator's own.
-        Self {
-            digest: image.digest(),
-            tier_floor: Tier::Trusted,
-            config: image.config().clone(),
-            accounts: image.accounts().clone(),
-        }
-    }
-}
+use crate::request::{Object, TaskRequest};
 
 /// A sandbox's shape, and what binds when a task claims it. Only admission makes one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Profile {
     shape: Shape,
     user: Account,
+    stand_in: Option<StandIn>,
     allow_root: bool,
 }
 
@@ -43,21 +24,29 @@ impl Profile {
         request: &TaskRequest,
         caller: &Caller,
         image: &ImageFacts,
+        casting: &Casting,
         config: &Config,
     ) -> Result<Self, Refusal> {
-        let (tier, allow_root) = (request.tier.unwrap_or_default(), caller.settings.allow_root);
+        let tier = request.tier.unwrap_or_default();
         caller.require_tier(tier)?;
         Ok(Self {
             shape: Shape::resolve(tier, choose_size(request, caller, config)?, image, config)?,
-            user: choose_user(request, image, allow_root)?,
-            allow_root,
+            user: casting.user.clone(),
+            stand_in: casting.stand_in.clone(),
+            allow_root: casting.allow_root,
         })
+    }
+
+    pub(super) fn recast(&mut self, casting: &Casting) {
+        (self.user, self.stand_in) = (casting.user.clone(), casting.stand_in.clone());
     }
 
     /// A task may start long after it was admitted. It must not run on what the operator has since withdrawn.
     pub fn check_still_granted(&self, allow_root: bool, config: &Config) -> Result<(), &'static str> {
         match config.tiers.runtime(self.shape.tier()) {
-            _ if self.allow_root && !allow_root => Err("its tenant no longer has allow_root"),
+            _ if self.allow_root && !allow_root => {
+                Err("neither its tenant nor its image has allow_root any longer")
+            }
             Some(runtime) if runtime == self.shape.runtime() => Ok(()),
             _ => Err("its tier no longer has the runtime that it was admitted for"),
         }
@@ -75,13 +64,18 @@ impl Profile {
         &self.user
     }
 
+    pub fn stand_in(&self) -> Option<&StandIn> {
+        self.stand_in.as_ref()
+    }
+
     pub fn isolation(&self) -> Isolation {
         Isolation {
             tier: self.shape.tier(),
             runtime: self.shape.runtime(),
             user: self.user.name.clone(),
+            replaced_user: self.stand_in.as_ref().map(|stand_in| stand_in.replaces.clone()),
             allow_root: self.allow_root,
-            image_digest: self.shape.image_digest().to_owned(),
+            image_digest: self.shape.image_digest().to_string(),
             start: None,
         }
     }
@@ -112,15 +106,4 @@ fn choose_size(request: &TaskRequest, caller: &Caller, config: &Config) -> Resul
         }
     }
     Ok(size)
-}
-
-fn choose_user(request: &TaskRequest, image: &ImageFacts, allow_root: bool) -> Result<Account, Refusal> {
-    let name = request.user.as_deref().unwrap_or(&image.config.user);
-    let unknown = || Refusal::invalid("user", format!("the image has no user or group {name:?}"));
-    let mut user = image.accounts.resolve(name).ok_or_else(unknown)?;
-    if !allow_root && (user.uid == 0 || user.gid == 0) {
-        return Err(Refusal::RootNotAllowed);
-    }
-    user.groups.retain(|group| allow_root || *group != 0);
-    Ok(user)
 }

@@ -7,8 +7,10 @@ use crate::tenancy::Role;
 pub enum Refusal {
     #[error("{field}: {problem}")]
     Invalid { field: String, problem: String },
-    #[error("image: there is no image named {name:?}; this host has [{}], and `embercell setup` builds `base`", known.join(", "))]
+    #[error("image: there is no image named {name:?}; the catalog has [{}], `embercell setup` builds `base`, and a name with a tag, such as NAME:latest, is pulled from its registry", known.join(", "))]
     UnknownImage { name: String, known: Vec<String> },
+    #[error("{field}: {why}")]
+    ImageNotAllowed { field: &'static str, why: String },
     #[error("resources: this can never fit: {why}")]
     TooLarge { why: String },
     #[error("tier: `{tier}` is looser than `{floor}`, the loosest that {limited_by} allows")]
@@ -19,6 +21,10 @@ pub enum Refusal {
         "user: root and its group need the operator's allow_root (`embercell tenants update NAME --allow-root true`)"
     )]
     RootNotAllowed,
+    #[error(
+        "build: a build runs as root, which needs the operator's allow_root (`embercell tenants update NAME --allow-root true`)"
+    )]
+    BuildNeedsRoot,
     #[error("this needs a key with the role {needed}")]
     RoleTooLow { needed: Role },
     #[error("{field}: {entry} is not allowed: {why}")]
@@ -41,9 +47,11 @@ impl Refusal {
             | Self::EgressNotAllowed { field, .. }
             | Self::UnknownSecret { field } => field,
             Self::UnknownImage { .. } => "image",
+            Self::ImageNotAllowed { field, .. } => field,
             Self::TooLarge { .. } => "resources",
             Self::TierNotAllowed { .. } | Self::TierDisabled(_) => "tier",
             Self::RootNotAllowed => "user",
+            Self::BuildNeedsRoot => "build",
         })
     }
 }

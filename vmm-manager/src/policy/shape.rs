@@ -1,5 +1,6 @@
 //! All that is fixed when a sandbox starts. Nothing in it is a tenant's, so it can start before its task exists.
 
+use embercell_images::digest::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::{ImageFacts, Refusal};
@@ -18,7 +19,7 @@ pub struct DiskRate {
 pub struct Shape {
     tier: Tier,
     runtime: Runtime,
-    image_digest: String,
+    image_digest: Digest,
     size: Size,
     max_processes: u32,
     disk_rate: DiskRate,
@@ -50,7 +51,7 @@ impl Shape {
         self.runtime
     }
 
-    pub fn image_digest(&self) -> &str {
+    pub fn image_digest(&self) -> &Digest {
         &self.image_digest
     }
 

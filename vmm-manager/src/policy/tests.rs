@@ -15,19 +15,26 @@ fn image(tier_floor: Tier) -> ImageFacts {
     let passwd = "root:x:0:0::/root:/bin/sh\ntoor:x:0:5::/:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n";
     ImageFacts {
         tier_floor,
-        digest: "sha256:0".into(),
+        allow_root: false,
+        digest: embercell_images::digest::Digest::of(""),
         config: ImageConfig {
             user: "user".into(),
             workdir: "/home/user".into(),
             command: vec!["bash".into()],
             env: [("LANG".into(), "C".into())].into(),
         },
-        accounts: Accounts::parse(passwd, "root:x:0:user\n"),
+        accounts: Some(Accounts::parse(passwd, "root:x:0:user\n")),
     }
 }
 
 fn admit_as(caller: &Caller, request: Value) -> Result<(Plan, Inputs), Refusal> {
-    admit(serde_json::from_value(request).unwrap(), caller, &image(Tier::Trusted), &Config::default())
+    admit(
+        serde_json::from_value(request).unwrap(),
+        Purpose::Command,
+        caller,
+        &image(Tier::Trusted),
+        &Config::default(),
+    )
 }
 
 fn admit_json(request: Value) -> Result<(Plan, Inputs), Refusal> {
@@ -179,7 +186,7 @@ proptest! {
             && config.tiers.runtime(floors[0]).is_some()
             && (allow_root || matches!(user, None | Some("user" | "7")));
 
-        let admitted = admit(request, &caller, &image(image_floor), &config);
+        let admitted = admit(request, Purpose::Command, &caller, &image(image_floor), &config);
         prop_assert_eq!(admitted.is_ok(), is_due);
         if let Ok((Plan { profile, .. }, _)) = admitted {
             prop_assert_eq!((profile.shape().tier(), profile.allow_root()), (floors[0], allow_root));

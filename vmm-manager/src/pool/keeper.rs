@@ -12,7 +12,7 @@ use super::Pools;
 use super::slot::Slot;
 use super::stock::{Need, Stock};
 use crate::config::{self, mib_to_bytes};
-use crate::policy::Shape;
+use crate::policy::{ImageFacts, Shape};
 use crate::util::lock;
 use crate::{host, network};
 
@@ -134,10 +134,12 @@ impl Pools {
 
     fn shape_of(&self, pool: &config::Pool) -> Result<Shape, String> {
         let (config, name) = (&self.config, pool.image(&self.config));
-        let image = self.provider.catalog.get(name).map_err(|error| error.to_string())?;
-        let image = image.ok_or_else(|| format!("there is no image named {name:?}"))?;
+        let image = self.provider.catalog.open(name).map_err(|error| error.to_string())?;
+        let (named, image) =
+            image.ok_or_else(|| format!("there is no image named {name:?} in the catalog"))?;
         let size = pool.size(config).ok_or("it has no size")?;
-        Shape::resolve(pool.tier, size, &(&image).into(), config).map_err(|refusal| refusal.to_string())
+        Shape::resolve(pool.tier, size, &ImageFacts::of(&named, &image), config)
+            .map_err(|refusal| refusal.to_string())
     }
 }
 

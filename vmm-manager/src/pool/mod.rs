@@ -9,6 +9,7 @@ mod stock;
 
 use std::sync::{Arc, Mutex};
 
+use embercell_images::digest::Digest;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
@@ -88,6 +89,14 @@ impl Pools {
         }
         self.changed.notify_one();
         stock.take()
+    }
+
+    /// Gives up the spares that are kept only because their image was used lately.
+    pub fn forget(&self, image: &Digest) {
+        let mut stocks = lock(&self.stocks);
+        let has_it =
+            |stock: &mut Stock| stock.shape.as_ref().is_some_and(|shape| shape.image_digest() == image);
+        stocks.extract_if(self.config.pools.len().., has_it).for_each(drop);
     }
 
     /// For once the keeper has stopped.

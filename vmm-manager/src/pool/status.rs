@@ -68,7 +68,7 @@ impl Pools {
         let (pool, config, starting) = (stock.pool.as_ref()?, &self.config, stock.under_way());
         Some(PoolStatus {
             image: pool.image(config).to_owned(),
-            image_digest: stock.shape.as_ref().map(|shape| shape.image_digest().to_owned()),
+            image_digest: stock.shape.as_ref().map(|shape| shape.image_digest().to_string()),
             tier: pool.tier,
             runtime: config.tiers.runtime(pool.tier),
             resources: pool.size(config),

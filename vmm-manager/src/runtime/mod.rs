@@ -94,10 +94,13 @@ impl Runtimes {
         self.check_fit(shape).await?;
         match shape.runtime() {
             Runtime::Firecracker => {
-                let blueprint = firecracker::Blueprint::new(shape, image);
-                self.firecracker().await?.prepare(blueprint, priority, outlook).await.map(Shell::from)
+                let blueprint = firecracker::Blueprint::new(shape, image.clone());
+                let shell = self.firecracker().await?.prepare(blueprint, priority, outlook).await?;
+                Ok(Shell::of_firecracker(shell, image))
             }
-            Runtime::Gvisor => self.gvisor().await?.prepare(shape, &image, priority).await.map(Shell::from),
+            Runtime::Gvisor => {
+                Ok(Shell::of_gvisor(self.gvisor().await?.prepare(shape, &image, priority).await?, image))
+            }
         }
     }
 

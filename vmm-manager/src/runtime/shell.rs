@@ -2,28 +2,31 @@
 
 use std::io;
 
+use embercell_images::Image;
+
 use super::{Machine, firecracker, gvisor};
 
-pub struct Shell(Kind);
+pub struct Shell(Kind, Image);
 
 enum Kind {
     Firecracker(Box<firecracker::Shell>),
     Gvisor(Box<gvisor::Shell>),
 }
 
-impl From<firecracker::Shell> for Shell {
-    fn from(shell: firecracker::Shell) -> Self {
-        Self(Kind::Firecracker(Box::new(shell)))
-    }
-}
-
-impl From<gvisor::Shell> for Shell {
-    fn from(shell: gvisor::Shell) -> Self {
-        Self(Kind::Gvisor(Box::new(shell)))
-    }
-}
-
 impl Shell {
+    pub(super) fn of_firecracker(shell: firecracker::Shell, image: Image) -> Self {
+        Self(Kind::Firecracker(Box::new(shell)), image)
+    }
+
+    pub(super) fn of_gvisor(shell: gvisor::Shell, image: Image) -> Self {
+        Self(Kind::Gvisor(Box::new(shell)), image)
+    }
+
+    /// Whoever starts the shell must hold this for as long as the machine runs.
+    pub fn image(&self) -> Image {
+        self.1.clone()
+    }
+
     pub async fn start(self) -> io::Result<Machine> {
         match self.0 {
             Kind::Firecracker(shell) => shell.start().await,

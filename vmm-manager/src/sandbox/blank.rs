@@ -8,11 +8,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use embercell_images::{Account, Catalog, Image};
+use embercell_images::{Account, Depot, Image};
 use embercell_protocol::message::{self, Credentials, Launch, Personality, Request};
 
 use super::agent::Agent;
 use super::{Fault, Process, Sandbox};
+use crate::catalog::Catalog;
 use crate::policy::{Profile, Shape};
 use crate::record::Start;
 use crate::runtime::{Machine, Outlook, Priority, Runtimes, Shell};
@@ -30,12 +31,17 @@ pub fn not_started(error: io::Error) -> Fault {
 
 pub struct Provider {
     pub catalog: Catalog,
+    /// It has what tenants brought.
+    pub depot: Depot,
     pub runtimes: Runtimes,
 }
 
 impl Provider {
     pub fn image_of(&self, shape: &Shape) -> Result<Image, Fault> {
-        let image = self.catalog.by_digest(shape.image_digest())?;
+        let image = match self.catalog.depot.get(shape.image_digest())? {
+            None => self.depot.get(shape.image_digest())?,
+            image => image,
+        };
         image.ok_or_else(|| Fault::Start(format!("image {} is gone", shape.image_digest())))
     }
 
@@ -55,14 +61,16 @@ pub struct Blank {
     machine: Arc<Machine>,
     agent: Agent,
     start: Start,
+    image: Image,
 }
 
 impl Blank {
     pub async fn start(shell: Shell) -> Result<Self, Fault> {
+        let image = shell.image();
         let machine = Arc::new(shell.start().await.map_err(not_started)?);
         let agent = Agent::connect(Arc::clone(&machine)).await.map_err(not_started)?;
         machine.check_boundary().await.map_err(not_started)?;
-        let blank = Self { start: machine.start(), machine, agent };
+        let blank = Self { start: machine.start(), machine, agent, image };
         blank.personalize().await?;
         Ok(blank)
     }
@@ -130,8 +138,8 @@ impl Blank {
 
     /// There is no way back.
     pub fn bind(self, profile: &Profile) -> Sandbox {
-        let Self { machine, agent, start } = self;
-        Sandbox { machine, agent, profile: process_profile(profile), start }
+        let Self { machine, agent, start, image } = self;
+        Sandbox { machine, agent, profile: process_profile(profile), start, image }
     }
 }
 

@@ -68,7 +68,7 @@ async fn send_file(
     Ok(())
 }
 
-async fn complaint(stderr: &mut Reader) -> String {
+pub(super) async fn complaint(stderr: &mut Reader) -> String {
     let mut text = Vec::new();
     while text.len() < 4096
         && let Some(bytes) = stderr.next().await
@@ -76,7 +76,7 @@ async fn complaint(stderr: &mut Reader) -> String {
         text.extend_from_slice(&bytes);
     }
     match String::from_utf8_lossy(&text).trim() {
-        "" => "the files could not be written".to_owned(),
+        "" => "the files could not be moved".to_owned(),
         text => printable(text, 500),
     }
 }

@@ -4,6 +4,7 @@ mod agent;
 mod artifacts;
 mod blank;
 pub(crate) mod dial;
+mod export;
 mod inputs;
 mod pace;
 mod process;
@@ -12,7 +13,8 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_protocol::message::{self, Failure, Launch, Program, Request};
+use embercell_images::{Account, Image};
+use embercell_protocol::message::{self, Failure, Launch, Newcomer, Program, Request};
 
 use self::agent::Agent;
 pub use self::artifacts::Collection;
@@ -20,6 +22,7 @@ pub use self::blank::{Blank, Provider};
 pub(crate) use self::blank::{not_started, process_profile};
 pub use self::process::{Control, Process};
 use crate::network::Network;
+use crate::policy::StandIn;
 use crate::record::Start;
 use crate::runtime::Machine;
 
@@ -48,12 +51,29 @@ pub struct Sandbox {
     agent: Agent,
     profile: message::Profile,
     start: Start,
+    /// Keeps it from being collected.
+    image: Image,
 }
 
 impl Sandbox {
     /// Makes its programs trust a certificate authority, given in PEM form.
     pub async fn trust(&self, certificate: &str) -> Result<(), Fault> {
         self.agent.order(Request::Trust { certificate: certificate.to_owned() }).await
+    }
+
+    pub async fn accommodate(
+        &self,
+        Account { name, home, .. }: &Account,
+        stand_in: &StandIn,
+    ) -> Result<(), Fault> {
+        let (user, folders) = (self.profile.user.clone(), stand_in.folders.clone());
+        self.agent
+            .order(Request::Accommodate(Newcomer { name: name.clone(), user, home: home.clone(), folders }))
+            .await
+    }
+
+    pub fn image(&self) -> &Image {
+        &self.image
     }
 
     pub fn network(&self) -> Arc<Network> {

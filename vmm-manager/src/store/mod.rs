@@ -1,5 +1,6 @@
 //! The database. All SQL is in this module.
 
+mod images;
 mod keys;
 mod secrets;
 mod tasks;

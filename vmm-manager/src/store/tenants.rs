@@ -52,7 +52,7 @@ impl Store {
         Self::commit_access_change(transaction).await.map(|()| true)
     }
 
-    /// Its keys and secrets go with it. Returns false, and deletes nothing, if it has tasks or uploads.
+    /// Its keys and secrets go with it. Returns false, and deletes nothing, if it has tasks, uploads or images.
     pub async fn delete_tenant(&self, name: &str) -> Result<bool> {
         let mut transaction = self.writer.begin().await?;
         match sqlx::query("DELETE FROM tenants WHERE name = $1").bind(name).execute(&mut *transaction).await {
@@ -66,7 +66,7 @@ impl Store {
         Ok(self.tenants(Some(name), None, 1).await?.pop())
     }
 
-    /// Cheaper than [`Self::tenant`], which also adds up the tenant's uploads.
+    /// Cheaper than [`Self::tenant`], which also adds up the tenant's uploads and images.
     pub async fn tenant_settings(&self, name: &str) -> Result<Option<TenantSettings>> {
         let query = sqlx::query_scalar("SELECT settings FROM tenants WHERE name = $1").bind(name);
         let settings: Option<String> = query.fetch_optional(&self.readers).await?;
@@ -77,7 +77,9 @@ impl Store {
     pub async fn tenants(&self, only: Option<&str>, after: Option<&str>, limit: u32) -> Result<Vec<Tenant>> {
         let mut query = QueryBuilder::new(
             "SELECT name, settings, created_at, \
-             task_bytes + (SELECT COALESCE(SUM(size_bytes), 0) FROM uploads WHERE tenant = name) AS stored_bytes \
+             task_bytes + (SELECT COALESCE(SUM(size_bytes), 0) FROM uploads WHERE tenant = name) \
+             + (SELECT COALESCE(SUM(bytes), 0) FROM (SELECT MAX(stored_bytes) AS bytes FROM images \
+             WHERE tenant = tenants.name GROUP BY digest) AS each_image) AS stored_bytes \
              FROM tenants WHERE name > ",
         );
         query.push_bind(after.unwrap_or(""));

@@ -4,14 +4,15 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use embercell_protocol::files::Selection;
-use embercell_protocol::message::{Exit, Failure, Program};
+use embercell_protocol::message::{Exit, Failure, Program, Status};
 
 use super::live::Live;
 use super::output;
 use super::permits::Pass;
 use super::service::Service;
 use crate::config::mib_to_bytes;
-use crate::record::{Channel, State};
+use crate::policy::Plan;
+use crate::record::{Channel, State, TaskError};
 use crate::sandbox::{Collection, Control, Fault, Process, Sandbox};
 use crate::util::{blocking_if_there, now};
 
@@ -30,6 +31,11 @@ pub enum Ending {
     Cancelled,
     NotLaunched(Failure),
     FilesNotWritten(String),
+    /// Of the task's image, or of the one that it built.
+    ImportFailed {
+        error: TaskError,
+        may_pass: bool,
+    },
     Faulted(Fault),
     /// The daemon is stopping, or did.
     Interrupted,
@@ -42,6 +48,8 @@ pub fn milliseconds(duration: Duration) -> Option<f64> {
 pub struct Attempt<'a> {
     pub service: &'a Service,
     pub live: &'a Live,
+    /// With all that was provisional in `live`'s settled.
+    pub plan: &'a Plan,
     pub sandbox: &'a Sandbox,
     pub pass: &'a Pass<'a>,
     /// When the task left the queue.
@@ -50,10 +58,12 @@ pub struct Attempt<'a> {
 
 impl Attempt<'_> {
     pub async fn run(&self) -> Result<Ending, Fault> {
-        let (job, id, folders) =
-            (&self.live.plan.job, self.live.task.borrow().id, self.service.folders.clone());
+        let (job, id, folders) = (&self.plan.job, self.live.task.borrow().id, self.service.folders.clone());
         let inputs = blocking_if_there(folders.inputs_of(id), move |_| folders.load_inputs(id)).await?;
         // Before the tenant's files, among which a link could lead root's writes astray.
+        if let Some(stand_in) = self.plan.profile.stand_in() {
+            self.sandbox.accommodate(self.plan.profile.user(), stand_in).await?;
+        }
         if let Some(authority) = &self.pass.authority {
             self.sandbox.trust(&authority.certificate_pem).await?;
         }
@@ -88,6 +98,16 @@ impl Attempt<'_> {
         });
         if !job.artifacts.is_empty() && (ending.is_ok() || self.sandbox.ran_out_of_memory()) {
             self.collect_artifacts(&process.control).await?;
+        }
+        if let (Some(export), Ok(Ending::Exited(Exit { status: Status::Code(0), .. }))) =
+            (&self.live.export, &ending)
+        {
+            process.control.kill().await?;
+            match self.live.cancel.run_until_cancelled(export.receive(self.sandbox)).await.transpose()? {
+                None => return Ok(Ending::Cancelled),
+                Some(Some(failure)) => return Ok(failure),
+                Some(None) => {}
+            }
         }
         ending
     }
@@ -150,7 +170,7 @@ impl Attempt<'_> {
 
     /// The command's result stands whatever the guest does here. Only the host's own failure is an error.
     async fn collect_artifacts(&self, command: &Control<'_>) -> Result<(), Fault> {
-        let (job, limits) = (&self.live.plan.job, &self.service.config.limits);
+        let (job, limits) = (&self.plan.job, &self.service.config.limits);
         let selection = Selection {
             patterns: job.artifacts.clone(),
             max_files: limits.artifact_files,

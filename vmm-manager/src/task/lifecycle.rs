@@ -5,7 +5,7 @@
 //!             ▼                                              │
 //! submit ▶ queued ── room, sandbox, files ──▶ running ───────┴▶ succeeded, failed, timed_out,
 //!             │                                                 out_of_memory, cancelled, error
-//!             └▶ cancelled; failed (files not written); error (no sandbox)
+//!             └▶ cancelled; failed (no image, files not written); error (no sandbox)
 //! ```
 //!
 //! When the daemon stops, a queued task stays queued and a running one ends as `error`.
@@ -42,11 +42,11 @@ impl Service {
     /// Takes charge of a task that the store holds as queued or running. `standing` is for one that starts at once.
     pub(super) fn adopt(self: &Arc<Self>, live: Live, mut ticket: Ticket, mut standing: Option<Standing>) {
         let (live, service) = (Arc::new(live), Arc::clone(self));
-        let Task { id, tenant, resources, .. } = live.current();
+        let id = live.task.borrow().id;
         lock(&self.live).insert(id, Arc::clone(&live));
         self.workers.spawn(async move {
             while service.advance(&live, ticket, standing.take()).await {
-                ticket = service.queue.enter(&tenant, resources);
+                ticket = service.ticket_for(&live.current(), &live.plan);
             }
             if live.task.borrow().done {
                 lock(&service.live).remove(&id);
@@ -105,7 +105,19 @@ impl Service {
         standing: Option<Standing>,
         claimed: &mut Option<Claimed>,
     ) -> Result<Ending, Fault> {
-        let (plan, tenant) = (&live.plan, live.task.borrow().tenant.clone());
+        let pulled = match &live.plan.pull {
+            Some(pull) => match live.cancel.run_until_cancelled(self.pull_for(live, pull)).await {
+                Some(Ok(plan)) => Some(plan),
+                Some(Err(ending)) => return Ok(ending),
+                None => return Ok(Ending::Cancelled),
+            },
+            None => None,
+        };
+        let plan = pulled.as_ref().unwrap_or(&live.plan);
+        let (tenant, image) = {
+            let task = live.task.borrow();
+            (task.tenant.clone(), task.image.clone())
+        };
         let start = async {
             ticket.until_called().await.map_err(|never| Fault::Start(never.to_string()))?;
             let (called, hurry) = (Instant::now(), self.pools.rush.join());
@@ -118,7 +130,10 @@ impl Service {
                 None => self.standing_of(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?,
             };
             plan.profile
-                .check_still_granted(settings.allow_root, &self.config)
+                .check_still_granted(
+                    settings.allow_root || self.has_root_of_its_own(plan, &image),
+                    &self.config,
+                )
                 .map_err(|why| Fault::Start(why.into()))?;
             let pass = Pass::issue(self, &tenant, &plan.access)?;
             let permit = pass.first_permit(&settings).await?;
@@ -132,7 +147,7 @@ impl Service {
         let (started, pass, changes, called) = started?;
         let Claimed { sandbox, session, .. } = claimed.insert(started);
         live.task.send_modify(|task| task.isolation.start = Some(sandbox.start()));
-        let attempt = Attempt { service: self, live, sandbox, pass: &pass, called };
+        let attempt = Attempt { service: self, live, plan, sandbox, pass: &pass, called };
         tokio::select! {
             biased;
             never = pass.keep_current(session, changes) => match never {},
@@ -195,7 +210,7 @@ fn apply(task: &mut Task, ending: Ending) {
     {
         (task.stdout.truncated, task.stderr.truncated) = (true, true);
     }
-    (task.done, task.ended_at) = (true, Some(now()));
+    (task.done, task.ended_at, task.importing) = (true, Some(now()), None);
     (task.state, task.error) = match ending {
         Ending::Exited(Exit { status, out_of_memory }) => {
             match status {
@@ -222,6 +237,9 @@ fn apply(task: &mut Task, ending: Ending) {
             (State::Failed, Some(TaskError::new(code, failure.message)))
         }
         Ending::FilesNotWritten(why) => (State::Failed, Some(TaskError::new("files_not_written", why))),
+        Ending::ImportFailed { error, may_pass } => {
+            (if may_pass { State::Error } else { State::Failed }, Some(error))
+        }
         Ending::Faulted(fault) => {
             let code = match fault {
                 Fault::Start(_) => "sandbox_start_failed",

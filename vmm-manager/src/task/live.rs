@@ -1,8 +1,12 @@
 //! What the daemon holds in memory of a task that is not done.
 
+use std::sync::{Arc, OnceLock};
+
+use embercell_images::Image;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::build::Export;
 use super::stdin::Stdin;
 use crate::policy::Plan;
 use crate::record::Task;
@@ -13,6 +17,10 @@ pub struct Live {
     pub task: watch::Sender<Task>,
     pub cancel: CancellationToken,
     pub stdin: Stdin,
+    /// Keeps it from being collected.
+    pub image: OnceLock<Image>,
+    /// For a build.
+    pub export: Option<Arc<Export>>,
 }
 
 impl Live {

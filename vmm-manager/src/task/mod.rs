@@ -1,13 +1,18 @@
 //! Tasks: a sandbox with one command, from admission to its stored result.
 
 mod access;
+mod admission;
 mod attempt;
+mod build;
 mod folders;
+mod images;
+mod imports;
 mod lifecycle;
 mod live;
 mod output;
 mod permits;
 mod proof;
+mod pull;
 mod queue;
 mod quotas;
 mod revocation;
@@ -15,6 +20,7 @@ mod service;
 mod status;
 mod stdin;
 mod submit;
+mod turns;
 mod uploads;
 mod view;
 

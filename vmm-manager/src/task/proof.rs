@@ -1,9 +1,8 @@
 //! A tier proves itself by running a real sandbox, whose boundary the host checks from outside.
 
 use super::{Service, StartError};
-use crate::policy::Caller;
 use crate::record::Runtime;
-use crate::request::{TaskRequest, Tier};
+use crate::request::{CommandLine, TaskRequest, Tier};
 use crate::runtime::Outlook;
 use crate::sandbox::Fault;
 
@@ -24,8 +23,10 @@ impl Service {
     pub async fn prove_tier(&self, tier: Tier, runtime: Runtime) -> Result<(), StartError> {
         crate::assets::check(&self.config, tier, runtime)
             .map_err(|error| StartError::Assets { tier, error })?;
-        let request = TaskRequest { tier: Some(tier), ..TaskRequest::default() };
-        let (plan, _) = self.admit(request, &Caller::host()).map_err(StartError::Defaults)?;
+        // An image need not have a command of its own, and this one never runs.
+        let command = Some(CommandLine::Argv(vec!["true".into()]));
+        let request = TaskRequest { tier: Some(tier), command, ..TaskRequest::default() };
+        let (plan, _image) = self.admit_own(request).map_err(StartError::Defaults)?;
         let failed = |fault| StartError::Unproven { tier, runtime, fault };
         let sandbox = self.provider.start(&plan.profile, Outlook::More).await.map_err(failed)?;
         // The file helper is a process under the tier's profile that needs nothing of the image.

@@ -87,6 +87,8 @@ struct Line {
     held: Room,
     last_served: u64,
     waiting: BTreeMap<u64, (Room, Call)>,
+    /// They wait for something else first.
+    aside: BTreeMap<u64, (Room, Call)>,
     running: BTreeMap<u64, Room>,
     clearing: BTreeMap<u64, Room>,
 }
@@ -106,10 +108,7 @@ impl Queue {
     /// How many tasks wait: the tenant's, and everyone's.
     pub fn waiting(&self, tenant: &str) -> (usize, usize) {
         let lines = &lock(&self.0).lines;
-        (
-            lines.get(tenant).map_or(0, |line| line.waiting.len()),
-            lines.values().map(|line| line.waiting.len()).sum(),
-        )
+        (lines.get(tenant).map_or(0, Line::queued), lines.values().map(Line::queued).sum())
     }
 
     /// One tenant's, or everyone's.
@@ -118,7 +117,7 @@ impl Queue {
         for (_, line) in
             lock(&self.0).lines.iter().filter(|(name, _)| tenant.is_none_or(|only| only == *name))
         {
-            counts.queued += line.waiting.len();
+            counts.queued += line.queued();
             counts.running += line.running.len();
             counts.clearing += line.clearing.len();
         }
@@ -151,17 +150,27 @@ impl Queue {
     }
 
     pub fn enter(self: &Arc<Self>, tenant: &str, size: Size) -> Ticket {
+        let ticket = self.stand_aside(tenant, size);
+        ticket.join_line();
+        ticket
+    }
+
+    /// It counts as queued, and takes its place in line once it waits to be called.
+    pub fn stand_aside(self: &Arc<Self>, tenant: &str, size: Size) -> Ticket {
         let (call, called) = oneshot::channel();
         let mut inner = lock(&self.0);
         inner.clock += 1;
         let number = inner.clock;
-        inner.lines.entry(tenant.to_owned()).or_default().waiting.insert(number, (Room::for_one(size), call));
-        inner.call_next();
+        inner.lines.entry(tenant.to_owned()).or_default().aside.insert(number, (Room::for_one(size), call));
         Ticket { queue: Arc::clone(self), tenant: tenant.to_owned(), number, called }
     }
 }
 
 impl Line {
+    fn queued(&self) -> usize {
+        self.waiting.len() + self.aside.len()
+    }
+
     /// What its first task needs, unless that must wait for the tenant's own tasks.
     fn next_need(&self) -> Option<Room> {
         let (need, _) = self.waiting.values().next()?;
@@ -216,7 +225,18 @@ impl Ticket {
         self.called.is_empty()
     }
 
+    fn join_line(&self) {
+        let inner = &mut *lock(&self.queue.0);
+        if let Some(line) = inner.lines.get_mut(&self.tenant)
+            && let Some(place) = line.aside.remove(&self.number)
+        {
+            line.waiting.insert(self.number, place);
+            inner.call_next();
+        }
+    }
+
     pub async fn until_called(&mut self) -> Result<(), NeverFits> {
+        self.join_line();
         (&mut self.called).await.unwrap_or(Err(NeverFits::Host))
     }
 
@@ -239,6 +259,7 @@ impl Drop for Ticket {
         let inner = &mut *lock(&self.queue.0);
         if let Some(line) = inner.lines.get_mut(&self.tenant) {
             line.waiting.remove(&self.number);
+            line.aside.remove(&self.number);
             let [running, clearing] = [&mut line.running, &mut line.clearing]
                 .map(|rooms| rooms.remove(&self.number).unwrap_or_default());
             (line.held, inner.held) = (line.held.minus(running), inner.held.minus(running).minus(clearing));
@@ -272,6 +293,15 @@ mod tests {
         assert_eq!([&first, &large, &small].map(Ticket::must_wait), [false, true, true]);
         drop(first);
         assert_eq!([&large, &small, &last].map(Ticket::must_wait), [false, false, true]);
+    }
+
+    #[tokio::test]
+    async fn a_task_that_stands_aside_is_queued_and_holds_nobody_up() {
+        let queue = queue(1, 1000);
+        let (mut aside, later) = (queue.stand_aside("a", SMALL), queue.enter("a", SMALL));
+        assert_eq!((aside.must_wait(), later.must_wait(), queue.waiting("a")), (true, false, (1, 1)));
+        drop(later);
+        assert_eq!((aside.until_called().await, queue.waiting("a")), (Ok(()), (0, 0)));
     }
 
     #[test]

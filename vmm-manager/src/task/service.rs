@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use embercell_images::Catalog;
+use embercell_images::Image;
 use embercell_images::error::Doing;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -15,8 +15,9 @@ use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
 use super::folders::{Folders, remove_orphans};
+use super::imports::Imports;
 use super::live::Live;
-use super::queue::{Queue, Room};
+use super::queue::{Queue, Room, Ticket};
 use super::quotas::{Intake, Rates};
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
@@ -24,7 +25,8 @@ use crate::baseline::Baseline;
 use crate::config::Config;
 use crate::egress::Gateway;
 use crate::host::{self, Unfit};
-use crate::policy::{self, Caller, Plan};
+use crate::library::Library;
+use crate::policy::{Plan, Purpose};
 use crate::pool::Pools;
 use crate::record::{Runtime, Task};
 use crate::request::{TaskRequest, Tier};
@@ -87,6 +89,8 @@ pub struct Service {
     pub(super) config: Config,
     pub(super) store: Store,
     pub(super) folders: Folders,
+    pub(super) library: Library,
+    pub(super) imports: Imports,
     pub(super) provider: Arc<Provider>,
     pub(super) pools: Pools,
     pub(super) gateway: Arc<Gateway>,
@@ -102,7 +106,7 @@ pub struct Service {
     pub(super) stopping: CancellationToken,
     sites: Arc<Sites>,
     /// The folder to remove at the stop.
-    ephemeral: Option<PathBuf>,
+    pub(super) ephemeral: Option<PathBuf>,
     _lock: File,
 }
 
@@ -130,7 +134,9 @@ impl Service {
             memory_mib: capacity.memory_mib.unwrap_or_else(|| host::memory_mib() / 4 * 3).into(),
             disk_mib: capacity.disk_mib.map_or(u64::MAX, u64::from),
         };
-        let provider = Arc::new(Provider { catalog: Catalog::new(&config.assets_dir), runtimes });
+        let library = Library::open(&config, store.clone(), &records)?;
+        let provider =
+            Arc::new(Provider { catalog: library.catalog.clone(), depot: library.depot.clone(), runtimes });
         Ok(Arc::new(Self {
             pools: Pools::new(&config, Arc::clone(&provider)),
             provider,
@@ -138,6 +144,8 @@ impl Service {
             config,
             store,
             folders,
+            library,
+            imports: Imports::default(),
             rates: Rates::default(),
             intake: Intake::default(),
             access_changes,
@@ -163,9 +171,11 @@ impl Service {
             self.load_quotas(tenant).await?;
         }
         for Unfinished { task, plan, cancel_requested } in unfinished {
-            let ticket = self.queue.enter(&task.tenant, task.resources);
-            let live = self.enliven(task, plan)?;
-            if cancel_requested {
+            let ticket = self.ticket_for(&task, &plan);
+            let image = self.provider.image_of(plan.profile.shape()).ok().filter(|_| plan.pull.is_none());
+            let live = self.enliven(task, plan, image)?;
+            // A build's import went with the daemon that had it.
+            if cancel_requested || live.plan.purpose != Purpose::Command {
                 live.cancel.cancel();
             }
             self.adopt(live, ticket, None);
@@ -193,7 +203,13 @@ impl Service {
                     self.queue.look_again();
                     self.notice_access_changes().await
                 }
-                _ = minutes.tick() => self.expire_uploads().await,
+                _ = minutes.tick() => {
+                    self.imports.expire();
+                    // Apart, because removing a large tree takes longer than a revocation may.
+                    let service = Arc::clone(&self);
+                    self.workers.spawn(async move { service.collect_images().await });
+                    self.expire_uploads().await
+                }
             };
             if let Err(error) = outcome {
                 tracing::error!(%error, "housekeeping failed");
@@ -201,39 +217,30 @@ impl Service {
         }
     }
 
-    pub(super) fn enliven(&self, task: Task, plan: Plan) -> io::Result<Live> {
+    pub(super) fn enliven(&self, task: Task, plan: Plan, image: Option<Image>) -> io::Result<Live> {
         let stdin = Stdin::open(&self.folders.inputs_of(task.id), plan.job.stdin_open)?;
-        Ok(Live { plan, task: watch::Sender::new(task), cancel: CancellationToken::new(), stdin })
+        let image = image.map_or_else(OnceLock::new, OnceLock::from);
+        Ok(Live {
+            plan,
+            task: watch::Sender::new(task),
+            cancel: CancellationToken::new(),
+            stdin,
+            image,
+            export: None,
+        })
     }
 
-    pub(super) fn admit(
-        &self,
-        request: TaskRequest,
-        caller: &Caller,
-    ) -> Result<(Plan, policy::Inputs), super::Error> {
-        let (name, catalog) = (policy::image_name(&request, &self.config), &self.provider.catalog);
-        let Some(image) = catalog.get(name)? else {
-            return Err(
-                policy::Refusal::UnknownImage { name: name.to_owned(), known: catalog.names()? }.into()
-            );
-        };
-        let (plan, inputs) = policy::admit(request, caller, &(&image).into(), &self.config)?;
-        let (size, room) = (plan.profile.shape().size(), self.queue.room_when_idle());
-        if !room.holds(Room::for_one(size)) {
-            let Room { cpus, memory_mib, disk_mib, .. } = room;
-            let host = format!("{cpus} CPU, {memory_mib} MiB memory and {disk_mib} MiB of free disk");
-            return Err(policy::Refusal::TooLarge {
-                why: format!("it rounds up to {size}, and this host has {host}"),
-            }
-            .into());
+    /// A task that has its image to import holds no room meanwhile, and holds up no other.
+    pub(super) fn ticket_for(&self, task: &Task, plan: &Plan) -> Ticket {
+        match plan.pull {
+            Some(_) => self.queue.stand_aside(&task.tenant, task.resources),
+            None => self.queue.enter(&task.tenant, task.resources),
         }
-        Ok((plan, inputs))
     }
 
     /// For the benchmark: runs what `request` asks for, outside the service.
     pub fn baseline(&self, request: TaskRequest) -> Result<Baseline, super::Error> {
-        let (plan, _) = self.admit(request, &Caller::host())?;
-        let image = self.provider.image_of(plan.profile.shape()).map_err(io::Error::other)?;
+        let (plan, image) = self.admit_own(request)?;
         Ok(Baseline { provider: Arc::clone(&self.provider), sites: Arc::clone(&self.sites), image, plan })
     }
 
@@ -257,6 +264,7 @@ impl Service {
         self.stopping.cancel();
         self.workers.close();
         self.workers.wait().await;
+        self.library.close().await;
         // This ends the waits on tasks that stay queued.
         lock(&self.live).clear();
         self.pools.drain();

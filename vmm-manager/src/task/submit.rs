@@ -3,10 +3,14 @@
 use std::sync::Arc;
 
 use embercell_images::digest;
+use serde::Serialize;
 use uuid::Uuid;
 
+use super::admission::Admitted;
+use super::build::Export;
+use super::live::Live;
 use super::{Error, Service, TaskView};
-use crate::policy::{self, Caller, Content, Inputs, Plan, Refusal};
+use crate::policy::{self, Caller, Content, Inputs, Plan, Purpose, Refusal};
 use crate::record::{Egress, State, Task};
 use crate::request::TaskRequest;
 use crate::store::Idempotency;
@@ -23,15 +27,16 @@ impl Service {
         let (service, owner) = (Arc::clone(self), caller.clone());
         // On a task of its own, so that a caller who hangs up cannot leave it stored but not started.
         let accepting =
-            self.workers.spawn(async move { service.accept(owner, request, idempotency_key).await });
+            self.workers.spawn(async move { service.accept(owner, request, idempotency_key, None).await });
         self.task(caller, accepting.await.map_err(std::io::Error::from)??).await
     }
 
-    async fn accept(
+    pub(super) async fn accept(
         self: Arc<Self>,
         mut caller: Caller,
         request: TaskRequest,
         key: Option<String>,
+        build: Option<(Purpose, Arc<Export>)>,
     ) -> Result<Uuid, Error> {
         caller.require_role(Role::User)?;
         // The body may have taken long to arrive.
@@ -44,8 +49,10 @@ impl Service {
         if let Some(id) = self.made_before(&caller, idempotency.as_ref()).await? {
             return Ok(id);
         }
-        let image = policy::image_name(&request, &self.config).to_owned();
-        let (mut plan, inputs) = self.admit(request, &caller)?;
+        let image_name = policy::image_name(&request, &self.config).to_owned();
+        let (purpose, export) = build.unzip();
+        let Admitted { mut plan, inputs, image } =
+            self.admit(request, purpose.unwrap_or(Purpose::Command), &caller).await?;
         self.find_secrets(&caller, &plan.access).await?;
         plan.uploads = self.find_uploads(&caller, &inputs).await?;
         let input_bytes = plan.request_bytes + plan.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>();
@@ -56,19 +63,19 @@ impl Service {
             return Err(Error::ShuttingDown);
         }
 
-        let task = queued_task(&caller, &plan, image);
+        let task = queued_task(&caller, &plan, image_name);
         let (id, folders, stdin_open) = (task.id, self.folders.clone(), plan.job.stdin_open);
         let keep = async {
             if !inputs.is_empty() || stdin_open {
                 blocking(move || folders.save_inputs(id, inputs, stdin_open)).await?;
             }
-            let live = self.enliven(task.clone(), plan)?;
+            let live = Live { export, ..self.enliven(task.clone(), plan, image)? };
             let _handover = self.handover.lock().await;
             match standing.is_current() {
                 true => self.queue.set_quotas(&task.tenant, &self.quotas_of(&caller)),
                 false => self.load_quotas(&task.tenant).await?,
             }
-            let ticket = self.queue.enter(&task.tenant, task.resources);
+            let ticket = self.ticket_for(&task, &live.plan);
             self.check_queue_length(&caller, &ticket)?;
             let standing = (!ticket.must_wait()).then_some(standing);
             let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref()).await?;
@@ -113,7 +120,7 @@ impl Service {
 }
 
 /// The same for requests that mean the same, in this release and in one that has more fields.
-fn canonical(request: &TaskRequest) -> Vec<u8> {
+pub(super) fn canonical(request: &impl Serialize) -> Vec<u8> {
     fn drop_nulls(value: &mut serde_json::Value) {
         if let Some(fields) = value.as_object_mut() {
             fields.retain(|_, field| !field.is_null());
@@ -127,7 +134,7 @@ fn canonical(request: &TaskRequest) -> Vec<u8> {
     value.to_string().into_bytes()
 }
 
-fn queued_task(caller: &Caller, Plan { profile, job, access, .. }: &Plan, image: String) -> Task {
+fn queued_task(caller: &Caller, Plan { profile, job, access, pull, .. }: &Plan, image: String) -> Task {
     let fractional =
         serde_json::Number::from_f64(job.timeout.as_secs_f64()).filter(|_| job.timeout.subsec_nanos() > 0);
     Task {
@@ -142,6 +149,7 @@ fn queued_task(caller: &Caller, Plan { profile, job, access, .. }: &Plan, image:
         error: None,
         command: job.argv.clone(),
         image,
+        importing: pull.as_ref().map(|_| Default::default()),
         labels: job.labels.clone(),
         timeout_seconds: fractional.unwrap_or(job.timeout.as_secs().into()),
         resources: profile.shape().size(),

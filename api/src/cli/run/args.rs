@@ -2,10 +2,10 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
-use embercell_vmm_manager::request::{CommandLine, Object, ResourceRequest, TaskRequest, Tier};
+use anyhow::Result;
+use embercell_vmm_manager::request::{CommandLine, TaskRequest, Tier};
 
-use crate::cli::options::{ConfigFile, EgressFlags, Server, name_and_value};
+use crate::cli::options::{ConfigFile, EgressFlags, SandboxFlags, Server, name_and_value, variables};
 
 #[derive(clap::Args)]
 #[command(
@@ -13,8 +13,8 @@ use crate::cli::options::{ConfigFile, EgressFlags, Server, name_and_value};
                         and 137 for out of memory."
 )]
 pub struct Args {
-    /// The program and its arguments; no shell reads them
-    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    /// The program and its arguments; no shell reads them [default: the image's ENTRYPOINT and CMD]
+    #[arg(required_unless_present = "image", trailing_var_arg = true, value_name = "COMMAND")]
     command: Vec<String>,
 
     /// Run on this host with no server; needs root
@@ -56,24 +56,14 @@ pub struct Args {
     #[arg(long, value_name = "VARIABLE[=NAME]", conflicts_with = "local")]
     secret: Vec<String>,
 
-    /// The image to run in
+    /// The image to run in: a name, or a reference such as python:3.12-slim
     #[arg(long, value_name = "NAME")]
     image: Option<String>,
     /// untrusted, standard or trusted [default: untrusted]
     #[arg(long)]
     tier: Option<Tier>,
-    /// Kill the command after this long
-    #[arg(short, long, value_name = "SECONDS", value_parser = finite)]
-    timeout: Option<f64>,
-    /// The least CPUs to have
-    #[arg(long, value_name = "N")]
-    cpus: Option<u32>,
-    /// The least memory to have
-    #[arg(long, value_name = "MIB")]
-    memory_mib: Option<u32>,
-    /// The least disk to have
-    #[arg(long, value_name = "MIB")]
-    disk_mib: Option<u32>,
+    #[command(flatten)]
+    sandbox: SandboxFlags,
     /// Run again, this many times at most, if the sandbox fails
     #[arg(long, value_name = "N")]
     retries: Option<u32>,
@@ -89,39 +79,22 @@ pub struct Args {
     pub verbose: bool,
 }
 
-/// JSON has no infinity, and would send it as an absent field.
-fn finite(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|seconds: &f64| seconds.is_finite()).ok_or("expected a number of seconds")
-}
-
 impl Args {
     /// All but the files.
     pub fn request(&self) -> Result<TaskRequest> {
-        let variable = |text: &String| {
-            let inherit = |_| {
-                let value = std::env::var(text).ok();
-                anyhow::Ok((
-                    text.clone(),
-                    value.with_context(|| format!("--env {text}: it is not set, or not UTF-8"))?,
-                ))
-            };
-            name_and_value(text).or_else(inherit)
-        };
         let secret = |text: &String| name_and_value(text).unwrap_or_else(|_| (text.clone(), text.clone()));
-        let resources =
-            ResourceRequest { cpus: self.cpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib };
         Ok(TaskRequest {
-            command: Some(CommandLine::Argv(self.command.clone())),
+            command: (!self.command.is_empty()).then(|| CommandLine::Argv(self.command.clone())),
             image: self.image.clone(),
             tier: self.tier,
             user: self.user.clone(),
-            env: Some(self.env.iter().map(variable).collect::<Result<_>>()?),
+            env: Some(variables(&self.env)?),
             workdir: self.workdir.clone(),
             stdin_open: Some(!self.no_stdin),
             artifacts: Some(self.copy_out.clone()),
-            timeout_seconds: self.timeout,
+            timeout_seconds: self.sandbox.timeout,
             retries: self.retries,
-            resources: Some(Object(resources)),
+            resources: self.sandbox.resources(),
             egress: self.egress.request(),
             secrets: Some(self.secret.iter().map(secret).collect()),
             labels: Some(self.label.iter().cloned().collect()),

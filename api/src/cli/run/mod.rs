@@ -1,7 +1,6 @@
 //! `embercell run`: a sandboxed command that behaves like a local one.
 
 mod args;
-mod copy_in;
 mod stdin;
 
 use anyhow::Result;
@@ -11,7 +10,8 @@ use reqwest::Method;
 use uuid::Uuid;
 
 pub use self::args::Args;
-use super::{RUN_FAILED, download, ledger, table, tasks};
+use super::import_bars::{ImportBars, POLL_SECONDS};
+use super::{RUN_FAILED, copy_in, download, ledger, table, tasks};
 use crate::client::Client;
 use crate::local;
 use crate::signals::StopSignals;
@@ -72,6 +72,7 @@ async fn cancel(client: &Client, id: Uuid) {
 async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
     let output = async {
         if !args.json {
+            introduce(client, args, task.clone()).await?;
             tasks::copy_output(client, task, true).await?;
         }
         client.until_done(task.id).await
@@ -102,6 +103,29 @@ async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
         (State::Failed, _, Some(signal)) => signal.saturating_add(128),
         _ => RUN_FAILED,
     })
+}
+
+/// Shows the import of its image, and says who stands in for root.
+async fn introduce(client: &Client, args: &Args, mut task: Task) -> Result<()> {
+    if task.importing.is_some() {
+        let advice =
+            if args.local { " for this run only; `embercell images import` would keep it" } else { "" };
+        eprintln!("embercell: importing {}{advice}", printable(&task.image, 300));
+        let mut bars = ImportBars::new(false);
+        while let Some(progress) = task.importing {
+            bars.show(progress);
+            task = client.task(task.id, POLL_SECONDS).await?;
+        }
+    }
+    if let Some(replaced) =
+        task.isolation.replaced_user.as_ref().filter(|_| !task.done || task.started_at.is_some())
+    {
+        let [replaced, user] = [replaced, &task.isolation.user].map(|name| printable(name, 100));
+        eprintln!(
+            "embercell: the image's user is {replaced}, which needs allow_root, so this runs as {user}"
+        );
+    }
+    Ok(())
 }
 
 /// Says what the command's own output cannot.

@@ -8,9 +8,10 @@ mod runtimes;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use embercell_images::{Catalog, base};
+use embercell_images::base;
 use embercell_vmm_manager::assets;
 use embercell_vmm_manager::assets::kernel::{self, Kernel};
+use embercell_vmm_manager::catalog::Catalog;
 use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::host;
 use embercell_vmm_manager::record::Runtime;
@@ -88,7 +89,7 @@ pub async fn run(args: Args) -> Result<()> {
         for (tier, runtime) in config.tiers.enabled().filter(|(_, runtime)| *runtime == Runtime::Gvisor) {
             assets::check(&config, tier, runtime)?;
         }
-        packages.install(&["e2fsprogs"])?;
+        packages.install(&["e2fsprogs", "erofs-utils"])?;
     }
     if wanted(Part::Image) {
         build_image(&config, &mut packages)?;
@@ -107,14 +108,14 @@ pub async fn run(args: Args) -> Result<()> {
 
 fn build_image(config: &Config, packages: &mut Packages) -> Result<()> {
     let catalog = Catalog::new(&config.assets_dir);
-    if base::current(&catalog)?.is_some() {
+    if catalog.has_current_base()? {
         eprintln!("The base image is up to date.");
         return Ok(());
     }
     packages.refresh()?;
     packages.install(base::RECIPE.packages)?;
     Step::around("Building the base image (a few minutes)", &config.assets_dir, |run| {
-        base::build(&catalog, run)
+        catalog.build_base(run)
     })?;
     Ok(())
 }

@@ -28,7 +28,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
 pub use self::tls::read_certificates;
-use self::upstream::Outside;
+pub use self::upstream::Outside;
 use crate::wire;
 
 /// The argument that makes the binary a gateway.
@@ -44,7 +44,9 @@ pub fn run() -> io::Result<()> {
     let settings = wire::read_settings(&control)?;
     let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-    let outside = Arc::new(runtime.block_on(async { Outside::open(&settings) })?);
+    let outside = Arc::new(runtime.block_on(async {
+        Outside::open(&settings.resolvers, settings.proxy.clone(), settings.ca_file.as_deref())
+    })?);
     confine::enter(&settings)?;
     println!("{}", wire::READY_LINE);
 

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::time::Duration;
 
 use futures_util::StreamExt;
@@ -14,13 +15,12 @@ use crate::address::{self, Class};
 use crate::ledger::Failure;
 use crate::proxy::Proxy;
 use crate::resolver::Resolver;
-use crate::wire::Settings;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
 /// After this long, the next address joins the race, as in RFC 8305.
 const HEAD_START: Duration = Duration::from_millis(250);
 
-/// What all sandboxes share.
+/// The way out of the host, which all sandboxes share. Imports from registries take it too.
 pub struct Outside {
     pub resolver: Resolver,
     pub tls: TlsConnector,
@@ -28,10 +28,8 @@ pub struct Outside {
 }
 
 impl Outside {
-    pub fn open(settings: &Settings) -> io::Result<Self> {
-        let (resolver, tls) =
-            (Resolver::open(&settings.resolvers)?, tls::connector(settings.ca_file.as_deref())?);
-        Ok(Self { resolver, tls, proxy: settings.proxy.clone() })
+    pub fn open(resolvers: &[SocketAddr], proxy: Option<Proxy>, ca_file: Option<&Path>) -> io::Result<Self> {
+        Ok(Self { resolver: Resolver::open(resolvers)?, tls: tls::connector(ca_file)?, proxy })
     }
 
     pub async fn connect(&self, addresses: &[IpAddr], port: u16) -> Result<(TcpStream, IpAddr), Failure> {

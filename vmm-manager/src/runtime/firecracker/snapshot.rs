@@ -72,7 +72,7 @@ impl Snapshot {
         let manifest = Manifest {
             boot: Uuid::now_v7(),
             foundation,
-            image_digest: blueprint.image.digest(),
+            image_digest: blueprint.image.digest().to_string(),
             size: blueprint.size,
             checksums: checksums(staging.path())?,
         };

@@ -75,7 +75,7 @@ impl Snapshots {
         outlook: Outlook,
     ) -> io::Result<Option<Snapshot>> {
         let Blueprint { image, size, disk_rate } = blueprint;
-        let key = digest::of_bytes(format!("{} {} {size} {disk_rate:?}", self.foundation, image.digest()));
+        let key = digest::of_bytes(format!("{} {} {size} {disk_rate:?}", self.foundation, image.edition()));
         if let Some(snapshot) = self.find(&key).await? {
             return Ok(Some(snapshot));
         }

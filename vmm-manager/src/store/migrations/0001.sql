@@ -88,3 +88,15 @@ CREATE TABLE uploads (
 CREATE INDEX uploads_by_tenant ON uploads (tenant);
 CREATE UNIQUE INDEX uploads_by_idempotency_key ON uploads (tenant, owner, idempotency_key)
     WHERE idempotency_key IS NOT NULL;
+
+-- What tenants brought. The catalog's names are files, beside its images.
+CREATE TABLE images (
+    tenant TEXT NOT NULL REFERENCES tenants (name),
+    name TEXT NOT NULL,
+    digest TEXT NOT NULL,
+    stored_bytes BIGINT NOT NULL,
+    -- JSON: the image as callers see it.
+    record TEXT NOT NULL,
+    PRIMARY KEY (tenant, name)
+);
+CREATE INDEX images_by_digest ON images (tenant, digest);

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter};
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
@@ -29,13 +28,17 @@ pub async fn upload(client: &Client, specs: &[String]) -> Result<Vec<Object<File
 /// A task keeps its own hold on its uploads. If this fails, they expire.
 pub async fn discard(client: &Client, files: &[Object<FileRequest>]) {
     for id in files.iter().filter_map(|Object(file)| file.upload.as_deref()) {
-        let _ = client.send(client.request(Method::DELETE, &["uploads", id])).await;
+        discard_upload(client, id).await;
     }
+}
+
+pub async fn discard_upload(client: &Client, id: &str) {
+    let _ = client.send(client.request(Method::DELETE, &["uploads", id])).await;
 }
 
 async fn upload_one(client: &Client, spec: String) -> Result<FileRequest> {
     let (request, content) = tokio::task::spawn_blocking(move || open(&spec)).await??;
-    let upload = client.upload(format!("/proc/self/fd/{}", content.as_raw_fd()).as_ref()).await?;
+    let upload = client.upload(&content).await?;
     Ok(FileRequest { upload: Some(upload.id.to_string()), ..request })
 }
 
@@ -57,20 +60,27 @@ fn open(spec: &str) -> Result<(FileRequest, File)> {
     let metadata = source.metadata()?;
     if !metadata.is_dir() {
         let mode = Some(format!("{:04o}", metadata.permissions().mode() & 0o777));
-        let mut content = File::open(source)?;
-        // A pipe can be read only once, and an upload may have to start again.
-        if !metadata.is_file() {
-            let mut pipe = std::mem::replace(&mut content, tempfile::tempfile()?);
-            io::copy(&mut pipe, &mut content)?;
-        }
-        return Ok((FileRequest { path, mode, ..FileRequest::default() }, content));
+        return Ok((FileRequest { path, mode, ..FileRequest::default() }, rereadable(source)?));
     }
+    Ok((FileRequest { path, unpack: Some(ArchiveFormat::Tar), ..FileRequest::default() }, packed(source)?))
+}
+
+/// A pipe can be read only once, and an upload may have to start again.
+pub fn rereadable(path: &Path) -> io::Result<File> {
+    let mut content = File::open(path)?;
+    if !content.metadata()?.is_file() {
+        let mut pipe = std::mem::replace(&mut content, tempfile::tempfile()?);
+        io::copy(&mut pipe, &mut content)?;
+    }
+    Ok(content)
+}
+
+pub fn packed(folder: &Path) -> Result<File> {
     let mut archive = tar::Builder::new(BufWriter::new(tempfile::tempfile()?));
     // A link goes in as a link: following it could hand the sandbox any file of the user's.
     archive.follow_symlinks(false);
-    archive.append_dir_all(".", source).context("cannot pack the folder")?;
-    let file = archive.into_inner()?.into_inner()?;
-    Ok((FileRequest { path, unpack: Some(ArchiveFormat::Tar), ..FileRequest::default() }, file))
+    archive.append_dir_all(".", folder).context("cannot pack the folder")?;
+    Ok(archive.into_inner()?.into_inner()?)
 }
 
 #[cfg(test)]

@@ -1,0 +1,145 @@
+//! The flags of `images`, and the requests that they spell.
+
+use anyhow::Result;
+use embercell_vmm_manager::image::{BuildRequest, ConfigRequest, ImportRequest};
+use embercell_vmm_manager::request::{Object, Tier};
+
+use crate::cli::admin::Place;
+use crate::cli::options::{EgressFlags, SandboxFlags, variables};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    /// Work on the operator's catalog, as an import or a build on the host always does
+    #[arg(long, global = true)]
+    pub catalog: bool,
+    /// Whose images to list, show, remove or prune
+    #[arg(long, value_name = "NAME", global = true, conflicts_with = "catalog")]
+    pub tenant: Option<String>,
+    #[command(flatten)]
+    pub place: Place,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List images (the default)
+    List,
+    /// Show one image
+    Show { name: String },
+    /// Import from a registry, an OCI layout, a `docker save` archive or a root tarball
+    Import(Import),
+    /// Run commands as root in a sandbox, and keep what they leave as an image
+    Build(Box<Build>),
+    /// Remove names; an image goes once nothing names or uses it
+    #[command(alias = "delete")]
+    Remove {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Remove the images that tasks pulled and no longer use, and free all that has no name
+    Prune,
+}
+
+#[derive(clap::Args)]
+pub struct Import {
+    /// A reference such as python:3.12-slim; a path such as ./app.tar or ./layout:TAG; or - for standard input
+    pub source: String,
+    /// What to call it [default: its reference, or the name in its archive]
+    #[arg(long)]
+    name: Option<String>,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(clap::Args)]
+pub struct Build {
+    /// What to call it
+    #[arg(long)]
+    name: String,
+    /// The image to begin with [default: the host's default image]
+    #[arg(long, value_name = "IMAGE")]
+    from: Option<String>,
+    /// A shell command; give it once for each step
+    #[arg(long, value_name = "COMMAND", required = true)]
+    run: Vec<String>,
+    /// Copy a file or folder in first, to the working folder or to PATH
+    #[arg(long, value_name = "LOCAL[:PATH]")]
+    pub copy_in: Vec<String>,
+    /// Set a variable for the build alone; with no value, pass on this shell's
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    build_env: Vec<String>,
+    #[command(flatten)]
+    egress: EgressFlags,
+    #[command(flatten)]
+    sandbox: SandboxFlags,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+#[derive(clap::Args)]
+struct Settings {
+    /// In the catalog: the loosest tier that may run it [default: standard]
+    #[arg(long, value_name = "TIER")]
+    tier_floor: Option<Tier>,
+    /// In the catalog: let every tenant run it as root
+    #[arg(long)]
+    allow_root: bool,
+    /// For a build or a root tarball: the image's user
+    #[arg(long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+    /// For a build or a root tarball: the image's working folder
+    #[arg(long, value_name = "PATH")]
+    workdir: Option<String>,
+    /// For a build or a root tarball: a variable that the image keeps
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// For a build or a root tarball: the image's command, as a JSON list or a line for its shell
+    #[arg(long, value_name = "COMMAND")]
+    cmd: Option<String>,
+}
+
+impl Settings {
+    fn request(&self, name: Option<String>, catalog: bool) -> Result<ImportRequest> {
+        let words = |text: &String| {
+            serde_json::from_str(text).unwrap_or_else(|_| vec!["/bin/sh".into(), "-c".into(), text.clone()])
+        };
+        let config = ConfigRequest {
+            user: self.user.clone(),
+            workdir: self.workdir.clone(),
+            command: self.cmd.as_ref().map(words),
+            env: Some(variables(&self.env)?).filter(|env| !env.is_empty()),
+        };
+        Ok(ImportRequest {
+            name,
+            config: Some(Object(config)),
+            catalog: Some(catalog),
+            tier_floor: self.tier_floor,
+            allow_root: Some(self.allow_root),
+            ..ImportRequest::default()
+        })
+    }
+}
+
+impl Import {
+    /// All but the source.
+    pub fn request(&self, catalog: bool) -> Result<ImportRequest> {
+        self.settings.request(self.name.clone(), catalog)
+    }
+}
+
+impl Build {
+    /// All but the files.
+    pub fn request(&self, catalog: bool) -> Result<(ImportRequest, BuildRequest)> {
+        let build = BuildRequest {
+            image: self.from.clone(),
+            commands: Some(self.run.clone()),
+            env: Some(variables(&self.build_env)?),
+            files: None,
+            egress: self.egress.request(),
+            resources: self.sandbox.resources(),
+            timeout_seconds: self.sandbox.timeout,
+        };
+        Ok((self.settings.request(Some(self.name.clone()), catalog)?, build))
+    }
+}

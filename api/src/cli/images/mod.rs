@@ -1,0 +1,131 @@
+//! `embercell images`.
+
+mod args;
+mod docker_config;
+mod on_host;
+mod on_server;
+mod site;
+mod source;
+
+use anyhow::Result;
+use embercell_vmm_manager::image::{NamedImage, Pruned};
+use embercell_vmm_manager::library::Shelf;
+use embercell_vmm_manager::util::printable;
+use indicatif::HumanBytes;
+
+pub use self::args::Args;
+use self::args::Command;
+use self::site::Site;
+use super::table;
+use crate::client::Client;
+use crate::local;
+use crate::signals::StopSignals;
+
+/// How an import ends that has not failed.
+enum Outcome {
+    Imported(Box<NamedImage>),
+    /// With the code to exit with.
+    Stopped(u8),
+}
+
+pub async fn run(args: Args) -> Result<u8> {
+    if args.tenant.is_some() && matches!(args.command, Some(Command::Import(_) | Command::Build(_))) {
+        anyhow::bail!("--tenant: an image goes to the key's own tenant, or to the catalog");
+    }
+    let mut signals = StopSignals::catch()?;
+    let outcome = match (&args.command, args.place.host_config()?) {
+        (Some(Command::Build(build)), Some(config)) => {
+            let work = async |client: &Client| on_server::build(client, build, true, &mut signals).await;
+            Some(local::with_server(&config, false, work).await?)
+        }
+        _ => args.place.with(async |admin| act(&args, &Site::of(admin)?, &mut signals).await).await?,
+    };
+    match outcome {
+        Some(Outcome::Stopped(code)) => return Ok(code),
+        Some(Outcome::Imported(named)) if args.place.json => table::print_json(&named)?,
+        Some(Outcome::Imported(named)) => table::print([[named.name, named.digest.to_string()]], usize::MAX)?,
+        None => {}
+    }
+    Ok(0)
+}
+
+async fn act(args: &Args, site: &Site<'_>, signals: &mut StopSignals) -> Result<Option<Outcome>> {
+    let shelf = Shelf { catalog: args.catalog, tenant: args.tenant.clone() };
+    match (&args.command, site) {
+        (Some(Command::Import(import)), Site::Host(library)) => {
+            on_host::import(library, import, signals).await.map(Some)
+        }
+        (Some(Command::Import(import)), Site::Server(client)) => {
+            on_server::import(client, import, args.catalog, signals).await.map(Some)
+        }
+        (Some(Command::Build(build)), Site::Server(client)) => {
+            on_server::build(client, build, args.catalog, signals).await.map(Some)
+        }
+        (command, _) => tokio::select! {
+            outcome = manage(command.as_ref(), site, &shelf, args.place.json) => outcome.map(|()| None),
+            code = signals.next() => Ok(Some(Outcome::Stopped(code))),
+        },
+    }
+}
+
+async fn manage(command: Option<&Command>, site: &Site<'_>, shelf: &Shelf, json: bool) -> Result<()> {
+    match command {
+        Some(Command::Show { name }) if json => table::print_json(&site.show(shelf, name).await?)?,
+        Some(Command::Show { name }) => print_details(site.show(shelf, name).await?)?,
+        Some(Command::Remove { names }) => {
+            for name in names {
+                site.remove(shelf, name).await.map_err(|error| error.context(printable(name, 300)))?;
+            }
+        }
+        Some(Command::Prune) if json => table::print_json(&site.prune(shelf).await?)?,
+        Some(Command::Prune) => {
+            let Pruned { removed, freed_bytes } = site.prune(shelf).await?;
+            table::print(removed.into_iter().map(|named| [named.name]), usize::MAX)?;
+            eprintln!("Freed {}.", HumanBytes(freed_bytes));
+        }
+        _ if json => table::print_json(&site.list(shelf).await?)?,
+        _ => {
+            let rows = site.list(shelf).await?.into_iter().map(|named| {
+                [
+                    named.name,
+                    named.tenant.unwrap_or("(catalog)".into()),
+                    named.digest.short().into(),
+                    named.tier_floor.to_string(),
+                    named.provenance.origin.to_string(),
+                    HumanBytes(named.size_bytes).to_string(),
+                    table::time(named.created_at),
+                ]
+            });
+            table::print_with_header(
+                ["NAME", "TENANT", "DIGEST", "TIER FLOOR", "ORIGIN", "SIZE", "CREATED"],
+                rows,
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn print_details(named: NamedImage) -> std::io::Result<()> {
+    let NamedImage { provenance, config, .. } = named;
+    let unless_empty = |text: String| table::or_dash(Some(text).filter(|text| !text.is_empty()));
+    let rows = [
+        ("name", named.name),
+        ("digest", named.digest.to_string()),
+        ("index digest", table::or_dash(provenance.index_digest)),
+        ("tenant", named.tenant.unwrap_or("(catalog)".into())),
+        ("owner", table::or_dash(named.owner)),
+        ("tier floor", named.tier_floor.to_string()),
+        ("allow root", named.allow_root.to_string()),
+        ("origin", provenance.origin.to_string()),
+        ("reference", table::or_dash(provenance.reference)),
+        ("signed by", table::or_dash(provenance.signed_by)),
+        ("created", table::time(named.created_at)),
+        ("size", format!("{}, and {} on disk", HumanBytes(named.size_bytes), HumanBytes(named.stored_bytes))),
+        ("layers", named.layers.len().to_string()),
+        ("user", unless_empty(config.user)),
+        ("workdir", unless_empty(config.workdir)),
+        ("command", format!("{:?}", config.command)),
+    ];
+    let variables = config.env.iter().map(|(name, value)| ("env", format!("{name}={value}")));
+    table::print(rows.into_iter().chain(variables).map(|(name, value)| [name.into(), value]), 1000)
+}

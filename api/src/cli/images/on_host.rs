@@ -1,0 +1,64 @@
+//! Imports straight into this host's catalog, with no server.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use embercell_vmm_manager::host;
+use embercell_vmm_manager::library::{Assembled, Library, Material};
+use embercell_vmm_manager::policy::{Caller, Order};
+use embercell_vmm_manager::request::Object;
+
+use super::source::Source;
+use super::{Outcome, args, docker_config};
+use crate::cli::copy_in::rereadable;
+use crate::cli::import_bars::{ImportBars, POLL_SECONDS};
+use crate::signals::StopSignals;
+
+pub async fn import(library: &Library, args: &args::Import, signals: &mut StopSignals) -> Result<Outcome> {
+    host::check_root()?;
+    let outcome = tokio::select! {
+        outcome = carry_out(library, args) => outcome,
+        code = signals.next() => Ok(Outcome::Stopped(code)),
+    };
+    library.close().await;
+    // What it replaced, or what it made and was stopped from naming.
+    let collected = library.collect_catalog().await;
+    outcome.and_then(|outcome| Ok(collected.map(|_| outcome)?))
+}
+
+async fn carry_out(library: &Library, args: &args::Import) -> Result<Outcome> {
+    let (mut request, caller, rules) = (args.request(true)?, Caller::host(), library.registries());
+    let material = match Source::parse(&args.source)? {
+        Source::Registry(reference) => {
+            if rules.hosts.get(&reference.registry).is_none_or(|host| host.username.is_none()) {
+                request.credentials = docker_config::credentials(&reference.registry).await.map(Object);
+            }
+            request.reference = Some(reference.to_string());
+            Material::None
+        }
+        Source::Path { path, tag } => {
+            request.tag = tag;
+            let open = move || {
+                if path.is_dir() { Ok(Material::Folder(path)) } else { rereadable(&path).map(Material::File) }
+            };
+            tokio::task::spawn_blocking(open)
+                .await?
+                .with_context(|| format!("cannot read {}", args.source))?
+        }
+    };
+    let order = Order::admit(request, !matches!(material, Material::None), &caller, rules)?;
+    let (gauge, mut bars) = (library.gauge(None, Default::default()), ImportBars::new(true));
+    let show = async {
+        let mut ticks = tokio::time::interval(Duration::from_secs_f64(POLL_SECONDS));
+        loop {
+            ticks.tick().await;
+            bars.show(gauge.progress());
+        }
+    };
+    let Assembled { named, image: _held } = tokio::select! {
+        assembled = library.assemble(&caller, &order, material, &gauge) => assembled?,
+        never = show => never,
+    };
+    library.enroll(&caller, &named).await?;
+    Ok(Outcome::Imported(Box::new(named)))
+}

@@ -1,0 +1,101 @@
+//! Images, and the imports that bring them.
+
+use axum::body::Body;
+use axum::extract::State;
+use axum::http::header::LOCATION;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::IntoResponse;
+use axum::{Extension, Json};
+use embercell_vmm_manager::image::{Import, NamedImage, Pruned};
+use embercell_vmm_manager::library::Shelf;
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::record::Page;
+
+use super::query::{Name, Query, Target, idempotency_key};
+use super::tasks::done_or_accepted;
+use super::{App, Problem, body};
+
+/// The last of a query's parameters.
+fn shelf(mut query: Query) -> Result<Shelf, Problem> {
+    let shelf = Shelf { catalog: query.flag("catalog")?, tenant: query.take("tenant")? };
+    query.finish().map(|()| shelf)
+}
+
+pub async fn import(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<impl IntoResponse, Problem> {
+    let wait = query.wait()?;
+    query.finish()?;
+    let id = service.begin_import(&caller, body::json(body).await?, idempotency_key(&headers)?).await?;
+    let import = service.import(&caller, id, wait).await?;
+    Ok((done_or_accepted(import.done), [(LOCATION, format!("/v1/imports/{id}"))], Json(import)))
+}
+
+pub async fn show_import(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    target: Target,
+    mut query: Query,
+) -> Result<Json<Import>, Problem> {
+    let wait = query.wait()?;
+    query.finish()?;
+    Ok(Json(service.import(&caller, target.id, wait).await?))
+}
+
+pub async fn cancel_import(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    target: Target,
+    mut query: Query,
+) -> Result<impl IntoResponse, Problem> {
+    let wait = query.wait()?;
+    query.finish()?;
+    service.cancel_import(&caller, target.id)?;
+    let import = service.import(&caller, target.id, wait).await?;
+    Ok((done_or_accepted(import.done), Json(import)))
+}
+
+pub async fn list(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+) -> Result<Json<Page<NamedImage>>, Problem> {
+    let (cursor, limit) = (query.take::<String>("cursor")?, query.limit()?);
+    Ok(Json(service.library().list(&caller, &shelf(query)?, cursor.as_deref(), limit).await?))
+}
+
+pub async fn show(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    Name(name): Name,
+    query: Query,
+) -> Result<Json<NamedImage>, Problem> {
+    Ok(Json(service.library().show(&caller, &shelf(query)?, &name).await?))
+}
+
+pub async fn remove(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    Name(name): Name,
+    query: Query,
+) -> Result<StatusCode, Problem> {
+    service.remove_image(&caller, &shelf(query)?, &name).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// It shares its route with names, so that an image can be called `prune`.
+pub async fn prune(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    Name(name): Name,
+    query: Query,
+) -> Result<Json<Pruned>, Problem> {
+    if name != "prune" {
+        return Err(Problem::no_route());
+    }
+    Ok(Json(service.prune_images(&caller, &shelf(query)?).await?))
+}

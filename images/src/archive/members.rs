@@ -1,0 +1,98 @@
+//! The files of an image archive, each kept under its own digest. No name of the archive's reaches the disk.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::PathBuf;
+
+use crate::Depot;
+use crate::depot::Staging;
+use crate::digest::{Digest, Hasher};
+use crate::gauge::Gauge;
+use crate::oci::Blob;
+use crate::rejection::Cause;
+use crate::unpack::{Entries, Expander, Kind, parts};
+
+const MAX_MEMBERS: usize = 10_000;
+const MAX_PATH_BYTES: usize = 256;
+const LISTS: [&str; 2] = [super::INDEX, super::DOCKER_MANIFEST];
+
+pub struct Members {
+    staging: Staging,
+    files: BTreeMap<String, Blob>,
+    /// `docker save` writes a layer once, and links to it.
+    links: BTreeMap<String, String>,
+}
+
+fn plain(path: &[u8]) -> Option<String> {
+    String::from_utf8(parts(path).ok()?.join(&b'/')).ok().filter(|path| path.len() <= MAX_PATH_BYTES)
+}
+
+/// Whether an image archive could have it. A root has `bin`, `etc` and the like.
+fn belongs(path: &str) -> bool {
+    let top = path.split('/').next().unwrap_or_default();
+    let stem = top.trim_start_matches("sha256:").split('.').next().unwrap_or_default();
+    LISTS.contains(&top)
+        || ["", "blobs", "oci-layout", "repositories"].contains(&top)
+        || Digest::from_hex(stem).is_some()
+}
+
+impl Members {
+    /// Absent if the file is some other tar.
+    pub fn extract(mut file: &File, depot: &Depot, gauge: &Gauge) -> io::Result<Option<Self>> {
+        let size = file.metadata()?.len();
+        gauge.begin_unpacking(size, size)?;
+        file.rewind()?;
+        let mut entries = Entries::new(Expander::open(file.try_clone()?, gauge)?);
+        let mut members = Self { staging: depot.stage()?, files: BTreeMap::new(), links: BTreeMap::new() };
+        while let Some(entry) = entries.next()? {
+            let Some(path) = plain(&entry.path).filter(|path| belongs(path)) else {
+                if members.files.contains_key("oci-layout") {
+                    continue;
+                }
+                return Ok(None);
+            };
+            if members.files.len() + members.links.len() == MAX_MEMBERS {
+                return Err(Cause::TooLarge.because(format_args!("it has more than {MAX_MEMBERS} files")));
+            }
+            let target = match entry.kind {
+                Kind::File => {
+                    gauge.note_file(entry.size, members.staging.path())?;
+                    let digest = members.store(&mut entries, gauge)?;
+                    members.files.insert(path, Blob { digest, size: entry.size });
+                    continue;
+                }
+                Kind::Symlink => plain(&[path.as_bytes(), b"/../", &entry.target].concat()),
+                Kind::HardLink => plain(&entry.target),
+                _ => None,
+            };
+            members.links.extend(target.map(|target| (path, target)));
+        }
+        Ok(LISTS.iter().any(|list| members.files.contains_key(*list)).then_some(members))
+    }
+
+    fn store(&self, content: &mut impl Read, gauge: &Gauge) -> io::Result<Digest> {
+        let path = self.staging.path().join("member");
+        let (mut file, mut hasher, mut buffer) =
+            (File::create(&path)?, Hasher::default(), vec![0; 256 << 10]);
+        loop {
+            let length = content.read(&mut buffer)?;
+            if length == 0 {
+                let digest = hasher.into_digest();
+                return fs::rename(path, self.staging.layer(&digest)).map(|()| digest);
+            }
+            gauge.note_written(length as u64, self.staging.path())?;
+            hasher.update(&buffer[..length]);
+            file.write_all(&buffer[..length])?;
+        }
+    }
+
+    pub fn get(&self, path: &str) -> Option<&Blob> {
+        let path = plain(path.as_bytes())?;
+        self.files.get(self.links.get(&path).unwrap_or(&path))
+    }
+
+    pub fn file(&self, blob: &Blob) -> PathBuf {
+        self.staging.layer(&blob.digest)
+    }
+}

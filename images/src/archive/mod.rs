@@ -1,0 +1,160 @@
+//! Images that come as files: an OCI layout, as a folder or a tar; a `docker save` archive; a root tarball.
+
+mod members;
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+
+use self::members::Members;
+use crate::Depot;
+use crate::digest::Digest;
+use crate::error::{Doing, unless_missing};
+use crate::gauge::Gauge;
+use crate::oci::{self, Blob, Descriptor, Document, MAX_DOCUMENT_BYTES, Pinned};
+use crate::rejection::{Cause, concerning};
+use crate::source::{self, Kind, Source};
+
+const INDEX: &str = "index.json";
+const DOCKER_MANIFEST: &str = "manifest.json";
+/// The first has a whole reference. The second has that, or only a tag.
+const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
+
+pub struct Archive(Place);
+
+enum Place {
+    Folder(PathBuf),
+    Tar(Members),
+}
+
+/// An image, and the name that its archive has for it.
+pub struct Found {
+    pub image: Pinned,
+    pub name: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct DockerEntry {
+    config: String,
+    repo_tags: Option<Vec<String>>,
+    layers: Option<Vec<String>>,
+}
+
+fn blob_path(digest: &Digest) -> String {
+    format!("blobs/sha256/{}", digest.hex())
+}
+
+fn lacks(path: &str) -> io::Error {
+    Cause::Malformed.because(format_args!("the archive lacks {path:?}"))
+}
+
+/// The entries that have the name or tag `wanted`. With none wanted, there must be only one image.
+fn select<T>(
+    entries: Vec<T>,
+    wanted: Option<&str>,
+    names: impl Fn(&T) -> Vec<&str>,
+    id: impl Fn(&T) -> String,
+) -> io::Result<Vec<T>> {
+    let known: BTreeSet<_> = entries.iter().flat_map(&names).take(20).map(String::from).collect();
+    let matches = |name: &&str| {
+        wanted.is_none_or(|wanted| {
+            *name == wanted || name.ends_with(&format!(":{wanted}")) || name.ends_with(&format!("/{wanted}"))
+        })
+    };
+    let named: BTreeSet<_> =
+        entries.iter().filter(|entry| names(entry).iter().any(matches)).map(&id).collect();
+    let chosen: Vec<_> = entries
+        .into_iter()
+        .filter(|entry| named.contains(&id(entry)) || (wanted.is_none() && named.is_empty()))
+        .collect();
+    if chosen.is_empty() || named.len() > 1 {
+        let known = Vec::from_iter(known).join(", ");
+        return Err(
+            Cause::NotFound.because(format_args!("select one of the archive's images by its tag: [{known}]"))
+        );
+    }
+    Ok(chosen)
+}
+
+/// `names` may be bare tags.
+fn whole_name(names: Vec<&str>) -> Option<String> {
+    names.into_iter().find(|name| name.contains([':', '/'])).map(String::from)
+}
+
+impl Archive {
+    pub fn in_folder(path: &Path) -> Self {
+        Self(Place::Folder(path.to_owned()))
+    }
+
+    /// Absent if the file is a root tarball.
+    pub fn in_file(file: &File, depot: &Depot, gauge: &Gauge) -> io::Result<Option<Self>> {
+        Ok(Members::extract(file, depot, gauge).map_err(concerning("the archive"))?.map(Place::Tar).map(Self))
+    }
+
+    pub fn find(&self, tag: Option<&str>) -> io::Result<Found> {
+        match (self.read(INDEX)?, &self.0) {
+            (Some(index), _) => self.find_in_layout(&index, tag),
+            (None, Place::Tar(members)) => self.find_as_docker_saved(members, tag),
+            (None, Place::Folder(_)) => {
+                Err(Cause::Malformed.because("the folder is no OCI layout: it has no index.json"))
+            }
+        }
+    }
+
+    fn find_in_layout(&self, index: &[u8], tag: Option<&str>) -> io::Result<Found> {
+        fn names(entry: &Descriptor) -> Vec<&str> {
+            NAME_ANNOTATIONS.into_iter().filter_map(|name| entry.annotation(name)).collect()
+        }
+        let entries = oci::parse::<Document>(INDEX, index)?.manifests.unwrap_or_default();
+        let entries = select(entries, tag, names, |entry| entry.blob().digest.to_string())?;
+        let entry = oci::choose(&entries)?;
+        let manifest =
+            source::document(self, Kind::Manifest, &entry.blob()).map_err(concerning("the manifest"))?;
+        Ok(Found { image: source::pin(self, manifest, None)?, name: whole_name(names(entry)) })
+    }
+
+    /// This older form has no manifest to take a digest of, so the config's stands in, as Docker's image id does.
+    fn find_as_docker_saved(&self, members: &Members, tag: Option<&str>) -> io::Result<Found> {
+        fn names(entry: &DockerEntry) -> Vec<&str> {
+            entry.repo_tags.iter().flatten().map(String::as_str).collect()
+        }
+        let entries = oci::parse(DOCKER_MANIFEST, &self.read(DOCKER_MANIFEST)?.ok_or_else(|| lacks(INDEX))?)?;
+        let entry = select(entries, tag, names, |entry: &DockerEntry| entry.config.clone())?.swap_remove(0);
+        let configuration = self.read(&entry.config)?.ok_or_else(|| lacks(&entry.config))?;
+        let layers =
+            entry.layers.iter().flatten().map(|path| members.get(path).cloned().ok_or_else(|| lacks(path)));
+        let image =
+            Pinned::new(Digest::of(&configuration), &configuration, layers.collect::<io::Result<_>>()?)?;
+        Ok(Found { image, name: whole_name(names(&entry)) })
+    }
+
+    fn open(&self, path: &str) -> io::Result<Option<File>> {
+        let path = match &self.0 {
+            Place::Folder(folder) => Some(folder.join(path)),
+            Place::Tar(members) => members.get(path).map(|blob| members.file(blob)),
+        };
+        path.map_or(Ok(None), |path| unless_missing(File::open(&path)).at("open", &path))
+    }
+
+    fn read(&self, path: &str) -> io::Result<Option<Vec<u8>>> {
+        let (Some(file), mut bytes) = (self.open(path)?, Vec::new()) else { return Ok(None) };
+        file.take(MAX_DOCUMENT_BYTES).read_to_end(&mut bytes).map(|_| Some(bytes))
+    }
+}
+
+impl Source for Archive {
+    fn fetch(&self, _: Kind, digest: &Digest, sink: &mut dyn Write) -> io::Result<()> {
+        let path = blob_path(digest);
+        let file = self.open(&path)?.ok_or_else(|| lacks(&path))?;
+        io::copy(&mut io::BufReader::with_capacity(256 << 10, file), sink).map(drop)
+    }
+
+    fn checked_file(&self, blob: &Blob) -> Option<PathBuf> {
+        let Place::Tar(members) = &self.0 else { return None };
+        Some(members.file(blob)).filter(|file| file.metadata().is_ok_and(|found| found.len() == blob.size))
+    }
+}

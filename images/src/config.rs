@@ -1,0 +1,55 @@
+//! What a process gets from its image, unless its request says otherwise.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+/// It is copied into every task, and must fit what `execve` takes.
+const MAX_BYTES: usize = 96 << 10;
+const MAX_PATH_BYTES: usize = 1024;
+
+/// An empty field is one that the image does not set.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ImageConfig {
+    pub user: String,
+    pub workdir: String,
+    /// ENTRYPOINT, and then CMD.
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+impl ImageConfig {
+    /// With its working folder made absolute and plain.
+    pub fn checked(mut self) -> Result<Self, &'static str> {
+        let variables = self.env.iter().flat_map(|(name, value)| [name, value]);
+        let strings = [&self.user, &self.workdir].into_iter().chain(&self.command).chain(variables);
+        if strings.clone().any(|text| text.contains('\0')) {
+            return Err("has a NUL character");
+        }
+        if strings.map(|text| text.len() + 1).sum::<usize>() > MAX_BYTES {
+            return Err("has more than 96 KiB of variables and arguments");
+        }
+        if self.env.keys().any(|name| name.is_empty() || name.contains('=')) {
+            return Err("has a variable whose name is empty or has `=`");
+        }
+        if self.user.len().max(self.workdir.len()) > MAX_PATH_BYTES {
+            return Err("has a user or a working folder of more than 1024 bytes");
+        }
+        if !self.workdir.is_empty() {
+            self.workdir = absolute(&self.workdir);
+        }
+        Ok(self)
+    }
+}
+
+fn absolute(path: &str) -> String {
+    let mut parts = Vec::new();
+    for part in path.split('/') {
+        match part {
+            "" | "." => {}
+            ".." => drop(parts.pop()),
+            name => parts.push(name),
+        }
+    }
+    format!("/{}", parts.join("/"))
+}

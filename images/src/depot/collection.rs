@@ -1,0 +1,79 @@
+//! Removes the images that nothing names and nothing uses, and then the layers that no image has.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Depot, EROFS, LAYERS, ROOTS, STAGING};
+use crate::digest::Digest;
+use crate::error::{Doing, unless_missing};
+use crate::shelf::names_in;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Freed {
+    pub images: u64,
+    pub bytes: u64,
+}
+
+/// Images that nobody can open or name for as long as this lives.
+pub struct Condemned {
+    depot: Depot,
+    locks: Vec<(Digest, File)>,
+}
+
+/// Absent if the folder is in use, or gone.
+fn seize(folder: &Path) -> Option<File> {
+    let lock = File::open(folder).ok().filter(|lock| lock.try_lock().is_ok())?;
+    (lock.metadata().ok()?.ino() == folder.metadata().ok()?.ino()).then_some(lock)
+}
+
+impl Depot {
+    pub fn condemn(&self, named: &BTreeSet<Digest>) -> io::Result<Condemned> {
+        let digests =
+            names_in(&self.folder.join(ROOTS))?.into_iter().filter_map(|name| Digest::from_hex(&name));
+        let unnamed = digests.filter(|digest| !named.contains(digest));
+        let locks = unnamed.filter_map(|digest| seize(&self.root(&digest)).map(|lock| (digest, lock)));
+        Ok(Condemned { depot: self.clone(), locks: locks.collect() })
+    }
+
+    pub(super) fn clear_staging(&self) -> io::Result<()> {
+        let parent = self.folder.join(STAGING);
+        for folder in names_in(&parent)?.iter().map(|name| parent.join(name)) {
+            if let Some(_lock) = seize(&folder) {
+                unless_missing(fs::remove_dir_all(&folder)).at("remove", &folder)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Condemned {
+    pub fn is_empty(&self) -> bool {
+        self.locks.is_empty()
+    }
+
+    /// `named` must be read afresh: an image can have been named between the first look and its lock.
+    pub fn remove(self, named: &BTreeSet<Digest>) -> io::Result<Freed> {
+        let (depot, mut freed) = (self.depot, Freed::default());
+        for (digest, _lock) in self.locks.into_iter().filter(|(digest, _)| !named.contains(digest)) {
+            let root = depot.root(&digest);
+            freed.images += 1;
+            freed.bytes += 2 * root.join(EROFS).metadata().map_or(0, |disk| disk.len());
+            let leaving = depot.folder.join(STAGING).join(uuid::Uuid::now_v7().to_string());
+            fs::rename(&root, leaving).at("remove", &root)?;
+        }
+        depot.clear_staging()?;
+        let layers = depot.folder.join(LAYERS);
+        for layer in names_in(&layers)?.iter().map(|name| layers.join(name)) {
+            if let Some(found) = unless_missing(layer.metadata())?.filter(|found| found.nlink() == 1) {
+                unless_missing(fs::remove_file(&layer)).at("remove", &layer)?;
+                freed.bytes += found.len();
+            }
+        }
+        Ok(freed)
+    }
+}

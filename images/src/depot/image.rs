@@ -1,0 +1,100 @@
+//! An image in a depot.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::{EROFS, MANIFEST, TREE};
+use crate::digest::Digest;
+use crate::error::{Doing, unless_missing};
+use crate::oci::Blob;
+use crate::{Accounts, ImageConfig};
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Manifest {
+    pub edition: Uuid,
+    pub config: ImageConfig,
+    pub accounts: Accounts,
+    pub layers: Vec<Blob>,
+    pub size_bytes: u64,
+    /// The digest of the recipe, if one made it.
+    pub recipe: Option<String>,
+}
+
+#[derive(Debug)]
+pub(super) struct Held {
+    digest: Digest,
+    folder: PathBuf,
+    manifest: Manifest,
+    _lock: File,
+}
+
+/// While it or a clone of it lives, no process collects it.
+#[derive(Debug, Clone)]
+pub struct Image(pub(super) Arc<Held>);
+
+/// Absent if the folder is not there, or went while this waited for the lock.
+pub(super) fn hold(folder: &Path) -> io::Result<Option<File>> {
+    let Some(lock) = unless_missing(File::open(folder)).at("open", folder)? else { return Ok(None) };
+    lock.lock_shared().at("lock", folder)?;
+    let inode = lock.metadata()?.ino();
+    Ok(folder.metadata().is_ok_and(|now| now.ino() == inode).then_some(lock))
+}
+
+impl Image {
+    pub(super) fn open(folder: PathBuf, digest: &Digest) -> io::Result<Option<Self>> {
+        let Some(lock) = hold(&folder)? else { return Ok(None) };
+        let path = folder.join(MANIFEST);
+        let manifest = serde_json::from_slice(&fs::read(&path).at("read", &path)?).at("understand", &path)?;
+        Ok(Some(Self(Arc::new(Held { digest: digest.clone(), folder, manifest, _lock: lock }))))
+    }
+
+    /// Covers the files and the config.
+    pub fn digest(&self) -> &Digest {
+        &self.0.digest
+    }
+
+    /// Tells two imports of one digest apart. Their files are the same, and the blocks of their disks are not.
+    pub fn edition(&self) -> Uuid {
+        self.0.manifest.edition
+    }
+
+    pub fn config(&self) -> &ImageConfig {
+        &self.0.manifest.config
+    }
+
+    pub fn accounts(&self) -> &Accounts {
+        &self.0.manifest.accounts
+    }
+
+    pub fn layers(&self) -> &[Blob] {
+        &self.0.manifest.layers
+    }
+
+    /// Unpacked.
+    pub fn size_bytes(&self) -> u64 {
+        self.0.manifest.size_bytes
+    }
+
+    /// The tree, the disk and the layers, as if it shared none.
+    pub fn stored_bytes(&self) -> u64 {
+        2 * self.size_bytes() + self.layers().iter().map(|layer| layer.size).sum::<u64>()
+    }
+
+    pub fn tree(&self) -> PathBuf {
+        self.0.folder.join(TREE)
+    }
+
+    pub fn erofs(&self) -> PathBuf {
+        self.0.folder.join(EROFS)
+    }
+
+    pub(crate) fn recipe(&self) -> Option<&str> {
+        self.0.manifest.recipe.as_deref()
+    }
+}

@@ -1,0 +1,76 @@
+//! A content-addressed store of images. It knows no names, and any number of processes can share it.
+//!
+//! ```text
+//! roots/HEX/root/          the tree, for gVisor
+//!           root.erofs     the same, for Firecracker
+//!           layers/HEX     a hard link to each layer, as it arrived
+//!           manifest.json
+//! layers/HEX               one more link, by which images find the layers that they share
+//! staging/ANY/             an import under way, or an image on its way out
+//! ```
+//!
+//! Whoever uses a folder in `roots` or `staging` holds a lock on it, and collection removes no locked folder.
+
+mod collection;
+mod image;
+mod staging;
+
+use std::collections::BTreeMap;
+use std::fs::DirBuilder;
+use std::io;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+
+pub use self::collection::{Condemned, Freed};
+pub use self::image::Image;
+pub use self::staging::Staging;
+use crate::digest::Digest;
+use crate::error::Doing;
+
+const ROOTS: &str = "roots";
+const LAYERS: &str = "layers";
+const STAGING: &str = "staging";
+const TREE: &str = "root";
+const EROFS: &str = "root.erofs";
+const MANIFEST: &str = "manifest.json";
+
+#[derive(Debug, Clone)]
+pub struct Depot {
+    folder: PathBuf,
+    /// So that a thousand tasks of one image share one descriptor and one manifest.
+    open: Arc<Mutex<BTreeMap<Digest, Weak<image::Held>>>>,
+}
+
+impl Depot {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, open: Arc::default() }
+    }
+
+    pub fn get(&self, digest: &Digest) -> io::Result<Option<Image>> {
+        let open = || self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(held) = open().get(digest).and_then(Weak::upgrade) {
+            return Ok(Some(Image(held)));
+        }
+        let Some(image) = Image::open(self.root(digest), digest)? else { return Ok(None) };
+        let mut open = open();
+        open.retain(|_, held| held.strong_count() > 0);
+        open.insert(digest.clone(), Arc::downgrade(&image.0));
+        Ok(Some(image))
+    }
+
+    fn root(&self, digest: &Digest) -> PathBuf {
+        self.folder.join(ROOTS).join(digest.hex())
+    }
+
+    fn shared_layer(&self, digest: &Digest) -> PathBuf {
+        self.folder.join(LAYERS).join(digest.hex())
+    }
+
+    /// Only root may enter them, because a tree holds setuid programs.
+    fn make_folders(&self) -> io::Result<()> {
+        let make =
+            |path: PathBuf| DirBuilder::new().recursive(true).mode(0o700).create(&path).at("make", &path);
+        [ROOTS, LAYERS, STAGING].into_iter().try_for_each(|name| make(self.folder.join(name)))
+    }
+}

@@ -1,0 +1,186 @@
+//! Measures one import against its limits, stops it on request, and says how far it has come.
+
+use std::io;
+use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
+
+use crate::error::Doing;
+use crate::rejection::Cause;
+
+/// A small image may expand any amount: a few empty files already pack very well.
+const FREE_EXPANSION_BYTES: u64 = 64 << 20;
+/// No import takes the last of the disk from the database and from running tasks.
+const DISK_RESERVE_BYTES: u64 = 512 << 20;
+const DISK_CHECK_EVERY_BYTES: u64 = 16 << 20;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Limits {
+    /// Of what arrives, and again of what it unpacks to.
+    pub bytes: u64,
+    /// Where `bytes` comes from.
+    pub bytes_setting: &'static str,
+    pub files: u64,
+    /// How many times larger than what arrived an image may grow.
+    pub expansion: u64,
+    pub time: Duration,
+}
+
+impl Limits {
+    pub const NONE: Self = Self {
+        bytes: u64::MAX,
+        bytes_setting: "",
+        files: u64::MAX,
+        expansion: u64::MAX,
+        time: Duration::MAX,
+    };
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    #[default]
+    Waiting,
+    Resolving,
+    Building,
+    /// Later layers are fetched meanwhile.
+    Unpacking,
+    Packing,
+}
+
+/// Bytes are counted as they arrive, which is mostly compressed.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub stage: Stage,
+    pub total_bytes: u64,
+    pub fetched_bytes: u64,
+    pub unpacked_bytes: u64,
+}
+
+pub struct Gauge {
+    limits: Limits,
+    pub cancel: CancellationToken,
+    progress: Mutex<Progress>,
+    /// When the present stage began.
+    began: Mutex<Instant>,
+    expanded: AtomicU64,
+    stored: AtomicU64,
+    files: AtomicU64,
+    written: AtomicU64,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn add(counter: &AtomicU64, amount: u64) -> u64 {
+    counter.fetch_add(amount, Relaxed).saturating_add(amount)
+}
+
+impl Gauge {
+    pub fn new(limits: Limits, cancel: CancellationToken) -> Self {
+        let [expanded, stored, files, written] = Default::default();
+        let (progress, began) = (Mutex::default(), Mutex::new(Instant::now()));
+        Self { limits, cancel, progress, began, expanded, stored, files, written }
+    }
+
+    pub fn progress(&self) -> Progress {
+        *lock(&self.progress)
+    }
+
+    /// Each stage has the whole time limit.
+    pub fn enter(&self, stage: Stage) {
+        (lock(&self.progress).stage, *lock(&self.began)) = (stage, Instant::now());
+    }
+
+    pub fn time_left(&self) -> Duration {
+        self.limits.time.saturating_sub(lock(&self.began).elapsed())
+    }
+
+    pub fn check(&self) -> io::Result<()> {
+        if self.cancel.is_cancelled() {
+            return Err(Cause::Interrupted.because("the import was stopped"));
+        }
+        if self.time_left().is_zero() {
+            let seconds = self.limits.time.as_secs();
+            let why = format!("the import took more than {seconds} s (limits.import_seconds)");
+            return Err(Cause::Interrupted.because(why));
+        }
+        Ok(())
+    }
+
+    pub fn check_size(&self, bytes: u64) -> io::Result<()> {
+        let Limits { bytes: most, bytes_setting, .. } = self.limits;
+        if bytes > most {
+            let why = format!("the image is larger than {} MiB ({bytes_setting})", most >> 20);
+            return Err(Cause::TooLarge.because(why));
+        }
+        Ok(())
+    }
+
+    /// Begins to count the expansion of `total_bytes`, of which `fetched_bytes` are here already.
+    pub(crate) fn begin_unpacking(&self, total_bytes: u64, fetched_bytes: u64) -> io::Result<()> {
+        self.enter(Stage::Unpacking);
+        *lock(&self.progress) =
+            Progress { stage: Stage::Unpacking, total_bytes, fetched_bytes, unpacked_bytes: 0 };
+        [&self.expanded, &self.stored, &self.files].into_iter().for_each(|counter| counter.store(0, Relaxed));
+        self.check_size(total_bytes)
+    }
+
+    pub(crate) fn note_fetched(&self, bytes: u64) {
+        lock(&self.progress).fetched_bytes += bytes;
+    }
+
+    pub(crate) fn note_unpacked(&self, bytes: u64) {
+        lock(&self.progress).unpacked_bytes += bytes;
+    }
+
+    /// For every byte that comes out of a decompressor, be it part of a file or not.
+    pub(crate) fn note_expanded(&self, bytes: u64) -> io::Result<()> {
+        let (expanded, factor) = (add(&self.expanded, bytes), self.limits.expansion);
+        if expanded > self.progress().total_bytes.saturating_mul(factor).saturating_add(FREE_EXPANSION_BYTES)
+        {
+            return Err(Cause::TooLarge.because(format_args!(
+                "it expands to more than {factor} times the image's compressed size, as a decompression bomb \
+                 does (limits.image_expansion)"
+            )));
+        }
+        self.check_size(expanded).and_then(|()| self.check())
+    }
+
+    /// Before a file, a folder or a link is made. A small one takes a whole block too.
+    pub(crate) fn note_file(&self, size: u64, on_disk_of: &Path) -> io::Result<()> {
+        const BLOCK: u64 = 4096;
+        if add(&self.files, 1) > self.limits.files {
+            let why = format!("the image has more than {} files (limits.image_files)", self.limits.files);
+            return Err(Cause::TooLarge.because(why));
+        }
+        self.check_size(size)?;
+        self.check_size(add(&self.stored, size.max(1).div_ceil(BLOCK).saturating_mul(BLOCK)))?;
+        self.note_written(BLOCK, on_disk_of)
+    }
+
+    pub(crate) fn stored_bytes(&self) -> u64 {
+        self.stored.load(Relaxed)
+    }
+
+    pub fn note_written(&self, bytes: u64, on_disk_of: &Path) -> io::Result<()> {
+        let written = add(&self.written, bytes);
+        if written / DISK_CHECK_EVERY_BYTES != (written - bytes) / DISK_CHECK_EVERY_BYTES {
+            check_room(0, on_disk_of)?;
+        }
+        self.check()
+    }
+}
+
+pub(crate) fn check_room(bytes: u64, on_disk_of: &Path) -> io::Result<()> {
+    let disk = rustix::fs::statvfs(on_disk_of).at("measure", on_disk_of)?;
+    if disk.f_bavail.saturating_mul(disk.f_frsize) < bytes.saturating_add(DISK_RESERVE_BYTES) {
+        return Err(Cause::TooLarge.because("the host's disk has no room for the image"));
+    }
+    Ok(())
+}

@@ -1,0 +1,139 @@
+//! Makes an image in a depot, from layers or from a root tarball.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Seek, Write};
+use std::path::Path;
+use std::sync::{Mutex, PoisonError, mpsc};
+
+use crate::depot::Staging;
+use crate::digest::Digest;
+use crate::error::Doing;
+use crate::gauge::Gauge;
+use crate::oci::{Blob, Layer, Pinned};
+use crate::rejection::concerning;
+use crate::source::{self, Kind, Source};
+use crate::unpack::{Expander, Style, Tree};
+use crate::{Depot, Image, ImageConfig};
+
+const FETCHES_AT_ONCE: usize = 3;
+
+/// Of the layers in the depot, only those in `own` are used. To know a digest is not to have its content, so
+/// every other layer must come from `source`. A failure cancels `gauge`.
+pub fn layers(
+    depot: &Depot,
+    pinned: &Pinned,
+    source: &dyn Source,
+    own: &dyn Fn(&Digest) -> bool,
+    gauge: &Gauge,
+) -> io::Result<Image> {
+    let (staging, existing) = (depot.stage()?, depot.get(&pinned.digest)?);
+    let total = pinned.layers.iter().map(|layer| layer.blob.size).fold(0, u64::saturating_add);
+    gauge.begin_unpacking(total, 0)?;
+    let (mut wanted, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut arrivals = Vec::new();
+    for Layer { blob, .. } in &pinned.layers {
+        let is_here = !seen.insert(&blob.digest) || (own(&blob.digest) && staging.borrow_layer(blob));
+        let (report, arrival) = mpsc::channel();
+        if is_here {
+            gauge.note_fetched(blob.size);
+        } else {
+            wanted.push((blob, report));
+        }
+        arrivals.push((!is_here).then_some(arrival));
+    }
+
+    let wanted = Mutex::new(wanted.into_iter());
+    let next = || wanted.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let work = || {
+        while let Some((blob, report)) = next() {
+            let _ = report.send(fetch(source, blob, &staging, gauge));
+        }
+    };
+    std::thread::scope(|scope| {
+        let apply_all = || {
+            for _ in 0..FETCHES_AT_ONCE {
+                std::thread::Builder::new().spawn_scoped(scope, work)?;
+            }
+            let mut tree = existing.is_none().then(|| Tree::create(staging.tree(), gauge)).transpose()?;
+            for (number, (layer, arrival)) in (1..).zip(pinned.layers.iter().zip(arrivals)) {
+                let part =
+                    format!("layer {number} of {} ({})", pinned.layers.len(), layer.blob.digest.short());
+                let arrived = arrival.map_or(Ok(()), |arrival| arrival.recv().map_err(io::Error::other)?);
+                let apply = |()| tree.iter_mut().try_for_each(|tree| apply(tree, layer, &staging, gauge));
+                arrived.and_then(apply).map_err(concerning(part))?;
+            }
+            tree.map_or(Ok(()), Tree::finish)
+        };
+        // So that the scope does not wait for the other layers.
+        apply_all().inspect_err(|_| gauge.cancel.cancel())
+    })?;
+    if let Some(image) = existing {
+        return Ok(image);
+    }
+    staging.pack(gauge)?;
+    let blobs = pinned.layers.iter().map(|layer| layer.blob.clone()).collect();
+    staging.publish(&pinned.digest, pinned.config.clone(), blobs, None)
+}
+
+fn fetch(source: &dyn Source, blob: &Blob, staging: &Staging, gauge: &Gauge) -> io::Result<()> {
+    gauge.check()?;
+    let path = staging.layer(&blob.digest);
+    if let Some(file) = source.checked_file(blob) {
+        gauge.note_fetched(blob.size);
+        return fs::hard_link(file, &path).at("link", &path);
+    }
+    let file = File::create_new(&path).at("make", &path)?;
+    source::copy(
+        source,
+        Kind::Blob,
+        blob,
+        BufWriter::with_capacity(256 << 10, Arriving { file, path: &path, gauge }),
+    )
+}
+
+struct Arriving<'a> {
+    file: File,
+    path: &'a Path,
+    gauge: &'a Gauge,
+}
+
+impl Write for Arriving<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.gauge.note_written(bytes.len() as u64, self.path)?;
+        self.file.write(bytes).inspect(|length| self.gauge.note_fetched(*length as u64))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn apply(tree: &mut Tree, layer: &Layer, staging: &Staging, gauge: &Gauge) -> io::Result<()> {
+    let mut tar = Expander::open(File::open(staging.layer(&layer.blob.digest))?, gauge)?;
+    tree.apply(&mut tar, Style::Layer)?;
+    source::check_digest(&layer.diff_id, &tar.finish()?).map_err(concerning("its content"))
+}
+
+pub fn root_tarball(depot: &Depot, mut file: File, config: ImageConfig, gauge: &Gauge) -> io::Result<Image> {
+    let (staging, size) = (depot.stage()?, file.metadata()?.len());
+    gauge.begin_unpacking(size, size)?;
+    file.rewind()?;
+    let unpack = || {
+        let (mut tree, mut tar) = (Tree::create(staging.tree(), gauge)?, Expander::open(file, gauge)?);
+        tree.apply(&mut tar, Style::Root)?;
+        tree.finish().and_then(|()| tar.finish())
+    };
+    let digest = digest_of_root(unpack().map_err(concerning("the tarball"))?.hex(), &config)?;
+    if let Some(image) = depot.get(&digest)? {
+        return Ok(image);
+    }
+    staging.pack(gauge)?;
+    staging.publish(&digest, config, Vec::new(), None)
+}
+
+/// For an image that has no manifest. No manifest or config is a JSON list, so none has this digest.
+pub(crate) fn digest_of_root(content_sha256: &str, config: &ImageConfig) -> io::Result<Digest> {
+    let ImageConfig { user, workdir, command, env } = config;
+    Ok(Digest::of(serde_json::to_vec(&(content_sha256, user, workdir, command, env))?))
+}

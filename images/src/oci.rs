@@ -1,0 +1,168 @@
+//! The parts of the OCI image format, and of Docker's, that an import reads.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::ImageConfig;
+use crate::digest::Digest;
+use crate::rejection::Cause;
+
+/// What a registry must be told that the client reads.
+pub const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
+    application/vnd.oci.image.manifest.v1+json, \
+    application/vnd.docker.distribution.manifest.list.v2+json, \
+    application/vnd.docker.distribution.manifest.v2+json";
+
+pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
+const MAX_LAYERS: usize = 256;
+const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Blob {
+    pub digest: Digest,
+    pub size: u64,
+}
+
+#[derive(Debug, Clone, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Descriptor {
+    digest: Digest,
+    size: u64,
+    pub media_type: Option<String>,
+    platform: Option<Platform>,
+    annotations: Option<BTreeMap<String, String>>,
+}
+
+impl Descriptor {
+    pub fn blob(&self) -> Blob {
+        Blob { digest: self.digest.clone(), size: self.size }
+    }
+
+    pub fn annotation(&self, name: &str) -> Option<&str> {
+        self.annotations.as_ref()?.get(name).map(String::as_str)
+    }
+}
+
+#[derive(Debug, Clone, Deserialize)]
+struct Platform {
+    os: String,
+    architecture: String,
+    variant: Option<String>,
+}
+
+impl Platform {
+    fn is_ours(&self) -> bool {
+        self.os == "linux" && self.architecture == ARCHITECTURE
+    }
+}
+
+fn wrong_platform<'a>(found: impl Iterator<Item = &'a Platform>) -> io::Error {
+    // Attestations sit in an index as images for no platform.
+    let found = found.filter(|platform| platform.os != "unknown").take(16);
+    let found: Vec<_> =
+        found.map(|Platform { os, architecture, .. }| format!("{os}/{architecture}")).collect();
+    Cause::WrongPlatform.because(format_args!(
+        "the image is for another architecture or system: it has [{}], and this host runs linux/{ARCHITECTURE}",
+        found.join(", ")
+    ))
+}
+
+/// An index or a manifest. Their media types are often absent, so it is the fields that tell which.
+#[derive(Deserialize)]
+pub(crate) struct Document {
+    pub manifests: Option<Vec<Descriptor>>,
+    pub config: Option<Descriptor>,
+    pub layers: Option<Vec<Descriptor>>,
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> io::Result<T> {
+    serde_json::from_slice(bytes)
+        .map_err(|error| Cause::Malformed.because(format_args!("{what} is malformed: {error}")))
+}
+
+/// Of this host's platform, the variant that asks the least of the CPU.
+pub(crate) fn choose(manifests: &[Descriptor]) -> io::Result<&Descriptor> {
+    let fitting = manifests.iter().filter(|entry| entry.platform.as_ref().is_none_or(Platform::is_ours));
+    fitting
+        .min_by_key(|entry| {
+            entry.platform.as_ref().map_or((true, None), |ours| (false, ours.variant.as_ref()))
+        })
+        .ok_or_else(|| wrong_platform(manifests.iter().flat_map(|entry| &entry.platform)))
+}
+
+/// One platform's image, pinned: all that it takes to fetch and check the rest.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Pinned {
+    pub digest: Digest,
+    /// Of the index that led to it.
+    pub index_digest: Option<Digest>,
+    pub config: ImageConfig,
+    pub layers: Vec<Layer>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Layer {
+    pub blob: Blob,
+    /// Of the tar inside it.
+    pub diff_id: Digest,
+}
+
+#[derive(Deserialize)]
+struct Configuration {
+    os: String,
+    architecture: String,
+    config: Option<Process>,
+    rootfs: Rootfs,
+}
+
+#[derive(Deserialize)]
+struct Rootfs {
+    diff_ids: Option<Vec<Digest>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Process {
+    user: Option<String>,
+    working_dir: Option<String>,
+    env: Option<Vec<String>>,
+    entrypoint: Option<Vec<String>>,
+    cmd: Option<Vec<String>>,
+}
+
+impl Pinned {
+    pub(crate) fn new(digest: Digest, configuration: &[u8], blobs: Vec<Blob>) -> io::Result<Self> {
+        let Configuration { os, architecture, config, rootfs } = parse("the image's config", configuration)?;
+        let platform = Platform { os, architecture, variant: None };
+        if !platform.is_ours() {
+            return Err(wrong_platform([&platform].into_iter()));
+        }
+        if blobs.len() > MAX_LAYERS {
+            return Err(Cause::TooLarge.because(format_args!("the image has more than {MAX_LAYERS} layers")));
+        }
+        let diff_ids = rootfs.diff_ids.unwrap_or_default();
+        if diff_ids.len() != blobs.len() {
+            return Err(
+                Cause::Malformed.because("the image's manifest and config differ in their number of layers")
+            );
+        }
+        let Process { user, working_dir, env, entrypoint, cmd } = config.unwrap_or_default();
+        // A lone empty word is how a Dockerfile takes its base's entrypoint away.
+        let entrypoint = entrypoint.filter(|words| words != &[""]);
+        let variables = env.iter().flatten().filter_map(|variable| variable.split_once('='));
+        let config = ImageConfig {
+            user: user.unwrap_or_default(),
+            workdir: working_dir.unwrap_or_default(),
+            command: entrypoint.into_iter().chain(cmd).flatten().collect(),
+            env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+        };
+        let config = config
+            .checked()
+            .map_err(|why| Cause::Malformed.because(format_args!("the image's config {why}")))?;
+        let layers = blobs.into_iter().zip(diff_ids).map(|(blob, diff_id)| Layer { blob, diff_id }).collect();
+        Ok(Self { digest, index_digest: None, config, layers })
+    }
+}

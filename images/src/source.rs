@@ -1,0 +1,102 @@
+//! Where an image's parts come from. Nothing that a source hands over is used before its digest is checked.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use crate::digest::{Digest, Hasher};
+use crate::oci::{self, Blob, Document, MAX_DOCUMENT_BYTES, Pinned};
+use crate::rejection::{Cause, concerning};
+
+const MAX_NESTED_INDEXES: usize = 4;
+
+/// A registry keeps the two apart.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Kind {
+    Manifest,
+    Blob,
+}
+
+pub trait Source: Sync {
+    /// Writes the content that is said to have `digest`, each byte once.
+    fn fetch(&self, kind: Kind, digest: &Digest, sink: &mut dyn Write) -> io::Result<()>;
+
+    /// A file on the depot's disk that is known to be this blob.
+    fn checked_file(&self, _: &Blob) -> Option<PathBuf> {
+        None
+    }
+}
+
+struct Checking<'a, W> {
+    sink: W,
+    blob: &'a Blob,
+    hasher: Hasher,
+    size: u64,
+}
+
+impl<W: Write> Write for Checking<'_, W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.size += bytes.len() as u64;
+        if self.size > self.blob.size {
+            let Blob { digest, size } = self.blob;
+            let why = format!("it does not match its digest {digest}: it is longer than its {size} bytes");
+            return Err(Cause::DigestMismatch.because(why));
+        }
+        self.hasher.update(bytes);
+        self.sink.write_all(bytes).map(|()| bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.sink.flush()
+    }
+}
+
+pub(crate) fn check_digest(expected: &Digest, found: &Digest) -> io::Result<()> {
+    if expected != found {
+        let why = format!("it does not match its digest: expected {expected}, found {found}");
+        return Err(Cause::DigestMismatch.because(why));
+    }
+    Ok(())
+}
+
+/// What has reached `sink` is to be thrown away if this fails.
+pub(crate) fn copy(source: &dyn Source, kind: Kind, blob: &Blob, sink: impl Write) -> io::Result<()> {
+    let mut checking = Checking { sink, blob, hasher: Hasher::default(), size: 0 };
+    source.fetch(kind, &blob.digest, &mut checking)?;
+    checking.flush()?;
+    if checking.size < blob.size {
+        let why = format!("it is truncated: {} of its {} bytes arrived", checking.size, blob.size);
+        return Err(Cause::Truncated.because(why));
+    }
+    check_digest(&blob.digest, &checking.hasher.into_digest())
+}
+
+pub(crate) fn document(source: &dyn Source, kind: Kind, blob: &Blob) -> io::Result<Vec<u8>> {
+    if blob.size > MAX_DOCUMENT_BYTES {
+        return Err(Cause::TooLarge.because("it is larger than 4 MiB"));
+    }
+    let mut bytes = Vec::new();
+    copy(source, kind, blob, &mut bytes).map(|()| bytes)
+}
+
+/// Follows an index or a manifest to this host's image. `expected` is the digest that it was asked for by.
+pub fn pin(source: &dyn Source, mut bytes: Vec<u8>, expected: Option<&Digest>) -> io::Result<Pinned> {
+    let first = Digest::of(&bytes);
+    check_digest(expected.unwrap_or(&first), &first).map_err(concerning("the manifest"))?;
+    for depth in 0..MAX_NESTED_INDEXES {
+        match oci::parse("the manifest", &bytes)? {
+            Document { manifests: Some(manifests), config: None, layers: None } => {
+                let chosen = oci::choose(&manifests)?.blob();
+                bytes = document(source, Kind::Manifest, &chosen).map_err(concerning("the manifest"))?;
+            }
+            Document { manifests: None, config: Some(config), layers } => {
+                let configuration =
+                    document(source, Kind::Blob, &config.blob()).map_err(concerning("the image's config"))?;
+                let blobs = layers.iter().flatten().map(oci::Descriptor::blob).collect();
+                let pinned = Pinned::new(Digest::of(bytes), &configuration, blobs)?;
+                return Ok(Pinned { index_digest: (depth > 0).then_some(first), ..pinned });
+            }
+            _ => break,
+        }
+    }
+    Err(Cause::Malformed.because("the manifest is neither an OCI image's nor in Docker's schema 2"))
+}

@@ -1,0 +1,110 @@
+//! Reads a file that may be gzip or zstd. Its first bytes say which: media types are often wrong.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Read};
+
+use flate2::bufread::MultiGzDecoder;
+use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
+use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
+
+use crate::digest::{Digest, Hasher};
+use crate::gauge::Gauge;
+use crate::rejection::{Cause, Rejection};
+
+const BUFFER_BYTES: usize = 256 << 10;
+
+/// What comes out is counted against the limits, and hashed.
+pub struct Expander<'a> {
+    decoder: Decoder<'a>,
+    gauge: &'a Gauge,
+    hasher: Hasher,
+}
+
+type Input<'a> = BufReader<Metered<'a>>;
+
+enum Decoder<'a> {
+    Plain(Input<'a>),
+    Gzip(Box<MultiGzDecoder<Input<'a>>>),
+    Zstd(Box<FrameDecoder>, Input<'a>),
+}
+
+struct Metered<'a>(File, &'a Gauge);
+
+impl Read for Metered<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.1.check()?;
+        self.0.read(buffer).inspect(|length| self.1.note_unpacked(*length as u64))
+    }
+}
+
+impl<'a> Expander<'a> {
+    pub fn open(file: File, gauge: &'a Gauge) -> io::Result<Self> {
+        let mut input = BufReader::with_capacity(BUFFER_BYTES, Metered(file, gauge));
+        let decoder = match input.fill_buf()? {
+            [0x1f, 0x8b, 8, ..] => Decoder::Gzip(Box::new(MultiGzDecoder::new(input))),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
+                Decoder::Zstd(Box::new(FrameDecoder::new()), input)
+            }
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] | [b'B', b'Z', b'h', _, b'1', b'A', b'Y', ..] => {
+                return Err(Cause::Malformed.because("it is xz or bzip2; use gzip, zstd or a plain tar"));
+            }
+            _ => Decoder::Plain(input),
+        };
+        Ok(Self { decoder, gauge, hasher: Hasher::default() })
+    }
+
+    /// Reads to the end, and returns the digest of all that came out.
+    pub fn finish(mut self) -> io::Result<Digest> {
+        io::copy(&mut self, &mut io::sink())?;
+        Ok(self.hasher.into_digest())
+    }
+}
+
+impl Read for Expander<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = match &mut self.decoder {
+            Decoder::Plain(input) => input.read(buffer)?,
+            Decoder::Gzip(decoder) => decoder.read(buffer).map_err(|error| blame("gzip", error))?,
+            Decoder::Zstd(decoder, input) => {
+                let outcome = read_zstd(decoder, input, buffer);
+                self.gauge.check()?;
+                outcome.map_err(|error| blame("zstd", error))?
+            }
+        };
+        self.gauge.note_expanded(length as u64)?;
+        self.hasher.update(&buffer[..length]);
+        Ok(length)
+    }
+}
+
+fn blame(format: &str, error: io::Error) -> io::Error {
+    match error.kind() {
+        _ if error.raw_os_error().is_some() || Rejection::inside(&error).is_some() => error,
+        io::ErrorKind::UnexpectedEof => {
+            Cause::Truncated.because(format_args!("it is truncated: its {format} stream ends early"))
+        }
+        _ => Cause::Malformed.because(format_args!("its {format} stream is corrupt: {error}")),
+    }
+}
+
+/// A stream has any number of frames, and some of them hold no content.
+fn read_zstd(decoder: &mut FrameDecoder, input: &mut Input, buffer: &mut [u8]) -> io::Result<usize> {
+    while decoder.can_collect() == 0 {
+        let step = match decoder.is_finished() {
+            true if input.fill_buf()?.is_empty() => return Ok(0),
+            true => decoder.reset(&mut *input),
+            false => decoder.decode_blocks(&mut *input, BlockDecodingStrategy::UptoBlocks(1)).map(drop),
+        };
+        match step {
+            Ok(()) => {}
+            Err(FrameDecoderError::ReadFrameHeaderError(ReadFrameHeaderError::SkipFrame {
+                length, ..
+            })) => {
+                io::copy(&mut input.take(length.into()), &mut io::sink())?;
+            }
+            Err(_) if input.fill_buf()?.is_empty() => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Err(error) => return Err(io::Error::other(error.to_string())),
+        }
+    }
+    decoder.read(buffer)
+}

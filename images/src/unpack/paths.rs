@@ -1,0 +1,84 @@
+//! Resolves an image's paths as if its tree were `/`.
+//!
+//! What comes out is a path on the host with no link in it, so the kernel follows none. That holds for as
+//! long as only one thread changes the tree.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use crate::error::unless_missing;
+use crate::rejection::Cause;
+
+/// With the depot's own path, it stays under the kernel's 4096.
+const MAX_PATH_BYTES: usize = 3500;
+const MAX_NAME_BYTES: usize = 255;
+/// Removing and packing a tree both recurse.
+const MAX_DEPTH: usize = 256;
+const MAX_LINKS: usize = 40;
+
+/// The names in an entry's path. The root has none.
+pub fn parts(path: &[u8]) -> io::Result<Vec<&[u8]>> {
+    let mut parts = Vec::new();
+    for part in path.split(|byte| *byte == b'/') {
+        match part {
+            b"" | b"." => {}
+            b".." if parts.pop().is_some() => {}
+            b".." => return Err(Cause::Malformed.because("the path leads out of the root")),
+            _ if part.contains(&0) => return Err(Cause::Malformed.because("the path has a NUL character")),
+            name => parts.push(name),
+        }
+    }
+    Ok(parts)
+}
+
+/// `name` in `folder`, which is under `root`.
+pub fn child(root: &Path, folder: &Path, name: &[u8]) -> io::Result<PathBuf> {
+    let path = folder.join(OsStr::from_bytes(name));
+    let inner = path.as_os_str().as_bytes().get(root.as_os_str().len()..).unwrap_or_default();
+    let depth = inner.iter().filter(|byte| **byte == b'/').count();
+    if name.len() > MAX_NAME_BYTES || inner.len() > MAX_PATH_BYTES || depth > MAX_DEPTH {
+        return Err(Cause::TooLarge.because(format_args!(
+            "a path may have {MAX_PATH_BYTES} bytes and {MAX_DEPTH} parts, each of {MAX_NAME_BYTES} bytes"
+        )));
+    }
+    Ok(path)
+}
+
+/// The folder that `parts` lead to, if there is one. `missing` may make one, and says whether it did.
+pub fn folder(
+    root: &Path,
+    parts: &[&[u8]],
+    mut missing: impl FnMut(&Path) -> io::Result<bool>,
+) -> io::Result<Option<PathBuf>> {
+    let mut ahead: Vec<Vec<u8>> = parts.iter().rev().map(|part| part.to_vec()).collect();
+    let (mut here, mut links) = (root.to_owned(), 0);
+    while let Some(part) = ahead.pop() {
+        let next = match part.as_slice() {
+            b".." if here != root => {
+                here.pop();
+                continue;
+            }
+            b"" | b"." | b".." => continue,
+            name => child(root, &here, name)?,
+        };
+        match unless_missing(next.symlink_metadata())? {
+            Some(found) if found.is_dir() => here = next,
+            Some(found) if found.is_symlink() => {
+                links += 1;
+                if links > MAX_LINKS {
+                    return Err(Cause::Malformed.because("the path leads into a loop of links"));
+                }
+                let target = fs::read_link(&next)?;
+                if target.is_absolute() {
+                    here = root.to_owned();
+                }
+                ahead.extend(target.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').map(Vec::from));
+            }
+            None if missing(&next)? => here = next,
+            _ => return Ok(None),
+        }
+    }
+    Ok(Some(here))
+}

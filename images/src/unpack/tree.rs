@@ -1,0 +1,267 @@
+//! Applies layers to a tree, one entry at a time.
+
+use std::collections::HashSet;
+use std::fs::{self, File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{CWD, FileType, Mode};
+use rustix::process::{getegid, geteuid};
+use sha2::{Digest, Sha256};
+
+use super::entries::{Entries, Entry, Kind};
+use super::{attributes, paths};
+use crate::error::unless_missing;
+use crate::gauge::Gauge;
+use crate::rejection::{Cause, concerning};
+
+const WHITEOUT: &[u8] = b".wh.";
+const OPAQUE: &[u8] = b".wh..wh..opq";
+const MAX_TARGET_BYTES: usize = 4095;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Style {
+    /// Its whiteouts remove what lower layers made.
+    Layer,
+    /// A whole root, in which no name is special.
+    Root,
+}
+
+pub struct Tree<'a> {
+    root: PathBuf,
+    gauge: &'a Gauge,
+    /// Entries mostly come folder by folder.
+    current: Option<Current>,
+    /// What the present layer has made, which its own whiteouts spare.
+    fresh: PathSet,
+    /// Devices, and so the hard links to them.
+    left_out: PathSet,
+    has_default_acl: bool,
+    buffer: Vec<u8>,
+}
+
+/// The folder whose entries are being changed. Nothing else is, so no link can appear on the way to it.
+struct Current {
+    named: Vec<u8>,
+    path: PathBuf,
+    time: (i64, u32),
+}
+
+/// Holds hashes, because a million long paths would not fit in memory.
+#[derive(Default)]
+struct PathSet(HashSet<[u8; 16]>);
+
+impl PathSet {
+    fn key(path: &Path) -> [u8; 16] {
+        let hash = Sha256::digest(path.as_os_str().as_bytes());
+        std::array::from_fn(|index| hash[index])
+    }
+
+    fn insert(&mut self, path: &Path) -> bool {
+        self.0.insert(Self::key(path))
+    }
+
+    fn contains(&self, path: &Path) -> bool {
+        self.0.contains(&Self::key(path))
+    }
+}
+
+fn malformed(why: &str) -> io::Error {
+    Cause::Malformed.because(why)
+}
+
+fn remove(path: &Path) -> io::Result<()> {
+    match unless_missing(path.symlink_metadata())? {
+        Some(found) if found.is_dir() => fs::remove_dir_all(path),
+        Some(_) => fs::remove_file(path),
+        None => Ok(()),
+    }
+}
+
+/// For a folder that the image has no entry for.
+fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
+    attributes::keeping_time(path.parent().unwrap_or(path), || fs::create_dir(path))?;
+    attributes::clear_xattrs(path)?;
+    lchown(path, Some(geteuid().as_raw()), Some(getegid().as_raw()))?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+impl<'a> Tree<'a> {
+    pub fn create(root: PathBuf, gauge: &'a Gauge) -> io::Result<Self> {
+        make_folder(&root, 0o755)?;
+        let (fresh, left_out) = Default::default();
+        Ok(Self {
+            root,
+            gauge,
+            current: None,
+            fresh,
+            left_out,
+            has_default_acl: false,
+            buffer: vec![0; 256 << 10],
+        })
+    }
+
+    pub fn apply(&mut self, input: impl Read, style: Style) -> io::Result<()> {
+        let mut entries = Entries::new(input);
+        self.fresh = PathSet::default();
+        while let Some(entry) = entries.next()? {
+            let shown = String::from_utf8_lossy(&entry.path[..entry.path.len().min(200)]);
+            self.gauge.note_file(entry.size, &self.root)?;
+            self.add(&entry, &mut entries, style).map_err(concerning(format_args!("{shown:?}")))?;
+        }
+        self.leave()?;
+        if style == Style::Root { entries.require_end_marker() } else { Ok(()) }
+    }
+
+    /// A runtime mounts over the first three from the host's side, so they must not be links.
+    pub fn finish(self) -> io::Result<()> {
+        for path in ["dev", "proc", "sys"].map(|name| self.root.join(name)) {
+            if !path.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+                attributes::keeping_time(&self.root, || remove(&path))?;
+                make_folder(&path, 0o755)?;
+            }
+        }
+        let temporary = self.root.join("tmp");
+        if temporary.symlink_metadata().is_ok() { Ok(()) } else { make_folder(&temporary, 0o1777) }
+    }
+
+    fn add(&mut self, entry: &Entry, content: &mut impl Read, style: Style) -> io::Result<()> {
+        let parts = paths::parts(&entry.path)?;
+        let Some((name, parents)) = parts.split_last() else {
+            self.leave()?;
+            return match entry.kind {
+                Kind::Folder => self.describe(&self.root.clone(), entry, true),
+                _ => Err(malformed("the root must be a folder")),
+            };
+        };
+        if style == Style::Layer && parts.iter().any(|part| part.starts_with(WHITEOUT)) {
+            return self.white_out(parents, name);
+        }
+        let folder = self.enter(parents)?;
+        let path = paths::child(&self.root, &folder, name)?;
+        self.mark_fresh(&path);
+        if entry.kind == Kind::HardLink {
+            return self.link(&path, &entry.target);
+        }
+        if entry.kind == Kind::Folder && path.symlink_metadata().is_ok_and(|found| found.is_dir()) {
+            return self.describe(&path, entry, true);
+        }
+        remove(&path)?;
+        match entry.kind {
+            Kind::File => self.write(&path, content)?,
+            Kind::Folder => fs::create_dir(&path)?,
+            Kind::Fifo => rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::RUSR, 0)?,
+            Kind::Symlink
+                if (1..=MAX_TARGET_BYTES).contains(&entry.target.len()) && !entry.target.contains(&0) =>
+            {
+                symlink(std::ffi::OsStr::from_bytes(&entry.target), &path)?;
+            }
+            Kind::Symlink => return Err(malformed("the link's target is no path")),
+            Kind::Device | Kind::HardLink => {
+                self.left_out.insert(&path);
+                return Ok(());
+            }
+        }
+        self.describe(&path, entry, self.has_default_acl)
+    }
+
+    fn describe(&mut self, path: &Path, entry: &Entry, may_have_xattrs: bool) -> io::Result<()> {
+        if may_have_xattrs {
+            attributes::clear_xattrs(path)?;
+        }
+        self.has_default_acl |= entry.xattrs.iter().any(|(name, _)| name == attributes::DEFAULT_ACL);
+        attributes::apply(path, entry)
+    }
+
+    fn write(&mut self, path: &Path, content: &mut impl Read) -> io::Result<()> {
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
+        loop {
+            let length = content.read(&mut self.buffer)?;
+            if length == 0 {
+                return Ok(());
+            }
+            self.gauge.note_written(length as u64, &self.root)?;
+            file.write_all(&self.buffer[..length])?;
+        }
+    }
+
+    fn link(&mut self, path: &Path, target: &[u8]) -> io::Result<()> {
+        let dangling = || malformed("it is a hard link to something that is no file of the image");
+        let parts = paths::parts(target)?;
+        let (name, parents) = parts.split_last().ok_or_else(dangling)?;
+        let folder = paths::folder(&self.root, parents, |_| Ok(false))?.ok_or_else(dangling)?;
+        let original = paths::child(&self.root, &folder, name)?;
+        if original == path {
+            return Ok(());
+        }
+        remove(path)?;
+        match unless_missing(original.symlink_metadata())? {
+            Some(found) if !found.is_dir() => {
+                fs::hard_link(&original, path).map_err(|error| match error.kind() {
+                    io::ErrorKind::TooManyLinks => Cause::TooLarge.because("a file has too many hard links"),
+                    _ => error,
+                })
+            }
+            None if self.left_out.contains(&original) => Ok(()),
+            _ => Err(dangling()),
+        }
+    }
+
+    fn white_out(&mut self, parents: &[&[u8]], name: &[u8]) -> io::Result<()> {
+        self.leave()?;
+        // What is under such a name is the bookkeeping of aufs.
+        let Some(hidden) = name.strip_prefix(WHITEOUT) else { return Ok(()) };
+        let Some(folder) = paths::folder(&self.root, parents, |_| Ok(false))? else { return Ok(()) };
+        attributes::keeping_time(&folder, || match hidden {
+            _ if name == OPAQUE => self.empty_of_lower(&folder),
+            b"" | b"." | b".." => Err(malformed("the whiteout names no file")),
+            _ => self.remove_lower(&paths::child(&self.root, &folder, hidden)?),
+        })
+    }
+
+    fn empty_of_lower(&self, folder: &Path) -> io::Result<()> {
+        fs::read_dir(folder)?.try_for_each(|entry| self.remove_lower(&entry?.path()))
+    }
+
+    fn remove_lower(&self, path: &Path) -> io::Result<()> {
+        self.gauge.check()?;
+        match self.fresh.contains(path) {
+            false => remove(path),
+            true if path.symlink_metadata().is_ok_and(|found| found.is_dir()) => {
+                attributes::keeping_time(path, || self.empty_of_lower(path))
+            }
+            true => Ok(()),
+        }
+    }
+
+    fn mark_fresh(&mut self, path: &Path) {
+        for path in path.ancestors() {
+            if path == self.root || !self.fresh.insert(path) {
+                return;
+            }
+        }
+    }
+
+    /// Makes the folder, and any above it, if the image has had no entry for it.
+    fn enter(&mut self, parts: &[&[u8]]) -> io::Result<PathBuf> {
+        let named = parts.join(&b'/');
+        if let Some(current) = self.current.as_ref().filter(|current| current.named == named) {
+            return Ok(current.path.clone());
+        }
+        self.leave()?;
+        let make = |path: &Path| {
+            self.gauge.note_file(0, &self.root)?;
+            make_folder(path, 0o755).map(|()| true)
+        };
+        let path = paths::folder(&self.root, parts, make)?;
+        let path = path.ok_or_else(|| malformed("the path leads through something that is no folder"))?;
+        self.current = Some(Current { named, time: attributes::time_of(&path)?, path: path.clone() });
+        Ok(path)
+    }
+
+    fn leave(&mut self) -> io::Result<()> {
+        self.current.take().map_or(Ok(()), |Current { path, time, .. }| attributes::set_time(&path, time))
+    }
+}

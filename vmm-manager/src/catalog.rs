@@ -1,0 +1,116 @@
+//! The operator's images, which every tenant can run. They are files under `assets_dir`, with no database.
+//!
+//! `images/names/HEX` holds one name's record, where `HEX` is the SHA-256 of the name.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use embercell_images::digest::{self, Digest};
+use embercell_images::error::{Doing, unless_missing};
+use embercell_images::recipe::Runner;
+use embercell_images::reference::Reference;
+use embercell_images::{Depot, Image, base};
+use tempfile::NamedTempFile;
+
+use crate::image::{NamedImage, Origin};
+use crate::request::Tier;
+use crate::util::{make_private_folder, names_in, sync};
+
+#[derive(Debug, Clone)]
+pub struct Catalog {
+    pub depot: Depot,
+    names: PathBuf,
+}
+
+/// What a caller means by an image's name.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Lookup {
+    Name(String),
+    Digest(Digest),
+}
+
+impl Lookup {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let name = |_| text.parse().map(|reference: Reference| Self::Name(reference.name()));
+        text.parse().map(Self::Digest).or_else(name)
+    }
+}
+
+fn read(path: &Path) -> io::Result<Option<NamedImage>> {
+    let bytes = unless_missing(fs::read(path)).at("read", path)?;
+    bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose().at("understand", path)
+}
+
+impl Catalog {
+    pub fn new(assets_dir: &Path) -> Self {
+        let folder = assets_dir.join("images");
+        Self { names: folder.join("names"), depot: Depot::new(folder) }
+    }
+
+    fn file_of(&self, name: &str) -> PathBuf {
+        self.names.join(digest::of_bytes(name))
+    }
+
+    /// Of several names for one digest, that with the fewest rights.
+    pub fn find(&self, lookup: &Lookup) -> io::Result<Option<NamedImage>> {
+        match lookup {
+            Lookup::Name(name) => read(&self.file_of(name)),
+            Lookup::Digest(digest) => {
+                let names = self.all()?.into_iter().filter(|named| named.digest == *digest);
+                Ok(names.min_by_key(|named| (named.allow_root, named.tier_floor)))
+            }
+        }
+    }
+
+    pub fn open(&self, text: &str) -> io::Result<Option<(NamedImage, Image)>> {
+        let Ok(lookup) = Lookup::parse(text) else { return Ok(None) };
+        // The name can move, and its old image be collected, between the two steps.
+        for _ in 0..2 {
+            let Some(named) = self.find(&lookup)? else { break };
+            if let Some(image) = self.depot.get(&named.digest)? {
+                return Ok(Some((named, image)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// In order of name.
+    pub fn all(&self) -> io::Result<Vec<NamedImage>> {
+        let files = names_in(&self.names)?.into_iter().filter(|file| Digest::from_hex(file).is_some());
+        let mut all = files
+            .filter_map(|file| read(&self.names.join(file)).transpose())
+            .collect::<io::Result<Vec<_>>>()?;
+        all.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(all)
+    }
+
+    /// The image must be held meanwhile.
+    pub(crate) fn put(&self, named: &NamedImage) -> io::Result<()> {
+        make_private_folder(&self.names)?;
+        let mut file = NamedTempFile::new_in(&self.names).at("write in", &self.names)?;
+        file.write_all(&serde_json::to_vec_pretty(named)?).at("write in", &self.names)?;
+        file.as_file().sync_all().at("sync", &self.names)?;
+        file.persist(self.file_of(&named.name)).at("write in", &self.names)?;
+        sync(&self.names)
+    }
+
+    pub(crate) fn remove(&self, name: &str) -> io::Result<()> {
+        unless_missing(fs::remove_file(self.file_of(name))).at("write in", &self.names)?;
+        sync(&self.names)
+    }
+
+    /// A `base` that the operator imported is theirs to keep current.
+    pub fn has_current_base(&self) -> io::Result<bool> {
+        let found = self.open(base::NAME)?;
+        Ok(found.is_some_and(|(named, image)| {
+            named.provenance.origin != Origin::Setup || base::is_current(&image)
+        }))
+    }
+
+    pub fn build_base(&self, run: Runner) -> io::Result<()> {
+        let image = base::build(&self.depot, run)?;
+        let named = NamedImage::new(base::NAME.into(), &image, Origin::Setup.into());
+        self.put(&NamedImage { tier_floor: Tier::Trusted, ..named })
+    }
+}

@@ -1,0 +1,189 @@
+//! Images and imports, as callers spell and see them. An image's JSON is also what is stored.
+
+use std::collections::BTreeMap;
+
+use embercell_images::digest::Digest;
+use embercell_images::gauge::Progress;
+use embercell_images::oci::{Blob, Pinned};
+use embercell_images::reference::Reference;
+use embercell_images::{Image, ImageConfig};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::record::TaskError;
+use crate::request::{EgressRequest, FileRequest, Object, ResourceRequest, Tier, spelled_as_in_json};
+use crate::util::now;
+
+/// A name, and the image that it leads to.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct NamedImage {
+    pub name: String,
+    pub digest: Digest,
+    /// Both are absent in the catalog.
+    pub tenant: Option<String>,
+    pub owner: Option<String>,
+    /// The loosest tier that may run it.
+    pub tier_floor: Tier,
+    pub allow_root: bool,
+    #[serde(flatten)]
+    pub provenance: Provenance,
+    pub created_at: Timestamp,
+    pub size_bytes: u64,
+    pub stored_bytes: u64,
+    pub config: ImageConfig,
+    pub layers: Vec<Blob>,
+}
+
+impl NamedImage {
+    /// In the catalog, with the least rights.
+    pub fn new(name: String, image: &Image, provenance: Provenance) -> Self {
+        Self {
+            name,
+            digest: image.digest().clone(),
+            tenant: None,
+            owner: None,
+            tier_floor: Tier::Untrusted,
+            allow_root: false,
+            provenance,
+            created_at: now(),
+            size_bytes: image.size_bytes(),
+            stored_bytes: image.stored_bytes(),
+            config: image.config().clone(),
+            layers: image.layers().to_vec(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Provenance {
+    pub origin: Origin,
+    pub reference: Option<Reference>,
+    pub index_digest: Option<Digest>,
+    /// The fingerprint of the key whose signature was checked.
+    pub signed_by: Option<Digest>,
+    /// Nobody asked for it to be kept, so `prune` removes it.
+    pub pulled_by_task: bool,
+}
+
+impl From<Origin> for Provenance {
+    fn from(origin: Origin) -> Self {
+        Self { origin, reference: None, index_digest: None, signed_by: None, pulled_by_task: false }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    Setup,
+    Registry,
+    Archive,
+    Build,
+}
+
+/// A reference that has been resolved and verified. Its layers are still to be fetched.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pull {
+    pub reference: Reference,
+    pub image: Pinned,
+    pub signed_by: Option<Digest>,
+}
+
+impl Pull {
+    pub fn provenance(&self, pulled_by_task: bool) -> Provenance {
+        Provenance {
+            origin: Origin::Registry,
+            reference: Some(self.reference.clone()),
+            index_digest: self.image.index_digest.clone(),
+            signed_by: self.signed_by.clone(),
+            pulled_by_task,
+        }
+    }
+}
+
+/// No `Debug`, so that a password cannot reach a log.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ImportRequest {
+    pub name: Option<String>,
+    pub reference: Option<String>,
+    pub credentials: Option<Object<Credentials>>,
+    pub upload: Option<String>,
+    /// Which image of an archive that has several.
+    pub tag: Option<String>,
+    pub build: Option<Object<BuildRequest>>,
+    pub config: Option<Object<ConfigRequest>>,
+    pub catalog: Option<bool>,
+    pub tier_floor: Option<Tier>,
+    pub allow_root: Option<bool>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Credentials {
+    pub username: String,
+    pub password: String,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct BuildRequest {
+    pub image: Option<String>,
+    pub commands: Option<Vec<String>>,
+    pub env: Option<BTreeMap<String, String>>,
+    pub files: Option<Vec<Object<FileRequest>>>,
+    pub egress: Option<Object<EgressRequest>>,
+    pub resources: Option<Object<ResourceRequest>>,
+    pub timeout_seconds: Option<f64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ConfigRequest {
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub command: Option<Vec<String>>,
+    pub env: Option<BTreeMap<String, String>>,
+}
+
+impl ConfigRequest {
+    pub fn over(&self, mut base: ImageConfig) -> Result<ImageConfig, &'static str> {
+        let Self { user, workdir, command, env } = self.clone();
+        base.env.extend(env.into_iter().flatten());
+        let (user, workdir) = (user.unwrap_or(base.user), workdir.unwrap_or(base.workdir));
+        ImageConfig { user, workdir, command: command.unwrap_or(base.command), env: base.env }.checked()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Import {
+    pub id: Uuid,
+    pub tenant: String,
+    pub owner: String,
+    pub state: ImportState,
+    pub done: bool,
+    pub progress: Progress,
+    /// The task that runs a build's commands.
+    pub task: Option<Uuid>,
+    pub image: Option<NamedImage>,
+    pub error: Option<TaskError>,
+    pub created_at: Timestamp,
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ImportState {
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Pruned {
+    pub removed: Vec<NamedImage>,
+    pub freed_bytes: u64,
+}
+
+spelled_as_in_json!(Origin, ImportState);

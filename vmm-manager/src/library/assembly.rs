@@ -1,0 +1,246 @@
+//! Carries out an admitted import, up to the point where the image can be given its name.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_egress::gateway::Outside;
+use embercell_images::archive::{Archive, Found};
+use embercell_images::digest::Digest;
+use embercell_images::error::Doing;
+use embercell_images::gauge::{Gauge, Limits, Stage};
+use embercell_images::oci::Pinned;
+use embercell_images::reference::Reference;
+use embercell_images::source::Source;
+use embercell_images::{Depot, Image, ImageConfig, import};
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+
+use super::Library;
+use crate::config::mib_to_bytes;
+use crate::error::Error;
+use crate::image::{Credentials, NamedImage, Origin, Provenance, Pull};
+use crate::policy::{Caller, Order, Refusal, Supply};
+use crate::registry::{Reach, Registry};
+
+/// What an import needs beside its order.
+pub enum Material {
+    None,
+    File(File),
+    /// An OCI layout on the host.
+    Folder(PathBuf),
+    /// What a build left, and the config of the image that it began with.
+    Built(File, ImageConfig),
+}
+
+/// An image that is held, and the record that is to name it.
+pub struct Assembled {
+    pub named: NamedImage,
+    pub image: Image,
+}
+
+impl Library {
+    /// `quota_mib` is the tenant's `stored_mib`.
+    pub fn gauge(&self, quota_mib: Option<u32>, cancel: CancellationToken) -> Arc<Gauge> {
+        let limits = &self.config.limits;
+        let (mib, bytes_setting) = match quota_mib {
+            Some(quota) if quota < limits.image_mib => (quota, "the tenant's quotas.stored_mib"),
+            _ => (limits.image_mib, "limits.image_mib"),
+        };
+        let limits = Limits {
+            bytes: mib_to_bytes(mib),
+            bytes_setting,
+            files: limits.image_files.into(),
+            expansion: limits.image_expansion.into(),
+            time: Duration::from_secs(limits.import_seconds.into()),
+        };
+        Arc::new(Gauge::new(limits, cancel))
+    }
+
+    /// Dropping the future stops the work, which then leaves nothing behind.
+    pub async fn assemble(
+        &self,
+        caller: &Caller,
+        order: &Order,
+        material: Material,
+        gauge: &Arc<Gauge>,
+    ) -> Result<Assembled, Error> {
+        let tenant = order.tenant.as_deref();
+        let (name, image, provenance) = match (&order.supply, material) {
+            (Supply::Registry(reference, credentials), _) => {
+                let registry = self.registry(tenant, reference, credentials.clone(), gauge).await?;
+                let pull = self.resolve_with(Arc::clone(&registry), gauge).await?;
+                let image = self.import_layers(tenant, pull.image.clone(), registry, gauge).await?;
+                (order.name_or(None)?, image, pull.provenance(false))
+            }
+            (Supply::Archive { tag }, Material::Folder(path)) => {
+                self.import_archive(order, Archive::in_folder(&path), tag.clone(), gauge).await?
+            }
+            (Supply::Archive { tag }, Material::File(file)) => {
+                let (depot, copy) = (self.depot_of(tenant), file.try_clone()?);
+                match self.apart(gauge, move |gauge| Archive::in_file(&copy, &depot, gauge)).await? {
+                    Some(archive) => self.import_archive(order, archive, tag.clone(), gauge).await?,
+                    None if tag.is_some() => {
+                        return Err(Refusal::invalid("tag", "a root tarball has no tags").into());
+                    }
+                    None => {
+                        self.import_root(order, file, ImageConfig::default(), Origin::Archive, gauge).await?
+                    }
+                }
+            }
+            (Supply::Build(_), Material::Built(file, base)) => {
+                self.import_root(order, file, base, Origin::Build, gauge).await?
+            }
+            _ => return Err(io::Error::other("an import lacks its material").into()),
+        };
+        let named = NamedImage {
+            tenant: order.tenant.clone(),
+            owner: tenant.map(|_| caller.key.owner.clone()),
+            tier_floor: order.tier_floor,
+            allow_root: order.allow_root,
+            ..NamedImage::new(name, &image, provenance)
+        };
+        Ok(Assembled { named, image })
+    }
+
+    pub(crate) async fn resolve(
+        &self,
+        tenant: &str,
+        reference: &Reference,
+        gauge: &Arc<Gauge>,
+    ) -> Result<Pull, Error> {
+        self.resolve_with(self.registry(Some(tenant), reference, None, gauge).await?, gauge).await
+    }
+
+    pub(crate) async fn pull(&self, tenant: &str, pull: &Pull, gauge: &Arc<Gauge>) -> Result<Image, Error> {
+        let registry = self.registry(Some(tenant), &pull.reference, None, gauge).await?;
+        self.import_layers(Some(tenant), pull.image.clone(), registry, gauge).await
+    }
+
+    async fn resolve_with(&self, registry: Arc<Registry>, gauge: &Arc<Gauge>) -> Result<Pull, Error> {
+        let keys = self.keys.clone();
+        gauge.enter(Stage::Resolving);
+        self.apart(gauge, move |_| registry.resolve(&keys)).await
+    }
+
+    async fn import_archive(
+        &self,
+        order: &Order,
+        archive: Archive,
+        tag: Option<String>,
+        gauge: &Arc<Gauge>,
+    ) -> Result<(String, Image, Provenance), Error> {
+        order.config.check_unused()?;
+        let find = move |_: &Gauge| archive.find(tag.as_deref()).map(|found| (found, archive));
+        let (Found { image, name }, archive) = self.apart(gauge, find).await?;
+        let name = order.name_or(name.as_deref())?;
+        let provenance = Provenance { index_digest: image.index_digest.clone(), ..Origin::Archive.into() };
+        Ok((
+            name,
+            self.import_layers(order.tenant.as_deref(), image, Arc::new(archive), gauge).await?,
+            provenance,
+        ))
+    }
+
+    async fn import_root(
+        &self,
+        order: &Order,
+        file: File,
+        base: ImageConfig,
+        origin: Origin,
+        gauge: &Arc<Gauge>,
+    ) -> Result<(String, Image, Provenance), Error> {
+        let (name, depot) = (order.name_or(None)?, self.depot_of(order.tenant.as_deref()));
+        let config = order.config.over(base).map_err(|problem| Refusal::invalid("config", problem))?;
+        let image = self.apart(gauge, move |gauge| import::root_tarball(&depot, file, config, gauge)).await?;
+        Ok((name, image, origin.into()))
+    }
+
+    async fn import_layers(
+        &self,
+        tenant: Option<&str>,
+        pinned: Pinned,
+        source: Arc<impl Source + Send + 'static>,
+        gauge: &Arc<Gauge>,
+    ) -> Result<Image, Error> {
+        let own = match tenant {
+            Some(tenant) => Some(self.layers_of(tenant, &pinned).await?),
+            None => None,
+        };
+        let depot = self.depot_of(tenant);
+        let is_own = move |digest: &Digest| own.as_ref().is_none_or(|own| own.contains(digest));
+        self.apart(gauge, move |gauge| import::layers(&depot, &pinned, &*source, &is_own, gauge)).await
+    }
+
+    /// Those of `pinned` that the tenant has in some image.
+    async fn layers_of(&self, tenant: &str, pinned: &Pinned) -> Result<BTreeSet<Digest>, Error> {
+        let wanted: BTreeSet<_> = pinned.layers.iter().map(|layer| &layer.blob.digest).collect();
+        let (mut own, mut after) = (BTreeSet::new(), Some(String::new()));
+        while let Some(name) = after {
+            let page = self.store.images(Some(tenant), (tenant, &name), 100).await?;
+            after = page.last().map(|last| last.name.clone());
+            let layers = page.into_iter().flat_map(|named| named.layers).map(|layer| layer.digest);
+            own.extend(layers.filter(|digest| wanted.contains(digest)));
+        }
+        Ok(own)
+    }
+
+    pub(crate) fn depot_of(&self, tenant: Option<&str>) -> Depot {
+        if tenant.is_some() { &self.depot } else { &self.catalog.depot }.clone()
+    }
+
+    async fn registry(
+        &self,
+        tenant: Option<&str>,
+        reference: &Reference,
+        credentials: Option<Credentials>,
+        gauge: &Arc<Gauge>,
+    ) -> Result<Arc<Registry>, Error> {
+        let egress = &self.config.egress;
+        let open = || async {
+            Outside::open(&egress.resolvers, egress.proxy.clone(), egress.ca_file.as_deref()).map(Arc::new)
+        };
+        let outside = Arc::clone(self.outside.get_or_try_init(open).await?);
+        let credentials = match credentials {
+            None => self.credentials(tenant, &reference.registry)?,
+            own => own,
+        };
+        let reach = Reach::new(&self.config, &reference.registry, tenant.is_none());
+        Ok(Arc::new(Registry::new(reference.clone(), credentials, reach, outside, Arc::clone(gauge))?))
+    }
+
+    /// The operator's, where the config lends them to this tenant.
+    fn credentials(&self, tenant: Option<&str>, registry: &str) -> io::Result<Option<Credentials>> {
+        let Some(host) = self.config.registries.hosts.get(registry) else { return Ok(None) };
+        let is_lent =
+            tenant.is_none_or(|tenant| host.tenants.iter().any(|name| name == tenant || name == "*"));
+        let Some(username) = host.username.clone().filter(|_| is_lent) else { return Ok(None) };
+        let password = match &host.password_file {
+            Some(path) => {
+                std::fs::read_to_string(path).at("read", path)?.trim_end_matches(['\r', '\n']).to_owned()
+            }
+            None => host.password.clone().unwrap_or_default(),
+        };
+        Ok(Some(Credentials { username, password }))
+    }
+
+    /// On a thread of its own, so that slow registries cannot use up the threads that tasks need.
+    async fn apart<T: Send + 'static>(
+        &self,
+        gauge: &Arc<Gauge>,
+        work: impl FnOnce(&Gauge) -> io::Result<T> + Send + 'static,
+    ) -> Result<T, Error> {
+        let ((report, outcome), token) = (oneshot::channel(), self.threads.token());
+        let (stop, gauge) = (gauge.cancel.clone().drop_guard(), Arc::clone(gauge));
+        std::thread::Builder::new().spawn(move || {
+            drop(report.send(work(&gauge)));
+            drop(token);
+        })?;
+        let outcome = outcome.await.map_err(io::Error::other)?;
+        stop.disarm();
+        Ok(outcome?)
+    }
+}

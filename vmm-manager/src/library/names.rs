@@ -1,0 +1,185 @@
+//! What a name leads to, and who may move or remove it.
+
+use embercell_images::Image;
+use embercell_images::digest::Digest;
+use embercell_images::reference::Reference;
+
+use super::Library;
+use crate::catalog::Lookup;
+use crate::error::Error;
+use crate::image::NamedImage;
+use crate::policy::{self, Caller, Refusal};
+use crate::record::Page;
+use crate::tenancy::Role;
+use crate::util::blocking;
+
+const MAX_NAMES_PER_TENANT: u32 = 1000;
+
+/// Where a caller looks. With neither, it is the catalog and then the caller's own tenant.
+#[derive(Debug, Clone, Default)]
+pub struct Shelf {
+    pub catalog: bool,
+    pub tenant: Option<String>,
+}
+
+/// What a task's `image` comes to.
+pub enum Choice {
+    Here(Box<NamedImage>, Image),
+    Remote(Reference),
+}
+
+impl Library {
+    /// The catalog comes first, so that no tenant can put an image of its own in the place of one there.
+    pub(crate) async fn choose(&self, tenant: &str, text: &str) -> Result<Choice, Error> {
+        if let Some((named, image)) = self.catalog.open(text)? {
+            return Ok(Choice::Here(Box::new(named), image));
+        }
+        // A bare name is likelier a slip than a wish for whatever a public registry has under it.
+        let remote = text.parse::<Reference>().ok().filter(|_| text.contains([':', '/']));
+        let lookup = Lookup::parse(text);
+        if let Ok(lookup) = &lookup
+            && let Some(named) = self.store.image(tenant, lookup).await?
+        {
+            let verdict =
+                policy::check_provenance(&named.provenance, &self.config.registries, &self.fingerprints());
+            match (verdict, self.depot.get(&named.digest)?) {
+                (Ok(()), Some(image)) => return Ok(Choice::Here(Box::new(named), image)),
+                // A second pull can mend only what came from there.
+                _ if remote.is_some() && named.provenance.reference == remote => {}
+                (verdict, _) => return Err(verdict.err().unwrap_or(self.unknown(text)?).into()),
+            }
+        }
+        match (remote, lookup) {
+            (Some(reference), _) => {
+                policy::check_reference("image", &reference, &self.config.registries)?;
+                Ok(Choice::Remote(reference))
+            }
+            (None, Err(problem)) if text.contains([':', '@']) => {
+                Err(Refusal::invalid("image", problem).into())
+            }
+            (None, _) => Err(self.unknown(text)?.into()),
+        }
+    }
+
+    /// Of the keys whose signatures count.
+    pub(crate) fn fingerprints(&self) -> Vec<Digest> {
+        self.keys.iter().map(|key| key.fingerprint.clone()).collect()
+    }
+
+    pub(crate) fn unknown(&self, name: &str) -> Result<Refusal, Error> {
+        let known = self.catalog.all()?.into_iter().take(20).map(|named| named.name).collect();
+        Ok(Refusal::UnknownImage { name: name.to_owned(), known })
+    }
+
+    pub(crate) async fn has(&self, tenant: &str, digest: &Digest) -> Result<bool, Error> {
+        Ok(self.store.image(tenant, &Lookup::Digest(digest.clone())).await?.is_some())
+    }
+
+    /// The catalog's and then the tenants', each in order of name.
+    pub async fn list(
+        &self,
+        caller: &Caller,
+        shelf: &Shelf,
+        cursor: Option<&str>,
+        limit: u32,
+    ) -> Result<Page<NamedImage>, Error> {
+        let after = cursor.map_or(Some(("", "")), |cursor| cursor.split_once('/'));
+        let after = after.ok_or_else(|| Refusal::invalid("cursor", "is not one that a page gave"))?;
+        let tenant = tenant_of(caller, shelf)?.or(caller.scope().tenant);
+        let mut images = if shelf.tenant.is_none() { self.catalog.all()? } else { Vec::new() };
+        images.retain(|named| ("", named.name.as_str()) > after);
+        if !shelf.catalog {
+            images.extend(self.store.images(tenant, after, limit + 1).await?);
+        }
+        Ok(Page::of(images, limit, |named| {
+            format!("{}/{}", named.tenant.as_deref().unwrap_or(""), named.name)
+        }))
+    }
+
+    pub async fn show(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<NamedImage, Error> {
+        let lookup = Lookup::parse(name).map_err(|_| Error::NotFound("image"))?;
+        let tenant = tenant_of(caller, shelf)?;
+        let found = match self.catalog.find(&lookup)?.filter(|_| tenant.is_none()) {
+            None if !shelf.catalog => self.store.image(tenant.unwrap_or(&caller.key.tenant), &lookup).await?,
+            found => found,
+        };
+        found.ok_or(Error::NotFound("image"))
+    }
+
+    /// Removes the name. The image stays for as long as it has another, or a task has it.
+    pub async fn remove(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<NamedImage, Error> {
+        let named = self.show(caller, shelf, name).await?;
+        caller.require_role(role_over(&named, caller))?;
+        if named.tenant.is_some() {
+            self.store.delete_image(&named).await?;
+        } else {
+            let (catalog, name) = (self.catalog.clone(), named.name.clone());
+            blocking(move || catalog.remove(&name)).await?;
+        }
+        Ok(named)
+    }
+
+    /// Returns what the name leads to now, which `caller` may replace.
+    pub(crate) async fn check_name(&self, caller: &Caller, name: &str) -> Result<Option<NamedImage>, Error> {
+        let taken = |holder| Err(Error::NameTaken { name: name.to_owned(), holder });
+        let lookup = Lookup::Name(name.to_owned());
+        if self.catalog.find(&lookup)?.is_some() {
+            return taken("the catalog");
+        }
+        match self.store.image(&caller.key.tenant, &lookup).await? {
+            Some(old) if caller.key.role < role_over(&old, caller) => taken("another owner of the tenant"),
+            None => self.check_count(&caller.key.tenant).await.map(|()| None),
+            old => Ok(old),
+        }
+    }
+
+    async fn check_count(&self, tenant: &str) -> Result<(), Error> {
+        match self.store.count_images(tenant).await? < MAX_NAMES_PER_TENANT.into() {
+            true => Ok(()),
+            false => Err(Error::OverQuota { name: "images", quota: MAX_NAMES_PER_TENANT }),
+        }
+    }
+
+    /// The image must be held meanwhile.
+    pub async fn enroll(&self, caller: &Caller, named: &NamedImage) -> Result<(), Error> {
+        if named.tenant.is_none() {
+            let (catalog, named) = (self.catalog.clone(), named.clone());
+            return Ok(blocking(move || catalog.put(&named)).await?);
+        }
+        // Each further round means that another import went through.
+        while !self.store.put_image(named, self.check_name(caller, &named.name).await?.as_ref()).await? {}
+        Ok(())
+    }
+
+    /// For an image that a task pulled. It takes no name from an image that came some other way.
+    pub(crate) async fn enroll_pulled(&self, tenant: &str, mut named: NamedImage) -> Result<(), Error> {
+        let old = self.store.image(tenant, &Lookup::Name(named.name.clone())).await?;
+        match &old {
+            None => self.check_count(tenant).await?,
+            Some(old) if old.provenance.reference != named.provenance.reference => return Ok(()),
+            Some(old) => {
+                (named.owner, named.provenance.pulled_by_task) =
+                    (old.owner.clone(), old.provenance.pulled_by_task);
+            }
+        }
+        Ok(self.store.put_image(&named, old.as_ref()).await.map(drop)?)
+    }
+}
+
+/// The tenant that the caller named, which must be one that it can see.
+pub(super) fn tenant_of<'a>(caller: &Caller, shelf: &'a Shelf) -> Result<Option<&'a str>, Error> {
+    match shelf.tenant.as_deref() {
+        Some(_) if shelf.catalog => Err(Refusal::invalid("tenant", "does not go with `catalog`").into()),
+        Some(name) if !caller.scope().has_tenant(name) => Err(Error::NotFound("tenant")),
+        tenant => Ok(tenant),
+    }
+}
+
+/// What it takes to move or remove a name that the caller can see.
+fn role_over(named: &NamedImage, caller: &Caller) -> Role {
+    match &named.owner {
+        None => Role::Operator,
+        Some(owner) if *owner == caller.key.owner || named.provenance.pulled_by_task => Role::User,
+        Some(_) => Role::Admin,
+    }
+}

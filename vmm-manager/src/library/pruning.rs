@@ -1,0 +1,81 @@
+//! Frees the disk of images that nobody needs.
+
+use std::collections::BTreeSet;
+
+use embercell_images::Depot;
+use embercell_images::digest::Digest;
+
+use super::names::tenant_of;
+use super::{Library, Shelf};
+use crate::error::Error;
+use crate::image::{NamedImage, Pruned};
+use crate::policy::Caller;
+use crate::tenancy::Role;
+use crate::util::blocking;
+
+const PAGE: u32 = 100;
+
+impl Library {
+    /// Removes the names that tasks pulled, where no unfinished task has the image.
+    pub async fn forget_pulled(&self, caller: &Caller, shelf: &Shelf) -> Result<Vec<NamedImage>, Error> {
+        caller.require_role(if shelf.catalog { Role::Operator } else { Role::User })?;
+        let (tenant, mut removed) = (tenant_of(caller, shelf)?.or(caller.scope().tenant), Vec::new());
+        let (in_use, mut after) = (self.in_use().await?, (!shelf.catalog).then(<(String, String)>::default));
+        while let Some(place) = after {
+            let page = self.store.images(tenant, (&place.0, &place.1), PAGE).await?;
+            after = page.last().and_then(|last| Some((last.tenant.clone()?, last.name.clone())));
+            for named in page.into_iter().filter(|named| named.provenance.pulled_by_task) {
+                if !named
+                    .tenant
+                    .clone()
+                    .is_some_and(|tenant| in_use.contains(&(tenant, named.digest.clone())))
+                {
+                    self.store.delete_image(&named).await?;
+                    removed.push(named);
+                }
+            }
+        }
+        Ok(removed)
+    }
+
+    /// What the disk gained would tell a tenant of the others' images, so it learns what its quota gained.
+    pub async fn finish_pruning(&self, caller: &Caller, removed: Vec<NamedImage>) -> Result<Pruned, Error> {
+        let mut freed_bytes = self.collect_tenants().await?;
+        match caller.key.role {
+            Role::Operator => freed_bytes += self.collect_catalog().await?,
+            _ => freed_bytes = removed.iter().map(|named| named.stored_bytes).sum(),
+        }
+        Ok(Pruned { removed, freed_bytes })
+    }
+
+    /// A running daemon holds these open. A stopped one needs them when it starts again.
+    async fn in_use(&self) -> Result<BTreeSet<(String, Digest)>, Error> {
+        let tasks = self.store.unfinished_tasks().await?.into_iter();
+        Ok(tasks.map(|row| (row.task.tenant, row.plan.profile.shape().image_digest().clone())).collect())
+    }
+
+    /// Returns how many bytes came free.
+    pub async fn collect_tenants(&self) -> Result<u64, Error> {
+        self.collect(&self.depot, || async { Ok(self.store.image_digests().await?) }).await
+    }
+
+    pub async fn collect_catalog(&self) -> Result<u64, Error> {
+        let named = || async { Ok(self.catalog.all()?.into_iter().map(|named| named.digest).collect()) };
+        self.collect(&self.catalog.depot, named).await
+    }
+
+    async fn collect<Named: Future<Output = Result<BTreeSet<Digest>, Error>>>(
+        &self,
+        depot: &Depot,
+        named: impl Fn() -> Named,
+    ) -> Result<u64, Error> {
+        let (depot, mut kept) = (depot.clone(), named().await?);
+        let first = kept.clone();
+        let condemned = blocking(move || depot.condemn(&first)).await?;
+        if !condemned.is_empty() {
+            kept = named().await?;
+            kept.extend(self.in_use().await?.into_iter().map(|(_, digest)| digest));
+        }
+        Ok(blocking(move || condemned.remove(&kept)).await?.bytes)
+    }
+}

@@ -1,0 +1,100 @@
+//! Finds a request's image, and puts the request to policy.
+
+use std::time::Duration;
+
+use embercell_images::Image;
+use embercell_images::reference::Reference;
+use embercell_images::rejection::Cause;
+
+use super::queue::Room;
+use super::{Error, Service};
+use crate::image::Pull;
+use crate::library::Choice;
+use crate::policy::{self, Caller, ImageFacts, Inputs, Plan, Purpose, Refusal};
+use crate::request::TaskRequest;
+
+/// The caller waits through this for the answer to its request.
+const RESOLVE_DEADLINE: Duration = Duration::from_secs(90);
+
+pub struct Admitted {
+    pub plan: Plan,
+    pub inputs: Inputs,
+    /// Absent if the plan has it to pull.
+    pub image: Option<Image>,
+}
+
+impl Service {
+    pub(super) async fn admit(
+        &self,
+        request: TaskRequest,
+        purpose: Purpose,
+        caller: &Caller,
+    ) -> Result<Admitted, Error> {
+        let tenant = &caller.key.tenant;
+        let (facts, image, pull) =
+            match self.library.choose(tenant, policy::image_name(&request, &self.config)).await? {
+                Choice::Here(named, image) => (ImageFacts::of(&named, &image), Some(image), None),
+                Choice::Remote(reference) => {
+                    let pull = self.resolve(tenant, &reference).await?;
+                    (ImageFacts::of_pull(&pull), None, Some(pull))
+                }
+            };
+        let (mut plan, inputs) = self.admit_on(&facts, request, purpose, caller)?;
+        plan.pull = pull;
+        Ok(Admitted { plan, inputs, image })
+    }
+
+    /// For the host's own requests, which run on the catalog alone.
+    pub(super) fn admit_own(&self, request: TaskRequest) -> Result<(Plan, Image), Error> {
+        let name = policy::image_name(&request, &self.config);
+        let Some((named, image)) = self.library.catalog.open(name)? else {
+            return Err(self.library.unknown(name)?.into());
+        };
+        let (plan, _) =
+            self.admit_on(&ImageFacts::of(&named, &image), request, Purpose::Command, &Caller::host())?;
+        Ok((plan, image))
+    }
+
+    async fn resolve(&self, tenant: &str, reference: &Reference) -> Result<Pull, Error> {
+        let gauge = self.library.gauge(None, self.stopping.child_token());
+        let resolve = async {
+            let _turn = self.imports.resolving.take(tenant).await;
+            self.library.resolve(tenant, reference, &gauge).await
+        };
+        let late =
+            |_| Cause::Unreachable.because(format_args!("{} took too long to answer", reference.registry));
+        let outcome = tokio::time::timeout(RESOLVE_DEADLINE, resolve).await.map_err(late)?;
+        if self.stopping.is_cancelled() { Err(Error::ShuttingDown) } else { outcome }
+    }
+
+    fn admit_on(
+        &self,
+        image: &ImageFacts,
+        request: TaskRequest,
+        purpose: Purpose,
+        caller: &Caller,
+    ) -> Result<(Plan, Inputs), Error> {
+        let (plan, inputs) = policy::admit(request, purpose, caller, image, &self.config)?;
+        let (size, room) = (plan.profile.shape().size(), self.queue.room_when_idle());
+        if !room.holds(Room::for_one(size)) {
+            let Room { cpus, memory_mib, disk_mib, .. } = room;
+            let host = format!("{cpus} CPU, {memory_mib} MiB memory and {disk_mib} MiB of free disk");
+            return Err(Refusal::TooLarge {
+                why: format!("it rounds up to {size}, and this host has {host}"),
+            }
+            .into());
+        }
+        Ok((plan, inputs))
+    }
+
+    /// Whether a task that was admitted with root may still have it, though its tenant may not.
+    pub(super) fn has_root_of_its_own(&self, plan: &Plan, image: &str) -> bool {
+        let is_granted = || {
+            self.library
+                .catalog
+                .open(image)
+                .is_ok_and(|found| found.is_some_and(|(named, _)| named.allow_root))
+        };
+        plan.profile.allow_root() && (plan.purpose == Purpose::CatalogBuild || is_granted())
+    }
+}

@@ -1,0 +1,128 @@
+//! A build is a task like any other, whose root is brought out when its commands have succeeded.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::{Arc, OnceLock};
+
+use embercell_images::ImageConfig;
+use embercell_images::depot::Staging;
+use embercell_images::gauge::{Gauge, Stage};
+use embercell_images::rejection::Cause;
+use uuid::Uuid;
+
+use super::attempt::Ending;
+use super::{Error, Service};
+use crate::library::Material;
+use crate::policy::{Caller, Order, Purpose, Refusal};
+use crate::record::{State, Task, TaskError};
+use crate::request::TaskRequest;
+use crate::sandbox::{Fault, Sandbox};
+use crate::store::Filter;
+use crate::util::blocking;
+
+/// Where a build's root goes, on the disk of the depot that it is for.
+pub struct Export {
+    file: File,
+    staging: Staging,
+    gauge: Arc<Gauge>,
+    /// That of the image which the build began with.
+    base: OnceLock<ImageConfig>,
+}
+
+impl Export {
+    /// Returns how the task ends, if that is not with its commands' success.
+    pub(super) async fn receive(self: &Arc<Self>, sandbox: &Sandbox) -> Result<Option<Ending>, Fault> {
+        let mut size = 0;
+        self.base.get_or_init(|| sandbox.image().config().clone());
+        self.gauge.enter(Stage::Building);
+        let store = |bytes: bytes::Bytes| {
+            size += bytes.len() as u64;
+            let (this, size) = (Arc::clone(self), size);
+            blocking(move || {
+                this.gauge.check_size(size)?;
+                this.gauge.note_written(bytes.len() as u64, this.staging.path())?;
+                (&this.file).write_all(&bytes)
+            })
+        };
+        Ok(sandbox.export_root(store).await?.err().map(|error| Ending::of_import(&error.into())))
+    }
+}
+
+pub struct Build {
+    pub task: Uuid,
+    export: Arc<Export>,
+}
+
+impl Service {
+    pub(super) async fn begin_build(
+        self: &Arc<Self>,
+        caller: &Caller,
+        order: &Order,
+        request: TaskRequest,
+        gauge: &Arc<Gauge>,
+    ) -> Result<Build, Error> {
+        let depot = self.library.depot_of(order.tenant.as_deref());
+        let staging = blocking(move || depot.stage()).await?;
+        let file = tempfile::tempfile_in(staging.path())?;
+        let export = Arc::new(Export { file, staging, gauge: Arc::clone(gauge), base: Default::default() });
+        let purpose = if order.tenant.is_some() { Purpose::Build } else { Purpose::CatalogBuild };
+        match Arc::clone(self)
+            .accept(caller.clone(), request, None, Some((purpose, Arc::clone(&export))))
+            .await
+        {
+            Ok(task) => Ok(Build { task, export }),
+            Err(Error::Refused(refusal)) => Err(as_of_a_build(refusal).into()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The inner error says how the build's task ended.
+    pub(super) async fn finish_build(
+        self: &Arc<Self>,
+        caller: &Caller,
+        build: &Build,
+    ) -> Result<Result<Material, TaskError>, Error> {
+        let (mut view, export) = (self.task(caller, build.task).await?, &build.export);
+        tokio::select! {
+            biased;
+            () = self.stopping.cancelled() => return Err(Error::ShuttingDown),
+            () = export.gauge.cancel.cancelled() => {
+                self.cancel(caller, Filter::default(), Some(build.task)).await?;
+                return Err(Cause::Interrupted.because("the build was stopped").into());
+            }
+            () = view.until_done() => {}
+        }
+        let failed = |why: String| Ok(Err(TaskError::new("build_failed", why)));
+        match view.current() {
+            Task { state: State::Succeeded, .. } => {
+                let base = export.base.get().cloned().ok_or(io::Error::other("a build has no base"))?;
+                Ok(Ok(Material::Built(export.file.try_clone()?, base)))
+            }
+            Task { error: Some(error), .. } if error.code == "command_not_found" => {
+                failed("the image has no /bin/sh to run the build's commands".into())
+            }
+            Task { error: Some(error), .. } => Ok(Err(error)),
+            Task { state: State::Failed, exit_code: Some(code), .. } => {
+                failed(format!("a command of the build exited with {code}"))
+            }
+            Task { state, .. } => failed(format!("the build's task ended as {state}")),
+        }
+    }
+}
+
+/// The caller wrote no task, so a refusal must name the field that it did write.
+fn as_of_a_build(refusal: Refusal) -> Refusal {
+    let moved = |field: String| match field.as_str() {
+        "workdir" => "config.workdir".to_owned(),
+        _ if field.starts_with("command") => "build.commands".to_owned(),
+        _ => format!("build.{field}"),
+    };
+    match refusal {
+        Refusal::Invalid { field, problem } => Refusal::Invalid { field: moved(field), problem },
+        Refusal::EgressNotAllowed { field, entry, why } => {
+            Refusal::EgressNotAllowed { field: moved(field), entry, why }
+        }
+        Refusal::RootNotAllowed => Refusal::BuildNeedsRoot,
+        other => other,
+    }
+}

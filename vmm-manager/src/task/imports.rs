@@ -1,0 +1,222 @@
+//! Imports that callers ask for. They live in memory: one that the daemon's end cuts short leaves nothing.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use embercell_images::digest;
+use embercell_images::error::unless_missing;
+use embercell_images::gauge::{Gauge, Stage};
+use jiff::SignedDuration;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::build::Build;
+use super::submit::canonical;
+use super::turns::Turns;
+use super::{Error, Service};
+use crate::image::{Import, ImportRequest, ImportState, NamedImage};
+use crate::library::{Assembled, Material};
+use crate::policy::{Caller, Order, Refusal, Supply};
+use crate::record::TaskError;
+use crate::tenancy::Role;
+use crate::util::{lock, now};
+
+/// For each tenant.
+const MAX_UNFINISHED: u32 = 16;
+const MAX_KEPT: usize = 100;
+const KEPT_FOR: SignedDuration = SignedDuration::from_hours(1);
+
+pub struct Imports {
+    all: Mutex<BTreeMap<Uuid, Arc<Job>>>,
+    /// These three are by tenant, so that one tenant's slow registry holds up no other.
+    accepting: Turns,
+    pub resolving: Turns,
+    pub unpacking: Turns,
+    /// By tenant and digest.
+    pub pulling: Turns,
+}
+
+impl Default for Imports {
+    fn default() -> Self {
+        let [accepting, resolving, unpacking, pulling] = [1, 8, 2, 1].map(Turns::new);
+        Self { all: Mutex::default(), accepting, resolving, unpacking, pulling }
+    }
+}
+
+struct Job {
+    import: watch::Sender<Import>,
+    gauge: Arc<Gauge>,
+    cancel: CancellationToken,
+    /// The Idempotency-Key, and the hash of the request.
+    made_with: Option<(String, String)>,
+}
+
+impl Imports {
+    fn of_tenant(&self, tenant: &str) -> Vec<Arc<Job>> {
+        lock(&self.all).values().filter(|job| job.import.borrow().tenant == tenant).cloned().collect()
+    }
+
+    pub fn expire(&self) {
+        lock(&self.all)
+            .retain(|_, job| job.import.borrow().ended_at.is_none_or(|end| end + KEPT_FOR > now()));
+    }
+}
+
+impl Service {
+    pub async fn begin_import(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: ImportRequest,
+        key: Option<String>,
+    ) -> Result<Uuid, Error> {
+        let (service, caller) = (Arc::clone(self), caller.clone());
+        // On a task of its own, so that a caller who hangs up cannot leave a build with nobody to see it through.
+        self.workers.spawn(service.accept_import(caller, request, key)).await.map_err(std::io::Error::from)?
+    }
+
+    async fn accept_import(
+        self: Arc<Self>,
+        caller: Caller,
+        request: ImportRequest,
+        key: Option<String>,
+    ) -> Result<Uuid, Error> {
+        let tenant = caller.key.tenant.clone();
+        let made_with = key.map(|key| (key, digest::of_bytes(canonical(&request))));
+        let upload = request.upload.clone();
+        let order = Order::admit(request, upload.is_some(), &caller, &self.config.registries)?;
+        let _turn = self.imports.accepting.take(&tenant).await;
+        let jobs = self.imports.of_tenant(&tenant);
+        for job in jobs.iter().filter(|job| job.import.borrow().owner == caller.key.owner) {
+            if let Some((earlier, now)) =
+                job.made_with.as_ref().zip(made_with.as_ref()).filter(|(a, b)| a.0 == b.0)
+            {
+                return if earlier == now {
+                    Ok(job.import.borrow().id)
+                } else {
+                    Err(Error::IdempotencyKeyReused)
+                };
+            }
+        }
+        let (done, unfinished): (Vec<_>, Vec<_>) = jobs.iter().partition(|job| job.import.borrow().done);
+        if unfinished.len() >= MAX_UNFINISHED as usize {
+            return Err(Error::OverQuota { name: "imports", quota: MAX_UNFINISHED });
+        }
+        if let Some(name) = order.name.as_ref().filter(|_| order.tenant.is_some()) {
+            self.library.check_name(&caller, name).await?;
+        }
+        if self.stopping.is_cancelled() {
+            return Err(Error::ShuttingDown);
+        }
+
+        let cancel = self.stopping.child_token();
+        let quota = self.quotas_of(&caller).stored_mib.filter(|_| order.tenant.is_some());
+        let gauge = self.library.gauge(quota, cancel.child_token());
+        let (material, build) = match (upload, &order.supply) {
+            (Some(id), _) => (Material::File(self.open_upload(&caller, &id).await?), None),
+            (None, Supply::Build(request)) => {
+                gauge.enter(Stage::Building);
+                (Material::None, Some(self.begin_build(&caller, &order, *request.clone(), &gauge).await?))
+            }
+            (None, _) => (Material::None, None),
+        };
+        let import = Import {
+            id: Uuid::now_v7(),
+            tenant,
+            owner: caller.key.owner.clone(),
+            state: ImportState::Running,
+            done: false,
+            progress: gauge.progress(),
+            task: build.as_ref().map(|build| build.task),
+            image: None,
+            error: None,
+            created_at: now(),
+            ended_at: None,
+        };
+        let (id, job) =
+            (import.id, Arc::new(Job { import: watch::Sender::new(import), gauge, cancel, made_with }));
+        let mut all = lock(&self.imports.all);
+        done.iter().rev().skip(MAX_KEPT).for_each(|old| drop(all.remove(&old.import.borrow().id)));
+        all.insert(id, Arc::clone(&job));
+        let service = Arc::clone(&self);
+        self.workers.spawn(async move {
+            let outcome = service.carry_out(&caller, &order, material, build, &job).await;
+            service.conclude_import(&job, outcome).await;
+        });
+        Ok(id)
+    }
+
+    /// The open file outlasts the upload's deletion.
+    async fn open_upload(&self, caller: &Caller, id: &str) -> Result<File, Error> {
+        let unknown = || Refusal::invalid("upload", "there is no such upload, or it expired");
+        let upload =
+            self.store.upload(caller.own(), id.parse().map_err(|_| unknown())?).await?.ok_or_else(unknown)?;
+        Ok(unless_missing(File::open(self.folders.upload(upload.id)))?.ok_or_else(unknown)?)
+    }
+
+    async fn carry_out(
+        self: &Arc<Self>,
+        caller: &Caller,
+        order: &Order,
+        mut material: Material,
+        build: Option<Build>,
+        job: &Job,
+    ) -> Result<Result<NamedImage, TaskError>, Error> {
+        if let Some(build) = &build {
+            match self.finish_build(caller, build).await? {
+                Ok(built) => material = built,
+                Err(error) => return Ok(Err(error)),
+            }
+        }
+        let turn = job.cancel.run_until_cancelled(self.imports.unpacking.take(&caller.key.tenant)).await;
+        let _turn = turn.ok_or(Error::ShuttingDown)?;
+        let Assembled { named, image } = self.library.assemble(caller, order, material, &job.gauge).await?;
+        let _allowance = match &order.tenant {
+            Some(tenant) => self.charge_for(tenant, &image).await?,
+            None => None,
+        };
+        self.library.enroll(caller, &named).await?;
+        Ok(Ok(named))
+    }
+
+    async fn conclude_import(&self, job: &Job, outcome: Result<Result<NamedImage, TaskError>, Error>) {
+        let outcome = outcome.unwrap_or_else(|error| Err(error.in_record()));
+        // What it replaced, or what it made and could not name.
+        self.collect_images().await;
+        job.import.send_modify(|import| {
+            (import.done, import.ended_at) = (true, Some(now()));
+            match outcome {
+                Ok(named) => (import.state, import.image) = (ImportState::Succeeded, Some(named)),
+                Err(_) if job.cancel.is_cancelled() && !self.stopping.is_cancelled() => {
+                    import.state = ImportState::Cancelled
+                }
+                Err(error) => (import.state, import.error) = (ImportState::Failed, Some(error)),
+            }
+            tracing::info!(import = %import.id, state = %import.state, "import ended");
+        });
+    }
+
+    fn job(&self, caller: &Caller, id: Uuid) -> Result<Arc<Job>, Error> {
+        let is_visible = |job: &&Arc<Job>| {
+            let import = job.import.borrow();
+            caller.scope().contains(&import.tenant, &import.owner)
+        };
+        lock(&self.imports.all).get(&id).filter(is_visible).cloned().ok_or(Error::NotFound("import"))
+    }
+
+    /// Waits up to `wait` for it to be done.
+    pub async fn import(&self, caller: &Caller, id: Uuid, wait: Duration) -> Result<Import, Error> {
+        let job = self.job(caller, id)?;
+        let _ = tokio::time::timeout(wait, job.import.subscribe().wait_for(|import| import.done)).await;
+        Ok(Import { progress: job.gauge.progress(), ..job.import.borrow().clone() })
+    }
+
+    pub fn cancel_import(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
+        let job = self.job(caller, id)?;
+        caller.require_role(Role::User)?;
+        job.cancel.cancel();
+        Ok(())
+    }
+}
