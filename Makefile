@@ -21,7 +21,7 @@ quick:
 	@bash -c 'source scripts/common.sh && need_packages gcc libc6-dev'
 	cargo test --workspace --locked
 
-# Tasks against bare runtimes, and downloads through the egress gateway against plain NAT.
+# Tasks against bare runtimes, the egress gateway against plain NAT, and an import against the usual tools.
 bench:
 	@tests/bench/run
 

@@ -29,7 +29,7 @@ fn a_result_says_what_ran_and_what_isolated_it() {
     let digest = text(&task["isolation"]["image_digest"]);
     assert!(digest.starts_with("sha256:") && digest.len() == 71);
     let isolation = json!({"tier": "untrusted", "runtime": runtime(), "user": "user", "allow_root": false,
-                           "image_digest": digest, "start": "pool"});
+                           "replaced_user": null, "image_digest": digest, "start": "pool"});
     assert_eq!(task["isolation"], isolation);
     assert!(
         ["created_at", "started_at", "ended_at"]

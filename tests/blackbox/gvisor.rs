@@ -129,7 +129,7 @@ fn a_sandbox_writes_nothing_into_the_shared_image() {
         json!({"command": "touch a /tmp/a /etc/a; rm /etc/passwd", "user": "root", "workdir": "/made/up"}),
     );
     assert_eq!(task["state"], "succeeded");
-    let tree = Install::host_assets().join("images/names/base/root");
+    let tree = Install::host_base().1.join("root");
     let exists =
         ["made", "tmp/a", "etc/a", "dev/embercell", "etc/passwd"].map(|path| tree.join(path).exists());
     assert_eq!(exists, [false, false, false, false, true]);

@@ -1,6 +1,6 @@
 //! Tests of the `embercell` on PATH, with the real Firecracker and runsc. They need root: see `tests/run`.
 //!
-//! The modules `firecracker` and `gvisor` are about one runtime. All others run on each.
+//! The modules `firecracker` and `gvisor` are about one runtime, and `imports` about neither. All others run on each.
 #![cfg(test)]
 
 mod api;
@@ -13,6 +13,8 @@ mod files;
 mod firecracker;
 mod fixture;
 mod gvisor;
+mod images;
+mod imports;
 mod isolation;
 mod keys;
 mod lifecycle;

@@ -177,31 +177,35 @@ fn a_member_that_hangs_costs_a_task_one_wait_however_many_there_are() {
     assert_eq!(ran_on(&daemon).0, "pool");
 }
 
-/// Gives the install a catalog of its own, in which `name` leads to a variant of the host's `base`.
-fn point_at_variant(install: &Install, name: &str, variant: &str, is_whole: bool) -> String {
-    let (base, images) = (Install::host_assets().join("images/names/base"), install.path("assets/images"));
+/// Makes `base` lead to a variant of the host's.
+fn point_at_variant(install: &Install, variant: &str, is_whole: bool) -> String {
+    let ((mut named, base), images) = (Install::host_base(), install.path("assets/images"));
     let mut manifest: Value = serde_json::from_slice(&fs::read(base.join("manifest.json")).unwrap()).unwrap();
     manifest["config"]["env"]["VARIANT"] = variant.into();
-    let id = sha256(manifest.to_string());
-    [&id, "names"].iter().for_each(|folder| fs::create_dir_all(images.join(folder)).unwrap());
-    fs::write(images.join(&id).join("manifest.json"), manifest.to_string()).unwrap();
+    let (id, unfinished) = (sha256(manifest.to_string()), install.path("variant"));
+    fs::create_dir(&unfinished).unwrap();
+    fs::write(unfinished.join("manifest.json"), manifest.to_string()).unwrap();
     for part in ["root", "root.erofs"].into_iter().filter(|_| is_whole) {
-        symlink(base.join(part), images.join(&id).join(part)).unwrap();
+        symlink(base.join(part), unfinished.join(part)).unwrap();
     }
-    symlink(format!("../{id}"), images.join("link")).unwrap();
-    fs::rename(images.join("link"), images.join("names").join(name)).unwrap();
+    // Or the daemon could collect it before it has its name.
+    let held = fs::File::open(&unfinished).unwrap();
+    held.lock_shared().unwrap();
+    fs::rename(unfinished, images.join("roots").join(&id)).unwrap();
+    named["digest"] = format!("sha256:{id}").into();
+    fs::write(images.join("record"), named.to_string()).unwrap();
+    fs::rename(images.join("record"), images.join("names").join(sha256("base"))).unwrap();
     format!("sha256:{id}")
 }
 
 #[test]
 fn a_changed_image_drains_the_pool_and_one_that_cannot_start_shows_in_the_status() {
-    let install = Install::new("");
-    install.with_assets(&["firecracker", "kernels", "gvisor"]);
-    point_at_variant(&install, "base", "first", true);
+    let install = Install::with_own_catalog("");
+    point_at_variant(&install, "first", true);
     let mut daemon = Daemon::on(install);
     let stale = hostnames(daemon.waiting_sandboxes());
 
-    point_at_variant(&daemon.install, "base", "broken", false);
+    point_at_variant(&daemon.install, "broken", false);
     let mut backoffs = BTreeSet::new();
     eventually("it has failed three times", || {
         let pool = daemon.status()["pools"][0].clone();
@@ -215,7 +219,7 @@ fn a_changed_image_drains_the_pool_and_one_that_cannot_start_shows_in_the_status
     assert_mentions(text(&daemon.status()["pools"][0]["error"]["message"]), &["No such file"]);
     assert!(daemon.log().matches("cannot refill").count() <= 5);
 
-    let digest = point_at_variant(&daemon.install, "base", "second", true);
+    let digest = point_at_variant(&daemon.install, "second", true);
     daemon.until_pool(json!({"state": "full", "image_digest": digest, "error": null}));
     assert!(hostnames(daemon.waiting_sandboxes()).is_disjoint(&stale));
     let task = daemon.sh("echo $VARIANT");

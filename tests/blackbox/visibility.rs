@@ -80,6 +80,11 @@ fn every_route_but_the_health_checks_needs_a_key() {
         "secrets",
         "secrets/a",
         "egress/check",
+        "images",
+        "images/base",
+        "images/prune",
+        "imports/a",
+        "imports/a/cancel",
         "unknown",
     ];
     let collections = collections

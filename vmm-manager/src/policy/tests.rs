@@ -227,3 +227,32 @@ proptest! {
         prop_assert_eq!(admitted.ok().map(|(plan, _)| plan.profile.shape().size()), expected);
     }
 }
+
+#[test]
+fn an_ordinary_user_stands_in_for_an_images_root_under_every_name() {
+    let cast = |user: &str, passwd: &str, request: Value| {
+        let config = ImageConfig { user: user.into(), command: vec!["sh".into()], ..ImageConfig::default() };
+        let image =
+            ImageFacts { config, accounts: Some(Accounts::parse(passwd, "")), ..image(Tier::Untrusted) };
+        let (request, caller) =
+            (serde_json::from_value(request).unwrap(), caller(Role::User, Tier::Untrusted));
+        let (Plan { profile, job, .. }, _) =
+            admit(request, Purpose::Command, &caller, &image, &Config::default()).unwrap();
+        format!(
+            "{} {}:{} {} {}",
+            profile.user().name,
+            profile.user().uid,
+            profile.user().gid,
+            job.env["HOME"],
+            job.workdir
+        )
+    };
+    let command = || json!({"command": "true"});
+    for root in ["", "root", "0", "0:5"] {
+        assert_eq!(cast(root, "", command()), "user 1000:1000 /home/user /home/user", "{root}");
+    }
+    assert_eq!(cast("", "", json!({})), "user 1000:1000 /home/user /");
+    assert_eq!(cast("", "node:x:1000:0::/srv:/bin/sh", command()), "node 1000:1000 /srv /srv");
+    assert_eq!(cast("", "user:x:0:0::/:/bin/sh", command()), "sandbox 1000:1000 /home/user /home/user");
+    assert_eq!(cast("app", "app:x:7:0::/:/bin/sh", command()), "app 7:7 /home/user /home/user");
+}

@@ -1,0 +1,211 @@
+//! The forms that registries serve, their ways to authenticate, and where they may send the daemon.
+
+use std::fs;
+use std::process::Command;
+use std::sync::{Arc, OnceLock};
+
+use base64::Engine;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use ring::rand::SystemRandom;
+use ring::signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair};
+
+use super::{assert_refused, daemon, pull, restart, settings};
+use crate::fixture::*;
+
+fn reader() -> Value {
+    json!({"username": "reader", "password": "open: sesame"})
+}
+
+fn basic() -> String {
+    STANDARD.encode("reader:open: sesame")
+}
+
+fn with_passwords() -> Registry {
+    Registry::with_auth(json!({"htpasswd": {"realm": "samples", "path": sample("htpasswd")}}))
+}
+
+#[test]
+fn zstd_dockers_manifests_and_indexes_give_the_same_image() {
+    let (registry, daemon) = (Registry::start(), daemon(""));
+    for (name, kind) in [("zstd", "tar+zstd"), ("docker", "vnd.docker")] {
+        assert_mentions(text(&registry.manifest(name)["layers"][1]["mediaType"]), &[kind]);
+        let digest = text(&imported(&pull(&daemon, registry.of(name)))["digest"])[7..].to_owned();
+        let tree = daemon.install.state_dir().join("images/roots").join(digest).join("root");
+        assert_trees_match(&run(Command::new(sample("list-tree")).arg(tree)).stdout, "busybox", true);
+    }
+    let import = pull(&daemon, registry.of("several"));
+    let digests = json!([imported(&import)["index_digest"], import["image"]["digest"]]);
+    assert_eq!(digests, json!([registry.digest("several"), registry.digest("plain")]));
+}
+
+#[test]
+fn a_password_comes_from_the_request_or_from_the_config_for_the_tenants_that_it_names() {
+    let (registry, mut daemon) = (with_passwords(), daemon(""));
+    let with = |credentials| json!({"reference": registry.of("plain"), "credentials": credentials});
+    assert_failed(&pull(&daemon, registry.of("plain")), "registry_unauthorized", &["wants credentials"]);
+    let wrong = with(json!({"username": "reader", "password": "guess"}));
+    assert_failed(&daemon.import(wrong), "registry_unauthorized", &["refuses the credentials"]);
+    imported(&daemon.import(with(reader())));
+    assert_eq!(daemon.install.files_containing("sesame") + &daemon.install.files_containing(&basic()), "");
+    assert!(!daemon.log().contains("sesame"));
+
+    let file = daemon.install.path("password");
+    fs::write(&file, "open: sesame\n").unwrap();
+    let host = format!("{{ username = 'reader', password_file = {file:?}, tenants = ['acme'] }}");
+    restart(&mut daemon, &format!("registries.hosts.'{}' = {host}", registry.host));
+    let task = json!({"image": registry.of("rooted")});
+    assert_eq!(stdout(&daemon.run(task.clone())), "1000\n/root/app\n");
+    daemon.key = daemon.install.create_key("--tenant rival");
+    assert_refused(&daemon, "/v1/tasks", task, "registry_unauthorized", &["wants credentials"]);
+}
+
+#[test]
+fn dockers_config_file_and_its_helpers_supply_a_password() {
+    let (registry, daemon) = (with_passwords(), daemon(""));
+    let folder = daemon.install.path("");
+    let helper = r#"read -r host; echo '{"Username": "reader", "Secret": "open: sesame"}'"#;
+    fs::write(folder.join("docker-credential-test"), format!("#!/bin/sh\n{helper}\n")).unwrap();
+    shell(&format!("chmod +x {folder:?}/docker-credential-test"));
+    let path = format!("{}:{}", folder.display(), std::env::var("PATH").unwrap());
+    for (config, code) in [
+        (json!({"auths": {"other.test": {"auth": basic()}}}), 1),
+        (json!({"auths": {format!("https://{}/v1/", registry.host): {"auth": basic()}}}), 0),
+        (json!({"credHelpers": {&registry.host: "test"}}), 0),
+    ] {
+        fs::write(folder.join("config.json"), config.to_string()).unwrap();
+        let on_host = daemon.install.embercell(&["images"]);
+        for mut command in [on_host, daemon.cli(&["images", "--url", &daemon.url])] {
+            command
+                .args(["import", &registry.of("plain"), "--name"])
+                .arg(format!("n{}", command.get_args().len()));
+            assert_eq!(
+                run(command.env("DOCKER_CONFIG", &folder).env("PATH", &path)).code,
+                Some(code),
+                "{config}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_token_service_grants_what_the_real_registry_accepts() {
+    let (daemon, issuer) = (daemon(""), rcgen::generate_simple_self_signed([]).unwrap());
+    let (bundle, unused) = (daemon.install.path("issuer.pem"), Registry::start());
+    fs::write(&bundle, issuer.cert.pem()).unwrap();
+    let service = Front::start(&unused, move |head| {
+        let is_open = head.contains("scope=repository%3Aplain%3Apull");
+        if !head.contains("service=samples") || !(is_open || head.contains(&basic())) {
+            return Reply::Own("401 No".into(), String::new());
+        }
+        let access = json!([{"type": "repository", "name": if is_open { "plain" } else { "rooted" }, "actions": ["pull"]}]);
+        let claims = json!({"iss": "issuer", "aud": "samples", "exp": u32::MAX, "access": access});
+        let header = json!({"alg": "ES256", "x5c": [STANDARD.encode(issuer.cert.der())]});
+        let message = [header, claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
+        let (der, random) = (issuer.signing_key.serialize_der(), SystemRandom::new());
+        let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &der, &random).unwrap();
+        let signature = URL_SAFE_NO_PAD.encode(key.sign(&random, message.as_bytes()).unwrap());
+        let field = if is_open { "token" } else { "access_token" };
+        Reply::Own("200 OK".into(), json!({field: format!("{message}.{signature}")}).to_string())
+    });
+    let realm = format!("http://{}/token", service.host);
+    let registry = Registry::with_auth(
+        json!({"token": {"realm": realm, "service": "samples", "issuer": "issuer", "rootcertbundle": bundle}}),
+    );
+
+    imported(&pull(&daemon, registry.of("plain")));
+    assert_eq!(service.seen("GET /token").len(), 1);
+    assert_failed(&pull(&daemon, registry.of("rooted")), "registry_unauthorized", &["wants credentials"]);
+    imported(&daemon.import(json!({"reference": registry.of("rooted"), "credentials": reader()})));
+}
+
+#[test]
+fn a_password_does_not_follow_a_redirect() {
+    let (guarded, open, daemon) = (with_passwords(), Registry::start(), daemon(""));
+    let storage = Front::start(&open, |_| Reply::Forward);
+    let place = storage.host.clone();
+    let front = Front::start(&guarded, move |head| match head.split(' ').nth(1) {
+        Some(path) if path.contains("/blobs/") => {
+            Reply::Own(format!("307 Moved\r\nLocation: http://{place}{path}"), String::new())
+        }
+        _ => Reply::Forward,
+    });
+    imported(&daemon.import(json!({"reference": front.of("plain"), "credentials": reader()})));
+    assert_eq!((storage.seen("/blobs/").len(), storage.seen(&basic()).len()), (2, 0));
+    assert_eq!(front.seen(&basic()).len(), 3);
+}
+
+#[test]
+fn a_download_is_tried_again_and_goes_on_where_it_broke_off() {
+    let (registry, daemon) = (Registry::start(), daemon(""));
+    let (layer, is_down) = (registry.layer("plain", 0), Arc::new(OnceLock::new()));
+    let (mut count, down) = (0, Arc::clone(&is_down));
+    let front = Front::start(&registry, move |head| {
+        count += 1;
+        match count {
+            1 => Reply::Own("429 Slow down\r\nRetry-After: 1".into(), String::new()),
+            _ if count == 2 || down.get().is_some() => Reply::Own("503 Later".into(), String::new()),
+            _ if head.contains(&layer) => Reply::BreakOff(150_000),
+            _ => Reply::Forward,
+        }
+    });
+    imported(&pull(&daemon, front.of("plain")));
+    assert!((4..20).contains(&front.seen("range: bytes=").len()), "{:#?}", front.seen(""));
+    is_down.set(()).unwrap();
+    assert_failed(&pull(&daemon, front.of("busybox")), "registry_unreachable", &["503"]);
+    assert_eq!(front.seen("/busybox/").len(), 4);
+}
+
+#[test]
+fn no_reference_redirect_or_token_service_leads_a_tenant_to_a_private_address() {
+    sealed(|world| {
+        let daemon = Daemon::with(&format!(
+            "capacity.pool_memory_mib = 0\n{}",
+            world.config("deny = ['203.0.113.66']")
+        ));
+        world.point("inner.ok.test", &[NOT_PUBLIC[0]]);
+        let hosts = NOT_PUBLIC.into_iter().chain([HOST, "127.0.0.1", "inner.ok.test", "bad.test"]);
+        for host in hosts {
+            for reference in
+                [format!("{host}/app"), format!("ok.test/moved/{host}"), format!("ok.test/realm/{host}")]
+            {
+                assert_failed(
+                    &pull(&daemon, &reference),
+                    "image_not_allowed",
+                    &[host, "registries.allow_private"],
+                );
+                assert_refused(
+                    &daemon,
+                    "/v1/tasks",
+                    json!({"image": reference}),
+                    "image_not_allowed",
+                    &[host],
+                );
+            }
+        }
+        assert_eq!(world.reached(), [format!("{OK}:443")]);
+
+        world.point("registry-1.docker.io", &[OK]);
+        assert_refused(
+            &daemon,
+            "/v1/tasks",
+            json!({"image": "python:3.12-slim"}),
+            "registry_unreachable",
+            &["registry-1.docker.io", "certificate"],
+        );
+    });
+}
+
+#[test]
+fn an_exception_for_a_private_registry_is_none_for_a_public_one_that_points_there() {
+    sealed(|world| {
+        let allowed = settings(&world.config("")).replace("127.0.0.1:*", "inner.ok.test");
+        let daemon = Daemon::with(&allowed);
+        world.point("inner.ok.test", &[NOT_PUBLIC[0]]);
+        assert_failed(&pull(&daemon, "ok.test/moved/inner.ok.test"), "image_not_allowed", &[]);
+        assert_eq!(world.reached(), [format!("{OK}:443")]);
+        assert_failed(&pull(&daemon, "inner.ok.test/app"), "image_not_found", &[]);
+        assert_failed(&pull(&daemon, "inner.ok.test:8080/app"), "image_not_allowed", &[]);
+        assert_failed(&pull(&daemon, "ok.test:8080/app"), "registry_unreachable", &["plain_http"]);
+        assert!(world.seen(":8080 GET").is_empty());
+    });
+}
