@@ -177,8 +177,8 @@ fn a_member_that_hangs_costs_a_task_one_wait_however_many_there_are() {
     assert_eq!(ran_on(&daemon).0, "pool");
 }
 
-/// Makes `base` lead to a variant of the host's.
-fn point_at_variant(install: &Install, variant: &str, is_whole: bool) -> String {
+/// Makes `name` lead to a variant of the host's `base`.
+fn point_at_variant(install: &Install, name: &str, variant: &str, is_whole: bool) -> String {
     let ((mut named, base), images) = (Install::host_base(), install.path("assets/images"));
     let mut manifest: Value = serde_json::from_slice(&fs::read(base.join("manifest.json")).unwrap()).unwrap();
     manifest["config"]["env"]["VARIANT"] = variant.into();
@@ -192,20 +192,20 @@ fn point_at_variant(install: &Install, variant: &str, is_whole: bool) -> String 
     let held = fs::File::open(&unfinished).unwrap();
     held.lock_shared().unwrap();
     fs::rename(unfinished, images.join("roots").join(&id)).unwrap();
-    named["digest"] = format!("sha256:{id}").into();
+    (named["name"], named["digest"]) = (name.into(), format!("sha256:{id}").into());
     fs::write(images.join("record"), named.to_string()).unwrap();
-    fs::rename(images.join("record"), images.join("names").join(sha256("base"))).unwrap();
+    fs::rename(images.join("record"), images.join("names").join(sha256(name))).unwrap();
     format!("sha256:{id}")
 }
 
 #[test]
 fn a_changed_image_drains_the_pool_and_one_that_cannot_start_shows_in_the_status() {
     let install = Install::with_own_catalog("");
-    point_at_variant(&install, "first", true);
+    point_at_variant(&install, "base", "first", true);
     let mut daemon = Daemon::on(install);
     let stale = hostnames(daemon.waiting_sandboxes());
 
-    point_at_variant(&daemon.install, "broken", false);
+    point_at_variant(&daemon.install, "base", "broken", false);
     let mut backoffs = BTreeSet::new();
     eventually("it has failed three times", || {
         let pool = daemon.status()["pools"][0].clone();
@@ -219,7 +219,7 @@ fn a_changed_image_drains_the_pool_and_one_that_cannot_start_shows_in_the_status
     assert_mentions(text(&daemon.status()["pools"][0]["error"]["message"]), &["No such file"]);
     assert!(daemon.log().matches("cannot refill").count() <= 5);
 
-    let digest = point_at_variant(&daemon.install, "second", true);
+    let digest = point_at_variant(&daemon.install, "base", "second", true);
     daemon.until_pool(json!({"state": "full", "image_digest": digest, "error": null}));
     assert!(hostnames(daemon.waiting_sandboxes()).is_disjoint(&stale));
     let task = daemon.sh("echo $VARIANT");
@@ -259,13 +259,10 @@ fn pools_keep_within_their_budget() {
 
 #[test]
 fn one_pools_growth_gives_way_to_anothers_minimum() {
-    let install = Install::new("");
-    let assets = install.with_assets(&["firecracker", "kernels", "gvisor"]);
-    point_at_variant(&install, "base", "first", true);
     // Room for two or three members.
     let budget = if on_gvisor() { 60 } else { 20 };
     let pools = "pools = [{ min = 0, max = 8, idle_seconds = 3600 }, { image = 'late', min = 2 }]";
-    install.configure(&format!("assets_dir = {assets:?}\n{pools}\ncapacity.pool_memory_mib = {budget}"));
+    let install = Install::with_own_catalog(&format!("{pools}\ncapacity.pool_memory_mib = {budget}"));
     let daemon = Daemon::on(install);
     eventually("the first has taken the budget", || {
         [(); 4]

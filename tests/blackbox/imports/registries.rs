@@ -74,10 +74,10 @@ fn dockers_config_file_and_its_helpers_supply_a_password() {
     ] {
         fs::write(folder.join("config.json"), config.to_string()).unwrap();
         let on_host = daemon.install.embercell(&["images"]);
-        for mut command in [on_host, daemon.cli(&["images", "--url", &daemon.url])] {
-            command
-                .args(["import", &registry.of("plain"), "--name"])
-                .arg(format!("n{}", command.get_args().len()));
+        for (mut command, name) in
+            [(on_host, "shared"), (daemon.cli(&["images", "--url", &daemon.url]), "own")]
+        {
+            command.args(["import", &registry.of("plain"), "--name", name]);
             assert_eq!(
                 run(command.env("DOCKER_CONFIG", &folder).env("PATH", &path)).code,
                 Some(code),
