@@ -89,9 +89,13 @@ fn dockers_config_file_and_its_helpers_supply_a_password() {
 
 #[test]
 fn a_token_service_grants_what_the_real_registry_accepts() {
-    let (daemon, issuer) = (daemon(""), rcgen::generate_simple_self_signed([]).unwrap());
+    let (daemon, key) = (daemon(""), rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap());
+    let issuer = rcgen::CertificateParams::default().self_signed(&key).unwrap();
+    let random = SystemRandom::new();
+    let key =
+        EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &key.serialize_der(), &random).unwrap();
     let (bundle, unused) = (daemon.install.path("issuer.pem"), Registry::start());
-    fs::write(&bundle, issuer.cert.pem()).unwrap();
+    fs::write(&bundle, issuer.pem()).unwrap();
     let service = Front::start(&unused, move |head| {
         let is_open = head.contains("scope=repository%3Aplain%3Apull");
         if !head.contains("service=samples") || !(is_open || head.contains(&basic())) {
@@ -99,10 +103,9 @@ fn a_token_service_grants_what_the_real_registry_accepts() {
         }
         let access = json!([{"type": "repository", "name": if is_open { "plain" } else { "rooted" }, "actions": ["pull"]}]);
         let claims = json!({"iss": "issuer", "aud": "samples", "exp": u32::MAX, "access": access});
-        let header = json!({"alg": "ES256", "x5c": [STANDARD.encode(issuer.cert.der())]});
+        let header = json!({"alg": "ES256", "x5c": [STANDARD.encode(issuer.der())]});
         let message = [header, claims].map(|part| URL_SAFE_NO_PAD.encode(part.to_string())).join(".");
-        let (der, random) = (issuer.signing_key.serialize_der(), SystemRandom::new());
-        let key = EcdsaKeyPair::from_pkcs8(&ECDSA_P256_SHA256_FIXED_SIGNING, &der, &random).unwrap();
+
         let signature = URL_SAFE_NO_PAD.encode(key.sign(&random, message.as_bytes()).unwrap());
         let field = if is_open { "token" } else { "access_token" };
         Reply::Own("200 OK".into(), json!({field: format!("{message}.{signature}")}).to_string())
@@ -205,7 +208,21 @@ fn an_exception_for_a_private_registry_is_none_for_a_public_one_that_points_ther
         assert_eq!(world.reached(), [format!("{OK}:443")]);
         assert_failed(&pull(&daemon, "inner.ok.test/app"), "image_not_found", &[]);
         assert_failed(&pull(&daemon, "inner.ok.test:8080/app"), "image_not_allowed", &[]);
-        assert_failed(&pull(&daemon, "ok.test:8080/app"), "registry_unreachable", &["plain_http"]);
-        assert!(world.seen(":8080 GET").is_empty());
+    });
+}
+
+#[test]
+fn a_registry_is_asked_without_tls_only_on_the_operators_word() {
+    sealed(|world| {
+        let daemon = Daemon::with(&settings(&format!(
+            "registries.hosts.'ok.test:8080'.plain_http = true\n{}",
+            world.config("")
+        )));
+        // It greets in plain text, as such a registry answers a handshake.
+        assert_failed(&pull(&daemon, "ok.test:22/app"), "registry_unreachable", &["plain_http"]);
+        assert_failed(&pull(&daemon, "ok.test:80/app"), "registry_unreachable", &[]);
+        assert_failed(&pull(&daemon, "ok.test/downgrade"), "image_not_allowed", &["without TLS"]);
+        assert_failed(&pull(&daemon, "ok.test:8080/app"), "image_not_found", &[]);
+        assert_eq!((world.seen(":80 GET").len(), world.seen(":8080 GET").len()), (0, 1));
     });
 }
