@@ -140,8 +140,19 @@ impl Client {
         }
     }
 
+    /// A server that is restarting is waited for. One that was never there is not.
     pub async fn submit(&self, task: &TaskRequest) -> Result<Task> {
-        Ok(self.send(self.request(Method::POST, &["tasks"]).json(task)).await?.json().await?)
+        let key = Uuid::now_v7().to_string();
+        let request = || {
+            let request = self.request(Method::POST, &["tasks"]).header("idempotency-key", &key);
+            request.json(task).timeout(ANSWER_DEADLINE)
+        };
+        let was_there = |error: &anyhow::Error| !error.downcast_ref().is_some_and(reqwest::Error::is_connect);
+        let response = match self.send_unhurried(request()).await {
+            Err(error) if is_outage(&error) && was_there(&error) => self.send_through_outage(request).await,
+            response => response,
+        };
+        Ok(response?.json().await?)
     }
 
     /// `file` must be one that can be read more than once.

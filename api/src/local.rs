@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::request::Tier;
-use embercell_vmm_manager::task::{Options, Service, StartError};
+use embercell_vmm_manager::task::{Options, Parting, Service, StartError};
 use embercell_vmm_manager::tenancy::{KeyRequest, Role, TenantRequest};
 use tokio::net::TcpListener;
 use tokio::sync::oneshot;
@@ -80,7 +80,11 @@ pub async fn with_server<T>(
     let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
     let url = format!("http://{}", listener.local_addr()?).parse()?;
     let service = open(config).await?;
-    let (finished, stop) = oneshot::channel::<()>();
+    let (finished, end) = oneshot::channel::<()>();
+    let stop = async {
+        let _ = end.await;
+        Parting::End
+    };
     let work = async {
         let (_finished, accounts, name) = (finished, service.accounts(), Some("local".to_owned()));
         let tenant =

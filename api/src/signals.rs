@@ -4,6 +4,9 @@ use std::io;
 
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+/// The exit code that a shell shows for SIGTERM.
+pub const TERMINATED: u8 = 128 + 15;
+
 pub struct StopSignals {
     interrupt: Signal,
     terminate: Signal,
@@ -43,7 +46,7 @@ impl StopSignals {
     async fn either(interrupt: &mut Signal, terminate: &mut Signal) -> u8 {
         tokio::select! {
             _ = interrupt.recv() => 128 + 2,
-            _ = terminate.recv() => 128 + 15,
+            _ = terminate.recv() => TERMINATED,
         }
     }
 }

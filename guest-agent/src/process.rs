@@ -1,6 +1,6 @@
 //! The processes that the host started. They belong to the agent, never to a connection.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
@@ -30,11 +30,28 @@ pub struct Processes {
 }
 
 pub struct Process {
-    pub group: Group,
+    group: Group,
+    is_stopped: Cell<bool>,
     pub exit: SetOnce<Exit>,
     /// They stay open after the exit, because the host may need their bytes again.
     stdout: Writer,
     stderr: Writer,
+}
+
+impl Process {
+    pub async fn kill(&self) -> std::io::Result<()> {
+        self.is_stopped.set(true);
+        self.group.kill().await
+    }
+
+    async fn kill_if_late(&self, timeout: Option<Duration>) {
+        if let Some(timeout) = timeout
+            && tokio::time::timeout(timeout, self.exit.wait()).await.is_err()
+        {
+            // The host tries too.
+            let _ = self.kill().await;
+        }
+    }
 }
 
 impl Processes {
@@ -78,16 +95,19 @@ impl Processes {
         let [stdin, stdout, stderr] = stdio_streams(id);
         tokio::task::spawn_local(stdio::feed(self.link.reader(stdin), pipes.stdin));
         let (stdout, stderr) = (self.link.writer(stdout), self.link.writer(stderr));
-        let process = Rc::new(Process { group, exit: SetOnce::new(), stdout, stderr });
-        let this = Rc::clone(&process);
+        let process =
+            Rc::new(Process { group, is_stopped: Cell::new(false), exit: SetOnce::new(), stdout, stderr });
+        let (this, timeout) = (Rc::clone(&process), launch.timeout);
         tokio::task::spawn_local(async move {
             let record_exit = async {
                 if let Ok(status) = status.await {
-                    let _ = this.exit.set(Exit { status, out_of_memory: this.group.saw_oom_kill() });
+                    let (out_of_memory, was_stopped) = (this.group.saw_oom_kill(), this.is_stopped.get());
+                    let _ = this.exit.set(Exit { status, out_of_memory, was_stopped });
                 }
             };
             tokio::join!(
                 record_exit,
+                this.kill_if_late(timeout),
                 stdio::drain(pipes.stdout, &this.stdout, this.exit.wait()),
                 stdio::drain(pipes.stderr, &this.stderr, this.exit.wait()),
             )

@@ -94,7 +94,7 @@ async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, id
             }
             Request::Kill { process } => {
                 let process = processes.get(process);
-                let kill = async { process?.group.kill().await.map(|()| Reply::Done).map_err(internal) };
+                let kill = async { process?.kill().await.map(|()| Reply::Done).map_err(internal) };
                 waiting.spawn_local(async move { send(kill.await) });
             }
         }

@@ -39,8 +39,12 @@ impl Baseline {
         let (vm, job) = (jail.restore().await?, &self.plan.job);
         let (connection, was_reset) = vm.within_deadline(dial::first(|| vm.dial(), vm.until_reset())).await?;
         let program = Program::Command { argv: job.argv.clone(), env: job.env.clone().into_iter().collect() };
-        let launch =
-            Launch { program, profile: process_profile(&self.plan.profile), workdir: job.workdir.clone() };
+        let launch = Launch {
+            program,
+            profile: process_profile(&self.plan.profile),
+            workdir: job.workdir.clone(),
+            timeout: None,
+        };
         Ok(Restored { vm, connection, was_reset, launch })
     }
 

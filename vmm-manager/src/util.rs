@@ -65,6 +65,12 @@ pub(crate) fn sync(path: &Path) -> io::Result<()> {
     File::open(path).and_then(|file| file.sync_all()).at("sync", path)
 }
 
+/// Whole or not at all, should the process die. It does not survive a power cut.
+pub(crate) fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
+    let unfinished = path.with_extension("new");
+    std::fs::write(&unfinished, content).and_then(|()| std::fs::rename(&unfinished, path)).at("write", path)
+}
+
 /// Makes outside text safe for a terminal or a log line, and cuts it to `max_chars`.
 pub fn printable(text: &str, max_chars: usize) -> String {
     let mut shown = String::new();

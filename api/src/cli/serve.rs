@@ -1,13 +1,15 @@
 //! `embercell serve`.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result};
 use embercell_vmm_manager::host;
-use embercell_vmm_manager::task::{Service, StartError};
+use embercell_vmm_manager::task::{Parting, Service, StartError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tokio::net::TcpListener;
 
 use super::options::ConfigFile;
-use crate::signals::StopSignals;
+use crate::signals::{StopSignals, TERMINATED};
 use crate::{http, local};
 
 #[derive(clap::Args)]
@@ -41,13 +43,29 @@ pub async fn run(args: Args) -> Result<()> {
         _ = signals.next_but_hang_up() => Ok(None),
     };
     match outcome {
-        Ok(Some(listener)) => http::serve(listener, tls, service, signals.next_but_hang_up()).await,
+        Ok(Some(listener)) => {
+            http::serve(listener, tls, Arc::clone(&service), until_stopped(&service, &mut signals)).await
+        }
         not_started => {
+            service.stop(Parting::Leave).await;
             service.close().await;
             not_started?;
         }
     }
     Ok(())
+}
+
+/// SIGTERM is how a service is restarted. Ctrl-C is a person who wants it all to stop.
+async fn until_stopped(service: &Service, signals: &mut StopSignals) -> Parting {
+    let mut signal = signals.next_but_hang_up().await;
+    if signal == TERMINATED {
+        tracing::info!("draining; tasks that are still running after that are left to the next start");
+        tokio::select! {
+            () = service.drain() => {}
+            second = signals.next_but_hang_up() => signal = second,
+        }
+    }
+    if signal == TERMINATED { Parting::Leave } else { Parting::End }
 }
 
 /// Each sandbox and each caller takes some, and the usual soft limit is 1024.

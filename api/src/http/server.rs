@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::task::{Parting, Service};
 use hyper::server::conn::http1;
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
@@ -30,7 +30,7 @@ pub async fn serve(
     listener: TcpListener,
     tls: Option<TlsAcceptor>,
     service: Arc<Service>,
-    stop: impl Future,
+    stop: impl Future<Output = Parting>,
 ) {
     let (routes, closing) = (super::router(Arc::clone(&service)), CancellationToken::new());
     let room = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
@@ -48,12 +48,12 @@ pub async fn serve(
             }
         }
     };
-    tokio::select! {
-        () = accept => {}
-        _ = stop => {}
-    }
+    let parting = tokio::select! {
+        () = accept => Parting::Leave,
+        parting = stop => parting,
+    };
     drop(listener);
-    service.stop().await;
+    service.stop(parting).await;
     closing.cancel();
     let _ = timeout(LAST_RESPONSES, room.acquire_many(MAX_CONNECTIONS)).await;
     service.close().await;

@@ -85,9 +85,9 @@ mod tests {
         assert_eq!(encoded(&Frame::<Call>::Attach), b"\x01\0\0\0\x02");
         let call = Call { id: 9, request: Request::Kill { process: 3 } };
         assert_eq!(encoded(&Frame::Message(call)), b"\x04\0\0\0\x00\x09\x04\x03");
-        let exit = Exit { status: Status::Signal(9), out_of_memory: true };
+        let exit = Exit { status: Status::Signal(9), out_of_memory: true, was_stopped: false };
         let answer = Answer { id: 9, reply: Reply::Exited(exit) };
-        assert_eq!(encoded(&Frame::Message(answer)), b"\x06\0\0\0\x00\x09\x02\x01\x09\x01");
+        assert_eq!(encoded(&Frame::Message(answer)), b"\x07\0\0\0\x00\x09\x02\x01\x09\x01\x00");
     }
 
     #[test]

@@ -40,12 +40,30 @@ struct Streams {
 impl Link {
     /// Opens the sending end of a stream. The peer must have opened its end before bytes reach it.
     pub fn writer(&self, id: StreamId) -> Writer {
-        self.streams().senders.insert(id, Sender::default());
-        Writer { link: self.clone(), id }
+        self.open_writer(id, Sender::default())
     }
 
     pub fn reader(&self, id: StreamId) -> Reader {
-        self.streams().receivers.insert(id, Receiver::default());
+        self.open_reader(id, Receiver::default())
+    }
+
+    /// For a stream that an earlier link began. Write it from its start: what the peer has is not sent again.
+    pub fn resume_writer(&self, id: StreamId) -> Writer {
+        self.open_writer(id, Sender::resumed())
+    }
+
+    /// For a stream that an earlier link began. Call it before there is a connection.
+    pub fn resume_reader(&self, id: StreamId, offset: u64) -> Reader {
+        self.open_reader(id, Receiver::resumed(offset))
+    }
+
+    fn open_writer(&self, id: StreamId, sender: Sender) -> Writer {
+        self.streams().senders.insert(id, sender);
+        Writer { link: self.clone(), id }
+    }
+
+    fn open_reader(&self, id: StreamId, receiver: Receiver) -> Reader {
+        self.streams().receivers.insert(id, receiver);
         Reader { link: self.clone(), id }
     }
 
@@ -203,6 +221,11 @@ impl Reader {
         }
         let bytes = self.link.until(|streams| streams.receivers.get_mut(&self.id)?.take()).await;
         (!bytes.is_empty()).then_some(bytes)
+    }
+
+    /// Whether bytes are missing between where it was resumed and what it has read since.
+    pub fn has_skipped(&self) -> bool {
+        self.link.streams().receivers.get(&self.id).is_some_and(|receiver| receiver.has_skipped)
     }
 }
 

@@ -77,6 +77,8 @@ pub struct Launch {
     pub profile: Profile,
     /// Made, and given to the user, if it is missing.
     pub workdir: String,
+    /// The host keeps the deadline too. This one holds while the host is away.
+    pub timeout: Option<Duration>,
 }
 
 impl Launch {
@@ -87,6 +89,7 @@ impl Launch {
             program: Program::Command { argv, env: Vec::new() },
             profile: Profile::nobody(),
             workdir: "/".into(),
+            timeout: None,
         }
     }
 }
@@ -154,6 +157,8 @@ pub struct Exit {
     pub status: Status,
     /// The kernel killed the process, or one of its descendants, for want of memory.
     pub out_of_memory: bool,
+    /// It was still running at its timeout, or at a [`Request::Kill`].
+    pub was_stopped: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -3,6 +3,9 @@
 //! A sender keeps what is not yet acknowledged, at most [`WINDOW_BYTES`], and sends it again on a new
 //! connection. A receiver acknowledges only what its reader is done with. So each end holds one window at
 //! most, and a stream that nobody reads stops its own writer and no other.
+//!
+//! A host that has started again resumes its ends. It does not know how far its peer had come, and is told by
+//! the first acknowledgement or the first data.
 
 use bytes::{Buf, Bytes, BytesMut};
 
@@ -14,6 +17,9 @@ pub const WINDOW_BYTES: usize = 512 << 10;
 /// Acknowledging less than this would cost a frame and free little.
 const ACK_STEP_BYTES: u64 = WINDOW_BYTES as u64 / 4;
 
+/// No stream gets this far, and sums below it cannot overflow.
+const MAX_OFFSET: u64 = 1 << 62;
+
 #[derive(Default)]
 pub(crate) struct Sender {
     /// The bytes from `acked` on.
@@ -22,15 +28,28 @@ pub(crate) struct Sender {
     sent: u64,
     ended: bool,
     end_sent: bool,
+    is_resumed: bool,
+    /// How many of the bytes that are still to be pushed the peer has already.
+    ahead: u64,
 }
 
 impl Sender {
+    /// Its writer begins again at the stream's start.
+    pub fn resumed() -> Self {
+        Self { is_resumed: true, ..Self::default() }
+    }
+
     fn written(&self) -> u64 {
         self.acked + self.unacked.len() as u64
     }
 
     /// Takes as much as the window has room for.
     pub fn push(&mut self, bytes: &[u8]) -> usize {
+        if self.ahead > 0 {
+            let known = self.ahead.min(bytes.len() as u64);
+            self.ahead -= known;
+            return known as usize;
+        }
         let taken = bytes.len().min(WINDOW_BYTES - self.unacked.len());
         self.unacked.extend_from_slice(&bytes[..taken]);
         taken
@@ -42,7 +61,12 @@ impl Sender {
 
     pub fn acknowledge(&mut self, offset: u64) -> Result<(), Error> {
         if offset > self.written() {
-            return Err(Error::Violation("it acknowledged bytes that were never sent"));
+            if !self.is_resumed || offset > MAX_OFFSET {
+                return Err(Error::Violation("it acknowledged bytes that were never sent"));
+            }
+            self.ahead += offset - self.written();
+            self.unacked.clear();
+            (self.acked, self.sent) = (offset, offset);
         }
         if offset > self.acked {
             self.unacked.advance((offset - self.acked) as usize);
@@ -76,10 +100,25 @@ pub(crate) struct Receiver {
     released: u64,
     acked: u64,
     ended: bool,
+    may_skip: bool,
+    /// The peer no longer had the bytes at which it was resumed.
+    pub has_skipped: bool,
 }
 
 impl Receiver {
+    /// Its reader has the bytes before `offset` already.
+    pub fn resumed(offset: u64) -> Self {
+        Self { received: offset, released: offset, may_skip: true, ..Self::default() }
+    }
+
+    fn catch_up(&mut self, offset: u64) {
+        if std::mem::take(&mut self.may_skip) && offset > self.received && offset <= MAX_OFFSET {
+            (self.received, self.released, self.has_skipped) = (offset, offset, true);
+        }
+    }
+
     pub fn receive(&mut self, offset: u64, bytes: &[u8]) -> Result<(), Error> {
+        self.catch_up(offset);
         let repeated = self.received.checked_sub(offset).ok_or(Error::Violation("a stream has a gap"))?;
         let Some(fresh) = bytes.get(repeated as usize..).filter(|fresh| !fresh.is_empty()) else {
             return Ok(());
@@ -96,6 +135,7 @@ impl Receiver {
     }
 
     pub fn end(&mut self, offset: u64) -> Result<(), Error> {
+        self.catch_up(offset);
         if offset != self.received {
             return Err(Error::Violation("a stream ended at the wrong offset"));
         }
@@ -142,6 +182,15 @@ mod tests {
         sender.acknowledge(3).unwrap();
         assert_eq!(sender.push(b"more"), 3);
         assert!(sender.acknowledge(u64::MAX).is_err());
+    }
+
+    #[test]
+    fn a_resumed_receiver_may_skip_once_and_says_so() {
+        let mut receiver = Receiver::resumed(2);
+        assert!(Receiver::resumed(2).receive(u64::MAX, b"a").is_err());
+        receiver.receive(5, b"fg").unwrap();
+        assert!(receiver.has_skipped && receiver.receive(8, b"i").is_err());
+        assert_eq!(receiver.take().unwrap(), "fg");
     }
 
     #[test]

@@ -67,6 +67,45 @@ proptest! {
         });
         prop_assert!(received == sent);
     }
+
+    /// The guest echoes. Each host keeps only what it has read, and dies when its connection breaks.
+    #[test]
+    fn no_byte_is_lost_or_repeated_across_restarts_of_one_side(
+        size in 0..4 * WINDOW_BYTES,
+        budgets in prop::collection::vec(prop_oneof![1..40u64, 1..900_000u64], 0..8),
+    ) {
+        let sent: Vec<u8> = (0..size).map(|index| (index % 251) as u8).collect();
+        let (guest, mut stored) = (Link::default(), Vec::new());
+        let (mut input, output) = (guest.reader(1), guest.writer(2));
+        let echo = async {
+            while let Some(bytes) = input.next().await {
+                output.write(&bytes).await;
+            }
+            output.end();
+        };
+        let hosts = async {
+            for budget in budgets.into_iter().chain([u64::MAX]) {
+                let host = Link::default();
+                let (writer, mut reader) = (host.resume_writer(1), host.resume_reader(2, stored.len() as u64));
+                let write = async {
+                    writer.write(&sent).await;
+                    writer.end();
+                };
+                let read = async {
+                    while let Some(bytes) = reader.next().await {
+                        stored.extend_from_slice(&bytes);
+                    }
+                    assert!(!reader.has_skipped());
+                };
+                tokio::select! {
+                    _ = async { tokio::join!(write, read) } => {}
+                    () = connect(&host, &guest, budget) => {}
+                }
+            }
+        };
+        run_unless_stuck(async { tokio::join!(echo, hosts) });
+        prop_assert!(stored == sent);
+    }
 }
 
 #[test]

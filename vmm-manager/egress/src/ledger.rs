@@ -25,6 +25,7 @@ pub enum Reason {
     ProtocolNotAllowed,
     SpoofedSource,
     ConnectionLimit,
+    ServerAway,
 }
 
 impl Reason {
@@ -44,6 +45,7 @@ impl Reason {
             Self::ProtocolNotAllowed => "only TCP passes, and on ports 80 and 443 only TLS, HTTP/1 and SSH",
             Self::SpoofedSource => "the packet's source was not the sandbox's address",
             Self::ConnectionLimit => "the sandbox had too many connections open (limits.egress_connections)",
+            Self::ServerAway => "the server was not running",
         }
     }
 }

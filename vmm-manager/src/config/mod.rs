@@ -34,6 +34,7 @@ pub struct Config {
     pub secrets_key_file: Option<PathBuf>,
     pub allow_outdated_runtime: bool,
     pub start_timeout_seconds: u32,
+    pub drain_seconds: u32,
     pub tiers: Tiers,
     pub defaults: Defaults,
     #[serde(deserialize_with = "load::sizes")]
@@ -61,6 +62,7 @@ impl Default for Config {
             secrets_key_file: None,
             allow_outdated_runtime: false,
             start_timeout_seconds: 10,
+            drain_seconds: 5,
             tiers: Tiers::default(),
             defaults: Defaults::default(),
             sizes: sizes.into(),

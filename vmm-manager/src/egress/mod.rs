@@ -2,7 +2,9 @@
 
 pub mod check;
 mod gateway;
+mod journal;
 mod session;
 
 pub use gateway::Gateway;
+pub use journal::Journal;
 pub use session::Session;

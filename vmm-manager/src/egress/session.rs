@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_egress::ledger::{Ledger, Reason};
-use embercell_egress::stand_ins::StandIns;
+
 use embercell_egress::wire::{self, Order, Permit, Report};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Gateway;
+use super::{Gateway, Journal};
 use crate::network::{Network, Rejected};
 use crate::runtime::GatewayProcess;
 
@@ -22,19 +22,18 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 pub struct Session {
     permit: watch::Sender<Permit>,
     finishing: CancellationToken,
-    keeper: AbortOnDropHandle<Ledger>,
+    keeper: AbortOnDropHandle<Keeper>,
 }
 
 impl Session {
-    pub fn begin(gateway: &Arc<Gateway>, network: Arc<Network>, permit: Permit) -> Self {
+    pub fn begin(gateway: &Arc<Gateway>, network: Arc<Network>, permit: Permit, journal: Journal) -> Self {
         let ((permit, permits), finishing) = (watch::channel(permit), CancellationToken::new());
         let keeper = Keeper {
             gateway: Arc::clone(gateway),
             network,
             permits,
             finishing: finishing.clone(),
-            ledger: Ledger::default(),
-            stand_ins: StandIns::default(),
+            journal,
             failures: 0,
         };
         Self { permit, finishing, keeper: AbortOnDropHandle::new(tokio::spawn(keeper.run())) }
@@ -48,7 +47,22 @@ impl Session {
     /// For once the guest is dead. On return the sandbox has no connection, and the gateway none of its secrets.
     pub async fn finish(self) -> Ledger {
         self.finishing.cancel();
-        self.keeper.await.unwrap_or(Ledger { incomplete: true, ..Ledger::default() })
+        self.keeper.await.map_or(Ledger { incomplete: true, ..Ledger::default() }, Keeper::close_ledger)
+    }
+
+    /// For a sandbox that runs on. Its connections are closed, and its journal has all that was reported.
+    pub async fn suspend(self) {
+        self.finishing.cancel();
+        if let Ok(mut keeper) = self.keeper.await {
+            note_unsaved(keeper.journal.save().await);
+        }
+    }
+}
+
+/// Only a restart would need the file, and that makes the record incomplete in any case.
+fn note_unsaved(outcome: io::Result<()>) {
+    if let Err(error) = outcome {
+        tracing::warn!(%error, "cannot save a sandbox's egress record");
     }
 }
 
@@ -57,14 +71,13 @@ struct Keeper {
     network: Arc<Network>,
     permits: watch::Receiver<Permit>,
     finishing: CancellationToken,
-    ledger: Ledger,
-    stand_ins: StandIns,
+    journal: Journal,
     /// Since the last report.
     failures: u32,
 }
 
 impl Keeper {
-    async fn run(mut self) -> Ledger {
+    async fn run(mut self) -> Self {
         loop {
             // A sandbox that never uses the network costs the gateway nothing.
             let waited = self.finishing.run_until_cancelled(self.network.until_traffic()).await;
@@ -73,7 +86,7 @@ impl Keeper {
             }
             let Err(error) = self.serve().await else { break };
             tracing::warn!(%error, "a sandbox lost its gateway");
-            (self.ledger.incomplete, self.failures) = (true, self.failures + 1);
+            (self.journal.ledger.incomplete, self.failures) = (true, self.failures + 1);
             if self.failures > 1 {
                 self.network.turn_away_traffic();
                 if self.finishing.run_until_cancelled(tokio::time::sleep(RETRY_AFTER)).await.is_none() {
@@ -81,7 +94,7 @@ impl Keeper {
                 }
             }
         }
-        self.close_ledger()
+        self
     }
 
     async fn serve(&mut self) -> io::Result<()> {
@@ -104,7 +117,7 @@ impl Keeper {
         let (patience, finishing, mut permits) =
             (self.patience(), self.finishing.clone(), self.permits.clone());
         let (permit, limits) = (permits.borrow_and_update().clone(), self.gateway.config.limits.for_egress());
-        let mut order = Order::Begin { permit, limits, stand_ins: self.stand_ins.all() };
+        let mut order = Order::Begin { permit, limits, stand_ins: self.journal.stand_ins.all() };
         let ordering = async {
             loop {
                 wire::send(&mut orders, &order).await?;
@@ -121,12 +134,13 @@ impl Keeper {
         let reading = async {
             loop {
                 let report: Report = tokio::time::timeout(patience, reports.receive()).await??;
-                self.ledger.add(report.ledger);
-                report.stand_ins.into_iter().for_each(|(address, name)| self.stand_ins.insert(address, name));
+                let is_last = report.is_last;
+                self.journal.add(report);
                 self.failures = 0;
-                if report.is_last {
+                if is_last {
                     return Ok(());
                 }
+                note_unsaved(self.journal.save_if_due().await);
             }
         };
         tokio::select! {
@@ -139,25 +153,28 @@ impl Keeper {
         match self.network.rejections() {
             Ok(rejections) => {
                 for Rejected { address, protocol, port, reason, packets } in rejections.rows {
-                    let host =
-                        self.stand_ins.name_at(address).map_or(address.to_string(), ToString::to_string);
-                    self.ledger.deny(&host, protocol, port, reason, packets);
+                    let host = self
+                        .journal
+                        .stand_ins
+                        .name_at(address)
+                        .map_or(address.to_string(), ToString::to_string);
+                    self.journal.ledger.deny(&host, protocol, port, reason, packets);
                 }
-                self.ledger.truncated |= rejections.is_full;
+                self.journal.ledger.truncated |= rejections.is_full;
             }
             Err(error) => {
                 tracing::error!(%error, "cannot read what a sandbox's rules rejected");
-                self.ledger.incomplete = true;
+                self.journal.ledger.incomplete = true;
             }
         }
         let permit = self.permits.borrow();
-        for row in &mut self.ledger.denied {
+        for row in &mut self.journal.ledger.denied {
             // A lookup for IPv6 alone was listed, and not counted.
             row.count = row.count.max(1);
             let host = row.host.parse().ok().filter(|_| row.reason == Reason::NotRequested.to_string());
             row.allow =
                 host.and_then(|host| permit.rules.suggest(&host, row.port)).map(|entry| entry.to_string());
         }
-        self.ledger
+        self.journal.ledger
     }
 }

@@ -17,12 +17,13 @@ use std::fs::{self, File};
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
 
 use embercell_egress::rules::Ceiling;
 use embercell_images::error::{Doing, unless_missing};
 use embercell_protocol::network::{DNS_PORT, GATEWAY};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sched::{CloneFlags, unshare};
+use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
@@ -82,6 +83,22 @@ impl Network {
                 Ok(Self { namespace, inner, ruleset, tcp, udp })
             })
         })
+    }
+
+    /// Blocks. Opens the sockets again in a namespace that an earlier daemon made.
+    pub fn rejoin(namespace: File, ceiling: &Ceiling) -> io::Result<Self> {
+        let host_addresses = host_addresses().doing("list the host's addresses")?;
+        on_own_thread(|| {
+            setns(&namespace, CloneFlags::CLONE_NEWNET).doing("enter the sandbox's network namespace")?;
+            let ruleset = Ruleset::open(ceiling, host_addresses)?;
+            let (tcp, udp) = listen().doing("open the gateway's sockets")?;
+            Ok(Self { namespace, inner: None, ruleset, tcp, udp })
+        })
+    }
+
+    /// No other namespace has it while this one lives.
+    pub fn inode(&self) -> io::Result<u64> {
+        Ok(self.namespace.metadata()?.ino())
     }
 
     /// The one with the rules.
@@ -151,6 +168,8 @@ fn enter_new_namespace() -> io::Result<File> {
 fn listen() -> io::Result<(Socket, Socket)> {
     let tcp = Socket::new(Domain::IPV4, Type::STREAM.nonblocking(), None)?;
     tcp.set_ip_transparent_v4(true)?;
+    // An earlier daemon's connections may linger.
+    tcp.set_reuse_address(true)?;
     setsockopt(&tcp, sockopt::RcvBufForce, &RECEIVE_BUFFER_BYTES)?;
     tcp.bind(&SocketAddr::from((GATEWAY, RELAY_PORT)).into())?;
     tcp.listen(BACKLOG)?;

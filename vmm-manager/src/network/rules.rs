@@ -24,6 +24,8 @@ const PRIVATE: &str = "private";
 const REJECTED: &str = "rejected";
 const SPOOFED: &str = "spoofed";
 
+const LINK: Ipv4Net = Ipv4Net::new_assert(GATEWAY, PREFIX);
+
 const TCP: u8 = libc::IPPROTO_TCP as u8;
 const UDP: u8 = libc::IPPROTO_UDP as u8;
 const ICMP_UNREACHABLE: u8 = 3;
@@ -56,11 +58,19 @@ fn ipv4_only(ranges: impl IntoIterator<Item = IpNet>) -> Vec<Ipv4Net> {
 }
 
 impl Ruleset {
+    /// For the rules that are in the calling thread's namespace already.
+    pub fn open(ceiling: &Ceiling, host_addresses: Vec<Ipv4Addr>) -> io::Result<Self> {
+        let denied = ipv4_only(ceiling.deny.iter().map(|Range(range)| *range));
+        Ok(Self { connection: Connection::open()?, host_addresses, denied })
+    }
+
     /// Into the calling thread's namespace.
     pub fn load(ceiling: &Ceiling, host_addresses: Vec<Ipv4Addr>, relay_port: u16) -> io::Result<Self> {
-        let denied = ipv4_only(ceiling.deny.iter().map(|Range(range)| *range));
+        let rules = Self::open(ceiling, host_addresses)?;
         let mut closed = ipv4_only([address::METADATA, address::SPECIAL].concat());
-        closed.extend(host_addresses.iter().copied().map(Ipv4Net::from).chain(denied.iter().copied()));
+        closed.extend(
+            rules.host_addresses.iter().copied().map(Ipv4Net::from).chain(rules.denied.iter().copied()),
+        );
         let [tcp, udp, icmp] = [TCP, UDP, libc::IPPROTO_ICMP as u8].map(|number| Protocol.is(&[number]));
         let to =
             |range: Ipv4Net| Destination.is_between(&range.network().octets(), &range.broadcast().octets());
@@ -78,7 +88,7 @@ impl Ruleset {
         batch.rule(FROM_GUEST, &[Source.is_not(&GUEST.octets()), count_in(SPOOFED, &[Destination])]);
         batch.rule(FROM_GUEST, &[Source.is_not(&GUEST.octets()), discard()]);
         batch.rule(FROM_GUEST, &[Destination.is(&GATEWAY.octets()), dns.clone(), go_to(RELAY)]);
-        batch.rule(FROM_GUEST, &[to(Ipv4Net::new_assert(GATEWAY, PREFIX)), go_to(REFUSE)]);
+        batch.rule(FROM_GUEST, &[to(LINK), go_to(REFUSE)]);
         batch.rule(FROM_GUEST, &[to(stand_ins::RANGE), go_to(RELAY)]);
         batch.rule(FROM_GUEST, &[Destination.is_in(CLOSED), go_to(REFUSE)]);
         for entry in &ceiling.allow_private {
@@ -103,9 +113,7 @@ impl Ruleset {
         batch.rule(REFUSE, &[count_in(REJECTED, &[Destination, Protocol, NoPort]), reject()]);
         batch.rule(REFUSE, &[reject()]);
 
-        let connection = Connection::open()?;
-        batch.commit(&connection)?;
-        Ok(Self { connection, host_addresses, denied })
+        batch.commit(&rules.connection).map(|()| rules)
     }
 
     pub fn rejections(&self) -> io::Result<Rejections> {
@@ -132,7 +140,10 @@ impl Ruleset {
     }
 
     fn reason(&self, address: Ipv4Addr, protocol: u8) -> Reason {
+        let is_stand_in = stand_ins::RANGE.contains(&address) && !LINK.contains(&address);
         match address::classify(address.into()) {
+            // TCP that the rules would hand over is refused only while no socket takes it.
+            _ if protocol == TCP && is_stand_in => Reason::ServerAway,
             Class::Metadata => Reason::MetadataAddress,
             Class::Special if protocol == TCP || !stand_ins::RANGE.contains(&address) => {
                 Reason::SpecialAddress
@@ -140,6 +151,7 @@ impl Ruleset {
             _ if self.host_addresses.contains(&address) => Reason::HostAddress,
             _ if self.denied.iter().any(|range| range.contains(&address)) => Reason::DeniedRange,
             Class::Private => Reason::PrivateAddress,
+            _ if protocol == TCP => Reason::ServerAway,
             _ => Reason::ProtocolNotAllowed,
         }
     }

@@ -22,6 +22,10 @@ impl ImageFacts {
         Self { digest: digest.clone(), tier_floor: *tier_floor, allow_root: *allow_root, config, accounts }
     }
 
+    pub fn of_pulled(pull: &Pull, image: &Image) -> Self {
+        Self { accounts: Some(image.accounts().clone()), ..Self::of_pull(pull) }
+    }
+
     pub fn of_pull(Pull { image, .. }: &Pull) -> Self {
         let (digest, config) = (image.digest.clone(), image.config.clone());
         Self { digest, tier_floor: Tier::Untrusted, allow_root: false, config, accounts: None }

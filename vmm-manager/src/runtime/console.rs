@@ -36,6 +36,11 @@ impl Console {
         Ok((Self { tail, _reader: AbortOnDropHandle::new(reader) }, write_end.into_blocking_fd()?))
     }
 
+    /// For a machine whose console went with an earlier daemon.
+    pub fn lost() -> io::Result<Self> {
+        Self::open().map(|(console, _closed)| console)
+    }
+
     /// Returns whether `text` appeared before the console closed.
     pub async fn until_printed(&self, text: &str) -> bool {
         self.tail.clone().wait_for(|tail| String::from_utf8_lossy(tail).contains(text)).await.is_ok()

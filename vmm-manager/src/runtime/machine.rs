@@ -1,6 +1,7 @@
 //! A running sandbox as the host sees it, on either runtime. Dropping it destroys it.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use tokio::net::UnixStream;
 
 use super::console::Console;
 use super::site::Site;
+use super::trace::{self, GuestTrace, Trace};
 use super::{Priority, boundary, firecracker, gvisor};
 use crate::host::proc_field_mib;
 use crate::network::Network;
@@ -84,11 +86,36 @@ impl Machine {
         boundary::check(&self.processes.site, pid, boundary::ALL)
     }
 
-    /// Older kernels put a thread of KVM's own in the group. It has no program.
     fn vmm(&self) -> Option<u32> {
-        let mut members = self.processes.site.cgroup.members();
-        members.retain(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).is_ok());
-        members.pop().filter(|_| members.is_empty())
+        self.processes.site.only_process()
+    }
+
+    /// Only root can enter it, and it goes with the machine.
+    pub fn folder(&self) -> &Path {
+        &self.processes.site.folder
+    }
+
+    /// From now until it is halted, a daemon that leaves its machines leaves this one.
+    pub fn keep(&self) -> io::Result<Trace> {
+        let site = &self.processes.site;
+        site.set_kept(true);
+        Ok(Trace {
+            boot: trace::this_boot()?.to_owned(),
+            site: site.id.clone(),
+            uid: site.uid,
+            limits: site.limits,
+            network_inode: self.network.inode()?,
+            start: self.start,
+            guest: match &self.guest {
+                Guest::Firecracker(_) => GuestTrace::Firecracker,
+                Guest::Gvisor(guest) => GuestTrace::Gvisor(guest.trace),
+            },
+        })
+    }
+
+    /// Whether dropping it now would leave it running.
+    pub fn will_be_left(&self) -> bool {
+        self.processes.site.will_be_left()
     }
 
     pub fn cpu_time(&self) -> Option<Duration> {
@@ -150,6 +177,7 @@ impl Machine {
     /// Has the kernel stop the guest for good. A kill would set off the costly part of the teardown too.
     pub fn halt(&self) -> io::Result<()> {
         let cgroup = &self.processes.site.cgroup;
+        self.processes.site.set_kept(false);
         self.governor().inspect(|governor| governor.resign());
         cgroup.freeze(true).or_else(|_| cgroup.kill())
     }

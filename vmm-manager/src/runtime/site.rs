@@ -5,6 +5,7 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use embercell_images::digest;
@@ -16,6 +17,7 @@ use uuid::Uuid;
 
 use super::cgroup::{Cgroup, Limits};
 use super::priority::Priority;
+use super::trace::Trace;
 use super::uids::{self, Uids};
 use crate::host::CgroupVersion;
 use crate::util::{blocking, make_private_folder, names_in, remove_folder};
@@ -36,25 +38,32 @@ pub struct Sites {
     folder: PathBuf,
     cgroup: Cgroup,
     uids: Uids,
+    /// The daemon is ending, and the next one is to have the sites that are kept.
+    is_leaving: AtomicBool,
     teardowns: TaskTracker,
     executor: tokio::runtime::Handle,
 }
 
 impl Sites {
-    /// Clears what an earlier daemon left. The caller must hold the lock on `state_dir`.
-    pub async fn open(state_dir: &Path, cgroups: CgroupVersion) -> io::Result<Arc<Self>> {
+    /// Clears what an earlier daemon left, but for `spared`. The caller must hold the lock on `state_dir`.
+    pub async fn open(state_dir: &Path, cgroups: CgroupVersion, spared: &[&Trace]) -> io::Result<Arc<Self>> {
         let state_dir = state_dir.canonicalize().at("find", state_dir)?;
 
         let sites = Self {
             folder: state_dir.join(FOLDER),
             cgroup: Cgroup::make_for_instance(cgroups, &instance(&state_dir)?)?,
             uids: Uids::claim_block(uids::REGISTRY.as_ref(), &state_dir)?,
+            is_leaving: AtomicBool::new(false),
             teardowns: TaskTracker::new(),
             executor: tokio::runtime::Handle::current(),
         };
         make_private_folder(&sites.folder)?;
-        let strays: BTreeSet<_> =
+        let mut strays: BTreeSet<_> =
             names_in(&sites.folder)?.into_iter().chain(sites.cgroup.children()?).collect();
+        for trace in spared {
+            strays.remove(&trace.site);
+            sites.uids.reserve(trace.uid);
+        }
         for id in strays {
             tracing::warn!(id, "removing what an earlier run left");
             sites.tear_down(&id).await?;
@@ -62,8 +71,39 @@ impl Sites {
         Ok(Arc::new(sites))
     }
 
-    pub fn any_in(state_dir: &Path) -> bool {
-        names_in(&state_dir.join(FOLDER)).is_ok_and(|ids| !ids.is_empty())
+    pub fn folders_in(state_dir: &Path) -> io::Result<Vec<PathBuf>> {
+        let parent = state_dir.join(FOLDER);
+        Ok(names_in(&parent)?.into_iter().map(|id| parent.join(id)).collect())
+    }
+
+    pub(super) fn reclaim(self: &Arc<Self>, trace: &Trace) -> Site {
+        let site = self.site(trace.site.clone(), trace.uid, trace.limits, Priority::high());
+        site.set_kept(true);
+        site
+    }
+
+    fn site(self: &Arc<Self>, id: String, uid: u32, limits: Limits, priority: Priority) -> Site {
+        Site {
+            uid,
+            folder: self.folder.join(&id),
+            cgroup: self.cgroup.child(&id),
+            id,
+            limits,
+            priority,
+            is_kept: AtomicBool::new(false),
+            gone: CancellationToken::new(),
+            sites: Arc::clone(self),
+            _open: self.teardowns.token(),
+        }
+    }
+
+    pub fn is_leaving(&self) -> bool {
+        self.is_leaving.load(SeqCst)
+    }
+
+    /// From now on, a site that is kept outlives its handle.
+    pub fn leave(&self) {
+        self.is_leaving.store(true, SeqCst);
     }
 
     pub(super) fn create(self: &Arc<Self>, limits: Limits, priority: Priority) -> io::Result<Site> {
@@ -78,17 +118,7 @@ impl Sites {
     ) -> io::Result<Site> {
         let id = format!("{prefix}{}", Uuid::now_v7());
         // From here on, a failure is undone by the drop.
-        let site = Site {
-            uid: self.uids.take()?,
-            folder: self.folder.join(&id),
-            cgroup: self.cgroup.child(&id),
-            id,
-            limits,
-            priority,
-            gone: CancellationToken::new(),
-            sites: Arc::clone(self),
-            _open: self.teardowns.token(),
-        };
+        let site = self.site(id, self.uids.take()?, limits, priority);
         make_private_folder(&site.folder)?;
         site.cgroup.create(&limits)?;
         site.priority.apply_to(&site.cgroup)?;
@@ -113,6 +143,9 @@ impl Sites {
     pub async fn close(&self) {
         self.teardowns.close();
         self.teardowns.wait().await;
+        if self.is_leaving() && self.cgroup.children().is_ok_and(|left| !left.is_empty()) {
+            return;
+        }
         if let Err(error) = self.cgroup.remove_with_top() {
             tracing::error!(%error, "a sandbox is left behind");
         }
@@ -127,6 +160,7 @@ pub struct Site {
     pub cgroup: Cgroup,
     pub limits: Limits,
     pub priority: Priority,
+    is_kept: AtomicBool,
     gone: CancellationToken,
     sites: Arc<Sites>,
     /// Keeps [`Sites::close`] waiting for a site that has yet to be dropped.
@@ -138,10 +172,30 @@ impl Site {
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         self.gone.clone().cancelled_owned()
     }
+
+    pub fn set_kept(&self, is_kept: bool) {
+        self.is_kept.store(is_kept, SeqCst);
+    }
+
+    pub fn will_be_left(&self) -> bool {
+        self.is_kept.load(SeqCst) && self.sites.is_leaving()
+    }
+
+    /// Older kernels put a thread of KVM's own in the group. It has no program.
+    pub fn only_process(&self) -> Option<u32> {
+        let mut members = self.cgroup.members();
+        members.retain(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).is_ok());
+        members.pop().filter(|_| members.is_empty())
+    }
 }
 
 impl Drop for Site {
     fn drop(&mut self) {
+        if self.will_be_left() {
+            // Nobody will be there to end a pause for its disk rate.
+            let _ = self.cgroup.freeze(false);
+            return self.gone.cancel();
+        }
         let (sites, id, uid) = (Arc::clone(&self.sites), std::mem::take(&mut self.id), self.uid);
         let announce = self.gone.clone().drop_guard();
         let teardown = async move {

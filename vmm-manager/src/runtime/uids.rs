@@ -48,6 +48,11 @@ impl Uids {
         free.ok_or_else(|| io::Error::other("every sandbox user id is in use"))
     }
 
+    /// For a sandbox that an earlier daemon left running.
+    pub fn reserve(&self, uid: u32) {
+        lock(&self.in_use).insert(uid);
+    }
+
     /// Only once nothing runs as `uid` and nothing belongs to it.
     pub fn give_back(&self, uid: u32) {
         lock(&self.in_use).remove(&uid);

@@ -56,17 +56,18 @@ impl Calls {
 }
 
 impl Agent {
-    pub async fn connect(machine: Arc<Machine>) -> io::Result<Self> {
+    /// `next_process` is the first id that the agent has not been given.
+    pub async fn connect(machine: Arc<Machine>, link: Link, next_process: ProcessId) -> io::Result<Self> {
         let (first, was_reset) =
             machine.within_deadline(dial::first(|| machine.dial(), machine.until_reset())).await?;
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(Shared { link, ..Shared::default() });
         let driver = tokio::spawn({
             let shared = Arc::clone(&shared);
             async move {
                 let _ = shared.fault.set(shared.stay_connected(&machine, first, was_reset).await);
             }
         });
-        Ok(Self { shared, processes: AtomicU16::new(0), _driver: AbortOnDropHandle::new(driver) })
+        Ok(Self { shared, processes: AtomicU16::new(next_process), _driver: AbortOnDropHandle::new(driver) })
     }
 
     pub fn link(&self) -> &Link {

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use embercell_images::{Account, Depot, Image};
+use embercell_protocol::link::Link;
 use embercell_protocol::message::{self, Credentials, Launch, Personality, Request};
 
 use super::agent::Agent;
@@ -68,7 +69,7 @@ impl Blank {
     pub async fn start(shell: Shell) -> Result<Self, Fault> {
         let image = shell.image();
         let machine = Arc::new(shell.start().await.map_err(not_started)?);
-        let agent = Agent::connect(Arc::clone(&machine)).await.map_err(not_started)?;
+        let agent = Agent::connect(Arc::clone(&machine), Link::default(), 0).await.map_err(not_started)?;
         machine.check_boundary().await.map_err(not_started)?;
         let blank = Self { start: machine.start(), machine, agent, image };
         blank.personalize().await?;

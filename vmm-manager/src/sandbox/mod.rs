@@ -10,21 +10,23 @@ mod pace;
 mod process;
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_images::{Account, Image};
-use embercell_protocol::message::{self, Failure, Launch, Newcomer, Program, Request};
+use embercell_protocol::link::Link;
+use embercell_protocol::message::{self, Failure, Launch, Newcomer, ProcessId, Program, Request};
 
 use self::agent::Agent;
 pub use self::artifacts::Collection;
 pub use self::blank::{Blank, Provider};
 pub(crate) use self::blank::{not_started, process_profile};
-pub use self::process::{Control, Process};
+pub use self::process::{Control, Pipes, Process};
 use crate::network::Network;
-use crate::policy::StandIn;
+use crate::policy::{Profile, StandIn};
 use crate::record::Start;
-use crate::runtime::Machine;
+use crate::runtime::{Machine, Trace};
 
 /// The sandbox failed, through no fault of the command.
 #[derive(Debug, Clone, thiserror::Error)]
@@ -56,6 +58,36 @@ pub struct Sandbox {
 }
 
 impl Sandbox {
+    /// Also returns the pipes of `command`, of whose two outputs the host has `stored` bytes already.
+    pub async fn adopt(
+        machine: Machine,
+        image: Image,
+        profile: &Profile,
+        (command, stored): (ProcessId, [u64; 2]),
+        next_process: ProcessId,
+    ) -> Result<(Self, Pipes), Fault> {
+        let (machine, link, lost) =
+            (Arc::new(machine), Link::default(), |error: io::Error| Fault::Lost(error.to_string()));
+        let pipes = Pipes::resume(&link, command, stored);
+        let agent = Agent::connect(Arc::clone(&machine), link, next_process).await.map_err(lost)?;
+        machine.check_boundary().await.map_err(lost)?;
+        Ok((Self { start: machine.start(), machine, agent, profile: process_profile(profile), image }, pipes))
+    }
+
+    /// Only root can enter it, and it goes with the sandbox.
+    pub fn folder(&self) -> &Path {
+        self.machine.folder()
+    }
+
+    /// From now until it is halted, a daemon that leaves its sandboxes leaves this one.
+    pub fn keep(&self) -> io::Result<Trace> {
+        self.machine.keep()
+    }
+
+    pub fn will_be_left(&self) -> bool {
+        self.machine.will_be_left()
+    }
+
     /// Makes its programs trust a certificate authority, given in PEM form.
     pub async fn trust(&self, certificate: &str) -> Result<(), Fault> {
         self.agent.order(Request::Trust { certificate: certificate.to_owned() }).await
@@ -80,16 +112,34 @@ impl Sandbox {
         self.machine.network()
     }
 
+    pub fn pipes(&self) -> Pipes {
+        Pipes::open(&self.agent)
+    }
+
     /// The inner error is the program's own, such as not being found.
-    pub async fn spawn(
+    pub async fn run(
         &self,
+        pipes: Pipes,
         program: Program,
         workdir: &str,
+        timeout: Duration,
     ) -> Result<Result<Process<'_>, Failure>, Fault> {
+        let launch = Launch {
+            program,
+            profile: self.profile.clone(),
+            workdir: workdir.to_owned(),
+            timeout: Some(timeout),
+        };
+        Process::start(&self.agent, pipes, launch).await
+    }
+
+    /// For one of the agent's own helpers.
+    async fn spawn(&self, program: Program, workdir: &str) -> Result<Result<Process<'_>, Failure>, Fault> {
         let mut profile = self.profile.clone();
-        // A helper must start even while a command's processes, dead or alive, fill the cap.
-        profile.max_processes += u32::from(!matches!(program, Program::Command { .. }));
-        Process::spawn(&self.agent, Launch { program, profile, workdir: workdir.to_owned() }).await
+        // It must start even while a command's processes, dead or alive, fill the cap.
+        profile.max_processes += 1;
+        Process::spawn(&self.agent, Launch { program, profile, workdir: workdir.to_owned(), timeout: None })
+            .await
     }
 
     /// Gives up on `work` when the sandbox fails. Streams need this, because they outlive connections.

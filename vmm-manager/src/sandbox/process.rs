@@ -1,6 +1,6 @@
 //! A process in a sandbox.
 
-use embercell_protocol::link::{Reader, Writer};
+use embercell_protocol::link::{Link, Reader, Writer};
 use embercell_protocol::message::{
     Exit, Failure, FailureKind, Launch, ProcessId, Reply, Request, stdio_streams,
 };
@@ -21,12 +21,41 @@ pub struct Control<'a> {
     process: ProcessId,
 }
 
+/// A process's id and streams, before it is started. Its output may overtake the answer to that.
+pub struct Pipes {
+    pub process: ProcessId,
+    stdin: Writer,
+    stdout: Reader,
+    stderr: Reader,
+}
+
+impl Pipes {
+    pub(super) fn open(agent: &Agent) -> Self {
+        let (process, link) = (agent.next_process_id(), agent.link());
+        let [stdin, stdout, stderr] = stdio_streams(process);
+        Self { process, stdin: link.writer(stdin), stdout: link.reader(stdout), stderr: link.reader(stderr) }
+    }
+
+    /// `stored` is how much of its output and of its errors an earlier daemon took.
+    pub(super) fn resume(link: &Link, process: ProcessId, stored: [u64; 2]) -> Self {
+        let [stdin, stdout, stderr] = stdio_streams(process);
+        let (stdout, stderr) = (link.resume_reader(stdout, stored[0]), link.resume_reader(stderr, stored[1]));
+        Self { process, stdin: link.resume_writer(stdin), stdout, stderr }
+    }
+}
+
 impl<'a> Process<'a> {
     pub(super) async fn spawn(agent: &'a Agent, launch: Launch) -> Result<Result<Self, Failure>, Fault> {
-        let (process, link) = (agent.next_process_id(), agent.link());
-        // Output may overtake the answer, so the streams are open first.
-        let [stdin, stdout, stderr] = stdio_streams(process);
-        let (stdin, stdout, stderr) = (link.writer(stdin), link.reader(stdout), link.reader(stderr));
+        Self::start(agent, Pipes::open(agent), launch).await
+    }
+
+    /// One that has been started before is not started again.
+    pub(super) async fn start(
+        agent: &'a Agent,
+        pipes: Pipes,
+        launch: Launch,
+    ) -> Result<Result<Self, Failure>, Fault> {
+        let Pipes { process, stdin, stdout, stderr } = pipes;
         match agent.ask(Request::Start { process, launch }).await? {
             Reply::Done => Ok(Ok(Self { control: Control { agent, process }, stdin, stdout, stderr })),
             Reply::Failed(Failure { kind, message }) if kind != FailureKind::Internal => {

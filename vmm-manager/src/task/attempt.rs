@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 use embercell_protocol::files::Selection;
 use embercell_protocol::message::{Exit, Failure, Program, Status};
 
+use super::custody::{Custody, Run};
+use super::folders::Manifest;
 use super::live::Live;
 use super::output;
 use super::permits::Pass;
 use super::service::Service;
 use crate::config::mib_to_bytes;
-use crate::policy::Plan;
+use crate::policy::{Plan, Purpose};
 use crate::record::{Channel, State, TaskError};
-use crate::sandbox::{Collection, Control, Fault, Process, Sandbox};
+use crate::sandbox::{Collection, Control, Fault, Pipes, Process, Sandbox};
 use crate::util::{blocking_if_there, now};
 
 /// How long a guest gets to kill a command and hand over its last output. Then it is destroyed anyway.
@@ -37,7 +39,7 @@ pub enum Ending {
         may_pass: bool,
     },
     Faulted(Fault),
-    /// The daemon is stopping, or did.
+    /// The daemon is stopping, or the sandbox did not outlast an earlier one.
     Interrupted,
 }
 
@@ -52,19 +54,23 @@ pub struct Attempt<'a> {
     pub plan: &'a Plan,
     pub sandbox: &'a Sandbox,
     pub pass: &'a Pass<'a>,
-    /// When the task left the queue.
-    pub called: Instant,
 }
 
 impl Attempt<'_> {
-    pub async fn run(&self) -> Result<Ending, Fault> {
-        let (job, id, folders) = (&self.plan.job, self.live.task.borrow().id, self.service.folders.clone());
-        let inputs = blocking_if_there(folders.inputs_of(id), move |_| folders.load_inputs(id)).await?;
+    async fn inputs(&self) -> Result<Manifest, Fault> {
+        let (id, folders) = (self.live.task.borrow().id, self.service.folders.clone());
+        Ok(blocking_if_there(folders.inputs_of(id), move |_| folders.load_inputs(id)).await?)
+    }
+
+    /// `called` is when the task left the queue.
+    pub async fn run(&self, called: Instant) -> Result<Ending, Fault> {
+        let (job, id) = (&self.plan.job, self.live.task.borrow().id);
+        let inputs = self.inputs().await?;
         // Before the tenant's files, among which a link could lead root's writes astray.
         if let Some(stand_in) = self.plan.profile.stand_in() {
             self.sandbox.accommodate(self.plan.profile.user(), stand_in).await?;
         }
-        if let Some(authority) = &self.pass.authority {
+        if let Some(authority) = &self.pass.tokens.authority {
             self.sandbox.trust(&authority.certificate_pem).await?;
         }
         if !inputs.files.is_empty() {
@@ -79,20 +85,38 @@ impl Attempt<'_> {
         if self.live.cancel.is_cancelled() {
             return Ok(Ending::Cancelled);
         }
-        self.mark_running().await?;
+        let pipes = self.sandbox.pipes();
+        let run = Run::begin(pipes.process, self.sandbox.cpu_time());
+        self.mark_running(run, called).await?;
+        self.see_through(pipes, Run::begin(run.process, run.cpu_before), inputs, job.timeout).await
+    }
 
-        let mut env = job.env.clone();
+    /// The agent has kept the deadline meanwhile. So it first gets the time to say how the command ended.
+    pub async fn resume(&self, pipes: Pipes, run: Run) -> Result<Ending, Fault> {
+        let left = self.plan.job.timeout.saturating_sub(run.elapsed());
+        self.see_through(pipes, run, self.inputs().await?, left.max(self.service.config.start_timeout()))
+            .await
+    }
+
+    async fn see_through(
+        &self,
+        pipes: Pipes,
+        run: Run,
+        inputs: Manifest,
+        time_left: Duration,
+    ) -> Result<Ending, Fault> {
+        let (job, mut env) = (&self.plan.job, self.plan.job.env.clone());
         env.extend(self.pass.variables().into_iter().chain(inputs.env));
         let program = Program::Command { argv: job.argv.clone(), env: env.into_iter().collect() };
-        let (cpu_before, started) = (self.sandbox.cpu_time(), Instant::now());
-        let mut process = match self.sandbox.spawn(program, &job.workdir).await? {
+        let mut process = match self.sandbox.run(pipes, program, &job.workdir, job.timeout).await? {
             Ok(process) => process,
             Err(failure) => return Ok(Ending::NotLaunched(failure)),
         };
-        let ending = self.supervise(&mut process).await;
-        let cpu = self.sandbox.cpu_time().zip(cpu_before).map(|(after, before)| after.saturating_sub(before));
+        let ending = self.supervise(&mut process, time_left).await;
+        let cpu =
+            self.sandbox.cpu_time().zip(run.cpu_before).map(|(after, before)| after.saturating_sub(before));
         self.live.task.send_modify(|task| {
-            task.timings.run_ms = milliseconds(started.elapsed());
+            task.timings.run_ms = milliseconds(run.elapsed());
             task.usage.cpu_ms = cpu.map(|cpu| cpu.as_millis() as u64);
             task.usage.peak_memory_mib = self.sandbox.peak_memory_mib();
         });
@@ -113,11 +137,18 @@ impl Attempt<'_> {
     }
 
     /// Stored before the command starts, so that a crash can never make it run twice.
-    async fn mark_running(&self) -> Result<(), Fault> {
+    async fn mark_running(&self, run: Run, called: Instant) -> Result<(), Fault> {
         let mut task = self.live.current();
+        // Neither a build's import nor a private service outlasts its process.
+        if self.plan.purpose == Purpose::Command && self.service.ephemeral.is_none() {
+            let (machine, tokens) = (self.sandbox.keep()?, self.pass.tokens.clone());
+            Custody { task: task.id, attempt: task.attempt, machine, tokens, run, adoptions: 0 }
+                .save(self.sandbox.folder())?;
+        }
         (task.state, task.started_at) = (State::Running, Some(now()));
+        task.timings.start_ms = milliseconds(called.elapsed());
         self.service.store.update_task(&task).await.map_err(|error| Fault::Host(error.to_string()))?;
-        task.timings.start_ms = milliseconds(self.called.elapsed());
+        task.timings.start_ms = milliseconds(called.elapsed());
         self.live.task.send_replace(task);
         Ok(())
     }
@@ -125,6 +156,7 @@ impl Attempt<'_> {
     async fn supervise(
         &self,
         Process { control, stdin, stdout, stderr }: &mut Process<'_>,
+        time_left: Duration,
     ) -> Result<Ending, Fault> {
         let (live, max_bytes) = (self.live, mib_to_bytes(self.service.config.limits.output_mib));
         let folder = self.service.folders.attempt_of(&live.task.borrow());
@@ -134,13 +166,17 @@ impl Attempt<'_> {
             tokio::try_join!(stdout, stderr).map(drop).map_err(Fault::from)
         });
         let (mut feeding, mut exit) = (pin!(live.stdin.feed(stdin)), pin!(control.wait()));
-        let mut timeout = pin!(tokio::time::sleep(live.plan.job.timeout));
+        let mut timeout = pin!(tokio::time::sleep(time_left));
         let (mut recorded, mut fed) = (false, false);
         let running = async {
             loop {
                 tokio::select! {
                     biased;
-                    exit = &mut exit => return exit.map(Ending::Exited),
+                    exit = &mut exit => return exit.map(|exit| match exit.was_stopped {
+                        false => Ending::Exited(exit),
+                        true if live.cancel.is_cancelled() => Ending::Cancelled,
+                        true => Ending::TimedOut,
+                    }),
                     () = live.cancel.cancelled() => return Ok(Ending::Cancelled),
                     () = &mut timeout => return Ok(Ending::TimedOut),
                     outcome = &mut recording, if !recorded => recorded = outcome.map(|()| true)?,

@@ -107,7 +107,7 @@ impl Service {
         if let Some(name) = order.name.as_ref().filter(|_| order.tenant.is_some()) {
             self.library.check_name(&caller, name).await?;
         }
-        if self.stopping.is_cancelled() {
+        if self.draining.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
 

@@ -8,7 +8,7 @@
 //!             └▶ cancelled; failed (no image, files not written); error (no sandbox)
 //! ```
 //!
-//! When the daemon stops, a queued task stays queued and a running one ends as `error`.
+//! When the daemon stops, a queued task stays queued. A running one is left to the next daemon, or ends as `error`.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -17,14 +17,15 @@ use embercell_protocol::message::{Exit, FailureKind, Status};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::attempt::{Attempt, Ending, milliseconds};
+use super::custody::Custody;
 use super::live::Live;
-use super::output;
-use super::permits::Pass;
+use super::permits::{Pass, Tokens};
 use super::queue::Ticket;
 use super::revocation::Standing;
 use super::service::Service;
-use crate::egress::Session;
-use crate::record::{Channel, Output, State, Task, TaskError, Timings, Usage};
+use crate::egress::{Journal, Session};
+use crate::record::{Output, State, Task, TaskError, Timings, Usage};
+use crate::runtime::Orphan;
 use crate::sandbox::{Fault, Sandbox};
 use crate::util::{blocking_if_there, lock, now, remove_folder};
 
@@ -32,21 +33,31 @@ use crate::util::{blocking_if_there, lock, now, remove_folder};
 const STORE_RETRY: Duration = Duration::from_secs(2);
 
 /// What an attempt holds that outlasts it.
-struct Claimed {
-    sandbox: Sandbox,
-    session: Session,
-    hurry: AbortOnDropHandle<()>,
+pub(super) struct Claimed {
+    pub sandbox: Sandbox,
+    pub session: Session,
+    pub hurry: Option<AbortOnDropHandle<()>>,
+}
+
+/// Where an attempt stands when this daemon gets it.
+pub(super) enum Beginning {
+    /// With its tenant's standing, if it starts at once.
+    Queued(Option<Standing>),
+    Orphaned(Box<(Orphan, Custody)>),
+    /// It was running, and its sandbox did not outlast the daemon.
+    Lost,
 }
 
 impl Service {
-    /// Takes charge of a task that the store holds as queued or running. `standing` is for one that starts at once.
-    pub(super) fn adopt(self: &Arc<Self>, live: Live, mut ticket: Ticket, mut standing: Option<Standing>) {
+    /// For a task that the store holds as queued or running.
+    pub(super) fn take_charge(self: &Arc<Self>, live: Live, mut ticket: Ticket, mut beginning: Beginning) {
         let (live, service) = (Arc::new(live), Arc::clone(self));
         let id = live.task.borrow().id;
         lock(&self.live).insert(id, Arc::clone(&live));
-        self.workers.spawn(async move {
-            while service.advance(&live, ticket, standing.take()).await {
-                ticket = service.ticket_for(&live.current(), &live.plan);
+        self.attempts.spawn(async move {
+            while service.advance(&live, ticket, beginning).await {
+                (ticket, beginning) =
+                    (service.ticket_for(&live.current(), &live.plan), Beginning::Queued(None));
             }
             if live.task.borrow().done {
                 lock(&service.live).remove(&id);
@@ -55,47 +66,57 @@ impl Service {
     }
 
     /// Sees one attempt through. Returns whether another is due.
-    async fn advance(&self, live: &Live, mut ticket: Ticket, standing: Option<Standing>) -> bool {
-        let mut claimed = None;
-        let found_running = live.task.borrow().state == State::Running;
-        let ending = match found_running {
-            true => self.salvage(live),
-            false => tokio::select! {
-                biased;
-                () = self.stopping.cancelled() => Ending::Interrupted,
-                ending = self.attempt(live, &mut ticket, standing, &mut claimed) => ending.unwrap_or_else(Ending::Faulted),
-            },
+    async fn advance(&self, live: &Live, mut ticket: Ticket, beginning: Beginning) -> bool {
+        let (mut claimed, is_orphaned) = (None, matches!(beginning, Beginning::Orphaned(_)));
+        let attempt = async {
+            match beginning {
+                Beginning::Queued(standing) => self.attempt(live, &mut ticket, standing, &mut claimed).await,
+                Beginning::Orphaned(found) => self.adopt(live, *found, &mut claimed).await,
+                Beginning::Lost => Ok(Ending::Interrupted),
+            }
         };
-        let (sandbox, session, hurry) = match claimed {
-            Some(Claimed { sandbox, session, hurry }) => (Some(sandbox), Some(session), Some(hurry)),
-            None => (None, None, None),
+        let ending = self.stopping.run_until_cancelled(attempt).await.unwrap_or(Ok(Ending::Interrupted));
+        let ending = ending.unwrap_or_else(Ending::Faulted);
+        let is_interrupted = matches!(ending, Ending::Interrupted);
+        let Some(Claimed { sandbox, session, hurry }) = claimed else {
+            ticket.wind_down();
+            let is_left = is_interrupted && is_orphaned && self.sites.is_leaving();
+            return !is_left && self.conclude(live, ending).await;
         };
+        if is_interrupted && sandbox.will_be_left() {
+            session.suspend().await;
+            return false;
+        }
         let ending = match ending {
-            _ if !sandbox.as_ref().is_some_and(Sandbox::ran_out_of_memory) => ending,
+            _ if !sandbox.ran_out_of_memory() => ending,
             Ending::Exited(exit) => Ending::Exited(Exit { out_of_memory: true, ..exit }),
             Ending::Faulted(Fault::Lost(_) | Fault::Agent(_)) => Ending::SandboxOutOfMemory,
             other => other,
         };
         // The guest is halted and cut off before anyone hears that the task is done. Clearing up after it can wait.
-        sandbox.iter().for_each(Sandbox::halt);
+        sandbox.halt();
         ticket.wind_down();
-        if let Some(session) = session {
-            let ledger = session.finish().await;
-            live.task.send_modify(|task| task.egress.ledger.add(ledger));
-        }
-        let never_ran = live.task.borrow().state == State::Queued;
-        let again =
-            !(never_ran && matches!(ending, Ending::Interrupted)) && self.conclude(live, ending).await;
+        let ledger = session.finish().await;
+        live.task.send_modify(|task| task.egress.ledger.add(ledger));
+        let again = self.conclude(live, ending).await;
         drop(hurry);
-        if let Some(sandbox) = sandbox {
-            // A task that waits may be waiting for this sandbox's memory.
-            if !again && self.queue.counts(None).queued == 0 {
-                sandbox.yield_cpu();
-                self.pools.rush.until_lull(tokio::time::Instant::now()).await;
-            }
-            sandbox.destroy().await;
+        // A task that waits may be waiting for this sandbox's memory.
+        if !again && self.queue.counts(None).queued == 0 {
+            sandbox.yield_cpu();
+            self.pools.rush.until_lull(tokio::time::Instant::now()).await;
         }
+        sandbox.destroy().await;
         again
+    }
+
+    /// For a step that a queued task can give up. The error is how its attempt then ends.
+    async fn unless_stopped<T>(&self, live: &Live, step: impl Future<Output = T>) -> Result<T, Ending> {
+        tokio::select! {
+            biased;
+            () = live.cancel.cancelled() => Err(Ending::Cancelled),
+            () = self.draining.cancelled() => Err(Ending::Interrupted),
+            outcome = step => Ok(outcome),
+        }
     }
 
     async fn attempt(
@@ -106,10 +127,9 @@ impl Service {
         claimed: &mut Option<Claimed>,
     ) -> Result<Ending, Fault> {
         let pulled = match &live.plan.pull {
-            Some(pull) => match live.cancel.run_until_cancelled(self.pull_for(live, pull)).await {
-                Some(Ok(plan)) => Some(plan),
-                Some(Err(ending)) => return Ok(ending),
-                None => return Ok(Ending::Cancelled),
+            Some(pull) => match self.unless_stopped(live, self.pull_for(live, pull)).await.flatten() {
+                Ok(plan) => Some(plan),
+                Err(ending) => return Ok(ending),
             },
             None => None,
         };
@@ -135,41 +155,34 @@ impl Service {
                     &self.config,
                 )
                 .map_err(|why| Fault::Start(why.into()))?;
-            let pass = Pass::issue(self, &tenant, &plan.access)?;
+            let pass = Pass {
+                service: self,
+                tenant: &tenant,
+                access: &plan.access,
+                tokens: Tokens::issue(&plan.access)?,
+            };
             let permit = pass.first_permit(&settings).await?;
             let sandbox = self.pools.claim(&plan.profile).await?;
-            let session = Session::begin(&self.gateway, sandbox.network(), permit);
-            Ok::<_, Fault>((Claimed { sandbox, session, hurry: hurry.fade() }, pass, changes, called))
+            let session =
+                Session::begin(&self.gateway, sandbox.network(), permit, Journal::new(sandbox.folder()));
+            Ok::<_, Fault>((Claimed { sandbox, session, hurry: Some(hurry.fade()) }, pass, changes, called))
         };
-        let Some(started) = live.cancel.run_until_cancelled(start).await else {
-            return Ok(Ending::Cancelled);
+        let (started, pass, changes, called) = match self.unless_stopped(live, start).await {
+            Ok(started) => started?,
+            Err(ending) => return Ok(ending),
         };
-        let (started, pass, changes, called) = started?;
         let Claimed { sandbox, session, .. } = claimed.insert(started);
         live.task.send_modify(|task| task.isolation.start = Some(sandbox.start()));
-        let attempt = Attempt { service: self, live, plan, sandbox, pass: &pass, called };
-        tokio::select! {
-            biased;
-            never = pass.keep_current(session, changes) => match never {},
-            ending = attempt.run() => ending,
-        }
-    }
-
-    /// For a task that was running when an earlier daemon died.
-    fn salvage(&self, live: &Live) -> Ending {
-        live.task.send_modify(|task| {
-            task.egress.ledger.incomplete = true;
-            for channel in [Channel::Stdout, Channel::Stderr] {
-                *task.output_mut(channel) =
-                    output::salvage(&self.folders.attempt_of(task), channel).unwrap_or_default();
-            }
-        });
-        Ending::Interrupted
+        let attempt = Attempt { service: self, live, plan, sandbox, pass: &pass };
+        pass.kept_current(session, changes, attempt.run(called)).await
     }
 
     /// Stores and publishes what an attempt came to. Returns whether the task is queued again.
     async fn conclude(&self, live: &Live, ending: Ending) -> bool {
         let mut task = live.current();
+        if task.state == State::Queued && matches!(ending, Ending::Interrupted) {
+            return false;
+        }
         let (folders, synced) = (self.folders.clone(), task.clone());
         match blocking_if_there(folders.attempt_of(&task), move |_| folders.sync_results(&synced)).await {
             Ok(()) => apply(&mut task, ending),
@@ -212,7 +225,7 @@ fn apply(task: &mut Task, ending: Ending) {
     }
     (task.done, task.ended_at, task.importing) = (true, Some(now()), None);
     (task.state, task.error) = match ending {
-        Ending::Exited(Exit { status, out_of_memory }) => {
+        Ending::Exited(Exit { status, out_of_memory, .. }) => {
             match status {
                 Status::Code(code) => task.exit_code = Some(code),
                 Status::Signal(signal) => task.signal = Some(signal),
@@ -251,7 +264,7 @@ fn apply(task: &mut Task, ending: Ending) {
         }
         Ending::Interrupted => (
             State::Error,
-            Some(TaskError::new("interrupted", "the server stopped while the task was running")),
+            Some(TaskError::new("interrupted", "the server or its host stopped, and the sandbox with it")),
         ),
     };
 }

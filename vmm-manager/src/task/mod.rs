@@ -2,8 +2,10 @@
 
 mod access;
 mod admission;
+mod adoption;
 mod attempt;
 mod build;
+mod custody;
 mod folders;
 mod images;
 mod imports;
@@ -26,6 +28,6 @@ mod view;
 
 use crate::error::Error;
 pub use revocation::KeyWatch;
-pub use service::{Options, Service, StartError};
+pub use service::{Options, Parting, Service, StartError};
 pub use status::{Status, TaskCounts};
 pub use view::TaskView;

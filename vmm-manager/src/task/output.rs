@@ -15,6 +15,7 @@ use crate::util::{decode_whole_characters, make_private_folder};
 const PREVIEW_BYTES: usize = 16 << 10;
 
 /// Keeps the first `max_bytes` and discards the rest, so a command is never stopped for its output.
+/// It goes on from what an earlier daemon stored.
 pub async fn record(
     stream: &mut Reader,
     channel: Channel,
@@ -22,15 +23,20 @@ pub async fn record(
     max_bytes: u64,
     task: &watch::Sender<Task>,
 ) -> io::Result<()> {
-    let (mut spool, mut head, mut size) = (None, Vec::new(), 0);
+    let (path, mut size) = (folder.join(channel.to_string()), task.borrow().output(channel).size_bytes);
+    let (mut spool, mut head) = (None, if size > 0 { head_of(&path)? } else { Vec::new() });
     while let Some(bytes) = stream.next().await {
-        let (kept, discarded) = bytes.split_at((max_bytes - size).min(bytes.len() as u64) as usize);
+        // That daemon had begun to discard, and what is kept must have no hole, whatever the limit is now.
+        let room = if stream.has_skipped() { 0 } else { max_bytes.saturating_sub(size) };
+        let (kept, discarded) = bytes.split_at(room.min(bytes.len() as u64) as usize);
         if !kept.is_empty() {
             let file = match &mut spool {
                 Some(file) => file,
                 None => {
                     make_private_folder(folder)?;
-                    spool.insert(File::create(folder.join(channel.to_string())).await.doing("store output")?)
+                    spool.insert(
+                        File::options().create(true).append(true).open(&path).await.doing("store output")?,
+                    )
                 }
             };
             // Readers take the size that is published to mean that the bytes are in the file.
@@ -52,16 +58,24 @@ pub async fn record(
             before != (output.size_bytes, output.truncated)
         });
     }
+    if stream.has_skipped() {
+        task.send_modify(|task| task.output_mut(channel).truncated = true);
+    }
     Ok(())
 }
 
-/// What a daemon that died had stored. The command may have written more.
-pub fn salvage(folder: &Path, channel: Channel) -> io::Result<Output> {
-    let mut output = Output { truncated: true, ..Output::default() };
-    if let Some(file) = unless_missing(std::fs::File::open(folder.join(channel.to_string())))? {
-        let mut head = Vec::new();
-        (&file).take(PREVIEW_BYTES as u64).read_to_end(&mut head)?;
-        (output.preview, output.size_bytes) = (decode_whole_characters(&head).0, file.metadata()?.len());
-    }
-    Ok(output)
+fn head_of(path: &Path) -> io::Result<Vec<u8>> {
+    let mut head = Vec::new();
+    std::fs::File::open(path)?.take(PREVIEW_BYTES as u64).read_to_end(&mut head).map(|_| head)
+}
+
+/// What an earlier daemon stored.
+pub fn stored(folder: &Path, channel: Channel) -> io::Result<Output> {
+    let path = folder.join(channel.to_string());
+    let Some(head) = unless_missing(head_of(&path)).at("read", &path)? else { return Ok(Output::default()) };
+    Ok(Output {
+        preview: decode_whole_characters(&head).0,
+        size_bytes: path.metadata()?.len(),
+        truncated: false,
+    })
 }

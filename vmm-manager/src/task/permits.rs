@@ -1,12 +1,13 @@
 //! Turns what a task asked for into what the gateway lets it do, and keeps that current while it runs.
 
 use std::collections::BTreeMap;
-use std::convert::Infallible;
+
 use std::time::Duration;
 
 use embercell_egress::authority::Authority;
 use embercell_egress::wire::Permit;
 use embercell_protocol::network::{AUTHORITY_FILE, BUNDLE_FILE};
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Error, Service};
@@ -31,33 +32,40 @@ const TRUST_VARIABLES: [(&str, &str); 6] = [
 ];
 
 /// What one attempt has of its own, so that nothing it learns is of use to another.
-pub struct Pass<'a> {
-    service: &'a Service,
-    tenant: &'a str,
-    access: &'a Access,
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Tokens {
     /// For each secret's name.
-    placeholders: BTreeMap<&'a str, String>,
+    placeholders: BTreeMap<String, String>,
     pub authority: Option<Authority>,
 }
 
-impl<'a> Pass<'a> {
-    pub fn issue(service: &'a Service, tenant: &'a str, access: &'a Access) -> std::io::Result<Self> {
+impl Tokens {
+    pub fn issue(access: &Access) -> std::io::Result<Self> {
         let mut placeholders = BTreeMap::new();
         for name in access.secrets.values() {
             placeholders.insert(
-                name.as_str(),
+                name.clone(),
                 format!("embercell_placeholder_{}", hex::encode(random_bytes::<12>()?)),
             );
         }
         let authority = (!placeholders.is_empty()).then(Authority::generate).transpose()?;
-        Ok(Self { service, tenant, access, placeholders, authority })
+        Ok(Self { placeholders, authority })
     }
+}
 
+pub struct Pass<'a> {
+    pub service: &'a Service,
+    pub tenant: &'a str,
+    pub access: &'a Access,
+    pub tokens: Tokens,
+}
+
+impl Pass<'_> {
     pub fn variables(&self) -> BTreeMap<String, String> {
-        let trust = TRUST_VARIABLES.into_iter().filter(|_| self.authority.is_some());
+        let trust = TRUST_VARIABLES.into_iter().filter(|_| self.tokens.authority.is_some());
         let secrets = self.access.secrets.iter();
         let secrets = secrets.filter_map(|(variable, name)| {
-            Some((variable.as_str(), self.placeholders.get(name.as_str())?.as_str()))
+            Some((variable.as_str(), self.tokens.placeholders.get(name.as_str())?.as_str()))
         });
         trust.chain(secrets).map(|(name, value)| (name.into(), value.into())).collect()
     }
@@ -65,7 +73,11 @@ impl<'a> Pass<'a> {
     /// It would be no use to start without a secret that was deleted while the task waited.
     pub async fn first_permit(&self, settings: &TenantSettings) -> Result<Permit, Fault> {
         let permit = self.permit(settings).await.map_err(|error| Fault::Host(error.to_string()))?;
-        match self.placeholders.keys().find(|name| !permit.secrets.iter().any(|secret| secret.name == **name))
+        match self
+            .tokens
+            .placeholders
+            .keys()
+            .find(|name| !permit.secrets.iter().any(|secret| secret.name == **name))
         {
             Some(name) => Err(Fault::Start(format!("its tenant no longer has the secret {name}"))),
             None => Ok(permit),
@@ -74,18 +86,34 @@ impl<'a> Pass<'a> {
 
     async fn permit(&self, settings: &TenantSettings) -> Result<Permit, Error> {
         let mut secrets = Vec::new();
-        for (name, placeholder) in &self.placeholders {
+        for (name, placeholder) in &self.tokens.placeholders {
             secrets.extend(self.service.secrets().reveal(self.tenant, name, placeholder).await?);
         }
         let rules = settings.egress.rules(self.service.config.egress.ceiling(), self.access.asked.clone());
-        Ok(Permit { rules, secrets, authority: self.authority.clone() })
+        Ok(Permit { rules, secrets, authority: self.tokens.authority.clone() })
     }
 
-    /// `changes` must date from before the first permit.
-    pub async fn keep_current(&self, session: &Session, mut changes: watch::Receiver<i64>) -> Infallible {
+    pub async fn current_permit(&self) -> Result<Permit, Error> {
+        self.permit(&self.service.settings_of(self.tenant).await?).await
+    }
+
+    /// Renews the session's permit for as long as `work` takes. `changes` must date from before the first permit.
+    pub async fn kept_current<T>(
+        &self,
+        session: &Session,
+        changes: watch::Receiver<i64>,
+        work: impl Future<Output = T>,
+    ) -> T {
+        tokio::select! {
+            biased;
+            never = self.renew(session, changes) => never,
+            outcome = work => outcome,
+        }
+    }
+
+    async fn renew<Never>(&self, session: &Session, mut changes: watch::Receiver<i64>) -> Never {
         while changes.changed().await.is_ok() {
-            let renew = async || self.permit(&self.service.settings_of(self.tenant).await?).await;
-            match renew().await {
+            match self.current_permit().await {
                 Ok(permit) => session.replace(permit),
                 Err(error) => {
                     tracing::error!(%error, "a sandbox is cut off until what it may reach can be read again");

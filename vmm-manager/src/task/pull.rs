@@ -37,7 +37,7 @@ impl Service {
                 image = self.obtain(&tenant, owner, pull, &gauge) => image?,
                 never = report => never,
             };
-            let facts = ImageFacts { accounts: Some(image.accounts().clone()), ..ImageFacts::of_pull(pull) };
+            let facts = ImageFacts::of_pulled(pull, &image);
             live.image.get_or_init(|| image);
             Ok(live.plan.clone().with_image(&facts)?)
         };

@@ -155,6 +155,19 @@ impl Queue {
         ticket
     }
 
+    /// For a task that is running already. It has its room, whether or not there is any.
+    pub fn seat(self: &Arc<Self>, tenant: &str, size: Size) -> Ticket {
+        let ticket = self.stand_aside(tenant, size);
+        let inner = &mut *lock(&self.0);
+        if let Some(line) = inner.lines.get_mut(tenant)
+            && let Some((need, _)) = line.aside.remove(&ticket.number)
+        {
+            (inner.held, line.held) = (inner.held.plus(need), line.held.plus(need));
+            line.running.insert(ticket.number, need);
+        }
+        ticket
+    }
+
     /// It counts as queued, and takes its place in line once it waits to be called.
     pub fn stand_aside(self: &Arc<Self>, tenant: &str, size: Size) -> Ticket {
         let (call, called) = oneshot::channel();

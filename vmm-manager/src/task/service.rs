@@ -1,6 +1,6 @@
 //! The running service: its start and its stop.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -14,7 +14,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
-use super::folders::{Folders, remove_orphans};
+use super::custody::Custody;
+use super::folders::Folders;
 use super::imports::Imports;
 use super::live::Live;
 use super::queue::{Queue, Room, Ticket};
@@ -26,14 +27,14 @@ use crate::config::Config;
 use crate::egress::Gateway;
 use crate::host::{self, Unfit};
 use crate::library::Library;
-use crate::policy::{Plan, Purpose};
+use crate::policy::Plan;
 use crate::pool::Pools;
 use crate::record::{Runtime, Task};
 use crate::request::{TaskRequest, Tier};
 use crate::runtime::{Runtimes, Sites};
 use crate::sandbox::{Fault, Provider};
 use crate::secrets::Secrets;
-use crate::store::{Store, StoreError, Unfinished};
+use crate::store::{Store, StoreError};
 use crate::util::{lock, make_private_folder, remove_folder};
 
 /// Tasks mostly wait, so by default each host CPU serves this many guest CPUs.
@@ -85,6 +86,15 @@ pub struct Options {
     pub ephemeral: bool,
 }
 
+/// What becomes of the tasks that are running when the service stops.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Parting {
+    /// They end as `error`, and no sandbox is left.
+    End,
+    /// They run on, for the next daemon to adopt.
+    Leave,
+}
+
 pub struct Service {
     pub(super) config: Config,
     pub(super) store: Store,
@@ -102,16 +112,22 @@ pub struct Service {
     pub(super) live: Mutex<BTreeMap<Uuid, Arc<Live>>>,
     /// Held from storing a new task until it is in `live`.
     pub(super) handover: tokio::sync::Mutex<()>,
+    /// Of the running tasks that an earlier daemon left, until they are taken over.
+    pub(super) custodies: Mutex<BTreeMap<Uuid, Custody>>,
+    /// One for each task that is not done.
+    pub(super) attempts: TaskTracker,
     pub(super) workers: TaskTracker,
+    /// No task is accepted or leaves the queue. `stopping` implies it.
+    pub(super) draining: CancellationToken,
     pub(super) stopping: CancellationToken,
-    sites: Arc<Sites>,
+    pub(super) sites: Arc<Sites>,
     /// The folder to remove at the stop.
     pub(super) ephemeral: Option<PathBuf>,
     _lock: File,
 }
 
 impl Service {
-    /// Takes over `state_dir` and clears what a crash left there. No task runs before [`Self::resume`].
+    /// Takes over `state_dir` and clears the strays there. No task is started or adopted before [`Self::resume`].
     pub async fn open(
         Options { config, agent, snapshot_dir, ephemeral }: Options,
     ) -> Result<Arc<Self>, StartError> {
@@ -125,7 +141,11 @@ impl Service {
         let store = Store::open(&records).await?;
         let folders = Folders::open(&records)?;
         let access_changes = watch::Sender::new(store.access_changes().await?);
-        let sites = Sites::open(state_dir, cgroups).await?;
+        let custodies = Custody::find_all(state_dir, &store.unfinished_tasks().await?)?;
+        let sites =
+            Sites::open(state_dir, cgroups, &Vec::from_iter(custodies.values().map(|one| &one.machine)))
+                .await?;
+        let stopping = CancellationToken::new();
         let runtimes = Runtimes::new(&config, &snapshot_dir, agent, Arc::clone(&sites));
         let (capacity, disk) = (&config.capacity, state_dir.clone());
         let room = Room {
@@ -152,8 +172,11 @@ impl Service {
             queue: Queue::new(room, move || host::disk_for_sandboxes_mib(&disk)),
             live: Mutex::default(),
             handover: tokio::sync::Mutex::default(),
+            custodies: Mutex::new(custodies),
+            attempts: TaskTracker::new(),
             workers: TaskTracker::new(),
-            stopping: CancellationToken::new(),
+            draining: stopping.child_token(),
+            stopping,
             sites,
             ephemeral,
             _lock: state_lock,
@@ -162,24 +185,7 @@ impl Service {
 
     /// Picks up the tasks that an earlier run left unfinished, and begins to fill the pools.
     pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
-        let unfinished = self.store.unfinished_tasks().await?;
-        let ids: BTreeSet<String> = unfinished.iter().map(|row| row.task.id.to_string()).collect();
-        remove_orphans(&self.folders.inputs, |id| ids.contains(id))?;
-        let ids: BTreeSet<String> = self.store.upload_ids(None).await?.iter().map(Uuid::to_string).collect();
-        remove_orphans(&self.folders.uploads, |id| ids.contains(id))?;
-        for tenant in unfinished.iter().map(|row| &row.task.tenant).collect::<BTreeSet<_>>() {
-            self.load_quotas(tenant).await?;
-        }
-        for Unfinished { task, plan, cancel_requested } in unfinished {
-            let ticket = self.ticket_for(&task, &plan);
-            let image = self.provider.image_of(plan.profile.shape()).ok().filter(|_| plan.pull.is_none());
-            let live = self.enliven(task, plan, image)?;
-            // A build's import went with the daemon that had it.
-            if cancel_requested || live.plan.purpose != Purpose::Command {
-                live.cancel.cancel();
-            }
-            self.adopt(live, ticket, None);
-        }
+        self.take_over_unfinished().await?;
         self.workers.spawn(Arc::clone(self).keep_house());
         let service = Arc::clone(self);
         let keep_ready = async move {
@@ -253,17 +259,31 @@ impl Service {
     }
 
     pub async fn check_ready(&self) -> Result<(), super::Error> {
-        if self.stopping.is_cancelled() {
+        if self.draining.is_cancelled() {
             return Err(super::Error::ShuttingDown);
         }
         Ok(self.store.check().await?)
     }
 
-    /// Ends the running tasks, and returns once no sandbox is left.
-    pub async fn stop(&self) {
+    /// Starts no further task, and returns once none is running or `drain_seconds` have passed.
+    pub async fn drain(&self) {
+        self.draining.cancel();
+        self.attempts.close();
+        let patience = Duration::from_secs(self.config.drain_seconds.into());
+        let _ = tokio::time::timeout(patience, self.attempts.wait()).await;
+    }
+
+    /// Returns once no sandbox is left but those that are to run on.
+    pub async fn stop(&self, parting: Parting) {
+        if parting == Parting::Leave {
+            self.sites.leave();
+        }
         self.stopping.cancel();
-        self.workers.close();
-        self.workers.wait().await;
+        // In this order, because a worker may hand over one more task.
+        for tracker in [&self.workers, &self.attempts] {
+            tracker.close();
+            tracker.wait().await;
+        }
         self.library.close().await;
         // This ends the waits on tasks that stay queued.
         lock(&self.live).clear();
@@ -274,7 +294,7 @@ impl Service {
 
     /// The last step, once no caller is left to answer.
     pub async fn close(&self) {
-        self.stop().await;
+        self.stop(Parting::End).await;
         self.store.close().await;
         if let Some(Err(error)) = self.ephemeral.as_deref().map(remove_folder) {
             tracing::error!(%error, "cannot erase the tasks");
@@ -283,7 +303,7 @@ impl Service {
 
     /// Whether `state_dir` has any, be they in use or left by a crash.
     pub fn has_sandboxes(state_dir: &Path) -> bool {
-        Sites::any_in(state_dir)
+        Sites::folders_in(state_dir).is_ok_and(|folders| !folders.is_empty())
     }
 }
 

@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::admission::Admitted;
 use super::build::Export;
+use super::lifecycle::Beginning;
 use super::live::Live;
 use super::{Error, Service, TaskView};
 use crate::policy::{self, Caller, Content, Inputs, Plan, Purpose, Refusal};
@@ -59,7 +60,7 @@ impl Service {
         Error::check_input_size(input_bytes, self.config.limits.input_mib)?;
         let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(&caller)).await?;
         allowance.take(plan.request_bytes)?;
-        if self.stopping.is_cancelled() {
+        if self.draining.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
 
@@ -79,7 +80,7 @@ impl Service {
             self.check_queue_length(&caller, &ticket)?;
             let standing = (!ticket.must_wait()).then_some(standing);
             let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref()).await?;
-            Ok::<_, Error>(is_new.then(|| self.adopt(live, ticket, standing)))
+            Ok::<_, Error>(is_new.then(|| self.take_charge(live, ticket, Beginning::Queued(standing))))
         };
         match keep.await {
             Ok(Some(())) => Ok(id),

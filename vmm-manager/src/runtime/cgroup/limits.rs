@@ -3,6 +3,7 @@
 use std::io;
 
 use embercell_images::error::unless_missing;
+use serde::{Deserialize, Serialize};
 
 use super::Cgroup;
 use crate::host::CgroupVersion;
@@ -10,7 +11,7 @@ use crate::policy::DiskRate;
 
 const CPU_PERIOD_MICROS: u64 = 100_000;
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct Limits {
     pub cpus: u32,
     pub memory_bytes: u64,

@@ -18,6 +18,7 @@ use super::{Parts, names};
 use crate::events;
 use crate::runtime::console::Console;
 use crate::runtime::machine::Processes;
+use crate::runtime::site::Site;
 use crate::runtime::socket::PinnedSocket;
 use crate::util::blocking;
 
@@ -66,8 +67,7 @@ impl Vmm {
 
     /// For once it has booted.
     pub fn guest(&self) -> Guest {
-        let site = &self.processes.site;
-        Guest { vsock: jail::root_of(site).join(names::VSOCK), uid: site.uid, snapshot: None }
+        Guest::of(&self.processes.site)
     }
 }
 
@@ -78,6 +78,10 @@ pub struct Guest {
 }
 
 impl Guest {
+    pub fn of(site: &Site) -> Self {
+        Self { vsock: jail::root_of(site).join(names::VSOCK), uid: site.uid, snapshot: None }
+    }
+
     pub fn snapshot_has_changed(&self) -> bool {
         self.snapshot.as_ref().is_some_and(|snapshot| !snapshot.is_unchanged())
     }

@@ -1,7 +1,8 @@
 //! One `runsc run`.
 
-use std::fs;
+use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use embercell_images::error::Doing;
 use embercell_protocol::{AGENT_SOCKET, READY_LINE};
 use nix::sched::{CloneFlags, unshare};
 use tokio::net::UnixStream;
-use tokio::process::{Child, Command};
+use tokio::process::Command;
 
 use super::loop_device::LoopDevice;
 use super::{BASE, Governor};
@@ -25,6 +26,7 @@ use crate::runtime::launch::{self, Mounts};
 use crate::runtime::machine::{self, Machine, Processes};
 use crate::runtime::site::Site;
 use crate::runtime::socket::PinnedSocket;
+use crate::runtime::trace::RunscTrace;
 use crate::util::{blocking, on_own_thread};
 
 const KERNEL_PID: &str = "kernel.pid";
@@ -57,13 +59,7 @@ impl Shell {
         .await?;
 
         let pid = runsc.id().ok_or_else(|| io::Error::other("runsc is gone"))?;
-        let guest = Guest {
-            socket: format!("/proc/{pid}/root{BASE}/handover/{AGENT_SOCKET}").into(),
-            folder: site.folder.clone(),
-            _runsc: runsc,
-            governor: (site.cgroup.version == CgroupVersion::V1)
-                .then(|| Governor::start(&site, device, disk_rate)),
-        };
+        let guest = Guest::of(&site, RunscTrace { pid, device, disk_rate })?;
         let processes = Processes { site, console, start_timeout };
         processes.until_printed(READY_LINE).await.doing("start gVisor")?;
         let guest = machine::Guest::Gvisor(Box::new(guest));
@@ -95,17 +91,46 @@ fn command(site: &Site) -> Command {
 }
 
 pub struct Guest {
-    socket: PathBuf,
+    /// runsc's folder under /proc. Held open, it cannot come to mean another process.
+    runsc: File,
     folder: PathBuf,
-    /// Never awaited, so the pid in `socket` cannot come to mean another process.
-    _runsc: Child,
+    pub trace: RunscTrace,
     pub governor: Option<Governor>,
 }
 
 impl Guest {
+    fn of(site: &Site, trace: RunscTrace) -> io::Result<Self> {
+        let start_governor = || Governor::start(site, trace.device, trace.disk_rate);
+        Ok(Self {
+            runsc: File::open(format!("/proc/{}", trace.pid))?,
+            folder: site.folder.clone(),
+            trace,
+            governor: (site.cgroup.version == CgroupVersion::V1).then(start_governor),
+        })
+    }
+
+    /// For one that an earlier daemon started, whose pid may since have been reused.
+    pub fn find(site: &Site, trace: RunscTrace) -> io::Result<Self> {
+        let guest = Self::of(site, trace)?;
+        if site.cgroup.members().contains(&trace.pid) {
+            Ok(guest)
+        } else {
+            Err(io::ErrorKind::NotFound.into())
+        }
+    }
+
+    fn in_base(&self, name: &str) -> PathBuf {
+        format!("/proc/self/fd/{}/root{BASE}/{name}", self.runsc.as_raw_fd()).into()
+    }
+
+    /// The one with the packet rules.
+    pub fn network_namespace(&self) -> PathBuf {
+        self.in_base("network")
+    }
+
     pub async fn dial(&self) -> io::Result<UnixStream> {
         // gVisor's file server binds the socket on the sandbox's behalf, and it is root.
-        PinnedSocket::open(&self.socket, 0)?.connect().await
+        PinnedSocket::open(&self.in_base("handover").join(AGENT_SOCKET), 0)?.connect().await
     }
 
     /// Which of the sandbox's processes on the host is gVisor's kernel. Only to look at, never to signal.

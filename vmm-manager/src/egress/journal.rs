@@ -1,0 +1,73 @@
+//! What a sandbox's gateways have reported, kept beside the sandbox for the daemon that adopts it.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use embercell_egress::destination::Name;
+use embercell_egress::ledger::Ledger;
+use embercell_egress::stand_ins::StandIns;
+use embercell_egress::wire::Report;
+use serde::{Deserialize, Serialize};
+
+use crate::util::{blocking, replace_file};
+
+const FILE: &str = "egress.json";
+/// A guest can cause a report with each lookup. What is passed over goes with the next, within a second.
+const SAVE_AT_MOST_EVERY: Duration = Duration::from_millis(500);
+
+pub struct Journal {
+    pub ledger: Ledger,
+    pub(super) stand_ins: StandIns,
+    path: PathBuf,
+    is_saved: bool,
+    saved_at: Option<Instant>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Saved {
+    ledger: Ledger,
+    stand_ins: Vec<(Ipv4Addr, Name)>,
+}
+
+impl Journal {
+    /// `folder` is the sandbox's.
+    pub fn new(folder: &Path) -> Self {
+        let (ledger, stand_ins) = Default::default();
+        Self { ledger, stand_ins, path: folder.join(FILE), is_saved: true, saved_at: None }
+    }
+
+    /// It is incomplete whatever it holds: nobody heard the lookups that came while there was no daemon.
+    pub fn recover(folder: &Path) -> Self {
+        let mut journal = Self::new(folder);
+        let saved = std::fs::read(&journal.path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let Saved { ledger, stand_ins } = saved.unwrap_or_default();
+        journal.add(Report { ledger: Ledger { incomplete: true, ..ledger }, stand_ins, is_last: false });
+        journal
+    }
+
+    pub(super) fn add(&mut self, Report { ledger, stand_ins, .. }: Report) {
+        self.is_saved &= ledger == Ledger::default() && stand_ins.is_empty();
+        self.ledger.add(ledger);
+        stand_ins.into_iter().for_each(|(address, name)| self.stand_ins.insert(address, name));
+    }
+
+    pub(super) async fn save_if_due(&mut self) -> io::Result<()> {
+        if self.saved_at.is_none_or(|time| time.elapsed() >= SAVE_AT_MOST_EVERY) {
+            self.save().await
+        } else {
+            Ok(())
+        }
+    }
+
+    pub(super) async fn save(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.is_saved, true) {
+            return Ok(());
+        }
+        self.saved_at = Some(Instant::now());
+        let (saved, path) =
+            (Saved { ledger: self.ledger.clone(), stand_ins: self.stand_ins.all() }, self.path.clone());
+        blocking(move || replace_file(&path, &serde_json::to_vec(&saved)?)).await
+    }
+}

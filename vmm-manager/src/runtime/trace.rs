@@ -1,0 +1,50 @@
+//! What a later daemon needs to find a machine again. It may be of a later release, so only add fields.
+
+use std::io;
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use super::cgroup::Limits;
+use crate::policy::DiskRate;
+use crate::record::Start;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Trace {
+    /// Process ids and inodes mean nothing after a reboot.
+    pub(super) boot: String,
+    pub(super) site: String,
+    pub(super) uid: u32,
+    pub(super) limits: Limits,
+    pub(super) network_inode: u64,
+    pub(super) start: Start,
+    pub(super) guest: GuestTrace,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum GuestTrace {
+    Firecracker,
+    Gvisor(RunscTrace),
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct RunscTrace {
+    pub pid: u32,
+    pub device: u64,
+    pub disk_rate: DiskRate,
+}
+
+pub(super) fn this_boot() -> io::Result<&'static str> {
+    static ID: LazyLock<io::Result<String>> =
+        LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id"));
+    ID.as_deref()
+        .map(str::trim)
+        .map_err(|error| io::Error::other(format!("cannot read the boot's id: {error}")))
+}
+
+impl Trace {
+    pub fn is_of_this_boot(&self) -> bool {
+        this_boot().is_ok_and(|boot| boot == self.boot)
+    }
+}

@@ -1,0 +1,109 @@
+//! Takes over the tasks that an earlier daemon left unfinished.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::attempt::{Attempt, Ending};
+use super::custody::Custody;
+use super::folders::remove_orphans;
+use super::lifecycle::{Beginning, Claimed};
+use super::live::Live;
+use super::permits::Pass;
+use super::revocation::Standing;
+use super::{Error, Service, output};
+use crate::egress::{Journal, Session};
+use crate::policy::{ImageFacts, Purpose};
+use crate::record::{Channel, State};
+use crate::runtime::Orphan;
+use crate::sandbox::{Fault, Sandbox};
+use crate::store::Unfinished;
+use crate::util::{blocking_if_there, lock, remove_folder};
+
+impl Service {
+    pub(super) async fn take_over_unfinished(self: &Arc<Self>) -> Result<(), Error> {
+        let mut unfinished = self.store.unfinished_tasks().await?;
+        let ids: BTreeSet<String> = unfinished.iter().map(|row| row.task.id.to_string()).collect();
+        remove_orphans(&self.folders.inputs, |id| ids.contains(id))?;
+        let ids: BTreeSet<String> = self.store.upload_ids(None).await?.iter().map(Uuid::to_string).collect();
+        remove_orphans(&self.folders.uploads, |id| ids.contains(id))?;
+        for tenant in unfinished.iter().map(|row| &row.task.tenant).collect::<BTreeSet<_>>() {
+            self.load_quotas(tenant).await?;
+        }
+        // Those that run have their room before any other is called.
+        unfinished.sort_by_key(|row| row.task.state != State::Running);
+        for Unfinished { mut task, plan, cancel_requested } in unfinished {
+            let (ticket, beginning) = if task.state == State::Running {
+                // At once, so that a reader who comes back finds its offset.
+                for channel in [Channel::Stdout, Channel::Stderr] {
+                    *task.output_mut(channel) = output::stored(&self.folders.attempt_of(&task), channel)?;
+                }
+                task.egress.ledger.incomplete = true;
+                let custody = lock(&self.custodies).remove(&task.id);
+                let found = custody
+                    .map(|custody| Box::new((Orphan::claim(&self.sites, custody.machine.clone()), custody)));
+                (
+                    self.queue.seat(&task.tenant, task.resources),
+                    found.map_or(Beginning::Lost, Beginning::Orphaned),
+                )
+            } else {
+                (self.ticket_for(&task, &plan), Beginning::Queued(None))
+            };
+            let has_image = plan.pull.is_none() || task.state == State::Running;
+            let image = self.provider.image_of(plan.profile.shape()).ok().filter(|_| has_image);
+            let live = self.enliven(task, plan, image)?;
+            // A build's import went with the daemon that had it.
+            if cancel_requested || live.plan.purpose != Purpose::Command {
+                live.cancel.cancel();
+            }
+            self.take_charge(live, ticket, beginning);
+        }
+        Ok(())
+    }
+
+    /// Carries on with an attempt from the start of its command, which may or may not have come.
+    pub(super) async fn adopt(
+        &self,
+        live: &Live,
+        (orphan, mut custody): (Orphan, Custody),
+        claimed: &mut Option<Claimed>,
+    ) -> Result<Ending, Fault> {
+        let (task, journal) = (live.current(), Journal::recover(orphan.folder()));
+        let (was_out_of_memory, reported) = (orphan.ran_out_of_memory(), journal.ledger.clone());
+        let host = |error: Error| Fault::Host(error.to_string());
+        let rejoin = async {
+            let image = self.provider.image_of(live.plan.profile.shape())?;
+            let mut plan = live.plan.clone();
+            if let Some(pull) = &live.plan.pull {
+                plan = plan
+                    .with_image(&ImageFacts::of_pulled(pull, &image))
+                    .map_err(|refusal| host(refusal.into()))?;
+            }
+            let next_process = custody.take_over(orphan.folder())?;
+            blocking_if_there(self.folders.artifacts_of(&task), remove_folder).await?;
+            let machine = orphan.adopt(&self.config).await.map_err(|error| Fault::Lost(error.to_string()))?;
+            let command = (custody.run.process, [task.stdout.size_bytes, task.stderr.size_bytes]);
+            let (sandbox, pipes) =
+                Sandbox::adopt(machine, image, &plan.profile, command, next_process).await?;
+            Ok((plan, sandbox, pipes, self.standing_of(&task.tenant).await.map_err(host)?))
+        };
+        let (plan, sandbox, pipes, Standing { mut changes, .. }) = match rejoin.await {
+            Ok(rejoined) => rejoined,
+            Err(fault) => {
+                live.task.send_modify(|task| task.egress.ledger.add(reported));
+                return if was_out_of_memory { Ok(Ending::SandboxOutOfMemory) } else { Err(fault) };
+            }
+        };
+        tracing::info!(task = %task.id, "adopted a running task");
+        let pass = Pass { service: self, tenant: &task.tenant, access: &plan.access, tokens: custody.tokens };
+        let permit = pass.current_permit().await.unwrap_or_else(|_| {
+            changes.mark_changed();
+            Default::default()
+        });
+        let session = Session::begin(&self.gateway, sandbox.network(), permit, journal);
+        let Claimed { sandbox, session, .. } = claimed.insert(Claimed { sandbox, session, hurry: None });
+        let attempt = Attempt { service: self, live, plan: &plan, sandbox, pass: &pass };
+        pass.kept_current(session, changes, attempt.resume(pipes, custody.run)).await
+    }
+}
