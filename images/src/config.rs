@@ -13,16 +13,21 @@ const MAX_PATH_BYTES: usize = 1024;
 pub struct ImageConfig {
     pub user: String,
     pub workdir: String,
-    /// ENTRYPOINT, and then CMD.
-    pub command: Vec<String>,
+    pub entrypoint: Vec<String>,
+    pub cmd: Vec<String>,
     pub env: BTreeMap<String, String>,
 }
 
 impl ImageConfig {
+    pub fn command(&self) -> Vec<String> {
+        [self.entrypoint.as_slice(), &self.cmd].concat()
+    }
+
     /// With its working folder made absolute and plain.
     pub fn checked(mut self) -> Result<Self, &'static str> {
         let variables = self.env.iter().flat_map(|(name, value)| [name, value]);
-        let strings = [&self.user, &self.workdir].into_iter().chain(&self.command).chain(variables);
+        let strings =
+            [&self.user, &self.workdir].into_iter().chain(&self.entrypoint).chain(&self.cmd).chain(variables);
         if strings.clone().any(|text| text.contains('\0')) {
             return Err("has a NUL character");
         }

@@ -134,6 +134,6 @@ pub fn root_tarball(depot: &Depot, mut file: File, config: ImageConfig, gauge: &
 
 /// For an image that has no manifest. No manifest or config is a JSON list, so none has this digest.
 pub(crate) fn digest_of_root(content_sha256: &str, config: &ImageConfig) -> io::Result<Digest> {
-    let ImageConfig { user, workdir, command, env } = config;
-    Ok(Digest::of(serde_json::to_vec(&(content_sha256, user, workdir, command, env))?))
+    let ImageConfig { user, workdir, entrypoint, cmd, env } = config;
+    Ok(Digest::of(serde_json::to_vec(&(content_sha256, user, workdir, entrypoint, cmd, env))?))
 }

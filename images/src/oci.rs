@@ -23,6 +23,7 @@ const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Blob {
     pub digest: Digest,
+    #[serde(rename = "size_bytes")]
     pub size: u64,
 }
 
@@ -156,7 +157,8 @@ impl Pinned {
         let config = ImageConfig {
             user: user.unwrap_or_default(),
             workdir: working_dir.unwrap_or_default(),
-            command: entrypoint.into_iter().chain(cmd).flatten().collect(),
+            entrypoint: entrypoint.unwrap_or_default(),
+            cmd: cmd.unwrap_or_default(),
             env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
         };
         let config = config

@@ -69,7 +69,12 @@ pub fn verify(repository: &dyn Repository, image: &Pinned, keys: &[PublicKey]) -
     let mut found_any = false;
     for digest in image.index_digest.iter().chain([&image.digest]) {
         let claims = layers(repository.tagged(&format!("sha256-{}.sig", digest.hex()))?);
-        for layer in claims.into_iter().map(Ok).chain(bundles(repository, digest)?) {
+        // Asked for only if no claim will do, because some registries fail at it.
+        let bundles = std::iter::once_with(|| bundles(repository, digest)).flat_map(|found| match found {
+            Ok(bundles) => Vec::from_iter(bundles),
+            Err(error) => vec![Err(error)],
+        });
+        for layer in claims.into_iter().map(Ok).chain(bundles) {
             let layer = layer?;
             let Some(content) = readable(source::document(repository, Kind::Blob, &layer.blob()))? else {
                 continue;

@@ -115,15 +115,17 @@ fn a_build_runs_as_root_under_the_egress_policy_and_keeps_what_it_leaves() {
             "echo $(id -u) $ONLY_NOW $LASTING $(cat /sent) >/notes; ln /notes /same; chown 5:6 /notes",
             "chmod 4754 /notes; rm -r /odd/opaque /odd/linked",
         ];
-        let import =
-            daemon.import(json!({"name": "built", "config": {"env": {"LASTING": "kept"}}, "build": {
+        let import = daemon.import(
+            json!({"name": "built", "config": {"env": {"LASTING": "kept"}, "cmd": ["true"]}, "build": {
                 "image": registry.of("busybox"), "commands": commands, "env": {"ONLY_NOW": "passing"},
                 "files": [{"path": "/sent", "content": "sent"}], "egress": {"allow": ["ok.test"]},
-            }}));
+            }}),
+        );
         assert_eq!(
             json!([imported(&import)["origin"], import["image"]["tier_floor"]]),
             json!(["build", "untrusted"])
         );
+        assert_eq!(import["image"]["config"]["entrypoint"], json!(["sh", "-c"]));
         let build = daemon.wait(&json!({"id": import["task"]}));
         assert_eq!(
             json!([build["isolation"]["tier"], build["isolation"]["runtime"]]),

@@ -37,6 +37,14 @@ impl Lookup {
     }
 }
 
+/// The wait may be for a collection that needs this very executor to get on.
+pub(crate) fn image_in(depot: &Depot, digest: &Digest) -> io::Result<Option<Image>> {
+    match depot.get_held(digest) {
+        None => tokio::task::block_in_place(|| depot.get(digest)),
+        held => Ok(held),
+    }
+}
+
 fn read(path: &Path) -> io::Result<Option<NamedImage>> {
     let bytes = unless_missing(fs::read(path)).at("read", path)?;
     bytes.map(|bytes| serde_json::from_slice(&bytes)).transpose().at("understand", path)
@@ -68,7 +76,7 @@ impl Catalog {
         // The name can move, and its old image be collected, between the two steps.
         for _ in 0..2 {
             let Some(named) = self.find(&lookup)? else { break };
-            if let Some(image) = self.depot.get(&named.digest)? {
+            if let Some(image) = image_in(&self.depot, &named.digest)? {
                 return Ok(Some((named, image)));
             }
         }

@@ -60,6 +60,8 @@ pub struct Provenance {
     pub origin: Origin,
     pub reference: Option<Reference>,
     pub index_digest: Option<Digest>,
+    /// Of the image that a build began with.
+    pub base_digest: Option<Digest>,
     /// The fingerprint of the key whose signature was checked.
     pub signed_by: Option<Digest>,
     /// Nobody asked for it to be kept, so `prune` removes it.
@@ -68,7 +70,14 @@ pub struct Provenance {
 
 impl From<Origin> for Provenance {
     fn from(origin: Origin) -> Self {
-        Self { origin, reference: None, index_digest: None, signed_by: None, pulled_by_task: false }
+        Self {
+            origin,
+            reference: None,
+            index_digest: None,
+            base_digest: None,
+            signed_by: None,
+            pulled_by_task: false,
+        }
     }
 }
 
@@ -95,6 +104,7 @@ impl Pull {
             origin: Origin::Registry,
             reference: Some(self.reference.clone()),
             index_digest: self.image.index_digest.clone(),
+            base_digest: None,
             signed_by: self.signed_by.clone(),
             pulled_by_task,
         }
@@ -142,16 +152,20 @@ pub struct BuildRequest {
 pub struct ConfigRequest {
     pub user: Option<String>,
     pub workdir: Option<String>,
-    pub command: Option<Vec<String>>,
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
     pub env: Option<BTreeMap<String, String>>,
 }
 
 impl ConfigRequest {
     pub fn over(&self, mut base: ImageConfig) -> Result<ImageConfig, &'static str> {
-        let Self { user, workdir, command, env } = self.clone();
+        let Self { user, workdir, entrypoint, cmd, env } = self.clone();
         base.env.extend(env.into_iter().flatten());
         let (user, workdir) = (user.unwrap_or(base.user), workdir.unwrap_or(base.workdir));
-        ImageConfig { user, workdir, command: command.unwrap_or(base.command), env: base.env }.checked()
+        // As in a Dockerfile, a new entrypoint does not get the old one's arguments.
+        let cmd = cmd.unwrap_or(if entrypoint.is_some() { Vec::new() } else { base.cmd });
+        ImageConfig { user, workdir, entrypoint: entrypoint.unwrap_or(base.entrypoint), cmd, env: base.env }
+            .checked()
     }
 }
 

@@ -35,6 +35,16 @@ pub async fn import(
     Ok((done_or_accepted(import.done), [(LOCATION, format!("/v1/imports/{id}"))], Json(import)))
 }
 
+pub async fn list_imports(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+) -> Result<Json<Page<Import>>, Problem> {
+    let (cursor, limit) = (query.take("cursor")?, query.limit()?);
+    query.finish()?;
+    Ok(Json(service.list_imports(&caller, cursor, limit)))
+}
+
 pub async fn show_import(
     State(service): App,
     Extension(caller): Extension<Caller>,

@@ -47,6 +47,7 @@ fn router(service: Arc<Service>) -> Router {
         .route("/v1/uploads/{id}", delete(uploads::remove))
         .route("/v1/images", post(images::import).get(images::list))
         .route("/v1/images/{*name}", get(images::show).delete(images::remove).post(images::prune))
+        .route("/v1/imports", get(images::list_imports))
         .route("/v1/imports/{id}", get(images::show_import))
         .route("/v1/imports/{id}/cancel", post(images::cancel_import))
         .route("/v1/keys", post(keys::create).get(keys::list))

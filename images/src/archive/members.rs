@@ -15,6 +15,9 @@ use crate::unpack::{Entries, Expander, Kind, parts};
 
 const MAX_MEMBERS: usize = 10_000;
 const MAX_PATH_BYTES: usize = 256;
+const LAYOUT_MARK: &str = "oci-layout";
+/// A layout may have other files, also before its mark. A tar that begins with more is a root.
+const MAX_STRANGERS: usize = 100;
 const LISTS: [&str; 2] = [super::INDEX, super::DOCKER_MANIFEST];
 
 pub struct Members {
@@ -33,7 +36,7 @@ fn belongs(path: &str) -> bool {
     let top = path.split('/').next().unwrap_or_default();
     let stem = top.trim_start_matches("sha256:").split('.').next().unwrap_or_default();
     LISTS.contains(&top)
-        || ["", "blobs", "oci-layout", "repositories"].contains(&top)
+        || ["", "blobs", LAYOUT_MARK, "repositories"].contains(&top)
         || Digest::from_hex(stem).is_some()
 }
 
@@ -45,12 +48,14 @@ impl Members {
         file.rewind()?;
         let mut entries = Entries::new(Expander::open(file.try_clone()?, gauge)?);
         let mut members = Self { staging: depot.stage()?, files: BTreeMap::new(), links: BTreeMap::new() };
+        let mut strangers = 0;
         while let Some(entry) = entries.next()? {
             let Some(path) = plain(&entry.path).filter(|path| belongs(path)) else {
-                if members.files.contains_key("oci-layout") {
-                    continue;
+                strangers += 1;
+                if strangers > MAX_STRANGERS && !members.files.contains_key(LAYOUT_MARK) {
+                    return Ok(None);
                 }
-                return Ok(None);
+                continue;
             };
             if members.files.len() + members.links.len() == MAX_MEMBERS {
                 return Err(Cause::TooLarge.because(format_args!("it has more than {MAX_MEMBERS} files")));
@@ -68,7 +73,8 @@ impl Members {
             };
             members.links.extend(target.map(|target| (path, target)));
         }
-        Ok(LISTS.iter().any(|list| members.files.contains_key(*list)).then_some(members))
+        let has = |name: &str| members.files.contains_key(name);
+        Ok((LISTS.into_iter().any(has) && (strangers == 0 || has(LAYOUT_MARK))).then_some(members))
     }
 
     fn store(&self, content: &mut impl Read, gauge: &Gauge) -> io::Result<Digest> {

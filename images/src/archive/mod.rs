@@ -96,20 +96,21 @@ impl Archive {
     }
 
     pub fn find(&self, tag: Option<&str>) -> io::Result<Found> {
-        match (self.read(INDEX)?, &self.0) {
-            (Some(index), _) => self.find_in_layout(&index, tag),
+        let index = self.read(INDEX)?.map(|index| oci::parse::<Document>(INDEX, &index)).transpose()?;
+        // Docker 25.0 lists an image that has no tag only in its older form.
+        match (index.and_then(|index| index.manifests).filter(|entries| !entries.is_empty()), &self.0) {
+            (Some(entries), _) => self.find_in_layout(entries, tag),
             (None, Place::Tar(members)) => self.find_as_docker_saved(members, tag),
-            (None, Place::Folder(_)) => {
-                Err(Cause::Malformed.because("the folder is no OCI layout: it has no index.json"))
-            }
+            (None, Place::Folder(_)) => Err(Cause::Malformed
+                .because("the folder is no OCI layout: it has no index.json that lists an image")),
         }
     }
 
-    fn find_in_layout(&self, index: &[u8], tag: Option<&str>) -> io::Result<Found> {
+    fn find_in_layout(&self, entries: Vec<Descriptor>, tag: Option<&str>) -> io::Result<Found> {
         fn names(entry: &Descriptor) -> Vec<&str> {
             NAME_ANNOTATIONS.into_iter().filter_map(|name| entry.annotation(name)).collect()
         }
-        let entries = oci::parse::<Document>(INDEX, index)?.manifests.unwrap_or_default();
+
         let entries = select(entries, tag, names, |entry| entry.blob().digest.to_string())?;
         let entry = oci::choose(&entries)?;
         let manifest =
@@ -117,18 +118,25 @@ impl Archive {
         Ok(Found { image: source::pin(self, manifest, None)?, name: whole_name(names(entry)) })
     }
 
-    /// This older form has no manifest to take a digest of, so the config's stands in, as Docker's image id does.
+    /// This older form has no manifest to take a digest of. The config's alone would not do: whoever has the
+    /// digest is given the depot's image, so it must show that they have the layers too.
     fn find_as_docker_saved(&self, members: &Members, tag: Option<&str>) -> io::Result<Found> {
         fn names(entry: &DockerEntry) -> Vec<&str> {
             entry.repo_tags.iter().flatten().map(String::as_str).collect()
         }
-        let entries = oci::parse(DOCKER_MANIFEST, &self.read(DOCKER_MANIFEST)?.ok_or_else(|| lacks(INDEX))?)?;
+        let entries = oci::parse(
+            DOCKER_MANIFEST,
+            &self
+                .read(DOCKER_MANIFEST)?
+                .ok_or_else(|| Cause::Malformed.because("the archive lists no image"))?,
+        )?;
         let entry = select(entries, tag, names, |entry: &DockerEntry| entry.config.clone())?.swap_remove(0);
         let configuration = self.read(&entry.config)?.ok_or_else(|| lacks(&entry.config))?;
         let layers =
             entry.layers.iter().flatten().map(|path| members.get(path).cloned().ok_or_else(|| lacks(path)));
-        let image =
-            Pinned::new(Digest::of(&configuration), &configuration, layers.collect::<io::Result<_>>()?)?;
+        let layers = layers.collect::<io::Result<Vec<_>>>()?;
+        let parts = (Digest::of(&configuration), Vec::from_iter(layers.iter().map(|layer| &layer.digest)));
+        let image = Pinned::new(Digest::of(serde_json::to_vec(&parts)?), &configuration, layers)?;
         Ok(Found { image, name: whole_name(names(&entry)) })
     }
 

@@ -63,6 +63,7 @@ impl Condemned {
             let root = depot.root(&digest);
             freed.images += 1;
             freed.bytes += 2 * root.join(EROFS).metadata().map_or(0, |disk| disk.len());
+            depot.make_folders()?;
             let leaving = depot.folder.join(STAGING).join(uuid::Uuid::now_v7().to_string());
             fs::rename(&root, leaving).at("remove", &root)?;
         }

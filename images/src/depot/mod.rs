@@ -47,13 +47,18 @@ impl Depot {
         Self { folder, open: Arc::default() }
     }
 
+    /// Never waits. Absent unless this process has the image in use.
+    pub fn get_held(&self, digest: &Digest) -> Option<Image> {
+        self.open.lock().unwrap_or_else(PoisonError::into_inner).get(digest)?.upgrade().map(Image)
+    }
+
+    /// Waits while a collection is making up its mind about the image.
     pub fn get(&self, digest: &Digest) -> io::Result<Option<Image>> {
-        let open = || self.open.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(held) = open().get(digest).and_then(Weak::upgrade) {
-            return Ok(Some(Image(held)));
+        if let Some(image) = self.get_held(digest) {
+            return Ok(Some(image));
         }
         let Some(image) = Image::open(self.root(digest), digest)? else { return Ok(None) };
-        let mut open = open();
+        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
         open.retain(|_, held| held.strong_count() > 0);
         open.insert(digest.clone(), Arc::downgrade(&image.0));
         Ok(Some(image))

@@ -91,6 +91,12 @@ fn blame(format: &str, error: io::Error) -> io::Error {
 fn read_zstd(decoder: &mut FrameDecoder, input: &mut Input, buffer: &mut [u8]) -> io::Result<usize> {
     while decoder.can_collect() == 0 {
         let step = match decoder.is_finished() {
+            true if decoder
+                .get_checksum_from_data()
+                .is_some_and(|sum| Some(sum) != decoder.get_calculated_checksum()) =>
+            {
+                return Err(io::Error::other("a frame does not match its checksum"));
+            }
             true if input.fill_buf()?.is_empty() => return Ok(0),
             true => decoder.reset(&mut *input),
             false => decoder.decode_blocks(&mut *input, BlockDecodingStrategy::UptoBlocks(1)).map(drop),

@@ -209,6 +209,10 @@ fn a_compressed_stream_is_read_to_its_last_member_and_must_be_whole() {
         assert_eq!(expand(&stream), Ok(Digest::of("onetwo")));
         assert_eq!(expand(&stream[..stream.len() - 6]), Err(Some(Cause::Truncated)));
     }
+    for mut stream in [gzip("one"), zstd("one")] {
+        *stream.last_mut().unwrap() ^= 1;
+        assert_eq!(expand(&stream), Err(Some(Cause::Malformed)));
+    }
     assert_eq!(expand(b"\xfd7zXZ\0"), Err(Some(Cause::Malformed)));
 }
 

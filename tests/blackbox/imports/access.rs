@@ -1,6 +1,6 @@
 //! Whose an image is, and what its provenance allows.
 
-use super::{assert_refused, daemon, names, pull, remove};
+use super::{assert_refused, daemon, gated, names, pull, remove};
 use crate::fixture::*;
 
 #[test]
@@ -53,9 +53,11 @@ fn another_tenant_can_neither_see_an_image_nor_have_it_for_knowing_its_digests()
     let (digest, path) = (text(&imported(&import)["digest"]), format!("/v1/imports/{}", text(&import["id"])));
     stdout(&daemon.run(json!({"image": digest})));
 
+    assert_eq!(daemon.call(Method::GET, "/v1/imports", json!({}))["items"], json!([import]));
     let own_key =
         std::mem::replace(&mut daemon.key, daemon.install.create_key("--tenant rival --role admin"));
     assert_eq!(names(&daemon, ""), ["base"]);
+    assert_eq!(daemon.call(Method::GET, "/v1/imports", json!({}))["items"], json!([]));
     for (method, path) in [
         (Method::GET, "/v1/images?tenant=acme"),
         (Method::GET, "/v1/images/private"),
@@ -109,6 +111,52 @@ fn images_count_against_the_tenants_storage_once() {
     assert_failed(&pull(&daemon, registry.of("rooted")), "over_quota", &["stored_mib"]);
     assert_failed(&pull(&daemon, registry.of("debian")), "image_too_large", &["quotas.stored_mib"]);
     assert_eq!(daemon.install.depot_counts(), [1, 1, 0]);
-    [&registry.of("plain"), "again"].into_iter().for_each(|name| remove(&daemon, name));
+    remove(&daemon, &registry.of("plain"));
+    imported(&daemon.import(json!({"reference": registry.of("rooted"), "name": "again"})));
+    remove(&daemon, "again");
     assert_eq!(stored(), 0);
+}
+
+#[test]
+fn the_config_of_another_tenants_saved_image_does_not_stand_for_its_layers() {
+    let mut daemon = daemon("");
+    let import = |daemon: &Daemon, path| {
+        daemon.import(json!({"upload": daemon.upload(std::fs::read(path).unwrap())["id"]}))
+    };
+    imported(&import(&daemon, sample("docker.tar")));
+    shell(&format!(
+        "cd {:?}; mkdir saved; cd saved; tar -xf {:?}
+        for layer in *.tar; do head -c 1024 /dev/zero >$layer; done; tar -cf ../hollow.tar *",
+        daemon.install.path(""),
+        sample("docker.tar")
+    ));
+    daemon.key = daemon.install.create_key("--tenant rival");
+    assert_failed(&import(&daemon, daemon.install.path("hollow.tar")), "digest_mismatch", &["layer 1"]);
+}
+
+#[test]
+fn a_build_for_the_catalog_has_the_catalogs_base_and_rights_and_never_a_tenants() {
+    let registry = Registry::start();
+    let mut daemon = Daemon::on(Install::with_own_catalog("capacity.pool_memory_mib = 0"));
+    let planted = daemon.upload(std::fs::read(sample("oci.tar")).unwrap());
+    imported(&daemon.import(json!({"name": registry.of("plain"), "upload": planted["id"]})));
+    daemon.key = daemon.install.create_key("--tenant acme --role operator");
+    let build = json!({"image": registry.of("plain"), "commands": ["true"]});
+    let import = daemon.import(json!({"name": "built", "catalog": true, "build": build}));
+    assert_eq!(imported(&import)["base_digest"], registry.digest("plain"));
+    assert_eq!(names(&daemon, "?catalog=true"), ["base", "built"]);
+}
+
+#[test]
+fn an_import_does_not_outlive_its_tenant() {
+    let (registry, mut daemon) = (Registry::start(), daemon(""));
+    let (front, gate) = gated(&registry, "plain");
+    let import = daemon.call(Method::POST, "/v1/images", json!({"reference": front.of("plain")}));
+    daemon.install.manage("tenants delete acme");
+    daemon.install.manage("tenants create acme");
+    daemon.key = daemon.install.create_key("--tenant staff --role operator");
+    drop(gate);
+    let ended = daemon.call(Method::GET, &format!("/v1/imports/{}?wait=290", text(&import["id"])), json!({}));
+    assert_failed(&ended, "interrupted", &["revoked"]);
+    assert_eq!(names(&daemon, "?tenant=acme"), [""; 0]);
 }

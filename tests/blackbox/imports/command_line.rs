@@ -15,11 +15,22 @@ fn every_kind_of_archive_gives_the_same_tree_on_the_host_and_through_a_server() 
     let daemon = daemon("");
     let path = |name| sample(name).display().to_string();
     shell(&format!("gzip <{} >{:?}", path("docker.tar"), daemon.install.path("saved.tgz")));
+    // As ORAS leaves a layout, and as Docker 25.0 saves an image that has no tag.
+    shell(&format!(
+        r#"cd {:?}; mkdir -p littered/ingest untagged; touch littered/README; tar -xf {} -C littered
+        tar --sort=name -cf littered.tar -C littered .; tar -xf {} -C untagged
+        echo '{{"manifests": null}}' >untagged/index.json; tar -cf untagged.tar -C untagged ."#,
+        daemon.install.path(""),
+        path("oci.tar"),
+        path("docker.tar")
+    ));
     let sources = [
         path("layout") + ":busybox",
         path("oci.tar"),
         path("docker.tar"),
         "saved.tgz".into(),
+        "littered.tar".into(),
+        "untagged.tar".into(),
         path("root.tar.zst"),
         "-".into(),
     ];
@@ -64,6 +75,8 @@ fn images_are_named_listed_shown_and_removed() {
         ("images import text.tar --name x".into(), "no tar archive"),
         ("images import Upper/Case".into(), "neither a path"),
         (format!("images import {}", sample("root.tar.zst").display()), "name: is required"),
+        (format!("images import {} --name x --user ghost", sample("root.tar.zst").display()), "no such user"),
+        (format!("images import {} --name x --cmd [sh]", sample("root.tar.zst").display()), "no JSON list"),
         (format!("images import {} --name x", sample("layout").display()), "by its tag"),
     ] {
         let finished = client(&command);

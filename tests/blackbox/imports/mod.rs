@@ -7,6 +7,8 @@ mod registries;
 mod rules;
 mod storage;
 
+use std::sync::mpsc;
+
 use crate::fixture::*;
 
 fn settings(more: &str) -> String {
@@ -43,6 +45,18 @@ fn stalling(registry: &Registry) -> Front {
         registry,
         |head| if head.contains("/blobs/") { Reply::Stall(50_000) } else { Reply::Forward },
     )
+}
+
+/// A front that puts off the image's first layer until the sender is dropped.
+fn gated(registry: &Registry, repository: &str) -> (Front, mpsc::Sender<()>) {
+    let (layer, (gate, is_open)) = (registry.layer(repository, 0), mpsc::channel());
+    let front = Front::start(registry, move |head| match is_open.try_recv() {
+        Err(mpsc::TryRecvError::Empty) if head.contains(&layer) => {
+            Reply::Own("503 Later".into(), String::new())
+        }
+        _ => Reply::Forward,
+    });
+    (front, gate)
 }
 
 fn restart(daemon: &mut Daemon, more: &str) {

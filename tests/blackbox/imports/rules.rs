@@ -13,6 +13,11 @@ fn only_a_signature_of_this_image_by_a_trusted_key_lets_it_in() {
         assert!(text(&imported(&pull(&daemon, &reference))["signed_by"]).starts_with("sha256:"));
         assert_eq!(stdout(&daemon.run(json!({"image": reference}))), "1000\n/\n");
     }
+    let front = Front::start(&registry, |head| match head.contains("/referrers/") {
+        true => Reply::Own("500 Broken".into(), String::new()),
+        false => Reply::Forward,
+    });
+    imported(&pull(&daemon, front.of("signed/claim")));
     let wrong = ["other-bundle", "other-claim", "attested", "replayed"];
     let wrong = wrong.map(|name| (format!("signed/{name}"), "no signature by a trusted key"));
     for (name, why) in wrong.into_iter().chain([("plain".into(), "no cosign signature")]) {

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::sys::signal::Signal;
 
-use super::{daemon, names, pull, remove, restart};
+use super::{daemon, gated, names, pull, remove, restart};
 use crate::fixture::*;
 
 fn prune(daemon: &Daemon) -> Value {
@@ -43,7 +43,7 @@ fn an_image_stays_while_a_task_runs_on_it_or_waits_for_it() {
     daemon.begin(json!({"command": "echo; sleep 300"}));
     let waiting = daemon.submit(json!({"image": "busybox", "command": "cat /odd/linked"}));
     remove(&daemon, "busybox");
-    daemon.stop(Signal::SIGTERM);
+    daemon.stop(Signal::SIGINT);
     daemon.install.manage("images prune");
     assert_eq!(daemon.install.depot_counts(), [1, 4, 0]);
     daemon.start_again();
@@ -97,5 +97,33 @@ fn a_pool_can_keep_an_imported_image_warm() {
     eventually("the old one is collected", || {
         daemon.install.manage("images prune");
         entries(&daemon.install.path("assets/images/roots")).len() == 2
+    });
+}
+
+#[test]
+fn a_slow_pull_does_not_undo_a_later_import() {
+    let (registry, daemon) = (Registry::writable(), daemon(""));
+    let (front, gate) = gated(&registry, "plain");
+    let task = daemon.submit(json!({"image": front.of("plain")}));
+    registry.push(&format!("oci:{}:static", sample("layout").display()), "plain");
+    let newer = pull(&daemon, front.of("plain"));
+    drop(gate);
+    assert_eq!(stdout(&daemon.wait(&task)), "1000\n/\n");
+    assert_eq!(
+        &daemon.call(Method::GET, &format!("/v1/images/{}", front.of("plain")), json!({})),
+        imported(&newer)
+    );
+}
+
+#[test]
+fn a_name_with_a_digest_finds_the_image_that_is_here() {
+    sealed(|world| {
+        let (registry, daemon) = (Registry::start(), daemon(&world.config("")));
+        imported(&daemon.import(json!({"reference": registry.of("plain"), "name": "app:v1"})));
+        daemon.install.manage(&format!("images import --name tool {}", registry.of("rooted")));
+        for (name, repository) in [("app", "plain"), ("app:v1", "plain"), ("tool", "rooted")] {
+            stdout(&daemon.run(json!({"image": format!("{name}@{}", registry.digest(repository))})));
+        }
+        assert_eq!(world.seen("dns"), [""; 0]);
     });
 }

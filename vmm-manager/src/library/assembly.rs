@@ -32,8 +32,8 @@ pub enum Material {
     File(File),
     /// An OCI layout on the host.
     Folder(PathBuf),
-    /// What a build left, and the config of the image that it began with.
-    Built(File, ImageConfig),
+    /// What a build left, and the image that it began with.
+    Built(File, Image),
 }
 
 /// An image that is held, and the record that is to name it.
@@ -87,12 +87,15 @@ impl Library {
                         return Err(Refusal::invalid("tag", "a root tarball has no tags").into());
                     }
                     None => {
-                        self.import_root(order, file, ImageConfig::default(), Origin::Archive, gauge).await?
+                        self.import_root(order, file, ImageConfig::default(), Origin::Archive.into(), gauge)
+                            .await?
                     }
                 }
             }
             (Supply::Build(_), Material::Built(file, base)) => {
-                self.import_root(order, file, base, Origin::Build, gauge).await?
+                let provenance =
+                    Provenance { base_digest: Some(base.digest().clone()), ..Origin::Build.into() };
+                self.import_root(order, file, base.config().clone(), provenance, gauge).await?
             }
             _ => return Err(io::Error::other("an import lacks its material").into()),
         };
@@ -108,16 +111,21 @@ impl Library {
 
     pub(crate) async fn resolve(
         &self,
-        tenant: &str,
+        tenant: Option<&str>,
         reference: &Reference,
         gauge: &Arc<Gauge>,
     ) -> Result<Pull, Error> {
-        self.resolve_with(self.registry(Some(tenant), reference, None, gauge).await?, gauge).await
+        self.resolve_with(self.registry(tenant, reference, None, gauge).await?, gauge).await
     }
 
-    pub(crate) async fn pull(&self, tenant: &str, pull: &Pull, gauge: &Arc<Gauge>) -> Result<Image, Error> {
-        let registry = self.registry(Some(tenant), &pull.reference, None, gauge).await?;
-        self.import_layers(Some(tenant), pull.image.clone(), registry, gauge).await
+    pub(crate) async fn pull(
+        &self,
+        tenant: Option<&str>,
+        pull: &Pull,
+        gauge: &Arc<Gauge>,
+    ) -> Result<Image, Error> {
+        let registry = self.registry(tenant, &pull.reference, None, gauge).await?;
+        self.import_layers(tenant, pull.image.clone(), registry, gauge).await
     }
 
     async fn resolve_with(&self, registry: Arc<Registry>, gauge: &Arc<Gauge>) -> Result<Pull, Error> {
@@ -150,13 +158,21 @@ impl Library {
         order: &Order,
         file: File,
         base: ImageConfig,
-        origin: Origin,
+        provenance: Provenance,
         gauge: &Arc<Gauge>,
     ) -> Result<(String, Image, Provenance), Error> {
         let (name, depot) = (order.name_or(None)?, self.depot_of(order.tenant.as_deref()));
         let config = order.config.over(base).map_err(|problem| Refusal::invalid("config", problem))?;
         let image = self.apart(gauge, move |gauge| import::root_tarball(&depot, file, config, gauge)).await?;
-        Ok((name, image, origin.into()))
+        if order
+            .config
+            .user
+            .as_ref()
+            .is_some_and(|user| !user.is_empty() && image.accounts().resolve(user).is_none())
+        {
+            return Err(Refusal::invalid("config.user", "the image has no such user or group").into());
+        }
+        Ok((name, image, provenance))
     }
 
     async fn import_layers(

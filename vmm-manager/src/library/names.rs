@@ -3,9 +3,10 @@
 use embercell_images::Image;
 use embercell_images::digest::Digest;
 use embercell_images::reference::Reference;
+use jiff::Timestamp;
 
 use super::Library;
-use crate::catalog::Lookup;
+use crate::catalog::{Lookup, image_in};
 use crate::error::Error;
 use crate::image::NamedImage;
 use crate::policy::{self, Caller, Refusal};
@@ -30,19 +31,25 @@ pub enum Choice {
 
 impl Library {
     /// The catalog comes first, so that no tenant can put an image of its own in the place of one there.
-    pub(crate) async fn choose(&self, tenant: &str, text: &str) -> Result<Choice, Error> {
+    /// With no tenant, it is for a build for the catalog, which no tenant's image may get into.
+    pub(crate) async fn choose(&self, tenant: Option<&str>, text: &str) -> Result<Choice, Error> {
         if let Some((named, image)) = self.catalog.open(text)? {
             return Ok(Choice::Here(Box::new(named), image));
         }
         // A bare name is likelier a slip than a wish for whatever a public registry has under it.
         let remote = text.parse::<Reference>().ok().filter(|_| text.contains([':', '/']));
+        if let Some(reference) = &remote
+            && let Some(choice) = self.pinned(tenant, reference).await?
+        {
+            return Ok(choice);
+        }
         let lookup = Lookup::parse(text);
-        if let Ok(lookup) = &lookup
+        if let (Some(tenant), Ok(lookup)) = (tenant, &lookup)
             && let Some(named) = self.store.image(tenant, lookup).await?
         {
             let verdict =
                 policy::check_provenance(&named.provenance, &self.config.registries, &self.fingerprints());
-            match (verdict, self.depot.get(&named.digest)?) {
+            match (verdict, image_in(&self.depot, &named.digest)?) {
                 (Ok(()), Some(image)) => return Ok(Choice::Here(Box::new(named), image)),
                 // A second pull can mend only what came from there.
                 _ if remote.is_some() && named.provenance.reference == remote => {}
@@ -59,6 +66,37 @@ impl Library {
             }
             (None, _) => Err(self.unknown(text)?.into()),
         }
+    }
+
+    /// `NAME@DIGEST` is the image of that digest that is here under any tag of the name.
+    async fn pinned(&self, tenant: Option<&str>, reference: &Reference) -> Result<Option<Choice>, Error> {
+        let Some(digest) = reference.digest() else { return Ok(None) };
+        let mut candidates = self.catalog.all()?;
+        if let Some(tenant) = tenant {
+            let (own, keys) = (self.store.names_of_image(tenant, digest).await?, self.fingerprints());
+            let passes = |named: &NamedImage| {
+                policy::check_provenance(&named.provenance, &self.config.registries, &keys).is_ok()
+            };
+            candidates.extend(own.into_iter().filter(passes));
+        }
+        let is_it = |named: &NamedImage| {
+            let is_its_name =
+                |name: Reference| Reference { version: reference.version.clone(), ..name } == *reference;
+            named.digest == *digest && named.name.parse().is_ok_and(is_its_name)
+        };
+        let Some(named) = candidates.into_iter().find(is_it) else { return Ok(None) };
+        let image = image_in(&self.depot_of(named.tenant.as_deref()), digest)?;
+        Ok(image.map(|image| Choice::Here(Box::new(named), image)))
+    }
+
+    /// What the tenant's quota gains when `name` comes to lead elsewhere.
+    pub(crate) async fn bytes_held_only_by(&self, tenant: &str, name: &str) -> Result<u64, Error> {
+        let Some(old) = self.store.image(tenant, &Lookup::Name(name.to_owned())).await? else { return Ok(0) };
+        Ok(if self.store.names_of_image(tenant, &old.digest).await?.len() == 1 {
+            old.stored_bytes
+        } else {
+            0
+        })
     }
 
     /// Of the keys whose signatures count.
@@ -151,12 +189,21 @@ impl Library {
         Ok(())
     }
 
-    /// For an image that a task pulled. It takes no name from an image that came some other way.
-    pub(crate) async fn enroll_pulled(&self, tenant: &str, mut named: NamedImage) -> Result<(), Error> {
+    /// For an image that a task pulled. It takes no name from an image that came some other way, or since `admitted_at`.
+    pub(crate) async fn enroll_pulled(
+        &self,
+        tenant: &str,
+        mut named: NamedImage,
+        admitted_at: Timestamp,
+    ) -> Result<(), Error> {
         let old = self.store.image(tenant, &Lookup::Name(named.name.clone())).await?;
         match &old {
             None => self.check_count(tenant).await?,
-            Some(old) if old.provenance.reference != named.provenance.reference => return Ok(()),
+            Some(old)
+                if old.provenance.reference != named.provenance.reference || old.created_at > admitted_at =>
+            {
+                return Ok(());
+            }
             Some(old) => {
                 (named.owner, named.provenance.pulled_by_task) =
                     (old.owner.clone(), old.provenance.pulled_by_task);

@@ -76,8 +76,12 @@ pub(super) fn check_exec_strings(
 fn argv(request: &TaskRequest, image: &ImageFacts) -> Result<Vec<String>, Refusal> {
     let argv = match &request.command {
         None => {
-            require(!image.config.command.is_empty(), "command", "is required, because the image has none")?;
-            image.config.command.clone()
+            require(
+                !image.config.command().is_empty(),
+                "command",
+                "is required, because the image has none",
+            )?;
+            image.config.command()
         }
         Some(CommandLine::Argv(argv)) => {
             let words = argv.iter().enumerate().map(|(index, word)| (format!("command[{index}]"), word));

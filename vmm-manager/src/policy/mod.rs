@@ -55,6 +55,13 @@ pub enum Purpose {
     CatalogBuild,
 }
 
+impl Purpose {
+    /// Whose images and rights at registries the task has: its tenant's, or else the catalog's.
+    pub fn image_tenant(self, tenant: &str) -> Option<&str> {
+        (self != Self::CatalogBuild).then_some(tenant)
+    }
+}
+
 impl Plan {
     /// Settles what was provisional.
     pub fn with_image(mut self, image: &ImageFacts) -> Result<Self, Refusal> {

@@ -20,7 +20,8 @@ fn image(tier_floor: Tier) -> ImageFacts {
         config: ImageConfig {
             user: "user".into(),
             workdir: "/home/user".into(),
-            command: vec!["bash".into()],
+            entrypoint: Vec::new(),
+            cmd: vec!["bash".into()],
             env: [("LANG".into(), "C".into())].into(),
         },
         accounts: Some(Accounts::parse(passwd, "root:x:0:user\n")),
@@ -231,7 +232,7 @@ proptest! {
 #[test]
 fn an_ordinary_user_stands_in_for_an_images_root_under_every_name() {
     let cast = |user: &str, passwd: &str, request: Value| {
-        let config = ImageConfig { user: user.into(), command: vec!["sh".into()], ..ImageConfig::default() };
+        let config = ImageConfig { user: user.into(), cmd: vec!["sh".into()], ..ImageConfig::default() };
         let image =
             ImageFacts { config, accounts: Some(Accounts::parse(passwd, "")), ..image(Tier::Untrusted) };
         let (request, caller) =
@@ -255,4 +256,17 @@ fn an_ordinary_user_stands_in_for_an_images_root_under_every_name() {
     assert_eq!(cast("", "node:x:1000:0::/srv:/bin/sh", command()), "node 1000:1000 /srv /srv");
     assert_eq!(cast("", "user:x:0:0::/:/bin/sh", command()), "sandbox 1000:1000 /home/user /home/user");
     assert_eq!(cast("app", "app:x:7:0::/:/bin/sh", command()), "app 7:7 /home/user /home/user");
+    assert_eq!(cast("1001", "", command()), "1001 1001:1001 /tmp /tmp");
+}
+
+#[test]
+fn an_images_user_that_is_only_a_number_is_in_roots_group_where_that_is_allowed() {
+    let config = ImageConfig { user: "1001".into(), ..image(Tier::Untrusted).config };
+    let image = ImageFacts { config, allow_root: true, ..image(Tier::Untrusted) };
+    let gid = |request| {
+        let (request, caller) =
+            (serde_json::from_value(request).unwrap(), caller(Role::User, Tier::Untrusted));
+        admit(request, Purpose::Command, &caller, &image, &Config::default()).unwrap().0.profile.user().gid
+    };
+    assert_eq!([gid(json!({})), gid(json!({"user": "1001"}))], [0, 1001]);
 }

@@ -56,6 +56,10 @@ pub(super) fn cast(wishes: &Wishes, image: &ImageFacts, allow_root: bool) -> Res
         None if image.accounts.is_none() => ordinary(name, STAND_IN_ID),
         None => return Err(Refusal::invalid("user", format!("the image has no user or group {name:?}"))),
     };
+    // As under Docker, which images for OpenShift count on.
+    if wishes.user.is_none() && name.parse().is_ok_and(|uid| accounts.with_uid(uid).is_none()) {
+        user.gid = 0;
+    }
     let mut workdir = if config.workdir.is_empty() { "/".to_owned() } else { config.workdir.clone() };
     let (mut env, mut stand_in) = (config.env.clone(), None);
     if !allow_root && (user.uid == 0 || user.gid == 0) {

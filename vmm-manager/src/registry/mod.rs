@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use embercell_egress::gateway::Outside;
 use embercell_images::digest::Digest;
-use embercell_images::gauge::Gauge;
+use embercell_images::gauge::{Gauge, Stage};
 use embercell_images::oci::{MANIFEST_TYPES, MAX_DOCUMENT_BYTES};
 use embercell_images::reference::{Reference, Version};
 use embercell_images::rejection::{Cause, Rejection};
@@ -25,8 +25,9 @@ use self::transport::{Answer, Transport};
 use crate::image::{Credentials, Pull};
 use crate::util::lock;
 
-/// In a row, with no byte gained.
-const TRIES: u32 = 4;
+/// In a row, with no byte gained. They take 2 s while a caller may be waiting, and 26 s once there is work to lose.
+const TRIES_TO_RESOLVE: u32 = 4;
+const TRIES_TO_FETCH: u32 = 8;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -92,6 +93,8 @@ impl Registry {
     }
 
     fn download(&self, path: &str, sink: &mut dyn Write) -> io::Result<()> {
+        let tries =
+            if self.gauge.progress().stage == Stage::Resolving { TRIES_TO_RESOLVE } else { TRIES_TO_FETCH };
         let persist = async {
             let (mut transfer, mut failures) = (Transfer::default(), 0);
             loop {
@@ -100,7 +103,7 @@ impl Registry {
                 failures = if transfer.written > before { 1 } else { failures + 1 };
                 let may_pass =
                     matches!(Rejection::cause_of(&error), Some(Cause::Unreachable | Cause::Truncated));
-                if failures == TRIES || !may_pass {
+                if failures == tries || !may_pass {
                     return Err(error);
                 }
                 let pause = transfer.asked_pause.take().unwrap_or(FIRST_PAUSE * (1 << (failures - 1)));
@@ -169,7 +172,7 @@ impl Registry {
                 ),
                 None => format!("the registry wants credentials for {reference}, or has no such image{said}"),
             }),
-            408 | 429 | 500..=599 => {
+            408 | 429 | 500 | 502..=599 => {
                 Cause::Unreachable.because(format_args!("{} answers {status}{said}", reference.registry))
             }
             _ => Cause::NotFound.because(format_args!("{} answers {status}{said}", reference.registry)),

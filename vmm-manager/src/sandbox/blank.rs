@@ -14,7 +14,7 @@ use embercell_protocol::message::{self, Credentials, Launch, Personality, Reques
 
 use super::agent::Agent;
 use super::{Fault, Process, Sandbox};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, image_in};
 use crate::policy::{Profile, Shape};
 use crate::record::Start;
 use crate::runtime::{Machine, Outlook, Priority, Runtimes, Shell};
@@ -39,8 +39,8 @@ pub struct Provider {
 
 impl Provider {
     pub fn image_of(&self, shape: &Shape) -> Result<Image, Fault> {
-        let image = match self.catalog.depot.get(shape.image_digest())? {
-            None => self.depot.get(shape.image_digest())?,
+        let image = match image_in(&self.catalog.depot, shape.image_digest())? {
+            None => image_in(&self.depot, shape.image_digest())?,
             image => image,
         };
         image.ok_or_else(|| Fault::Start(format!("image {} is gone", shape.image_digest())))

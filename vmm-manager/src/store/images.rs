@@ -49,6 +49,12 @@ impl Store {
         Ok(self.fetch_images(query, 1).await?.pop())
     }
 
+    pub async fn names_of_image(&self, tenant: &str, digest: &Digest) -> Result<Vec<NamedImage>> {
+        let mut query = QueryBuilder::new("SELECT record FROM images WHERE tenant = ");
+        query.push_bind(tenant).push(" AND digest = ").push_bind(digest.to_string());
+        self.fetch_images(query, u32::MAX).await
+    }
+
     /// In order of tenant and name, from after that pair.
     pub async fn images(
         &self,

@@ -30,7 +30,7 @@ impl Service {
         purpose: Purpose,
         caller: &Caller,
     ) -> Result<Admitted, Error> {
-        let tenant = &caller.key.tenant;
+        let tenant = purpose.image_tenant(&caller.key.tenant);
         let (facts, image, pull) =
             match self.library.choose(tenant, policy::image_name(&request, &self.config)).await? {
                 Choice::Here(named, image) => (ImageFacts::of(&named, &image), Some(image), None),
@@ -55,10 +55,10 @@ impl Service {
         Ok((plan, image))
     }
 
-    async fn resolve(&self, tenant: &str, reference: &Reference) -> Result<Pull, Error> {
+    async fn resolve(&self, tenant: Option<&str>, reference: &Reference) -> Result<Pull, Error> {
         let gauge = self.library.gauge(None, self.stopping.child_token());
         let resolve = async {
-            let _turn = self.imports.resolving.take(tenant).await;
+            let _turn = self.imports.resolving.take(tenant.unwrap_or_default()).await;
             self.library.resolve(tenant, reference, &gauge).await
         };
         let late =

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::sync::{Arc, OnceLock};
 
-use embercell_images::ImageConfig;
+use embercell_images::Image;
 use embercell_images::depot::Staging;
 use embercell_images::gauge::{Gauge, Stage};
 use embercell_images::rejection::Cause;
@@ -25,15 +25,15 @@ pub struct Export {
     file: File,
     staging: Staging,
     gauge: Arc<Gauge>,
-    /// That of the image which the build began with.
-    base: OnceLock<ImageConfig>,
+    /// The image that the build began with.
+    base: OnceLock<Image>,
 }
 
 impl Export {
     /// Returns how the task ends, if that is not with its commands' success.
     pub(super) async fn receive(self: &Arc<Self>, sandbox: &Sandbox) -> Result<Option<Ending>, Fault> {
         let mut size = 0;
-        self.base.get_or_init(|| sandbox.image().config().clone());
+        self.base.get_or_init(|| sandbox.image().clone());
         self.gauge.enter(Stage::Building);
         let store = |bytes: bytes::Bytes| {
             size += bytes.len() as u64;

@@ -42,12 +42,13 @@ impl Service {
         &self,
         tenant: &str,
         image: &Image,
+        freed_bytes: u64,
     ) -> Result<Option<Allowance<'_>>, Error> {
         if self.library.has(tenant, image.digest()).await? {
             return Ok(None);
         }
         let mut allowance =
             self.allowance(tenant, self.settings_of(tenant).await?.quotas.or(self.config.quotas)).await?;
-        allowance.take(image.stored_bytes()).map(|()| Some(allowance))
+        allowance.take(image.stored_bytes().saturating_sub(freed_bytes)).map(|()| Some(allowance))
     }
 }

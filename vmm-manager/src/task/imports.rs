@@ -8,6 +8,7 @@ use std::time::Duration;
 use embercell_images::digest;
 use embercell_images::error::unless_missing;
 use embercell_images::gauge::{Gauge, Stage};
+use embercell_images::rejection::Cause;
 use jiff::SignedDuration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -20,7 +21,7 @@ use super::{Error, Service};
 use crate::image::{Import, ImportRequest, ImportState, NamedImage};
 use crate::library::{Assembled, Material};
 use crate::policy::{Caller, Order, Refusal, Supply};
-use crate::record::TaskError;
+use crate::record::{Page, TaskError};
 use crate::tenancy::Role;
 use crate::util::{lock, now};
 
@@ -52,6 +53,17 @@ struct Job {
     cancel: CancellationToken,
     /// The Idempotency-Key, and the hash of the request.
     made_with: Option<(String, String)>,
+}
+
+impl Job {
+    fn is_visible_to(&self, caller: &Caller) -> bool {
+        let import = self.import.borrow();
+        caller.scope().contains(&import.tenant, &import.owner)
+    }
+
+    fn current(&self) -> Import {
+        Import { progress: self.gauge.progress(), ..self.import.borrow().clone() }
+    }
 }
 
 impl Imports {
@@ -173,8 +185,15 @@ impl Service {
         let turn = job.cancel.run_until_cancelled(self.imports.unpacking.take(&caller.key.tenant)).await;
         let _turn = turn.ok_or(Error::ShuttingDown)?;
         let Assembled { named, image } = self.library.assemble(caller, order, material, &job.gauge).await?;
+        // Keys go with their tenant, so this also tells a new tenant of the same name from the old.
+        if self.store.key(caller.key.id).await?.is_none_or(|key| key.revoked_at.is_some()) {
+            return Err(Cause::Interrupted.because("its key was revoked").into());
+        }
         let _allowance = match &order.tenant {
-            Some(tenant) => self.charge_for(tenant, &image).await?,
+            Some(tenant) => {
+                self.charge_for(tenant, &image, self.library.bytes_held_only_by(tenant, &named.name).await?)
+                    .await?
+            }
             None => None,
         };
         self.library.enroll(caller, &named).await?;
@@ -199,18 +218,27 @@ impl Service {
     }
 
     fn job(&self, caller: &Caller, id: Uuid) -> Result<Arc<Job>, Error> {
-        let is_visible = |job: &&Arc<Job>| {
-            let import = job.import.borrow();
-            caller.scope().contains(&import.tenant, &import.owner)
-        };
-        lock(&self.imports.all).get(&id).filter(is_visible).cloned().ok_or(Error::NotFound("import"))
+        lock(&self.imports.all)
+            .get(&id)
+            .filter(|job| job.is_visible_to(caller))
+            .cloned()
+            .ok_or(Error::NotFound("import"))
     }
 
     /// Waits up to `wait` for it to be done.
     pub async fn import(&self, caller: &Caller, id: Uuid, wait: Duration) -> Result<Import, Error> {
         let job = self.job(caller, id)?;
         let _ = tokio::time::timeout(wait, job.import.subscribe().wait_for(|import| import.done)).await;
-        Ok(Import { progress: job.gauge.progress(), ..job.import.borrow().clone() })
+        Ok(job.current())
+    }
+
+    /// Newest first.
+    pub fn list_imports(&self, caller: &Caller, cursor: Option<Uuid>, limit: u32) -> Page<Import> {
+        let all = lock(&self.imports.all);
+        let visible =
+            all.range(..cursor.unwrap_or(Uuid::max())).rev().filter(|(_, job)| job.is_visible_to(caller));
+        let imports = visible.take(limit as usize + 1).map(|(_, job)| job.current()).collect();
+        Page::of(imports, limit, |import| import.id.to_string())
     }
 
     pub fn cancel_import(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {

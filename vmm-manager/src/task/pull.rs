@@ -10,6 +10,7 @@ use embercell_images::rejection::Cause;
 use super::attempt::Ending;
 use super::live::Live;
 use super::{Error, Service};
+use crate::catalog::image_in;
 use crate::image::{NamedImage, Pull};
 use crate::policy::{self, ImageFacts, Plan};
 use crate::record::Task;
@@ -20,8 +21,15 @@ impl Service {
     /// Returns the plan as it stands now that the image's accounts are known, or how the attempt ends.
     pub(super) async fn pull_for(&self, live: &Live, pull: &Pull) -> Result<Plan, Ending> {
         let outcome = async {
-            let Task { tenant, owner, .. } = live.current();
-            let quota = self.settings_of(&tenant).await?.quotas.or(self.config.quotas).stored_mib;
+            let task = live.current();
+            let tenant = live.plan.purpose.image_tenant(&task.tenant);
+            let quota = self
+                .settings_of(&task.tenant)
+                .await?
+                .quotas
+                .or(self.config.quotas)
+                .stored_mib
+                .filter(|_| tenant.is_some());
             let gauge = self.library.gauge(quota, live.cancel.child_token());
             let report = async {
                 let mut ticks = tokio::time::interval(REPORT_EVERY);
@@ -34,7 +42,7 @@ impl Service {
                 }
             };
             let image = tokio::select! {
-                image = self.obtain(&tenant, owner, pull, &gauge) => image?,
+                image = self.obtain(tenant, &task, pull, &gauge) => image?,
                 never = report => never,
             };
             let facts = ImageFacts::of_pulled(pull, &image);
@@ -51,8 +59,8 @@ impl Service {
 
     async fn obtain(
         &self,
-        tenant: &str,
-        owner: String,
+        tenant: Option<&str>,
+        task: &Task,
         pull: &Pull,
         gauge: &Arc<Gauge>,
     ) -> Result<Image, Error> {
@@ -63,19 +71,24 @@ impl Service {
             &self.config.registries,
             &self.library.fingerprints(),
         )?;
+        let Some(tenant) = tenant else { return self.library.pull(None, pull, gauge).await };
         // Of many tasks that name one new image, the first imports it for all.
         let _first = self.imports.pulling.take(&format!("{tenant} {digest}")).await;
-        let image = match self.library.depot.get(digest)? {
+        let image = match image_in(&self.library.depot, digest)? {
             Some(image) if self.library.has(tenant, digest).await? => image,
             _ => {
                 let _turn = self.imports.unpacking.take(tenant).await;
-                self.library.pull(tenant, pull, gauge).await?
+                self.library.pull(Some(tenant), pull, gauge).await?
             }
         };
         let named = NamedImage::new(pull.reference.name(), &image, pull.provenance(true));
-        let _allowance = self.charge_for(tenant, &image).await?;
+        let _allowance = self.charge_for(tenant, &image, 0).await?;
         self.library
-            .enroll_pulled(tenant, NamedImage { tenant: Some(tenant.into()), owner: Some(owner), ..named })
+            .enroll_pulled(
+                tenant,
+                NamedImage { tenant: Some(tenant.into()), owner: Some(task.owner.clone()), ..named },
+                task.created_at,
+            )
             .await?;
         Ok(image)
     }

@@ -1,6 +1,6 @@
 //! The flags of `images`, and the requests that they spell.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use embercell_vmm_manager::image::{BuildRequest, ConfigRequest, ImportRequest};
 use embercell_vmm_manager::request::{Object, Tier};
 
@@ -94,20 +94,31 @@ struct Settings {
     /// For a build or a root tarball: a variable that the image keeps
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
-    /// For a build or a root tarball: the image's command, as a JSON list or a line for its shell
+    /// For a build or a root tarball: the image's ENTRYPOINT, as a JSON list or a line for its shell
+    #[arg(long, value_name = "COMMAND")]
+    entrypoint: Option<String>,
+    /// For a build or a root tarball: the image's CMD, likewise
     #[arg(long, value_name = "COMMAND")]
     cmd: Option<String>,
 }
 
+/// The shell's `[` has a space after it.
+fn words(text: &str) -> Result<Vec<String>> {
+    match serde_json::from_str(text) {
+        Err(error) if text.starts_with('[') && !text.starts_with("[ ") && !text.starts_with("[[") => {
+            Err(error).context("it is no JSON list of strings")
+        }
+        list => Ok(list.unwrap_or_else(|_| vec!["/bin/sh".into(), "-c".into(), text.into()])),
+    }
+}
+
 impl Settings {
     fn request(&self, name: Option<String>, catalog: bool) -> Result<ImportRequest> {
-        let words = |text: &String| {
-            serde_json::from_str(text).unwrap_or_else(|_| vec!["/bin/sh".into(), "-c".into(), text.clone()])
-        };
         let config = ConfigRequest {
             user: self.user.clone(),
             workdir: self.workdir.clone(),
-            command: self.cmd.as_ref().map(words),
+            entrypoint: self.entrypoint.as_deref().map(words).transpose().context("--entrypoint")?,
+            cmd: self.cmd.as_deref().map(words).transpose().context("--cmd")?,
             env: Some(variables(&self.env)?).filter(|env| !env.is_empty()),
         };
         Ok(ImportRequest {

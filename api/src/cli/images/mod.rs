@@ -36,7 +36,11 @@ pub async fn run(args: Args) -> Result<u8> {
     let outcome = match (&args.command, args.place.host_config()?) {
         (Some(Command::Build(build)), Some(config)) => {
             let work = async |client: &Client| on_server::build(client, build, true, &mut signals).await;
-            Some(local::with_server(&config, false, work).await?)
+            let outcome = local::with_server(&config, false, work).await;
+            // What it replaced, and a base that it pulled.
+            let catalog = Shelf { catalog: true, tenant: None };
+            let collected = args.place.with(async |admin| Site::of(admin)?.prune(&catalog).await).await;
+            Some(outcome.and_then(|outcome| collected.map(|_| outcome))?)
         }
         _ => args.place.with(async |admin| act(&args, &Site::of(admin)?, &mut signals).await).await?,
     };
@@ -118,13 +122,15 @@ fn print_details(named: NamedImage) -> std::io::Result<()> {
         ("allow root", named.allow_root.to_string()),
         ("origin", provenance.origin.to_string()),
         ("reference", table::or_dash(provenance.reference)),
+        ("built on", table::or_dash(provenance.base_digest)),
         ("signed by", table::or_dash(provenance.signed_by)),
         ("created", table::time(named.created_at)),
         ("size", format!("{}, and {} on disk", HumanBytes(named.size_bytes), HumanBytes(named.stored_bytes))),
         ("layers", named.layers.len().to_string()),
         ("user", unless_empty(config.user)),
         ("workdir", unless_empty(config.workdir)),
-        ("command", format!("{:?}", config.command)),
+        ("entrypoint", format!("{:?}", config.entrypoint)),
+        ("cmd", format!("{:?}", config.cmd)),
     ];
     let variables = config.env.iter().map(|(name, value)| ("env", format!("{name}={value}")));
     table::print(rows.into_iter().chain(variables).map(|(name, value)| [name.into(), value]), 1000)

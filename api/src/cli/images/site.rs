@@ -1,6 +1,7 @@
 //! Lists and removes images, on a server or straight on this host.
 
 use anyhow::Result;
+use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::image::{NamedImage, Pruned};
 use embercell_vmm_manager::library::{Library, Shelf};
 use embercell_vmm_manager::policy::Caller;
@@ -29,6 +30,15 @@ fn on_the_host(shelf: &Shelf) -> Shelf {
     Shelf { catalog: shelf.catalog || shelf.tenant.is_none(), ..shelf.clone() }
 }
 
+fn advise(error: Error, shelf: &Shelf) -> anyhow::Error {
+    match error {
+        Error::NotFound(_) if shelf.tenant.is_none() => {
+            anyhow::anyhow!("{error} in the catalog; --tenant looks among a tenant's")
+        }
+        error => error.into(),
+    }
+}
+
 impl<'a> Site<'a> {
     pub fn of(admin: &'a Admin) -> Result<Self> {
         Ok(match admin {
@@ -53,7 +63,10 @@ impl<'a> Site<'a> {
 
     pub async fn show(&self, shelf: &Shelf, name: &str) -> Result<NamedImage> {
         match self {
-            Self::Host(library) => Ok(library.show(&Caller::host(), &on_the_host(shelf), name).await?),
+            Self::Host(library) => library
+                .show(&Caller::host(), &on_the_host(shelf), name)
+                .await
+                .map_err(|error| advise(error, shelf)),
             Self::Server(client) => {
                 Ok(client.send(request(client, Method::GET, shelf, name)).await?.json().await?)
             }
@@ -63,7 +76,8 @@ impl<'a> Site<'a> {
     pub async fn remove(&self, shelf: &Shelf, name: &str) -> Result<()> {
         match self {
             Self::Host(library) => {
-                let removed = library.remove(&Caller::host(), &on_the_host(shelf), name).await?;
+                let removed = library.remove(&Caller::host(), &on_the_host(shelf), name).await;
+                let removed = removed.map_err(|error| advise(error, shelf))?;
                 Ok(library.finish_pruning(&Caller::host(), vec![removed]).await.map(drop)?)
             }
             Self::Server(client) => client.send(request(client, Method::DELETE, shelf, name)).await.map(drop),

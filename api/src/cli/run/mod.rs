@@ -121,9 +121,12 @@ async fn introduce(client: &Client, args: &Args, mut task: Task) -> Result<()> {
         task.isolation.replaced_user.as_ref().filter(|_| !task.done || task.started_at.is_some())
     {
         let [replaced, user] = [replaced, &task.isolation.user].map(|name| printable(name, 100));
-        eprintln!(
-            "embercell: the image's user is {replaced}, which needs allow_root, so this runs as {user}"
-        );
+        match replaced == user {
+            true => eprintln!("embercell: root's group needs allow_root, so {user} runs without it"),
+            false => eprintln!(
+                "embercell: the image's user is {replaced}, which needs allow_root, so this runs as {user}"
+            ),
+        }
     }
     Ok(())
 }
