@@ -45,7 +45,7 @@ fn a_queued_task_does_not_run_in_a_tier_that_was_disabled_meanwhile() {
     daemon.key = daemon.install.create_key("--tenant acme --tier-floor standard");
     daemon.begin(json!({"command": "echo; sleep 3000"}));
     let queued = daemon.submit(json!({"command": "echo ran", "tier": "standard"}));
-    daemon.stop(Signal::SIGTERM);
+    daemon.stop(Signal::SIGINT);
     daemon.install.configure("");
     daemon.start_again();
     let task = daemon.wait(&queued);

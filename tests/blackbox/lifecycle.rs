@@ -128,30 +128,6 @@ fn a_frozen_guest_cannot_outlast_its_timeout() {
 }
 
 #[test]
-fn accepted_tasks_survive_a_stop_or_a_crash_and_none_runs_twice() {
-    let mut daemon = Daemon::with("capacity = { cpus = 1, pool_memory_mib = 0 }");
-    for ending in [Signal::SIGKILL, Signal::SIGTERM] {
-        let running = daemon.begin(json!({"command": IDLE}));
-        let files = json!([{"path": "f", "content": "file "}]);
-        let queued = daemon.submit(
-            json!({"command": "cat f -; echo $A", "env": {"A": "env"}, "files": files, "stdin_open": true}),
-        );
-        daemon.post(&queued, "/stdin?close=true", "input ");
-        daemon.stop(ending);
-        daemon.start_again();
-
-        let running = daemon.wait(&running);
-        assert_eq!(
-            json!([running["state"], running["error"]["code"], running["attempt"]]),
-            json!(["error", "interrupted", 1])
-        );
-        assert_eq!(daemon.bytes(&running, "/stdout"), b"up\n");
-        assert_eq!(stdout(&daemon.wait(&queued)), "file input env\n");
-        daemon.until_no_sandbox_is_left();
-    }
-}
-
-#[test]
 fn a_daemon_sweeps_only_its_own_sandboxes() {
     let neighbour = Daemon::start();
     let task = neighbour.begin(json!({"command": "echo; cat", "stdin_open": true}));

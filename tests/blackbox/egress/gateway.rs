@@ -90,7 +90,7 @@ for _ in range(500):
         eventually("the guest has tried again", || rejected().contains(" . 81 counter"));
         assert_eq!(world.reached(), [format!("{OK}:5432")]);
         daemon.start_again();
-        assert_eq!(daemon.wait(&task)["egress"]["incomplete"], true);
+        assert_eq!(daemon.post(&task, "/cancel?wait=290", "")["egress"]["incomplete"], true);
     });
 }
 

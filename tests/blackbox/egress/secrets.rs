@@ -136,3 +136,27 @@ fn a_placeholder_opens_nothing_outside_its_task_and_a_change_applies_at_once() {
         until_sent(&placeholder);
     });
 }
+
+#[test]
+fn an_adopted_task_keeps_its_addresses_and_secrets_and_its_record_admits_the_gap() {
+    sealed(|world| {
+        let mut daemon = daemon_with_secret(world);
+        let script = r#"call() { curl -sS --resolve api.test:443:$address -H "Authorization: $TOKEN" https://api.test/$1; }
+            read -r address _ < <(getent ahostsv4 api.test); call before; echo
+            while call again >/dev/null; do sleep 0.2; done; call away; read _; call after; curl -s http://bad.test/ || true"#;
+        let task = daemon.begin(with_secret(script));
+        daemon.stop(nix::sys::signal::Signal::SIGTERM);
+        let rejected = || daemon.sandboxes()[0].in_network(|| shell("nft list set ip embercell rejected"));
+        eventually("the guest has tried meanwhile", || rejected().contains(" . 443 counter"));
+        daemon.start_again();
+        daemon.post(&task, "/stdin", "\n");
+        let task = daemon.wait(&task);
+        assert_eq!((stdout(&task), &task["egress"]["incomplete"]), ("hello\nhello", &json!(true)));
+        assert_eq!(world.seen("/after"), [format!("{OK}:443 GET api.test/after {VALUE}")]);
+        assert_eq!(denied(&task), ["api.test:443 server_away", "bad.test not_requested"]);
+        assert!(
+            task["egress"]["allowed"][0]["count"].as_u64() >= Some(world.seen(" GET ").len() as u64),
+            "{task:#}"
+        );
+    });
+}
