@@ -20,7 +20,7 @@ const P256_PREFIX: &str = "3059301306072a8648ce3d020106082a8648ce3d030107034200"
 const SIGNATURE_ANNOTATION: &str = "dev.cosignproject.cosign/signature";
 const CLAIM_TYPE: &str = "cosign container image signature";
 const BUNDLE_TYPE: &str = "application/vnd.dev.sigstore.bundle";
-const STATEMENT_TYPE: &str = "application/vnd.in-toto+json";
+pub const STATEMENT_TYPE: &str = "application/vnd.in-toto+json";
 /// An attestation has the same envelope, and vouches for nothing.
 const SIGNING_PREDICATE: &str = "https://sigstore.dev/cosign/sign/v1";
 const MAX_CANDIDATES: usize = 64;
@@ -41,12 +41,22 @@ pub struct PublicKey {
     pub fingerprint: Digest,
 }
 
+pub fn der_of_public_key(pem: &str) -> Option<Vec<u8>> {
+    let (_, rest) = pem.split_once("-----BEGIN PUBLIC KEY-----")?;
+    let (body, _) = rest.split_once("-----END PUBLIC KEY-----")?;
+    STANDARD.decode(body.split_whitespace().collect::<String>()).ok()
+}
+
+/// What DSSE signs for an in-toto statement.
+pub fn signed_form(statement: &[u8]) -> Vec<u8> {
+    [format!("DSSEv1 {} {STATEMENT_TYPE} {} ", STATEMENT_TYPE.len(), statement.len()).as_bytes(), statement]
+        .concat()
+}
+
 impl PublicKey {
     pub fn from_pem(text: &str) -> Result<Self, &'static str> {
         let decode = || {
-            let (_, rest) = text.split_once("-----BEGIN PUBLIC KEY-----")?;
-            let (body, _) = rest.split_once("-----END PUBLIC KEY-----")?;
-            let der = STANDARD.decode(body.split_whitespace().collect::<String>()).ok()?;
+            let der = der_of_public_key(text)?;
             let point = der.strip_prefix(hex::decode(P256_PREFIX).ok()?.as_slice())?.to_vec();
             Some(Self { point, fingerprint: Digest::of(der) })
         };
@@ -145,7 +155,7 @@ fn statement(bundle: &[u8], digest: &Digest) -> Option<Signed> {
     let statement: Value = serde_json::from_slice(&payload).ok()?;
     let is_about_it = statement["predicateType"] == SIGNING_PREDICATE
         && statement["subject"].as_array()?.iter().any(|subject| subject["digest"]["sha256"] == digest.hex());
-    let preamble = format!("DSSEv1 {} {STATEMENT_TYPE} {} ", STATEMENT_TYPE.len(), payload.len());
+
     let signature = decoded(&envelope["signatures"][0]["sig"])?;
-    is_about_it.then(|| Signed { message: [preamble.into_bytes(), payload].concat(), signature })
+    is_about_it.then(|| Signed { message: signed_form(&payload), signature })
 }

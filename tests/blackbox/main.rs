@@ -1,6 +1,6 @@
 //! Tests of the `embercell` on PATH, with the real Firecracker and runsc. They need root: see `tests/run`.
 //!
-//! The modules `firecracker` and `gvisor` are about one runtime, and `imports` about neither. All others run on each.
+//! The modules `firecracker` and `gvisor` are about one runtime, and `imports` and `state` about neither. All others run on each.
 #![cfg(test)]
 
 mod api;
@@ -22,7 +22,9 @@ mod lifecycle;
 mod limits;
 mod pools;
 mod quotas;
+mod receipts;
 mod restarts;
 mod startup;
+mod state;
 mod streams;
 mod visibility;

@@ -33,7 +33,7 @@ impl Things {
     }
 
     fn reads(&self) -> Vec<(Method, String)> {
-        let routes = ["", "/stdout", "/stderr", "/events", "/artifacts/out"];
+        let routes = ["", "/stdout", "/stderr", "/events", "/receipt", "/artifacts/out"];
         routes.map(|rest| (Method::GET, format!("/v1/tasks/{}{rest}", text(&self.done["id"])))).into()
     }
 
@@ -83,6 +83,8 @@ fn every_route_but_the_health_checks_needs_a_key() {
         "images",
         "images/base",
         "images/prune",
+        "imports",
+        "receipt-keys",
         "imports/a",
         "imports/a/cancel",
         "unknown",

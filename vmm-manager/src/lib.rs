@@ -1,11 +1,13 @@
 //! Embercell's host side, free of routes. Each module imports only those before it in this list:
 //!
-//! `util`, `events`, `request`, `record`, `image`, `tenancy`, `config`, `policy`, `assets`, `catalog`, `host`,
+//! `util`, `key_file`, `events`, `request`, `record`,
+//! `receipt`, `image`, `tenancy`, `config`, `policy`, `assets`, `catalog`, `host`,
 //! `doctor`, `network`, `runtime`, `egress`, `sandbox`, `pool`, `baseline`, `store`, `error`, `accounts`,
-//! `secrets`, `registry`, `library`, `task`.
+//! `secrets`, `registry`, `library`, `task`, `backup`.
 
 pub mod accounts;
 pub mod assets;
+pub mod backup;
 pub mod baseline;
 pub mod catalog;
 pub mod config;
@@ -15,10 +17,12 @@ pub mod error;
 mod events;
 pub mod host;
 pub mod image;
+mod key_file;
 pub mod library;
 pub mod network;
 pub mod policy;
 pub mod pool;
+pub mod receipt;
 pub mod record;
 mod registry;
 pub mod request;

@@ -37,6 +37,8 @@ pub struct Task {
     pub artifacts: Vec<Artifact>,
     pub artifacts_omitted: Vec<OmittedArtifact>,
     pub isolation: Isolation,
+    /// Absent until the task has a sandbox.
+    pub versions: Option<Versions>,
     pub egress: Egress,
     /// The name of the secret that each variable stands for.
     pub secrets: BTreeMap<String, String>,
@@ -125,6 +127,18 @@ pub struct Isolation {
     pub image_digest: String,
     /// Absent until the task has a sandbox.
     pub start: Option<Start>,
+}
+
+/// Of what made the sandbox.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Versions {
+    pub embercell: String,
+    pub host_kernel: String,
+    /// Firecracker's version, or the date of runsc's release.
+    pub runtime: String,
+    /// Both are absent under gVisor, which is its own kernel.
+    pub guest_kernel: Option<String>,
+    pub guest_kernel_sha256: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! The command line. `docs/cli.md` describes it.
 
 mod admin;
+mod backup;
 mod bench;
 mod copy_in;
 mod doctor;
@@ -19,6 +20,7 @@ mod setup;
 mod table;
 mod tasks;
 mod tenants;
+mod verify;
 
 use std::io;
 use std::process::ExitCode;
@@ -66,6 +68,10 @@ enum Command {
     Secrets(secrets::Args),
     /// Explain what sandboxes may reach
     Egress(egress::Args),
+    /// Check a task's receipt, offline
+    Verify(verify::Args),
+    /// Copy this host's state to a new folder, while the server runs
+    Backup(backup::Args),
     /// Measure how soon results come back on this host, and what idle sandboxes cost
     Bench(bench::Args),
 }
@@ -124,6 +130,8 @@ fn execute(command: Command) -> Result<u8> {
             Command::Tenants(args) => tenants::run(args).await,
             Command::Secrets(args) => secrets::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
+            Command::Verify(args) => verify::run(&args),
+            Command::Backup(args) => backup::run(args).await,
             Command::Bench(args) => bench::run(args).await,
         }
         .map(|()| 0)

@@ -51,6 +51,10 @@ enum Command {
         #[arg(long, value_name = "FOLDER", default_value = ".")]
         out_dir: PathBuf,
     },
+    /// Print a task's signed receipt
+    Receipt { id: Uuid },
+    /// Print the public key that checks this server's receipts
+    ReceiptKey,
     /// Cancel tasks, by id or by filter, and print their ids
     Cancel {
         #[arg(conflicts_with = "Filter", required_unless_present = "Filter")]
@@ -113,6 +117,16 @@ pub async fn run(Args { command, server, json }: Args) -> Result<()> {
             anyhow::ensure!(task.done, "the task is not done, so it has no artifacts yet");
             download::artifacts(client, &task, &out_dir).await?;
         }
+        Command::Receipt { id } => table::print_json(
+            &client.send(client.task_request(Method::GET, id, &["receipt"])).await?.json::<Value>().await?,
+        )?,
+        Command::ReceiptKey => match pages::list::<Value>(client, "receipt-keys", &[], usize::MAX).await? {
+            keys if json => table::print_json(&keys)?,
+            keys => {
+                let lines = keys.iter().filter_map(|key| key["public_key_pem"].as_str()).flat_map(str::lines);
+                table::print(lines.map(|line| [line.to_owned()]), usize::MAX)?
+            }
+        },
         Command::Cancel { ids, filter } => match cancel(client, ids, &filter).await? {
             ids if json => table::print_json(&ids)?,
             ids => ids.iter().try_for_each(|id| writeln!(io::stdout(), "{id}"))?,

@@ -9,6 +9,7 @@ mod keys;
 mod output;
 mod problem;
 mod query;
+mod receipts;
 mod secrets;
 mod server;
 mod tasks;
@@ -43,6 +44,8 @@ fn router(service: Arc<Service>) -> Router {
         .route("/v1/tasks/{id}/stderr", get(output::stderr))
         .route("/v1/tasks/{id}/artifacts/{*path}", get(output::artifact))
         .route("/v1/tasks/{id}/events", get(events::follow))
+        .route("/v1/tasks/{id}/receipt", get(receipts::show))
+        .route("/v1/receipt-keys", get(receipts::keys))
         .route("/v1/uploads", post(uploads::create).get(uploads::list))
         .route("/v1/uploads/{id}", delete(uploads::remove))
         .route("/v1/images", post(images::import).get(images::list))

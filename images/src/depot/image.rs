@@ -86,6 +86,11 @@ impl Image {
         2 * self.size_bytes() + self.layers().iter().map(|layer| layer.size).sum::<u64>()
     }
 
+    /// All of it is in there.
+    pub fn folder(&self) -> &Path {
+        &self.0.folder
+    }
+
     pub fn tree(&self) -> PathBuf {
         self.0.folder.join(TREE)
     }

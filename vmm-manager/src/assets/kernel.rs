@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -83,6 +83,28 @@ impl Kernel {
 
     pub fn id(&self) -> &str {
         &self.0.id
+    }
+
+    pub fn sha256(&self) -> &str {
+        &self.0.manifest.vmlinux_sha256
+    }
+
+    /// As `uname -r` gives it in a guest. This searches the file for the kernel's banner.
+    pub fn release(&self) -> io::Result<Option<String>> {
+        const BANNER: &[u8] = b"Linux version ";
+        let (file, mut piece) = (fs::File::open(self.vmlinux())?, vec![0; 257 << 10]);
+        // The pieces overlap, so that it cannot fall between two.
+        for offset in (0..file.metadata()?.len()).step_by(256 << 10) {
+            let length = file.read_at(&mut piece, offset)?;
+            let rests = memchr::memmem::find_iter(&piece[..length], BANNER)
+                .map(|start| &piece[start + BANNER.len()..length]);
+            let mut words =
+                rests.filter_map(|rest| str::from_utf8(&rest[..memchr::memchr(b' ', rest)?]).ok());
+            if let Some(release) = words.find(|word| word.starts_with(|first: char| first.is_ascii_digit())) {
+                return Ok(Some(release.to_owned()));
+            }
+        }
+        Ok(None)
     }
 
     pub fn vmlinux(&self) -> PathBuf {

@@ -79,6 +79,8 @@ impl Config {
         within("limits.image_files", limits.image_files, any.clone());
         within("limits.image_expansion", limits.image_expansion, any.clone());
         within("limits.import_seconds", limits.import_seconds, any.clone());
+        within("retention.task_seconds", self.retention.task_seconds.unwrap_or(1), any.clone());
+        within("retention.tasks_mib", self.retention.tasks_mib.unwrap_or(1), any.clone());
         within("capacity.cpus", capacity.cpus.unwrap_or(1), any.clone());
         within("capacity.memory_mib", capacity.memory_mib.unwrap_or(1), any.clone());
         within("capacity.disk_mib", capacity.disk_mib.unwrap_or(1), any.clone());
@@ -104,6 +106,7 @@ impl Config {
             ("state_dir", Some(&self.state_dir)),
             ("assets_dir", Some(&self.assets_dir)),
             ("secrets_key_file", self.secrets_key_file.as_ref()),
+            ("receipt_key_file", self.receipt_key_file.as_ref()),
             ("egress.ca_file", self.egress.ca_file.as_ref()),
         ];
         for (key, path) in paths {

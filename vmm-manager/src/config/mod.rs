@@ -32,6 +32,7 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub assets_dir: PathBuf,
     pub secrets_key_file: Option<PathBuf>,
+    pub receipt_key_file: Option<PathBuf>,
     pub allow_outdated_runtime: bool,
     pub start_timeout_seconds: u32,
     pub drain_seconds: u32,
@@ -42,6 +43,7 @@ pub struct Config {
     pub pools: Vec<Pool>,
     pub limits: Limits,
     pub capacity: Capacity,
+    pub retention: Retention,
     /// For each tenant that has no quota of its own.
     pub quotas: Quotas,
     pub egress: Egress,
@@ -60,6 +62,7 @@ impl Default for Config {
             state_dir: "/var/lib/embercell".into(),
             assets_dir: "/var/lib/embercell-assets".into(),
             secrets_key_file: None,
+            receipt_key_file: None,
             allow_outdated_runtime: false,
             start_timeout_seconds: 10,
             drain_seconds: 5,
@@ -69,6 +72,7 @@ impl Default for Config {
             pools: vec![Pool::default()],
             limits: Limits::default(),
             capacity: Capacity::default(),
+            retention: Retention::default(),
             quotas: Quotas::default(),
             egress: Egress::default(),
             registries: Registries::default(),
@@ -199,6 +203,16 @@ impl Default for Capacity {
             snapshots_mib: 8192,
         }
     }
+}
+
+/// When finished tasks are forgotten. With neither, that is only when they are deleted.
+#[derive(Debug, Clone, Copy, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Retention {
+    /// From a task's end.
+    pub task_seconds: Option<u32>,
+    /// For all tenants' together.
+    pub tasks_mib: Option<u32>,
 }
 
 pub const fn mib_to_bytes(mib: u32) -> u64 {

@@ -40,7 +40,7 @@ pub use self::site::Sites;
 pub use self::trace::Trace;
 use crate::config::Config;
 use crate::policy::Shape;
-use crate::record::Runtime;
+use crate::record::{Runtime, Versions};
 
 const COLLECT_EVERY: Duration = Duration::from_secs(60);
 
@@ -85,6 +85,24 @@ impl Runtimes {
             Runtime::Firecracker => Ok(()),
             Runtime::Gvisor => self.gvisor().await?.check_for(shape.tier()),
         }
+    }
+
+    /// Of what makes this daemon's sandboxes of that shape.
+    pub async fn versions(&self, shape: &Shape) -> io::Result<Versions> {
+        let (runtime, kernel) = match shape.runtime() {
+            Runtime::Firecracker => {
+                self.firecracker().await.map(|one| (one.version(), Some(one.kernel())))?
+            }
+            Runtime::Gvisor => (self.gvisor().await?.version(), None),
+        };
+        let (guest_kernel, guest_kernel_sha256) = kernel.unzip();
+        Ok(Versions {
+            embercell: env!("CARGO_PKG_VERSION").into(),
+            host_kernel: nix::sys::utsname::uname()?.release().to_string_lossy().into_owned(),
+            runtime,
+            guest_kernel: guest_kernel.flatten(),
+            guest_kernel_sha256,
+        })
     }
 
     /// On the shape's runtime. There is no other to fall back to.

@@ -62,7 +62,7 @@ impl<'a> Secrets<'a> {
         // A new key beside values that the lost one sealed would keep it from being restored.
         if self.store.secrets(None, ("", ""), 1).await?.is_empty() {
             let key_file = self.key_file.clone();
-            blocking(move || Vault::make_key(&key_file)).await?;
+            blocking(move || crate::key_file::make(&key_file)).await?;
         }
         let sealed = self.vault().await?.seal(&secret, value)?;
         Ok((secret, sealed))

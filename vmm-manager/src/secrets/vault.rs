@@ -1,17 +1,18 @@
 //! Seals secrets' values with a key that is kept outside the database.
 //!
-//! The key's file has 64 hex digits. A sealed value is `1:` and the hex of a 12-byte nonce and the
+//! A sealed value is `1:` and the hex of a 12-byte nonce and the
 //! ChaCha20-Poly1305 ciphertext. Where the value may go is authenticated with it, so editing a row
 //! cannot send it elsewhere.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
-use embercell_images::error::{Doing, unless_missing};
+use embercell_images::error::Doing;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 
+use crate::key_file;
 use crate::tenancy::Secret;
-use crate::util::{make_private_folder, random_bytes, sync};
+use crate::util::random_bytes;
 
 const FORMAT: &str = "1:";
 
@@ -22,36 +23,13 @@ fn binding(secret: &Secret) -> Aad<String> {
 }
 
 impl Vault {
-    pub fn open(key_file: &Path) -> io::Result<Self> {
+    pub fn open(path: &Path) -> io::Result<Self> {
         let lost =
             "the key to the stored secrets is missing; restore it, or delete them all and make them again";
-        let text =
-            unless_missing(std::fs::read(key_file)).and_then(|text| text.ok_or(io::Error::other(lost)));
-        let key = text.and_then(|text| {
-            let key = hex::decode(text.trim_ascii())
-                .ok()
-                .and_then(|key| UnboundKey::new(&CHACHA20_POLY1305, &key).ok());
-            key.ok_or(io::Error::other("it must hold 64 hex digits"))
-        });
-        Ok(Self(LessSafeKey::new(key.at("read", key_file)?)))
-    }
-
-    /// Leaves one that is there, or that someone else makes meanwhile.
-    pub fn make_key(key_file: &Path) -> io::Result<()> {
-        let folder = key_file.parent().unwrap_or(Path::new("/"));
-        if key_file.exists() {
-            return Ok(());
-        }
-        make_private_folder(folder)?;
-        let mut file = tempfile::NamedTempFile::new_in(folder).at("write in", folder)?;
-        writeln!(file, "{}", hex::encode(random_bytes::<32>()?))?;
-        file.as_file().sync_all()?;
-        match file.persist_noclobber(key_file) {
-            Err(failed) if failed.error.kind() != io::ErrorKind::AlreadyExists => {
-                Err(failed.error).at("make", key_file)
-            }
-            _ => sync(folder),
-        }
+        let key = key_file::read(path)?.ok_or(io::Error::other(lost)).at("read", path)?;
+        let key =
+            UnboundKey::new(&CHACHA20_POLY1305, &key).map_err(|_| io::Error::other("cannot use the key"))?;
+        Ok(Self(LessSafeKey::new(key)))
     }
 
     pub fn seal(&self, secret: &Secret, value: String) -> io::Result<String> {
@@ -93,7 +71,7 @@ mod tests {
     fn a_value_opens_only_with_its_key_and_for_its_own_binding() {
         let folder = tempfile::tempdir().unwrap();
         let [vault, other] = ["a", "b"].map(|name| {
-            Vault::make_key(&folder.path().join(name)).unwrap();
+            key_file::make(&folder.path().join(name)).unwrap();
             Vault::open(&folder.path().join(name)).unwrap()
         });
         let sealed = vault.seal(&secret(), "value".into()).unwrap();

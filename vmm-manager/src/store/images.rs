@@ -39,6 +39,12 @@ impl Store {
         Ok(())
     }
 
+    /// In every tenant.
+    pub async fn delete_names_of(&self, digest: &Digest) -> Result<()> {
+        let delete = sqlx::query("DELETE FROM images WHERE digest = $1").bind(digest.to_string());
+        Ok(delete.execute(&self.writer).await.map(drop)?)
+    }
+
     pub async fn image(&self, tenant: &str, lookup: &Lookup) -> Result<Option<NamedImage>> {
         let mut query = QueryBuilder::new("SELECT record FROM images WHERE tenant = ");
         query.push_bind(tenant);

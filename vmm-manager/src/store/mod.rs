@@ -71,6 +71,18 @@ impl Store {
         Ok(Self { writer, readers: pool(4).connect_lazy_with(options), node })
     }
 
+    pub fn node(&self) -> &str {
+        &self.node
+    }
+
+    /// Opens a copy of the database as it is at one moment. Writers go on meanwhile.
+    pub async fn copy_to(&self, state_dir: &Path) -> Result<Self> {
+        let path = state_dir.join(FILE);
+        let path = path.to_str().ok_or_else(|| std::io::Error::other("the path is not UTF-8"))?;
+        sqlx::query("VACUUM INTO $1").bind(path).execute(&self.readers).await?;
+        Self::open(state_dir).await
+    }
+
     pub async fn check(&self) -> Result<()> {
         sqlx::query("SELECT id FROM nodes").fetch_one(&self.readers).await?;
         Ok(())
@@ -109,8 +121,9 @@ async fn migrate(writer: &SqlitePool) -> Result<String> {
     sqlx::query("CREATE TABLE IF NOT EXISTS migrations (format BIGINT PRIMARY KEY)")
         .execute(&mut *transaction)
         .await?;
-    let format: i64 =
-        sqlx::query_scalar("SELECT COUNT(*) FROM migrations").fetch_one(&mut *transaction).await?;
+    let format: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(format), 0) FROM migrations")
+        .fetch_one(&mut *transaction)
+        .await?;
     let missing = MIGRATIONS.get(format as usize..).ok_or(StoreError::Newer(format))?;
     for (number, migration) in (format + 1..).zip(missing) {
         sqlx::raw_sql(*migration).execute(&mut *transaction).await?;
@@ -135,6 +148,10 @@ mod tests {
         let first = Store::open(folder.path()).await.unwrap();
         assert_eq!(Store::open(folder.path()).await.unwrap().node, first.node);
         sqlx::query("INSERT INTO migrations VALUES (1000)").execute(&first.writer).await.unwrap();
-        assert!(matches!(Store::open(folder.path()).await, Err(StoreError::Newer(_))));
+        sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)").execute(&first.writer).await.unwrap();
+        first.close().await;
+        let before = std::fs::read(folder.path().join(FILE)).unwrap();
+        assert!(matches!(Store::open(folder.path()).await, Err(StoreError::Newer(1000))));
+        assert!(std::fs::read(folder.path().join(FILE)).unwrap() == before);
     }
 }

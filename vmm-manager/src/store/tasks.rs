@@ -1,10 +1,12 @@
 //! Task rows.
 
-use sqlx::{QueryBuilder, Sqlite, SqliteConnection};
+use jiff::Timestamp;
+use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection};
 use uuid::Uuid;
 
-use super::{Result, Store, push_scope};
+use super::{Result, Store, parsed, push_scope, time};
 use crate::policy::{Plan, Scope};
+use crate::receipt::Envelope;
 use crate::record::{State, Task};
 
 /// A task matches if it has every label and any of the states.
@@ -68,18 +70,21 @@ impl Store {
         Ok(true)
     }
 
-    pub async fn update_task(&self, task: &Task) -> Result<()> {
-        let record = serde_json::to_string(task)?;
-        let bytes = if task.done { record.len() as u64 + task.stored_bytes() } else { 0 };
-        let update = sqlx::query(match task.done {
-            true => "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3, plan = NULL WHERE id = $4",
-            false => "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3 WHERE id = $4",
-        });
-        let update = update
-            .bind(task.state.to_string())
-            .bind(record)
-            .bind(bytes.cast_signed())
-            .bind(task.id.to_string());
+    pub async fn update_task(&self, task: &Task, receipt: Option<&Envelope>) -> Result<()> {
+        let (record, receipt) =
+            (serde_json::to_string(task)?, receipt.map(serde_json::to_string).transpose()?);
+        let texts = record.len() + receipt.as_ref().map_or(0, String::len);
+        let bytes = if task.done { texts as u64 + task.stored_bytes() } else { 0 };
+        let update = sqlx::query(
+            "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3, receipt = $4, ended_at = $5, \
+         plan = CASE WHEN $5 IS NULL THEN plan END WHERE id = $6",
+        )
+        .bind(task.state.to_string())
+        .bind(record)
+        .bind(bytes.cast_signed())
+        .bind(receipt)
+        .bind(task.ended_at.map(Timestamp::as_millisecond))
+        .bind(task.id.to_string());
         if !task.done {
             return Ok(update.execute(&self.writer).await.map(drop)?);
         }
@@ -105,14 +110,41 @@ impl Store {
         Ok(ids.iter().filter_map(|id| id.parse().ok()).collect())
     }
 
-    pub async fn delete_task(&self, id: Uuid) -> Result<()> {
+    pub async fn delete_tasks(&self, ids: &[Uuid]) -> Result<()> {
         let mut transaction = self.writer.begin().await?;
-        charge_tenant(&mut transaction, id, 0).await?;
-        sqlx::query("DELETE FROM tasks WHERE id = $1")
-            .bind(id.to_string())
-            .execute(&mut *transaction)
-            .await?;
+        for id in ids {
+            charge_tenant(&mut transaction, *id, 0).await?;
+            sqlx::query("DELETE FROM tasks WHERE id = $1")
+                .bind(id.to_string())
+                .execute(&mut *transaction)
+                .await?;
+        }
         Ok(transaction.commit().await?)
+    }
+
+    /// The tasks that ended longest ago, each with that time and its stored bytes.
+    pub async fn oldest_tasks(&self, limit: u32) -> Result<Vec<(Uuid, Timestamp, u64)>> {
+        let query = sqlx::query(
+            "SELECT id, ended_at, stored_bytes FROM tasks WHERE ended_at IS NOT NULL ORDER BY ended_at LIMIT $1",
+        );
+        let rows = query.bind(i64::from(limit)).fetch_all(&self.readers).await?;
+        let read = |row| {
+            let (id, ended_at) = (parsed(row, "id")?, time(row, "ended_at")?.unwrap_or_default());
+            Ok((id, ended_at, row.try_get::<i64, _>("stored_bytes")?.cast_unsigned()))
+        };
+        rows.iter().map(read).collect()
+    }
+
+    /// Of every finished task.
+    pub async fn task_bytes(&self) -> Result<u64> {
+        let sum = sqlx::query_scalar::<_, i64>("SELECT COALESCE(SUM(task_bytes), 0) FROM tenants");
+        Ok(sum.fetch_one(&self.readers).await?.cast_unsigned())
+    }
+
+    pub async fn receipt(&self, id: Uuid) -> Result<Option<Envelope>> {
+        let query = sqlx::query_scalar("SELECT receipt FROM tasks WHERE id = $1").bind(id.to_string());
+        let receipt: Option<Option<String>> = query.fetch_optional(&self.readers).await?;
+        Ok(receipt.flatten().as_deref().map(serde_json::from_str).transpose()?)
     }
 
     pub async fn task(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Task>> {

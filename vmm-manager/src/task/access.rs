@@ -14,7 +14,7 @@ use crate::policy::Caller;
 use crate::record::{Page, Task};
 use crate::store::Filter;
 use crate::tenancy::Role;
-use crate::util::{blocking, lock, remove_folder};
+use crate::util::lock;
 
 /// A page ends early once its tasks are this large.
 const PAGE_BYTES: u64 = 8 << 20;
@@ -108,12 +108,7 @@ impl Service {
         if !done {
             return Err(Error::NotDone);
         }
-        // The files go first: a row without them can be deleted again, but files without a row are lost.
-        let folder = self.folders.results_of(id);
-        blocking(move || remove_folder(&folder)).await?;
-        self.store.delete_task(id).await?;
-        lock(&self.live).remove(&id);
-        Ok(())
+        self.forget(&[id]).await
     }
 
     /// Returns how many bytes of input the task now has.

@@ -74,12 +74,12 @@ impl Service {
         let host = |error: Error| Fault::Host(error.to_string());
         let rejoin = async {
             let image = self.provider.image_of(live.plan.profile.shape())?;
-            let mut plan = live.plan.clone();
             if let Some(pull) = &live.plan.pull {
-                plan = plan
-                    .with_image(&ImageFacts::of_pulled(pull, &image))
-                    .map_err(|refusal| host(refusal.into()))?;
+                let settled = live.plan.clone().with_image(&ImageFacts::of_pulled(pull, &image));
+                let settled = settled.map_err(|refusal| host(refusal.into()))?;
+                live.settled.get_or_init(|| settled);
             }
+            let plan = live.settled_plan();
             let next_process = custody.take_over(orphan.folder())?;
             blocking_if_there(self.folders.artifacts_of(&task), remove_folder).await?;
             let machine = orphan.adopt(&self.config).await.map_err(|error| Fault::Lost(error.to_string()))?;
@@ -103,7 +103,7 @@ impl Service {
         });
         let session = Session::begin(&self.gateway, sandbox.network(), permit, journal);
         let Claimed { sandbox, session, .. } = claimed.insert(Claimed { sandbox, session, hurry: None });
-        let attempt = Attempt { service: self, live, plan: &plan, sandbox, pass: &pass };
+        let attempt = Attempt { service: self, live, plan, sandbox, pass: &pass };
         pass.kept_current(session, changes, attempt.resume(pipes, custody.run)).await
     }
 }

@@ -16,13 +16,15 @@ use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use embercell_images::digest;
 use embercell_images::error::{Doing, unless_missing};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, Take};
 use uuid::Uuid;
 
 use crate::policy::{Content, InputFile, Inputs};
-use crate::record::Task;
+use crate::receipt::Hashed;
+use crate::record::{Task, Upload};
 use crate::util::{make_private_folder, names_in, remove_folder, sync};
 
 #[derive(Debug, Clone)]
@@ -45,6 +47,14 @@ struct Source {
     name: String,
     offset: u64,
     size: u64,
+    sha256: String,
+}
+
+impl Manifest {
+    /// Of each of `files`.
+    pub fn hashes(&self) -> impl Iterator<Item = Hashed> {
+        self.sources.iter().map(|source| Hashed { sha256: source.sha256.clone(), size_bytes: source.size })
+    }
 }
 
 impl Folders {
@@ -74,8 +84,14 @@ impl Folders {
         self.attempt_of(task).join("artifacts")
     }
 
-    /// On return the inputs are on disk.
-    pub fn save_inputs(&self, task: Uuid, inputs: Inputs, stdin_open: bool) -> io::Result<()> {
+    /// On return the inputs are on disk. `uploads` are those that they name.
+    pub fn save_inputs(
+        &self,
+        task: Uuid,
+        inputs: Inputs,
+        uploads: &[Upload],
+        stdin_open: bool,
+    ) -> io::Result<()> {
         let folder = self.inputs_of(task);
         make_private_folder(&folder)?;
         let (mut manifest, mut inline) = (Manifest { env: inputs.env, ..Manifest::default() }, Vec::new());
@@ -87,13 +103,20 @@ impl Folders {
                         name: "inline".into(),
                         offset: inline.len() as u64,
                         size: bytes.len() as u64,
+                        sha256: digest::of_bytes(&bytes),
                     };
                     inline.extend(bytes);
                     source
                 }
-                upload => {
+                upload @ Content::Upload { id, .. } => {
+                    let sha256 = uploads
+                        .iter()
+                        .find(|one| one.id == id)
+                        .ok_or(io::ErrorKind::NotFound)?
+                        .sha256
+                        .clone();
                     let name = format!("upload-{index}");
-                    Source { size: self.place(upload, &folder.join(&name))?, name, offset: 0 }
+                    Source { size: self.place(upload, &folder.join(&name))?, name, offset: 0, sha256 }
                 }
             });
         }
@@ -136,7 +159,8 @@ impl Folders {
         manifest: &Manifest,
         index: usize,
     ) -> io::Result<(Take<tokio::fs::File>, u64)> {
-        let Source { name, offset, size } = manifest.sources.get(index).ok_or(io::ErrorKind::InvalidData)?;
+        let Source { name, offset, size, .. } =
+            manifest.sources.get(index).ok_or(io::ErrorKind::InvalidData)?;
         let path = self.inputs_of(task).join(name);
         let mut file = File::open(&path).at("open", &path)?;
         file.seek(SeekFrom::Start(*offset))?;

@@ -126,14 +126,12 @@ impl Service {
         standing: Option<Standing>,
         claimed: &mut Option<Claimed>,
     ) -> Result<Ending, Fault> {
-        let pulled = match &live.plan.pull {
-            Some(pull) => match self.unless_stopped(live, self.pull_for(live, pull)).await.flatten() {
-                Ok(plan) => Some(plan),
-                Err(ending) => return Ok(ending),
-            },
-            None => None,
-        };
-        let plan = pulled.as_ref().unwrap_or(&live.plan);
+        if let Some(pull) = &live.plan.pull
+            && let Err(ending) = self.unless_stopped(live, self.pull_for(live, pull)).await.flatten()
+        {
+            return Ok(ending);
+        }
+        let plan = live.settled_plan();
         let (tenant, image) = {
             let task = live.task.borrow();
             (task.tenant.clone(), task.image.clone())
@@ -172,7 +170,10 @@ impl Service {
             Err(ending) => return Ok(ending),
         };
         let Claimed { sandbox, session, .. } = claimed.insert(started);
-        live.task.send_modify(|task| task.isolation.start = Some(sandbox.start()));
+        let versions = self.provider.runtimes.versions(plan.profile.shape()).await?;
+        live.task.send_modify(|task| {
+            (task.isolation.start, task.versions) = (Some(sandbox.start()), Some(versions))
+        });
         let attempt = Attempt { service: self, live, plan, sandbox, pass: &pass };
         pass.kept_current(session, changes, attempt.run(called)).await
     }
@@ -200,10 +201,15 @@ impl Service {
 
         let again = task.state == State::Error && task.attempt <= live.plan.job.retries;
         let obsolete = if again { self.folders.attempt_of(&task) } else { self.folders.inputs_of(task.id) };
+        let mut receipt = None;
         if again {
             requeue(&mut task);
+        } else {
+            let failed =
+                |error: &std::io::Error| tracing::error!(task = %task.id, %error, "a task gets no receipt");
+            receipt = self.sign_receipt(live, &task).await.inspect_err(failed).ok();
         }
-        while let Err(error) = self.store.update_task(&task).await {
+        while let Err(error) = self.store.update_task(&task, receipt.as_ref()).await {
             tracing::error!(task = %task.id, %error, "cannot store a result");
             if self.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
                 return false;
@@ -275,5 +281,5 @@ fn requeue(task: &mut Task) {
     (task.started_at, task.ended_at, task.isolation.start) = (None, None, None);
     (task.stdout, task.stderr) = (Output::default(), Output::default());
     (task.artifacts, task.artifacts_omitted) = (Vec::new(), Vec::new());
-    (task.timings, task.usage) = (Timings::default(), Usage::default());
+    (task.timings, task.usage, task.versions) = (Timings::default(), Usage::default(), None);
 }

@@ -13,6 +13,8 @@ use crate::record::Task;
 
 pub struct Live {
     pub plan: Plan,
+    /// The plan once its image has been pulled, if it had one to pull.
+    pub settled: OnceLock<Plan>,
     /// Changed only by the task's own lifecycle. A state is stored before it is published here.
     pub task: watch::Sender<Task>,
     pub cancel: CancellationToken,
@@ -24,6 +26,10 @@ pub struct Live {
 }
 
 impl Live {
+    pub fn settled_plan(&self) -> &Plan {
+        self.settled.get().unwrap_or(&self.plan)
+    }
+
     pub fn current(&self) -> Task {
         self.task.borrow().clone()
     }

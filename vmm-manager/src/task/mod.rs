@@ -17,6 +17,8 @@ mod proof;
 mod pull;
 mod queue;
 mod quotas;
+mod receipts;
+mod retention;
 mod revocation;
 mod service;
 mod status;
@@ -27,6 +29,7 @@ mod uploads;
 mod view;
 
 use crate::error::Error;
+pub(crate) use folders::Folders;
 pub use revocation::KeyWatch;
 pub use service::{Options, Parting, Service, StartError};
 pub use status::{Status, TaskCounts};

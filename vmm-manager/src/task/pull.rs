@@ -12,14 +12,14 @@ use super::live::Live;
 use super::{Error, Service};
 use crate::catalog::image_in;
 use crate::image::{NamedImage, Pull};
-use crate::policy::{self, ImageFacts, Plan};
+use crate::policy::{self, ImageFacts};
 use crate::record::Task;
 
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 
 impl Service {
-    /// Returns the plan as it stands now that the image's accounts are known, or how the attempt ends.
-    pub(super) async fn pull_for(&self, live: &Live, pull: &Pull) -> Result<Plan, Ending> {
+    /// Also settles the plan, now that the image's accounts are known. The error is how the attempt ends.
+    pub(super) async fn pull_for(&self, live: &Live, pull: &Pull) -> Result<(), Ending> {
         let outcome = async {
             let task = live.current();
             let tenant = live.plan.purpose.image_tenant(&task.tenant);
@@ -54,7 +54,8 @@ impl Service {
             _ => Ending::of_import(&error),
         })?;
         live.task.send_modify(|task| (task.importing, task.isolation) = (None, plan.profile.isolation()));
-        Ok(plan)
+        live.settled.get_or_init(|| plan);
+        Ok(())
     }
 
     async fn obtain(

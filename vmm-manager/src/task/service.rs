@@ -29,6 +29,7 @@ use crate::host::{self, Unfit};
 use crate::library::Library;
 use crate::policy::Plan;
 use crate::pool::Pools;
+use crate::receipt::Signer;
 use crate::record::{Runtime, Task};
 use crate::request::{TaskRequest, Tier};
 use crate::runtime::{Runtimes, Sites};
@@ -99,6 +100,7 @@ pub struct Service {
     pub(super) config: Config,
     pub(super) store: Store,
     pub(super) folders: Folders,
+    pub(super) signer: Signer,
     pub(super) library: Library,
     pub(super) imports: Imports,
     pub(super) provider: Arc<Provider>,
@@ -140,6 +142,8 @@ impl Service {
         ephemeral.as_deref().map(remove_folder).transpose()?;
         let store = Store::open(&records).await?;
         let folders = Folders::open(&records)?;
+        let key_file = config.receipt_key_file.clone().filter(|_| ephemeral.is_none());
+        let signer = Signer::open(&key_file.unwrap_or(records.join("receipts.key")))?;
         let access_changes = watch::Sender::new(store.access_changes().await?);
         let custodies = Custody::find_all(state_dir, &store.unfinished_tasks().await?)?;
         let sites =
@@ -164,6 +168,7 @@ impl Service {
             config,
             store,
             folders,
+            signer,
             library,
             imports: Imports::default(),
             rates: Rates::default(),
@@ -192,6 +197,7 @@ impl Service {
             tokio::join!(
                 service.gateway.keep_running(),
                 service.pools.keep(),
+                service.keep_retention(),
                 service.provider.runtimes.keep_collecting()
             )
         };
@@ -228,6 +234,7 @@ impl Service {
         let image = image.map_or_else(OnceLock::new, OnceLock::from);
         Ok(Live {
             plan,
+            settled: OnceLock::new(),
             task: watch::Sender::new(task),
             cancel: CancellationToken::new(),
             stdin,

@@ -50,6 +50,14 @@ impl Stdin {
         })
     }
 
+    pub fn path(&self) -> PathBuf {
+        self.folder.join("stdin")
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.progress.borrow().size
+    }
+
     /// What may have come after the request, and so is not in the task's plan.
     pub fn appended_bytes(&self) -> u64 {
         if self.stays_open { self.progress.borrow().size } else { 0 }
@@ -116,11 +124,7 @@ impl Stdin {
 
     /// Not in append mode: a request that broke off may have left bytes past the size that counts.
     async fn open_at(&self, offset: u64) -> io::Result<File> {
-        let mut file = File::options()
-            .write(true)
-            .open(self.folder.join("stdin"))
-            .await
-            .doing("store standard input")?;
+        let mut file = File::options().write(true).open(self.path()).await.doing("store standard input")?;
         file.seek(io::SeekFrom::Start(offset)).await?;
         Ok(file)
     }
@@ -137,9 +141,7 @@ impl Stdin {
             }
             let file = match &mut spool {
                 Some(file) => file,
-                None => {
-                    spool.insert(File::open(self.folder.join("stdin")).await.doing("read standard input")?)
-                }
+                None => spool.insert(File::open(self.path()).await.doing("read standard input")?),
             };
             let mut chunk = vec![0; unread.min(256 << 10) as usize];
             file.read_exact(&mut chunk).await.doing("read standard input")?;

@@ -12,7 +12,7 @@ use super::lifecycle::Beginning;
 use super::live::Live;
 use super::{Error, Service, TaskView};
 use crate::policy::{self, Caller, Content, Inputs, Plan, Purpose, Refusal};
-use crate::record::{Egress, State, Task};
+use crate::record::{Egress, State, Task, Upload};
 use crate::request::TaskRequest;
 use crate::store::Idempotency;
 use crate::tenancy::Role;
@@ -55,7 +55,8 @@ impl Service {
         let Admitted { mut plan, inputs, image } =
             self.admit(request, purpose.unwrap_or(Purpose::Command), &caller).await?;
         self.find_secrets(&caller, &plan.access).await?;
-        plan.uploads = self.find_uploads(&caller, &inputs).await?;
+        let uploads = self.find_uploads(&caller, &inputs).await?;
+        plan.uploads = uploads.iter().map(|upload| (upload.id, upload.size_bytes)).collect();
         let input_bytes = plan.request_bytes + plan.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>();
         Error::check_input_size(input_bytes, self.config.limits.input_mib)?;
         let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(&caller)).await?;
@@ -68,7 +69,7 @@ impl Service {
         let (id, folders, stdin_open) = (task.id, self.folders.clone(), plan.job.stdin_open);
         let keep = async {
             if !inputs.is_empty() || stdin_open {
-                blocking(move || folders.save_inputs(id, inputs, stdin_open)).await?;
+                blocking(move || folders.save_inputs(id, inputs, &uploads, stdin_open)).await?;
             }
             let live = Live { export, ..self.enliven(task.clone(), plan, image)? };
             let _handover = self.handover.lock().await;
@@ -106,14 +107,13 @@ impl Service {
         }
     }
 
-    /// The id and size of each upload that `inputs` name.
-    async fn find_uploads(&self, caller: &Caller, inputs: &Inputs) -> Result<Vec<(Uuid, u64)>, Error> {
+    /// Each upload that `inputs` name.
+    async fn find_uploads(&self, caller: &Caller, inputs: &Inputs) -> Result<Vec<Upload>, Error> {
         let mut uploads = Vec::new();
         for content in inputs.contents() {
             if let Content::Upload { id, field } = content {
                 let unknown = || Refusal::invalid(field, "there is no such upload, or it expired");
-                uploads
-                    .push((*id, self.store.upload(caller.own(), *id).await?.ok_or_else(unknown)?.size_bytes));
+                uploads.push(self.store.upload(caller.own(), *id).await?.ok_or_else(unknown)?);
             }
         }
         Ok(uploads)
@@ -162,6 +162,7 @@ fn queued_task(caller: &Caller, Plan { profile, job, access, pull, .. }: &Plan, 
         artifacts: Vec::new(),
         artifacts_omitted: Vec::new(),
         isolation: profile.isolation(),
+        versions: None,
         egress: Egress { requested: access.asked.clone(), ledger: Default::default() },
         secrets: access.secrets.clone(),
         timings: Default::default(),

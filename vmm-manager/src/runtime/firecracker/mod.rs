@@ -80,6 +80,7 @@ impl Blueprint {
 
 pub struct Firecracker {
     parts: Arc<Parts>,
+    kernel_release: Option<String>,
     pub snapshots: Arc<Snapshots>,
 }
 
@@ -106,7 +107,16 @@ impl Firecracker {
         });
         let snapshots =
             Snapshots::new(snapshot_dir, mib_to_bytes(config.capacity.snapshots_mib), Arc::clone(&parts));
-        Ok(Arc::new(Self { parts, snapshots }))
+        Ok(Arc::new(Self { kernel_release: parts.kernel.release()?, parts, snapshots }))
+    }
+
+    pub fn version(&self) -> String {
+        self.parts.release.version().to_string()
+    }
+
+    /// Its release and its hash.
+    pub fn kernel(&self) -> (Option<String>, String) {
+        (self.kernel_release.clone(), self.parts.kernel.sha256().to_owned())
     }
 
     pub async fn prepare(

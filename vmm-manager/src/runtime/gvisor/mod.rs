@@ -78,6 +78,10 @@ impl Gvisor {
         })
     }
 
+    pub fn version(&self) -> String {
+        self.release.released().strftime("%Y%m%d").to_string()
+    }
+
     pub fn check_for(&self, tier: Tier) -> io::Result<()> {
         self.release.check_for(tier, self.allow_outdated).map_err(io::Error::other)
     }

@@ -53,14 +53,18 @@ CREATE TABLE tasks (
     node TEXT NOT NULL,
     state TEXT NOT NULL,
     cancel_requested BIGINT NOT NULL DEFAULT 0,
+    ended_at BIGINT,
     -- Zero until the task is done.
     stored_bytes BIGINT NOT NULL DEFAULT 0,
     idempotency_key TEXT,
     request_sha256 TEXT,
     -- JSON: what admission decided, until the task is done; and the task as callers see it.
     plan TEXT,
-    record TEXT NOT NULL
+    record TEXT NOT NULL,
+    -- JSON: the DSSE envelope, once the task is done.
+    receipt TEXT
 );
+CREATE INDEX tasks_by_end ON tasks (ended_at) WHERE ended_at IS NOT NULL;
 CREATE INDEX tasks_by_owner ON tasks (tenant, owner, id);
 CREATE INDEX tasks_by_tenant ON tasks (tenant, id);
 CREATE INDEX tasks_by_state ON tasks (state, id);

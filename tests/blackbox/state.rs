@@ -1,0 +1,71 @@
+//! What is kept under `state_dir`, for how long, and its backup. No runtime has a part in that, so gVisor serves.
+
+use nix::sys::signal::Signal;
+
+use crate::fixture::*;
+
+fn restart_with(daemon: &mut Daemon, settings: &str) {
+    daemon.stop(Signal::SIGTERM);
+    daemon.install.configure(settings);
+    daemon.start_again();
+}
+
+fn listed(daemon: &Daemon) -> Vec<Value> {
+    let page = daemon.call(Method::GET, "/v1/tasks", json!({}));
+    page["items"].as_array().unwrap().iter().map(|task| task["id"].clone()).collect()
+}
+
+#[test]
+fn the_oldest_finished_tasks_are_forgotten_by_bytes_and_by_age() {
+    let mut daemon = Daemon::with("drain_seconds = 0");
+    let running = daemon.begin(json!({"command": "echo; sleep 3000"}));
+    let write = |daemon: &Daemon, kib: u32| daemon.sh(&format!("head -c {kib}K /dev/zero"))["id"].clone();
+    let [_, _, third] = [(); 3].map(|()| write(&daemon, 600));
+    restart_with(&mut daemon, "drain_seconds = 0\nretention.tasks_mib = 1");
+    // None goes before its caller has had a minute.
+    assert_eq!(listed(&daemon).len(), 4);
+    eventually("two have gone", || listed(&daemon).len() < 4);
+    assert_eq!(listed(&daemon), [third, running["id"].clone()]);
+
+    let fresh = write(&daemon, 1);
+    restart_with(&mut daemon, "retention.task_seconds = 50");
+    eventually("the third has gone", || listed(&daemon).len() < 3);
+
+    assert_eq!(listed(&daemon), [fresh, running["id"].clone()]);
+    assert_eq!(entries(&daemon.install.state_dir().join("tasks")).len(), 2);
+    assert!(daemon.call(Method::GET, "/v1/tenants/acme", json!({}))["stored_bytes"].as_u64() < Some(20_000));
+}
+
+#[test]
+fn a_backup_of_a_busy_daemon_is_a_state_dir_in_which_nothing_runs_again() {
+    let daemon = Daemon::with("capacity.cpus = 1");
+    let done = daemon.run(json!({"command": "echo said; echo made >out", "artifacts": ["out"]}));
+    let half_deleted = daemon.sh("echo gone");
+    std::fs::remove_dir_all(daemon.install.state_dir().join("tasks").join(text(&half_deleted["id"])))
+        .unwrap();
+    let upload = daemon.upload(std::fs::read(sample("oci.tar")).unwrap());
+    imported(&daemon.import(json!({"name": "app", "upload": upload["id"]})));
+    let running = daemon.begin(json!({"command": "echo; cat", "stdin_open": true, "retries": 3}));
+    let queued = daemon.submit(json!({"command": "echo $A", "env": {"A": "hunter2"}}));
+
+    let restored = Install::with_own_snapshots("");
+    let back_up = || run(daemon.install.embercell(&["backup"]).arg(restored.state_dir()));
+    assert_mentions(&back_up().stderr, &["already exists"]);
+    std::fs::remove_dir(restored.state_dir()).unwrap();
+    assert_mentions(&back_up().stderr, &["1 finished tasks, 1 uploads and 1 images"]);
+    assert_eq!(restored.files_containing("hunter2"), "");
+    assert!(!restored.state_dir().join("receipts.key").exists());
+    daemon.post(&running, "/stdin?close=true", "");
+    assert_eq!(stdout(&daemon.wait(&queued)), "hunter2\n");
+
+    let mut copy = Daemon::on(restored);
+    copy.key.clone_from(&daemon.key);
+    for part in ["", "/stdout", "/artifacts/out", "/receipt"] {
+        assert_eq!(copy.bytes(&done, part), daemon.bytes(&done, part));
+    }
+    assert_eq!([&running, &queued].map(|task| copy.wait(task)["state"].clone()), ["cancelled"; 2]);
+    assert_eq!(Daemon::refused(copy.on_task(Method::GET, &half_deleted, "")).0, 404);
+    let task = copy
+        .run(json!({"image": "app", "command": "cat /odd/linked; sha256sum", "stdin_upload": upload["id"]}));
+    assert_eq!(stdout(&task), format!("one\n{}  -\n", text(&upload["sha256"])));
+}

@@ -1,0 +1,129 @@
+//! Copies a `state_dir` while its daemon runs. The copy is a `state_dir` too.
+//!
+//! The database is copied at one moment, and then the files that its rows name, which never change. What was
+//! deleted in between loses its row in the copy too.
+
+use std::fs;
+use std::io;
+use std::path::Path;
+use std::process::Command;
+
+use embercell_images::Depot;
+use embercell_images::error::{Doing, unless_missing};
+use serde::Serialize;
+
+use crate::catalog::image_in;
+use crate::error::Error;
+use crate::policy::Caller;
+use crate::record::Channel;
+use crate::store::{Filter, Store};
+use crate::task::Folders;
+use crate::util::{make_private_folder, remove_folder, sync};
+
+const PAGE: u32 = 1000;
+
+#[derive(Debug, Default, Serialize)]
+pub struct Copied {
+    pub tasks: u64,
+    pub uploads: u64,
+    pub images: u64,
+}
+
+/// `target` appears whole or not at all. This blocks its thread.
+pub async fn back_up(state_dir: &Path, target: &Path) -> Result<Copied, Error> {
+    if !Store::exists(state_dir) {
+        return Err(io::Error::other(format!("{} has no database", state_dir.display())).into());
+    }
+    let target = std::path::absolute(target)?;
+    let parent = target.parent().filter(|_| target.symlink_metadata().is_err());
+    let parent = parent.ok_or(io::Error::from(io::ErrorKind::AlreadyExists)).at("make", &target)?;
+    let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+    let staging = tempfile::Builder::new()
+        .prefix(".unfinished-")
+        .permissions(private)
+        .tempdir_in(parent)
+        .at("write in", parent)?;
+
+    let source = Store::open(state_dir).await?;
+    let copy = source.copy_to(staging.path()).await;
+    source.close().await;
+    let copy = copy?;
+    let copied = copy_files(&copy, state_dir, staging.path()).await;
+    copy.close().await;
+    let copied = copied?;
+    rustix::fs::syncfs(fs::File::open(staging.path())?).at("sync", &target)?;
+    fs::rename(staging.path(), &target).at("make", &target)?;
+    Ok(sync(parent).map(|()| copied)?)
+}
+
+async fn copy_files(copy: &Store, state_dir: &Path, target: &Path) -> Result<Copied, Error> {
+    let (from, to, host) = (Folders::open(state_dir)?, Folders::open(target)?, Caller::host());
+    // They may run here after this moment, and must not run again after a restore.
+    copy.request_cancel(host.scope(), &Filter::default(), None).await?;
+    let mut copied = Copied { tasks: copy_results(copy, &from, &to).await?, ..Copied::default() };
+    for id in copy.upload_ids(None).await? {
+        match copy_file(&from.upload(id), &to.upload(id))? {
+            true => copied.uploads += 1,
+            false => copy.delete_upload(id).await?,
+        }
+    }
+    let (depot, roots) = (Depot::new(state_dir.join("images")), target.join("images/roots"));
+    for digest in copy.image_digests().await? {
+        match image_in(&depot, &digest)? {
+            Some(image) => copy_tree(image.folder(), &roots).map(|()| copied.images += 1)?,
+            None => copy.delete_names_of(&digest).await?,
+        }
+    }
+    Ok(copied)
+}
+
+async fn copy_results(copy: &Store, from: &Folders, to: &Folders) -> Result<u64, Error> {
+    let (host, mut before, mut count) = (Caller::host(), None, 0);
+    loop {
+        let page = copy.task_ids(host.scope(), &Filter::default(), before, PAGE).await?;
+        let Some((last, _)) = page.last() else { return Ok(count) };
+        before = Some(*last);
+        for (id, _) in page {
+            let Some(task) = copy.task(host.scope(), id).await?.filter(|task| task.done) else { continue };
+            let outputs = [Channel::Stdout, Channel::Stderr]
+                .into_iter()
+                .filter(|channel| task.output(*channel).size_bytes > 0);
+            let outputs = outputs
+                .map(|channel| [from, to].map(|side| side.attempt_of(&task).join(channel.to_string())));
+            let artifacts = (0..task.artifacts.len())
+                .map(|index| [from, to].map(|side| side.artifacts_of(&task).join(index.to_string())));
+            let mut copies = outputs.chain(artifacts).map(|[source, target]| copy_file(&source, &target));
+            if copies
+                .try_fold(true, |is_whole, was_there| was_there.map(|was_there| is_whole && was_there))?
+            {
+                count += 1;
+            } else {
+                remove_folder(&to.results_of(id))?;
+                copy.delete_tasks(&[id]).await?;
+            }
+        }
+    }
+}
+
+/// Returns whether it was there.
+fn copy_file(source: &Path, target: &Path) -> io::Result<bool> {
+    target.parent().map_or(Ok(()), make_private_folder)?;
+    Ok(unless_missing(fs::copy(source, target)).at("copy", source)?.is_some())
+}
+
+/// With its owners, links and attributes. `--archive` alone would pass over an attribute that cannot be kept.
+fn copy_tree(source: &Path, parent: &Path) -> io::Result<()> {
+    make_private_folder(parent)?;
+    let mut copy = Command::new("cp");
+    let output = copy
+        .args(["--archive", "--preserve=xattr", "--reflink=auto"])
+        .args([source, parent])
+        .output()
+        .doing("run cp")?;
+    match output.status.success() {
+        true => Ok(()),
+        false => {
+            Err(io::Error::other(output.stderr.trim_ascii().escape_ascii().to_string())).at("copy", source)
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Forgets finished tasks: on request, and the oldest as `[retention]` demands.
+
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use uuid::Uuid;
+
+use super::{Error, Service};
+use crate::config::mib_to_bytes;
+use crate::util::{blocking, lock, now, remove_folder};
+
+const LOOK_EVERY: Duration = Duration::from_secs(60);
+/// For one commit, which the tasks that run wait for.
+const BATCH: u32 = 100;
+
+impl Service {
+    /// The files go first: a row without them can be deleted again, but files without a row are lost.
+    pub(super) async fn forget(&self, ids: &[Uuid]) -> Result<(), Error> {
+        let folders: Vec<_> = ids.iter().map(|id| self.folders.results_of(*id)).collect();
+        blocking(move || folders.iter().try_for_each(|folder| remove_folder(folder))).await?;
+        self.store.delete_tasks(ids).await?;
+        ids.iter().for_each(|id| drop(lock(&self.live).remove(id)));
+        Ok(())
+    }
+
+    /// Never returns.
+    pub(super) async fn keep_retention(&self) {
+        loop {
+            match self.forget_some().await {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(error) => tracing::error!(%error, "cannot forget old tasks"),
+            }
+            tokio::time::sleep(LOOK_EVERY).await;
+        }
+    }
+
+    /// Returns whether there were any.
+    async fn forget_some(&self) -> Result<bool, Error> {
+        let retention = self.config.retention;
+        if retention.task_seconds.is_none() && retention.tasks_mib.is_none() {
+            return Ok(false);
+        }
+        let too_old = retention.task_seconds.map(|seconds| now() - SignedDuration::from_secs(seconds.into()));
+        let (most, mut total, mut ids) =
+            (retention.tasks_mib.map_or(u64::MAX, mib_to_bytes), self.store.task_bytes().await?, Vec::new());
+        for (id, ended_at, bytes) in self.store.oldest_tasks(BATCH).await? {
+            // Its caller gets the time to fetch it, however large it is.
+            let is_surplus = total > most && now() - LOOK_EVERY > ended_at;
+            if !is_surplus && too_old.is_none_or(|limit| ended_at > limit) {
+                break;
+            }
+            total = total.saturating_sub(bytes);
+            ids.push(id);
+        }
+        if !ids.is_empty() {
+            self.forget(&ids).await?;
+            tracing::info!(count = ids.len(), "forgot old tasks");
+        }
+        Ok(!ids.is_empty())
+    }
+}
