@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use embercell_vmm_manager::record::{Channel, Task, Upload};
 use embercell_vmm_manager::request::TaskRequest;
 use embercell_vmm_manager::util::printable;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use serde::Deserialize;
@@ -23,6 +23,9 @@ const RETRY_PAUSE: Duration = Duration::from_millis(250);
 const MAX_BREAKS: u32 = 100;
 /// A server that is well answers sooner than this, except where it is asked to wait.
 const ANSWER_DEADLINE: Duration = Duration::from_secs(120);
+
+/// A route's own name may have a hyphen, and is matched as it is spelled.
+const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
 
 /// The server's refusal.
 #[derive(Debug, Deserialize, thiserror::Error)]
@@ -68,8 +71,7 @@ impl Client {
     /// A request for `/v1/` followed by `segments`, each escaped.
     pub fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
         // The url crate would drop a tab or a newline from a segment, where it must be escaped.
-        let segments =
-            segments.iter().map(|segment| format!("/{}", utf8_percent_encode(segment, NON_ALPHANUMERIC)));
+        let segments = segments.iter().map(|segment| format!("/{}", utf8_percent_encode(segment, ESCAPED)));
         self.http.request(
             method,
             format!("{}/v1{}", self.url.as_str().trim_end_matches('/'), segments.collect::<String>()),

@@ -19,7 +19,7 @@ pub const RECIPE: Recipe = Recipe {
         ("base/build.sh", include_str!("../base/build.sh")),
         ("base/config.json", CONFIG),
     ],
-    packages: &["mmdebstrap", "erofs-utils"],
+    packages: &["mmdebstrap"],
 };
 
 /// Whether the image was built from this recipe.

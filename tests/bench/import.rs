@@ -16,9 +16,12 @@ const IMAGE_BYTES: u64 = 1_000_000_000;
 fn measure(install: &Install, script: &str) -> (f64, f64) {
     shell("sync");
     let start = Instant::now();
-    let finished = run(install.program("time").args(["--format=%M", "sh", "-ec", script]));
+    let finished = run(install.program("time").args(["--format=%M", "--output=peak", "sh", "-ec", script]));
     assert_eq!(finished.code, Some(0));
-    (start.elapsed().as_secs_f64(), finished.stderr.lines().last().unwrap().parse::<f64>().unwrap() / 1024.0)
+    (
+        start.elapsed().as_secs_f64(),
+        std::fs::read_to_string(install.path("peak")).unwrap().trim().parse::<f64>().unwrap() / 1024.0,
+    )
 }
 
 fn main() {

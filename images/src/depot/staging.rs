@@ -72,7 +72,8 @@ impl Staging {
         std::thread::scope(|scope| {
             // The tree is written out meanwhile, which leaves less for the sync that counts.
             let _ = std::thread::Builder::new().spawn_scoped(scope, || self.sync());
-            erofs::pack(self.path(), TREE, EROFS, gauge).map(|()| self.path().join(EROFS))
+            let disk = self.path().join(EROFS);
+            erofs::pack(&self.tree(), &disk, gauge).map(|()| disk)
         })
     }
 

@@ -31,6 +31,10 @@ fn zstd_dockers_manifests_and_indexes_give_the_same_image() {
         assert_mentions(text(&registry.manifest(name)["layers"][1]["mediaType"]), &[kind]);
         let digest = text(&imported(&pull(&daemon, registry.of(name)))["digest"])[7..].to_owned();
         let tree = daemon.install.state_dir().join("images/roots").join(digest).join("root");
+        assert_eq!(
+            run(Command::new("fsck.erofs").arg("--extract").arg(tree.with_extension("erofs"))).code,
+            Some(0)
+        );
         assert_trees_match(&run(Command::new(sample("list-tree")).arg(tree)).stdout, "busybox", true);
     }
     let import = pull(&daemon, registry.of("several"));

@@ -89,7 +89,7 @@ pub async fn run(args: Args) -> Result<()> {
         for (tier, runtime) in config.tiers.enabled().filter(|(_, runtime)| *runtime == Runtime::Gvisor) {
             assets::check(&config, tier, runtime)?;
         }
-        packages.install(&["e2fsprogs", "erofs-utils"])?;
+        packages.install(&["e2fsprogs"])?;
     }
     if wanted(Part::Image) {
         build_image(&config, &mut packages)?;

@@ -1,0 +1,148 @@
+//! Packs a tree into the read-only disk that microVMs share. It is uncompressed, so that guests read it at no cost.
+//!
+//! It takes one pass, and holds only the folders on its way and the hard links. mkfs.erofs holds about 6 KiB for
+//! every file, so an image of many small ones could take the host's memory.
+
+mod format;
+mod space;
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::{self, File, Metadata, Permissions};
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
+use std::path::Path;
+
+use rustix::fs::FileType;
+
+use self::format::{BLOCK, Entry, INODE_BYTES, Inode, SLOT, SUPERBLOCK_OFFSET};
+use self::space::Space;
+use crate::error::Doing;
+use crate::gauge::Gauge;
+
+/// Between two looks at the gauge.
+const COPY_BYTES: u64 = 8 << 20;
+/// The kernel's limit, on a value and on a list of names.
+const XATTR_BYTES: usize = 64 << 10;
+
+struct Packer<'a> {
+    disk: File,
+    path: &'a Path,
+    gauge: &'a Gauge,
+    space: Space,
+    inodes: u32,
+    /// The number on the disk of each of the tree's files that has several names.
+    linked: HashMap<u64, u64>,
+    buffers: [Vec<u8>; 2],
+}
+
+/// Nothing may change `tree` meanwhile.
+pub fn pack(tree: &Path, path: &Path, gauge: &Gauge) -> io::Result<()> {
+    let (disk, buffers) = (File::create_new(path).at("make", path)?, [(); 2].map(|()| vec![0; XATTR_BYTES]));
+    let mut packer =
+        Packer { disk, path, gauge, space: Space::new(), inodes: 0, linked: HashMap::new(), buffers };
+    // It is placed first, so its number is small.
+    let root =
+        packer.add_folder(tree, tree.symlink_metadata()?, None)?.try_into().map_err(io::Error::other)?;
+    let Packer { disk, space, inodes, .. } = packer;
+    disk.write_all_at(&format::superblock(root, inodes.into(), space.blocks), SUPERBLOCK_OFFSET)?;
+    disk.set_len(u64::from(space.blocks) * BLOCK)?;
+    disk.set_permissions(Permissions::from_mode(0o444))
+}
+
+impl Packer<'_> {
+    /// Each of these returns the inode's number.
+    fn add_folder(&mut self, path: &Path, metadata: Metadata, parent: Option<u64>) -> io::Result<u64> {
+        let entry = |name: Vec<u8>| Entry { name: name.into(), inode: 0, kind: FileType::Directory };
+        let mut entries = vec![entry(".".into()), entry("..".into())];
+        for found in fs::read_dir(path)? {
+            entries.push(entry(found?.file_name().into_vec()));
+        }
+        entries.sort_unstable_by(|one, other| one.name.cmp(&other.name));
+        let last = format::blocks_of(&entries).enumerate().last();
+        let size =
+            last.map_or(0, |(index, block)| index as u64 * BLOCK + format::folder_block(block).len() as u64);
+        let (number, mut inode) = self.place(path, metadata, size)?;
+
+        for entry in &mut entries {
+            (entry.inode, entry.kind) = match &*entry.name {
+                b"." => (number, FileType::Directory),
+                b".." => (parent.unwrap_or(number), FileType::Directory),
+                name => self.add(&path.join(OsStr::from_bytes(name)), number)?,
+            };
+        }
+        inode.links = entries.iter().filter(|entry| entry.kind == FileType::Directory).count() as u32;
+        let mut tail = Vec::new();
+        for (index, block) in (0..).zip(format::blocks_of(&entries).map(format::folder_block)) {
+            match index * BLOCK < size - inode.tail_bytes {
+                true => self.disk.write_all_at(&block, (u64::from(inode.first_block) + index) * BLOCK)?,
+                false => tail = block,
+            }
+        }
+        self.disk.write_all_at(&inode.encode(&tail), number * SLOT).map(|()| number)
+    }
+
+    fn add(&mut self, path: &Path, parent: u64) -> io::Result<(u64, FileType)> {
+        let metadata = path.symlink_metadata()?;
+        let (kind, original) = (FileType::from_raw_mode(metadata.mode()), metadata.ino());
+        let is_linked = kind != FileType::Directory && metadata.nlink() > 1;
+        let number = match kind {
+            FileType::Directory => self.add_folder(path, metadata, Some(parent))?,
+            _ if self.linked.contains_key(&original) => self.linked[&original],
+            FileType::RegularFile => self.add_file(path, metadata.len(), metadata, File::open(path)?)?,
+            FileType::Symlink => {
+                let target = fs::read_link(path)?.into_os_string().into_vec();
+                self.add_file(path, target.len() as u64, metadata, target.as_slice())?
+            }
+            _ => self.add_file(path, 0, metadata, io::empty())?,
+        };
+        self.linked.extend(is_linked.then_some((original, number)));
+        Ok((number, kind))
+    }
+
+    fn add_file(
+        &mut self,
+        path: &Path,
+        size: u64,
+        metadata: Metadata,
+        mut content: impl Read,
+    ) -> io::Result<u64> {
+        let (number, inode) = self.place(path, metadata, size)?;
+        let mut left = size - inode.tail_bytes;
+        self.disk.seek(SeekFrom::Start(u64::from(inode.first_block) * BLOCK))?;
+        while left > 0 {
+            let copied = io::copy(&mut (&mut content).take(left.min(COPY_BYTES)), &mut self.disk)?;
+            left -= Some(copied).filter(|bytes| *bytes > 0).ok_or(io::ErrorKind::UnexpectedEof)?;
+            self.gauge.note_written(copied, self.path)?;
+        }
+        let mut tail = vec![0; inode.tail_bytes as usize];
+        content.read_exact(&mut tail)?;
+        self.disk.write_all_at(&inode.encode(&tail), number * SLOT).map(|()| number)
+    }
+
+    /// Finds room for an inode and its content.
+    fn place(&mut self, path: &Path, metadata: Metadata, size: u64) -> io::Result<(u64, Inode)> {
+        let xattrs = format::xattrs(&self.xattrs_of(path)?)?;
+        let head = INODE_BYTES + xattrs.len() as u64;
+        let tail_bytes = if head + size % BLOCK <= BLOCK { size % BLOCK } else { 0 };
+        self.gauge.note_written(head + tail_bytes, self.path)?;
+        let number = self.space.take_inode(head + tail_bytes)? / SLOT;
+        let (first_block, links) = (self.space.take_blocks(size - tail_bytes)?, metadata.nlink() as u32);
+        self.inodes = self.inodes.wrapping_add(1);
+        Ok((number, Inode { metadata, serial: self.inodes, links, size, xattrs, first_block, tail_bytes }))
+    }
+
+    fn xattrs_of(&mut self, path: &Path) -> io::Result<Vec<(Vec<u8>, Vec<u8>)>> {
+        let [names, value] = &mut self.buffers;
+        let length = match rustix::fs::llistxattr(path, &mut names[..]) {
+            Err(rustix::io::Errno::NOTSUP) => 0,
+            length => length?,
+        };
+        let read = |name: &[u8]| {
+            let length = rustix::fs::lgetxattr(path, name, &mut value[..])?;
+            Ok((name.to_vec(), value[..length].to_vec()))
+        };
+        names[..length].split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(read).collect()
+    }
+}
