@@ -4,6 +4,7 @@ mod cli;
 mod client;
 mod http;
 mod local;
+mod moment;
 mod signals;
 
 use std::process::ExitCode;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// It is copied into every task, and must fit what `execve` takes.
@@ -9,7 +10,7 @@ const MAX_BYTES: usize = 96 << 10;
 const MAX_PATH_BYTES: usize = 1024;
 
 /// An empty field is one that the image does not set.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct ImageConfig {
     pub user: String,
     pub workdir: String,

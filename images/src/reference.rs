@@ -4,6 +4,7 @@ use std::fmt;
 use std::net::Ipv6Addr;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::digest::Digest;
@@ -14,8 +15,9 @@ const LATEST: &str = "latest";
 const MAX_NAME_BYTES: usize = 255;
 
 /// It displays in full, and [`Self::name`] is its shortest spelling.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(try_from = "String", into = "String")]
+#[schemars(with = "String")]
 pub struct Reference {
     /// A host, perhaps with a port.
     pub registry: String,

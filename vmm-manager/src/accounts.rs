@@ -1,14 +1,19 @@
-//! Manages tenants and keys. It needs only the store, so it works on the host with no server.
+//! Manages tenants and keys, and reads what they did.
+//!
+//! It needs only the store, so it works on the host with no server.
 
 use embercell_images::digest;
+use jiff::Timestamp;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use crate::audit::{Event, Selection};
 use crate::error::Error;
 use crate::policy::{Caller, Refusal};
 use crate::record::Page;
 use crate::store::Store;
 use crate::tenancy::{Key, KeyRequest, NewKey, Role, Tenant, TenantRequest, TenantSettings};
+use crate::usage::{TenantUsage, hour_of};
 use crate::util::{now, random_bytes};
 
 const KEY_PREFIX: &str = "ember_";
@@ -29,11 +34,11 @@ impl Accounts<'_> {
     pub async fn create_key(&self, caller: &Caller, request: KeyRequest) -> Result<NewKey, Error> {
         let details = caller.grant(request, Uuid::now_v7(), now())?;
         if caller.key.role == Role::Operator {
-            self.0.insert_tenant(&details.tenant, &TenantSettings::default(), now()).await?;
+            self.insert_tenant(caller, &details.tenant, &TenantSettings::default()).await?;
         }
         let secret = hex::encode(random_bytes::<24>()?);
         // The secret is random, so a slow hash would add nothing.
-        self.0.insert_key(&details, &digest::of_bytes(&secret)).await?;
+        self.0.insert_key(&details, &digest::of_bytes(&secret), Event::key_created(caller, &details)).await?;
         Ok(NewKey { details, key: format!("{KEY_PREFIX}{secret}") })
     }
 
@@ -65,18 +70,27 @@ impl Accounts<'_> {
 
     /// The key's tasks go on: they belong to its owner.
     pub async fn revoke_key(&self, caller: &Caller, id: Uuid) -> Result<Key, Error> {
-        self.key(caller, id).await?;
-        self.0.revoke_key(id, now()).await?;
+        let key = self.key(caller, id).await?;
+        self.0.revoke_key(id, now(), Event::key_revoked(caller, &key)).await?;
         self.key(caller, id).await
     }
 
     pub async fn create_tenant(&self, caller: &Caller, request: TenantRequest) -> Result<Tenant, Error> {
         let (name, settings) = caller.settle(request)?;
         let name = name.ok_or_else(|| Refusal::invalid("name", "is required"))?;
-        match self.0.insert_tenant(&name, &settings, now()).await? {
+        match self.insert_tenant(caller, &name, &settings).await? {
             true => self.tenant(caller, &name).await,
             false => Err(Error::TenantExists),
         }
+    }
+
+    async fn insert_tenant(
+        &self,
+        caller: &Caller,
+        name: &str,
+        settings: &TenantSettings,
+    ) -> Result<bool, Error> {
+        Ok(self.0.insert_tenant(name, settings, now(), Event::tenant_created(caller, name, settings)).await?)
     }
 
     /// `patch` is a JSON merge patch: what it does not name stays, and `null` unsets.
@@ -93,7 +107,7 @@ impl Accounts<'_> {
             if named.is_some_and(|named| named != name) {
                 return Err(Refusal::invalid("name", "cannot be changed").into());
             }
-            if self.0.update_tenant(name, &old, &new).await? {
+            if self.0.update_tenant(name, &old, &new, Event::tenant_updated(caller, name, &new)).await? {
                 return self.tenant(caller, name).await;
             }
         }
@@ -102,7 +116,11 @@ impl Accounts<'_> {
     pub async fn delete_tenant(&self, caller: &Caller, name: &str) -> Result<(), Error> {
         self.tenant(caller, name).await?;
         caller.require_role(Role::Operator)?;
-        if self.0.delete_tenant(name).await? { Ok(()) } else { Err(Error::TenantNotEmpty) }
+        if self.0.delete_tenant(name, Event::tenant_deleted(caller, name)).await? {
+            Ok(())
+        } else {
+            Err(Error::TenantNotEmpty)
+        }
     }
 
     /// Any key can see its own tenant.
@@ -127,6 +145,42 @@ impl Accounts<'_> {
     ) -> Result<Page<Tenant>, Error> {
         let tenants = self.0.tenants(caller.scope().tenant, cursor, limit + 1).await?;
         Ok(Page::of(tenants, limit, |tenant| tenant.name.clone()))
+    }
+
+    pub async fn usage(
+        &self,
+        caller: &Caller,
+        name: &str,
+        since: Option<Timestamp>,
+        until: Option<Timestamp>,
+    ) -> Result<TenantUsage, Error> {
+        self.settings(caller, name).await?;
+        caller.require_role(Role::Admin)?;
+        let (since, until) = (since.map(hour_of), until.map(hour_of));
+        Ok(TenantUsage {
+            tenant: name.to_owned(),
+            since,
+            until,
+            total: self.0.usage(name, since, until).await?,
+        })
+    }
+
+    /// An operator can also read of a tenant that is gone.
+    pub async fn audit(
+        &self,
+        caller: &Caller,
+        mut selection: Selection,
+        cursor: Option<u64>,
+        limit: u32,
+    ) -> Result<Page<Value>, Error> {
+        caller.require_role(Role::Admin)?;
+        if let Some(own) = caller.scope().tenant {
+            let tenant = self.tenant(caller, selection.tenant.get_or_insert(own.to_owned())).await?;
+            // An earlier tenant may have had the name.
+            selection.since = selection.since.max(Some(tenant.created_at));
+        }
+        let entries = self.0.audit_entries(&selection, cursor, limit + 1).await?;
+        Ok(Page::of(entries, limit, |entry| entry["number"].to_string()))
     }
 }
 

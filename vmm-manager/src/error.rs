@@ -43,17 +43,29 @@ pub enum Error {
     BodyBroken(std::io::Error),
     #[error("the queue is full (capacity.queued_tasks)")]
     QueueFull,
+    #[error("the host's disk is full; delete tasks, uploads or images, or tell the operator")]
+    DiskFull,
     #[error("the server is shutting down")]
     ShuttingDown,
     #[error(transparent)]
-    Store(#[from] StoreError),
+    Store(StoreError),
     #[error(transparent)]
     Io(std::io::Error),
 }
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Rejection::inside(&error).cloned().map_or(Self::Io(error), Self::Image)
+        match Rejection::inside(&error) {
+            Some(rejection) => Self::Image(rejection.clone()),
+            None if error.kind() == std::io::ErrorKind::StorageFull => Self::DiskFull,
+            None => Self::Io(error),
+        }
+    }
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        if error.is_disk_full() { Self::DiskFull } else { Self::Store(error) }
     }
 }
 
@@ -68,6 +80,7 @@ impl Error {
             Self::Refused(Refusal::ImageNotAllowed { .. }) => "image_not_allowed",
             Self::Refused(_) => "invalid_field",
             Self::ShuttingDown => "interrupted",
+            Self::DiskFull => "disk_full",
             _ => {
                 tracing::error!(error = printable(&self.to_string(), 2000), "an import failed");
                 return TaskError::new("host_failed", "the import failed on the server; its log says why");

@@ -8,15 +8,17 @@ use embercell_images::oci::{Blob, Pinned};
 use embercell_images::reference::Reference;
 use embercell_images::{Image, ImageConfig};
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::record::TaskError;
 use crate::request::{EgressRequest, FileRequest, Object, ResourceRequest, Tier, spelled_as_in_json};
-use crate::util::now;
+use crate::util::{DateTime, now};
 
 /// A name, and the image that it leads to.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Image")]
 pub struct NamedImage {
     pub name: String,
     pub digest: Digest,
@@ -28,6 +30,7 @@ pub struct NamedImage {
     pub allow_root: bool,
     #[serde(flatten)]
     pub provenance: Provenance,
+    #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
     pub size_bytes: u64,
     pub stored_bytes: u64,
@@ -55,7 +58,7 @@ impl NamedImage {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Provenance {
     pub origin: Origin,
     pub reference: Option<Reference>,
@@ -81,7 +84,7 @@ impl From<Origin> for Provenance {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Origin {
     Setup,
@@ -111,8 +114,8 @@ impl Pull {
     }
 }
 
-/// No `Debug`, so that a password cannot reach a log.
-#[derive(Clone, Default, Serialize, Deserialize)]
+// No `Debug`, so that a password cannot reach a log.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ImportRequest {
     pub name: Option<String>,
@@ -128,14 +131,14 @@ pub struct ImportRequest {
     pub allow_root: Option<bool>,
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Credentials {
     pub username: String,
     pub password: String,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BuildRequest {
     pub image: Option<String>,
@@ -147,7 +150,7 @@ pub struct BuildRequest {
     pub timeout_seconds: Option<f64>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ConfigRequest {
     pub user: Option<String>,
@@ -169,7 +172,7 @@ impl ConfigRequest {
     }
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Import {
     pub id: Uuid,
     pub tenant: String,
@@ -181,11 +184,13 @@ pub struct Import {
     pub task: Option<Uuid>,
     pub image: Option<NamedImage>,
     pub error: Option<TaskError>,
+    #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
+    #[schemars(with = "Option<DateTime>")]
     pub ended_at: Option<Timestamp>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ImportState {
     Running,
@@ -194,7 +199,7 @@ pub enum ImportState {
     Cancelled,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Pruned {
     pub removed: Vec<NamedImage>,
     pub freed_bytes: u64,

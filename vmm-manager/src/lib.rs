@@ -1,12 +1,13 @@
 //! Embercell's host side, free of routes. Each module imports only those before it in this list:
 //!
 //! `util`, `key_file`, `events`, `request`, `record`,
-//! `receipt`, `image`, `tenancy`, `config`, `policy`, `assets`, `catalog`, `host`,
+//! `receipt`, `image`, `tenancy`, `usage`, `config`, `policy`, `audit`, `assets`, `catalog`, `host`,
 //! `doctor`, `network`, `runtime`, `egress`, `sandbox`, `pool`, `baseline`, `store`, `error`, `accounts`,
 //! `secrets`, `registry`, `library`, `task`, `backup`.
 
 pub mod accounts;
 pub mod assets;
+pub mod audit;
 pub mod backup;
 pub mod baseline;
 pub mod catalog;
@@ -32,4 +33,5 @@ pub mod secrets;
 pub mod store;
 pub mod task;
 pub mod tenancy;
+pub mod usage;
 pub mod util;

@@ -6,12 +6,14 @@ use embercell_egress::ledger::Ledger;
 use embercell_egress::rules::Asked;
 use embercell_images::gauge::Progress;
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::request::{Tier, spelled_as_in_json};
+use crate::util::DateTime;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Task {
     pub id: Uuid,
     pub tenant: String,
@@ -29,8 +31,11 @@ pub struct Task {
     pub labels: BTreeMap<String, String>,
     pub timeout_seconds: serde_json::Number,
     pub resources: Size,
+    #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
+    #[schemars(with = "Option<DateTime>")]
     pub started_at: Option<Timestamp>,
+    #[schemars(with = "Option<DateTime>")]
     pub ended_at: Option<Timestamp>,
     pub stdout: Output,
     pub stderr: Output,
@@ -46,7 +51,7 @@ pub struct Task {
     pub usage: Usage,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Queued,
@@ -60,7 +65,7 @@ pub enum State {
     Error,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TaskError {
     pub code: String,
     pub message: String,
@@ -72,7 +77,7 @@ impl TaskError {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Size {
     pub cpus: u32,
     pub memory_mib: u32,
@@ -92,7 +97,7 @@ pub enum Channel {
     Stderr,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Output {
     /// The first bytes, as text.
     pub preview: String,
@@ -102,7 +107,7 @@ pub struct Output {
     pub truncated: bool,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Artifact {
     pub path: String,
     pub size_bytes: u64,
@@ -110,13 +115,13 @@ pub struct Artifact {
     pub mode: String,
 }
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct OmittedArtifact {
     pub path: String,
     pub reason: String,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Isolation {
     pub tier: Tier,
     pub runtime: Runtime,
@@ -130,7 +135,7 @@ pub struct Isolation {
 }
 
 /// Of what made the sandbox.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Versions {
     pub embercell: String,
     pub host_kernel: String,
@@ -141,7 +146,7 @@ pub struct Versions {
     pub guest_kernel_sha256: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Runtime {
     Firecracker,
@@ -154,7 +159,7 @@ impl Runtime {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Start {
     Pool,
@@ -162,7 +167,7 @@ pub enum Start {
     Cold,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Egress {
     pub requested: Asked,
     /// Of all its attempts.
@@ -170,7 +175,7 @@ pub struct Egress {
     pub ledger: Ledger,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Timings {
     pub queued_ms: Option<f64>,
     pub start_ms: Option<f64>,
@@ -178,23 +183,25 @@ pub struct Timings {
 }
 
 /// Measured on the host.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Usage {
     pub cpu_ms: Option<u64>,
     pub peak_memory_mib: Option<u64>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Upload {
     pub id: Uuid,
     pub tenant: String,
     pub owner: String,
     pub size_bytes: u64,
     pub sha256: String,
+    #[schemars(with = "DateTime")]
     pub expires_at: Timestamp,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "{T}Page")]
 pub struct Page<T> {
     pub items: Vec<T>,
     pub next_cursor: Option<String>,

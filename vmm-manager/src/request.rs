@@ -6,12 +6,13 @@ use std::marker::PhantomData;
 
 use embercell_egress::entry::Entry;
 use embercell_egress::rules::Asked;
+use schemars::JsonSchema;
 use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
-/// No `Debug`: the values in `env` must never reach a log.
-#[derive(Clone, Default, Serialize, Deserialize)]
+// No `Debug`: the values in `env` must never reach a log.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TaskRequest {
     pub command: Option<CommandLine>,
@@ -35,7 +36,7 @@ pub struct TaskRequest {
 }
 
 /// Ordered from the strictest to the loosest.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Tier {
     #[default]
@@ -44,7 +45,7 @@ pub enum Tier {
     Trusted,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FileRequest {
     pub path: String,
@@ -56,13 +57,13 @@ pub struct FileRequest {
     pub unpack: Option<ArchiveFormat>,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ArchiveFormat {
     Tar,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ResourceRequest {
     pub cpus: Option<u32>,
@@ -84,7 +85,7 @@ impl ResourceRequest {
     }
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct EgressRequest {
     pub allow: Option<Vec<Entry>>,
@@ -100,7 +101,7 @@ impl From<EgressRequest> for Asked {
     }
 }
 
-#[derive(Debug, Clone, Serialize)]
+#[derive(Debug, Clone, Serialize, JsonSchema)]
 #[serde(untagged)]
 pub enum CommandLine {
     Shell(String),
@@ -131,7 +132,8 @@ impl<'de> Deserialize<'de> for CommandLine {
 }
 
 /// Insists on a JSON object. serde would also fill a struct from a list, by position.
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, JsonSchema)]
+#[schemars(transparent, description = "")]
 pub struct Object<T>(pub T);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {

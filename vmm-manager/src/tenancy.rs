@@ -3,13 +3,15 @@
 use embercell_egress::entry::{Entry, Range};
 use embercell_egress::rules::{Asked, Ceiling, Rules, covering};
 use jiff::Timestamp;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::request::{Object, ResourceRequest, Tier, spelled_as_in_json};
+use crate::util::DateTime;
 
 /// Ordered from the least to the most powerful.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
     /// Reads its owner's tasks.
@@ -25,7 +27,7 @@ pub enum Role {
 
 spelled_as_in_json!(Role);
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Key {
     pub id: Uuid,
     pub tenant: String,
@@ -33,8 +35,11 @@ pub struct Key {
     pub role: Role,
     /// The loosest tier that it may ask for.
     pub tier_floor: Tier,
+    #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
+    #[schemars(with = "Option<DateTime>")]
     pub expires_at: Option<Timestamp>,
+    #[schemars(with = "Option<DateTime>")]
     pub revoked_at: Option<Timestamp>,
 }
 
@@ -44,15 +49,16 @@ impl Key {
     }
 }
 
-/// The one time that the secret is shown. No `Debug`, so that it cannot reach a log.
-#[derive(Serialize, Deserialize)]
+/// The one time that the secret is shown.
+// No `Debug`, so that it cannot reach a log.
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct NewKey {
     #[serde(flatten)]
     pub details: Key,
     pub key: String,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct KeyRequest {
     pub tenant: Option<String>,
@@ -63,7 +69,7 @@ pub struct KeyRequest {
 }
 
 /// An absent quota falls back to the config's, and then to none.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Quotas {
     pub running_tasks: Option<u32>,
@@ -100,7 +106,7 @@ impl Quotas {
 }
 
 /// A tenant's own ceiling. It can only narrow the host's, which applies as well.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TenantEgress {
     pub allow: Option<Vec<Entry>>,
@@ -143,7 +149,7 @@ impl TenantEgress {
 }
 
 /// What the operator has decided for one tenant.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TenantSettings {
     pub allow_root: bool,
     pub quotas: Quotas,
@@ -155,7 +161,7 @@ pub struct TenantSettings {
     pub egress: TenantEgress,
 }
 
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TenantRequest {
     pub name: Option<String>,
@@ -166,9 +172,10 @@ pub struct TenantRequest {
     pub egress: Option<Object<TenantEgress>>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Tenant {
     pub name: String,
+    #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
     #[serde(flatten)]
     pub settings: TenantSettings,
@@ -177,7 +184,7 @@ pub struct Tenant {
 }
 
 /// All of a secret but its value.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Secret {
     pub name: String,
     pub tenant: String,
@@ -185,12 +192,14 @@ pub struct Secret {
     pub owner: String,
     pub hosts: Vec<Entry>,
     pub header: String,
+    #[schemars(with = "DateTime")]
     pub created_at: Timestamp,
+    #[schemars(with = "DateTime")]
     pub updated_at: Timestamp,
 }
 
-/// No `Debug`, so that the value cannot reach a log.
-#[derive(Clone, Default, Serialize, Deserialize)]
+// No `Debug`, so that the value cannot reach a log.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SecretRequest {
     pub name: Option<String>,

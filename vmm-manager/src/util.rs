@@ -50,6 +50,11 @@ pub(crate) fn now() -> Timestamp {
     Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
 }
 
+/// Stands for a [`Timestamp`] in a schema. schemars does not know this version of jiff.
+#[derive(schemars::JsonSchema)]
+#[schemars(inline, description = "", extend("format" = "date-time"))]
+pub struct DateTime(pub String);
+
 /// Makes a folder, and any missing above it, that only its owner can enter.
 pub fn make_private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).at("make", path)

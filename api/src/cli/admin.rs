@@ -1,4 +1,4 @@
-//! Where `keys`, `tenants`, `secrets`, `egress` and `images` take effect: on a server, or straight in this host's database.
+//! Where `keys`, `tenants`, `secrets`, `egress`, `audit` and `images` take effect: on a server, or straight in this host's database.
 
 use anyhow::Result;
 use embercell_vmm_manager::accounts::Accounts;

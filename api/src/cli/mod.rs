@@ -1,6 +1,7 @@
 //! The command line. `docs/cli.md` describes it.
 
 mod admin;
+mod audit;
 mod backup;
 mod bench;
 mod copy_in;
@@ -20,6 +21,7 @@ mod setup;
 mod table;
 mod tasks;
 mod tenants;
+mod usage;
 mod verify;
 
 use std::io;
@@ -68,6 +70,8 @@ enum Command {
     Secrets(secrets::Args),
     /// Explain what sandboxes may reach
     Egress(egress::Args),
+    /// Read, export and check the audit log
+    Audit(audit::Args),
     /// Check a task's receipt, offline
     Verify(verify::Args),
     /// Copy this host's state to a new folder, while the server runs
@@ -130,6 +134,7 @@ fn execute(command: Command) -> Result<u8> {
             Command::Tenants(args) => tenants::run(args).await,
             Command::Secrets(args) => secrets::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
+            Command::Audit(args) => audit::run(args).await,
             Command::Verify(args) => verify::run(&args),
             Command::Backup(args) => backup::run(args).await,
             Command::Bench(args) => bench::run(args).await,

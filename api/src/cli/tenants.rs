@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::admin::{Admin, Place};
 use super::options::name_and_value;
-use super::table;
+use super::{table, usage};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,8 +28,10 @@ enum Command {
     Create(Changes),
     /// Change the settings that are named, and keep the rest
     Update(Changes),
-    /// Delete a tenant that has no tasks or uploads, with its keys and secrets
+    /// Delete a tenant that has no tasks, uploads or images, with its keys and secrets
     Delete { name: String },
+    /// Add up what tenants' tasks have used
+    Usage(usage::Args),
 }
 
 #[derive(clap::Args)]
@@ -100,6 +102,7 @@ pub async fn run(Args { command, place }: Args) -> Result<()> {
                 return Ok(if place.json { table::print_json(&tenants) } else { print(&tenants) }?);
             }
             Command::Delete { name } => return admin.delete_tenant(&name).await,
+            Command::Usage(args) => return usage::run(admin, args, place.json).await,
             Command::Show { name } => admin.tenant(&name).await?,
             Command::Create(changes) => {
                 admin.create_tenant(serde_path_to_error::deserialize(changes.patch())?).await?

@@ -7,14 +7,16 @@ use axum::extract::{Request, State};
 use axum::http::Method;
 use axum::http::header::AUTHORIZATION;
 use axum::middleware::Next;
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::task::{KeyWatch, Service};
 use futures_util::{StreamExt, stream};
 
 use super::{App, Problem};
 
 const NOT_VALID: &str = "this key is unknown, expired or revoked";
 
-pub async fn require_key(State(service): App, mut request: Request, next: Next) -> Result<Response, Problem> {
+pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
     let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
     let key = match header.and_then(|header| header.split_once(' ')) {
         Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => key.trim(),
@@ -27,6 +29,19 @@ pub async fn require_key(State(service): App, mut request: Request, next: Next) 
     let watch = service.watch_keys();
     let caller =
         service.accounts().authenticate(key).await?.ok_or_else(|| Problem::unauthorized(NOT_VALID))?;
+    let mut response = serve(&service, watch, caller.clone(), request, next).await.into_response();
+    // For the audit log.
+    response.extensions_mut().insert(caller);
+    Ok(response)
+}
+
+async fn serve(
+    service: &Service,
+    watch: KeyWatch,
+    caller: Caller,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
     // A leaked key must not be able to use up the rate that its revocation needs.
     if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
         service.count_request(&caller)?;

@@ -1,46 +1,139 @@
 //! Request bodies, bounded in size and in time.
 
+use std::collections::BTreeMap;
 use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use axum::body::Body;
+use axum::body::{Body, HttpBody};
+use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
 use bytes::Bytes;
 use embercell_vmm_manager::error::Error;
+use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::request::Object;
+use embercell_vmm_manager::task::Service;
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::error::Category;
+use tokio::time::{Instant, timeout_at};
 
 use super::Problem;
+use super::json_bounds::{self, Excess, MAX_DEPTH, MAX_VALUES};
 
-const MAX_JSON_MIB: usize = 16;
-const IDLE_DEADLINE: Duration = Duration::from_secs(60);
+const MAX_JSON_MIB: u64 = 16;
+/// Of all the JSON bodies that one tenant is still sending.
+const MAX_ARRIVING_MIB: u32 = 256;
+const SLOWEST_BYTES_PER_SECOND: f64 = 1024.0;
 
-/// For a body that something else puts an end to.
-pub fn unhurried(body: Body) -> impl Stream<Item = io::Result<Bytes>> + Unpin {
-    body.into_data_stream().map_err(io::Error::other)
+/// How many bytes of JSON each tenant has in memory.
+#[derive(Clone, Default)]
+pub struct Arriving(Arc<Mutex<BTreeMap<String, usize>>>);
+
+/// One body's bytes, which count against its tenant for as long as it lasts.
+struct Buffer {
+    arriving: Arriving,
+    tenant: String,
+    bytes: Vec<u8>,
 }
 
-pub fn chunks(body: Body) -> impl Stream<Item = io::Result<Bytes>> {
-    stream::try_unfold(unhurried(body), async |mut body| {
-        let chunk = tokio::time::timeout(IDLE_DEADLINE, body.try_next()).await??;
-        Ok(chunk.map(|chunk| (chunk, body)))
+impl Arriving {
+    fn tenants(&self) -> MutexGuard<'_, BTreeMap<String, usize>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Buffer {
+    fn append(&mut self, chunk: &[u8]) -> Result<(), Problem> {
+        check_length((self.bytes.len() + chunk.len()) as u64)?;
+        {
+            let mut tenants = self.arriving.tenants();
+            let held = tenants.entry(self.tenant.clone()).or_default();
+            if *held + chunk.len() > (MAX_ARRIVING_MIB as usize) << 20 {
+                return Err(Error::OverQuota { name: "arriving_json_mib", quota: MAX_ARRIVING_MIB }.into());
+            }
+            *held += chunk.len();
+        }
+        self.bytes.extend_from_slice(chunk);
+        Ok(())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if let Some(held) = self.arriving.tenants().get_mut(&self.tenant) {
+            *held -= self.bytes.len();
+        }
+    }
+}
+
+pub struct Payload {
+    body: Body,
+    idle: Duration,
+    buffer: Buffer,
+}
+
+impl FromRequest<Arc<Service>> for Payload {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, Problem> {
+        let found = request.extensions().get::<Arriving>().zip(request.extensions().get::<Caller>());
+        let (arriving, caller) = found.ok_or_else(Problem::no_route)?;
+        let buffer =
+            Buffer { arriving: arriving.clone(), tenant: caller.key.tenant.clone(), bytes: Vec::new() };
+        Ok(Self { body: request.into_body(), idle: service.config().http.idle(), buffer })
+    }
+}
+
+impl Payload {
+    /// Zero if it has no Content-Length.
+    pub fn announced_bytes(&self) -> u64 {
+        self.body.size_hint().lower()
+    }
+
+    /// For a body that something else puts an end to.
+    pub fn unhurried(self) -> impl Stream<Item = io::Result<Bytes>> + Unpin {
+        self.body.into_data_stream().map_err(io::Error::other)
+    }
+
+    pub fn chunks(self) -> impl Stream<Item = io::Result<Bytes>> {
+        paced(self.body, self.idle)
+    }
+
+    /// Whatever the content type says: `curl -d` calls JSON a form.
+    pub async fn json<T: DeserializeOwned>(self) -> Result<T, Problem> {
+        check_length(self.announced_bytes())?;
+        let (mut chunks, mut buffer) = (std::pin::pin!(paced(self.body, self.idle)), self.buffer);
+        while let Some(chunk) = chunks.next().await {
+            buffer.append(&chunk.map_err(Error::BodyBroken)?)?;
+        }
+        parse(&buffer.bytes)
+    }
+}
+
+/// It has `idle` to wait with. Each byte earns a little of that back, so a trickle runs out too.
+fn paced(body: Body, idle: Duration) -> impl Stream<Item = io::Result<Bytes>> {
+    stream::try_unfold((body.into_data_stream(), idle), move |(mut body, patience)| async move {
+        let deadline = Instant::now() + patience;
+        let chunk = timeout_at(deadline, body.try_next()).await?.map_err(io::Error::other)?;
+        Ok(chunk.map(|chunk| {
+            let earned = Duration::from_secs_f64(chunk.len() as f64 / SLOWEST_BYTES_PER_SECOND);
+            (chunk, (body, idle.min(deadline.duration_since(Instant::now()) + earned)))
+        }))
     })
 }
 
-/// Whatever the content type says: `curl -d` calls JSON a form.
-pub async fn json<T: DeserializeOwned>(body: Body) -> Result<T, Problem> {
-    let (mut chunks, mut bytes) = (std::pin::pin!(chunks(body)), Vec::new());
-    while let Some(chunk) = chunks.next().await {
-        bytes.extend_from_slice(&chunk.map_err(Error::BodyBroken)?);
-        if bytes.len() > MAX_JSON_MIB << 20 {
-            let detail =
-                format!("the body is larger than {MAX_JSON_MIB} MiB; send big inputs to /v1/uploads");
-            return Err(Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", detail));
-        }
+fn too_large(how: impl std::fmt::Display) -> Problem {
+    let detail = format!("the body {how}; send big inputs to /v1/uploads");
+    Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "body_too_large", detail)
+}
+
+fn check_length(bytes: u64) -> Result<(), Problem> {
+    if bytes > MAX_JSON_MIB << 20 {
+        Err(too_large(format_args!("is larger than {MAX_JSON_MIB} MiB")))
+    } else {
+        Ok(())
     }
-    parse(&bytes)
 }
 
 fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
@@ -53,6 +146,10 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
     };
     let text = str::from_utf8(bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| malformed(&"it is not UTF-8 text"))?.trim_start_matches('\u{feff}');
+    json_bounds::check(bytes).map_err(|excess| match excess {
+        Excess::Depth => malformed(&format_args!("it nests deeper than {MAX_DEPTH}")),
+        Excess::Values => too_large(format_args!("has more than {MAX_VALUES} values")),
+    })?;
     let mut reader = serde_json::Deserializer::from_str(text);
     let Object(value) = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
         let (field, cause) = (error.path().to_string(), error.inner());

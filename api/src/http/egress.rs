@@ -1,20 +1,19 @@
 //! Explains an egress decision.
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::{Extension, Json};
 use embercell_vmm_manager::egress::check::Explanation;
 use embercell_vmm_manager::policy::Caller;
 
 use super::query::Query;
-use super::{App, Problem, body};
+use super::{App, Payload, Problem};
 
 pub async fn check(
     State(service): App,
     Extension(caller): Extension<Caller>,
     query: Query,
-    body: Body,
+    body: Payload,
 ) -> Result<Json<Explanation>, Problem> {
     query.finish()?;
-    Ok(Json(service.check_egress(&caller, body::json(body).await?).await?))
+    Ok(Json(service.check_egress(&caller, body.json().await?).await?))
 }

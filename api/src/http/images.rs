@@ -1,6 +1,5 @@
 //! Images, and the imports that bring them.
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::LOCATION;
 use axum::http::{HeaderMap, StatusCode};
@@ -13,7 +12,7 @@ use embercell_vmm_manager::record::Page;
 
 use super::query::{Name, Query, Target, idempotency_key};
 use super::tasks::done_or_accepted;
-use super::{App, Problem, body};
+use super::{App, Payload, Problem};
 
 /// The last of a query's parameters.
 fn shelf(mut query: Query) -> Result<Shelf, Problem> {
@@ -26,11 +25,11 @@ pub async fn import(
     Extension(caller): Extension<Caller>,
     mut query: Query,
     headers: HeaderMap,
-    body: Body,
+    body: Payload,
 ) -> Result<impl IntoResponse, Problem> {
     let wait = query.wait()?;
     query.finish()?;
-    let id = service.begin_import(&caller, body::json(body).await?, idempotency_key(&headers)?).await?;
+    let id = service.begin_import(&caller, body.json().await?, idempotency_key(&headers)?).await?;
     let import = service.import(&caller, id, wait).await?;
     Ok((done_or_accepted(import.done), [(LOCATION, format!("/v1/imports/{id}"))], Json(import)))
 }

@@ -1,6 +1,5 @@
 //! API keys.
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::header::CACHE_CONTROL;
@@ -11,16 +10,16 @@ use embercell_vmm_manager::record::Page;
 use embercell_vmm_manager::tenancy::Key;
 
 use super::query::{Query, Target};
-use super::{App, Problem, body};
+use super::{App, Payload, Problem};
 
 pub async fn create(
     State(service): App,
     Extension(caller): Extension<Caller>,
     query: Query,
-    body: Body,
+    body: Payload,
 ) -> Result<impl IntoResponse, Problem> {
     query.finish()?;
-    let key = service.accounts().create_key(&caller, body::json(body).await?).await?;
+    let key = service.accounts().create_key(&caller, body.json().await?).await?;
     Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], Json(key)))
 }
 

@@ -7,14 +7,37 @@ use embercell_images::rejection::{Cause, Rejection};
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::policy::Refusal;
 use embercell_vmm_manager::util::printable;
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::json;
 
-#[derive(Debug)]
+pub const MEDIA_TYPE: &str = "application/problem+json";
+
+/// Its response carries it along, for the audit log.
+#[derive(Debug, Clone)]
 pub struct Problem {
-    status: StatusCode,
+    pub status: StatusCode,
+    pub code: &'static str,
+    pub detail: String,
+    pub field: Option<String>,
+    quota: Option<&'static str>,
+}
+
+/// An RFC 9457 problem.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Problem")]
+pub struct Report {
+    r#type: &'static str,
+    title: &'static str,
+    status: u16,
+    /// It never changes its meaning.
     code: &'static str,
+    /// For people.
     detail: String,
+    /// What to change in the request.
+    #[serde(skip_serializing_if = "Option::is_none")]
     field: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     quota: Option<&'static str>,
 }
 
@@ -76,6 +99,10 @@ impl From<Error> for Problem {
             Error::OffsetPastEnd { .. } => (StatusCode::RANGE_NOT_SATISFIABLE, "offset_past_end"),
             Error::IdempotencyKeyReused => (StatusCode::UNPROCESSABLE_ENTITY, "idempotency_key_reused"),
             Error::InputTooLarge { .. } => (StatusCode::PAYLOAD_TOO_LARGE, "input_too_large"),
+            Error::BodyBroken(cause) if cause.kind() == std::io::ErrorKind::TimedOut => {
+                let detail = "the body paused for too long, or only trickled in (http.idle_seconds)";
+                return Self::new(StatusCode::REQUEST_TIMEOUT, "body_too_slow", detail);
+            }
             Error::BodyBroken(_) => (StatusCode::BAD_REQUEST, "body_broken"),
             Error::TenantExists => (StatusCode::CONFLICT, "tenant_exists"),
             Error::SecretExists => (StatusCode::CONFLICT, "secret_exists"),
@@ -83,6 +110,7 @@ impl From<Error> for Problem {
             Error::OverQuota { .. } => (StatusCode::TOO_MANY_REQUESTS, "over_quota"),
             Error::RateLimited(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             Error::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Error::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
             Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
             Error::Store(_) | Error::Io(_) => {
                 // The cause names the host's paths, so it is for the operator alone.
@@ -107,24 +135,19 @@ impl From<Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(self) -> Response {
-        let Self { status, code, detail, field, quota } = self;
-        let mut body = json!({
-            "type": "about:blank",
-            "title": status.canonical_reason(),
-            "status": status.as_u16(),
-            "code": code,
-            "detail": printable(&detail, 1000),
+        let Self { status, code, quota, .. } = self;
+        let body = json!(Report {
+            r#type: "about:blank",
+            title: status.canonical_reason().unwrap_or_default(),
+            status: status.as_u16(),
+            code,
+            detail: printable(&self.detail, 1000),
+            field: self.field.as_ref().map(|field| printable(field, 200)),
+            quota,
         });
-        if let Some(field) = field {
-            body["field"] = printable(&field, 200).into();
-        }
-        if let Some(quota) = quota {
-            body["quota"] = quota.into();
-        }
         // Storage comes free only when something is deleted or expires.
         let seconds = if matches!(quota, Some("stored_mib" | "images")) { "60" } else { "1" };
-        let mut response =
-            (status, [(CONTENT_TYPE, "application/problem+json")], format!("{body}\n")).into_response();
+        let mut response = (status, [(CONTENT_TYPE, MEDIA_TYPE)], format!("{body}\n")).into_response();
         match status {
             StatusCode::UNAUTHORIZED => {
                 response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
@@ -134,6 +157,7 @@ impl IntoResponse for Problem {
             }
             _ => None,
         };
+        response.extensions_mut().insert(self);
         response
     }
 }

@@ -9,12 +9,14 @@ use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::store::Filter;
+use jiff::Timestamp;
 use uuid::Uuid;
 
 use super::Problem;
+use crate::moment;
 
-const MAX_WAIT_SECONDS: f64 = 86_400.0;
-const MAX_PAGE: u32 = 1000;
+pub const MAX_WAIT_SECONDS: f64 = 86_400.0;
+pub const MAX_PAGE: u32 = 1000;
 const MAX_PARAMETERS: usize = 100;
 
 /// The `{id}` of a route, and its `{*path}` if it has one.
@@ -85,6 +87,11 @@ impl Query {
             Some("false" | "0") | None => Ok(false),
             Some(_) => Err(Problem::invalid(name, "must be true or false")),
         }
+    }
+
+    pub fn time(&mut self, name: &str) -> Result<Option<Timestamp>, Problem> {
+        let text = self.take::<String>(name)?;
+        text.as_deref().map(moment::parse).transpose().map_err(|problem| Problem::invalid(name, problem))
     }
 
     pub fn wait(&mut self) -> Result<Duration, Problem> {

@@ -1,6 +1,5 @@
 //! Secrets. No route returns a value.
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
@@ -9,7 +8,7 @@ use embercell_vmm_manager::record::Page;
 use embercell_vmm_manager::tenancy::{Secret, SecretRequest};
 
 use super::query::{Name, Query};
-use super::{App, Problem, body};
+use super::{App, Payload, Problem};
 
 fn tenant_in(mut query: Query) -> Result<Option<String>, Problem> {
     let tenant = query.take("tenant")?;
@@ -17,8 +16,8 @@ fn tenant_in(mut query: Query) -> Result<Option<String>, Problem> {
 }
 
 /// The query names the tenant on every route, and the body may too, as it does for a key.
-async fn request(query: Query, body: Body) -> Result<SecretRequest, Problem> {
-    let (tenant, mut request) = (tenant_in(query)?, body::json::<SecretRequest>(body).await?);
+async fn request(query: Query, body: Payload) -> Result<SecretRequest, Problem> {
+    let (tenant, mut request) = (tenant_in(query)?, body.json::<SecretRequest>().await?);
     match tenant {
         Some(tenant) if *request.tenant.get_or_insert(tenant.clone()) != tenant => {
             Err(Problem::invalid("tenant", "is one in the query and another in the body"))
@@ -31,7 +30,7 @@ pub async fn create(
     State(service): App,
     Extension(caller): Extension<Caller>,
     query: Query,
-    body: Body,
+    body: Payload,
 ) -> Result<(StatusCode, Json<Secret>), Problem> {
     let secret = service.secrets().create(&caller, request(query, body).await?).await?;
     service.notice_access_changes().await?;
@@ -43,7 +42,7 @@ pub async fn replace(
     Extension(caller): Extension<Caller>,
     Name(name): Name,
     query: Query,
-    body: Body,
+    body: Payload,
 ) -> Result<Json<Secret>, Problem> {
     let secret = service.secrets().replace(&caller, &name, request(query, body).await?).await?;
     service.notice_access_changes().await?;

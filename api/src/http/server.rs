@@ -5,10 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use axum::http::StatusCode;
+use embercell_vmm_manager::config::Http;
 use embercell_vmm_manager::task::{Parting, Service};
 use hyper::server::conn::http1;
+use hyper::service::{Service as _, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -16,8 +20,15 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
-const MAX_CONNECTIONS: u32 = 4096;
-const HEADER_DEADLINE: Duration = Duration::from_secs(30);
+use super::Problem;
+
+/// The request line and the headers.
+const MAX_HEAD_BYTES: usize = 128 << 10;
+/// A reader may stall for this many times `idle_seconds`: a person may be paging through the output.
+const READER_PATIENCE: u32 = 10;
+/// Of the connections that are being told that there is no room. Any more are just closed.
+const MAX_TURNED_AWAY: usize = 256;
+const TURNING_AWAY: Duration = Duration::from_secs(5);
 const LAST_RESPONSES: Duration = Duration::from_secs(3);
 /// Closing on a caller who is still sending a body resets the connection, and loses the refusal that
 /// it was sent. So the rest is read and thrown away, for this long at most.
@@ -32,14 +43,28 @@ pub async fn serve(
     service: Arc<Service>,
     stop: impl Future<Output = Parting>,
 ) {
-    let (routes, closing) = (super::router(Arc::clone(&service)), CancellationToken::new());
-    let room = Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+    let (http, closing) = (service.config().http, CancellationToken::new());
+    let routes = super::router(Arc::clone(&service));
+    let no_room = Router::new().fallback(async || {
+        let detail = "the server has as many connections as it may (http.connections)";
+        let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", detail);
+        ([("connection", "close")], problem)
+    });
+    let [room, porch] = [http.connections as usize, MAX_TURNED_AWAY].map(Semaphore::new).map(Arc::new);
     let accept = async {
-        while let Ok(place) = Arc::clone(&room).acquire_owned().await {
+        loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let conversation = converse(stream, tls.clone(), routes.clone(), closing.clone());
-                    tokio::spawn(async move { drop((conversation.await, place)) });
+                    let converse = |routes: &Router| {
+                        converse(stream, tls.clone(), routes.clone(), http, closing.clone())
+                    };
+                    if let Ok(place) = Arc::clone(&room).try_acquire_owned() {
+                        let conversation = converse(&routes);
+                        tokio::spawn(async move { drop((conversation.await, place)) });
+                    } else if let Ok(place) = Arc::clone(&porch).try_acquire_owned() {
+                        let conversation = timeout(TURNING_AWAY, converse(&no_room));
+                        tokio::spawn(async move { drop((conversation.await, place)) });
+                    }
                 }
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection");
@@ -49,13 +74,13 @@ pub async fn serve(
         }
     };
     let parting = tokio::select! {
-        () = accept => Parting::Leave,
+        never = accept => never,
         parting = stop => parting,
     };
     drop(listener);
     service.stop(parting).await;
     closing.cancel();
-    let _ = timeout(LAST_RESPONSES, room.acquire_many(MAX_CONNECTIONS)).await;
+    let _ = timeout(LAST_RESPONSES, room.acquire_many(http.connections)).await;
     service.close().await;
 }
 
@@ -64,16 +89,26 @@ async fn converse(
     stream: TcpStream,
     tls: Option<TlsAcceptor>,
     routes: Router,
+    http: Http,
     closing: CancellationToken,
 ) -> Option<()> {
-    stream.set_nodelay(true).ok()?;
+    let (peer, socket) = (stream.peer_addr().ok()?, SockRef::from(&stream));
+    socket.set_tcp_nodelay(true).ok()?;
+    // These end a connection whose peer has vanished, or takes nothing of what it is sent.
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60))).ok()?;
+    socket.set_tcp_user_timeout(Some(http.idle() * READER_PATIENCE)).ok()?;
     let stream = match tls {
         None => Either::Left(stream),
-        Some(tls) => Either::Right(timeout(HEADER_DEADLINE, tls.accept(stream)).await.ok()?.ok()?),
+        Some(tls) => Either::Right(timeout(http.idle(), tls.accept(stream)).await.ok()?.ok()?),
     };
     let mut protocol = http1::Builder::new();
-    protocol.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
-    let mut connection = protocol.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes));
+    protocol.timer(TokioTimer::new()).header_read_timeout(http.idle()).max_buf_size(MAX_HEAD_BYTES);
+    let routes = TowerToHyperService::new(routes);
+    let with_peer = service_fn(move |mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(peer);
+        routes.call(request)
+    });
+    let mut connection = protocol.serve_connection(TokioIo::new(stream), with_peer);
     let Some(outcome) = closing.run_until_cancelled(&mut connection).await else {
         Pin::new(&mut connection).graceful_shutdown();
         return connection.await.ok();

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::header::LOCATION;
 use axum::http::{HeaderMap, StatusCode};
@@ -12,10 +11,23 @@ use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::record::{Page, Task};
 use embercell_vmm_manager::store::Filter;
 use embercell_vmm_manager::task::TaskView;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
+use uuid::Uuid;
 
 use super::query::{Query, Target, idempotency_key};
-use super::{App, Problem, body};
+use super::{App, Payload, Problem};
+
+#[derive(Serialize, JsonSchema)]
+pub struct Cancelled {
+    cancelled: Vec<Uuid>,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub struct Fed {
+    /// Of the whole input so far.
+    size_bytes: u64,
+}
 
 async fn after_waiting(mut view: TaskView, wait: Duration) -> Task {
     if !wait.is_zero() {
@@ -33,11 +45,11 @@ pub async fn create(
     Extension(caller): Extension<Caller>,
     mut query: Query,
     headers: HeaderMap,
-    body: Body,
+    body: Payload,
 ) -> Result<impl IntoResponse, Problem> {
     let wait = query.wait()?;
     query.finish()?;
-    let view = service.submit(&caller, body::json(body).await?, idempotency_key(&headers)?).await?;
+    let view = service.submit(&caller, body.json().await?, idempotency_key(&headers)?).await?;
     let task = after_waiting(view, wait).await;
     Ok((done_or_accepted(task.done), [(LOCATION, format!("/v1/tasks/{}", task.id))], Json(task)))
 }
@@ -80,13 +92,13 @@ pub async fn cancel_matching(
     State(service): App,
     Extension(caller): Extension<Caller>,
     mut query: Query,
-) -> Result<Json<Value>, Problem> {
+) -> Result<Json<Cancelled>, Problem> {
     let filter = query.filter()?;
     query.finish()?;
     if filter == Filter::default() {
         return Err(Problem::invalid("label", "give a filter; ?state=queued,running cancels every task"));
     }
-    Ok(Json(json!({"cancelled": service.cancel(&caller, filter, None).await?})))
+    Ok(Json(Cancelled { cancelled: service.cancel(&caller, filter, None).await? }))
 }
 
 pub async fn forget(
@@ -105,11 +117,11 @@ pub async fn write_stdin(
     Extension(caller): Extension<Caller>,
     target: Target,
     mut query: Query,
-    body: Body,
-) -> Result<Json<Value>, Problem> {
+    body: Payload,
+) -> Result<Json<Fed>, Problem> {
     let (offset, close) = (query.take("offset")?, query.flag("close")?);
     query.finish()?;
     // Input may pause for as long as the task runs.
-    let size_bytes = service.write_stdin(&caller, target.id, offset, body::unhurried(body), close).await?;
-    Ok(Json(json!({"size_bytes": size_bytes})))
+    let size_bytes = service.write_stdin(&caller, target.id, offset, body.unhurried(), close).await?;
+    Ok(Json(Fed { size_bytes }))
 }

@@ -1,24 +1,24 @@
 //! Tenants.
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::StatusCode;
 use axum::{Extension, Json};
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::record::Page;
 use embercell_vmm_manager::tenancy::Tenant;
+use embercell_vmm_manager::usage::TenantUsage;
 
 use super::query::{Name, Query};
-use super::{App, Problem, body};
+use super::{App, Payload, Problem};
 
 pub async fn create(
     State(service): App,
     Extension(caller): Extension<Caller>,
     query: Query,
-    body: Body,
+    body: Payload,
 ) -> Result<(StatusCode, Json<Tenant>), Problem> {
     query.finish()?;
-    Ok((StatusCode::CREATED, Json(service.accounts().create_tenant(&caller, body::json(body).await?).await?)))
+    Ok((StatusCode::CREATED, Json(service.accounts().create_tenant(&caller, body.json().await?).await?)))
 }
 
 pub async fn list(
@@ -41,15 +41,26 @@ pub async fn show(
     Ok(Json(service.accounts().tenant(&caller, &name).await?))
 }
 
+pub async fn usage(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    Name(name): Name,
+    mut query: Query,
+) -> Result<Json<TenantUsage>, Problem> {
+    let (since, until) = (query.time("since")?, query.time("until")?);
+    query.finish()?;
+    Ok(Json(service.accounts().usage(&caller, &name, since, until).await?))
+}
+
 pub async fn update(
     State(service): App,
     Extension(caller): Extension<Caller>,
     Name(name): Name,
     query: Query,
-    body: Body,
+    body: Payload,
 ) -> Result<Json<Tenant>, Problem> {
     query.finish()?;
-    let tenant = service.accounts().update_tenant(&caller, &name, body::json(body).await?).await?;
+    let tenant = service.accounts().update_tenant(&caller, &name, body.json().await?).await?;
     service.notice_access_changes().await?;
     Ok(Json(tenant))
 }

@@ -1,6 +1,5 @@
 //! Big inputs.
 
-use axum::body::Body;
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use axum::{Extension, Json};
@@ -8,20 +7,18 @@ use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::record::{Page, Upload};
 
 use super::query::{Query, Target, idempotency_key};
-use super::{App, Problem, body};
+use super::{App, Payload, Problem};
 
 pub async fn create(
     State(service): App,
     Extension(caller): Extension<Caller>,
     query: Query,
     headers: HeaderMap,
-    body: Body,
+    body: Payload,
 ) -> Result<(StatusCode, Json<Upload>), Problem> {
     query.finish()?;
-    Ok((
-        StatusCode::CREATED,
-        Json(service.upload(&caller, body::chunks(body), idempotency_key(&headers)?).await?),
-    ))
+    let (announced_bytes, key) = (body.announced_bytes(), idempotency_key(&headers)?);
+    Ok((StatusCode::CREATED, Json(service.upload(&caller, body.chunks(), announced_bytes, key).await?)))
 }
 
 pub async fn list(

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// In each list. What does not fit is added up under [`OTHERS`].
@@ -90,7 +91,7 @@ macro_rules! shown_as_in_json {
 shown_as_in_json!(Reason, Failure, Protocol);
 
 /// Reasons and errors are text here, so that a client can read those of a later release.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Ledger {
     pub allowed: Vec<Allowed>,
@@ -101,7 +102,7 @@ pub struct Ledger {
     pub incomplete: bool,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Allowed {
     pub host: String,
@@ -116,7 +117,7 @@ pub struct Allowed {
     pub secrets: Vec<String>,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
 pub struct Denied {
     pub host: String,

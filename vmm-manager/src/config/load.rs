@@ -81,6 +81,10 @@ impl Config {
         within("limits.import_seconds", limits.import_seconds, any.clone());
         within("retention.task_seconds", self.retention.task_seconds.unwrap_or(1), any.clone());
         within("retention.tasks_mib", self.retention.tasks_mib.unwrap_or(1), any.clone());
+        // With less, the entry that tells of a pruning would itself be pruned at once.
+        within("retention.audit_seconds", self.retention.audit_seconds.unwrap_or(60), 60..=u32::MAX);
+        within("http.connections", self.http.connections, 1..=1_000_000);
+        within("http.idle_seconds", self.http.idle_seconds, 1..=86_400);
         within("capacity.cpus", capacity.cpus.unwrap_or(1), any.clone());
         within("capacity.memory_mib", capacity.memory_mib.unwrap_or(1), any.clone());
         within("capacity.disk_mib", capacity.disk_mib.unwrap_or(1), any.clone());

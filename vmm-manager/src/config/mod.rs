@@ -36,6 +36,7 @@ pub struct Config {
     pub allow_outdated_runtime: bool,
     pub start_timeout_seconds: u32,
     pub drain_seconds: u32,
+    pub http: Http,
     pub tiers: Tiers,
     pub defaults: Defaults,
     #[serde(deserialize_with = "load::sizes")]
@@ -66,6 +67,7 @@ impl Default for Config {
             allow_outdated_runtime: false,
             start_timeout_seconds: 10,
             drain_seconds: 5,
+            http: Http::default(),
             tiers: Tiers::default(),
             defaults: Defaults::default(),
             sizes: sizes.into(),
@@ -105,6 +107,26 @@ impl Config {
 pub struct Tls {
     pub certificate_file: PathBuf,
     pub key_file: PathBuf,
+}
+
+/// What callers may hold of the server.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Http {
+    pub connections: u32,
+    pub idle_seconds: u32,
+}
+
+impl Default for Http {
+    fn default() -> Self {
+        Self { connections: 4096, idle_seconds: 60 }
+    }
+}
+
+impl Http {
+    pub fn idle(&self) -> Duration {
+        Duration::from_secs(self.idle_seconds.into())
+    }
 }
 
 /// What a request gets where it is silent.
@@ -205,7 +227,7 @@ impl Default for Capacity {
     }
 }
 
-/// When finished tasks are forgotten. With neither, that is only when they are deleted.
+/// When finished tasks and audit entries are forgotten. What has no setting is kept.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
@@ -213,6 +235,7 @@ pub struct Retention {
     pub task_seconds: Option<u32>,
     /// For all tenants' together.
     pub tasks_mib: Option<u32>,
+    pub audit_seconds: Option<u32>,
 }
 
 pub const fn mib_to_bytes(mib: u32) -> u64 {

@@ -8,6 +8,7 @@ use embercell_egress::entry::Entry;
 use embercell_egress::ledger::Reason;
 use embercell_egress::resolver::Resolver;
 use embercell_egress::rules::{Asked, Ceiling, Rules, covering};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
@@ -15,7 +16,7 @@ use crate::policy::Access;
 use crate::request::{EgressRequest, Object};
 use crate::tenancy::TenantSettings;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct CheckRequest {
     pub destination: Destination,
@@ -24,7 +25,7 @@ pub struct CheckRequest {
     pub egress: Option<Object<EgressRequest>>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Explanation {
     pub destination: String,
     pub allowed: bool,
@@ -35,7 +36,7 @@ pub struct Explanation {
     pub steps: Vec<Step>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Step {
     pub name: String,
     pub address: Option<IpAddr>,

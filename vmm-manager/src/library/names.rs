@@ -3,14 +3,14 @@
 use embercell_images::Image;
 use embercell_images::digest::Digest;
 use embercell_images::reference::Reference;
-use jiff::Timestamp;
 
 use super::Library;
+use crate::audit::{Actor, Event};
 use crate::catalog::{Lookup, image_in};
 use crate::error::Error;
 use crate::image::NamedImage;
 use crate::policy::{self, Caller, Refusal};
-use crate::record::Page;
+use crate::record::{Page, Task};
 use crate::tenancy::Role;
 use crate::util::blocking;
 
@@ -148,9 +148,11 @@ impl Library {
     pub async fn remove(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<NamedImage, Error> {
         let named = self.show(caller, shelf, name).await?;
         caller.require_role(role_over(&named, caller))?;
+        let event = Event::image_removed(caller, &named);
         if named.tenant.is_some() {
-            self.store.delete_image(&named).await?;
+            self.store.delete_image(&named, event).await?;
         } else {
+            self.store.audit(event).await?;
             let (catalog, name) = (self.catalog.clone(), named.name.clone());
             blocking(move || catalog.remove(&name)).await?;
         }
@@ -180,27 +182,32 @@ impl Library {
 
     /// The image must be held meanwhile.
     pub async fn enroll(&self, caller: &Caller, named: &NamedImage) -> Result<(), Error> {
+        let event = || Event::image_named(caller, named);
         if named.tenant.is_none() {
+            // The catalog is files, so no commit has both. An entry too many is the lesser harm.
+            self.store.audit(event()).await?;
             let (catalog, named) = (self.catalog.clone(), named.clone());
             return Ok(blocking(move || catalog.put(&named)).await?);
         }
         // Each further round means that another import went through.
-        while !self.store.put_image(named, self.check_name(caller, &named.name).await?.as_ref()).await? {}
+        while !self
+            .store
+            .put_image(named, self.check_name(caller, &named.name).await?.as_ref(), event())
+            .await?
+        {}
         Ok(())
     }
 
-    /// For an image that a task pulled. It takes no name from an image that came some other way, or since `admitted_at`.
-    pub(crate) async fn enroll_pulled(
-        &self,
-        tenant: &str,
-        mut named: NamedImage,
-        admitted_at: Timestamp,
-    ) -> Result<(), Error> {
+    /// For an image that a task pulled. It takes no name from an image that came some other way, or since the task was admitted.
+    pub(crate) async fn enroll_pulled(&self, task: &Task, mut named: NamedImage) -> Result<(), Error> {
+        let tenant = &task.tenant;
+        (named.tenant, named.owner) = (Some(tenant.clone()), Some(task.owner.clone()));
         let old = self.store.image(tenant, &Lookup::Name(named.name.clone())).await?;
         match &old {
             None => self.check_count(tenant).await?,
             Some(old)
-                if old.provenance.reference != named.provenance.reference || old.created_at > admitted_at =>
+                if old.provenance.reference != named.provenance.reference
+                    || old.created_at > task.created_at =>
             {
                 return Ok(());
             }
@@ -209,7 +216,8 @@ impl Library {
                     (old.owner.clone(), old.provenance.pulled_by_task);
             }
         }
-        Ok(self.store.put_image(&named, old.as_ref()).await.map(drop)?)
+        let event = Event::image_named(Actor::Task { task: task.id }, &named);
+        Ok(self.store.put_image(&named, old.as_ref(), event).await.map(drop)?)
     }
 }
 

@@ -7,6 +7,7 @@ use embercell_images::digest::Digest;
 
 use super::names::tenant_of;
 use super::{Library, Shelf};
+use crate::audit::Event;
 use crate::error::Error;
 use crate::image::{NamedImage, Pruned};
 use crate::policy::Caller;
@@ -30,7 +31,7 @@ impl Library {
                     .clone()
                     .is_some_and(|tenant| in_use.contains(&(tenant, named.digest.clone())))
                 {
-                    self.store.delete_image(&named).await?;
+                    self.store.delete_image(&named, Event::image_removed(caller, &named)).await?;
                     removed.push(named);
                 }
             }

@@ -63,6 +63,11 @@ impl Purpose {
 }
 
 impl Plan {
+    /// The request, and the uploads that it names.
+    pub fn input_bytes(&self) -> u64 {
+        self.request_bytes + self.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>()
+    }
+
     /// Settles what was provisional.
     pub fn with_image(mut self, image: &ImageFacts) -> Result<Self, Refusal> {
         let casting = user::cast(&self.wishes, image, self.profile.allow_root())?;

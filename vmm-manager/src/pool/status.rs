@@ -1,5 +1,6 @@
 //! The pools as `/v1/status` shows them.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
@@ -10,7 +11,7 @@ use crate::record::{Runtime, Size};
 use crate::request::Tier;
 use crate::util::lock;
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum PoolState {
     Full,
@@ -20,7 +21,7 @@ pub enum PoolState {
     Failing,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct PoolStatus {
     pub image: String,
     pub image_digest: Option<String>,
@@ -40,7 +41,7 @@ pub struct PoolStatus {
     pub error: Option<PoolError>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct PoolError {
     pub message: String,
     pub failures: u32,

@@ -8,6 +8,7 @@ use base64::engine::general_purpose::STANDARD;
 use embercell_images::digest;
 use embercell_images::signature::{STATEMENT_TYPE, der_of_public_key, signed_form};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Statement;
@@ -16,7 +17,7 @@ use crate::key_file;
 /// How an Ed25519 key's SubjectPublicKeyInfo begins. The key follows.
 const DER_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Envelope {
     payload_type: String,
@@ -24,7 +25,7 @@ pub struct Envelope {
     signatures: Vec<Signature>,
 }
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 struct Signature {
     #[serde(default)]
     keyid: String,

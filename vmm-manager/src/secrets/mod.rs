@@ -9,6 +9,7 @@ use embercell_egress::secret;
 
 use self::vault::Vault;
 use crate::accounts::Accounts;
+use crate::audit::Event;
 use crate::config::Config;
 use crate::error::Error;
 use crate::policy::{Caller, Refusal};
@@ -32,7 +33,7 @@ impl<'a> Secrets<'a> {
 
     pub async fn create(&self, caller: &Caller, request: SecretRequest) -> Result<Secret, Error> {
         let (secret, sealed) = self.seal(caller, request).await?;
-        match self.store.insert_secret(&secret, &sealed).await? {
+        match self.store.insert_secret(&secret, &sealed, Event::secret_created(caller, &secret)).await? {
             true => self.get(caller, Some(&secret.tenant), &secret.name).await,
             false => Err(Error::SecretExists),
         }
@@ -50,7 +51,7 @@ impl<'a> Secrets<'a> {
         }
         self.get(caller, request.tenant.as_deref(), name).await?;
         let (secret, sealed) = self.seal(caller, request).await?;
-        match self.store.update_secret(&secret, &sealed).await? {
+        match self.store.update_secret(&secret, &sealed, Event::secret_replaced(caller, &secret)).await? {
             true => self.get(caller, Some(&secret.tenant), name).await,
             false => Err(Error::NotFound("secret")),
         }
@@ -93,7 +94,7 @@ impl<'a> Secrets<'a> {
     pub async fn delete(&self, caller: &Caller, tenant: Option<&str>, name: &str) -> Result<(), Error> {
         let secret = self.get(caller, tenant, name).await?;
         caller.require_role(Role::Admin)?;
-        Ok(self.store.delete_secret(&secret.tenant, name).await?)
+        Ok(self.store.delete_secret(&secret.tenant, name, Event::secret_deleted(caller, &secret)).await?)
     }
 
     /// As the gateway needs it. Absent if there is no such secret.

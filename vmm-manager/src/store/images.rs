@@ -6,12 +6,13 @@ use embercell_images::digest::Digest;
 use sqlx::{QueryBuilder, Sqlite};
 
 use super::{Result, Store};
+use crate::audit::Event;
 use crate::catalog::Lookup;
 use crate::image::NamedImage;
 
 impl Store {
     /// Returns false, and changes nothing, if the name no longer leads to `old`.
-    pub async fn put_image(&self, new: &NamedImage, old: Option<&NamedImage>) -> Result<bool> {
+    pub async fn put_image(&self, new: &NamedImage, old: Option<&NamedImage>, event: Event) -> Result<bool> {
         let put = sqlx::query(
             "INSERT INTO images (tenant, name, digest, stored_bytes, record) VALUES ($1, $2, $3, $4, $5) \
              ON CONFLICT (tenant, name) DO UPDATE \
@@ -24,19 +25,22 @@ impl Store {
         .bind(new.stored_bytes.cast_signed())
         .bind(serde_json::to_string(new)?)
         .bind(old.map(|old| old.digest.to_string()));
-        Ok(put.execute(&self.writer).await?.rows_affected() > 0)
+        let mut transaction = self.writer.begin().await?;
+        let put = put.execute(&mut *transaction).await?;
+        self.commit_if_changed(transaction, put, event).await
     }
 
     /// A name that has moved meanwhile stays.
-    pub async fn delete_image(&self, named: &NamedImage) -> Result<()> {
+    pub async fn delete_image(&self, named: &NamedImage, event: Event) -> Result<()> {
+        let mut transaction = self.writer.begin().await?;
         let delete = sqlx::query("DELETE FROM images WHERE tenant = $1 AND name = $2 AND digest = $3");
-        delete
+        let deleted = delete
             .bind(&named.tenant)
             .bind(&named.name)
             .bind(named.digest.to_string())
-            .execute(&self.writer)
+            .execute(&mut *transaction)
             .await?;
-        Ok(())
+        self.commit_if_changed(transaction, deleted, event).await.map(drop)
     }
 
     /// In every tenant.

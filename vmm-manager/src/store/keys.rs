@@ -6,6 +6,7 @@ use sqlx::{QueryBuilder, Row};
 use uuid::Uuid;
 
 use super::{Result, Store, parsed, push_scope, time};
+use crate::audit::Event;
 use crate::policy::{Caller, Scope};
 use crate::tenancy::{Key, Role};
 
@@ -23,7 +24,8 @@ fn key(row: &SqliteRow) -> Result<Key> {
 }
 
 impl Store {
-    pub async fn insert_key(&self, key: &Key, secret_sha256: &str) -> Result<()> {
+    pub async fn insert_key(&self, key: &Key, secret_sha256: &str, event: Event) -> Result<()> {
+        let mut transaction = self.writer.begin().await?;
         sqlx::query(
             "INSERT INTO api_keys (id, tenant, owner, role, tier_floor, secret_sha256, created_at, expires_at) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
@@ -36,9 +38,8 @@ impl Store {
         .bind(secret_sha256)
         .bind(key.created_at.as_millisecond())
         .bind(key.expires_at.map(Timestamp::as_millisecond))
-        .execute(&self.writer)
-        .await?;
-        Ok(())
+        .execute(&mut *transaction).await?;
+        self.commit_with(transaction, event).await
     }
 
     /// Whether the key is still valid is for the caller to judge.
@@ -78,13 +79,13 @@ impl Store {
         query.build().fetch_all(&self.readers).await?.iter().map(key).collect()
     }
 
-    pub async fn revoke_key(&self, id: Uuid, now: Timestamp) -> Result<()> {
+    pub async fn revoke_key(&self, id: Uuid, now: Timestamp, event: Event) -> Result<()> {
         let mut transaction = self.writer.begin().await?;
-        sqlx::query("UPDATE api_keys SET revoked_at = $1 WHERE id = $2 AND revoked_at IS NULL")
+        let revoked = sqlx::query("UPDATE api_keys SET revoked_at = $1 WHERE id = $2 AND revoked_at IS NULL")
             .bind(now.as_millisecond())
             .bind(id.to_string())
             .execute(&mut *transaction)
             .await?;
-        Self::commit_access_change(transaction).await
+        self.commit_access_change(transaction, revoked, event).await.map(drop)
     }
 }

@@ -1,11 +1,13 @@
 //! The database. All SQL is in this module.
 
+mod audit;
 mod images;
 mod keys;
 mod secrets;
 mod tasks;
 mod tenants;
 mod uploads;
+mod usage;
 
 use std::path::Path;
 use std::str::FromStr;
@@ -37,6 +39,17 @@ pub enum StoreError {
     Newer(i64),
     #[error(transparent)]
     Io(#[from] std::io::Error),
+}
+
+impl StoreError {
+    pub fn is_disk_full(&self) -> bool {
+        const SQLITE_FULL: &str = "13";
+        match self {
+            Self::Database(sqlx::Error::Database(error)) => error.code().as_deref() == Some(SQLITE_FULL),
+            Self::Io(error) => error.kind() == std::io::ErrorKind::StorageFull,
+            _ => false,
+        }
+    }
 }
 
 type Result<T, E = StoreError> = std::result::Result<T, E>;

@@ -4,6 +4,7 @@ use sqlx::sqlite::SqliteRow;
 use sqlx::{QueryBuilder, Row};
 
 use super::{Result, Store, time};
+use crate::audit::Event;
 use crate::tenancy::Secret;
 
 fn secret(row: &SqliteRow) -> Result<Secret> {
@@ -20,28 +21,34 @@ fn secret(row: &SqliteRow) -> Result<Secret> {
 
 impl Store {
     /// Returns false, and changes nothing, if the name is taken.
-    pub async fn insert_secret(&self, secret: &Secret, sealed: &str) -> Result<bool> {
+    pub async fn insert_secret(&self, secret: &Secret, sealed: &str, event: Event) -> Result<bool> {
         let statement = "INSERT INTO secrets (tenant, name, owner, hosts, header, sealed, created_at, updated_at) \
                          VALUES ($1, $2, $3, $4, $5, $6, $7, $7) ON CONFLICT DO NOTHING";
-        self.write_secret(statement, secret, sealed).await
+        self.write_secret(statement, secret, sealed, event).await
     }
 
     /// Returns false if there is no such secret.
-    pub async fn update_secret(&self, secret: &Secret, sealed: &str) -> Result<bool> {
+    pub async fn update_secret(&self, secret: &Secret, sealed: &str, event: Event) -> Result<bool> {
         let statement = "UPDATE secrets SET owner = $3, hosts = $4, header = $5, sealed = $6, updated_at = $7 \
                          WHERE tenant = $1 AND name = $2";
-        self.write_secret(statement, secret, sealed).await
+        self.write_secret(statement, secret, sealed, event).await
     }
 
-    async fn write_secret(&self, statement: &'static str, secret: &Secret, sealed: &str) -> Result<bool> {
+    async fn write_secret(
+        &self,
+        statement: &'static str,
+        secret: &Secret,
+        sealed: &str,
+        event: Event,
+    ) -> Result<bool> {
         let (hosts, mut query) = (serde_json::to_string(&secret.hosts)?, sqlx::query(statement));
         for text in [secret.tenant.as_str(), &secret.name, &secret.owner, &hosts, &secret.header, sealed] {
             query = query.bind(text);
         }
         let (query, mut transaction) =
             (query.bind(secret.updated_at.as_millisecond()), self.writer.begin().await?);
-        let is_stored = query.execute(&mut *transaction).await?.rows_affected() > 0;
-        Self::commit_access_change(transaction).await.map(|()| is_stored)
+        let written = query.execute(&mut *transaction).await?;
+        self.commit_access_change(transaction, written, event).await
     }
 
     /// With its sealed value.
@@ -68,11 +75,11 @@ impl Store {
         query.build().fetch_all(&self.readers).await?.iter().map(secret).collect()
     }
 
-    pub async fn delete_secret(&self, tenant: &str, name: &str) -> Result<()> {
+    pub async fn delete_secret(&self, tenant: &str, name: &str, event: Event) -> Result<()> {
         let mut transaction = self.writer.begin().await?;
         let query =
             sqlx::query("DELETE FROM secrets WHERE tenant = $1 AND name = $2").bind(tenant).bind(name);
-        query.execute(&mut *transaction).await?;
-        Self::commit_access_change(transaction).await
+        let deleted = query.execute(&mut *transaction).await?;
+        self.commit_access_change(transaction, deleted, event).await.map(drop)
     }
 }

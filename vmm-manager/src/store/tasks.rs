@@ -4,10 +4,12 @@ use jiff::Timestamp;
 use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection};
 use uuid::Uuid;
 
-use super::{Result, Store, parsed, push_scope, time};
+use super::{Result, Store, parsed, push_scope, time, usage};
+use crate::audit::Event;
 use crate::policy::{Plan, Scope};
 use crate::receipt::Envelope;
 use crate::record::{State, Task};
+use crate::usage::Consumption;
 
 /// A task matches if it has every label and any of the states.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -36,6 +38,7 @@ impl Store {
         task: &Task,
         plan: &Plan,
         idempotency: Option<&Idempotency>,
+        admitted: Event,
     ) -> Result<bool> {
         let insert = sqlx::query(
             "INSERT INTO tasks (id, tenant, owner, node, state, idempotency_key, request_sha256, plan, record) \
@@ -50,10 +53,7 @@ impl Store {
         .bind(serde_json::to_string(plan)?)
         .bind(serde_json::to_string(task)?)
         ;
-        // Each statement is a trip to another thread, and one alone needs no transaction.
-        if task.labels.is_empty() {
-            return Ok(insert.execute(&self.writer).await?.rows_affected() > 0);
-        }
+
         let mut transaction = self.writer.begin().await?;
         if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
             return Ok(false);
@@ -66,31 +66,42 @@ impl Store {
                 .execute(&mut *transaction)
                 .await?;
         }
-        transaction.commit().await?;
-        Ok(true)
+        self.commit_with(transaction, admitted).await.map(|()| true)
     }
 
-    pub async fn update_task(&self, task: &Task, receipt: Option<&Envelope>) -> Result<()> {
+    pub async fn mark_running(&self, task: &Task) -> Result<()> {
+        let update = sqlx::query("UPDATE tasks SET state = $1, record = $2 WHERE id = $3");
+        let update =
+            update.bind(task.state.to_string()).bind(serde_json::to_string(task)?).bind(task.id.to_string());
+        Ok(update.execute(&self.writer).await.map(drop)?)
+    }
+
+    /// The task is done, or queued again.
+    pub async fn end_attempt(
+        &self,
+        task: &Task,
+        receipt: Option<&Envelope>,
+        used: &Consumption,
+    ) -> Result<()> {
         let (record, receipt) =
             (serde_json::to_string(task)?, receipt.map(serde_json::to_string).transpose()?);
         let texts = record.len() + receipt.as_ref().map_or(0, String::len);
         let bytes = if task.done { texts as u64 + task.stored_bytes() } else { 0 };
-        let update = sqlx::query(
+        let mut transaction = self.writer.begin().await?;
+        charge_tenant(&mut transaction, task.id, bytes).await?;
+        usage::add(&mut transaction, &task.tenant, used).await?;
+        sqlx::query(
             "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3, receipt = $4, ended_at = $5, \
-         plan = CASE WHEN $5 IS NULL THEN plan END WHERE id = $6",
+             plan = CASE WHEN $5 IS NULL THEN plan END WHERE id = $6",
         )
         .bind(task.state.to_string())
         .bind(record)
         .bind(bytes.cast_signed())
         .bind(receipt)
         .bind(task.ended_at.map(Timestamp::as_millisecond))
-        .bind(task.id.to_string());
-        if !task.done {
-            return Ok(update.execute(&self.writer).await.map(drop)?);
-        }
-        let mut transaction = self.writer.begin().await?;
-        charge_tenant(&mut transaction, task.id, bytes).await?;
-        update.execute(&mut *transaction).await?;
+        .bind(task.id.to_string())
+        .execute(&mut *transaction)
+        .await?;
         Ok(transaction.commit().await?)
     }
 

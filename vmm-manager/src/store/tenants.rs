@@ -1,10 +1,11 @@
 //! Tenant rows, and the counter that tells a daemon when a tenant, a key or a secret has changed.
 
 use jiff::Timestamp;
-use sqlx::sqlite::SqliteRow;
+use sqlx::sqlite::{SqliteQueryResult, SqliteRow};
 use sqlx::{QueryBuilder, Row, Sqlite, Transaction};
 
 use super::{Result, Store, time};
+use crate::audit::Event;
 use crate::tenancy::{Tenant, TenantSettings};
 
 fn tenant(row: &SqliteRow) -> Result<Tenant> {
@@ -18,16 +19,23 @@ fn tenant(row: &SqliteRow) -> Result<Tenant> {
 
 impl Store {
     /// Returns false if the name is taken.
-    pub async fn insert_tenant(&self, name: &str, settings: &TenantSettings, now: Timestamp) -> Result<bool> {
+    pub async fn insert_tenant(
+        &self,
+        name: &str,
+        settings: &TenantSettings,
+        now: Timestamp,
+        event: Event,
+    ) -> Result<bool> {
+        let mut transaction = self.writer.begin().await?;
         let inserted = sqlx::query(
             "INSERT INTO tenants (name, settings, created_at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
         )
         .bind(name)
         .bind(serde_json::to_string(settings)?)
         .bind(now.as_millisecond())
-        .execute(&self.writer)
+        .execute(&mut *transaction)
         .await?;
-        Ok(inserted.rows_affected() > 0)
+        self.commit_if_changed(transaction, inserted, event).await
     }
 
     /// Returns false, and changes nothing, if the settings are no longer `old`.
@@ -36,6 +44,7 @@ impl Store {
         name: &str,
         old: &TenantSettings,
         new: &TenantSettings,
+        event: Event,
     ) -> Result<bool> {
         let mut transaction = self.writer.begin().await?;
         // A write first, so that the row is locked before it is compared.
@@ -44,22 +53,26 @@ impl Store {
         if found.first().map(|found| serde_json::from_str(found)).transpose()?.as_ref() != Some(old) {
             return Ok(false);
         }
-        sqlx::query("UPDATE tenants SET settings = $1 WHERE name = $2")
+        let updated = sqlx::query("UPDATE tenants SET settings = $1 WHERE name = $2")
             .bind(serde_json::to_string(new)?)
             .bind(name)
             .execute(&mut *transaction)
             .await?;
-        Self::commit_access_change(transaction).await.map(|()| true)
+        self.commit_access_change(transaction, updated, event).await
     }
 
     /// Its keys and secrets go with it. Returns false, and deletes nothing, if it has tasks, uploads or images.
-    pub async fn delete_tenant(&self, name: &str) -> Result<bool> {
+    pub async fn delete_tenant(&self, name: &str, event: Event) -> Result<bool> {
         let mut transaction = self.writer.begin().await?;
-        match sqlx::query("DELETE FROM tenants WHERE name = $1").bind(name).execute(&mut *transaction).await {
+        let deleted = match sqlx::query("DELETE FROM tenants WHERE name = $1")
+            .bind(name)
+            .execute(&mut *transaction)
+            .await
+        {
             Err(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => return Ok(false),
             deleted => deleted?,
         };
-        Self::commit_access_change(transaction).await.map(|()| true)
+        self.commit_access_change(transaction, deleted, event).await.map(|_| true)
     }
 
     pub async fn tenant(&self, name: &str) -> Result<Option<Tenant>> {
@@ -90,9 +103,15 @@ impl Store {
         query.build().fetch_all(&self.readers).await?.iter().map(tenant).collect()
     }
 
-    pub(super) async fn commit_access_change(mut transaction: Transaction<'_, Sqlite>) -> Result<()> {
+    /// As [`Self::commit_if_changed`], for a change that a running daemon must notice.
+    pub(super) async fn commit_access_change(
+        &self,
+        mut transaction: Transaction<'_, Sqlite>,
+        change: SqliteQueryResult,
+        event: Event,
+    ) -> Result<bool> {
         sqlx::query("UPDATE access_changes SET count = count + 1").execute(&mut *transaction).await?;
-        Ok(transaction.commit().await?)
+        self.commit_if_changed(transaction, change, event).await
     }
 
     pub async fn access_changes(&self) -> Result<i64> {

@@ -131,6 +131,7 @@ impl Service {
         let mut allowance = self.allowance(&tenant, quotas.or(self.config.quotas)).await?;
         let admit = |size: u64, more: u64| {
             Error::check_input_size(size + more, self.config.limits.input_mib)
+                .and_then(|()| self.disk.check())
                 .and_then(|()| allowance.take(more))
         };
         tokio::select! {

@@ -147,7 +147,7 @@ impl Attempt<'_> {
         }
         (task.state, task.started_at) = (State::Running, Some(now()));
         task.timings.start_ms = milliseconds(called.elapsed());
-        self.service.store.update_task(&task, None).await.map_err(|error| Fault::Host(error.to_string()))?;
+        self.service.store.mark_running(&task).await.map_err(|error| Fault::Host(error.to_string()))?;
         task.timings.start_ms = milliseconds(called.elapsed());
         self.live.task.send_replace(task);
         Ok(())

@@ -27,6 +27,7 @@ use crate::egress::{Journal, Session};
 use crate::record::{Output, State, Task, TaskError, Timings, Usage};
 use crate::runtime::Orphan;
 use crate::sandbox::{Fault, Sandbox};
+use crate::usage::Consumption;
 use crate::util::{blocking_if_there, lock, now, remove_folder};
 
 /// Nothing signals that a full disk has room again.
@@ -189,6 +190,9 @@ impl Service {
             Ok(()) => apply(&mut task, ending),
             Err(error) => apply(&mut task, Ending::Faulted(error.into())),
         }
+        if matches!(task.state, State::Failed | State::Error) && self.disk.is_full() {
+            blame_the_disk(&mut task);
+        }
         if task.state == State::Error && live.cancel.is_cancelled() {
             (task.state, task.error) = (State::Cancelled, None);
         }
@@ -201,6 +205,7 @@ impl Service {
 
         let again = task.state == State::Error && task.attempt <= live.plan.job.retries;
         let obsolete = if again { self.folders.attempt_of(&task) } else { self.folders.inputs_of(task.id) };
+        let used = Consumption::of(&task, live.plan.input_bytes() + live.stdin.appended_bytes(), !again);
         let mut receipt = None;
         if again {
             requeue(&mut task);
@@ -209,7 +214,10 @@ impl Service {
                 |error: &std::io::Error| tracing::error!(task = %task.id, %error, "a task gets no receipt");
             receipt = self.sign_receipt(live, &task).await.inspect_err(failed).ok();
         }
-        while let Err(error) = self.store.update_task(&task, receipt.as_ref()).await {
+        while let Err(error) = self.store.end_attempt(&task, receipt.as_ref(), &used).await {
+            if error.is_disk_full() && self.disk.release_reserve() {
+                continue;
+            }
             tracing::error!(task = %task.id, %error, "cannot store a result");
             if self.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
                 return false;
@@ -273,6 +281,13 @@ fn apply(task: &mut Task, ending: Ending) {
             Some(TaskError::new("interrupted", "the server or its host stopped, and the sandbox with it")),
         ),
     };
+}
+
+/// A guest meets the host's full disk as errors of its own, and the host cannot tell those from other failures.
+fn blame_the_disk(task: &mut Task) {
+    let symptom = task.error.take().map_or("the command failed".into(), |error| error.message);
+    let message = format!("the host's disk is full, which may be why {symptom}");
+    (task.state, task.error) = (State::Error, Some(TaskError::new("disk_full", message)));
 }
 
 fn requeue(task: &mut Task) {

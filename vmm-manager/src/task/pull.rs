@@ -84,13 +84,7 @@ impl Service {
         };
         let named = NamedImage::new(pull.reference.name(), &image, pull.provenance(true));
         let _allowance = self.charge_for(tenant, &image, 0).await?;
-        self.library
-            .enroll_pulled(
-                tenant,
-                NamedImage { tenant: Some(tenant.into()), owner: Some(task.owner.clone()), ..named },
-                task.created_at,
-            )
-            .await?;
+        self.library.enroll_pulled(task, named).await?;
         Ok(image)
     }
 }
@@ -100,7 +94,7 @@ impl Ending {
     pub(super) fn of_import(error: &Error) -> Self {
         let may_pass = match error {
             Error::Image(rejection) => matches!(rejection.cause, Cause::Unreachable | Cause::Interrupted),
-            other => matches!(other, Error::Io(_) | Error::Store(_)),
+            other => matches!(other, Error::Io(_) | Error::Store(_) | Error::DiskFull),
         };
         Self::ImportFailed { error: error.in_record(), may_pass }
     }

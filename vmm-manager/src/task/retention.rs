@@ -1,4 +1,4 @@
-//! Forgets finished tasks: on request, and the oldest as `[retention]` demands.
+//! Forgets finished tasks on request, and the oldest tasks and audit entries as `[retention]` demands.
 
 use std::time::Duration;
 
@@ -18,6 +18,9 @@ impl Service {
     pub(super) async fn forget(&self, ids: &[Uuid]) -> Result<(), Error> {
         let folders: Vec<_> = ids.iter().map(|id| self.folders.results_of(*id)).collect();
         blocking(move || folders.iter().try_for_each(|folder| remove_folder(folder))).await?;
+        if self.disk.is_full() {
+            self.disk.release_reserve();
+        }
         self.store.delete_tasks(ids).await?;
         ids.iter().for_each(|id| drop(lock(&self.live).remove(id)));
         Ok(())
@@ -26,13 +29,18 @@ impl Service {
     /// Never returns.
     pub(super) async fn keep_retention(&self) {
         loop {
-            match self.forget_some().await {
+            match async { Ok::<_, Error>(self.forget_some().await? || self.prune_audit().await?) }.await {
                 Ok(true) => continue,
                 Ok(false) => {}
-                Err(error) => tracing::error!(%error, "cannot forget old tasks"),
+                Err(error) => tracing::error!(%error, "cannot apply [retention]"),
             }
             tokio::time::sleep(LOOK_EVERY).await;
         }
+    }
+
+    async fn prune_audit(&self) -> Result<bool, Error> {
+        let Some(seconds) = self.config.retention.audit_seconds else { return Ok(false) };
+        Ok(self.store.prune_audit(now() - SignedDuration::from_secs(seconds.into())).await?)
     }
 
     /// Returns whether there were any.

@@ -15,13 +15,16 @@ use tokio_util::task::TaskTracker;
 use uuid::Uuid;
 
 use super::custody::Custody;
+use super::disk::Disk;
 use super::folders::Folders;
 use super::imports::Imports;
 use super::live::Live;
 use super::queue::{Queue, Room, Ticket};
 use super::quotas::{Intake, Rates};
+use super::refusals::Refusals;
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
+use crate::audit::Event;
 use crate::baseline::Baseline;
 use crate::config::Config;
 use crate::egress::Gateway;
@@ -100,6 +103,7 @@ pub struct Service {
     pub(super) config: Config,
     pub(super) store: Store,
     pub(super) folders: Folders,
+    pub(super) disk: Disk,
     pub(super) signer: Signer,
     pub(super) library: Library,
     pub(super) imports: Imports,
@@ -107,6 +111,7 @@ pub struct Service {
     pub(super) pools: Pools,
     pub(super) gateway: Arc<Gateway>,
     pub(super) rates: Rates,
+    pub(super) refusals: Refusals,
     pub(super) intake: Intake,
     /// The store's count of changes to keys, tenants and secrets, as last seen.
     pub(super) access_changes: watch::Sender<i64>,
@@ -140,6 +145,11 @@ impl Service {
         let records = if ephemeral { state_dir.join("ephemeral") } else { state_dir.clone() };
         let ephemeral = ephemeral.then(|| records.clone());
         ephemeral.as_deref().map(remove_folder).transpose()?;
+        let disk = Disk::new(&records);
+        if disk.is_full() {
+            // A start writes too, and only a running server can delete tasks.
+            disk.release_reserve();
+        }
         let store = Store::open(&records).await?;
         let folders = Folders::open(&records)?;
         let key_file = config.receipt_key_file.clone().filter(|_| ephemeral.is_none());
@@ -151,7 +161,7 @@ impl Service {
                 .await?;
         let stopping = CancellationToken::new();
         let runtimes = Runtimes::new(&config, &snapshot_dir, agent, Arc::clone(&sites));
-        let (capacity, disk) = (&config.capacity, state_dir.clone());
+        let (capacity, measured) = (&config.capacity, state_dir.clone());
         let room = Room {
             tasks: u64::MAX,
             cpus: capacity.cpus.unwrap_or_else(|| host::cpus() * CPU_OVERCOMMIT).into(),
@@ -165,6 +175,7 @@ impl Service {
             pools: Pools::new(&config, Arc::clone(&provider)),
             provider,
             gateway: Gateway::new(&config, Arc::clone(&sites)),
+            disk,
             config,
             store,
             folders,
@@ -172,9 +183,10 @@ impl Service {
             library,
             imports: Imports::default(),
             rates: Rates::default(),
+            refusals: Refusals::default(),
             intake: Intake::default(),
             access_changes,
-            queue: Queue::new(room, move || host::disk_for_sandboxes_mib(&disk)),
+            queue: Queue::new(room, move || host::disk_for_sandboxes_mib(&measured)),
             live: Mutex::default(),
             handover: tokio::sync::Mutex::default(),
             custodies: Mutex::new(custodies),
@@ -190,6 +202,7 @@ impl Service {
 
     /// Picks up the tasks that an earlier run left unfinished, and begins to fill the pools.
     pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
+        self.store.audit(Event::server_started(&self.config)).await?;
         self.take_over_unfinished().await?;
         self.workers.spawn(Arc::clone(self).keep_house());
         let service = Arc::clone(self);
@@ -212,11 +225,11 @@ impl Service {
             let outcome = tokio::select! {
                 () = self.stopping.cancelled() => return,
                 _ = seconds.tick() => {
-                    self.queue.look_again();
+                    self.queue.look_again();self.disk.keep_reserve();
                     self.notice_access_changes().await
                 }
                 _ = minutes.tick() => {
-                    self.imports.expire();
+                    self.imports.expire();self.note_skipped_refusals().await;
                     // Apart, because removing a large tree takes longer than a revocation may.
                     let service = Arc::clone(&self);
                     self.workers.spawn(async move { service.collect_images().await });
@@ -257,6 +270,10 @@ impl Service {
         Ok(Baseline { provider: Arc::clone(&self.provider), sites: Arc::clone(&self.sites), image, plan })
     }
 
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     pub fn accounts(&self) -> Accounts<'_> {
         Accounts(&self.store)
     }
@@ -269,6 +286,7 @@ impl Service {
         if self.draining.is_cancelled() {
             return Err(super::Error::ShuttingDown);
         }
+        self.disk.check()?;
         Ok(self.store.check().await?)
     }
 
@@ -302,6 +320,7 @@ impl Service {
     /// The last step, once no caller is left to answer.
     pub async fn close(&self) {
         self.stop(Parting::End).await;
+        self.note_skipped_refusals().await;
         self.store.close().await;
         if let Some(Err(error)) = self.ephemeral.as_deref().map(remove_folder) {
             tracing::error!(%error, "cannot erase the tasks");

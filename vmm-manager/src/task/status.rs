@@ -1,5 +1,6 @@
 //! What the service is doing now.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Service;
@@ -7,14 +8,14 @@ use crate::policy::Caller;
 use crate::pool::PoolStatus;
 use crate::tenancy::Role;
 
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub version: String,
     pub pools: Vec<PoolStatus>,
     pub tasks: TaskCounts,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TaskCounts {
     pub queued: usize,
     pub running: usize,

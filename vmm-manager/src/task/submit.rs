@@ -11,6 +11,7 @@ use super::build::Export;
 use super::lifecycle::Beginning;
 use super::live::Live;
 use super::{Error, Service, TaskView};
+use crate::audit::Event;
 use crate::policy::{self, Caller, Content, Inputs, Plan, Purpose, Refusal};
 use crate::record::{Egress, State, Task, Upload};
 use crate::request::TaskRequest;
@@ -50,6 +51,7 @@ impl Service {
         if let Some(id) = self.made_before(&caller, idempotency.as_ref()).await? {
             return Ok(id);
         }
+        self.disk.check()?;
         let image_name = policy::image_name(&request, &self.config).to_owned();
         let (purpose, export) = build.unzip();
         let Admitted { mut plan, inputs, image } =
@@ -57,8 +59,7 @@ impl Service {
         self.find_secrets(&caller, &plan.access).await?;
         let uploads = self.find_uploads(&caller, &inputs).await?;
         plan.uploads = uploads.iter().map(|upload| (upload.id, upload.size_bytes)).collect();
-        let input_bytes = plan.request_bytes + plan.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>();
-        Error::check_input_size(input_bytes, self.config.limits.input_mib)?;
+        Error::check_input_size(plan.input_bytes(), self.config.limits.input_mib)?;
         let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(&caller)).await?;
         allowance.take(plan.request_bytes)?;
         if self.draining.is_cancelled() {
@@ -80,7 +81,8 @@ impl Service {
             let ticket = self.ticket_for(&task, &live.plan);
             self.check_queue_length(&caller, &ticket)?;
             let standing = (!ticket.must_wait()).then_some(standing);
-            let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref()).await?;
+            let admitted = Event::task_admitted(&caller, &task);
+            let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref(), admitted).await?;
             Ok::<_, Error>(is_new.then(|| self.take_charge(live, ticket, Beginning::Queued(standing))))
         };
         match keep.await {

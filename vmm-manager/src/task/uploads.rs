@@ -26,6 +26,7 @@ impl Service {
         &self,
         caller: &Caller,
         body: impl Stream<Item = io::Result<Bytes>>,
+        announced_bytes: u64,
         idempotency_key: Option<String>,
     ) -> Result<Upload, Error> {
         caller.require_role(Role::User)?;
@@ -37,6 +38,8 @@ impl Service {
         let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(caller)).await?;
 
         let (folder, limit_mib) = (self.folders.uploads.clone(), self.config.limits.input_mib);
+        Error::check_input_size(announced_bytes, limit_mib)?;
+        self.disk.check()?;
         // The temporary name takes the file with it if the body breaks off.
         let (file, temporary) = NamedTempFile::new_in(&folder).at("write in", &folder)?.into_parts();
         let (mut file, mut body) = (tokio::fs::File::from_std(file), pin!(body));
@@ -46,6 +49,7 @@ impl Service {
             size_bytes += bytes.len() as u64;
             Error::check_input_size(size_bytes, limit_mib)?;
             allowance.take(bytes.len() as u64)?;
+            self.disk.check()?;
             hasher.update(&bytes);
             file.write_all(&bytes).await.doing("store an upload")?;
         }

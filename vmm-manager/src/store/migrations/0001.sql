@@ -104,3 +104,35 @@ CREATE TABLE images (
     PRIMARY KEY (tenant, name)
 );
 CREATE INDEX images_by_digest ON images (tenant, digest);
+
+CREATE TABLE audit (
+    node TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    time BIGINT NOT NULL,
+    -- No reference: entries outlast their tenant.
+    tenant TEXT,
+    action TEXT NOT NULL,
+    sha256 TEXT NOT NULL,
+    -- JSON: the entry as callers see it.
+    entry TEXT NOT NULL,
+    PRIMARY KEY (node, number)
+);
+CREATE INDEX audit_by_tenant ON audit (tenant, node, number);
+CREATE INDEX audit_by_action ON audit (action, node, number);
+
+CREATE TABLE usage (
+    tenant TEXT NOT NULL REFERENCES tenants (name) ON DELETE CASCADE,
+    -- Its start.
+    hour BIGINT NOT NULL,
+    tasks BIGINT NOT NULL,
+    run_ms BIGINT NOT NULL,
+    cpu_ms BIGINT NOT NULL,
+    reserved_memory_mib_ms BIGINT NOT NULL,
+    peak_memory_mib_ms BIGINT NOT NULL,
+    input_bytes BIGINT NOT NULL,
+    output_bytes BIGINT NOT NULL,
+    artifact_bytes BIGINT NOT NULL,
+    egress_sent_bytes BIGINT NOT NULL,
+    egress_received_bytes BIGINT NOT NULL,
+    PRIMARY KEY (tenant, hour)
+);

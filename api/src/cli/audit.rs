@@ -1,0 +1,204 @@
+//! `embercell audit`.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use embercell_vmm_manager::accounts::Accounts;
+use embercell_vmm_manager::audit::{Actor, Chain, Entry, Selection};
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::record::Page;
+use embercell_vmm_manager::tenancy::Role;
+use jiff::Timestamp;
+use reqwest::Method;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::admin::{Admin, Place};
+use super::pages::{PAGE, all_pages};
+use super::table;
+use crate::moment;
+
+/// Far above the largest entry.
+const MAX_LINE_BYTES: u64 = 16 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Option<Command>,
+    #[command(flatten)]
+    place: Place,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    /// List entries, newest first (the default)
+    List {
+        #[command(flatten)]
+        filter: Filter,
+        /// The most entries to show
+        #[arg(long, default_value_t = USUAL_LIMIT)]
+        limit: usize,
+    },
+    /// Print entries as JSON, one on each line, oldest first
+    Export(Filter),
+    /// Check the hash chain of the whole log, and print its newest hash
+    Verify {
+        /// What `export` printed, or - for standard input; this needs no server [default: the log itself]
+        file: Option<PathBuf>,
+        /// A hash that an earlier check printed, which the log must still have
+        #[arg(long, value_name = "SHA256")]
+        contains: Option<String>,
+    },
+}
+
+const USUAL_LIMIT: usize = 50;
+
+#[derive(clap::Args, Default)]
+struct Filter {
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// Such as request.refused
+    #[arg(long)]
+    action: Option<String>,
+    /// A date, or a time with its zone
+    #[arg(long, value_name = "TIME", value_parser = moment::parse)]
+    since: Option<Timestamp>,
+}
+
+impl Filter {
+    async fn page(&self, admin: &Admin, oldest_first: bool, cursor: Option<String>) -> Result<Page<Value>> {
+        let (tenant, action, since) = (self.tenant.clone(), self.action.clone(), self.since);
+        match admin {
+            Admin::Host(store, _) => {
+                let (selection, cursor) =
+                    (Selection { tenant, action, since, oldest_first }, cursor.map(|text| text.parse()));
+                Ok(Accounts(store).audit(&Caller::host(), selection, cursor.transpose()?, PAGE).await?)
+            }
+            Admin::Server(client) => {
+                let request = client
+                    .request(Method::GET, &["audit"])
+                    .query(&[("tenant", tenant), ("action", action), ("cursor", cursor)])
+                    .query(&(("since", since), ("oldest_first", oldest_first), ("limit", PAGE)));
+                Ok(client.send(request).await?.json().await?)
+            }
+        }
+    }
+
+    /// Oldest first, with only a page in memory.
+    async fn for_each(&self, admin: &Admin, mut visit: impl FnMut(&Value) -> Result<()>) -> Result<()> {
+        let mut cursor = None;
+        loop {
+            let page = self.page(admin, true, cursor).await?;
+            page.items.iter().try_for_each(&mut visit)?;
+            cursor = page.next_cursor;
+            if cursor.is_none() {
+                return Ok(());
+            }
+        }
+    }
+}
+
+pub async fn run(Args { command, place }: Args) -> Result<()> {
+    match command.unwrap_or(Command::List { filter: Filter::default(), limit: USUAL_LIMIT }) {
+        Command::List { filter, limit } => {
+            let list = async |admin: &Admin| {
+                all_pages(limit, async |cursor| filter.page(admin, false, cursor).await).await
+            };
+            let entries = place.with(list).await?;
+            if place.json { Ok(table::print_json(&entries)?) } else { print(&entries) }
+        }
+        Command::Export(filter) => {
+            let mut output = BufWriter::new(io::stdout());
+            place
+                .with(async |admin| filter.for_each(admin, |entry| Ok(writeln!(output, "{entry}")?)).await)
+                .await?;
+            Ok(output.flush()?)
+        }
+        Command::Verify { file, contains } => {
+            verify(&place, file.as_deref(), contains.map(|hash| hash.to_lowercase())).await
+        }
+    }
+}
+
+async fn verify(place: &Place, file: Option<&Path>, mut missing: Option<String>) -> Result<()> {
+    let mut chain = Chain::default();
+    let mut check = |entry: &Value| {
+        missing.take_if(|hash| entry["sha256"] == *hash || entry["previous_sha256"] == *hash);
+        Ok(chain.extend(entry)?)
+    };
+    match file {
+        Some(path) => each_line(path, check)?,
+        None => {
+            let whole = async |admin: &Admin| {
+                let outcome = Filter::default().for_each(admin, &mut check).await;
+                outcome.map_err(|error| match admin {
+                    Admin::Server(_) => {
+                        anyhow::anyhow!("{error} (only the role {} reads the whole chain)", Role::Operator)
+                    }
+                    Admin::Host(..) => error,
+                })
+            };
+            place.with(whole).await?
+        }
+    }
+    let heads = chain.finish()?;
+    ensure!(!heads.is_empty(), "the log is empty");
+    ensure!(
+        missing.is_none(),
+        "no entry has that hash: the log was rewritten or cut short, or retention removed it"
+    );
+    let rows = heads.iter().map(|(node, head)| [node.clone(), head.number.to_string(), head.sha256.clone()]);
+    Ok(if place.json {
+        table::print_json(&heads)
+    } else {
+        table::print_with_header(["NODE", "INTACT THROUGH", "SHA256"], rows)
+    }?)
+}
+
+fn each_line(path: &Path, mut visit: impl FnMut(&Value) -> Result<()>) -> Result<()> {
+    let file = File::open(if path == "-" { Path::new("/dev/stdin") } else { path });
+    let mut reader = BufReader::new(file.with_context(|| format!("cannot read {}", path.display()))?);
+    for number in 1u64.. {
+        let mut line = String::new();
+        let mut step = || -> Result<bool> {
+            let length = reader.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
+            match line.trim_start_matches('\u{feff}').trim() {
+                "" => {}
+                entry => visit(
+                    &serde_json::from_str(entry).context("it is not an entry as `export` prints them")?,
+                )?,
+            }
+            Ok(length > 0)
+        };
+        if !step().with_context(|| format!("{}, line {number}", path.display()))? {
+            break;
+        }
+    }
+    Ok(())
+}
+
+fn print(entries: &[Value]) -> Result<()> {
+    let row = |entry: &Value| {
+        let Entry { number, time, event, .. } = Entry::deserialize(entry)?;
+        let actor = match event.actor {
+            Actor::Key { owner, role, .. } => format!("{owner} ({role})"),
+            _ => entry["actor"]["kind"].as_str().unwrap_or_default().to_owned(),
+        };
+        let code = event.details["code"].as_str().map_or(String::new(), |code| format!(": {code}"));
+        Ok([
+            number.to_string(),
+            table::time(time),
+            event.action,
+            table::or_dash(event.tenant),
+            actor,
+            event.subject + &code,
+        ])
+    };
+    let rows = entries.iter().map(row).collect::<Result<Vec<_>>>()?;
+    Ok(table::print_with_header(
+        ["NUMBER", "TIME", "ACTION", "TENANT", "ACTOR", "SUBJECT"],
+        rows.into_iter(),
+    )?)
+}

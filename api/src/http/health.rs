@@ -1,0 +1,34 @@
+//! Whether the service is up, and what it is doing.
+
+use axum::extract::State;
+use axum::{Extension, Json};
+use embercell_vmm_manager::policy::Caller;
+use embercell_vmm_manager::task::Status;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::query::Query;
+use super::{App, Problem};
+
+#[derive(Serialize, JsonSchema)]
+pub struct Health {
+    status: &'static str,
+}
+
+pub async fn up() -> Json<Health> {
+    Json(Health { status: "ok" })
+}
+
+pub async fn ready(State(service): App) -> Result<Json<Health>, Problem> {
+    service.check_ready().await?;
+    Ok(up().await)
+}
+
+pub async fn status(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    query: Query,
+) -> Result<Json<Status>, Problem> {
+    query.finish()?;
+    Ok(Json(service.status(&caller)))
+}

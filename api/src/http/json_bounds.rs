@@ -1,0 +1,47 @@
+//! Bounds the shape of JSON before it is parsed. A value can take thirty times the room of its text.
+
+pub const MAX_DEPTH: usize = 16;
+/// Above the most arguments and files that one request may have.
+pub const MAX_VALUES: usize = 500_000;
+
+#[derive(Debug, PartialEq)]
+pub enum Excess {
+    Depth,
+    Values,
+}
+
+/// What is not JSON is for the parser to refuse.
+pub fn check(text: &[u8]) -> Result<(), Excess> {
+    let (mut bytes, mut depth, mut values, mut in_string) = (text.iter(), 0usize, 0, false);
+    while let Some(byte) = bytes.next() {
+        match (in_string, byte) {
+            (_, b'"') => in_string = !in_string,
+            (true, b'\\') => drop(bytes.next()),
+            (false, b'[' | b'{') => (depth, values) = (depth + 1, values + 1),
+            (false, b']' | b'}') => depth = depth.saturating_sub(1),
+            (false, b',') => values += 1,
+            _ => {}
+        }
+        if depth > MAX_DEPTH {
+            return Err(Excess::Depth);
+        }
+        if values > MAX_VALUES {
+            return Err(Excess::Values);
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_outside_strings_counts() {
+        let deep = "[".repeat(MAX_DEPTH + 1);
+        assert_eq!(check(&deep.as_bytes()[1..]), Ok(()));
+        assert_eq!(check(format!(r#"["\"{deep}"]"#).as_bytes()), Ok(()));
+        assert_eq!(check(format!(r#"["\\",{deep}"#).as_bytes()), Err(Excess::Depth));
+        assert_eq!(check("[],".repeat(MAX_VALUES).as_bytes()), Err(Excess::Values));
+    }
+}

@@ -1,0 +1,122 @@
+//! The OpenAPI document. It is made from the routes and from their types, so it cannot fall behind them.
+
+use std::sync::LazyLock;
+
+use axum::http::StatusCode;
+use embercell_vmm_manager::record::State;
+use schemars::SchemaGenerator;
+use schemars::generate::SchemaSettings;
+use serde_json::{Value, json};
+
+use super::operation::{Content, Operation, Parameter};
+use super::problem::{self, Report};
+use super::query::{MAX_PAGE, MAX_WAIT_SECONDS};
+use super::routes;
+
+pub static DOCUMENT: LazyLock<Value> = LazyLock::new(document);
+
+/// A field that may be `null` is optional in a request, and always there in a response.
+struct Schemas {
+    requests: SchemaGenerator,
+    responses: SchemaGenerator,
+}
+
+fn document() -> Value {
+    let settings = SchemaSettings::draft2020_12()
+        .with(|settings| settings.definitions_path = "/components/schemas".into());
+    let mut schemas = Schemas {
+        requests: settings.clone().for_deserialize().into(),
+        responses: settings.for_serialize().into(),
+    };
+    let mut paths = json!({});
+    for (operations, security) in [(routes::open(), json!([])), (routes::guarded(), json!([{"key": []}]))] {
+        for operation in operations {
+            paths[&operation.path][operation.verb.spelled().0] =
+                describe(&operation, &security, &mut schemas);
+        }
+    }
+    let problem = json!({problem::MEDIA_TYPE: {"schema": schemas.responses.subschema_for::<Report>()}});
+    // A type that goes both ways keeps the request's schema, which its responses meet too.
+    let mut types = schemas.responses.take_definitions(true);
+    types.extend(schemas.requests.take_definitions(true));
+    json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Embercell",
+            "version": env!("CARGO_PKG_VERSION"),
+            "description": "Runs untrusted code in microVMs. Responses may gain fields, and enumerations values.",
+        },
+        "paths": paths,
+        "components": {
+            "schemas": types,
+            "responses": {"Problem": {"description": "The request was not carried out", "content": problem}},
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    })
+}
+
+fn describe(operation: &Operation, security: &Value, schemas: &mut Schemas) -> Value {
+    let in_path =
+        operation.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')).map(|name| {
+            let schema = if name == "id" {
+                json!({"type": "string", "format": "uuid"})
+            } else {
+                json!({"type": "string", "minLength": 1})
+            };
+            json!({"name": name, "in": "path", "required": true, "schema": schema})
+        });
+    let others = operation.parameters.iter().map(|one| parameter(*one, &mut schemas.requests));
+    let problem = json!({"$ref": "#/components/responses/Problem"});
+    let mut described = json!({
+        "operationId": operation.id,
+        "summary": operation.summary,
+        "security": security,
+        "parameters": Vec::from_iter(in_path.chain(others)),
+        "responses": {"4XX": problem, "5XX": problem},
+    });
+    if let Some(content) = media(operation.body, &mut schemas.requests) {
+        described["requestBody"] =
+            json!({"required": matches!(operation.body, Content::Json(_)), "content": content});
+    }
+    for (status, content) in &operation.answers {
+        let response = &mut described["responses"][status.to_string()];
+        response["description"] =
+            json!(StatusCode::from_u16(*status).ok().and_then(|status| status.canonical_reason()));
+        if let Some(content) = media(*content, &mut schemas.responses) {
+            response["content"] = content;
+        }
+    }
+    described
+}
+
+fn media(content: Content, generator: &mut SchemaGenerator) -> Option<Value> {
+    Some(match content {
+        Content::Json(schema) => json!({"application/json": {"schema": schema(generator)}}),
+        Content::Bytes => {
+            json!({"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}})
+        }
+        Content::Events => json!({"text/event-stream": {}}),
+        Content::Nothing => return None,
+    })
+}
+
+fn parameter(parameter: Parameter, generator: &mut SchemaGenerator) -> Value {
+    let (name, schema) = match parameter {
+        Parameter::Wait => ("wait", json!({"type": "number", "minimum": 0, "maximum": MAX_WAIT_SECONDS})),
+        Parameter::Limit => ("limit", json!({"type": "integer", "minimum": 1, "maximum": MAX_PAGE})),
+        Parameter::Labels => ("label", json!({"type": "array", "items": {"type": "string", "pattern": "="}})),
+        Parameter::States => ("state", json!({"type": "array", "items": generator.subschema_for::<State>()})),
+        Parameter::Text(name) => (name, json!({"type": "string"})),
+        Parameter::Number(name) => (name, json!({"type": "integer", "minimum": 0})),
+        Parameter::Flag(name) => (name, json!({"type": "boolean"})),
+        Parameter::Time(name) => {
+            (name, json!({"type": "string", "examples": ["2030-01-31", "2030-01-31T12:00:00Z"]}))
+        }
+        Parameter::IdempotencyKey => {
+            ("Idempotency-Key", json!({"type": "string", "minLength": 1, "maxLength": 255}))
+        }
+        Parameter::LastEventId => ("Last-Event-ID", json!({"type": "string"})),
+    };
+    let is_header = matches!(parameter, Parameter::IdempotencyKey | Parameter::LastEventId);
+    json!({"name": name, "in": if is_header { "header" } else { "query" }, "schema": schema})
+}

@@ -1,0 +1,115 @@
+//! One route: its handler, and what the OpenAPI document says of it.
+
+use std::sync::Arc;
+
+use axum::handler::Handler;
+use axum::routing::{MethodFilter, MethodRouter, on};
+use embercell_vmm_manager::task::Service;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
+
+#[derive(Clone, Copy)]
+pub enum Verb {
+    Get,
+    Post,
+    Put,
+    Patch,
+    Delete,
+}
+
+impl Verb {
+    pub fn spelled(self) -> (&'static str, MethodFilter) {
+        match self {
+            Self::Get => ("get", MethodFilter::GET),
+            Self::Post => ("post", MethodFilter::POST),
+            Self::Put => ("put", MethodFilter::PUT),
+            Self::Patch => ("patch", MethodFilter::PATCH),
+            Self::Delete => ("delete", MethodFilter::DELETE),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Content {
+    Json(fn(&mut SchemaGenerator) -> Schema),
+    Bytes,
+    Events,
+    Nothing,
+}
+
+pub fn json<T: JsonSchema>() -> Content {
+    Content::Json(SchemaGenerator::subschema_for::<T>)
+}
+
+/// In the query, but for the two that are headers.
+#[derive(Clone, Copy)]
+pub enum Parameter {
+    Wait,
+    Limit,
+    Labels,
+    States,
+    Text(&'static str),
+    Number(&'static str),
+    Flag(&'static str),
+    Time(&'static str),
+    IdempotencyKey,
+    LastEventId,
+}
+
+pub struct Operation {
+    /// Clients that are generated take their methods' names from it, so it never changes.
+    pub id: &'static str,
+    pub verb: Verb,
+    pub route: &'static str,
+    /// As the document has it.
+    pub path: String,
+    pub summary: &'static str,
+    pub parameters: Vec<Parameter>,
+    pub body: Content,
+    pub answers: Vec<(u16, Content)>,
+    pub handler: MethodRouter<Arc<Service>>,
+}
+
+impl Operation {
+    pub fn new<T: 'static>(
+        id: &'static str,
+        verb: Verb,
+        route: &'static str,
+        handler: impl Handler<T, Arc<Service>>,
+    ) -> Self {
+        let (path, handler) = (route.replace("{*", "{"), on(verb.spelled().1, handler));
+        let (parameters, answers) = Default::default();
+        Self { id, verb, route, path, summary: "", parameters, body: Content::Nothing, answers, handler }
+    }
+
+    pub fn does(self, summary: &'static str) -> Self {
+        Self { summary, ..self }
+    }
+
+    /// For a handler that serves just one path of its route.
+    pub fn only_at(self, path: &str) -> Self {
+        Self { path: path.to_owned(), ..self }
+    }
+
+    pub fn takes(mut self, parameters: &[Parameter]) -> Self {
+        self.parameters.extend(parameters);
+        self
+    }
+
+    pub fn reads(self, body: Content) -> Self {
+        Self { body, ..self }
+    }
+
+    pub fn answers(mut self, status: u16, content: Content) -> Self {
+        self.answers.push((status, content));
+        self
+    }
+
+    /// For what is done within the wait, or else goes on.
+    pub fn waits_for(self, content: Content) -> Self {
+        self.takes(&[Parameter::Wait]).answers(200, content).answers(202, content)
+    }
+
+    pub fn lists(self, page: Content) -> Self {
+        self.takes(&[Parameter::Text("cursor"), Parameter::Limit]).answers(200, page)
+    }
+}

@@ -1,0 +1,68 @@
+//! What a tenant's tasks have used, as the host measured it.
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::record::Task;
+use crate::util::DateTime;
+
+/// Usage is kept by the hour in which each attempt ended.
+const HOUR_MS: i64 = 3_600_000;
+
+/// In whole numbers, so that sums are exact.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Consumption {
+    pub tasks: u64,
+    pub run_ms: u64,
+    pub cpu_ms: u64,
+    /// The sandbox's size, times the time that the command ran.
+    pub reserved_memory_mib_ms: u64,
+    /// The same with the sandbox's measured peak.
+    pub peak_memory_mib_ms: u64,
+    pub input_bytes: u64,
+    pub output_bytes: u64,
+    pub artifact_bytes: u64,
+    pub egress_sent_bytes: u64,
+    pub egress_received_bytes: u64,
+}
+
+impl Consumption {
+    /// Of an attempt that has ended. What spans all attempts is counted with the last.
+    pub fn of(task: &Task, input_bytes: u64, is_last: bool) -> Self {
+        let run_ms = task.timings.run_ms.unwrap_or(0.0).round() as u64;
+        let attempt = Self {
+            run_ms,
+            cpu_ms: task.usage.cpu_ms.unwrap_or(0),
+            reserved_memory_mib_ms: run_ms * u64::from(task.resources.memory_mib),
+            peak_memory_mib_ms: run_ms * task.usage.peak_memory_mib.unwrap_or(0),
+            output_bytes: task.stdout.size_bytes + task.stderr.size_bytes,
+            artifact_bytes: task.artifacts.iter().map(|artifact| artifact.size_bytes).sum(),
+            ..Self::default()
+        };
+        let reached = || task.egress.ledger.allowed.iter();
+        let egress_sent_bytes = reached().map(|row| row.bytes_sent).fold(0, u64::saturating_add);
+        let egress_received_bytes = reached().map(|row| row.bytes_received).fold(0, u64::saturating_add);
+        if is_last {
+            Self { tasks: 1, input_bytes, egress_sent_bytes, egress_received_bytes, ..attempt }
+        } else {
+            attempt
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct TenantUsage {
+    pub tenant: String,
+    /// Both are the start of an hour.
+    #[schemars(with = "Option<DateTime>")]
+    pub since: Option<Timestamp>,
+    #[schemars(with = "Option<DateTime>")]
+    pub until: Option<Timestamp>,
+    #[serde(flatten)]
+    pub total: Consumption,
+}
+
+pub(crate) fn hour_of(time: Timestamp) -> Timestamp {
+    Timestamp::from_millisecond(time.as_millisecond().div_euclid(HOUR_MS) * HOUR_MS).unwrap_or(time)
+}
