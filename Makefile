@@ -21,7 +21,7 @@ quick:
 	@bash -c 'source scripts/common.sh && need_packages gcc libc6-dev'
 	cargo test --workspace --locked
 
-# Tasks against bare runtimes, the egress gateway against plain NAT, and an import against the usual tools.
+# Tasks against bare runtimes, the egress gateway against plain NAT, an import against the usual tools, and scale.
 bench:
 	@tests/bench/run
 

@@ -1,7 +1,6 @@
 //! Refusals, lists and idempotency.
 
 use std::io::Write;
-use std::net::TcpStream;
 
 use crate::fixture::*;
 
@@ -74,7 +73,7 @@ fn a_malformed_request_gets_a_problem_that_names_the_field() {
 #[test]
 fn a_refusal_reaches_a_caller_who_sends_the_whole_body_first() {
     let daemon = Daemon::start();
-    let mut connection = TcpStream::connect(daemon.url.trim_start_matches("http://")).unwrap();
+    let mut connection = daemon.connect();
     let body = vec![0; 16 << 20];
     write!(connection, "POST /v1/uploads HTTP/1.1\r\nHost: a\r\nContent-Length: {}\r\n\r\n", body.len())
         .unwrap();

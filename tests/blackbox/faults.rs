@@ -41,10 +41,6 @@ struct Run {
     beat: Duration,
 }
 
-fn setting(name: &str, usual: u64) -> u64 {
-    std::env::var(name).map_or(usual, |value| value.parse().unwrap())
-}
-
 impl Run {
     fn restart(&mut self, ending: Signal) {
         self.daemon.stop(ending);

@@ -1,6 +1,7 @@
 //! Tests of the `embercell` on PATH, with the real Firecracker and runsc. They need root: see `tests/run`.
 //!
-//! The modules `firecracker` and `gvisor` are about one runtime, and `imports` and `state` about neither. All others run on each.
+//! The modules `firecracker` and `gvisor` are about one runtime, and `http`, `imports` and `state`
+//! about neither. All others run on each.
 #![cfg(test)]
 
 mod api;
@@ -9,11 +10,13 @@ mod cli;
 mod clones;
 mod commands;
 mod egress;
+mod failures;
 mod faults;
 mod files;
 mod firecracker;
 mod fixture;
 mod gvisor;
+mod http;
 mod images;
 mod imports;
 mod isolation;

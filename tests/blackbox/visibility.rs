@@ -85,6 +85,9 @@ fn every_route_but_the_health_checks_needs_a_key() {
         "images/prune",
         "imports",
         "receipt-keys",
+        "audit",
+        "status",
+        "tenants/acme/usage",
         "imports/a",
         "imports/a/cancel",
         "unknown",
@@ -104,7 +107,7 @@ fn every_route_but_the_health_checks_needs_a_key() {
             assert_eq!(Daemon::refused(request).0, 401, "{method} {path}");
         }
     }
-    for open in ["healthz", "readyz"] {
+    for open in ["healthz", "readyz", "openapi.json"] {
         assert_eq!(Daemon::ok(daemon.http.get(format!("{}/{open}", daemon.url))).status(), 200);
     }
     assert_eq!(daemon.install.files_containing(&daemon.key[10..]), "");

@@ -2,6 +2,8 @@
 //!
 //! An entry outlasts its task and counts against no quota. So it is small, and has no command, label or value.
 
+use std::collections::BTreeSet;
+
 use embercell_images::digest;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -54,7 +56,7 @@ impl Event {
             "resources": task.resources,
             "allow": Vec::from_iter(asked.allow.iter().take(MAX_LISTED)), "allow_count": asked.allow.len(),
             "allow_internet": asked.allow_internet,
-            "secrets": std::collections::BTreeSet::from_iter(task.secrets.values()),
+            "secrets": BTreeSet::from_iter(task.secrets.values()),
         });
         event("task.admitted", Some(&task.tenant), caller, task.id, details)
     }

@@ -31,6 +31,8 @@ pub struct Collection {
     patterns: Vec<Pattern>,
     seen: BTreeSet<String>,
     received_bytes: u64,
+    /// The start of a record.
+    unread: BytesMut,
     current: Option<(Artifact, File, Hasher)>,
 }
 
@@ -46,18 +48,16 @@ impl Sandbox {
         let mut request = Vec::new();
         frame::encode(&collection.selection, &mut request).map_err(std::io::Error::other)?;
         self.guard(async {
-            let (mut pace, mut buffer) = (Pace::start(), BytesMut::new());
+            let mut pace = Pace::start();
             pace.step(stdin.write(&request)).await?;
             while let Some(bytes) = pace.step(stdout.next()).await? {
-                buffer.extend_from_slice(&bytes);
-                while let Some(record) =
-                    frame::decode(&mut buffer).map_err(|_| broken("a malformed record"))?
-                {
-                    pace.credit(collection.take(record).await?);
-                }
+                pace.credit(collection.receive(&bytes).await?);
             }
             let exit = pace.step(control.wait()).await??;
-            match exit.status == Status::Code(0) && buffer.is_empty() && collection.current.is_none() {
+            match exit.status == Status::Code(0)
+                && collection.unread.is_empty()
+                && collection.current.is_none()
+            {
                 true => Ok(()),
                 false => Err(broken("only a part of the files")),
             }
@@ -76,6 +76,7 @@ impl Collection {
             omitted: Vec::new(),
             seen: BTreeSet::new(),
             received_bytes: 0,
+            unread: BytesMut::new(),
             current: None,
         }
     }
@@ -97,7 +98,16 @@ impl Collection {
         }
     }
 
-    /// Returns how much progress the record was, in bytes. The limits bound the sum.
+    /// Takes the next of what the guest sends. Returns how much progress that was, in bytes; the limits bound the sum.
+    pub async fn receive(&mut self, bytes: &[u8]) -> Result<usize, Fault> {
+        self.unread.extend_from_slice(bytes);
+        let mut progress = 0;
+        while let Some(record) = frame::decode(&mut self.unread).map_err(|_| broken("a malformed record"))? {
+            progress += self.take(record).await?;
+        }
+        Ok(progress)
+    }
+
     async fn take(&mut self, record: Outgoing) -> Result<usize, Fault> {
         match record {
             Outgoing::Begin { path, mode } => self.begin(path, mode).await.map(|()| FILE_COST_BYTES),

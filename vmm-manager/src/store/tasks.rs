@@ -45,14 +45,14 @@ impl Store {
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
         )
         .bind(task.id.to_string())
-        .bind(&task.tenant).bind(&task.owner)
+        .bind(&task.tenant)
+        .bind(&task.owner)
         .bind(&self.node)
         .bind(task.state.to_string())
         .bind(idempotency.map(|idempotency| &idempotency.key))
         .bind(idempotency.map(|idempotency| &idempotency.request_sha256))
         .bind(serde_json::to_string(plan)?)
-        .bind(serde_json::to_string(task)?)
-        ;
+        .bind(serde_json::to_string(task)?);
 
         let mut transaction = self.writer.begin().await?;
         if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
@@ -185,11 +185,21 @@ impl Store {
         before: Option<Uuid>,
         limit: u32,
     ) -> Result<Vec<(Uuid, u64)>> {
-        let mut query = matching("SELECT id, octet_length(record) FROM tasks", scope, filter);
+        let (mut query, id) = match filter.labels.first() {
+            None => (matching("SELECT id, octet_length(record) FROM tasks", scope, filter), "id"),
+            // SQLite keeps the order of a CROSS JOIN, so the label's index leads, however rare the label is.
+            Some((name, value)) => {
+                let join = "SELECT id, octet_length(record) FROM task_labels AS first CROSS JOIN tasks";
+                let mut query = matching(join, scope, filter);
+                query.push(" AND id = first.task AND first.name = ").push_bind(name);
+                query.push(" AND first.value = ").push_bind(value);
+                (query, "first.task")
+            }
+        };
         if let Some(before) = before {
-            query.push(" AND id < ").push_bind(before.to_string());
+            query.push(format_args!(" AND {id} < ")).push_bind(before.to_string());
         }
-        query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit));
+        query.push(format_args!(" ORDER BY {id} DESC LIMIT ")).push_bind(i64::from(limit));
         let rows: Vec<(String, i64)> = query.build_query_as().fetch_all(&self.readers).await?;
         Ok(rows
             .into_iter()
@@ -233,7 +243,9 @@ fn matching(start: &'static str, scope: Scope<'_>, filter: &Filter) -> QueryBuil
     push_scope(&mut query, scope);
     push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
     for (name, value) in &filter.labels {
-        query.push(" AND id IN (SELECT task FROM task_labels WHERE name = ").push_bind(name);
+        query
+            .push(" AND EXISTS (SELECT 1 FROM task_labels WHERE task = tasks.id AND name = ")
+            .push_bind(name);
         query.push(" AND value = ").push_bind(value).push(")");
     }
     if !filter.states.is_empty() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::Service;
-use crate::audit::Event;
+use crate::audit::{Actor, Event};
 use crate::util::lock;
 
 /// For each tenant; and as many for operators, and for callers with no key.
@@ -16,7 +16,7 @@ pub struct Refusals(Mutex<BTreeMap<(Option<String>, bool), u64>>);
 
 impl Service {
     pub async fn note_refusal(&self, event: Event) {
-        let has_key = !matches!(event.actor, crate::audit::Actor::Anonymous);
+        let has_key = !matches!(event.actor, Actor::Anonymous);
         let count = {
             let mut counts = lock(&self.refusals.0);
             *counts.entry((event.tenant.clone(), has_key)).and_modify(|count| *count += 1).or_insert(1)

@@ -225,11 +225,13 @@ impl Service {
             let outcome = tokio::select! {
                 () = self.stopping.cancelled() => return,
                 _ = seconds.tick() => {
-                    self.queue.look_again();self.disk.keep_reserve();
+                    self.queue.look_again();
+                    self.disk.keep_reserve();
                     self.notice_access_changes().await
                 }
                 _ = minutes.tick() => {
-                    self.imports.expire();self.note_skipped_refusals().await;
+                    self.imports.expire();
+                    self.note_skipped_refusals().await;
                     // Apart, because removing a large tree takes longer than a revocation may.
                     let service = Arc::clone(&self);
                     self.workers.spawn(async move { service.collect_images().await });

@@ -61,7 +61,7 @@ pub async fn serve_tcp(stream: &mut TcpStream, sandbox: &Sandbox) -> io::Result<
     Ok(())
 }
 
-fn answer(query: &[u8], sandbox: &Sandbox) -> Option<Vec<u8>> {
+pub fn answer(query: &[u8], sandbox: &Sandbox) -> Option<Vec<u8>> {
     let query =
         Message::from_vec(query).ok().filter(|query| query.metadata.message_type == MessageType::Query)?;
     let mut reply = Message::response(query.metadata.id, query.metadata.op_code);

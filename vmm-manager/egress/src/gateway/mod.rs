@@ -11,6 +11,8 @@ mod bucket;
 mod confine;
 mod connection;
 mod dns;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod guest;
 mod http;
 mod opening;

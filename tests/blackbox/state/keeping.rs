@@ -1,14 +1,6 @@
-//! What is kept under `state_dir`, for how long, and its backup. No runtime has a part in that, so gVisor serves.
-
-use nix::sys::signal::Signal;
+//! For how long things are kept, and their backup.
 
 use crate::fixture::*;
-
-fn restart_with(daemon: &mut Daemon, settings: &str) {
-    daemon.stop(Signal::SIGTERM);
-    daemon.install.configure(settings);
-    daemon.start_again();
-}
 
 fn listed(daemon: &Daemon) -> Vec<Value> {
     let page = daemon.call(Method::GET, "/v1/tasks", json!({}));
@@ -16,24 +8,31 @@ fn listed(daemon: &Daemon) -> Vec<Value> {
 }
 
 #[test]
-fn the_oldest_finished_tasks_are_forgotten_by_bytes_and_by_age() {
+fn the_oldest_tasks_and_audit_entries_are_forgotten_by_bytes_and_by_age() {
     let mut daemon = Daemon::with("drain_seconds = 0");
+    daemon.key = daemon.install.create_key("--tenant acme --role operator");
     let running = daemon.begin(json!({"command": "echo; sleep 3000"}));
     let write = |daemon: &Daemon, kib: u32| daemon.sh(&format!("head -c {kib}K /dev/zero"))["id"].clone();
     let [_, _, third] = [(); 3].map(|()| write(&daemon, 600));
-    restart_with(&mut daemon, "drain_seconds = 0\nretention.tasks_mib = 1");
+    daemon.restart_with("drain_seconds = 0\nretention.tasks_mib = 1");
     // None goes before its caller has had a minute.
     assert_eq!(listed(&daemon).len(), 4);
     eventually("two have gone", || listed(&daemon).len() < 4);
     assert_eq!(listed(&daemon), [third, running["id"].clone()]);
 
     let fresh = write(&daemon, 1);
-    restart_with(&mut daemon, "retention.task_seconds = 50");
+    daemon.restart_with("retention = { task_seconds = 50, audit_seconds = 60 }");
     eventually("the third has gone", || listed(&daemon).len() < 3);
 
     assert_eq!(listed(&daemon), [fresh, running["id"].clone()]);
     assert_eq!(entries(&daemon.install.state_dir().join("tasks")).len(), 2);
     assert!(daemon.call(Method::GET, "/v1/tenants/acme", json!({}))["stored_bytes"].as_u64() < Some(20_000));
+    assert_eq!(daemon.call(Method::GET, "/v1/tenants/acme/usage", json!({}))["tasks"], 4);
+
+    let oldest = || daemon.call(Method::GET, "/v1/audit?oldest_first=true", json!({}))["items"][0].clone();
+    eventually("the log has lost its first entries", || oldest()["number"] != 1);
+    assert_mentions(&daemon.install.manage("audit list"), &["audit.pruned"]);
+    daemon.install.manage("audit verify");
 }
 
 #[test]

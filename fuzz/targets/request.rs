@@ -1,0 +1,46 @@
+//! A task's request, from its bytes to the plan that is stored.
+#![cfg_attr(fuzzing, no_main)]
+#![allow(clippy::unwrap_used)]
+
+#[allow(dead_code)]
+#[path = "../../api/src/http/json_bounds.rs"]
+mod json_bounds;
+
+use embercell_images::digest::Digest;
+use embercell_images::{Accounts, ImageConfig};
+use embercell_vmm_manager::config::Config;
+use embercell_vmm_manager::policy::{self, Caller, ImageFacts, Plan, Purpose};
+use embercell_vmm_manager::request::{Object, Tier};
+use serde_json::Value;
+
+fn depth(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Object(fields) => 1 + fields.values().map(depth).max().unwrap_or(0),
+        _ => 0,
+    }
+}
+
+embercell_fuzz::target!(check);
+
+fn check(data: &[u8]) {
+    if json_bounds::check(data).is_err() {
+        return;
+    }
+    assert!(serde_json::from_slice(data).map_or(0, |value| depth(&value)) <= json_bounds::MAX_DEPTH);
+    let Ok(Object(request)) = serde_json::from_slice(data) else { return };
+    let image = ImageFacts {
+        tier_floor: Tier::Untrusted,
+        allow_root: false,
+        digest: Digest::of(""),
+        config: ImageConfig { user: "user".into(), ..ImageConfig::default() },
+        accounts: Some(Accounts::parse("root:x:0:0::/:\nuser:x:1000:1000::/home/user:\n", "root:x:0:\n")),
+    };
+    let config = Config::parse("egress.allow = ['*.ok.test']").unwrap();
+    if let Ok((plan, _)) = policy::admit(request, Purpose::Command, &Caller::host(), &image, &config) {
+        let stored = serde_json::to_string(&plan).unwrap();
+        let Plan { profile, job, .. } = serde_json::from_str(&stored).unwrap();
+        assert!(profile.shape().tier() == Tier::Untrusted && !profile.allow_root());
+        assert!(job.workdir.starts_with('/') && !job.argv.is_empty() && !job.argv.concat().contains('\0'));
+    }
+}

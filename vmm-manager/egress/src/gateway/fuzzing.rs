@@ -1,0 +1,6 @@
+//! The gateway's parsers, without its sockets.
+
+pub use super::dns::answer;
+pub use super::http::Exchange;
+pub use super::opening::{Opening, read};
+pub use super::sandbox::Sandbox;
