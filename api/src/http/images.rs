@@ -96,15 +96,10 @@ pub async fn remove(
     Ok(StatusCode::NO_CONTENT)
 }
 
-/// It shares its route with names, so that an image can be called `prune`.
 pub async fn prune(
     State(service): App,
     Extension(caller): Extension<Caller>,
-    Name(name): Name,
     query: Query,
 ) -> Result<Json<Pruned>, Problem> {
-    if name != "prune" {
-        return Err(Problem::no_route());
-    }
     Ok(Json(service.prune_images(&caller, &shelf(query)?).await?))
 }

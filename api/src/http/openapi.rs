@@ -31,7 +31,7 @@ fn document() -> Value {
     let mut paths = json!({});
     for (operations, security) in [(routes::open(), json!([])), (routes::guarded(), json!([{"key": []}]))] {
         for operation in operations {
-            paths[&operation.path][operation.verb.spelled().0] =
+            paths[operation.path()][operation.verb.spelled().0] =
                 describe(&operation, &security, &mut schemas);
         }
     }
@@ -56,15 +56,15 @@ fn document() -> Value {
 }
 
 fn describe(operation: &Operation, security: &Value, schemas: &mut Schemas) -> Value {
-    let in_path =
-        operation.path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')).map(|name| {
-            let schema = if name == "id" {
-                json!({"type": "string", "format": "uuid"})
-            } else {
-                json!({"type": "string", "minLength": 1})
-            };
-            json!({"name": name, "in": "path", "required": true, "schema": schema})
-        });
+    let path = operation.path();
+    let in_path = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}')).map(|name| {
+        let schema = if name == "id" {
+            json!({"type": "string", "format": "uuid"})
+        } else {
+            json!({"type": "string", "minLength": 1})
+        };
+        json!({"name": name, "in": "path", "required": true, "schema": schema})
+    });
     let others = operation.parameters.iter().map(|one| parameter(*one, &mut schemas.requests));
     let problem = json!({"$ref": "#/components/responses/Problem"});
     let mut described = json!({

@@ -60,8 +60,6 @@ pub struct Operation {
     pub id: &'static str,
     pub verb: Verb,
     pub route: &'static str,
-    /// As the document has it.
-    pub path: String,
     pub summary: &'static str,
     pub parameters: Vec<Parameter>,
     pub body: Content,
@@ -76,18 +74,18 @@ impl Operation {
         route: &'static str,
         handler: impl Handler<T, Arc<Service>>,
     ) -> Self {
-        let (path, handler) = (route.replace("{*", "{"), on(verb.spelled().1, handler));
+        let handler = on(verb.spelled().1, handler);
         let (parameters, answers) = Default::default();
-        Self { id, verb, route, path, summary: "", parameters, body: Content::Nothing, answers, handler }
+        Self { id, verb, route, summary: "", parameters, body: Content::Nothing, answers, handler }
+    }
+
+    /// As the document has it.
+    pub fn path(&self) -> String {
+        self.route.replace("{*", "{")
     }
 
     pub fn does(self, summary: &'static str) -> Self {
         Self { summary, ..self }
-    }
-
-    /// For a handler that serves just one path of its route.
-    pub fn only_at(self, path: &str) -> Self {
-        Self { path: path.to_owned(), ..self }
     }
 
     pub fn takes(mut self, parameters: &[Parameter]) -> Self {

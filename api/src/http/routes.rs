@@ -128,9 +128,8 @@ fn of_images() -> Vec<Operation> {
             .does("Remove an image's name")
             .takes(SHELF)
             .answers(204, Nothing),
-        Operation::new("prune_images", Post, "/v1/images/{*name}", images::prune)
+        Operation::new("prune_images", Post, "/v1/images/prune", images::prune)
             .does("Remove the images that tasks pulled")
-            .only_at("/v1/images/prune")
             .takes(SHELF)
             .answers(200, json::<Pruned>()),
         Operation::new("list_imports", Get, "/v1/imports", images::list_imports)

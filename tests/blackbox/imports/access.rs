@@ -18,6 +18,7 @@ fn what_a_tenant_brings_is_untrusted_and_shadows_nothing() {
     for (more, code) in [
         (json!({"name": "base"}), "name_taken"),
         (json!({"name": "docker.io/library/base:latest"}), "name_taken"),
+        (json!({"name": "prune"}), "invalid_field"),
         (json!({"tier_floor": "standard"}), "invalid_field"),
         (json!({"allow_root": true}), "invalid_field"),
         (json!({"catalog": true}), "role_too_low"),

@@ -125,6 +125,7 @@ fn checked_name(text: &str, supply: &Supply) -> Result<String, Refusal> {
     let name: Reference = text.parse().map_err(|problem| Refusal::invalid("name", problem))?;
     let is_true = matches!(supply, Supply::Registry(reference, _) if reference.version == name.version);
     require(name.digest().is_none() || is_true, "name", "may have a digest only if it is the reference's")?;
+    require(name.name() != "prune", "name", "may not be `prune`, which is a route")?;
     Ok(name.name())
 }
 
