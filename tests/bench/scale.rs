@@ -16,7 +16,7 @@ const GIB: u64 = 1 << 30;
 /// Nothing is made ahead, and the one CPU is taken, so a submission is all that happens.
 const SETTINGS: &str = "capacity = { cpus = 1, pool_memory_mib = 0 }\ndrain_seconds = 0";
 const LISTS: [&str; 5] =
-    ["", "state=succeeded", "state=failed,timed_out", "label=kind=bench", "label=kind=other"];
+    ["", "state=succeeded,failed", "state=failed,timed_out", "label=kind=bench", "label=kind=other"];
 
 fn large_artifact() {
     let daemon = Daemon::with("limits.output_mib = 1024");

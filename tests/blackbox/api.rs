@@ -146,6 +146,10 @@ fn lists_are_paged_and_filtered_and_a_deleted_task_is_gone() {
         list(&format!("limit=1&cursor={}", text(&first["next_cursor"]))),
         json!({"items": [tasks[0]], "next_cursor": null})
     );
+    let of_both = list("state=failed,succeeded&limit=2");
+    assert_eq!(of_both, first);
+    let rest = list(&format!("state=failed,succeeded&cursor={}", text(&of_both["next_cursor"])));
+    assert_eq!(rest["items"], json!([tasks[0]]));
     assert_eq!(list("label=group%3Da&state=failed,timed_out")["items"], json!([tasks[1]]));
     assert_eq!(list("label=group=a&label=group=b")["items"], json!([]));
 

@@ -109,8 +109,10 @@ impl Blank {
         let priority = self.machine.priority();
         loop {
             self.machine.set_dozing(true)?;
-            let waiting =
-                async { Ok(tokio::time::timeout(CHECK_EVERY, priority.until_raised()).await.is_ok()) };
+            let waiting = async {
+                let _ = tokio::time::timeout(CHECK_EVERY, priority.until_raised()).await;
+                Ok(())
+            };
             self.agent.guard(waiting).await?;
             self.machine.set_dozing(false)?;
             if !self.machine.is_intact() {

@@ -1,5 +1,7 @@
 //! Task rows.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection};
 use uuid::Uuid;
@@ -185,26 +187,21 @@ impl Store {
         before: Option<Uuid>,
         limit: u32,
     ) -> Result<Vec<(Uuid, u64)>> {
-        let (mut query, id) = match filter.labels.first() {
-            None => (matching("SELECT id, octet_length(record) FROM tasks", scope, filter), "id"),
-            // SQLite keeps the order of a CROSS JOIN, so the label's index leads, however rare the label is.
-            Some((name, value)) => {
-                let join = "SELECT id, octet_length(record) FROM task_labels AS first CROSS JOIN tasks";
-                let mut query = matching(join, scope, filter);
-                query.push(" AND id = first.task AND first.name = ").push_bind(name);
-                query.push(" AND first.value = ").push_bind(value);
-                (query, "first.task")
-            }
+        // An index has the order only within one state, so each is asked for apart, in one snapshot.
+        let parts: Vec<&[State]> = match filter.states.is_empty() || !filter.labels.is_empty() {
+            true => vec![&filter.states],
+            false => filter.states.chunks(1).collect(),
         };
-        if let Some(before) = before {
-            query.push(format_args!(" AND {id} < ")).push_bind(before.to_string());
+        let (mut snapshot, mut found) = (self.readers.begin().await?, BTreeMap::new());
+        for states in parts {
+            let mut query =
+                newest(scope, &Filter { states: states.to_vec(), ..filter.clone() }, before, limit);
+            let rows: Vec<(String, i64)> = query.build_query_as().fetch_all(&mut *snapshot).await?;
+            let parsed = |(id, bytes): (String, i64)| Some((id.parse::<Uuid>().ok()?, bytes.cast_unsigned()));
+            found.extend(rows.into_iter().filter_map(parsed));
         }
-        query.push(format_args!(" ORDER BY {id} DESC LIMIT ")).push_bind(i64::from(limit));
-        let rows: Vec<(String, i64)> = query.build_query_as().fetch_all(&self.readers).await?;
-        Ok(rows
-            .into_iter()
-            .filter_map(|(id, bytes)| Some((id.parse().ok()?, bytes.cast_unsigned())))
-            .collect())
+        snapshot.commit().await?;
+        Ok(found.into_iter().rev().take(limit as usize).collect())
     }
 
     /// Oldest first.
@@ -235,6 +232,25 @@ async fn charge_tenant(connection: &mut SqliteConnection, id: Uuid, bytes: u64) 
     );
     update.bind(bytes.cast_signed()).bind(id.to_string()).execute(connection).await?;
     Ok(())
+}
+
+fn newest(scope: Scope<'_>, filter: &Filter, before: Option<Uuid>, limit: u32) -> QueryBuilder<Sqlite> {
+    let (mut query, id) = match filter.labels.first() {
+        None => (matching("SELECT id, octet_length(record) FROM tasks", scope, filter), "id"),
+        // SQLite keeps the order of a CROSS JOIN, so the label's index leads, however rare the label is.
+        Some((name, value)) => {
+            let join = "SELECT id, octet_length(record) FROM task_labels AS first CROSS JOIN tasks";
+            let mut query = matching(join, scope, filter);
+            query.push(" AND id = first.task AND first.name = ").push_bind(name);
+            query.push(" AND first.value = ").push_bind(value);
+            (query, "first.task")
+        }
+    };
+    if let Some(before) = before {
+        query.push(format_args!(" AND {id} < ")).push_bind(before.to_string());
+    }
+    query.push(format_args!(" ORDER BY {id} DESC LIMIT ")).push_bind(i64::from(limit));
+    query
 }
 
 fn matching(start: &'static str, scope: Scope<'_>, filter: &Filter) -> QueryBuilder<Sqlite> {

@@ -68,6 +68,8 @@ CREATE INDEX tasks_by_end ON tasks (ended_at) WHERE ended_at IS NOT NULL;
 CREATE INDEX tasks_by_owner ON tasks (tenant, owner, id);
 CREATE INDEX tasks_by_tenant ON tasks (tenant, id);
 CREATE INDEX tasks_by_state ON tasks (state, id);
+CREATE INDEX tasks_by_tenant_state ON tasks (tenant, state, id);
+CREATE INDEX tasks_by_owner_state ON tasks (tenant, owner, state, id);
 CREATE UNIQUE INDEX tasks_by_idempotency_key ON tasks (tenant, owner, idempotency_key)
     WHERE idempotency_key IS NOT NULL;
 
