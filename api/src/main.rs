@@ -3,6 +3,7 @@
 mod cli;
 mod client;
 mod http;
+mod json_bounds;
 mod local;
 mod moment;
 mod signals;

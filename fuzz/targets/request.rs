@@ -3,7 +3,7 @@
 #![allow(clippy::unwrap_used)]
 
 #[allow(dead_code)]
-#[path = "../../api/src/http/json_bounds.rs"]
+#[path = "../../api/src/json_bounds.rs"]
 mod json_bounds;
 
 use embercell_images::digest::Digest;

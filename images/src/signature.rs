@@ -6,7 +6,7 @@
 use std::io;
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 use serde_json::Value;
 
@@ -148,9 +148,14 @@ fn claim(message: Vec<u8>, signature: &str, digest: &Digest) -> Option<Signed> {
     is_about_it.then_some(Signed { message, signature: STANDARD.decode(signature).ok()? })
 }
 
+/// DSSE allows both of base64's alphabets.
+pub fn decode_envelope_field(text: &str) -> Option<Vec<u8>> {
+    STANDARD.decode(text).or_else(|_| URL_SAFE_NO_PAD.decode(text.trim_end_matches('='))).ok()
+}
+
 fn statement(bundle: &[u8], digest: &Digest) -> Option<Signed> {
     let envelope = &serde_json::from_slice::<Value>(bundle).ok()?["dsseEnvelope"];
-    let decoded = |value: &Value| STANDARD.decode(value.as_str()?).ok();
+    let decoded = |value: &Value| decode_envelope_field(value.as_str()?);
     let payload = decoded(&envelope["payload"])?;
     let statement: Value = serde_json::from_slice(&payload).ok()?;
     let is_about_it = statement["predicateType"] == SIGNING_PREDICATE

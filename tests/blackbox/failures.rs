@@ -69,10 +69,19 @@ fn a_full_disk_refuses_new_work_and_fails_only_the_task_that_needs_room() {
     assert_eq!(daemon.bytes(&earlier, "/stdout"), b"kept\n");
     Daemon::ok(daemon.on_task(Method::DELETE, &writer, ""));
 
+    shell(&format!("truncate -s -24M {state:?}/ballast"));
+    daemon.stop(Signal::SIGKILL);
+    daemon.start_again();
+    assert_mentions(&daemon.log(), &["too little disk"]);
+    Daemon::ok(daemon.on_task(Method::DELETE, &earlier, ""));
+
     std::fs::remove_file(state.join("ballast")).unwrap();
     assert_mentions(stdout(&release(&daemon, &neighbour)), &["alive"]);
     assert_eq!(stdout(&daemon.sh("echo again")), "again\n");
     daemon.stop(Signal::SIGINT);
     daemon.install.manage("audit verify");
+    std::fs::remove_file(state.join("reserve")).ok();
+    fill();
+    assert_mentions(&run(&mut daemon.install.embercell(&["serve"])).stderr, &["the disk under", "is full"]);
     shell(&format!("umount --lazy {state:?}"));
 }

@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
+use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use nix::sys::signal::Signal;
 use ring::signature::{ED25519, UnparsedPublicKey};
 
@@ -105,6 +105,12 @@ fn verify_needs_no_server_and_finds_any_change() {
         changed[field] = value.into();
         changed.to_string()
     };
+    let signature = text(&envelope["signatures"][0]["sig"]);
+    let [payload, signature] = [text(&envelope["payload"]), signature]
+        .map(|field| URL_SAFE_NO_PAD.encode(STANDARD.decode(field).unwrap()));
+    let url_safe = json!({"payloadType": envelope["payloadType"], "payload": payload, "signatures": [{"sig": signature}]});
+    fs::write(folder.join("receipt"), url_safe.to_string()).unwrap();
+    assert_eq!(verify().code, Some(0));
     let payload = String::from_utf8(STANDARD.decode(text(&envelope["payload"])).unwrap()).unwrap();
     let other_key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ED25519).unwrap().public_key_pem();
     for (file, content, complaint) in [

@@ -1,7 +1,7 @@
 //! What becomes of tasks when the daemon stops, dies or comes back.
 
 use std::net::TcpListener;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
@@ -59,6 +59,30 @@ fn a_running_task_is_adopted_whole_and_a_queued_one_stays_queued() {
 }
 
 #[test]
+fn input_that_meets_a_stop_is_told_to_come_again_and_never_that_it_is_closed() {
+    // Clearing the pool draws the stop out.
+    let mut daemon = Daemon::with("drain_seconds = 0");
+    let task = daemon.begin(json!({"command": "echo; wc -c", "stdin_open": true}));
+    daemon.until_pool_is_full();
+    // A stopping server hears only connections that were open already.
+    let connection = reqwest::blocking::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
+    let send = || {
+        let request = daemon.on_task(Method::POST, &task, "/stdin?offset=0").body("x").build().unwrap();
+        connection.execute(request).and_then(|answer| answer.text()).ok()
+    };
+    send().unwrap();
+    signal(daemon.pid(), Signal::SIGTERM);
+    let started = Instant::now();
+    while let Some(answer) = send().filter(|_| started.elapsed() < DEADLINE) {
+        assert!(!answer.contains("stdin_closed"), "{answer}");
+    }
+    daemon.stop(Signal::SIGTERM);
+    daemon.start_again();
+    daemon.post(&task, "/stdin?offset=0&close=true", "xy");
+    assert_eq!(stdout(&daemon.wait(&task)), "\n2\n");
+}
+
+#[test]
 fn deadlines_and_the_output_limit_hold_while_the_daemon_is_away() {
     let mut daemon = daemon("limits.output_mib = 1");
     let flood =
@@ -90,6 +114,7 @@ fn a_task_whose_sandbox_did_not_last_is_an_error_and_runs_again_only_if_it_asked
     let killed = daemon.wait(&killed);
     assert_eq!(outcome(&killed), json!(["error", "sandbox_lost", 1]));
     assert_eq!(killed["stdout"], json!({"preview": "up\n", "size_bytes": 3, "truncated": true}));
+    assert_eq!(killed["egress"]["incomplete"], true);
 
     // With another boot's id, the daemon must trust nothing that it finds.
     let [once, again] = [0, 1].map(|retries| daemon.begin(request(retries)));

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::audit::{Event, Selection};
+use crate::audit::{ACTIONS, Event, Selection};
 use crate::error::Error;
 use crate::policy::{Caller, Refusal};
 use crate::record::Page;
@@ -156,6 +156,9 @@ impl Accounts<'_> {
     ) -> Result<TenantUsage, Error> {
         self.settings(caller, name).await?;
         caller.require_role(Role::Admin)?;
+        if since.zip(until).is_some_and(|(since, until)| since > until) {
+            return Err(Refusal::invalid("until", "is before `since`").into());
+        }
         let (since, until) = (since.map(hour_of), until.map(hour_of));
         Ok(TenantUsage {
             tenant: name.to_owned(),
@@ -174,6 +177,9 @@ impl Accounts<'_> {
         limit: u32,
     ) -> Result<Page<Value>, Error> {
         caller.require_role(Role::Admin)?;
+        if selection.action.as_deref().is_some_and(|action| !ACTIONS.contains(&action)) {
+            return Err(Refusal::invalid("action", format!("must be one of {}", ACTIONS.join(", "))).into());
+        }
         if let Some(own) = caller.scope().tenant {
             let tenant = self.tenant(caller, selection.tenant.get_or_insert(own.to_owned())).await?;
             // An earlier tenant may have had the name.

@@ -15,10 +15,11 @@ use serde::Serialize;
 use crate::catalog::image_in;
 use crate::error::Error;
 use crate::policy::Caller;
-use crate::record::Channel;
-use crate::store::{Filter, Store};
+use crate::record::{Channel, State, TaskError};
+use crate::store::{Filter, Store, Unfinished};
 use crate::task::Folders;
-use crate::util::{make_private_folder, remove_folder, sync};
+use crate::usage::Consumption;
+use crate::util::{make_private_folder, now, remove_folder, sync};
 
 const PAGE: u32 = 1000;
 
@@ -36,7 +37,8 @@ pub async fn back_up(state_dir: &Path, target: &Path) -> Result<Copied, Error> {
     }
     let target = std::path::absolute(target)?;
     let parent = target.parent().filter(|_| target.symlink_metadata().is_err());
-    let parent = parent.ok_or(io::Error::from(io::ErrorKind::AlreadyExists)).at("make", &target)?;
+    let parent = parent.ok_or(io::Error::other("it already exists")).at("make", &target)?;
+    parent.metadata().at("write in", parent)?;
     let private = std::os::unix::fs::PermissionsExt::from_mode(0o700);
     let staging = tempfile::Builder::new()
         .prefix(".unfinished-")
@@ -57,10 +59,9 @@ pub async fn back_up(state_dir: &Path, target: &Path) -> Result<Copied, Error> {
 }
 
 async fn copy_files(copy: &Store, state_dir: &Path, target: &Path) -> Result<Copied, Error> {
-    let (from, to, host) = (Folders::open(state_dir)?, Folders::open(target)?, Caller::host());
-    // They may run here after this moment, and must not run again after a restore.
-    copy.request_cancel(host.scope(), &Filter::default(), None).await?;
+    let (from, to) = (Folders::open(state_dir)?, Folders::open(target)?);
     let mut copied = Copied { tasks: copy_results(copy, &from, &to).await?, ..Copied::default() };
+    write_off_unfinished(copy).await?;
     for id in copy.upload_ids(None).await? {
         match copy_file(&from.upload(id), &to.upload(id))? {
             true => copied.uploads += 1,
@@ -75,6 +76,18 @@ async fn copy_files(copy: &Store, state_dir: &Path, target: &Path) -> Result<Cop
         }
     }
     Ok(copied)
+}
+
+/// They go on after this moment. So the copy must neither run them again nor sign a guess at how they ended.
+async fn write_off_unfinished(copy: &Store) -> Result<(), Error> {
+    for Unfinished { mut task, .. } in copy.unfinished_tasks().await? {
+        let why = "it was not done when the backup was made, so its result is not known here";
+        (task.stdout.truncated, task.stderr.truncated, task.egress.ledger.incomplete) = (true, true, true);
+        (task.state, task.error) = (State::Error, Some(TaskError::new("not_in_backup", why)));
+        (task.done, task.ended_at, task.importing) = (true, Some(now()), None);
+        copy.end_attempt(&task, None, &Consumption::default()).await?;
+    }
+    Ok(())
 }
 
 async fn copy_results(copy: &Store, from: &Folders, to: &Folders) -> Result<u64, Error> {

@@ -76,16 +76,18 @@ pub(crate) fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
     std::fs::write(&unfinished, content).and_then(|()| std::fs::rename(&unfinished, path)).at("write", path)
 }
 
+pub fn steers_terminals(character: char) -> bool {
+    // These ranges reverse the direction of the text around them.
+    character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Makes outside text safe for a terminal or a log line, and cuts it to `max_chars`.
 pub fn printable(text: &str, max_chars: usize) -> String {
     let mut shown = String::new();
     for (count, character) in text.chars().enumerate() {
         match character {
             _ if count == max_chars => return shown + "…",
-            // The last two ranges reverse the direction of the text around them.
-            '\0'..='\x1f' | '\x7f'..='\u{9f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                shown.extend(character.escape_default());
-            }
+            _ if steers_terminals(character) => shown.extend(character.escape_default()),
             _ => shown.push(character),
         }
     }

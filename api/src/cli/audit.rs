@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use embercell_images::digest::Digest;
 use embercell_vmm_manager::accounts::Accounts;
 use embercell_vmm_manager::audit::{Actor, Chain, Entry, Selection};
 use embercell_vmm_manager::policy::Caller;
@@ -18,7 +19,7 @@ use serde_json::Value;
 use super::admin::{Admin, Place};
 use super::pages::{PAGE, all_pages};
 use super::table;
-use crate::moment;
+use crate::{json_bounds, moment};
 
 /// Far above the largest entry.
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -48,12 +49,17 @@ enum Command {
         /// What `export` printed, or - for standard input; this needs no server [default: the log itself]
         file: Option<PathBuf>,
         /// A hash that an earlier check printed, which the log must still have
-        #[arg(long, value_name = "SHA256")]
+        #[arg(long, value_name = "SHA256", value_parser = parse_hash)]
         contains: Option<String>,
     },
 }
 
 const USUAL_LIMIT: usize = 50;
+
+fn parse_hash(text: &str) -> Result<String, &'static str> {
+    let digest = Digest::from_hex(text.trim().to_lowercase().trim_start_matches("sha256:"));
+    digest.map(|digest| digest.hex().to_owned()).ok_or("it must be 64 hex digits")
+}
 
 #[derive(clap::Args, Default)]
 struct Filter {
@@ -111,14 +117,12 @@ pub async fn run(Args { command, place }: Args) -> Result<()> {
         }
         Command::Export(filter) => {
             let mut output = BufWriter::new(io::stdout());
-            place
-                .with(async |admin| filter.for_each(admin, |entry| Ok(writeln!(output, "{entry}")?)).await)
-                .await?;
+            let write =
+                |entry: &Value| Ok(writeln!(output, "{}", table::printable_json(&entry.to_string()))?);
+            place.with(async |admin| filter.for_each(admin, write).await).await?;
             Ok(output.flush()?)
         }
-        Command::Verify { file, contains } => {
-            verify(&place, file.as_deref(), contains.map(|hash| hash.to_lowercase())).await
-        }
+        Command::Verify { file, contains } => verify(&place, file.as_deref(), contains).await,
     }
 }
 
@@ -135,7 +139,10 @@ async fn verify(place: &Place, file: Option<&Path>, mut missing: Option<String>)
                 let outcome = Filter::default().for_each(admin, &mut check).await;
                 outcome.map_err(|error| match admin {
                     Admin::Server(_) => {
-                        anyhow::anyhow!("{error} (only the role {} reads the whole chain)", Role::Operator)
+                        anyhow::anyhow!(
+                            "this needs a key with the role {}; if it has that: {error}",
+                            Role::Operator
+                        )
                     }
                     Admin::Host(..) => error,
                 })
@@ -166,9 +173,7 @@ fn each_line(path: &Path, mut visit: impl FnMut(&Value) -> Result<()>) -> Result
             let length = reader.by_ref().take(MAX_LINE_BYTES).read_line(&mut line)?;
             match line.trim_start_matches('\u{feff}').trim() {
                 "" => {}
-                entry => visit(
-                    &serde_json::from_str(entry).context("it is not an entry as `export` prints them")?,
-                )?,
+                entry => visit(&parse_entry(entry)?)?,
             }
             Ok(length > 0)
         };
@@ -177,6 +182,14 @@ fn each_line(path: &Path, mut visit: impl FnMut(&Value) -> Result<()>) -> Result
         }
     }
     Ok(())
+}
+
+fn parse_entry(line: &str) -> Result<Value> {
+    let entry: Value = serde_json::from_str(line).context("it is not an entry as `export` prints them")?;
+    // The parser keeps the last of two, so the first would be there to read with no hash over it.
+    let [written, kept] = [line, &entry.to_string()].map(|text| json_bounds::check(text.as_bytes()).ok());
+    ensure!(written.is_some() && written == kept, "it has a field twice, or more than any entry has");
+    Ok(entry)
 }
 
 fn print(entries: &[Value]) -> Result<()> {

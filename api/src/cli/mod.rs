@@ -100,7 +100,7 @@ pub fn main() -> ExitCode {
             return BROKEN_PIPE;
         }
         // A message may quote an image or a registry.
-        let lines: Vec<_> = format!("{error:#}").lines().map(|line| printable(line, usize::MAX)).collect();
+        let lines: Vec<_> = with_causes(&error).lines().map(|line| printable(line, usize::MAX)).collect();
         eprintln!("embercell: {}", lines.join("\n"));
         match error.downcast_ref() {
             _ if is_run => RUN_FAILED,
@@ -144,4 +144,13 @@ fn execute(command: Command) -> Result<u8> {
     // A read of standard input cannot be interrupted, and must not hold up the exit.
     runtime.shutdown_background();
     outcome
+}
+
+/// Some errors quote their cause themselves, and it is said only once.
+fn with_causes(error: &anyhow::Error) -> String {
+    let causes = error.chain().skip(1).map(ToString::to_string);
+    causes.fold(
+        error.to_string(),
+        |said, cause| if said.ends_with(&cause) { said } else { format!("{said}: {cause}") },
+    )
 }

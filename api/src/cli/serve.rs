@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::host;
 use embercell_vmm_manager::task::{Parting, Service, StartError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -20,12 +21,21 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     let config = args.config.load()?;
-    host::check(&config).map_err(StartError::from)?;
+    serve(&config).await.map_err(|error| match Service::is_disk_full(&config.state_dir) {
+        true => {
+            error.context(format!("the disk under {} is full, which may be why", config.state_dir.display()))
+        }
+        false => error,
+    })
+}
+
+async fn serve(config: &Config) -> Result<()> {
+    host::check(config).map_err(StartError::from)?;
     let tls = config.tls.as_ref().map(http::tls::acceptor).transpose()?;
     raise_descriptor_limit()?;
     let mut signals = StopSignals::catch()?;
 
-    let service = Service::open(local::options(&config)).await?;
+    let service = Service::open(local::options(config)).await?;
     let prepare = async {
         service.prove().await?;
         let listener = TcpListener::bind(config.listen).await;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use embercell_vmm_manager::util::printable;
+use embercell_vmm_manager::util::{printable, steers_terminals};
 use serde::Serialize;
 
 pub const CELL_CHARS: usize = 140;
@@ -41,5 +41,27 @@ pub fn print<const N: usize>(
 }
 
 pub fn print_json(value: &impl Serialize) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", serde_json::to_string_pretty(value)?)
+    writeln!(io::stdout(), "{}", printable_json(&serde_json::to_string_pretty(value)?))
+}
+
+/// The same value, with those control characters escaped that JSON lets a string have as they are.
+pub fn printable_json(json: &str) -> String {
+    json.chars().fold(String::with_capacity(json.len()), |mut shown, character| {
+        match character != '\n' && steers_terminals(character) {
+            true => shown += &format!("\\u{:04x}", u32::from(character)),
+            false => shown.push(character),
+        }
+        shown
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn json_keeps_its_value_and_steers_no_terminal() {
+        let json = serde_json::to_string_pretty(&["é\u{9b}31m\u{202e}\u{7f}\n"]).unwrap();
+        assert_eq!(printable_json(&json), "[\n  \"é\\u009b31m\\u202e\\u007f\\n\"\n]");
+    }
 }

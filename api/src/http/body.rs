@@ -19,7 +19,7 @@ use serde_json::error::Category;
 use tokio::time::{Instant, timeout_at};
 
 use super::Problem;
-use super::json_bounds::{self, Excess, MAX_DEPTH, MAX_VALUES};
+use crate::json_bounds::{self, Excess, MAX_DEPTH, MAX_VALUES};
 
 const MAX_JSON_MIB: u64 = 16;
 /// Of all the JSON bodies that one tenant is still sending.

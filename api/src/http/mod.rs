@@ -7,7 +7,6 @@ mod egress;
 mod events;
 mod health;
 mod images;
-mod json_bounds;
 mod keys;
 mod openapi;
 mod operation;

@@ -68,6 +68,14 @@ fn admissions_refusals_and_changes_are_logged_with_who_made_them_and_without_the
     );
     assert_eq!(log(&daemon, "action=tenant.updated&tenant=lab")[0]["details"]["allow_root"], true);
     assert!(!json!(entries).to_string().contains("hunter2") && log(&daemon, "since=2999-01-01").is_empty());
+    for entry in &entries {
+        assert!(log(&daemon, &format!("action={}", text(&entry["action"]))).contains(entry));
+    }
+    for path in
+        ["/v1/audit?action=request.refuse", "/v1/tenants/acme/usage?since=2031-01-01&until=2030-01-01"]
+    {
+        assert_eq!(daemon.refusal(Method::GET, path, json!({})), (422, "invalid_field".into()));
+    }
 }
 
 #[test]
@@ -117,16 +125,18 @@ fn verify_finds_an_entry_that_was_changed_or_removed_and_a_log_that_was_cut_shor
     let head = serde_json::from_str::<Value>(lines[lines.len() - 1]).unwrap()["sha256"].clone();
     assert_mentions(&run(&mut daemon.cli(&["audit", "verify"])).stdout, &[" 51 ", text(&head)]);
 
+    let hash = format!("sha256:{}", text(&head).to_uppercase());
     let verify = |lines: &[&str]| {
         std::fs::write(daemon.install.path("export"), lines.join("\r\n")).unwrap();
         let finished =
-            run(&mut daemon.install.embercell(&["audit", "verify", "export", "--contains", text(&head)]));
+            run(&mut daemon.install.embercell(&["audit", "verify", "export", "--contains", &hash]));
         assert_eq!(finished.code, Some((!finished.stderr.is_empty()).into()));
         finished.stderr
     };
     assert_eq!(verify(&lines), "");
     let promoted = lines[2].replace("user", "admin");
     assert_mentions(&verify(&[lines[0], lines[1], &promoted]), &["line 3", "entry 3 has been changed"]);
+    assert_mentions(&verify(&[&lines[0].replacen('{', r#"{"action":"forged","#, 1)]), &["a field twice"]);
     assert_mentions(&verify(&[lines[0], lines[2]]), &["entry 3 does not follow"]);
     assert_mentions(&verify(&lines[1..]), &["before 2 are missing"]);
     assert_mentions(&verify(&lines[..9]), &["cut short"]);

@@ -62,7 +62,13 @@ fn a_backup_of_a_busy_daemon_is_a_state_dir_in_which_nothing_runs_again() {
     for part in ["", "/stdout", "/artifacts/out", "/receipt"] {
         assert_eq!(copy.bytes(&done, part), daemon.bytes(&done, part));
     }
-    assert_eq!([&running, &queued].map(|task| copy.wait(task)["state"].clone()), ["cancelled"; 2]);
+    for task in [&running, &queued] {
+        assert_includes(&copy.current(task), &json!({"state": "error", "error": {"code": "not_in_backup"}}));
+        assert_eq!(Daemon::refused(copy.on_task(Method::GET, task, "/receipt")).0, 404);
+    }
+    assert_mentions(&copy.log(), &["the key that signed the stored receipts is missing"]);
+    let new_key = copy.call(Method::GET, "/v1/receipt-keys", json!({}))["items"][0]["id"].clone();
+    assert_mentions(&copy.install.manage("audit export --action server.started"), &[text(&new_key)]);
     assert_eq!(Daemon::refused(copy.on_task(Method::GET, &half_deleted, "")).0, 404);
     let task = copy
         .run(json!({"image": "app", "command": "cat /odd/linked; sha256sum", "stdin_upload": upload["id"]}));

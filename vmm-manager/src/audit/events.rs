@@ -18,6 +18,23 @@ use crate::tenancy::{Key, Role, Secret, TenantSettings};
 use crate::util::printable;
 
 pub(super) const PRUNED: &str = "audit.pruned";
+pub const ACTIONS: &[&str] = &[
+    "task.admitted",
+    "request.refused",
+    "request.refusals_skipped",
+    "key.created",
+    "key.revoked",
+    "tenant.created",
+    "tenant.updated",
+    "tenant.deleted",
+    "secret.created",
+    "secret.replaced",
+    "secret.deleted",
+    "image.named",
+    "image.removed",
+    "server.started",
+    PRUNED,
+];
 const MAX_LISTED: usize = 16;
 
 /// A request that was turned down.
@@ -37,6 +54,7 @@ fn event(
     subject: impl ToString,
     details: Value,
 ) -> Event {
+    debug_assert!(ACTIONS.contains(&action));
     let (action, tenant) = (action.to_owned(), tenant.map(String::from));
     Event { action, tenant, actor: actor.into(), subject: subject.to_string(), details }
 }
@@ -136,10 +154,11 @@ impl Event {
     }
 
     /// With the config's policy, which changes only at a start.
-    pub fn server_started(config: &Config) -> Self {
+    pub fn server_started(config: &Config, receipt_key: &str) -> Self {
         let (runtime, registries) = (|tier| config.tiers.runtime(tier), &config.registries);
         let details = json!({
             "version": env!("CARGO_PKG_VERSION"),
+            "receipt_key": receipt_key,
             "tiers": {
                 "untrusted": runtime(Tier::Untrusted), "standard": runtime(Tier::Standard),
                 "trusted": runtime(Tier::Trusted),

@@ -10,7 +10,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 pub use self::chain::{Broken, Chain, Head};
-pub use self::events::Refused;
+pub use self::events::{ACTIONS, Refused};
 use crate::policy::Caller;
 use crate::tenancy::Role;
 use crate::util::DateTime;

@@ -6,7 +6,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use embercell_images::digest;
-use embercell_images::signature::{STATEMENT_TYPE, der_of_public_key, signed_form};
+use embercell_images::signature::{STATEMENT_TYPE, decode_envelope_field, der_of_public_key, signed_form};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -63,9 +63,9 @@ impl PublicKey {
 
     /// Nothing of the statement is parsed before its signature has passed.
     pub fn open(&self, envelope: &Envelope) -> Result<Statement, Invalid> {
-        let payload = STANDARD.decode(&envelope.payload).unwrap_or_default();
+        let payload = decode_envelope_field(&envelope.payload).unwrap_or_default();
         let (key, message) = (UnparsedPublicKey::new(&ED25519, &self.0), signed_form(&payload));
-        let mut signatures = envelope.signatures.iter().filter_map(|one| STANDARD.decode(&one.sig).ok());
+        let mut signatures = envelope.signatures.iter().filter_map(|one| decode_envelope_field(&one.sig));
         if envelope.payload_type != STATEMENT_TYPE
             || !signatures.any(|one| key.verify(&message, &one).is_ok())
         {

@@ -43,9 +43,12 @@ pub enum StoreError {
 
 impl StoreError {
     pub fn is_disk_full(&self) -> bool {
-        const SQLITE_FULL: &str = "13";
+        // SQLITE_FULL, and SQLITE_IOERR_SHMSIZE, for when the log's index cannot grow.
+        const CODES: [&str; 2] = ["13", "4874"];
         match self {
-            Self::Database(sqlx::Error::Database(error)) => error.code().as_deref() == Some(SQLITE_FULL),
+            Self::Database(sqlx::Error::Database(error)) => {
+                error.code().is_some_and(|code| CODES.contains(&&*code))
+            }
             Self::Io(error) => error.kind() == std::io::ErrorKind::StorageFull,
             _ => false,
         }

@@ -125,7 +125,14 @@ impl Service {
         caller.require_role(Role::User)?;
         // To a shell, input is code. So a key may feed only a task that it could have started.
         caller.require_tier(tier)?;
-        let live = self.live(caller, id).ok_or(Error::StdinClosed)?;
+        let Some(live) = self.live(caller, id) else {
+            // A stop lets go of tasks that the next daemon will go on with.
+            return Err(if view.inspect(|task| task.done) {
+                Error::StdinClosed
+            } else {
+                Error::ShuttingDown
+            });
+        };
         // The task's tenant pays, and for an operator that is not the caller's.
         let quotas = self.store.tenant_settings(&tenant).await?.unwrap_or_default().quotas;
         let mut allowance = self.allowance(&tenant, quotas.or(self.config.quotas)).await?;

@@ -39,7 +39,8 @@ impl Service {
                     (ImageFacts::of_pull(&pull), None, Some(pull))
                 }
             };
-        let (mut plan, inputs) = self.admit_on(&facts, request, purpose, caller)?;
+        let (mut plan, inputs) = policy::admit(request, purpose, caller, &facts, &self.config)?;
+        check_fits(&plan, self.queue.room_when_idle())?;
         plan.pull = pull;
         Ok(Admitted { plan, inputs, image })
     }
@@ -50,8 +51,10 @@ impl Service {
         let Some((named, image)) = self.library.catalog.open(name)? else {
             return Err(self.library.unknown(name)?.into());
         };
-        let (plan, _) =
-            self.admit_on(&ImageFacts::of(&named, &image), request, Purpose::Command, &Caller::host())?;
+        let facts = ImageFacts::of(&named, &image);
+        let (plan, _) = policy::admit(request, Purpose::Command, &Caller::host(), &facts, &self.config)?;
+        // They write next to nothing, and a server must start on a full disk, to adopt and to delete.
+        check_fits(&plan, self.queue.capacity())?;
         Ok((plan, image))
     }
 
@@ -67,26 +70,6 @@ impl Service {
         if self.stopping.is_cancelled() { Err(Error::ShuttingDown) } else { outcome }
     }
 
-    fn admit_on(
-        &self,
-        image: &ImageFacts,
-        request: TaskRequest,
-        purpose: Purpose,
-        caller: &Caller,
-    ) -> Result<(Plan, Inputs), Error> {
-        let (plan, inputs) = policy::admit(request, purpose, caller, image, &self.config)?;
-        let (size, room) = (plan.profile.shape().size(), self.queue.room_when_idle());
-        if !room.holds(Room::for_one(size)) {
-            let Room { cpus, memory_mib, disk_mib, .. } = room;
-            let host = format!("{cpus} CPU, {memory_mib} MiB memory and {disk_mib} MiB of free disk");
-            return Err(Refusal::TooLarge {
-                why: format!("it rounds up to {size}, and this host has {host}"),
-            }
-            .into());
-        }
-        Ok((plan, inputs))
-    }
-
     /// Whether a task that was admitted with root may still have it, though its tenant may not.
     pub(super) fn has_root_of_its_own(&self, plan: &Plan, image: &str) -> bool {
         let is_granted = || {
@@ -97,4 +80,17 @@ impl Service {
         };
         plan.profile.allow_root() && (plan.purpose == Purpose::CatalogBuild || is_granted())
     }
+}
+
+fn check_fits(plan: &Plan, room: Room) -> Result<(), Refusal> {
+    let size = plan.profile.shape().size();
+    if room.holds(Room::for_one(size)) {
+        return Ok(());
+    }
+    let disk = match room.disk_mib {
+        u64::MAX => String::new(),
+        mib => format!(", and {mib} MiB of disk that sandboxes may take"),
+    };
+    let host = format!("{} CPU and {} MiB memory{disk}", room.cpus, room.memory_mib);
+    Err(Refusal::TooLarge { why: format!("it rounds up to {size}, and this host has {host}") })
 }

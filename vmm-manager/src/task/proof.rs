@@ -1,5 +1,6 @@
 //! A tier proves itself by running a real sandbox, whose boundary the host checks from outside.
 
+use super::queue::Room;
 use super::{Service, StartError};
 use crate::record::Runtime;
 use crate::request::{CommandLine, TaskRequest, Tier};
@@ -27,6 +28,11 @@ impl Service {
         let command = Some(CommandLine::Argv(vec!["true".into()]));
         let request = TaskRequest { tier: Some(tier), command, ..TaskRequest::default() };
         let (plan, _image) = self.admit_own(request).map_err(StartError::Defaults)?;
+        if !self.queue.room_when_idle().holds(Room::for_one(plan.profile.shape().size())) {
+            tracing::warn!(
+                "too little disk is free for a task of the default size, so such tasks are refused"
+            );
+        }
         let failed = |fault| StartError::Unproven { tier, runtime, fault };
         let sandbox = self.provider.start(&plan.profile, Outlook::More).await.map_err(failed)?;
         // The file helper is a process under the tier's profile that needs nothing of the image.

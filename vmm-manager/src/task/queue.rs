@@ -124,6 +124,10 @@ impl Queue {
         counts
     }
 
+    pub fn capacity(&self) -> Room {
+        lock(&self.0).capacity
+    }
+
     /// The most that one task could get, were all that run now to end.
     pub fn room_when_idle(&self) -> Room {
         let inner = lock(&self.0);

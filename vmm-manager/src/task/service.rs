@@ -153,7 +153,12 @@ impl Service {
         let store = Store::open(&records).await?;
         let folders = Folders::open(&records)?;
         let key_file = config.receipt_key_file.clone().filter(|_| ephemeral.is_none());
-        let signer = Signer::open(&key_file.unwrap_or(records.join("receipts.key")))?;
+        let key_file = key_file.unwrap_or(records.join("receipts.key"));
+        if !key_file.exists() && !store.oldest_tasks(1).await?.is_empty() {
+            let file = key_file.display();
+            tracing::warn!(%file, "the key that signed the stored receipts is missing, so a new one is made");
+        }
+        let signer = Signer::open(&key_file)?;
         let access_changes = watch::Sender::new(store.access_changes().await?);
         let custodies = Custody::find_all(state_dir, &store.unfinished_tasks().await?)?;
         let sites =
@@ -202,7 +207,7 @@ impl Service {
 
     /// Picks up the tasks that an earlier run left unfinished, and begins to fill the pools.
     pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
-        self.store.audit(Event::server_started(&self.config)).await?;
+        self.store.audit(Event::server_started(&self.config, &self.receipt_key().id())).await?;
         self.take_over_unfinished().await?;
         self.workers.spawn(Arc::clone(self).keep_house());
         let service = Arc::clone(self);
@@ -327,6 +332,10 @@ impl Service {
         if let Some(Err(error)) = self.ephemeral.as_deref().map(remove_folder) {
             tracing::error!(%error, "cannot erase the tasks");
         }
+    }
+
+    pub fn is_disk_full(state_dir: &Path) -> bool {
+        state_dir.exists() && Disk::new(state_dir).is_full()
     }
 
     /// Whether `state_dir` has any, be they in use or left by a crash.

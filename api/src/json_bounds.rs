@@ -10,8 +10,8 @@ pub enum Excess {
     Values,
 }
 
-/// What is not JSON is for the parser to refuse.
-pub fn check(text: &[u8]) -> Result<(), Excess> {
+/// Returns about how many values it has. What is not JSON is for the parser to refuse.
+pub fn check(text: &[u8]) -> Result<usize, Excess> {
     let (mut bytes, mut depth, mut values, mut in_string) = (text.iter(), 0usize, 0, false);
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {
@@ -29,7 +29,7 @@ pub fn check(text: &[u8]) -> Result<(), Excess> {
             return Err(Excess::Values);
         }
     }
-    Ok(())
+    Ok(values)
 }
 
 #[cfg(test)]
@@ -39,8 +39,8 @@ mod tests {
     #[test]
     fn only_what_is_outside_strings_counts() {
         let deep = "[".repeat(MAX_DEPTH + 1);
-        assert_eq!(check(&deep.as_bytes()[1..]), Ok(()));
-        assert_eq!(check(format!(r#"["\"{deep}"]"#).as_bytes()), Ok(()));
+        assert_eq!(check(&deep.as_bytes()[1..]), Ok(MAX_DEPTH));
+        assert_eq!(check(format!(r#"["\"{deep}"]"#).as_bytes()), Ok(1));
         assert_eq!(check(format!(r#"["\\",{deep}"#).as_bytes()), Err(Excess::Depth));
         assert_eq!(check("[],".repeat(MAX_VALUES).as_bytes()), Err(Excess::Values));
     }
