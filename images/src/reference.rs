@@ -129,7 +129,7 @@ impl FromStr for Reference {
                 "a tag has 1 to 128 letters, digits, `_`, `.` and `-`, and starts with neither of the last two",
             );
         }
-        if path == "sha256" {
+        if repository.strip_prefix(OFFICIAL).unwrap_or(&repository) == "sha256" {
             return Err("a digest needs a name before it, as in NAME@sha256:…");
         }
         let version = match digest {
@@ -190,7 +190,7 @@ mod tests {
     #[test]
     fn nothing_that_could_steer_a_url_or_a_path_is_a_reference() {
         for text in
-            "../a a/../b a//b /a A a:b/../c a?x a#x a.test:0/a a.test:080/a me:pw@a.test/a a@sha256:0 a:"
+            "../a a/../b a//b /a A a:b/../c a?x a#x a.test:0/a a.test:080/a me:pw@a.test/a a@sha256:0 a: library/sha256:a"
                 .split(' ')
         {
             assert!(text.parse::<Reference>().is_err(), "{text}");
