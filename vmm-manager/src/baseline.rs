@@ -71,7 +71,11 @@ impl Restored {
             tokio::select! {
                 biased;
                 () = vm.until_reset(), if !*was_reset => {}
-                outcome = round_trip(connection, requests) => return outcome,
+                outcome = round_trip(connection, requests) => match outcome {
+                    // The connection can end before its reset is seen.
+                    Err(error) if error.kind() != io::ErrorKind::Other => {}
+                    outcome => return outcome,
+                },
             }
             (*connection, *was_reset) = (dial::race(|| vm.dial()).await?, true);
             round_trip(connection, requests).await

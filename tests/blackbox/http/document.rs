@@ -8,8 +8,9 @@ const LAST: &str = "^(revoke_key|delete_.*|update_tenant)$";
 fn schemathesis_finds_no_server_error_and_no_mismatch() {
     sealed(|_| {
         let limits = "defaults.timeout_seconds = 1\nlimits.timeout_seconds = 2";
-        let mut daemon =
-            Daemon::with(&format!("{limits}\nregistries = {{ allow = [], allow_archives = true }}"));
+        let settings = format!("{limits}\nregistries = {{ allow = [], allow_archives = true }}");
+        // It is an operator, and deletes from the catalog.
+        let mut daemon = Daemon::on(Install::with_own_catalog(&settings));
         // So that it meets things that exist.
         let task = daemon.run(json!({"command": "echo a | tee out", "artifacts": ["out", "gone"]}));
         let upload = daemon.upload(std::fs::read(sample("oci.tar")).unwrap());

@@ -23,6 +23,7 @@ mod refusals;
 mod retention;
 mod revocation;
 mod service;
+mod state_lock;
 mod status;
 mod stdin;
 mod submit;

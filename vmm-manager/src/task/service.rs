@@ -1,14 +1,12 @@
 //! The running service: its start and its stop.
 
 use std::collections::BTreeMap;
-use std::fs::{File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use embercell_images::Image;
-use embercell_images::error::Doing;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -22,6 +20,7 @@ use super::live::Live;
 use super::queue::{Queue, Room, Ticket};
 use super::quotas::{Intake, Rates};
 use super::refusals::Refusals;
+use super::state_lock::StateLock;
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
 use crate::audit::Event;
@@ -39,7 +38,7 @@ use crate::runtime::{Runtimes, Sites};
 use crate::sandbox::{Fault, Provider};
 use crate::secrets::Secrets;
 use crate::store::{Store, StoreError};
-use crate::util::{lock, make_private_folder, remove_folder};
+use crate::util::{lock, remove_folder};
 
 /// Tasks mostly wait, so by default each host CPU serves this many guest CPUs.
 const CPU_OVERCOMMIT: u32 = 4;
@@ -130,7 +129,7 @@ pub struct Service {
     pub(super) sites: Arc<Sites>,
     /// The folder to remove at the stop.
     pub(super) ephemeral: Option<PathBuf>,
-    _lock: File,
+    _lock: StateLock,
 }
 
 impl Service {
@@ -141,7 +140,7 @@ impl Service {
         let state_dir = &config.state_dir;
         host::check_root()?;
         let cgroups = host::cgroup_version()?;
-        let state_lock = lock_state_dir(state_dir)?;
+        let state_lock = StateLock::take(state_dir)?.ok_or_else(|| StartError::InUse(state_dir.clone()))?;
         let records = if ephemeral { state_dir.join("ephemeral") } else { state_dir.clone() };
         let ephemeral = ephemeral.then(|| records.clone());
         ephemeral.as_deref().map(remove_folder).transpose()?;
@@ -341,16 +340,5 @@ impl Service {
     /// Whether `state_dir` has any, be they in use or left by a crash.
     pub fn has_sandboxes(state_dir: &Path) -> bool {
         Sites::folders_in(state_dir).is_ok_and(|folders| !folders.is_empty())
-    }
-}
-
-fn lock_state_dir(state_dir: &Path) -> Result<File, StartError> {
-    make_private_folder(state_dir)?;
-    let path = state_dir.join("lock");
-    let file = File::create(&path).at("make", &path)?;
-    match file.try_lock() {
-        Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => Err(StartError::InUse(state_dir.to_owned())),
-        Err(TryLockError::Error(error)) => Ok(Err(error).at("lock", &path)?),
     }
 }
