@@ -74,13 +74,15 @@ fn enter_root() -> Result<()> {
         MsFlags::MS_NOATIME,
         "noinit_itable,no_prefetch_block_bitmaps",
     )?;
-    fs::create_dir("/scratch/work")?;
-    fs::create_dir("/scratch/upper")?;
-
-    // An overlay takes the owner and mode of `/` from its upper folder.
-    let image_root = fs::metadata("/image")?;
-    chown("/scratch/upper", Some(image_root.uid()), Some(image_root.gid()))?;
-    fs::set_permissions("/scratch/upper", image_root.permissions())?;
+    // A disk that was saved has it already.
+    if !fs::exists("/scratch/upper")? {
+        fs::create_dir("/scratch/work")?;
+        fs::create_dir("/scratch/upper")?;
+        // An overlay takes the owner and mode of `/` from its upper folder.
+        let image_root = fs::metadata("/image")?;
+        chown("/scratch/upper", Some(image_root.uid()), Some(image_root.gid()))?;
+        fs::set_permissions("/scratch/upper", image_root.permissions())?;
+    }
     // Without redirect_dir, renaming one of the image's folders fails with EXDEV.
     let layers = "lowerdir=/image,upperdir=/scratch/upper,workdir=/scratch/work,redirect_dir=on";
     mount_at("/merged", "overlay", "overlay", MsFlags::MS_NODEV | MsFlags::MS_NOATIME, layers)?;

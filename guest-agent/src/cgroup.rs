@@ -7,6 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use embercell_protocol::message::ProcessId;
+use nix::mount::{MsFlags, mount};
+use nix::unistd::Pid;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -15,6 +17,9 @@ const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 
 /// File helpers live outside the workload's limits, so artifacts come out of a guest whose memory is full.
 const HELPERS: &str = "/sys/fs/cgroup/helpers";
+
+/// gVisor's own cgroups, which only list their members.
+const JOBS: &str = "/dev/cgroup";
 
 /// Kept back for the agent, its helpers, and the kernel memory that no cgroup is charged for.
 const RESERVED_BYTES: u64 = 20 << 20;
@@ -31,9 +36,36 @@ pub fn prepare() -> io::Result<()> {
     fs::write(workload.join("cgroup.subtree_control"), "+memory")
 }
 
-fn number_after(key: &str, text: &str) -> io::Result<u64> {
+pub fn number_after(key: &str, text: &str) -> io::Result<u64> {
     let mut words = text.split_whitespace().skip_while(|word| *word != key);
     words.nth(1).and_then(|word| word.parse().ok()).ok_or_else(|| io::Error::other(format!("no {key} entry")))
+}
+
+/// Stops all but the agent, or lets it go on.
+pub fn set_frozen(frozen: bool) -> io::Result<()> {
+    let write = |group| fs::write(Path::new(group).join("cgroup.freeze"), if frozen { "1" } else { "0" });
+    write(WORKLOAD).and_then(|()| write(HELPERS))
+}
+
+/// A process stops only between system calls.
+pub async fn until_frozen() -> io::Result<()> {
+    until_event(WORKLOAD.as_ref(), "frozen", 1).await?;
+    until_event(HELPERS.as_ref(), "frozen", 1).await
+}
+
+#[allow(unsafe_code)]
+async fn until_event(group: &Path, key: &str, value: u64) -> io::Result<()> {
+    let events = File::open(group.join("cgroup.events"))?;
+    // SAFETY: a `File` keeps its one descriptor open until it is dropped.
+    let events = unsafe { AsyncFd::register_with_interest(events, Interest::PRIORITY) }?;
+    let mut text = [0; 128];
+    loop {
+        let length = events.get_ref().read_at(&mut text, 0)?;
+        if number_after(key, &String::from_utf8_lossy(&text[..length]))? == value {
+            return Ok(());
+        }
+        events.ready(Interest::PRIORITY).await?.clear_ready();
+    }
 }
 
 /// Holds one process and all that descends from it.
@@ -46,6 +78,15 @@ impl Cgroup {
 
     pub fn for_helper(process: ProcessId) -> io::Result<Self> {
         Self::create(HELPERS, process)
+    }
+
+    /// It is mounted at the first need, which a task never has.
+    pub fn under_gvisor(process: ProcessId) -> io::Result<Self> {
+        if !fs::exists(JOBS)? {
+            fs::create_dir(JOBS)?;
+            mount(Some("cgroup"), JOBS, Some("cgroup"), MsFlags::empty(), Some("job"))?;
+        }
+        Self::create(JOBS, process)
     }
 
     fn create(parent: &str, process: ProcessId) -> io::Result<Self> {
@@ -64,20 +105,23 @@ impl Cgroup {
         events.and_then(|events| number_after("oom_kill", &events)).is_ok_and(|kills| kills > 0)
     }
 
+    pub fn members(&self) -> io::Result<Vec<Pid>> {
+        let list = fs::read_to_string(self.0.join("cgroup.procs"))?;
+        Ok(list
+            .lines()
+            .filter_map(|pid| pid.parse().ok().filter(|pid| *pid > 1))
+            .map(Pid::from_raw)
+            .collect())
+    }
+
     /// Returns once every member is gone.
-    #[allow(unsafe_code)]
     pub async fn kill(&self) -> io::Result<()> {
         fs::write(self.0.join("cgroup.kill"), "1")?;
-        let events = File::open(self.0.join("cgroup.events"))?;
-        // SAFETY: a `File` keeps its one descriptor open until it is dropped.
-        let events = unsafe { AsyncFd::register_with_interest(events, Interest::PRIORITY) }?;
-        let mut text = [0; 128];
-        loop {
-            let length = events.get_ref().read_at(&mut text, 0)?;
-            if number_after("populated", &String::from_utf8_lossy(&text[..length]))? == 0 {
-                return Ok(());
-            }
-            events.ready(Interest::PRIORITY).await?.clear_ready();
-        }
+        until_event(&self.0, "populated", 0).await
+    }
+
+    /// Returns false while it has members.
+    pub fn remove(&self) -> bool {
+        fs::remove_dir(&self.0).is_ok()
     }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::rc::Rc;
 
 use embercell_protocol::message::{ProcessId, Program};
+use nix::sys::signal::{Signal, kill};
 
 use crate::boot::Kernel;
 use crate::cgroup::Cgroup;
@@ -12,27 +13,40 @@ use crate::reaper::Reaper;
 
 pub enum Group {
     Cgroup(Cgroup),
-    /// With no cgroups to tell descendants apart, the group is every process in the sandbox.
+    /// Under gVisor, whose cgroups cannot kill.
+    Listed(Cgroup, Rc<Reaper>),
+    /// Under gVisor, a task's one command needs no telling apart: it is every process in the sandbox.
     Everyone(Rc<Reaper>),
 }
 
 impl Group {
-    pub fn create(id: ProcessId, program: &Program, kernel: Kernel, reaper: &Rc<Reaper>) -> io::Result<Self> {
+    pub fn create(
+        id: ProcessId,
+        program: &Program,
+        kernel: Kernel,
+        is_one_of_many: bool,
+        reaper: &Rc<Reaper>,
+    ) -> io::Result<Self> {
         match (kernel, program) {
+            (Kernel::Gvisor, _) if is_one_of_many => {
+                Ok(Self::Listed(Cgroup::under_gvisor(id)?, Rc::clone(reaper)))
+            }
             (Kernel::Gvisor, _) => Ok(Self::Everyone(Rc::clone(reaper))),
             (Kernel::Linux, Program::Command { .. }) => Cgroup::for_command(id).map(Self::Cgroup),
-            (Kernel::Linux, Program::WriteFiles | Program::ReadFiles | Program::ExportRoot) => {
-                Cgroup::for_helper(id).map(Self::Cgroup)
-            }
+            (Kernel::Linux, _) => Cgroup::for_helper(id).map(Self::Cgroup),
+        }
+    }
+
+    fn cgroup(&self) -> Option<&Cgroup> {
+        match self {
+            Self::Cgroup(cgroup) | Self::Listed(cgroup, _) => Some(cgroup),
+            Self::Everyone(_) => None,
         }
     }
 
     /// A process joins the group by writing `0` to this file, if there is one.
     pub fn entrance(&self) -> io::Result<Option<File>> {
-        match self {
-            Self::Cgroup(cgroup) => cgroup.entrance().map(Some),
-            Self::Everyone(_) => Ok(None),
-        }
+        self.cgroup().map(Cgroup::entrance).transpose()
     }
 
     /// Under gVisor it is the host's kernel that kills, and the host that knows.
@@ -40,12 +54,33 @@ impl Group {
         matches!(self, Self::Cgroup(cgroup) if cgroup.saw_oom_kill())
     }
 
+    /// Linux does this by itself.
+    pub fn announce_new_window(&self) {
+        if let Self::Listed(cgroup, _) = self {
+            cgroup.members().into_iter().flatten().for_each(|pid| _ = kill(pid, Signal::SIGWINCH));
+        }
+    }
+
     /// Returns once every member is gone.
     pub async fn kill(&self) -> io::Result<()> {
         match self {
             Self::Cgroup(cgroup) => cgroup.kill().await?,
+            Self::Listed(cgroup, reaper) => loop {
+                let members = cgroup.members()?;
+                if members.is_empty() {
+                    break;
+                }
+                members.into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
+                // The dead leave their children to the agent, so the last death is always the reaper's.
+                reaper.until_reaping().await;
+            },
             Self::Everyone(reaper) => reaper.kill_all().await,
         }
         Ok(())
+    }
+
+    /// Returns false while it has members.
+    pub fn remove(&self) -> bool {
+        self.cgroup().is_none_or(Cgroup::remove)
     }
 }

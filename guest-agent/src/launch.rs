@@ -2,7 +2,7 @@
 
 use std::ffi::CString;
 use std::fs;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -27,22 +27,21 @@ pub fn internal(error: impl Into<anyhow::Error>) -> Failure {
     Failure { kind: FailureKind::Internal, message: format!("{:#}", error.into()) }
 }
 
-pub fn spawn(spawner: &Spawner, launch: &Launch, group: &Group, stdio: [OwnedFd; 3]) -> Result<Pid, Failure> {
-    let unusable_workdir = |cause: &dyn std::fmt::Display| Failure {
-        kind: FailureKind::WorkdirUnusable,
-        message: format!("cannot work in {}: {cause}", launch.workdir),
-    };
-    // Root does this, so never after the workload has had the chance to plant links.
-    if launch.program != Program::ReadFiles {
-        make_folder(Path::new(&launch.workdir), &launch.profile.user)
-            .map_err(|error| unusable_workdir(&error))?;
-    }
+pub fn failure(kind: FailureKind, message: impl ToString) -> Failure {
+    Failure { kind, message: message.to_string() }
+}
 
+fn unusable_workdir(path: &str, cause: impl std::fmt::Display) -> Failure {
+    failure(FailureKind::WorkdirUnusable, format_args!("cannot work in {path}: {cause}"))
+}
+
+pub fn spawn(spawner: &Spawner, launch: &Launch, group: &Group, stdio: [OwnedFd; 3]) -> Result<Pid, Failure> {
+    let has_terminal = stdio[0].is_terminal();
     let mut command = command_for(&launch.program).map_err(internal)?;
     let [stdin, stdout, stderr] = stdio;
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let confinement = Confinement::new(&launch.profile).map_err(internal)?;
-    confine(&mut command, confinement, group, &launch.workdir).map_err(internal)?;
+    confine(&mut command, confinement, group, &launch.workdir, has_terminal).map_err(internal)?;
 
     let program = command.get_program().to_owned();
     let code = match spawner.spawn(command) {
@@ -52,7 +51,7 @@ pub fn spawn(spawner: &Spawner, launch: &Launch, group: &Group, stdio: [OwnedFd;
     let (errno, name) = (Errno::from_raw(code % STEP), program.display());
     Err(match (code - code % STEP, errno) {
         (CONFINING, _) => internal(anyhow::Error::new(errno).context("cannot confine the process")),
-        (ENTERING_WORKDIR, _) => unusable_workdir(&errno.desc()),
+        (ENTERING_WORKDIR, _) => unusable_workdir(&launch.workdir, errno.desc()),
         (_, Errno::ENOENT)
             if Path::new(&launch.workdir).join(&program).is_file() && name.to_string().contains('/') =>
         {
@@ -81,6 +80,7 @@ fn command_for(program: &Program) -> anyhow::Result<Command> {
         Program::WriteFiles => helper(files::WRITE_HELPER),
         Program::ReadFiles => helper(files::READ_HELPER),
         Program::ExportRoot => helper(files::EXPORT_HELPER),
+        Program::FileCall => helper(files::CALL_HELPER),
         Program::Command { argv, env } => {
             let (name, arguments) = argv.split_first().context("the command is empty")?;
             let mut command = Command::new(name);
@@ -96,6 +96,7 @@ fn confine(
     confinement: Confinement,
     group: &Group,
     workdir: &str,
+    has_terminal: bool,
 ) -> anyhow::Result<()> {
     let (mut entrance, workdir) = (group.entrance()?, CString::new(workdir)?);
     let during = |step: i32| {
@@ -104,6 +105,11 @@ fn confine(
     let in_child = move || {
         entrance.iter_mut().try_for_each(|file| file.write_all(b"0")).map_err(during(CONFINING))?;
         nix::unistd::setsid().map_err(io::Error::from).map_err(during(CONFINING))?;
+        if has_terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())
+                .map_err(io::Error::from)
+                .map_err(during(CONFINING))?;
+        }
         confinement.enter().map_err(during(CONFINING))?;
         // Last, so that it is the user's permissions that count.
         nix::unistd::chdir(workdir.as_c_str()).map_err(io::Error::from).map_err(during(ENTERING_WORKDIR))
@@ -113,11 +119,12 @@ fn confine(
     Ok(())
 }
 
-fn make_folder(path: &Path, owner: &Credentials) -> io::Result<()> {
-    let missing: Vec<&Path> = path.ancestors().take_while(|folder| !folder.exists()).collect();
-    for folder in missing.into_iter().rev() {
-        fs::create_dir(folder)?;
-        std::os::unix::fs::lchown(folder, Some(owner.uid), Some(owner.gid))?;
-    }
-    Ok(())
+/// Root does this, so never after the workload has had the chance to plant links.
+pub fn make_workdir(path: &str, owner: &Credentials) -> Result<(), Failure> {
+    let missing: Vec<&Path> = Path::new(path).ancestors().take_while(|folder| !folder.exists()).collect();
+    let make = |folder| {
+        fs::create_dir(folder)
+            .and_then(|()| std::os::unix::fs::lchown(folder, Some(owner.uid), Some(owner.gid)))
+    };
+    missing.into_iter().rev().try_for_each(make).map_err(|error| unusable_workdir(path, error))
 }

@@ -3,12 +3,15 @@
 //! Started with a helper's name as its argument, the same binary moves files instead: see [`files`].
 
 mod boot;
+mod calls;
 mod cgroup;
 mod etc;
 mod files;
 mod group;
+mod inlet;
 mod launch;
 mod listener;
+mod measure;
 mod network;
 mod newcomer;
 mod personality;
@@ -19,7 +22,9 @@ mod seccomp;
 mod server;
 mod spawner;
 mod stdio;
+mod terminal;
 mod trust;
+mod tunnel;
 
 use std::process::ExitCode;
 

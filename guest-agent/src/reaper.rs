@@ -45,12 +45,16 @@ impl Reaper {
         receiver
     }
 
+    pub async fn until_reaping(&self) {
+        self.reaped.notified().await;
+    }
+
     /// Returns once the agent is the only process. Every other descends from it.
     pub async fn kill_all(&self) {
         let any_child = WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT;
         while waitid(Id::All, any_child) != Err(Errno::ECHILD) {
             let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
-            self.reaped.notified().await;
+            self.until_reaping().await;
         }
     }
 }

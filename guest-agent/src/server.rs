@@ -1,4 +1,4 @@
-//! Accepts the host's connections and answers its calls.
+//! Accepts the host's connections, and serves the one that it chooses.
 
 use std::rc::Rc;
 use std::time::Duration;
@@ -6,30 +6,24 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bytes::BytesMut;
 use embercell_protocol::frame::{self, Frame};
-use embercell_protocol::link::Link;
-use embercell_protocol::message::{Answer, Call, Failure, Reply, Request};
+use embercell_protocol::message::{Answer, Call, Failure, Reply};
 use embercell_protocol::{READY_LINE, REHEARSE_VARIABLE, greeting};
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::boot::Kernel;
-use crate::launch::internal;
+use crate::calls::{Guest, Progress};
 use crate::listener::{Connection, Listener};
-use crate::personality::Identity;
-use crate::process::Processes;
-use crate::{newcomer, trust};
 
 /// A connection that a restore broke never closes by itself.
 const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
 
 pub async fn serve(kernel: Kernel) -> Result<()> {
-    let link = Link::default();
-    let processes = Rc::new(Processes::new(link.clone(), kernel)?);
-    let identity = Rc::new(Identity::new(kernel).context("cannot make the files with the host name")?);
+    let guest = Rc::new(Guest::new(kernel)?);
     let listener = Listener::open(kernel).context("cannot listen")?;
     if std::env::var_os(REHEARSE_VARIABLE).is_some() {
-        processes.rehearse().await.context("cannot rehearse")?;
+        guest.processes.rehearse().await.context("cannot rehearse")?;
         // The host copies the scratch disk beside the snapshot, and clones should find nothing left to write.
         nix::unistd::sync();
     }
@@ -43,7 +37,7 @@ pub async fn serve(kernel: Kernel) -> Result<()> {
                 candidates.spawn_local(tokio::time::timeout(ATTACH_DEADLINE, await_attach(connection)));
             },
             Some(candidate) = candidates.join_next() => if let Ok(Ok(Some(connection))) = candidate {
-                let next = tokio::task::spawn_local(answer(connection, link.clone(), Rc::clone(&processes), Rc::clone(&identity)));
+                let next = tokio::task::spawn_local(answer(connection, Rc::clone(&guest)));
                 if let Some(previous) = current.replace(next) {
                     previous.abort();
                 }
@@ -64,7 +58,7 @@ async fn await_attach(mut connection: Connection) -> Option<Connection> {
     (connection.errors.guard(greet).await? == Some(Frame::Attach)).then_some(connection)
 }
 
-async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, identity: Rc<Identity>) {
+async fn answer(connection: Connection, guest: Rc<Guest>) {
     let (answers, outbox) = mpsc::unbounded_channel();
     // Dropped with the connection. The host asks again on the next one.
     let mut waiting = JoinSet::new();
@@ -75,30 +69,12 @@ async fn answer(connection: Connection, link: Link, processes: Rc<Processes>, id
             let _ = answers.send(Answer { id, reply: reply.unwrap_or_else(Reply::Failed) });
         };
         while waiting.try_join_next().is_some() {}
-        match request {
-            Request::Ping => send(Ok(Reply::Done)),
-            Request::Personalize(new) => send(identity.assume(&new).map(|()| Reply::Done).map_err(internal)),
-            Request::Trust { certificate } => {
-                send(trust::add(&certificate).map(|()| Reply::Done).map_err(internal))
-            }
-            Request::Accommodate(who) => {
-                send(newcomer::accommodate(&who).map(|()| Reply::Done).map_err(internal))
-            }
-            Request::Start { process, launch } => {
-                send(processes.start(process, &launch).map(|()| Reply::Done))
-            }
-            Request::Wait { process } => {
-                let process = processes.get(process);
-                let wait = async { Ok(Reply::Exited(*process?.exit.wait().await)) };
-                waiting.spawn_local(async move { send(wait.await) });
-            }
-            Request::Kill { process } => {
-                let process = processes.get(process);
-                let kill = async { process?.kill().await.map(|()| Reply::Done).map_err(internal) };
-                waiting.spawn_local(async move { send(kill.await) });
-            }
+        match guest.answer(request) {
+            Ok(Progress::Now(reply)) => send(Ok(reply)),
+            Ok(Progress::Later(reply)) => _ = waiting.spawn_local(async move { send(reply.await) }),
+            Err(failure) => send(Err(failure)),
         }
     };
     let Connection { stream, errors } = connection;
-    errors.guard::<()>(async { Err(link.run(stream, outbox, on_frame).await) }).await;
+    errors.guard::<()>(async { Err(guest.link.run(stream, outbox, on_frame).await) }).await;
 }

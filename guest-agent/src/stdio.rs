@@ -18,7 +18,8 @@ const GRACE: Duration = Duration::from_millis(250);
 pub struct Pipes {
     pub stdin: pipe::Sender,
     pub stdout: pipe::Receiver,
-    pub stderr: pipe::Receiver,
+    /// A terminal has one output.
+    pub stderr: Option<pipe::Receiver>,
 }
 
 /// Returns the agent's ends and the child's.
@@ -33,7 +34,7 @@ pub fn open(user: &Credentials) -> io::Result<(Pipes, [OwnedFd; 3])> {
     let pipes = Pipes {
         stdin: pipe::Sender::from_owned_fd(stdin)?,
         stdout: pipe::Receiver::from_owned_fd(stdout)?,
-        stderr: pipe::Receiver::from_owned_fd(stderr)?,
+        stderr: Some(pipe::Receiver::from_owned_fd(stderr)?),
     };
     Ok((pipes, [child_in, child_out, child_err]))
 }
@@ -49,7 +50,7 @@ pub async fn feed(mut stream: Reader, mut pipe: pipe::Sender) {
 
 /// Copies output until the pipe ends, or until shortly after the process has `exited`. The pipe lasts as
 /// long as any background process that inherited it, and the result must not wait for those.
-pub async fn drain(mut pipe: pipe::Receiver, stream: &Writer, exited: impl Future) {
+pub async fn drain(pipe: &mut pipe::Receiver, stream: &Writer, exited: impl Future) {
     let mut exited = std::pin::pin!(async {
         exited.await;
         tokio::time::sleep(GRACE).await;
@@ -59,7 +60,7 @@ pub async fn drain(mut pipe: pipe::Receiver, stream: &Writer, exited: impl Futur
         chunk.clear();
         tokio::select! {
             biased;
-            _ = &mut exited => break stream.write(&leftovers(&pipe)).await,
+            _ = &mut exited => break stream.write(&leftovers(pipe)).await,
             read = pipe.read_buf(&mut chunk) => match read {
                 Ok(1..) => stream.write(&chunk).await,
                 _ => break,
@@ -69,11 +70,18 @@ pub async fn drain(mut pipe: pipe::Receiver, stream: &Writer, exited: impl Futur
     stream.end();
 }
 
-/// One read of the pipe's capacity takes all that is in it, and nothing that is written later.
+/// For after [`drain`]. A server that a command left behind would die of a closed pipe at its next log line.
+pub async fn discard(mut pipe: pipe::Receiver) {
+    let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
+}
+
+/// All that is in the pipe, and no more than it holds. A terminal gives only a part at each read.
 fn leftovers(pipe: &pipe::Receiver) -> Vec<u8> {
-    let capacity = fcntl(pipe, FcntlArg::F_GETPIPE_SZ).map_or(1 << 20, |bytes| bytes as usize);
-    let mut bytes = vec![0; capacity];
-    let length = nix::unistd::read(pipe, &mut bytes).unwrap_or(0);
+    let capacity = fcntl(pipe, FcntlArg::F_GETPIPE_SZ).map_or(128 << 10, |bytes| bytes as usize);
+    let (mut bytes, mut length) = (vec![0; capacity], 0);
+    while let Ok(more @ 1..) = nix::unistd::read(pipe, &mut bytes[length..]) {
+        length += more;
+    }
     bytes.truncate(length);
     bytes
 }

@@ -13,7 +13,7 @@ pub const MAX_FRAME_BYTES: usize = 2 << 20;
 pub const CHUNK_BYTES: usize = 60 << 10;
 
 /// Chosen by the host, and never reused within a sandbox.
-pub type StreamId = u32;
+pub type StreamId = u64;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Frame<M> {

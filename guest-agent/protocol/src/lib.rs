@@ -3,6 +3,7 @@
 //! A connection opens with a [`greeting`] each way and then carries [`frame`]s. Those hold calls
 //! ([`message`]) and byte [`stream`]s, and a [`link`] keeps the streams alive from one connection to the next.
 
+pub mod file_calls;
 pub mod files;
 pub mod frame;
 pub mod greeting;

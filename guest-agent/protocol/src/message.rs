@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::frame::StreamId;
@@ -22,11 +23,11 @@ pub struct Answer {
 }
 
 /// Chosen by the host. Starting an id twice starts one process.
-pub type ProcessId = u16;
+pub type ProcessId = u64;
 
 /// The streams of a process: standard input, output and error.
 pub fn stdio_streams(process: ProcessId) -> [StreamId; 3] {
-    [0, 1, 2].map(|descriptor| StreamId::from(process) << 2 | descriptor)
+    [0, 1, 2].map(|descriptor| process << 2 | descriptor)
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -53,6 +54,63 @@ pub enum Request {
     },
     /// Makes room for the user who stands in for an image's root. It comes before anything runs.
     Accommodate(Newcomer),
+
+    // From version 2 on, for sandboxes that run many processes.
+    /// Starts a process that can be killed apart from the others. A command takes its input by
+    /// [`Self::Feed`]. The working folder must exist.
+    Open {
+        process: ProcessId,
+        launch: Launch,
+        terminal: Option<Window>,
+    },
+    /// Answered as [`Self::Open`] was.
+    Find {
+        process: ProcessId,
+    },
+    /// `bytes` begin at `offset` of the whole input. Answered once the agent has room for them.
+    Feed {
+        process: ProcessId,
+        offset: u64,
+        bytes: Bytes,
+        close: bool,
+    },
+    /// To its process group. SIGKILL goes to all that descends from it.
+    Signal {
+        process: ProcessId,
+        signal: u8,
+    },
+    Resize {
+        process: ProcessId,
+        window: Window,
+    },
+    /// Joins the id's input and output streams to a TCP port of the guest.
+    Connect {
+        process: ProcessId,
+        port: u16,
+    },
+    /// Frees all that the id holds. It kills a process that still runs, and not what a finished one left.
+    Forget {
+        process: ProcessId,
+    },
+    /// Forgets every other id, for a host that has lost track of them.
+    KeepOnly {
+        processes: Vec<ProcessId>,
+    },
+    /// Makes it if it is missing. It comes before anything runs.
+    MakeFolder {
+        path: String,
+        owner: Credentials,
+    },
+    /// Stops every process but the agent, and syncs the disk.
+    Freeze,
+    Thaw,
+    Measure,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Window {
+    pub rows: u16,
+    pub columns: u16,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -106,6 +164,8 @@ pub enum Program {
     ReadFiles,
     /// Writes the whole root as a tar archive.
     ExportRoot,
+    /// Reads a [`crate::file_calls::FileCall`], and writes [`crate::file_calls::FileReply`] records.
+    FileCall,
 }
 
 /// How a process is confined. It is the same on every runtime.
@@ -136,6 +196,26 @@ pub enum Reply {
     Done,
     Failed(Failure),
     Exited(Exit),
+    Opened {
+        pid: u32,
+    },
+    /// How many bytes of input the process has been given.
+    Fed {
+        size: u64,
+    },
+    /// No id that the agent has seen is higher.
+    Kept {
+        highest: ProcessId,
+    },
+    Measured(Measures),
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Measures {
+    pub memory_total_bytes: u64,
+    pub memory_available_bytes: u64,
+    pub memory_cached_bytes: u64,
+    pub disk_used_bytes: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -150,6 +230,9 @@ pub enum FailureKind {
     CommandNotFound,
     CommandNotExecutable,
     WorkdirUnusable,
+    NeverStarted,
+    /// The process has ended or takes no more input, or nothing listens on the port.
+    Closed,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -1,8 +1,11 @@
 //! The helpers that move files. Each is a process of its own under the workload's profile, so that a
 //! link which the workload planted leads nowhere that the workload could not go.
 
+mod call;
+mod entry;
 mod export;
 mod read;
+mod watch;
 mod write;
 
 use std::io::{self, BufRead, BufWriter, Read};
@@ -14,6 +17,7 @@ use embercell_protocol::frame::{self, CHUNK_BYTES, MAX_FRAME_BYTES};
 pub const WRITE_HELPER: &str = "write-files";
 pub const READ_HELPER: &str = "read-files";
 pub const EXPORT_HELPER: &str = "export-root";
+pub const CALL_HELPER: &str = "file-call";
 
 pub fn run_helper() -> Result<()> {
     let input = &mut io::BufReader::with_capacity(CHUNK_BYTES, io::stdin());
@@ -29,6 +33,10 @@ pub fn run_helper() -> Result<()> {
             read::send(&selection.context("no files were named")?, BufWriter::new(io::stdout()))
         }
         Some(EXPORT_HELPER) => export::send(),
+        Some(CALL_HELPER) => {
+            let call = frame::decode(&mut next_frame(input)?.unwrap_or_default())?;
+            Ok(call::carry_out(call.context("no call was made")?, input)?)
+        }
         _ => bail!("this program runs as PID 1 of an Embercell sandbox"),
     }
 }

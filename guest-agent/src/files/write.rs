@@ -27,7 +27,7 @@ fn write_file(path: &Path, mode: u32, mut content: impl Read) -> io::Result<()> 
     file.set_permissions(Permissions::from_mode(mode))
 }
 
-fn unpack(folder: &str, mut content: impl Read) -> io::Result<()> {
+pub(super) fn unpack(folder: &str, mut content: impl Read) -> io::Result<()> {
     fs::create_dir_all(folder)?;
     tar::Archive::new(&mut content).unpack(folder)?;
     // An archive is padded past its last entry.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -28,7 +28,7 @@ const MAX_QUICK_DROPS: u32 = 8;
 
 pub struct Agent {
     shared: Arc<Shared>,
-    processes: AtomicU16,
+    processes: AtomicU64,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -67,7 +67,7 @@ impl Agent {
                 let _ = shared.fault.set(shared.stay_connected(&machine, first, was_reset).await);
             }
         });
-        Ok(Self { shared, processes: AtomicU16::new(next_process), _driver: AbortOnDropHandle::new(driver) })
+        Ok(Self { shared, processes: AtomicU64::new(next_process), _driver: AbortOnDropHandle::new(driver) })
     }
 
     pub fn link(&self) -> &Link {

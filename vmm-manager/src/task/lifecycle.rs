@@ -258,7 +258,7 @@ fn apply(task: &mut Task, ending: Ending) {
             let (code, exit_code) = match failure.kind {
                 FailureKind::CommandNotFound => ("command_not_found", Some(127)),
                 FailureKind::CommandNotExecutable => ("command_not_executable", Some(126)),
-                FailureKind::WorkdirUnusable | FailureKind::Internal => ("workdir_unusable", None),
+                _ => ("workdir_unusable", None),
             };
             task.exit_code = exit_code;
             (State::Failed, Some(TaskError::new(code, failure.message)))

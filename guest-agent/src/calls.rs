@@ -1,0 +1,134 @@
+//! Carries out the host's calls. Each takes effect in the order of its arrival, though its answer may come later.
+
+use std::cell::Cell;
+use std::pin::Pin;
+use std::rc::Rc;
+
+use anyhow::{Context, Result};
+use embercell_protocol::link::Link;
+use embercell_protocol::message::{Failure, FailureKind, ProcessId, Reply, Request};
+
+use crate::boot::Kernel;
+use crate::launch::{self, failure, internal};
+use crate::personality::Identity;
+use crate::process::{Manner, Process, Processes};
+use crate::tunnel::Tunnels;
+use crate::{cgroup, measure, newcomer, trust};
+
+pub enum Progress {
+    Now(Reply),
+    Later(Pin<Box<dyn Future<Output = Result<Reply, Failure>>>>),
+}
+
+fn done(outcome: Result<(), impl Into<anyhow::Error>>) -> Result<Progress, Failure> {
+    outcome.map(|()| Progress::Now(Reply::Done)).map_err(internal)
+}
+
+fn later(work: impl Future<Output = Result<Reply, Failure>> + 'static) -> Result<Progress, Failure> {
+    Ok(Progress::Later(Box::pin(work)))
+}
+
+fn opened(process: Rc<Process>) -> Progress {
+    Progress::Now(Reply::Opened { pid: process.pid.as_raw().cast_unsigned() })
+}
+
+pub struct Guest {
+    pub link: Link,
+    pub processes: Processes,
+    tunnels: Tunnels,
+    identity: Identity,
+    highest_id: Cell<ProcessId>,
+    is_frozen: Cell<bool>,
+}
+
+impl Guest {
+    pub fn new(kernel: Kernel) -> Result<Self> {
+        let (link, tunnels, highest_id, is_frozen): (Link, _, _, _) = Default::default();
+        let processes = Processes::new(link.clone(), kernel)?;
+        let identity = Identity::new(kernel).context("cannot make the files with the host name")?;
+        Ok(Self { link, processes, tunnels, identity, highest_id, is_frozen })
+    }
+
+    pub fn answer(&self, request: Request) -> Result<Progress, Failure> {
+        let find = |id| self.processes.get(id);
+        if let Request::Start { process, .. }
+        | Request::Open { process, .. }
+        | Request::Connect { process, .. } = request
+        {
+            self.highest_id.update(|highest| highest.max(process));
+        }
+        match request {
+            Request::Ping => Ok(Progress::Now(Reply::Done)),
+            Request::Personalize(new) => done(self.identity.assume(&new)),
+            Request::Trust { certificate } => done(trust::add(&certificate)),
+            Request::Accommodate(who) => done(newcomer::accommodate(&who)),
+            Request::MakeFolder { path, owner } => {
+                launch::make_workdir(&path, &owner).map(|()| Progress::Now(Reply::Done))
+            }
+            Request::Start { process, launch } => {
+                self.processes.start(process, &launch, Manner::Alone).map(|_| Progress::Now(Reply::Done))
+            }
+            // A child would freeze before its exec, and the agent wait for it for ever.
+            Request::Open { process, .. } if self.is_frozen.get() => find(process).map(opened),
+            Request::Open { process, launch, terminal } => {
+                self.processes.start(process, &launch, Manner::OneOfMany { terminal }).map(opened)
+            }
+            Request::Find { process } => find(process).map(opened),
+            Request::Wait { process } => {
+                let process = find(process)?;
+                later(async move { Ok(Reply::Exited(*process.exit.wait().await)) })
+            }
+            Request::Kill { process } => {
+                let process = find(process)?;
+                later(async move { process.kill().await.map(|()| Reply::Done).map_err(internal) })
+            }
+            Request::Signal { process, signal } => {
+                let process = find(process)?;
+                later(async move { process.signal(signal).await.map(|()| Reply::Done) })
+            }
+            Request::Feed { process, offset, bytes, close } => {
+                let process = find(process)?;
+                later(async move {
+                    process.inlet.accept(offset, &bytes, close).await.map(|size| Reply::Fed { size })
+                })
+            }
+            Request::Resize { process, window } => {
+                let resized = find(process)?.resize(window);
+                resized
+                    .map(|()| Progress::Now(Reply::Done))
+                    .map_err(|error| failure(FailureKind::Closed, error))
+            }
+            Request::Connect { process, port } => {
+                let outcome = self.tunnels.open(&self.link, process, port);
+                later(async move { outcome.wait().await.clone().map(|()| Reply::Done) })
+            }
+            Request::Forget { process } => {
+                self.forget_those(|id| id == process);
+                Ok(Progress::Now(Reply::Done))
+            }
+            Request::KeepOnly { processes } => {
+                self.forget_those(|id| !processes.contains(&id));
+                Ok(Progress::Now(Reply::Kept { highest: self.highest_id.get() }))
+            }
+            Request::Freeze => {
+                self.is_frozen.set(true);
+                cgroup::set_frozen(true).map_err(internal)?;
+                later(async {
+                    cgroup::until_frozen()
+                        .await
+                        .map(|()| nix::unistd::sync())
+                        .map(|()| Reply::Done)
+                        .map_err(internal)
+                })
+            }
+            Request::Thaw if self.is_frozen.take() => done(cgroup::set_frozen(false)),
+            Request::Thaw => Ok(Progress::Now(Reply::Done)),
+            Request::Measure => Ok(Progress::Now(Reply::Measured(measure::now().map_err(internal)?))),
+        }
+    }
+
+    fn forget_those(&self, which: impl Fn(ProcessId) -> bool) {
+        self.processes.forget_those(&which);
+        self.tunnels.close_those(which);
+    }
+}
