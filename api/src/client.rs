@@ -10,8 +10,9 @@ use embercell_vmm_manager::request::TaskRequest;
 use embercell_vmm_manager::util::printable;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Method, RequestBuilder, Response, Url};
+use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
 use uuid::Uuid;
@@ -118,7 +119,7 @@ impl Client {
             error.context(format!("cannot reach {} ({advice})", self.url))
         })?;
         let status = response.status();
-        if status.is_success() {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         match response.json::<Problem>().await {
@@ -144,11 +145,13 @@ impl Client {
 
     /// A server that is restarting is waited for. One that was never there is not.
     pub async fn submit(&self, task: &TaskRequest) -> Result<Task> {
+        self.create(|| self.request(Method::POST, &["tasks"]).json(task)).await
+    }
+
+    /// For a route that takes an idempotency key.
+    pub async fn create<T: DeserializeOwned>(&self, request: impl Fn() -> RequestBuilder) -> Result<T> {
         let key = Uuid::now_v7().to_string();
-        let request = || {
-            let request = self.request(Method::POST, &["tasks"]).header("idempotency-key", &key);
-            request.json(task).timeout(ANSWER_DEADLINE)
-        };
+        let request = || request().header("idempotency-key", &key).timeout(ANSWER_DEADLINE);
         let was_there = |error: &anyhow::Error| !error.downcast_ref().is_some_and(reqwest::Error::is_connect);
         let response = match self.send_unhurried(request()).await {
             Err(error) if is_outage(&error) && was_there(&error) => self.send_through_outage(request).await,
@@ -159,13 +162,17 @@ impl Client {
 
     /// `file` must be one that can be read more than once.
     pub async fn upload(&self, file: &File) -> Result<Upload> {
+        Ok(self.send_file(file, || self.request(Method::POST, &["uploads"])).await?.json().await?)
+    }
+
+    pub async fn send_file(&self, file: &File, request: impl Fn() -> RequestBuilder) -> Result<Response> {
         let path = format!("/proc/self/fd/{}", file.as_raw_fd());
         let request = || {
             let content =
                 ReaderStream::with_capacity(tokio::fs::File::from_std(File::open(&path)?), 256 << 10);
-            Ok(self.request(Method::POST, &["uploads"]).body(reqwest::Body::wrap_stream(content)))
+            Ok(request().body(reqwest::Body::wrap_stream(content)))
         };
-        Ok(self.send_within_rate(request).await?.json().await?)
+        self.send_within_rate(request).await
     }
 
     pub async fn task(&self, id: Uuid, wait_seconds: f64) -> Result<Task> {
@@ -192,35 +199,45 @@ impl Client {
         follow: bool,
         mut sink: impl AsyncWrite + Unpin,
     ) -> Result<()> {
-        let (mut attempt, mut offset, mut breaks) = (task.attempt, 0, 0);
+        let mut attempt = task.attempt;
         loop {
-            let request = || {
-                let place = [("offset", offset), ("attempt", attempt.into()), ("follow", follow.into())];
-                self.task_request(Method::GET, task.id, &[&channel.to_string()]).query(&place)
-            };
-            let mut response = match self.send_through_outage(request).await {
+            let (mut offset, query) = (0, [("attempt", u64::from(attempt)), ("follow", follow.into())]);
+            let request = || self.task_request(Method::GET, task.id, &[&channel.to_string()]).query(&query);
+            match self.copy_stream(request, &mut offset, &mut sink).await {
                 Err(error) if Problem::is(&error, "task_retried") => {
                     if offset > 0 {
                         eprintln!("embercell: the task was run again, so its {channel} starts anew");
                     }
-                    (attempt, offset) = (self.task(task.id, 0.0).await?.attempt, 0);
-                    continue;
+                    attempt = self.task(task.id, 0.0).await?.attempt;
                 }
-                response => response?,
-            };
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// For a route that takes an `offset`, which this moves on.
+    pub async fn copy_stream(
+        &self,
+        request: impl Fn() -> RequestBuilder,
+        offset: &mut u64,
+        mut sink: impl AsyncWrite + Unpin,
+    ) -> Result<()> {
+        let mut breaks = 0;
+        loop {
+            let mut response = self.send_through_outage(|| request().query(&[("offset", *offset)])).await?;
             let error = loop {
                 match response.chunk().await {
                     Ok(Some(bytes)) => {
                         sink.write_all(&bytes).await?;
                         sink.flush().await?;
-                        (offset, breaks) = (offset + bytes.len() as u64, 0);
+                        (*offset, breaks) = (*offset + bytes.len() as u64, 0);
                     }
                     Ok(None) => return Ok(()),
                     Err(error) => break error,
                 }
             };
             breaks += 1;
-            ensure!(breaks < MAX_BREAKS, "the task's {channel} keeps breaking off: {error}");
+            ensure!(breaks < MAX_BREAKS, "the output keeps breaking off: {error}");
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }

@@ -52,6 +52,11 @@ impl Shelf {
         Ok(names_in(&self.0)?.into_iter().filter(is_id).map(|id| self.0.join(id)).collect())
     }
 
+    /// Those that can be read, be they named or not.
+    pub fn entries<M: DeserializeOwned>(&self) -> io::Result<Vec<Entry<M>>> {
+        Ok(self.folders()?.iter().filter_map(|folder| read_entry(folder).ok()).collect())
+    }
+
     /// Waits for any other writer, in any process, and clears what an interrupted one left.
     pub fn stage(&self) -> io::Result<Staging> {
         let lock = self.open()?;

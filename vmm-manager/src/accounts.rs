@@ -17,12 +17,19 @@ use crate::usage::{TenantUsage, hour_of};
 use crate::util::{now, random_bytes};
 
 const KEY_PREFIX: &str = "ember_";
+/// E2B's SDKs insist on this spelling.
+const E2B_KEY_PREFIX: &str = "e2b_";
+
+/// Absent if it is not spelled as a key is.
+pub fn secret_of(key: &str) -> Option<&str> {
+    key.strip_prefix(KEY_PREFIX).or(key.strip_prefix(E2B_KEY_PREFIX))
+}
 
 pub struct Accounts<'a>(pub &'a Store);
 
 impl Accounts<'_> {
     pub async fn authenticate(&self, key: &str) -> Result<Option<Caller>, Error> {
-        let Some(secret) = key.strip_prefix(KEY_PREFIX) else { return Ok(None) };
+        let Some(secret) = secret_of(key) else { return Ok(None) };
         Ok(self
             .0
             .caller_with(&digest::of_bytes(secret))

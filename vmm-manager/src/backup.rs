@@ -11,13 +11,16 @@ use std::process::Command;
 use embercell_images::Depot;
 use embercell_images::error::{Doing, unless_missing};
 use serde::Serialize;
+use uuid::Uuid;
 
+use crate::audit::Event;
 use crate::catalog::image_in;
 use crate::error::Error;
+use crate::lasting::SandboxState;
 use crate::policy::Caller;
 use crate::record::{Channel, State, TaskError};
-use crate::store::{Filter, Store, Unfinished};
-use crate::task::Folders;
+use crate::store::{Filter, SandboxRow, Store, Unfinished};
+use crate::task::{Folders, Homes};
 use crate::usage::Consumption;
 use crate::util::{make_private_folder, now, remove_folder, sync};
 
@@ -28,6 +31,8 @@ pub struct Copied {
     pub tasks: u64,
     pub uploads: u64,
     pub images: u64,
+    pub sandboxes: u64,
+    pub snapshots: u64,
 }
 
 /// `target` appears whole or not at all. This blocks its thread.
@@ -75,7 +80,49 @@ async fn copy_files(copy: &Store, state_dir: &Path, target: &Path) -> Result<Cop
             None => copy.delete_names_of(&digest).await?,
         }
     }
+    copy_lasting(copy, [Homes::open(state_dir)?, Homes::open(target)?], &mut copied).await?;
     Ok(copied)
+}
+
+/// Snapshots, and the sandboxes that are paused or have ended. One that is resumed meanwhile is written off.
+async fn copy_lasting(copy: &Store, [from, to]: [Homes; 2], copied: &mut Copied) -> Result<(), Error> {
+    let host = Caller::host();
+    for id in copy.lasting_ids().await?.iter().filter_map(|id| id.parse().ok()) {
+        let (source, target) = (from.of(id), to.of(id));
+        // A hard link stays whole whatever the daemon does to the original.
+        let copy_saved = || -> io::Result<bool> {
+            let held = from.of(Uuid::now_v7());
+            let is_whole = source.link_to(&held).is_ok() && held.is_whole();
+            let outcome = if is_whole { held.copy_to(&target) } else { Ok(()) };
+            remove_folder(&held.0).and(outcome).map(|()| is_whole)
+        };
+        let Some((mut record, charter)) = copy.sandbox(host.scope(), id).await? else {
+            match copy.snapshot(None, &id.to_string()).await? {
+                Some((snapshot, _)) if !copy_saved()? => {
+                    copy.delete_snapshot(id, Event::snapshot_deleted(&host, &snapshot)).await?;
+                }
+                _ => copied.snapshots += 1,
+            }
+            continue;
+        };
+        copied.sandboxes += 1;
+        if record.done {
+            unless_missing(source.copy_to(&target))?;
+            continue;
+        }
+        if record.saved.is_some() && copy_saved()? {
+            // The original goes on, so the copy must not start by itself.
+            record.state = SandboxState::Paused;
+            (record.paused_at, record.expires_at) = (record.paused_at.or(Some(now())), None);
+        } else {
+            let why = "it was not paused when the backup was made, so nothing of it is here";
+            (record.state, record.error) = (SandboxState::Error, Some(TaskError::new("not_in_backup", why)));
+            (record.done, record.ended_at, record.saved, record.expires_at) = (true, Some(now()), None, None);
+        }
+        copy.update_sandbox(SandboxRow { record: &record, charter: &charter, output_bytes: 0 }, None, None)
+            .await?;
+    }
+    Ok(())
 }
 
 /// They go on after this moment. So the copy must neither run them again nor sign a guess at how they ended.

@@ -1,9 +1,12 @@
 //! Why a caller's request was not carried out.
 
 use embercell_images::rejection::Rejection;
+pub use embercell_protocol::file_calls::FileProblem;
 
+use crate::lasting::SandboxState;
 use crate::policy::Refusal;
 use crate::record::TaskError;
+use crate::sandbox::Fault;
 use crate::store::StoreError;
 use crate::util::printable;
 
@@ -15,7 +18,7 @@ pub enum Error {
     NotFound(&'static str),
     #[error("the task is not done; cancel it first")]
     NotDone,
-    #[error("the task's standard input is closed; it stays open with `stdin_open`, until the task is done")]
+    #[error("standard input is closed; it stays open with `stdin_open`, until the command is done")]
     StdinClosed,
     #[error("offset is past the end, which is at {size_bytes}")]
     OffsetPastEnd { size_bytes: u64 },
@@ -33,7 +36,7 @@ pub enum Error {
     TenantExists,
     #[error("the tenant has a secret of that name; replace it, or delete it first")]
     SecretExists,
-    #[error("the tenant has tasks, uploads or images; delete them first")]
+    #[error("the tenant has tasks, sandboxes, snapshots, uploads or images; delete them first")]
     TenantNotEmpty,
     #[error(transparent)]
     Image(Rejection),
@@ -45,6 +48,22 @@ pub enum Error {
     QueueFull,
     #[error("the host's disk is full; delete tasks, uploads or images, or tell the operator")]
     DiskFull,
+    #[error("the sandbox is {0}, not running{hint}", hint = if *.0 == SandboxState::Paused { "; resume it" } else { "" })]
+    NotRunning(SandboxState),
+    #[error("the saved memory cannot be loaded here: {0}. Its disk is whole; boot that with `from_disk`")]
+    SnapshotIncompatible(String),
+    #[error("the command has ended")]
+    CommandEnded,
+    #[error("that part of the output is no longer kept; what is kept begins at offset {first_offset}")]
+    OutputDropped { first_offset: u64 },
+    #[error("the sandbox has {most} {what} already, which is the most")]
+    TooMany { what: &'static str, most: usize },
+    #[error("{1}")]
+    File(FileProblem, String),
+    #[error("nothing listens on port {0} of the sandbox")]
+    PortClosed(u16),
+    #[error(transparent)]
+    Sandbox(#[from] Fault),
     #[error("the server is shutting down")]
     ShuttingDown,
     #[error(transparent)]

@@ -207,6 +207,23 @@ pub fn fingerprint() -> String {
     digest::of_bytes(format!("{cpu:?} {kernel}"))
 }
 
+/// What of a CPU a running guest relies on.
+#[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
+pub struct Cpu {
+    pub model: String,
+    pub flags: Vec<String>,
+}
+
+impl Cpu {
+    pub fn of_this_host() -> Self {
+        let info = cpu_info();
+        let [vendor, family, model, flags] = ["vendor_id", "cpu family", "model", "flags"]
+            .map(|name| proc_field(&info, name).unwrap_or_default());
+        let flags = flags.split_whitespace().map(String::from).collect();
+        Self { model: format!("{vendor} family {family} model {model}"), flags }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,6 +1,6 @@
 //! Embercell's host side, free of routes. Each module imports only those before it in this list:
 //!
-//! `util`, `key_file`, `events`, `request`, `record`,
+//! `util`, `key_file`, `events`, `request`, `record`, `lasting`,
 //! `receipt`, `image`, `tenancy`, `usage`, `config`, `policy`, `audit`, `assets`, `catalog`, `host`,
 //! `doctor`, `network`, `runtime`, `egress`, `sandbox`, `pool`, `baseline`, `store`, `error`, `accounts`,
 //! `secrets`, `registry`, `library`, `task`, `backup`.
@@ -19,6 +19,7 @@ mod events;
 pub mod host;
 pub mod image;
 mod key_file;
+pub mod lasting;
 pub mod library;
 pub mod network;
 pub mod policy;

@@ -208,6 +208,11 @@ pub struct Page<T> {
 }
 
 impl<T> Page<T> {
+    /// For a list that is never split.
+    pub fn whole(items: Vec<T>) -> Self {
+        Self { items, next_cursor: None }
+    }
+
     /// `items` has one more than `limit` if there is a next page.
     pub fn of(mut items: Vec<T>, limit: u32, cursor: impl Fn(&T) -> String) -> Self {
         let has_more = items.len() > limit as usize;

@@ -179,7 +179,7 @@ pub struct Tenant {
     pub created_at: Timestamp,
     #[serde(flatten)]
     pub settings: TenantSettings,
-    /// Of its finished tasks, its uploads and its images.
+    /// Of its finished tasks, its sandboxes, its snapshots, its uploads and its images.
     pub stored_bytes: u64,
 }
 

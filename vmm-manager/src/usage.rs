@@ -1,10 +1,11 @@
-//! What a tenant's tasks have used, as the host measured it.
+//! What a tenant's tasks and sandboxes have used, as the host measured it.
 
+use embercell_egress::ledger::{Allowed, Ledger};
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::record::Task;
+use crate::record::{Size, Task, Usage};
 use crate::util::DateTime;
 
 /// Usage is kept by the hour in which each attempt ended.
@@ -32,21 +33,33 @@ impl Consumption {
     pub fn of(task: &Task, input_bytes: u64, is_last: bool) -> Self {
         let run_ms = task.timings.run_ms.unwrap_or(0.0).round() as u64;
         let attempt = Self {
-            run_ms,
-            cpu_ms: task.usage.cpu_ms.unwrap_or(0),
-            reserved_memory_mib_ms: run_ms * u64::from(task.resources.memory_mib),
-            peak_memory_mib_ms: run_ms * task.usage.peak_memory_mib.unwrap_or(0),
             output_bytes: task.stdout.size_bytes + task.stderr.size_bytes,
             artifact_bytes: task.artifacts.iter().map(|artifact| artifact.size_bytes).sum(),
-            ..Self::default()
+            ..Self::of_run(run_ms, task.resources, &task.usage)
         };
-        let reached = || task.egress.ledger.allowed.iter();
-        let egress_sent_bytes = reached().map(|row| row.bytes_sent).fold(0, u64::saturating_add);
-        let egress_received_bytes = reached().map(|row| row.bytes_received).fold(0, u64::saturating_add);
         if is_last {
-            Self { tasks: 1, input_bytes, egress_sent_bytes, egress_received_bytes, ..attempt }
+            Self { tasks: 1, input_bytes, ..attempt }.with_egress(&task.egress.ledger)
         } else {
             attempt
+        }
+    }
+
+    pub fn of_run(run_ms: u64, size: Size, usage: &Usage) -> Self {
+        Self {
+            run_ms,
+            cpu_ms: usage.cpu_ms.unwrap_or(0),
+            reserved_memory_mib_ms: run_ms * u64::from(size.memory_mib),
+            peak_memory_mib_ms: run_ms * usage.peak_memory_mib.unwrap_or(0),
+            ..Self::default()
+        }
+    }
+
+    pub fn with_egress(self, ledger: &Ledger) -> Self {
+        let sum = |bytes: fn(&Allowed) -> u64| ledger.allowed.iter().map(bytes).fold(0, u64::saturating_add);
+        Self {
+            egress_sent_bytes: sum(|row| row.bytes_sent),
+            egress_received_bytes: sum(|row| row.bytes_received),
+            ..self
         }
     }
 }

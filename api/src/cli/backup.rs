@@ -23,9 +23,10 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     host::check_root()?;
     let copied = back_up(&args.config.load()?.state_dir, &args.target).await?;
-    let Copied { tasks, uploads, images } = copied;
+    let Copied { tasks, uploads, images, sandboxes, snapshots } = copied;
     eprintln!(
-        "Copied {tasks} finished tasks, {uploads} uploads and {images} images. Keep the key files apart: they are not in it."
+        "Copied {tasks} finished tasks, {sandboxes} sandboxes, {snapshots} snapshots, {uploads} uploads and {images} images. \
+         Keep the key files apart: they are not in it."
     );
     Ok(if args.json { table::print_json(&copied) } else { Ok(()) }?)
 }

@@ -8,6 +8,7 @@ mod copy_in;
 mod doctor;
 mod download;
 mod egress;
+mod exit_code;
 mod images;
 mod import_bars;
 mod keys;
@@ -15,9 +16,11 @@ mod ledger;
 mod options;
 mod pages;
 mod run;
+mod sandboxes;
 mod secrets;
 mod serve;
 mod setup;
+mod stdin;
 mod table;
 mod tasks;
 mod tenants;
@@ -33,7 +36,7 @@ use embercell_vmm_manager::task::StartError;
 use embercell_vmm_manager::util::printable;
 use tracing::Level;
 
-/// `run` leaves the low codes to the command.
+/// What runs a command leaves the low codes to the command.
 const RUN_FAILED: u8 = 125;
 /// As `sysexits.h` has it. Scripts can tell from it that a runtime does not work here.
 const HOST_UNFIT: u8 = 69;
@@ -60,6 +63,8 @@ enum Command {
     Run(Box<run::Args>),
     /// List, inspect, cancel and delete tasks
     Tasks(tasks::Args),
+    /// Start, use, pause and fork sandboxes that run many commands
+    Sandboxes(Box<sandboxes::Args>),
     /// Import, build, list and remove images
     Images(Box<images::Args>),
     /// Manage API keys
@@ -81,7 +86,11 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
-    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    let words = Vec::from_iter(std::env::args_os().skip(1).take(2));
+    let is_run = match &words[..] {
+        [group, verb] if group == "sandboxes" => ["exec", "shell", "attach"].iter().any(|name| verb == name),
+        words => words.first().is_some_and(|word| word == "run"),
+    };
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(error) => {
@@ -125,6 +134,7 @@ fn execute(command: Command) -> Result<u8> {
     let outcome = runtime.block_on(async {
         match command {
             Command::Run(args) => return run::run(*args).await,
+            Command::Sandboxes(args) => return sandboxes::run(*args).await,
             Command::Images(args) => return images::run(*args).await,
             Command::Egress(args) => return egress::run(args).await,
             Command::Setup(args) => setup::run(args).await,

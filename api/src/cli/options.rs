@@ -94,11 +94,22 @@ pub fn variables(flags: &[String]) -> Result<BTreeMap<String, String>> {
     flags.iter().map(|text| name_and_value(text).or_else(|_| inherit(text))).collect()
 }
 
+/// Each is `VARIABLE=NAME`, or a name that serves as both.
+pub fn secrets(flags: &[String]) -> BTreeMap<String, String> {
+    flags.iter().map(|text| name_and_value(text).unwrap_or_else(|_| (text.clone(), text.clone()))).collect()
+}
+
 #[derive(clap::Args)]
 pub struct SandboxFlags {
     /// Kill the command after this long
     #[arg(short, long, value_name = "SECONDS", value_parser = finite)]
     pub timeout: Option<f64>,
+    #[command(flatten)]
+    pub size: SizeFlags,
+}
+
+#[derive(clap::Args)]
+pub struct SizeFlags {
     /// The least CPUs to have
     #[arg(long, value_name = "N")]
     cpus: Option<u32>,
@@ -110,17 +121,14 @@ pub struct SandboxFlags {
     disk_mib: Option<u32>,
 }
 
-impl SandboxFlags {
+impl SizeFlags {
     pub fn resources(&self) -> Option<Object<ResourceRequest>> {
-        Some(Object(ResourceRequest {
-            cpus: self.cpus,
-            memory_mib: self.memory_mib,
-            disk_mib: self.disk_mib,
-        }))
+        let asked = ResourceRequest { cpus: self.cpus, memory_mib: self.memory_mib, disk_mib: self.disk_mib };
+        (asked != ResourceRequest::default()).then_some(Object(asked))
     }
 }
 
 /// JSON has no infinity, and would send it as an absent field.
-fn finite(text: &str) -> Result<f64, &'static str> {
+pub fn finite(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|seconds: &f64| seconds.is_finite()).ok_or("expected a number of seconds")
 }

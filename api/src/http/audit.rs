@@ -47,8 +47,8 @@ pub async fn note_refusals(
     next: Next,
 ) -> Response {
     let (method, uri) = (request.method().clone(), request.uri().clone());
-    let mut response = next.run(request).await;
-    if let Some(Problem { status, code, detail, field, .. }) = response.extensions_mut().remove()
+    let response = next.run(request).await;
+    if let Some(Problem { status, code, detail, field, .. }) = response.extensions().get().cloned()
         && is_refusal(&method, status)
     {
         // Only a policy's words. Those for a mistake may quote the request.

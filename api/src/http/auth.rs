@@ -4,8 +4,8 @@ use std::io;
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{Request, State};
-use axum::http::Method;
 use axum::http::header::AUTHORIZATION;
+use axum::http::{HeaderMap, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use embercell_vmm_manager::policy::Caller;
@@ -17,22 +17,39 @@ use super::{App, Problem};
 const NOT_VALID: &str = "this key is unknown, expired or revoked";
 
 pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
-    let header = request.headers().get(AUTHORIZATION).and_then(|value| value.to_str().ok());
-    let key = match header.and_then(|header| header.split_once(' ')) {
-        Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => key.trim(),
-        _ => {
-            return Err(Problem::unauthorized(
-                "send `Authorization: Bearer KEY`; `embercell keys create` makes a key",
-            ));
-        }
-    };
+    let advice = "send `Authorization: Bearer KEY`; `embercell keys create` makes a key";
+    let key = bearer_in(request.headers()).ok_or_else(|| Problem::unauthorized(advice))?.to_owned();
+    serve_with_key(&service, &key, request, next).await
+}
+
+pub fn bearer_in(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| key.trim())
+}
+
+pub async fn serve_with_key(
+    service: &Service,
+    key: &str,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
     let watch = service.watch_keys();
     let caller =
         service.accounts().authenticate(key).await?.ok_or_else(|| Problem::unauthorized(NOT_VALID))?;
-    let mut response = serve(&service, watch, caller.clone(), request, next).await.into_response();
+    Ok(serve_as(service, watch, caller, request, next).await)
+}
+
+pub async fn serve_as(
+    service: &Service,
+    watch: KeyWatch,
+    caller: Caller,
+    request: Request,
+    next: Next,
+) -> Response {
+    let mut response = serve(service, watch, caller.clone(), request, next).await.into_response();
     // For the audit log.
     response.extensions_mut().insert(caller);
-    Ok(response)
+    response
 }
 
 async fn serve(

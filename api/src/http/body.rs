@@ -102,12 +102,22 @@ impl Payload {
 
     /// Whatever the content type says: `curl -d` calls JSON a form.
     pub async fn json<T: DeserializeOwned>(self) -> Result<T, Problem> {
+        self.read(parse).await
+    }
+
+    /// No body means the same as an empty object.
+    pub async fn optional_json<T: DeserializeOwned>(self) -> Result<T, Problem> {
+        self.read(|bytes| parse(if bytes.is_empty() { b"{}" } else { bytes })).await
+    }
+
+    /// For a body that is no larger than JSON may be.
+    pub async fn read<T>(self, understand: impl FnOnce(&[u8]) -> Result<T, Problem>) -> Result<T, Problem> {
         check_length(self.announced_bytes())?;
         let (mut chunks, mut buffer) = (std::pin::pin!(paced(self.body, self.idle)), self.buffer);
         while let Some(chunk) = chunks.next().await {
             buffer.append(&chunk.map_err(Error::BodyBroken)?)?;
         }
-        parse(&buffer.bytes)
+        understand(&buffer.bytes)
     }
 }
 
@@ -136,7 +146,7 @@ fn check_length(bytes: u64) -> Result<(), Problem> {
     }
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
+pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
     let malformed = |why: &dyn std::fmt::Display| {
         Problem::new(
             StatusCode::BAD_REQUEST,
@@ -156,7 +166,7 @@ fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
         match cause.classify() {
             // serde quotes the value that it did not expect, and these are never to be returned.
             Category::Data
-                if field.split('.').take(2).any(|part| part == "env")
+                if field.split('.').take(2).any(|part| matches!(part, "env" | "envs" | "envVars"))
                     && !field.starts_with("labels.")
                     && !field.starts_with("secrets.") =>
             {

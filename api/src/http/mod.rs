@@ -3,18 +3,22 @@
 mod audit;
 mod auth;
 mod body;
+mod e2b;
 mod egress;
 mod events;
+mod front;
 mod health;
 mod images;
 mod keys;
 mod openapi;
 mod operation;
 mod output;
+mod ports;
 mod problem;
 mod query;
 mod receipts;
 mod routes;
+mod sandboxes;
 mod secrets;
 mod server;
 mod tasks;
@@ -36,7 +40,7 @@ pub use self::server::serve;
 
 type App = State<Arc<Service>>;
 
-fn router(service: Arc<Service>) -> Router {
+fn router(service: Arc<Service>, arriving: Arriving) -> Router {
     let route_all = |operations: Vec<Operation>| {
         operations.into_iter().fold(Router::new(), |router, one| router.route(one.route, one.handler))
     };
@@ -44,7 +48,7 @@ fn router(service: Arc<Service>) -> Router {
     let guarded = route_all(routes::guarded())
         .fallback(async || Problem::no_route())
         .method_not_allowed_fallback(async || Problem::wrong_method())
-        .layer(Extension(Arriving::default()))
+        .layer(Extension(arriving))
         .layer(middleware::from_fn_with_state(Arc::clone(&service), auth::require_key))
         .layer(middleware::from_fn_with_state(Arc::clone(&service), audit::note_refusals));
     route_all(routes::open())

@@ -3,6 +3,7 @@
 use std::sync::LazyLock;
 
 use axum::http::StatusCode;
+use embercell_vmm_manager::lasting::SandboxState;
 use embercell_vmm_manager::record::State;
 use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
@@ -91,7 +92,9 @@ fn describe(operation: &Operation, security: &Value, schemas: &mut Schemas) -> V
 
 fn media(content: Content, generator: &mut SchemaGenerator) -> Option<Value> {
     Some(match content {
-        Content::Json(schema) => json!({"application/json": {"schema": schema(generator)}}),
+        Content::Json(schema) | Content::OptionalJson(schema) => {
+            json!({"application/json": {"schema": schema(generator)}})
+        }
         Content::Bytes => {
             json!({"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}})
         }
@@ -106,6 +109,10 @@ fn parameter(parameter: Parameter, generator: &mut SchemaGenerator) -> Value {
         Parameter::Limit => ("limit", json!({"type": "integer", "minimum": 1, "maximum": MAX_PAGE})),
         Parameter::Labels => ("label", json!({"type": "array", "items": {"type": "string", "pattern": "="}})),
         Parameter::States => ("state", json!({"type": "array", "items": generator.subschema_for::<State>()})),
+        Parameter::SandboxStates => {
+            ("state", json!({"type": "array", "items": generator.subschema_for::<SandboxState>()}))
+        }
+        Parameter::Path => ("path", json!({"type": "string", "minLength": 1})),
         Parameter::Text(name) => (name, json!({"type": "string"})),
         Parameter::Number(name) => (name, json!({"type": "integer", "minimum": 0})),
         Parameter::Flag(name) => (name, json!({"type": "boolean"})),
@@ -118,5 +125,7 @@ fn parameter(parameter: Parameter, generator: &mut SchemaGenerator) -> Value {
         Parameter::LastEventId => ("Last-Event-ID", json!({"type": "string"})),
     };
     let is_header = matches!(parameter, Parameter::IdempotencyKey | Parameter::LastEventId);
-    json!({"name": name, "in": if is_header { "header" } else { "query" }, "schema": schema})
+    let (place, required) =
+        (if is_header { "header" } else { "query" }, matches!(parameter, Parameter::Path));
+    json!({"name": name, "in": place, "required": required, "schema": schema})
 }

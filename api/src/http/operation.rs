@@ -31,6 +31,8 @@ impl Verb {
 #[derive(Clone, Copy)]
 pub enum Content {
     Json(fn(&mut SchemaGenerator) -> Schema),
+    /// A body that may be left out.
+    OptionalJson(fn(&mut SchemaGenerator) -> Schema),
     Bytes,
     Events,
     Nothing,
@@ -40,6 +42,10 @@ pub fn json<T: JsonSchema>() -> Content {
     Content::Json(SchemaGenerator::subschema_for::<T>)
 }
 
+pub fn optional_json<T: JsonSchema>() -> Content {
+    Content::OptionalJson(SchemaGenerator::subschema_for::<T>)
+}
+
 /// In the query, but for the two that are headers.
 #[derive(Clone, Copy)]
 pub enum Parameter {
@@ -47,6 +53,9 @@ pub enum Parameter {
     Limit,
     Labels,
     States,
+    SandboxStates,
+    /// The only one that is required.
+    Path,
     Text(&'static str),
     Number(&'static str),
     Flag(&'static str),

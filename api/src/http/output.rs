@@ -17,7 +17,7 @@ use super::{App, Problem};
 
 const ESCAPED_IN_NAMES: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'-').remove(b'_');
 
-fn attachment(name: &str, body: Body) -> Response {
+pub fn attachment(name: &str, body: Body) -> Response {
     let disposition = format!("attachment; filename*=UTF-8''{}", utf8_percent_encode(name, ESCAPED_IN_NAMES));
     let headers = [
         (CONTENT_TYPE, "application/octet-stream"),

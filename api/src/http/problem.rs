@@ -4,14 +4,17 @@ use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use embercell_images::rejection::{Cause, Rejection};
-use embercell_vmm_manager::error::Error;
+use embercell_vmm_manager::error::{Error, FileProblem};
+use embercell_vmm_manager::lasting::SandboxState;
 use embercell_vmm_manager::policy::Refusal;
+use embercell_vmm_manager::sandbox::Fault;
 use embercell_vmm_manager::util::printable;
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
 pub const MEDIA_TYPE: &str = "application/problem+json";
+pub const SNAPSHOT_INCOMPATIBLE: &str = "snapshot_incompatible";
 
 /// Its response carries it along, for the audit log.
 #[derive(Debug, Clone)]
@@ -83,6 +86,9 @@ impl From<Error> for Problem {
                     (StatusCode::FORBIDDEN, "root_not_allowed")
                 }
                 Refusal::EgressNotAllowed { .. } => (StatusCode::FORBIDDEN, "egress_not_allowed"),
+                Refusal::UnsupportedByRuntime { .. } => {
+                    (StatusCode::UNPROCESSABLE_ENTITY, "unsupported_by_runtime")
+                }
             },
             Error::Image(Rejection { cause, .. }) => match cause {
                 Cause::NotAllowed => (StatusCode::FORBIDDEN, cause.code()),
@@ -110,9 +116,31 @@ impl From<Error> for Problem {
             Error::OverQuota { .. } => (StatusCode::TOO_MANY_REQUESTS, "over_quota"),
             Error::RateLimited(_) => (StatusCode::TOO_MANY_REQUESTS, "rate_limited"),
             Error::QueueFull => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
+            Error::NotRunning(SandboxState::Paused) => (StatusCode::CONFLICT, "sandbox_paused"),
+            Error::NotRunning(SandboxState::Queued | SandboxState::Running) => {
+                (StatusCode::CONFLICT, "sandbox_not_ready")
+            }
+            Error::NotRunning(_) => (StatusCode::CONFLICT, "sandbox_ended"),
+            Error::SnapshotIncompatible(_) => (StatusCode::CONFLICT, SNAPSHOT_INCOMPATIBLE),
+            Error::CommandEnded => (StatusCode::CONFLICT, "command_ended"),
+            Error::OutputDropped { .. } => (StatusCode::GONE, "output_dropped"),
+            Error::TooMany { .. } => (StatusCode::TOO_MANY_REQUESTS, "sandbox_busy"),
+            Error::File(problem, _) => match problem {
+                FileProblem::NotFound => (StatusCode::NOT_FOUND, "file_not_found"),
+                // Not 403, which is for what Embercell's own policy refuses.
+                FileProblem::Denied => (StatusCode::CONFLICT, "file_denied"),
+                FileProblem::Exists => (StatusCode::CONFLICT, "file_exists"),
+                FileProblem::WrongKind => (StatusCode::CONFLICT, "file_of_wrong_kind"),
+                FileProblem::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "sandbox_disk_full"),
+                FileProblem::Other => (StatusCode::CONFLICT, "file_call_failed"),
+            },
+            Error::PortClosed(_) => (StatusCode::BAD_GATEWAY, "port_closed"),
+            Error::Sandbox(Fault::Start(_) | Fault::Lost(_) | Fault::Agent(_)) => {
+                (StatusCode::BAD_GATEWAY, "sandbox_failed")
+            }
             Error::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
             Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
-            Error::Store(_) | Error::Io(_) => {
+            Error::Store(_) | Error::Io(_) | Error::Sandbox(Fault::Host(_)) => {
                 // The cause names the host's paths, so it is for the operator alone.
                 tracing::error!(%error, "a request failed");
                 return Self::new(

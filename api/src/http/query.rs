@@ -19,7 +19,7 @@ pub const MAX_WAIT_SECONDS: f64 = 86_400.0;
 pub const MAX_PAGE: u32 = 1000;
 const MAX_PARAMETERS: usize = 100;
 
-/// The `{id}` of a route, and its `{*path}` if it has one.
+/// The `{id}` of a route, and its `{*path}`, `{command}` or `{grant}` if it has one.
 pub struct Target {
     pub id: Uuid,
     pub path: String,
@@ -32,7 +32,10 @@ impl<S: Send + Sync> FromRequestParts<S> for Target {
         let params =
             RawPathParams::from_request_parts(parts, state).await.map_err(|_| Error::NotFound("path"))?;
         let get = |name| params.iter().find(|(key, _)| *key == name).map_or("", |(_, value)| value);
-        Ok(Self { id: get("id").parse().map_err(|_| Error::NotFound("id"))?, path: get("path").to_owned() })
+        Ok(Self {
+            id: get("id").parse().map_err(|_| Error::NotFound("id"))?,
+            path: ["path", "command", "grant"].map(get).concat(),
+        })
     }
 }
 
@@ -94,8 +97,16 @@ impl Query {
         text.as_deref().map(moment::parse).transpose().map_err(|problem| Problem::invalid(name, problem))
     }
 
+    pub fn needed(&mut self, name: &str) -> Result<String, Problem> {
+        self.take(name)?.ok_or_else(|| Problem::invalid(name, "is required"))
+    }
+
     pub fn wait(&mut self) -> Result<Duration, Problem> {
-        match self.take::<String>("wait")?.map_or(Ok(0.0), |seconds| seconds.parse::<f64>()) {
+        self.wait_or(0.0)
+    }
+
+    pub fn wait_or(&mut self, usual_seconds: f64) -> Result<Duration, Problem> {
+        match self.take::<String>("wait")?.map_or(Ok(usual_seconds), |seconds| seconds.parse::<f64>()) {
             Ok(seconds) if (0.0..=MAX_WAIT_SECONDS).contains(&seconds) => {
                 Ok(Duration::from_secs_f64(seconds))
             }
@@ -112,20 +123,26 @@ impl Query {
     }
 
     pub fn filter(&mut self) -> Result<Filter, Problem> {
-        let mut filter =
-            Filter { tenant: self.take("tenant")?, owner: self.take("owner")?, ..Filter::default() };
-        for label in self.take_all("label") {
-            let (name, value) =
-                label.split_once('=').ok_or_else(|| Problem::invalid("label", "must be NAME=VALUE"))?;
-            filter.labels.push((name.to_owned(), value.to_owned()));
-        }
+        let (tenant, owner) = (self.take("tenant")?, self.take("owner")?);
+        Ok(Filter { tenant, owner, labels: self.labels()?, states: self.states()? })
+    }
+
+    pub fn labels(&mut self) -> Result<Vec<(String, String)>, Problem> {
+        let split =
+            |label: String| label.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()));
+        let labels: Option<_> = self.take_all("label").into_iter().map(split).collect();
+        labels.ok_or_else(|| Problem::invalid("label", "must be NAME=VALUE"))
+    }
+
+    pub fn states<State: FromStr<Err: Display> + PartialEq>(&mut self) -> Result<Vec<State>, Problem> {
+        let mut states = Vec::new();
         for state in self.take_all("state").iter().flat_map(|states| states.split(',')) {
             let state = state.parse().map_err(|error| Problem::invalid("state", error))?;
-            if !filter.states.contains(&state) {
-                filter.states.push(state);
+            if !states.contains(&state) {
+                states.push(state);
             }
         }
-        Ok(filter)
+        Ok(states)
     }
 
     pub fn finish(self) -> Result<(), Problem> {

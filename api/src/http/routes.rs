@@ -17,7 +17,8 @@ use super::operation::Parameter::{
 use super::operation::Verb::{Delete, Get, Patch, Post, Put};
 use super::operation::{Operation, json};
 use super::{
-    audit, egress, events, health, images, keys, output, receipts, secrets, tasks, tenants, uploads,
+    audit, egress, events, health, images, keys, output, receipts, sandboxes, secrets, tasks, tenants,
+    uploads,
 };
 
 const TENANT: Parameter = Text("tenant");
@@ -38,10 +39,18 @@ pub fn open() -> Vec<Operation> {
 }
 
 pub fn guarded() -> Vec<Operation> {
-    [of_tasks(), of_streams_and_files(), of_images(), of_accounts(), of_egress(), of_oversight()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        of_tasks(),
+        of_streams_and_files(),
+        sandboxes::operations(),
+        of_images(),
+        of_accounts(),
+        of_egress(),
+        of_oversight(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn of_tasks() -> Vec<Operation> {

@@ -14,13 +14,14 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use super::Problem;
+use super::front::Front;
 
 /// The request line and the headers.
 const MAX_HEAD_BYTES: usize = 128 << 10;
@@ -36,6 +37,10 @@ const LINGER: Duration = Duration::from_secs(30);
 /// Nothing signals that a descriptor has come free.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
+/// A connection's place among `http.connections`. Whoever takes an upgraded connection over keeps it.
+#[derive(Clone)]
+pub struct Seat(#[expect(dead_code, reason = "it is only held")] Arc<OwnedSemaphorePermit>);
+
 /// Serves until `stop` resolves. Then it stops the service, and lets those who wait hear the outcome.
 pub async fn serve(
     listener: TcpListener,
@@ -44,7 +49,7 @@ pub async fn serve(
     stop: impl Future<Output = Parting>,
 ) {
     let (http, closing) = (service.config().http, CancellationToken::new());
-    let routes = super::router(Arc::clone(&service));
+    let routes = Front::router(&service);
     let no_room = Router::new().fallback(async || {
         let detail = "the server has as many connections as it may (http.connections)";
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", detail);
@@ -55,15 +60,20 @@ pub async fn serve(
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    let converse = |routes: &Router| {
-                        converse(stream, tls.clone(), routes.clone(), http, closing.clone())
+                    let converse = |routes: &Router, place| {
+                        converse(
+                            stream,
+                            tls.clone(),
+                            routes.clone(),
+                            http,
+                            closing.clone(),
+                            Seat(Arc::new(place)),
+                        )
                     };
                     if let Ok(place) = Arc::clone(&room).try_acquire_owned() {
-                        let conversation = converse(&routes);
-                        tokio::spawn(async move { drop((conversation.await, place)) });
+                        tokio::spawn(converse(&routes, place));
                     } else if let Ok(place) = Arc::clone(&porch).try_acquire_owned() {
-                        let conversation = timeout(TURNING_AWAY, converse(&no_room));
-                        tokio::spawn(async move { drop((conversation.await, place)) });
+                        tokio::spawn(timeout(TURNING_AWAY, converse(&no_room, place)));
                     }
                 }
                 Err(error) => {
@@ -91,6 +101,7 @@ async fn converse(
     routes: Router,
     http: Http,
     closing: CancellationToken,
+    seat: Seat,
 ) -> Option<()> {
     let (peer, socket) = (stream.peer_addr().ok()?, SockRef::from(&stream));
     socket.set_tcp_nodelay(true).ok()?;
@@ -104,16 +115,18 @@ async fn converse(
     let mut protocol = http1::Builder::new();
     protocol.timer(TokioTimer::new()).header_read_timeout(http.idle()).max_buf_size(MAX_HEAD_BYTES);
     let routes = TowerToHyperService::new(routes);
+    let lent = seat.clone();
     let with_peer = service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(peer);
+        request.extensions_mut().insert(lent.clone());
         routes.call(request)
     });
-    let mut connection = protocol.serve_connection(TokioIo::new(stream), with_peer);
+    let mut connection = protocol.serve_connection(TokioIo::new(stream), with_peer).with_upgrades();
     let Some(outcome) = closing.run_until_cancelled(&mut connection).await else {
         Pin::new(&mut connection).graceful_shutdown();
         return connection.await.ok();
     };
     outcome.ok()?;
-    let (mut stream, mut nowhere) = (connection.into_parts().io.into_inner(), tokio::io::sink());
+    let (mut stream, mut nowhere) = (connection.into_parts()?.io.into_inner(), tokio::io::sink());
     closing.run_until_cancelled(timeout(LINGER, tokio::io::copy(&mut stream, &mut nowhere))).await.map(drop)
 }

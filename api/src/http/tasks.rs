@@ -26,7 +26,7 @@ pub struct Cancelled {
 #[derive(Serialize, JsonSchema)]
 pub struct Fed {
     /// Of the whole input so far.
-    size_bytes: u64,
+    pub size_bytes: u64,
 }
 
 async fn after_waiting(mut view: TaskView, wait: Duration) -> Task {

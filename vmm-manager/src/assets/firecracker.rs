@@ -70,6 +70,17 @@ impl Release {
         Ok(release)
     }
 
+    /// One that is or was the current one. `setup` removes none, because saved sandboxes need theirs.
+    pub fn require_version(assets_dir: &Path, version: &str, allow_outdated: bool) -> io::Result<Self> {
+        let mut installed = shelf(assets_dir).entries()?.into_iter().map(Self);
+        let release =
+            installed.find(|release| release.version().to_string() == version).ok_or_else(|| {
+                io::Error::other(format!("Firecracker {version}, which saved it, is no longer installed"))
+            })?;
+        check_version(release.version(), allow_outdated).map_err(io::Error::other)?;
+        Ok(release)
+    }
+
     /// Installs a download of [`PINNED_URL`]. Nothing in it is read before its checksum is.
     pub fn install_pinned(assets_dir: &Path, archive: &Path) -> io::Result<Self> {
         super::check_download(&digest::of_file(archive)?, PINNED_SHA256)?;

@@ -2,8 +2,9 @@
 //!
 //! An entry outlasts its task and counts against no quota. So it is small, and has no command, label or value.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use embercell_egress::rules::Asked;
 use embercell_images::digest;
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -12,7 +13,7 @@ use super::{Actor, Event};
 use crate::config::Config;
 use crate::image::NamedImage;
 use crate::policy::Caller;
-use crate::record::Task;
+use crate::record::{Isolation, Size, Task};
 use crate::request::Tier;
 use crate::tenancy::{Key, Role, Secret, TenantSettings};
 use crate::util::printable;
@@ -20,6 +21,15 @@ use crate::util::printable;
 pub(super) const PRUNED: &str = "audit.pruned";
 pub const ACTIONS: &[&str] = &[
     "task.admitted",
+    "sandbox.admitted",
+    "sandbox.command_started",
+    "sandbox.egress_changed",
+    "sandbox.port_opened",
+    "sandbox.paused",
+    "sandbox.resumed",
+    "sandbox.ended",
+    "snapshot.created",
+    "snapshot.deleted",
     "request.refused",
     "request.refusals_skipped",
     "key.created",
@@ -47,7 +57,7 @@ pub struct Refused {
     pub detail: Option<String>,
 }
 
-fn event(
+pub(super) fn event(
     action: &str,
     tenant: Option<&str>,
     actor: impl Into<Actor>,
@@ -64,18 +74,36 @@ fn audience(key: &Key) -> Option<&str> {
     (key.role < Role::Operator).then_some(&key.tenant)
 }
 
+pub(super) fn reach(asked: &Asked) -> Value {
+    json!({
+        "allow": Vec::from_iter(asked.allow.iter().take(MAX_LISTED)), "allow_count": asked.allow.len(),
+        "allow_internet": asked.allow_internet,
+    })
+}
+
+pub(super) fn admission(
+    image: &str,
+    isolation: &Isolation,
+    resources: Size,
+    asked: &Asked,
+    secrets: &BTreeMap<String, String>,
+) -> Value {
+    let mut details = json!({
+        "image": printable(image, 400), "image_digest": isolation.image_digest,
+        "tier": isolation.tier, "runtime": isolation.runtime, "allow_root": isolation.allow_root,
+        "resources": resources, "secrets": BTreeSet::from_iter(secrets.values()),
+    });
+    for (name, value) in reach(asked).as_object().into_iter().flatten() {
+        details[name] = value.clone();
+    }
+    details
+}
+
 impl Event {
     pub fn task_admitted(caller: &Caller, task: &Task) -> Self {
-        let (isolation, asked) = (&task.isolation, &task.egress.requested);
-        let details = json!({
-            "command_sha256": digest::of_bytes(task.command.join("\0")),
-            "image": printable(&task.image, 400), "image_digest": isolation.image_digest,
-            "tier": isolation.tier, "runtime": isolation.runtime, "allow_root": isolation.allow_root,
-            "resources": task.resources,
-            "allow": Vec::from_iter(asked.allow.iter().take(MAX_LISTED)), "allow_count": asked.allow.len(),
-            "allow_internet": asked.allow_internet,
-            "secrets": BTreeSet::from_iter(task.secrets.values()),
-        });
+        let mut details =
+            admission(&task.image, &task.isolation, task.resources, &task.egress.requested, &task.secrets);
+        details["command_sha256"] = digest::of_bytes(task.command.join("\0")).into();
         event("task.admitted", Some(&task.tenant), caller, task.id, details)
     }
 

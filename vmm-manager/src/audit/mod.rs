@@ -2,6 +2,7 @@
 
 mod chain;
 mod events;
+mod sandboxes;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -27,6 +28,10 @@ pub enum Actor {
     /// A task, by naming an image to pull.
     Task {
         task: Uuid,
+    },
+    /// A long-lived sandbox, by the same.
+    Sandbox {
+        sandbox: Uuid,
     },
     /// The server, or root at the command line.
     Host,

@@ -68,6 +68,8 @@ impl Config {
         within("start_timeout_seconds", self.start_timeout_seconds, 1..=3600);
         within("limits.timeout_seconds", limits.timeout_seconds, any.clone());
         within("defaults.timeout_seconds", self.defaults.timeout_seconds, 1..=limits.timeout_seconds.max(1));
+        within("limits.ttl_seconds", limits.ttl_seconds, any.clone());
+        within("defaults.ttl_seconds", self.defaults.ttl_seconds, any.clone());
         within("limits.processes", limits.processes, 1..=32_000);
         within("limits.artifact_files", limits.artifact_files, 0..=100_000);
         within("limits.egress_connections", limits.egress_connections, 1..=65_535);
@@ -98,6 +100,14 @@ impl Config {
         }
         found.extend(self.tiers.inversion());
         found.extend(self.registries.mistakes());
+        found.extend(self.ports.mistake());
+        let ceiling = self.egress.ceiling();
+        for entry in self.e2b.allow.iter().filter(|entry| ceiling.admits(entry).is_err()) {
+            found.push(format!("e2b.allow: {entry} is beyond [egress]"));
+        }
+        if self.e2b.allow_internet && !ceiling.allow_internet {
+            found.push("e2b.allow_internet: it is off in [egress]".into());
+        }
         found.extend(super::pools::mistakes(self));
         found.extend(
             self.egress.ceiling().mistakes().map(|(list, mistake)| format!("egress.{list}: {mistake}")),

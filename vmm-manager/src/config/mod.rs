@@ -4,6 +4,7 @@ mod egress;
 mod load;
 mod pools;
 mod registries;
+mod sandboxes;
 mod tiers;
 
 use std::collections::BTreeMap;
@@ -18,6 +19,7 @@ pub use self::egress::Egress;
 pub use self::load::{ConfigError, DEFAULT_PATH};
 pub use self::pools::Pool;
 pub use self::registries::Registries;
+pub use self::sandboxes::{E2b, Ports};
 pub use self::tiers::Tiers;
 use crate::record::Size;
 use crate::request::ResourceRequest;
@@ -49,6 +51,8 @@ pub struct Config {
     pub quotas: Quotas,
     pub egress: Egress,
     pub registries: Registries,
+    pub ports: Ports,
+    pub e2b: E2b,
 }
 
 impl Default for Config {
@@ -78,6 +82,8 @@ impl Default for Config {
             quotas: Quotas::default(),
             egress: Egress::default(),
             registries: Registries::default(),
+            ports: Ports::default(),
+            e2b: E2b::default(),
         }
     }
 }
@@ -135,21 +141,23 @@ impl Http {
 pub struct Defaults {
     pub image: String,
     pub timeout_seconds: u32,
+    pub ttl_seconds: u32,
     pub resources: ResourceRequest,
 }
 
 impl Default for Defaults {
     fn default() -> Self {
         let image = embercell_images::base::NAME.into();
-        Self { image, timeout_seconds: 600, resources: ResourceRequest::default() }
+        Self { image, timeout_seconds: 600, ttl_seconds: 3600, resources: ResourceRequest::default() }
     }
 }
 
-/// The most that one task, or one import, gets.
+/// The most that one task, one sandbox or one import, gets.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
     pub timeout_seconds: u32,
+    pub ttl_seconds: u32,
     pub processes: u32,
     pub disk_mib_per_second: u32,
     pub disk_operations_per_second: u32,
@@ -171,6 +179,7 @@ impl Default for Limits {
     fn default() -> Self {
         Self {
             timeout_seconds: 86_400,
+            ttl_seconds: 30 * 86_400,
             processes: 1024,
             disk_mib_per_second: 500,
             disk_operations_per_second: 20_000,

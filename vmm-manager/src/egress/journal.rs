@@ -3,6 +3,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use embercell_egress::destination::Name;
@@ -11,31 +12,44 @@ use embercell_egress::stand_ins::StandIns;
 use embercell_egress::wire::Report;
 use serde::{Deserialize, Serialize};
 
-use crate::util::{blocking, replace_file};
+use crate::util::{blocking, lock, replace_file};
 
 const FILE: &str = "egress.json";
 /// A guest can cause a report with each lookup. What is passed over goes with the next, within a second.
 const SAVE_AT_MOST_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Journal {
-    pub ledger: Ledger,
-    pub(super) stand_ins: StandIns,
+    pub(super) notes: Arc<Mutex<Notes>>,
     path: PathBuf,
     is_saved: bool,
     saved_at: Option<Instant>,
 }
 
+#[derive(Default)]
+pub(super) struct Notes {
+    pub ledger: Ledger,
+    pub stand_ins: StandIns,
+}
+
+/// The addresses that a guest has been given for names.
+pub type GivenAddresses = Vec<(Ipv4Addr, Name)>;
+
 #[derive(Default, Serialize, Deserialize)]
 struct Saved {
     ledger: Ledger,
-    stand_ins: Vec<(Ipv4Addr, Name)>,
+    stand_ins: GivenAddresses,
 }
 
 impl Journal {
     /// `folder` is the sandbox's.
     pub fn new(folder: &Path) -> Self {
-        let (ledger, stand_ins) = Default::default();
-        Self { ledger, stand_ins, path: folder.join(FILE), is_saved: true, saved_at: None }
+        Self { notes: Arc::default(), path: folder.join(FILE), is_saved: true, saved_at: None }
+    }
+
+    /// For a guest that comes back from disk, and may still hold these addresses.
+    pub fn knowing(mut self, stand_ins: GivenAddresses) -> Self {
+        self.add(Report { stand_ins, ..Report::default() });
+        self
     }
 
     /// It is incomplete whatever it holds: nobody heard the lookups that came while there was no daemon.
@@ -47,10 +61,15 @@ impl Journal {
         journal
     }
 
+    pub fn ledger(&self) -> Ledger {
+        lock(&self.notes).ledger.clone()
+    }
+
     pub(super) fn add(&mut self, Report { ledger, stand_ins, .. }: Report) {
         self.is_saved &= ledger == Ledger::default() && stand_ins.is_empty();
-        self.ledger.add(ledger);
-        stand_ins.into_iter().for_each(|(address, name)| self.stand_ins.insert(address, name));
+        let mut notes = lock(&self.notes);
+        notes.ledger.add(ledger);
+        stand_ins.into_iter().for_each(|(address, name)| notes.stand_ins.insert(address, name));
     }
 
     pub(super) async fn save_if_due(&mut self) -> io::Result<()> {
@@ -66,8 +85,8 @@ impl Journal {
             return Ok(());
         }
         self.saved_at = Some(Instant::now());
-        let (saved, path) =
-            (Saved { ledger: self.ledger.clone(), stand_ins: self.stand_ins.all() }, self.path.clone());
+        let (ledger, path) = (self.ledger(), self.path.clone());
+        let saved = Saved { ledger, stand_ins: lock(&self.notes).stand_ins.all() };
         blocking(move || replace_file(&path, &serde_json::to_vec(&saved)?)).await
     }
 }

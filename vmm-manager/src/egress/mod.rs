@@ -4,7 +4,9 @@ pub mod check;
 mod gateway;
 mod journal;
 mod session;
+mod tally;
 
+pub use self::tally::Tally;
 pub use gateway::Gateway;
-pub use journal::Journal;
+pub use journal::{GivenAddresses, Journal};
 pub use session::Session;

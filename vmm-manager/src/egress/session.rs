@@ -4,16 +4,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_egress::ledger::{Ledger, Reason};
-
+use embercell_egress::ledger::Ledger;
+use embercell_egress::rules::Asked;
 use embercell_egress::wire::{self, Order, Permit, Report};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Gateway, Journal};
-use crate::network::{Network, Rejected};
+use super::{Gateway, Journal, Tally};
+use crate::network::Network;
 use crate::runtime::GatewayProcess;
+use crate::util::lock;
 
 /// After a second gateway in a row has failed a sandbox, and before a third is tried.
 const RETRY_AFTER: Duration = Duration::from_millis(250);
@@ -21,6 +22,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(250);
 /// Dropping it cuts the sandbox off.
 pub struct Session {
     permit: watch::Sender<Permit>,
+    pub tally: Tally,
     finishing: CancellationToken,
     keeper: AbortOnDropHandle<Keeper>,
 }
@@ -28,6 +30,11 @@ pub struct Session {
 impl Session {
     pub fn begin(gateway: &Arc<Gateway>, network: Arc<Network>, permit: Permit, journal: Journal) -> Self {
         let ((permit, permits), finishing) = (watch::channel(permit), CancellationToken::new());
+        let tally = Tally {
+            notes: Arc::clone(&journal.notes),
+            network: Arc::downgrade(&network),
+            permits: permits.clone(),
+        };
         let keeper = Keeper {
             gateway: Arc::clone(gateway),
             network,
@@ -36,7 +43,11 @@ impl Session {
             journal,
             failures: 0,
         };
-        Self { permit, finishing, keeper: AbortOnDropHandle::new(tokio::spawn(keeper.run())) }
+        Self { permit, tally, finishing, keeper: AbortOnDropHandle::new(tokio::spawn(keeper.run())) }
+    }
+
+    pub fn asked(&self) -> Asked {
+        self.permit.borrow().rules.asked.clone()
     }
 
     /// Open connections that the new permit does not allow are cut.
@@ -47,7 +58,9 @@ impl Session {
     /// For once the guest is dead. On return the sandbox has no connection, and the gateway none of its secrets.
     pub async fn finish(self) -> Ledger {
         self.finishing.cancel();
-        self.keeper.await.map_or(Ledger { incomplete: true, ..Ledger::default() }, Keeper::close_ledger)
+        self.keeper
+            .await
+            .map_or(Ledger { incomplete: true, ..Ledger::default() }, |_keeper| self.tally.ledger())
     }
 
     /// For a sandbox that runs on. Its connections are closed, and its journal has all that was reported.
@@ -86,7 +99,7 @@ impl Keeper {
             }
             let Err(error) = self.serve().await else { break };
             tracing::warn!(%error, "a sandbox lost its gateway");
-            (self.journal.ledger.incomplete, self.failures) = (true, self.failures + 1);
+            (lock(&self.journal.notes).ledger.incomplete, self.failures) = (true, self.failures + 1);
             if self.failures > 1 {
                 self.network.turn_away_traffic();
                 if self.finishing.run_until_cancelled(tokio::time::sleep(RETRY_AFTER)).await.is_none() {
@@ -117,7 +130,7 @@ impl Keeper {
         let (patience, finishing, mut permits) =
             (self.patience(), self.finishing.clone(), self.permits.clone());
         let (permit, limits) = (permits.borrow_and_update().clone(), self.gateway.config.limits.for_egress());
-        let mut order = Order::Begin { permit, limits, stand_ins: self.journal.stand_ins.all() };
+        let mut order = Order::Begin { permit, limits, stand_ins: lock(&self.journal.notes).stand_ins.all() };
         let ordering = async {
             loop {
                 wire::send(&mut orders, &order).await?;
@@ -147,34 +160,5 @@ impl Keeper {
             outcome = reading => outcome,
             outcome = ordering => outcome,
         }
-    }
-
-    fn close_ledger(mut self) -> Ledger {
-        match self.network.rejections() {
-            Ok(rejections) => {
-                for Rejected { address, protocol, port, reason, packets } in rejections.rows {
-                    let host = self
-                        .journal
-                        .stand_ins
-                        .name_at(address)
-                        .map_or(address.to_string(), ToString::to_string);
-                    self.journal.ledger.deny(&host, protocol, port, reason, packets);
-                }
-                self.journal.ledger.truncated |= rejections.is_full;
-            }
-            Err(error) => {
-                tracing::error!(%error, "cannot read what a sandbox's rules rejected");
-                self.journal.ledger.incomplete = true;
-            }
-        }
-        let permit = self.permits.borrow();
-        for row in &mut self.journal.ledger.denied {
-            // A lookup for IPv6 alone was listed, and not counted.
-            row.count = row.count.max(1);
-            let host = row.host.parse().ok().filter(|_| row.reason == Reason::NotRequested.to_string());
-            row.allow =
-                host.and_then(|host| permit.rules.suggest(&host, row.port)).map(|entry| entry.to_string());
-        }
-        self.journal.ledger
     }
 }

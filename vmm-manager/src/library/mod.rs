@@ -18,7 +18,7 @@ use tokio::sync::OnceCell;
 use tokio_util::task::TaskTracker;
 
 pub use self::assembly::{Assembled, Material};
-pub use self::names::{Choice, Shelf};
+pub use self::names::{Choice, Puller, Shelf};
 use crate::catalog::Catalog;
 use crate::config::{Config, Registries};
 use crate::store::Store;

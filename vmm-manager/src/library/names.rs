@@ -10,7 +10,7 @@ use crate::catalog::{Lookup, image_in};
 use crate::error::Error;
 use crate::image::NamedImage;
 use crate::policy::{self, Caller, Refusal};
-use crate::record::{Page, Task};
+use crate::record::Page;
 use crate::tenancy::Role;
 use crate::util::blocking;
 
@@ -199,15 +199,15 @@ impl Library {
     }
 
     /// For an image that a task pulled. It takes no name from an image that came some other way, or since the task was admitted.
-    pub(crate) async fn enroll_pulled(&self, task: &Task, mut named: NamedImage) -> Result<(), Error> {
-        let tenant = &task.tenant;
-        (named.tenant, named.owner) = (Some(tenant.clone()), Some(task.owner.clone()));
+    pub(crate) async fn enroll_pulled(&self, puller: &Puller, mut named: NamedImage) -> Result<(), Error> {
+        let tenant = &puller.tenant;
+        (named.tenant, named.owner) = (Some(tenant.clone()), Some(puller.owner.clone()));
         let old = self.store.image(tenant, &Lookup::Name(named.name.clone())).await?;
         match &old {
             None => self.check_count(tenant).await?,
             Some(old)
                 if old.provenance.reference != named.provenance.reference
-                    || old.created_at > task.created_at =>
+                    || old.created_at > puller.admitted_at =>
             {
                 return Ok(());
             }
@@ -216,9 +216,17 @@ impl Library {
                     (old.owner.clone(), old.provenance.pulled_by_task);
             }
         }
-        let event = Event::image_named(Actor::Task { task: task.id }, &named);
+        let event = Event::image_named(puller.actor.clone(), &named);
         Ok(self.store.put_image(&named, old.as_ref(), event).await.map(drop)?)
     }
+}
+
+/// A task or a sandbox that names an image which is not here yet.
+pub struct Puller {
+    pub actor: Actor,
+    pub tenant: String,
+    pub owner: String,
+    pub admitted_at: jiff::Timestamp,
 }
 
 /// The tenant that the caller named, which must be one that it can see.

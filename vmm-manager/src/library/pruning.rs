@@ -52,7 +52,13 @@ impl Library {
     /// A running daemon holds these open. A stopped one needs them when it starts again.
     async fn in_use(&self) -> Result<BTreeSet<(String, Digest)>, Error> {
         let tasks = self.store.unfinished_tasks().await?.into_iter();
-        Ok(tasks.map(|row| (row.task.tenant, row.plan.profile.shape().image_digest().clone())).collect())
+        let sandboxes = self.store.unfinished_sandboxes().await?.into_iter();
+        // One that is saved has a copy of its own.
+        let sandboxes = sandboxes.filter(|(record, _)| record.saved.is_none());
+        let plans = tasks
+            .map(|row| (row.task.tenant, row.plan))
+            .chain(sandboxes.map(|(record, charter)| (record.tenant, charter.plan)));
+        Ok(plans.map(|(tenant, plan)| (tenant, plan.profile.shape().image_digest().clone())).collect())
     }
 
     /// Returns how many bytes came free.

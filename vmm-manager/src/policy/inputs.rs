@@ -41,12 +41,7 @@ pub enum Content {
 impl Inputs {
     pub(super) fn resolve(request: TaskRequest, job: &Job) -> Result<Self, Refusal> {
         let env = request.env.unwrap_or_default();
-        let is_name = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
-        require(env.keys().all(is_name), "env", "a name is empty, or contains `=` or a NUL character")?;
-        check_exec_strings(
-            "env",
-            env.iter().map(|(name, value)| (format!("env.{name}"), format!("{name}={value}"))),
-        )?;
+        check_env(&env)?;
 
         let files = request.files.unwrap_or_default();
         require(files.len() <= MAX_FILES, "files", format!("has more than {MAX_FILES} entries; send a tar"))?;
@@ -82,6 +77,20 @@ impl Inputs {
     }
 }
 
+pub(super) fn check_env(env: &BTreeMap<String, String>) -> Result<(), Refusal> {
+    let is_name = |name: &String| !name.is_empty() && !name.contains(['=', '\0']);
+    require(env.keys().all(is_name), "env", "a name is empty, or contains `=` or a NUL character")?;
+    check_exec_strings(
+        "env",
+        env.iter().map(|(name, value)| (format!("env.{name}"), format!("{name}={value}"))),
+    )
+}
+
+pub fn file_mode(field: &str, octal: &str) -> Result<u32, Refusal> {
+    let mode = u32::from_str_radix(octal, 8).ok().filter(|mode| *mode <= 0o777);
+    mode.ok_or_else(|| Refusal::invalid(field, "must be octal, from \"0000\" to \"0777\""))
+}
+
 fn file(request: FileRequest, place: &str) -> Result<(InputFile, Content), Refusal> {
     let field = |name: &str| format!("{place}.{name}");
     let path =
@@ -95,12 +104,7 @@ fn file(request: FileRequest, place: &str) -> Result<(InputFile, Content), Refus
         InputFile::Tar { folder: path }
     } else {
         require(path != "." && !request.path.ends_with('/'), field("path"), "names a folder, not a file")?;
-        let mode = u32::from_str_radix(request.mode.as_deref().unwrap_or("644"), 8)
-            .ok()
-            .filter(|mode| *mode <= 0o777);
-        let mode =
-            mode.ok_or_else(|| Refusal::invalid(field("mode"), "must be octal, from \"0000\" to \"0777\""))?;
-        InputFile::Plain { path, mode }
+        InputFile::Plain { path, mode: file_mode(&field("mode"), request.mode.as_deref().unwrap_or("644"))? }
     };
     let fields = ["content", "content_base64", "upload"].map(field);
     let missing = || Refusal::invalid(place, "needs `content`, `content_base64` or `upload`");
@@ -111,7 +115,7 @@ fn file(request: FileRequest, place: &str) -> Result<(InputFile, Content), Refus
 }
 
 /// Takes the one of text, base64 and an upload's id that is present.
-fn content(fields: [String; 3], values: [Option<String>; 3]) -> Result<Option<Content>, Refusal> {
+pub(super) fn content(fields: [String; 3], values: [Option<String>; 3]) -> Result<Option<Content>, Refusal> {
     let mut present = fields.iter().zip(&values).filter(|(_, value)| value.is_some());
     if let (Some((first, _)), Some((second, _))) = (present.next(), present.next()) {
         return Err(Refusal::invalid(second, format!("cannot be combined with `{first}`")));

@@ -50,9 +50,9 @@ impl Job {
             workdir: casting.workdir,
             stdin_open: request.stdin_open.unwrap_or(false),
             artifacts: artifacts(request)?,
-            timeout: timeout(request, config)?,
+            timeout: timeout(request.timeout_seconds, config)?,
             retries,
-            labels: labels(request)?,
+            labels: labels(request.labels.clone())?,
         })
     }
 }
@@ -74,21 +74,23 @@ pub(super) fn check_exec_strings(
 }
 
 fn argv(request: &TaskRequest, image: &ImageFacts) -> Result<Vec<String>, Refusal> {
-    let argv = match &request.command {
-        None => {
-            require(
-                !image.config.command().is_empty(),
-                "command",
-                "is required, because the image has none",
-            )?;
-            image.config.command()
-        }
-        Some(CommandLine::Argv(argv)) => {
+    let own = image.config.command();
+    require(
+        request.command.is_some() || !own.is_empty(),
+        "command",
+        "is required, because the image has none",
+    )?;
+    words(request.command.as_ref().unwrap_or(&CommandLine::Argv(own)))
+}
+
+pub(super) fn words(command: &CommandLine) -> Result<Vec<String>, Refusal> {
+    let argv = match command {
+        CommandLine::Argv(argv) => {
             let words = argv.iter().enumerate().map(|(index, word)| (format!("command[{index}]"), word));
             check_exec_strings("command", words)?;
             argv.clone()
         }
-        Some(CommandLine::Shell(line)) => {
+        CommandLine::Shell(line) => {
             require(!line.trim().is_empty(), "command", "is empty")?;
             check_exec_strings("command", [("command".to_owned(), line)].into_iter())?;
             vec!["/bin/sh".into(), "-c".into(), line.clone()]
@@ -112,8 +114,8 @@ fn artifacts(request: &TaskRequest) -> Result<Vec<String>, Refusal> {
     Ok(patterns)
 }
 
-fn timeout(request: &TaskRequest, config: &Config) -> Result<Duration, Refusal> {
-    let seconds = request.timeout_seconds.unwrap_or(config.defaults.timeout_seconds.into());
+pub(super) fn timeout(seconds: Option<f64>, config: &Config) -> Result<Duration, Refusal> {
+    let seconds = seconds.unwrap_or(config.defaults.timeout_seconds.into());
     let max = config.limits.timeout_seconds;
     require(
         (0.001..=max.into()).contains(&seconds),
@@ -123,8 +125,8 @@ fn timeout(request: &TaskRequest, config: &Config) -> Result<Duration, Refusal> 
     Ok(Duration::from_secs_f64(seconds))
 }
 
-fn labels(request: &TaskRequest) -> Result<BTreeMap<String, String>, Refusal> {
-    let labels = request.labels.clone().unwrap_or_default();
+pub(super) fn labels(labels: Option<BTreeMap<String, String>>) -> Result<BTreeMap<String, String>, Refusal> {
+    let labels = labels.unwrap_or_default();
     require(labels.len() <= MAX_LABELS, "labels", format!("has more than {MAX_LABELS} entries"))?;
     for (name, value) in &labels {
         let is_plain = |text: &str| !text.contains(char::is_control);

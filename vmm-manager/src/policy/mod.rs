@@ -2,10 +2,12 @@
 
 mod access;
 mod caller;
+mod command;
 mod facts;
 mod import;
 mod inputs;
 mod job;
+pub mod lasting;
 mod profile;
 mod refusal;
 mod shape;
@@ -13,9 +15,10 @@ mod user;
 
 pub use access::Access;
 pub use caller::{Caller, Scope};
+pub use command::{Errand, absolute_path};
 pub use facts::ImageFacts;
 pub use import::{Order, Supply, check_archives, check_provenance, check_reference};
-pub use inputs::{Content, InputFile, Inputs};
+pub use inputs::{Content, InputFile, Inputs, file_mode};
 pub use job::Job;
 pub use profile::Profile;
 pub use refusal::Refusal;

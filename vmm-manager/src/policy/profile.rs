@@ -9,6 +9,7 @@ use super::{Caller, ImageFacts, Shape};
 use crate::config::Config;
 use crate::record::{Isolation, Size};
 use crate::request::{Object, TaskRequest};
+use crate::tenancy::TenantSettings;
 
 /// A sandbox's shape, and what binds when a task claims it. Only admission makes one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -91,6 +92,10 @@ fn choose_size(request: &TaskRequest, caller: &Caller, config: &Config) -> Resul
         let offered: Vec<_> = config.sizes.values().map(Size::to_string).collect();
         Refusal::TooLarge { why: format!("no size is that large; this host offers {}", offered.join("; ")) }
     })?;
+    check_size(size, settings, config).map(|()| size)
+}
+
+pub(super) fn check_size(size: Size, settings: &TenantSettings, config: &Config) -> Result<(), Refusal> {
     let (max, quotas) = (settings.max_resources, settings.quotas.or(config.quotas));
     for (setting, most, amount) in [
         ("max_resources.cpus", max.cpus, size.cpus),
@@ -105,5 +110,5 @@ fn choose_size(request: &TaskRequest, caller: &Caller, config: &Config) -> Resul
             });
         }
     }
-    Ok(size)
+    Ok(())
 }

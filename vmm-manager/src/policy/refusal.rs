@@ -32,6 +32,8 @@ pub enum Refusal {
     /// It does not quote the name, which may be a value that was put there by mistake.
     #[error("{field}: the tenant has no secret of that name; `embercell secrets list` shows those it has")]
     UnknownSecret { field: String },
+    #[error("{what} needs a microVM, and the tier `{tier}` runs on gVisor on this host")]
+    UnsupportedByRuntime { what: &'static str, field: Option<&'static str>, tier: Tier },
 }
 
 impl Refusal {
@@ -50,6 +52,7 @@ impl Refusal {
             Self::ImageNotAllowed { field, .. } => field,
             Self::TooLarge { .. } => "resources",
             Self::TierNotAllowed { .. } | Self::TierDisabled(_) => "tier",
+            Self::UnsupportedByRuntime { field, .. } => return *field,
             Self::RootNotAllowed => "user",
             Self::BuildNeedsRoot => "build",
         })

@@ -10,10 +10,10 @@ use tokio::net::UnixStream;
 use super::console::Console;
 use super::site::Site;
 use super::trace::{self, GuestTrace, Trace};
-use super::{Priority, boundary, firecracker, gvisor};
+use super::{Priority, Saved, boundary, firecracker, gvisor};
 use crate::host::proc_field_mib;
 use crate::network::Network;
-use crate::record::Start;
+use crate::record::{Size, Start, Versions};
 
 pub struct Machine {
     pub(super) guest: Guest,
@@ -135,6 +135,31 @@ impl Machine {
             ),
             Guest::Gvisor(_) => Some(self.processes.site.cgroup.peak_memory_bytes()?.div_ceil(1 << 20)),
         }
+    }
+
+    /// Under gVisor, whose guest cannot see it.
+    pub fn disk_used_bytes(&self) -> Option<u64> {
+        if let Guest::Gvisor(guest) = &self.guest { guest.disk_used_bytes() } else { None }
+    }
+
+    /// Whatever the outcome, it does not run again before [`Self::carry_on`].
+    pub async fn save(
+        &self,
+        folder: &Path,
+        size: Size,
+        versions: Versions,
+        with_memory: bool,
+    ) -> io::Result<Saved> {
+        match self.guest {
+            Guest::Firecracker(_) => {
+                firecracker::saving::save(&self.processes, folder, size, versions, with_memory).await
+            }
+            Guest::Gvisor(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    pub async fn carry_on(&self) -> io::Result<()> {
+        firecracker::saving::carry_on(&self.processes).await
     }
 
     /// Whether the host killed for a workload that passed its memory limit. A microVM's own kernel does that.

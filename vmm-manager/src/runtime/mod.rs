@@ -16,7 +16,7 @@ pub(crate) mod runc;
 mod shell;
 mod site;
 mod socket;
-mod sparse;
+pub(crate) mod sparse;
 mod trace;
 mod uids;
 
@@ -29,7 +29,7 @@ use embercell_images::Image;
 use tokio::sync::OnceCell;
 
 use self::firecracker::Firecracker;
-pub use self::firecracker::{BareJail, BareVm};
+pub use self::firecracker::{BareJail, BareVm, Incompatible, NotRevived, Revival, Saved};
 pub use self::gateway::GatewayProcess;
 use self::gvisor::Gvisor;
 pub use self::machine::Machine;
@@ -124,6 +124,17 @@ impl Runtimes {
                 Ok(Shell::of_gvisor(self.gvisor().await?.prepare(shape, &image, priority).await?, image))
             }
         }
+    }
+
+    /// Also returns the versions of what it now runs on.
+    pub async fn revive(&self, shape: &Shape, revival: Revival) -> Result<(Machine, Versions), NotRevived> {
+        let mut versions = self.versions(shape).await?;
+        if revival.with_memory {
+            let Versions { guest_kernel, guest_kernel_sha256, .. } = revival.saved.manifest.versions.clone();
+            versions = Versions { guest_kernel, guest_kernel_sha256, ..versions };
+        }
+        let (machine, runtime) = self.firecracker().await?.revive(shape, revival).await?;
+        Ok((machine, Versions { runtime, ..versions }))
     }
 
     /// For the benchmark's baselines.

@@ -59,6 +59,8 @@ impl Orphan {
         let ceiling = config.egress.ceiling();
         let network = Arc::new(blocking(move || Network::rejoin(namespace, &ceiling)).await?);
         let processes = Processes { site, console: Console::lost()?, start_timeout: config.start_timeout() };
-        Ok(Machine { guest, processes, network, start: trace.start })
+        let machine = Machine { guest, processes, network, start: trace.start };
+        // That daemon may have died while it saved the machine.
+        machine.carry_on().await.map(|()| machine)
     }
 }

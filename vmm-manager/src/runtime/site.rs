@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use embercell_images::digest;
 use embercell_images::error::Doing;
+use serde::de::DeserializeOwned;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -46,7 +47,7 @@ pub struct Sites {
 
 impl Sites {
     /// Clears what an earlier daemon left, but for `spared`. The caller must hold the lock on `state_dir`.
-    pub async fn open(state_dir: &Path, cgroups: CgroupVersion, spared: &[&Trace]) -> io::Result<Arc<Self>> {
+    pub async fn open(state_dir: &Path, cgroups: CgroupVersion, spared: &[Trace]) -> io::Result<Arc<Self>> {
         let state_dir = state_dir.canonicalize().at("find", state_dir)?;
 
         let sites = Self {
@@ -74,6 +75,12 @@ impl Sites {
     pub fn folders_in(state_dir: &Path) -> io::Result<Vec<PathBuf>> {
         let parent = state_dir.join(FOLDER);
         Ok(names_in(&parent)?.into_iter().map(|id| parent.join(id)).collect())
+    }
+
+    /// The JSON file of this name in each site that has a readable one.
+    pub fn files_in<T: DeserializeOwned>(state_dir: &Path, name: &str) -> io::Result<Vec<T>> {
+        let read = |folder: PathBuf| serde_json::from_slice(&std::fs::read(folder.join(name)).ok()?).ok();
+        Ok(Self::folders_in(state_dir)?.into_iter().filter_map(read).collect())
     }
 
     pub(super) fn reclaim(self: &Arc<Self>, trace: &Trace) -> Site {

@@ -9,11 +9,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use embercell_images::{Account, Depot, Image};
-use embercell_protocol::link::Link;
 use embercell_protocol::message::{self, Credentials, Launch, Personality, Request};
 
 use super::agent::Agent;
-use super::{Fault, Process, Sandbox};
+use super::{Fault, Line, Process, Sandbox};
 use crate::catalog::{Catalog, image_in};
 use crate::policy::{Profile, Shape};
 use crate::record::Start;
@@ -69,7 +68,7 @@ impl Blank {
     pub async fn start(shell: Shell) -> Result<Self, Fault> {
         let image = shell.image();
         let machine = Arc::new(shell.start().await.map_err(not_started)?);
-        let agent = Agent::connect(Arc::clone(&machine), Link::default(), 0).await.map_err(not_started)?;
+        let agent = Agent::connect(Arc::clone(&machine), Line::default()).await.map_err(not_started)?;
         machine.check_boundary().await.map_err(not_started)?;
         let blank = Self { start: machine.start(), machine, agent, image };
         blank.personalize().await?;
@@ -77,21 +76,10 @@ impl Blank {
     }
 
     async fn personalize(&self) -> Result<(), Fault> {
-        let id = self.machine.id();
-        for _ in 0..10 {
-            let sent = Instant::now();
-            let personality = Personality {
-                since_epoch: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default(),
-                entropy: random_bytes()?,
-                // The end of the id is its random part.
-                hostname: format!("sandbox-{}", &id[id.len() - 8..]),
-            };
-            self.agent.order(Request::Personalize(personality)).await?;
-            if sent.elapsed() <= CLOCK_TOLERANCE {
-                return Ok(());
-            }
+        match personalize(&self.agent, &host_name(self.machine.id()), 10).await? {
+            true => Ok(()),
+            false => Err(Fault::Start("it answers too slowly for its clock to be set".into())),
         }
-        Err(Fault::Start("it answers too slowly for its clock to be set".into()))
     }
 
     /// Spares its task the faults and the empty caches that a first process meets. It leaves no process.
@@ -142,13 +130,35 @@ impl Blank {
     /// There is no way back.
     pub fn bind(self, profile: &Profile) -> Sandbox {
         let Self { machine, agent, start, image } = self;
-        Sandbox { machine, agent, profile: process_profile(profile), start, image }
+        Sandbox { machine, agent, profile: process_profile(profile), start, image: Some(image) }
     }
+}
+
+/// The end of an id is its random part.
+pub(super) fn host_name(id: &str) -> String {
+    format!("sandbox-{}", &id[id.len() - 8..])
+}
+
+/// Returns whether one of the tries was answered soon enough for the clock to be right.
+pub(super) async fn personalize(agent: &Line, hostname: &str, tries: u32) -> Result<bool, Fault> {
+    for _ in 0..tries {
+        let (sent, since_epoch) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let personality =
+            Personality { since_epoch, entropy: random_bytes()?, hostname: hostname.to_owned() };
+        agent.order(Request::Personalize(personality)).await?;
+        if sent.elapsed() <= CLOCK_TOLERANCE {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// The part of a profile that the agent applies.
 pub fn process_profile(profile: &Profile) -> message::Profile {
-    let Account { uid, gid, groups, .. } = profile.user().clone();
+    process_profile_of(profile, profile.user().clone())
+}
+
+pub fn process_profile_of(profile: &Profile, Account { uid, gid, groups, .. }: Account) -> message::Profile {
     message::Profile {
         user: Credentials { uid, gid, groups },
         allow_root: profile.allow_root(),

@@ -5,9 +5,14 @@ mod artifacts;
 mod blank;
 pub(crate) mod dial;
 mod export;
+mod file_call;
+mod handle;
 mod inputs;
+mod line;
 mod pace;
 mod process;
+mod saving;
+mod tunnel;
 
 use std::io;
 use std::path::Path;
@@ -15,14 +20,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_images::{Account, Image};
-use embercell_protocol::link::Link;
-use embercell_protocol::message::{self, Failure, Launch, Newcomer, ProcessId, Program, Request};
+use embercell_protocol::message::{self, Failure, Launch, Measures, Newcomer, Program, Reply, Request};
+use uuid::Uuid;
 
 use self::agent::Agent;
 pub use self::artifacts::Collection;
 pub use self::blank::{Blank, Provider};
-pub(crate) use self::blank::{not_started, process_profile};
+pub(crate) use self::blank::{not_started, process_profile, process_profile_of};
+pub use self::file_call::FileHelper;
+pub use self::handle::{Answered, Handle};
+pub use self::line::Line;
 pub use self::process::{Control, Pipes, Process};
+pub use self::saving::Stillness;
+pub use self::tunnel::Tunnel;
 use crate::network::Network;
 use crate::policy::{Profile, StandIn};
 use crate::record::Start;
@@ -47,31 +57,57 @@ impl From<io::Error> for Fault {
     }
 }
 
-/// One task's. Dropping it destroys it.
+/// One tenant's. Dropping it destroys it.
 pub struct Sandbox {
     machine: Arc<Machine>,
     agent: Agent,
     profile: message::Profile,
     start: Start,
-    /// Keeps it from being collected.
-    image: Image,
+    /// Keeps it from being collected. A sandbox that was saved has a copy of its own.
+    image: Option<Image>,
 }
 
 impl Sandbox {
-    /// Also returns the pipes of `command`, of whose two outputs the host has `stored` bytes already.
+    /// For a machine whose agent has served another line. The streams that go on must be open on `line` already.
     pub async fn adopt(
         machine: Machine,
-        image: Image,
+        image: Option<Image>,
         profile: &Profile,
-        (command, stored): (ProcessId, [u64; 2]),
-        next_process: ProcessId,
-    ) -> Result<(Self, Pipes), Fault> {
-        let (machine, link, lost) =
-            (Arc::new(machine), Link::default(), |error: io::Error| Fault::Lost(error.to_string()));
-        let pipes = Pipes::resume(&link, command, stored);
-        let agent = Agent::connect(Arc::clone(&machine), link, next_process).await.map_err(lost)?;
+        line: Line,
+    ) -> Result<Self, Fault> {
+        let (machine, lost) = (Arc::new(machine), |error: io::Error| Fault::Lost(error.to_string()));
+        let agent = Agent::connect(Arc::clone(&machine), line).await.map_err(lost)?;
         machine.check_boundary().await.map_err(lost)?;
-        Ok((Self { start: machine.start(), machine, agent, profile: process_profile(profile), image }, pipes))
+        Ok(Self { start: machine.start(), machine, agent, profile: process_profile(profile), image })
+    }
+
+    /// Names it after `id`, sets its clock, and gives it randomness of its own.
+    pub async fn personalize(&self, id: Uuid) -> Result<(), Fault> {
+        // A tenant's work may be what makes it slow, and a clock that is a little behind is no reason to end that.
+        blank::personalize(&self.agent, &blank::host_name(&id.to_string()), 3).await.map(drop)
+    }
+
+    pub fn line(&self) -> &Line {
+        &self.agent
+    }
+
+    /// The inner error says why it could not be made.
+    pub async fn make_folder(&self, path: &str) -> Answered<()> {
+        let request = Request::MakeFolder { path: path.to_owned(), owner: self.profile.user.clone() };
+        handle::answered(self.agent.ask(request).await?, line::done)
+    }
+
+    /// As the guest tells it, but for what only the host can see.
+    pub fn measure(&self) -> impl Future<Output = Result<Measures, Fault>> + use<> {
+        let (reply, disk_used_bytes) = (self.agent.ask(Request::Measure), self.machine.disk_used_bytes());
+        async move {
+            match reply.await? {
+                Reply::Measured(told) => {
+                    Ok(Measures { disk_used_bytes: disk_used_bytes.unwrap_or(told.disk_used_bytes), ..told })
+                }
+                other => Err(line::unexpected(other)),
+            }
+        }
     }
 
     /// Only root can enter it, and it goes with the sandbox.
@@ -104,8 +140,8 @@ impl Sandbox {
             .await
     }
 
-    pub fn image(&self) -> &Image {
-        &self.image
+    pub fn image(&self) -> Option<&Image> {
+        self.image.as_ref()
     }
 
     pub fn network(&self) -> Arc<Network> {
@@ -153,6 +189,11 @@ impl Sandbox {
         let outcome = work.await;
         self.machine.set_patient(false);
         outcome
+    }
+
+    /// For a sandbox whose every wait is one for a command.
+    pub fn stay_patient(&self) {
+        self.machine.set_patient(true);
     }
 
     pub fn start(&self) -> Start {

@@ -1,12 +1,12 @@
 //! A process in a sandbox.
 
-use embercell_protocol::link::{Link, Reader, Writer};
+use embercell_protocol::link::{Reader, Writer};
 use embercell_protocol::message::{
     Exit, Failure, FailureKind, Launch, ProcessId, Reply, Request, stdio_streams,
 };
 
-use super::Fault;
-use super::agent::{Agent, unexpected};
+use super::line::unexpected;
+use super::{Fault, Line};
 use crate::util::printable;
 
 pub struct Process<'a> {
@@ -17,7 +17,7 @@ pub struct Process<'a> {
 }
 
 pub struct Control<'a> {
-    agent: &'a Agent,
+    agent: &'a Line,
     process: ProcessId,
 }
 
@@ -30,28 +30,27 @@ pub struct Pipes {
 }
 
 impl Pipes {
-    pub(super) fn open(agent: &Agent) -> Self {
+    pub(super) fn open(agent: &Line) -> Self {
         let (process, link) = (agent.next_process_id(), agent.link());
         let [stdin, stdout, stderr] = stdio_streams(process);
         Self { process, stdin: link.writer(stdin), stdout: link.reader(stdout), stderr: link.reader(stderr) }
     }
 
     /// `stored` is how much of its output and of its errors an earlier daemon took.
-    pub(super) fn resume(link: &Link, process: ProcessId, stored: [u64; 2]) -> Self {
-        let [stdin, stdout, stderr] = stdio_streams(process);
-        let (stdout, stderr) = (link.resume_reader(stdout, stored[0]), link.resume_reader(stderr, stored[1]));
-        Self { process, stdin: link.resume_writer(stdin), stdout, stderr }
+    pub fn resume(line: &Line, process: ProcessId, stored: [u64; 2]) -> Self {
+        let (_, [stdout, stderr]) = line.known_process(process, stored);
+        Self { process, stdin: line.link().resume_writer(stdio_streams(process)[0]), stdout, stderr }
     }
 }
 
 impl<'a> Process<'a> {
-    pub(super) async fn spawn(agent: &'a Agent, launch: Launch) -> Result<Result<Self, Failure>, Fault> {
+    pub(super) async fn spawn(agent: &'a Line, launch: Launch) -> Result<Result<Self, Failure>, Fault> {
         Self::start(agent, Pipes::open(agent), launch).await
     }
 
     /// One that has been started before is not started again.
     pub(super) async fn start(
-        agent: &'a Agent,
+        agent: &'a Line,
         pipes: Pipes,
         launch: Launch,
     ) -> Result<Result<Self, Failure>, Fault> {

@@ -3,7 +3,7 @@
 use jiff::Timestamp;
 use serde_json::Value;
 use sqlx::sqlite::SqliteQueryResult;
-use sqlx::{QueryBuilder, Sqlite, Transaction};
+use sqlx::{QueryBuilder, Sqlite, SqliteConnection, Transaction};
 
 use super::{Result, Store};
 use crate::audit::{Event, Head, Selection};
@@ -19,6 +19,11 @@ impl Store {
         mut transaction: Transaction<'_, Sqlite>,
         event: Event,
     ) -> Result<()> {
+        self.append(&mut transaction, event).await?;
+        Ok(transaction.commit().await?)
+    }
+
+    pub(super) async fn append(&self, transaction: &mut SqliteConnection, event: Event) -> Result<()> {
         let head =
             sqlx::query_as("SELECT number, sha256 FROM audit WHERE node = $1 ORDER BY number DESC LIMIT 1");
         let head: Option<(i64, String)> = head.bind(&self.node).fetch_optional(&mut *transaction).await?;
@@ -35,7 +40,7 @@ impl Store {
             .bind(serde_json::to_string(&entry)?)
             .execute(&mut *transaction)
             .await?;
-        Ok(transaction.commit().await?)
+        Ok(())
     }
 
     /// Returns false, and commits nothing, if `change` found no row to change.
@@ -53,7 +58,15 @@ impl Store {
 
     /// For what changes nothing else in the database.
     pub async fn audit(&self, event: Event) -> Result<()> {
-        self.commit_with(self.writer.begin_with("BEGIN IMMEDIATE").await?, event).await
+        self.audit_all(vec![event]).await
+    }
+
+    pub async fn audit_all(&self, events: Vec<Event>) -> Result<()> {
+        let mut transaction = self.writer.begin_with("BEGIN IMMEDIATE").await?;
+        for event in events {
+            self.append(&mut transaction, event).await?;
+        }
+        Ok(transaction.commit().await?)
     }
 
     /// This node's, from beyond the one numbered `cursor`. They are as they were stored, for their hashes' sake.

@@ -3,7 +3,9 @@
 mod audit;
 mod images;
 mod keys;
+mod sandboxes;
 mod secrets;
+mod snapshots;
 mod tasks;
 mod tenants;
 mod uploads;
@@ -14,6 +16,8 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use jiff::Timestamp;
+pub use sandboxes::{SandboxFilter, SandboxRow};
+use serde::de::DeserializeOwned;
 use sqlx::sqlite::{
     SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
 };
@@ -22,12 +26,13 @@ pub use tasks::{Filter, Idempotency, Unfinished};
 use uuid::Uuid;
 
 use crate::policy::Scope;
+use crate::policy::lasting::Charter;
 use crate::util::make_private_folder;
 
 const FILE: &str = "embercell.db";
 
 /// A database at format `n` has had the first `n` of these. Never change one that was released.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/0001.sql")];
+const MIGRATIONS: &[&str] = &[include_str!("migrations/0001.sql"), include_str!("migrations/0002.sql")];
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
@@ -124,6 +129,11 @@ fn parsed<T: FromStr<Err: std::error::Error + Send + Sync + 'static>>(
     column: &str,
 ) -> Result<T> {
     Ok(row.try_get::<&str, _>(column)?.parse().map_err(sqlx::Error::decode)?)
+}
+
+/// A row's `record` and `charter`.
+fn chartered<T: DeserializeOwned>((record, charter): (String, String)) -> Result<(T, Charter)> {
+    Ok((serde_json::from_str(&record)?, serde_json::from_str(&charter)?))
 }
 
 fn time(row: &SqliteRow, column: &str) -> Result<Option<Timestamp>> {

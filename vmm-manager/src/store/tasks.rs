@@ -22,6 +22,7 @@ pub struct Filter {
     pub owner: Option<String>,
 }
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Idempotency {
     pub key: String,
     pub request_sha256: String,
@@ -135,10 +136,11 @@ impl Store {
         Ok(transaction.commit().await?)
     }
 
-    /// The tasks that ended longest ago, each with that time and its stored bytes.
-    pub async fn oldest_tasks(&self, limit: u32) -> Result<Vec<(Uuid, Timestamp, u64)>> {
+    /// The tasks and sandboxes that ended longest ago, each with that time and its stored bytes.
+    pub async fn oldest_finished(&self, limit: u32) -> Result<Vec<(Uuid, Timestamp, u64)>> {
         let query = sqlx::query(
-            "SELECT id, ended_at, stored_bytes FROM tasks WHERE ended_at IS NOT NULL ORDER BY ended_at LIMIT $1",
+            "SELECT id, ended_at, stored_bytes FROM tasks WHERE ended_at IS NOT NULL UNION ALL \
+             SELECT id, ended_at, stored_bytes FROM sandboxes WHERE ended_at IS NOT NULL ORDER BY ended_at LIMIT $1",
         );
         let rows = query.bind(i64::from(limit)).fetch_all(&self.readers).await?;
         let read = |row| {
@@ -148,9 +150,12 @@ impl Store {
         rows.iter().map(read).collect()
     }
 
-    /// Of every finished task.
-    pub async fn task_bytes(&self) -> Result<u64> {
-        let sum = sqlx::query_scalar::<_, i64>("SELECT COALESCE(SUM(task_bytes), 0) FROM tenants");
+    /// Of every finished task and sandbox.
+    pub async fn finished_bytes(&self) -> Result<u64> {
+        let sum = sqlx::query_scalar::<_, i64>(
+            "SELECT COALESCE(SUM(task_bytes), 0) \
+             + (SELECT COALESCE(SUM(stored_bytes), 0) FROM sandboxes WHERE ended_at IS NOT NULL) FROM tenants",
+        );
         Ok(sum.fetch_one(&self.readers).await?.cast_unsigned())
     }
 

@@ -61,7 +61,7 @@ impl Store {
         self.commit_access_change(transaction, updated, event).await
     }
 
-    /// Its keys and secrets go with it. Returns false, and deletes nothing, if it has tasks, uploads or images.
+    /// Its keys and secrets go with it. Returns false, and deletes nothing, if it has anything else.
     pub async fn delete_tenant(&self, name: &str, event: Event) -> Result<bool> {
         let mut transaction = self.writer.begin().await?;
         let deleted = match sqlx::query("DELETE FROM tenants WHERE name = $1")
@@ -91,6 +91,8 @@ impl Store {
         let mut query = QueryBuilder::new(
             "SELECT name, settings, created_at, \
              task_bytes + (SELECT COALESCE(SUM(size_bytes), 0) FROM uploads WHERE tenant = name) \
+             + (SELECT COALESCE(SUM(stored_bytes), 0) FROM sandboxes WHERE tenant = tenants.name) \
+             + (SELECT COALESCE(SUM(stored_bytes), 0) FROM snapshots WHERE tenant = tenants.name) \
              + (SELECT COALESCE(SUM(bytes), 0) FROM (SELECT MAX(stored_bytes) AS bytes FROM images \
              WHERE tenant = tenants.name GROUP BY digest) AS each_image) AS stored_bytes \
              FROM tenants WHERE name > ",

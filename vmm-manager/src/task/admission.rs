@@ -82,7 +82,7 @@ impl Service {
     }
 }
 
-fn check_fits(plan: &Plan, room: Room) -> Result<(), Refusal> {
+pub(super) fn check_fits(plan: &Plan, room: Room) -> Result<(), Refusal> {
     let size = plan.profile.shape().size();
     if room.holds(Room::for_one(size)) {
         return Ok(());

@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use uuid::Uuid;
 
-use super::attempt::{Attempt, Ending};
+use super::attempt::Attempt;
 use super::custody::Custody;
+use super::ending::Ending;
 use super::folders::remove_orphans;
 use super::lifecycle::{Beginning, Claimed};
 use super::live::Live;
@@ -14,24 +15,36 @@ use super::permits::Pass;
 use super::revocation::Standing;
 use super::{Error, Service, output};
 use crate::egress::{Journal, Session};
+use crate::lasting::SandboxState;
 use crate::policy::{ImageFacts, Purpose};
 use crate::record::{Channel, State};
 use crate::runtime::Orphan;
-use crate::sandbox::{Fault, Sandbox};
+use crate::sandbox::{Fault, Line, Pipes, Sandbox};
 use crate::store::Unfinished;
 use crate::util::{blocking_if_there, lock, remove_folder};
 
 impl Service {
     pub(super) async fn take_over_unfinished(self: &Arc<Self>) -> Result<(), Error> {
         let mut unfinished = self.store.unfinished_tasks().await?;
-        let ids: BTreeSet<String> = unfinished.iter().map(|row| row.task.id.to_string()).collect();
+        let sandboxes = self.store.unfinished_sandboxes().await?;
+        let ids =
+            unfinished.iter().map(|row| row.task.id).chain(sandboxes.iter().map(|(record, _)| record.id));
+        let ids: BTreeSet<String> = ids.map(|id| id.to_string()).collect();
         remove_orphans(&self.folders.inputs, |id| ids.contains(id))?;
         let ids: BTreeSet<String> = self.store.upload_ids(None).await?.iter().map(Uuid::to_string).collect();
         remove_orphans(&self.folders.uploads, |id| ids.contains(id))?;
-        for tenant in unfinished.iter().map(|row| &row.task.tenant).collect::<BTreeSet<_>>() {
+        let tenants = unfinished.iter().map(|row| &row.task.tenant);
+        for tenant in
+            tenants.chain(sandboxes.iter().map(|(record, _)| &record.tenant)).collect::<BTreeSet<_>>()
+        {
             self.load_quotas(tenant).await?;
         }
+        let ids = BTreeSet::from_iter(self.store.lasting_ids().await?);
+        self.lasting.homes.remove_orphans(|id| ids.contains(id))?;
         // Those that run have their room before any other is called.
+        let (running, others) =
+            sandboxes.into_iter().partition(|(record, _)| record.state == SandboxState::Running);
+        self.take_over_sandboxes(running);
         unfinished.sort_by_key(|row| row.task.state != State::Running);
         for Unfinished { mut task, plan, cancel_requested } in unfinished {
             let (ticket, beginning) = if task.state == State::Running {
@@ -48,7 +61,7 @@ impl Service {
                     found.map_or(Beginning::Lost, Beginning::Orphaned),
                 )
             } else {
-                (self.ticket_for(&task, &plan), Beginning::Queued(None))
+                (self.ticket_for(&task.tenant, &plan), Beginning::Queued(None))
             };
             let has_image = plan.pull.is_none() || task.state == State::Running;
             let image = self.provider.image_of(plan.profile.shape()).ok().filter(|_| has_image);
@@ -59,6 +72,7 @@ impl Service {
             }
             self.take_charge(live, ticket, beginning);
         }
+        self.take_over_sandboxes(others);
         Ok(())
     }
 
@@ -70,7 +84,7 @@ impl Service {
         claimed: &mut Option<Claimed>,
     ) -> Result<Ending, Fault> {
         let (task, journal) = (live.current(), Journal::recover(orphan.folder()));
-        let (was_out_of_memory, reported) = (orphan.ran_out_of_memory(), journal.ledger.clone());
+        let (was_out_of_memory, reported) = (orphan.ran_out_of_memory(), journal.ledger());
         let host = |error: Error| Fault::Host(error.to_string());
         let rejoin = async {
             let image = self.provider.image_of(live.plan.profile.shape())?;
@@ -83,9 +97,11 @@ impl Service {
             let next_process = custody.take_over(orphan.folder())?;
             blocking_if_there(self.folders.artifacts_of(&task), remove_folder).await?;
             let machine = orphan.adopt(&self.config).await.map_err(|error| Fault::Lost(error.to_string()))?;
-            let command = (custody.run.process, [task.stdout.size_bytes, task.stderr.size_bytes]);
-            let (sandbox, pipes) =
-                Sandbox::adopt(machine, image, &plan.profile, command, next_process).await?;
+            let line = Line::default();
+            line.skip_process_ids_below(next_process);
+            let pipes =
+                Pipes::resume(&line, custody.run.process, [task.stdout.size_bytes, task.stderr.size_bytes]);
+            let sandbox = Sandbox::adopt(machine, Some(image), &plan.profile, line).await?;
             Ok((plan, sandbox, pipes, self.standing_of(&task.tenant).await.map_err(host)?))
         };
         let (plan, sandbox, pipes, Standing { mut changes, .. }) = match rejoin.await {

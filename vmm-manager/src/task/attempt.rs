@@ -4,44 +4,27 @@ use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use embercell_protocol::files::Selection;
-use embercell_protocol::message::{Exit, Failure, Program, Status};
+use embercell_protocol::message::{Exit, Program, Status};
+use uuid::Uuid;
 
 use super::custody::{Custody, Run};
+use super::ending::Ending;
 use super::folders::Manifest;
 use super::live::Live;
 use super::output;
-use super::permits::Pass;
+use super::permits::{Pass, Tokens};
 use super::service::Service;
 use crate::config::mib_to_bytes;
 use crate::policy::{Plan, Purpose};
-use crate::record::{Channel, State, TaskError};
+use crate::record::{Channel, State};
 use crate::sandbox::{Collection, Control, Fault, Pipes, Process, Sandbox};
 use crate::util::{blocking_if_there, now};
 
 /// How long a guest gets to kill a command and hand over its last output. Then it is destroyed anyway.
-const WIND_DOWN: Duration = Duration::from_secs(30);
+pub const WIND_DOWN: Duration = Duration::from_secs(30);
 
 /// Artifacts come after the timeout and after a cancel, so neither can bound them.
 const COLLECTING: Duration = Duration::from_secs(15 * 60);
-
-/// How an attempt ended.
-pub enum Ending {
-    Exited(Exit),
-    /// The host killed the whole sandbox, as it does when a workload under gVisor passes its limit.
-    SandboxOutOfMemory,
-    TimedOut,
-    Cancelled,
-    NotLaunched(Failure),
-    FilesNotWritten(String),
-    /// Of the task's image, or of the one that it built.
-    ImportFailed {
-        error: TaskError,
-        may_pass: bool,
-    },
-    Faulted(Fault),
-    /// The daemon is stopping, or the sandbox did not outlast an earlier one.
-    Interrupted,
-}
 
 pub fn milliseconds(duration: Duration) -> Option<f64> {
     Some(duration.as_micros() as f64 / 1000.0)
@@ -56,31 +39,44 @@ pub struct Attempt<'a> {
     pub pass: &'a Pass<'a>,
 }
 
-impl Attempt<'_> {
-    async fn inputs(&self) -> Result<Manifest, Fault> {
-        let (id, folders) = (self.live.task.borrow().id, self.service.folders.clone());
+impl Service {
+    pub(super) async fn inputs_of(&self, id: Uuid) -> Result<Manifest, Fault> {
+        let folders = self.folders.clone();
         Ok(blocking_if_there(folders.inputs_of(id), move |_| folders.load_inputs(id)).await?)
     }
 
+    /// Gives a new sandbox its user, its trust and its files. The inner error says why a file was not written.
+    pub(super) async fn furnish(
+        &self,
+        sandbox: &Sandbox,
+        id: Uuid,
+        plan: &Plan,
+        tokens: &Tokens,
+        inputs: &Manifest,
+    ) -> Result<Result<(), String>, Fault> {
+        // Before the tenant's files, among which a link could lead root's writes astray.
+        if let Some(stand_in) = plan.profile.stand_in() {
+            sandbox.accommodate(plan.profile.user(), stand_in).await?;
+        }
+        if let Some(authority) = &tokens.authority {
+            sandbox.trust(&authority.certificate_pem).await?;
+        }
+        if inputs.files.is_empty() {
+            return Ok(Ok(()));
+        }
+        let open = |index| self.folders.open_input(id, inputs, index);
+        sandbox.write_files(&plan.job.workdir, &inputs.files, open).await
+    }
+}
+
+impl Attempt<'_> {
     /// `called` is when the task left the queue.
     pub async fn run(&self, called: Instant) -> Result<Ending, Fault> {
         let (job, id) = (&self.plan.job, self.live.task.borrow().id);
-        let inputs = self.inputs().await?;
-        // Before the tenant's files, among which a link could lead root's writes astray.
-        if let Some(stand_in) = self.plan.profile.stand_in() {
-            self.sandbox.accommodate(self.plan.profile.user(), stand_in).await?;
-        }
-        if let Some(authority) = &self.pass.tokens.authority {
-            self.sandbox.trust(&authority.certificate_pem).await?;
-        }
-        if !inputs.files.is_empty() {
-            let open = |index| self.service.folders.open_input(id, &inputs, index);
-            tokio::select! {
-                written = self.sandbox.write_files(&job.workdir, &inputs.files, open) => if let Err(why) = written? {
-                    return Ok(Ending::FilesNotWritten(why));
-                },
-                () = self.live.cancel.cancelled() => return Ok(Ending::Cancelled),
-            }
+        let inputs = self.service.inputs_of(id).await?;
+        let furnishing = self.service.furnish(self.sandbox, id, self.plan, &self.pass.tokens, &inputs);
+        if let Some(Err(why)) = self.live.cancel.run_until_cancelled(furnishing).await.transpose()? {
+            return Ok(Ending::FilesNotWritten(why));
         }
         if self.live.cancel.is_cancelled() {
             return Ok(Ending::Cancelled);
@@ -94,8 +90,14 @@ impl Attempt<'_> {
     /// The agent has kept the deadline meanwhile. So it first gets the time to say how the command ended.
     pub async fn resume(&self, pipes: Pipes, run: Run) -> Result<Ending, Fault> {
         let left = self.plan.job.timeout.saturating_sub(run.elapsed());
-        self.see_through(pipes, run, self.inputs().await?, left.max(self.service.config.start_timeout()))
-            .await
+        let id = self.live.task.borrow().id;
+        self.see_through(
+            pipes,
+            run,
+            self.service.inputs_of(id).await?,
+            left.max(self.service.config.start_timeout()),
+        )
+        .await
     }
 
     async fn see_through(

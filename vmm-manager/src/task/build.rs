@@ -10,7 +10,7 @@ use embercell_images::gauge::{Gauge, Stage};
 use embercell_images::rejection::Cause;
 use uuid::Uuid;
 
-use super::attempt::Ending;
+use super::ending::Ending;
 use super::{Error, Service};
 use crate::library::Material;
 use crate::policy::{Caller, Order, Purpose, Refusal};
@@ -33,7 +33,7 @@ impl Export {
     /// Returns how the task ends, if that is not with its commands' success.
     pub(super) async fn receive(self: &Arc<Self>, sandbox: &Sandbox) -> Result<Option<Ending>, Fault> {
         let mut size = 0;
-        self.base.get_or_init(|| sandbox.image().clone());
+        sandbox.image().inspect(|image| _ = self.base.set((*image).clone()));
         self.gauge.enter(Stage::Building);
         let store = |bytes: bytes::Bytes| {
             size += bytes.len() as u64;

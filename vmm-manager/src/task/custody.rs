@@ -62,9 +62,7 @@ impl Custody {
     pub fn find_all(state_dir: &Path, tasks: &[Unfinished]) -> io::Result<BTreeMap<Uuid, Self>> {
         let running = tasks.iter().map(|row| &row.task).filter(|task| task.state == State::Running);
         let attempts: BTreeMap<_, _> = running.map(|task| (task.id, task.attempt)).collect();
-        let read =
-            |folder: &Path| serde_json::from_slice::<Self>(&std::fs::read(folder.join(FILE)).ok()?).ok();
-        let found = Sites::folders_in(state_dir)?.into_iter().filter_map(|folder| read(&folder));
+        let found = Sites::files_in::<Self>(state_dir, FILE)?.into_iter();
         let current = found
             .filter(|one| attempts.get(&one.task) == Some(&one.attempt) && one.machine.is_of_this_boot());
         Ok(current.map(|custody| (custody.task, custody)).collect())

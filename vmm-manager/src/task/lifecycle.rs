@@ -13,11 +13,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use embercell_protocol::message::{Exit, FailureKind, Status};
+use embercell_protocol::message::Exit;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::attempt::{Attempt, Ending, milliseconds};
+use super::attempt::{Attempt, milliseconds};
 use super::custody::Custody;
+use super::ending::{Ending, Verdict};
 use super::live::Live;
 use super::permits::{Pass, Tokens};
 use super::queue::Ticket;
@@ -31,7 +32,7 @@ use crate::usage::Consumption;
 use crate::util::{blocking_if_there, lock, now, remove_folder};
 
 /// Nothing signals that a full disk has room again.
-const STORE_RETRY: Duration = Duration::from_secs(2);
+pub(super) const STORE_RETRY: Duration = Duration::from_secs(2);
 
 /// What an attempt holds that outlasts it.
 pub(super) struct Claimed {
@@ -58,7 +59,7 @@ impl Service {
         self.attempts.spawn(async move {
             while service.advance(&live, ticket, beginning).await {
                 (ticket, beginning) =
-                    (service.ticket_for(&live.current(), &live.plan), Beginning::Queued(None));
+                    (service.ticket_for(&live.current().tenant, &live.plan), Beginning::Queued(None));
             }
             if live.task.borrow().done {
                 lock(&service.live).remove(&id);
@@ -148,12 +149,7 @@ impl Service {
                 Some(standing) => standing,
                 None => self.standing_of(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?,
             };
-            plan.profile
-                .check_still_granted(
-                    settings.allow_root || self.has_root_of_its_own(plan, &image),
-                    &self.config,
-                )
-                .map_err(|why| Fault::Start(why.into()))?;
+            self.check_still_granted(plan, &image, &settings)?;
             let pass = Pass {
                 service: self,
                 tenant: &tenant,
@@ -238,49 +234,8 @@ fn apply(task: &mut Task, ending: Ending) {
         (task.stdout.truncated, task.stderr.truncated) = (true, true);
     }
     (task.done, task.ended_at, task.importing) = (true, Some(now()), None);
-    (task.state, task.error) = match ending {
-        Ending::Exited(Exit { status, out_of_memory, .. }) => {
-            match status {
-                Status::Code(code) => task.exit_code = Some(code),
-                Status::Signal(signal) => task.signal = Some(signal),
-            }
-            match status {
-                Status::Code(0) => (State::Succeeded, None),
-                _ if out_of_memory => (State::OutOfMemory, None),
-                _ => (State::Failed, None),
-            }
-        }
-        Ending::SandboxOutOfMemory => (State::OutOfMemory, None),
-        Ending::TimedOut => (State::TimedOut, None),
-        Ending::Cancelled => (State::Cancelled, None),
-        Ending::NotLaunched(failure) => {
-            // The exit codes are a shell's.
-            let (code, exit_code) = match failure.kind {
-                FailureKind::CommandNotFound => ("command_not_found", Some(127)),
-                FailureKind::CommandNotExecutable => ("command_not_executable", Some(126)),
-                _ => ("workdir_unusable", None),
-            };
-            task.exit_code = exit_code;
-            (State::Failed, Some(TaskError::new(code, failure.message)))
-        }
-        Ending::FilesNotWritten(why) => (State::Failed, Some(TaskError::new("files_not_written", why))),
-        Ending::ImportFailed { error, may_pass } => {
-            (if may_pass { State::Error } else { State::Failed }, Some(error))
-        }
-        Ending::Faulted(fault) => {
-            let code = match fault {
-                Fault::Start(_) => "sandbox_start_failed",
-                Fault::Lost(_) => "sandbox_lost",
-                Fault::Agent(_) => "agent_failed",
-                Fault::Host(_) => "host_failed",
-            };
-            (State::Error, Some(TaskError::new(code, fault)))
-        }
-        Ending::Interrupted => (
-            State::Error,
-            Some(TaskError::new("interrupted", "the server or its host stopped, and the sandbox with it")),
-        ),
-    };
+    Verdict { state: task.state, exit_code: task.exit_code, signal: task.signal, error: task.error } =
+        ending.into();
 }
 
 /// A guest meets the host's full disk as errors of its own, and the host cannot tell those from other failures.

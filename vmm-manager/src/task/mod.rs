@@ -1,4 +1,4 @@
-//! Tasks: a sandbox with one command, from admission to its stored result.
+//! The running service. A task is a sandbox with one command; `lasting` has the sandboxes that run many.
 
 mod access;
 mod admission;
@@ -7,9 +7,11 @@ mod attempt;
 mod build;
 mod custody;
 mod disk;
+mod ending;
 mod folders;
 mod images;
 mod imports;
+mod lasting;
 mod lifecycle;
 mod live;
 mod output;
@@ -33,6 +35,8 @@ mod view;
 
 use crate::error::Error;
 pub(crate) use folders::Folders;
+pub(crate) use lasting::Homes;
+pub use lasting::{Bearer, CommandName, CommandView, Files, Reach, SandboxView, Visit, Watch};
 pub use revocation::KeyWatch;
 pub use service::{Options, Parting, Service, StartError};
 pub use status::{Status, TaskCounts};

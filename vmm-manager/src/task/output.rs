@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use crate::record::{Channel, Output, Task};
 use crate::util::{decode_whole_characters, make_private_folder};
 
-const PREVIEW_BYTES: usize = 16 << 10;
+pub const PREVIEW_BYTES: usize = 16 << 10;
 
 /// Keeps the first `max_bytes` and discards the rest, so a command is never stopped for its output.
 /// It goes on from what an earlier daemon stored.

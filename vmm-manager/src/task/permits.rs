@@ -13,13 +13,13 @@ use tokio::sync::watch;
 use super::{Error, Service};
 use crate::egress::Session;
 use crate::egress::check::{self, CheckRequest, Explanation};
-use crate::policy::{Access, Caller, Refusal};
+use crate::policy::{Access, Caller, Plan, Refusal};
 use crate::sandbox::Fault;
 use crate::tenancy::{Role, TenantSettings};
 use crate::util::random_bytes;
 
 /// Nothing signals that a database or a key file is back.
-const READ_AGAIN_AFTER: Duration = Duration::from_secs(5);
+pub(super) const READ_AGAIN_AFTER: Duration = Duration::from_secs(5);
 
 /// For the programs that bring their own roots, or look in a place of their own.
 const TRUST_VARIABLES: [(&str, &str); 6] = [
@@ -32,7 +32,7 @@ const TRUST_VARIABLES: [(&str, &str); 6] = [
 ];
 
 /// What one attempt has of its own, so that nothing it learns is of use to another.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Tokens {
     /// For each secret's name.
     placeholders: BTreeMap<String, String>,
@@ -51,6 +51,15 @@ impl Tokens {
         let authority = (!placeholders.is_empty()).then(Authority::generate).transpose()?;
         Ok(Self { placeholders, authority })
     }
+
+    /// `secrets` has the secret's name for each variable.
+    pub fn variables(&self, secrets: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+        let trust = TRUST_VARIABLES.into_iter().filter(|_| self.authority.is_some());
+        let secrets = secrets.iter().filter_map(|(variable, name)| {
+            Some((variable.as_str(), self.placeholders.get(name.as_str())?.as_str()))
+        });
+        trust.chain(secrets).map(|(name, value)| (name.into(), value.into())).collect()
+    }
 }
 
 pub struct Pass<'a> {
@@ -62,12 +71,7 @@ pub struct Pass<'a> {
 
 impl Pass<'_> {
     pub fn variables(&self) -> BTreeMap<String, String> {
-        let trust = TRUST_VARIABLES.into_iter().filter(|_| self.tokens.authority.is_some());
-        let secrets = self.access.secrets.iter();
-        let secrets = secrets.filter_map(|(variable, name)| {
-            Some((variable.as_str(), self.tokens.placeholders.get(name.as_str())?.as_str()))
-        });
-        trust.chain(secrets).map(|(name, value)| (name.into(), value.into())).collect()
+        self.tokens.variables(&self.access.secrets)
     }
 
     /// It would be no use to start without a secret that was deleted while the task waited.
@@ -111,16 +115,21 @@ impl Pass<'_> {
         }
     }
 
+    /// Returns false if the session has been cut off instead.
+    pub async fn refresh(&self, session: &Session) -> bool {
+        let permit = self.current_permit().await.inspect_err(|error| {
+            tracing::error!(%error, "a sandbox is cut off until what it may reach can be read again");
+        });
+        let is_read = permit.is_ok();
+        session.replace(permit.unwrap_or_default());
+        is_read
+    }
+
     async fn renew<Never>(&self, session: &Session, mut changes: watch::Receiver<i64>) -> Never {
         while changes.changed().await.is_ok() {
-            match self.current_permit().await {
-                Ok(permit) => session.replace(permit),
-                Err(error) => {
-                    tracing::error!(%error, "a sandbox is cut off until what it may reach can be read again");
-                    session.replace(Permit::default());
-                    tokio::time::sleep(READ_AGAIN_AFTER).await;
-                    changes.mark_changed();
-                }
+            if !self.refresh(session).await {
+                tokio::time::sleep(READ_AGAIN_AFTER).await;
+                changes.mark_changed();
             }
         }
         std::future::pending().await
@@ -128,6 +137,17 @@ impl Pass<'_> {
 }
 
 impl Service {
+    /// A start may come long after admission, and must not rest on what the operator has since withdrawn.
+    pub(super) fn check_still_granted(
+        &self,
+        plan: &Plan,
+        image: &str,
+        settings: &TenantSettings,
+    ) -> Result<(), Fault> {
+        let allow_root = settings.allow_root || self.has_root_of_its_own(plan, image);
+        plan.profile.check_still_granted(allow_root, &self.config).map_err(|why| Fault::Start(why.into()))
+    }
+
     pub(super) async fn find_secrets(&self, caller: &Caller, access: &Access) -> Result<(), Error> {
         for (variable, name) in &access.secrets {
             if self.store.secret(&caller.key.tenant, name).await?.is_none() {

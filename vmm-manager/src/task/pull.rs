@@ -1,18 +1,21 @@
-//! Imports the image of a queued task.
+//! Imports the image of a queued task or sandbox.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_images::Image;
-use embercell_images::gauge::Gauge;
+use embercell_images::gauge::{Gauge, Progress};
 use embercell_images::rejection::Cause;
+use tokio_util::sync::CancellationToken;
 
-use super::attempt::Ending;
+use super::ending::Ending;
 use super::live::Live;
 use super::{Error, Service};
+use crate::audit::Actor;
 use crate::catalog::image_in;
 use crate::image::{NamedImage, Pull};
-use crate::policy::{self, ImageFacts};
+use crate::library::Puller;
+use crate::policy::{self, ImageFacts, Plan};
 use crate::record::Task;
 
 const REPORT_EVERY: Duration = Duration::from_millis(200);
@@ -21,33 +24,14 @@ impl Service {
     /// Also settles the plan, now that the image's accounts are known. The error is how the attempt ends.
     pub(super) async fn pull_for(&self, live: &Live, pull: &Pull) -> Result<(), Ending> {
         let outcome = async {
-            let task = live.current();
-            let tenant = live.plan.purpose.image_tenant(&task.tenant);
-            let quota = self
-                .settings_of(&task.tenant)
-                .await?
-                .quotas
-                .or(self.config.quotas)
-                .stored_mib
-                .filter(|_| tenant.is_some());
-            let gauge = self.library.gauge(quota, live.cancel.child_token());
-            let report = async {
-                let mut ticks = tokio::time::interval(REPORT_EVERY);
-                loop {
-                    ticks.tick().await;
-                    let progress = Some(gauge.progress());
-                    live.task.send_if_modified(|task| {
-                        std::mem::replace(&mut task.importing, progress) != progress
-                    });
-                }
+            let Task { id, tenant, owner, created_at, .. } = live.current();
+            let puller = Puller { actor: Actor::Task { task: id }, tenant, owner, admitted_at: created_at };
+            let report = |progress| {
+                live.task.send_if_modified(|task| task.importing.replace(progress) != Some(progress));
             };
-            let image = tokio::select! {
-                image = self.obtain(tenant, &task, pull, &gauge) => image?,
-                never = report => never,
-            };
-            let facts = ImageFacts::of_pulled(pull, &image);
+            let (plan, image) = self.pull_and_settle(&puller, &live.plan, pull, &live.cancel, report).await?;
             live.image.get_or_init(|| image);
-            Ok(live.plan.clone().with_image(&facts)?)
+            Ok(plan)
         };
         let plan = outcome.await.map_err(|error: Error| match &error {
             _ if live.cancel.is_cancelled() => Ending::Cancelled,
@@ -58,10 +42,35 @@ impl Service {
         Ok(())
     }
 
+    pub(super) async fn pull_and_settle(
+        &self,
+        puller: &Puller,
+        plan: &Plan,
+        pull: &Pull,
+        cancel: &CancellationToken,
+        report: impl Fn(Progress),
+    ) -> Result<(Plan, Image), Error> {
+        let tenant = plan.purpose.image_tenant(&puller.tenant);
+        let quotas = self.settings_of(&puller.tenant).await?.quotas.or(self.config.quotas);
+        let gauge = self.library.gauge(quotas.stored_mib.filter(|_| tenant.is_some()), cancel.child_token());
+        let reporting = async {
+            let mut ticks = tokio::time::interval(REPORT_EVERY);
+            loop {
+                ticks.tick().await;
+                report(gauge.progress());
+            }
+        };
+        let image = tokio::select! {
+            image = self.obtain(tenant, puller, pull, &gauge) => image?,
+            never = reporting => never,
+        };
+        Ok((plan.clone().with_image(&ImageFacts::of_pulled(pull, &image))?, image))
+    }
+
     async fn obtain(
         &self,
         tenant: Option<&str>,
-        task: &Task,
+        puller: &Puller,
         pull: &Pull,
         gauge: &Arc<Gauge>,
     ) -> Result<Image, Error> {
@@ -84,7 +93,7 @@ impl Service {
         };
         let named = NamedImage::new(pull.reference.name(), &image, pull.provenance(true));
         let _allowance = self.charge_for(tenant, &image, 0).await?;
-        self.library.enroll_pulled(task, named).await?;
+        self.library.enroll_pulled(puller, named).await?;
         Ok(image)
     }
 }

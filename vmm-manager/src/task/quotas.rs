@@ -136,7 +136,10 @@ impl Service {
             }
         }
         let on_record = self.store.tenant(tenant).await?.map_or(0, |tenant| tenant.stored_bytes);
-        Ok(on_record + unfinished + held_uploads.values().sum::<u64>())
+        Ok(on_record
+            + unfinished
+            + self.lasting.queued_input_bytes(tenant)
+            + held_uploads.values().sum::<u64>())
     }
 }
 

@@ -1,4 +1,4 @@
-//! Forgets finished tasks on request, and the oldest tasks and audit entries as `[retention]` demands.
+//! Forgets finished tasks on request, and the oldest tasks, sandboxes and audit entries as `[retention]` demands.
 
 use std::time::Duration;
 
@@ -50,9 +50,12 @@ impl Service {
             return Ok(false);
         }
         let too_old = retention.task_seconds.map(|seconds| now() - SignedDuration::from_secs(seconds.into()));
-        let (most, mut total, mut ids) =
-            (retention.tasks_mib.map_or(u64::MAX, mib_to_bytes), self.store.task_bytes().await?, Vec::new());
-        for (id, ended_at, bytes) in self.store.oldest_tasks(BATCH).await? {
+        let (most, mut total, mut ids) = (
+            retention.tasks_mib.map_or(u64::MAX, mib_to_bytes),
+            self.store.finished_bytes().await?,
+            Vec::new(),
+        );
+        for (id, ended_at, bytes) in self.store.oldest_finished(BATCH).await? {
             // Its caller gets the time to fetch it, however large it is.
             let is_surplus = total > most && now() - LOOK_EVERY > ended_at;
             if !is_surplus && too_old.is_none_or(|limit| ended_at > limit) {
@@ -63,7 +66,8 @@ impl Service {
         }
         if !ids.is_empty() {
             self.forget(&ids).await?;
-            tracing::info!(count = ids.len(), "forgot old tasks");
+            self.forget_sandboxes(&ids).await?;
+            tracing::info!(count = ids.len(), "forgot old tasks and sandboxes");
         }
         Ok(!ids.is_empty())
     }

@@ -63,6 +63,12 @@ pub struct KeyWatch {
 }
 
 impl KeyWatch {
+    /// For a key that was checked before this watch was taken.
+    pub fn taken_late(mut self) -> Self {
+        self.changes.mark_changed();
+        self
+    }
+
     /// Returns when `key` expires, is revoked, or can no longer be shown to be valid.
     pub async fn until_invalid(mut self, key: Key) {
         let left = key

@@ -16,6 +16,7 @@ use super::custody::Custody;
 use super::disk::Disk;
 use super::folders::Folders;
 use super::imports::Imports;
+use super::lasting::Lasting;
 use super::live::Live;
 use super::queue::{Queue, Room, Ticket};
 use super::quotas::{Intake, Rates};
@@ -116,6 +117,7 @@ pub struct Service {
     pub(super) access_changes: watch::Sender<i64>,
     pub(super) queue: Arc<Queue>,
     pub(super) live: Mutex<BTreeMap<Uuid, Arc<Live>>>,
+    pub(super) lasting: Lasting,
     /// Held from storing a new task until it is in `live`.
     pub(super) handover: tokio::sync::Mutex<()>,
     /// Of the running tasks that an earlier daemon left, until they are taken over.
@@ -153,16 +155,16 @@ impl Service {
         let folders = Folders::open(&records)?;
         let key_file = config.receipt_key_file.clone().filter(|_| ephemeral.is_none());
         let key_file = key_file.unwrap_or(records.join("receipts.key"));
-        if !key_file.exists() && !store.oldest_tasks(1).await?.is_empty() {
+        if !key_file.exists() && !store.oldest_finished(1).await?.is_empty() {
             let file = key_file.display();
             tracing::warn!(%file, "the key that signed the stored receipts is missing, so a new one is made");
         }
         let signer = Signer::open(&key_file)?;
         let access_changes = watch::Sender::new(store.access_changes().await?);
         let custodies = Custody::find_all(state_dir, &store.unfinished_tasks().await?)?;
-        let sites =
-            Sites::open(state_dir, cgroups, &Vec::from_iter(custodies.values().map(|one| &one.machine)))
-                .await?;
+        let lasting = Lasting::open(state_dir, &records, &store.unfinished_sandboxes().await?)?;
+        let spared = custodies.values().map(|one| one.machine.clone()).chain(lasting.machines());
+        let sites = Sites::open(state_dir, cgroups, &Vec::from_iter(spared)).await?;
         let stopping = CancellationToken::new();
         let runtimes = Runtimes::new(&config, &snapshot_dir, agent, Arc::clone(&sites));
         let (capacity, measured) = (&config.capacity, state_dir.clone());
@@ -192,6 +194,7 @@ impl Service {
             access_changes,
             queue: Queue::new(room, move || host::disk_for_sandboxes_mib(&measured)),
             live: Mutex::default(),
+            lasting,
             handover: tokio::sync::Mutex::default(),
             custodies: Mutex::new(custodies),
             attempts: TaskTracker::new(),
@@ -231,11 +234,12 @@ impl Service {
                 _ = seconds.tick() => {
                     self.queue.look_again();
                     self.disk.keep_reserve();
-                    self.notice_access_changes().await
+                    self.notice_access_changes().await.and(self.audit_commands().await)
                 }
                 _ = minutes.tick() => {
                     self.imports.expire();
                     self.note_skipped_refusals().await;
+                    self.lasting.homes.collect_images();
                     // Apart, because removing a large tree takes longer than a revocation may.
                     let service = Arc::clone(&self);
                     self.workers.spawn(async move { service.collect_images().await });
@@ -263,10 +267,11 @@ impl Service {
     }
 
     /// A task that has its image to import holds no room meanwhile, and holds up no other.
-    pub(super) fn ticket_for(&self, task: &Task, plan: &Plan) -> Ticket {
+    pub(super) fn ticket_for(&self, tenant: &str, plan: &Plan) -> Ticket {
+        let size = plan.profile.shape().size();
         match plan.pull {
-            Some(_) => self.queue.stand_aside(&task.tenant, task.resources),
-            None => self.queue.enter(&task.tenant, task.resources),
+            Some(_) => self.queue.stand_aside(tenant, size),
+            None => self.queue.enter(tenant, size),
         }
     }
 
@@ -318,6 +323,7 @@ impl Service {
         self.library.close().await;
         // This ends the waits on tasks that stay queued.
         lock(&self.live).clear();
+        self.lasting.clear();
         self.pools.drain();
         self.gateway.stop().await;
         self.sites.close().await;
@@ -327,6 +333,9 @@ impl Service {
     pub async fn close(&self) {
         self.stop(Parting::End).await;
         self.note_skipped_refusals().await;
+        if let Err(error) = self.audit_commands().await {
+            tracing::error!(%error, "cannot put the last commands in the audit log");
+        }
         self.store.close().await;
         if let Some(Err(error)) = self.ephemeral.as_deref().map(remove_folder) {
             tracing::error!(%error, "cannot erase the tasks");

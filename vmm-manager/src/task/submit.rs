@@ -10,6 +10,7 @@ use super::admission::Admitted;
 use super::build::Export;
 use super::lifecycle::Beginning;
 use super::live::Live;
+use super::quotas::Allowance;
 use super::{Error, Service, TaskView};
 use crate::audit::Event;
 use crate::policy::{self, Caller, Content, Inputs, Plan, Purpose, Refusal};
@@ -44,10 +45,7 @@ impl Service {
         // The body may have taken long to arrive.
         let standing = self.standing_of(&caller.key.tenant).await?;
         caller.settings = standing.settings.clone();
-        let idempotency = key.map(|key| {
-            let request_sha256 = digest::of_bytes([key.as_bytes(), &canonical(&request)].concat());
-            Idempotency { key, request_sha256 }
-        });
+        let idempotency = key.map(|key| idempotency_of(key, &request));
         if let Some(id) = self.made_before(&caller, idempotency.as_ref()).await? {
             return Ok(id);
         }
@@ -56,12 +54,7 @@ impl Service {
         let (purpose, export) = build.unzip();
         let Admitted { mut plan, inputs, image } =
             self.admit(request, purpose.unwrap_or(Purpose::Command), &caller).await?;
-        self.find_secrets(&caller, &plan.access).await?;
-        let uploads = self.find_uploads(&caller, &inputs).await?;
-        plan.uploads = uploads.iter().map(|upload| (upload.id, upload.size_bytes)).collect();
-        Error::check_input_size(plan.input_bytes(), self.config.limits.input_mib)?;
-        let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(&caller)).await?;
-        allowance.take(plan.request_bytes)?;
+        let (uploads, _allowance) = self.take_in(&caller, &mut plan, &inputs).await?;
         if self.draining.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
@@ -78,7 +71,7 @@ impl Service {
                 true => self.queue.set_quotas(&task.tenant, &self.quotas_of(&caller)),
                 false => self.load_quotas(&task.tenant).await?,
             }
-            let ticket = self.ticket_for(&task, &live.plan);
+            let ticket = self.ticket_for(&task.tenant, &live.plan);
             self.check_queue_length(&caller, &ticket)?;
             let standing = (!ticket.must_wait()).then_some(standing);
             let admitted = Event::task_admitted(&caller, &task);
@@ -102,11 +95,23 @@ impl Service {
         caller: &Caller,
         idempotency: Option<&Idempotency>,
     ) -> Result<Option<Uuid>, Error> {
-        let Some(Idempotency { key, request_sha256 }) = idempotency else { return Ok(None) };
-        match self.store.task_made_with(caller.own(), key).await? {
-            Some((_, earlier)) if earlier != *request_sha256 => Err(Error::IdempotencyKeyReused),
-            found => Ok(found.map(|(id, _)| id)),
-        }
+        let Some(idempotency) = idempotency else { return Ok(None) };
+        same_request(self.store.task_made_with(caller.own(), &idempotency.key).await?, idempotency)
+    }
+
+    /// Finds the secrets and uploads that a request names. Keep the allowance until its inputs are on record.
+    pub(super) async fn take_in(
+        &self,
+        caller: &Caller,
+        plan: &mut Plan,
+        inputs: &Inputs,
+    ) -> Result<(Vec<Upload>, Allowance<'_>), Error> {
+        self.find_secrets(caller, &plan.access).await?;
+        let uploads = self.find_uploads(caller, inputs).await?;
+        plan.uploads = uploads.iter().map(|upload| (upload.id, upload.size_bytes)).collect();
+        Error::check_input_size(plan.input_bytes(), self.config.limits.input_mib)?;
+        let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(caller)).await?;
+        allowance.take(plan.request_bytes).map(|()| (uploads, allowance))
     }
 
     /// Each upload that `inputs` name.
@@ -119,6 +124,23 @@ impl Service {
             }
         }
         Ok(uploads)
+    }
+}
+
+pub(super) fn idempotency_of(key: String, request: &impl Serialize) -> Idempotency {
+    Idempotency { request_sha256: digest::of_bytes([key.as_bytes(), &canonical(request)].concat()), key }
+}
+
+/// `earlier` is what was made with the same key, and the hash of its request.
+pub(super) fn same_request<T>(
+    earlier: Option<(T, String)>,
+    idempotency: &Idempotency,
+) -> Result<Option<T>, Error> {
+    match earlier {
+        Some((_, request_sha256)) if request_sha256 != idempotency.request_sha256 => {
+            Err(Error::IdempotencyKeyReused)
+        }
+        found => Ok(found.map(|(made, _)| made)),
     }
 }
 

@@ -13,7 +13,7 @@ use super::folders::Folders;
 use crate::record::{Artifact, Channel, Task};
 use crate::util::blocking;
 
-const READ_BYTES: u64 = 256 << 10;
+pub const READ_BYTES: u64 = 256 << 10;
 
 pub struct TaskView {
     task: watch::Receiver<Task>,

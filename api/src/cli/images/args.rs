@@ -148,7 +148,7 @@ impl Build {
             env: Some(variables(&self.build_env)?),
             files: None,
             egress: self.egress.request(),
-            resources: self.sandbox.resources(),
+            resources: self.sandbox.size.resources(),
             timeout_seconds: self.sandbox.timeout,
         };
         Ok((self.settings.request(Some(self.name.clone()), catalog)?, build))

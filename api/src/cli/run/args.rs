@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use anyhow::Result;
 use embercell_vmm_manager::request::{CommandLine, TaskRequest, Tier};
 
-use crate::cli::options::{ConfigFile, EgressFlags, SandboxFlags, Server, name_and_value, variables};
+use crate::cli::options::{
+    ConfigFile, EgressFlags, SandboxFlags, Server, name_and_value, secrets, variables,
+};
 
 #[derive(clap::Args)]
 #[command(
@@ -82,7 +84,6 @@ pub struct Args {
 impl Args {
     /// All but the files.
     pub fn request(&self) -> Result<TaskRequest> {
-        let secret = |text: &String| name_and_value(text).unwrap_or_else(|_| (text.clone(), text.clone()));
         Ok(TaskRequest {
             command: (!self.command.is_empty()).then(|| CommandLine::Argv(self.command.clone())),
             image: self.image.clone(),
@@ -94,9 +95,9 @@ impl Args {
             artifacts: Some(self.copy_out.clone()),
             timeout_seconds: self.sandbox.timeout,
             retries: self.retries,
-            resources: self.sandbox.resources(),
+            resources: self.sandbox.size.resources(),
             egress: self.egress.request(),
-            secrets: Some(self.secret.iter().map(secret).collect()),
+            secrets: Some(secrets(&self.secret)),
             labels: Some(self.label.iter().cloned().collect()),
             ..TaskRequest::default()
         })

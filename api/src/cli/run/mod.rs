@@ -1,7 +1,6 @@
 //! `embercell run`: a sandboxed command that behaves like a local one.
 
 mod args;
-mod stdin;
 
 use anyhow::Result;
 use embercell_vmm_manager::record::{Channel, State, Task};
@@ -11,14 +10,10 @@ use uuid::Uuid;
 
 pub use self::args::Args;
 use super::import_bars::{ImportBars, POLL_SECONDS};
-use super::{RUN_FAILED, copy_in, download, ledger, table, tasks};
+use super::{copy_in, download, exit_code, ledger, stdin, table, tasks};
 use crate::client::Client;
 use crate::local;
 use crate::signals::StopSignals;
-
-const TIMED_OUT: u8 = 124;
-const CANCELLED: u8 = 128 + 2;
-const OUT_OF_MEMORY: u8 = 128 + 9;
 
 pub async fn run(args: Args) -> Result<u8> {
     let mut signals = StopSignals::catch()?;
@@ -77,9 +72,11 @@ async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
         }
         client.until_done(task.id).await
     };
+    let id = task.id.to_string();
+    let route = ["tasks", &id];
     let task = tokio::select! {
         task = output => task?,
-        Err(error) = stdin::forward(client, task.id), if !args.no_stdin => return Err(error),
+        Err(error) = stdin::forward(client, &route, stdin::Input::WHOLE), if !args.no_stdin => return Err(error),
     };
     download::artifacts(client, &task, &args.out_dir).await?;
     if args.json {
@@ -95,14 +92,7 @@ async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
             printable(&tasks::isolation_of(&task), 200)
         );
     }
-    Ok(match (task.state, task.exit_code, task.signal) {
-        (State::TimedOut, ..) => TIMED_OUT,
-        (State::OutOfMemory, ..) => OUT_OF_MEMORY,
-        (State::Cancelled, ..) => CANCELLED,
-        (State::Succeeded | State::Failed, Some(code), _) => code,
-        (State::Failed, _, Some(signal)) => signal.saturating_add(128),
-        _ => RUN_FAILED,
-    })
+    Ok(exit_code::of(task.state, task.exit_code, task.signal))
 }
 
 /// Shows the import of its image, and says who stands in for root.

@@ -36,6 +36,23 @@ impl Cgroup {
         .map(drop)
     }
 
+    pub fn raise_memory(&self, bytes: u64) -> io::Result<()> {
+        self.memory_files()
+            .iter()
+            .rev()
+            .try_for_each(|file| unless_missing(self.write(file, bytes)).map(drop))
+    }
+
+    /// This blocks while the kernel takes back what is over the limit.
+    pub fn lower_memory(&self, bytes: u64) -> io::Result<()> {
+        self.memory_files().iter().try_for_each(|file| unless_missing(self.write(file, bytes)).map(drop))
+    }
+
+    /// On v1 the second counts swap too, and may never be below the first.
+    fn memory_files(&self) -> &'static [&'static str] {
+        self.version.choose(&["memory.max"][..], &["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"])
+    }
+
     /// The first limit that is no longer as it was set.
     pub fn altered_limit(&self, limits: &Limits) -> Option<&'static str> {
         let is_altered =

@@ -14,6 +14,8 @@ use super::jail::{self, Jail};
 use super::{Blueprint, Parts, Vmm, initramfs, names};
 use crate::config::mib_to_bytes;
 use crate::network;
+use crate::policy::DiskRate;
+use crate::record::Size;
 use crate::runtime::{Priority, ext4};
 
 /// - `reboot=k panic=-1` ends the VMM when the guest dies.
@@ -22,26 +24,22 @@ use crate::runtime::{Priority, ext4};
 pub const ARGUMENTS: &str = "console=ttyS0 loglevel=1 reboot=k panic=-1 pci=off \
     rcupdate.rcu_cpu_stall_suppress=1 tsc=nowatchdog percpu_alloc=page";
 
-fn add_system(jail: &mut Jail, parts: &Parts, blueprint: &Blueprint) -> io::Result<()> {
+pub fn add_system(jail: &mut Jail, parts: &Parts, image: &Path) -> io::Result<()> {
     jail.create_file(names::INITRAMFS)?.write_all(&initramfs::with_init(parts.agent))?;
     jail.share(&parts.kernel.vmlinux(), names::KERNEL, false)?;
-    jail.share(&blueprint.image.erofs(), names::IMAGE, false)
+    jail.share(image, names::IMAGE, false)
 }
 
 /// For a sandbox with no snapshot.
 pub fn furnish(jail: &mut Jail, parts: &Parts, blueprint: &Blueprint) -> io::Result<()> {
-    add_system(jail, parts, blueprint)?;
+    add_system(jail, parts, &blueprint.image.erofs())?;
     let disk = jail::root_of(&jail.site).join(names::DISK);
     ext4::format(&disk, mib_to_bytes(blueprint.size.disk_mib))?;
     chown(&disk, Some(jail.site.uid), Some(jail.site.uid))
 }
 
 /// Returns once the agent listens.
-pub async fn boot(
-    vmm: &Vmm,
-    Blueprint { size, disk_rate, .. }: &Blueprint,
-    for_snapshot: bool,
-) -> io::Result<()> {
+pub async fn boot(vmm: &Vmm, size: Size, disk_rate: DiskRate, for_snapshot: bool) -> io::Result<()> {
     let each_second = |size: u64| json!({"size": size, "refill_time": 1000});
     let rate = json!({"bandwidth": each_second(disk_rate.bytes_per_second), "ops": each_second(disk_rate.operations_per_second)});
     let drive = |id, path, read_only| json!({"drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": read_only, "rate_limiter": rate});
@@ -83,7 +81,7 @@ pub async fn boot_and_save(parts: &Arc<Parts>, blueprint: &Blueprint, folder: &P
     let furnish = move |parts: &Parts| {
         // Even for a pool, because tasks may come to wait for it.
         let mut jail = Jail::new(parts, owned.size, Priority::high())?;
-        add_system(&mut jail, parts, &owned)?;
+        add_system(&mut jail, parts, &owned.image.erofs())?;
         ext4::format(&folder.join(names::DISK), mib_to_bytes(owned.size.disk_mib))?;
         for name in names::OF_SNAPSHOT {
             let path = folder.join(name);
@@ -94,7 +92,7 @@ pub async fn boot_and_save(parts: &Arc<Parts>, blueprint: &Blueprint, folder: &P
         parts.connect(jail)
     };
     let (vmm, _network) = Vmm::launch(parts, furnish).await?;
-    boot(&vmm, blueprint, true).await?;
+    boot(&vmm, blueprint.size, blueprint.disk_rate, true).await?;
     vmm.processes.within_deadline(save(&vmm)).await.doing("take a snapshot")?;
     // Only a dead VMM is sure to leave the files alone.
     let gone = vmm.processes.site.gone();

@@ -16,10 +16,10 @@ use super::{Parts, names};
 use crate::assets::firecracker::Release;
 use crate::config::mib_to_bytes;
 use crate::record::Size;
-use crate::runtime::Priority;
 use crate::runtime::cgroup::Limits;
 use crate::runtime::launch::{self, Mounts};
 use crate::runtime::site::Site;
+use crate::runtime::{Priority, sparse};
 use crate::util::make_private_folder;
 
 /// The VMM's own memory, and room for the host to cache the guest's disk.
@@ -30,6 +30,7 @@ const OVERHEAD_THREADS: u32 = 16;
 /// A jail that is being furnished. No VMM is in it yet.
 pub struct Jail {
     pub site: Site,
+    pub release: Release,
     size: Size,
     mounts: Mounts,
     huge_pages: bool,
@@ -50,12 +51,18 @@ impl Jail {
         };
         let site = parts.sites.create(limits, priority)?;
         make_private_folder(&root_of(&site))?;
-        Ok(Self { site, size, mounts: Mounts::default(), huge_pages: true })
+        Ok(Self { site, release: parts.release.clone(), size, mounts: Mounts::default(), huge_pages: true })
     }
 
-    /// For a clone. Its guest's memory is a file's, so they would only add 2 MiB to each thread's stack.
-    pub fn forgo_huge_pages(&mut self) {
+    /// All that a clone of the snapshot in `folder` needs.
+    pub fn add_clone_of(&mut self, folder: &Path, image: &Path) -> io::Result<()> {
+        // Its guest's memory is a file's, so they would only add 2 MiB to each thread's stack.
         self.huge_pages = false;
+        sparse::copy(&folder.join(names::DISK), &self.create_file(names::DISK)?)?;
+        self.share(image, names::IMAGE, false)?;
+        [names::STATE, names::MEMORY]
+            .into_iter()
+            .try_for_each(|name| self.share(&folder.join(name), name, false))
     }
 
     /// Makes an empty file that belongs to the VMM.
@@ -73,13 +80,8 @@ impl Jail {
     }
 
     /// Starts the jailer, which leaves Firecracker running and exits.
-    pub fn spawn(
-        self,
-        release: &Release,
-        network: BorrowedFd,
-        console: OwnedFd,
-    ) -> io::Result<(Site, Child)> {
-        let Self { site, size, mounts, huge_pages } = self;
+    pub fn spawn(self, network: BorrowedFd, console: OwnedFd) -> io::Result<(Site, Child)> {
+        let Self { site, release, size, mounts, huge_pages } = self;
         let (uid, max_file_bytes) = (site.uid.to_string(), mib_to_bytes(size.disk_mib.max(size.memory_mib)));
         let mut jailer = Command::new(release.jailer());
         jailer.args(["--id", &site.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"]);

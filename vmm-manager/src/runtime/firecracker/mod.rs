@@ -6,12 +6,15 @@ mod boot;
 mod collection;
 mod initramfs;
 mod jail;
+mod revival;
+mod saved;
+pub(super) mod saving;
 mod snapshot;
 mod snapshots;
 mod vmm;
 
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +23,8 @@ use embercell_images::Image;
 
 pub use self::bare::{BareJail, BareVm};
 use self::jail::Jail;
+pub use self::revival::{NotRevived, Revival};
+pub use self::saved::{Incompatible, Saved};
 use self::snapshot::Snapshot;
 use self::snapshots::Snapshots;
 pub use self::vmm::Guest;
@@ -81,6 +86,8 @@ impl Blueprint {
 pub struct Firecracker {
     parts: Arc<Parts>,
     kernel_release: Option<String>,
+    assets_dir: PathBuf,
+    allow_outdated: bool,
     pub snapshots: Arc<Snapshots>,
 }
 
@@ -107,7 +114,14 @@ impl Firecracker {
         });
         let snapshots =
             Snapshots::new(snapshot_dir, mib_to_bytes(config.capacity.snapshots_mib), Arc::clone(&parts));
-        Ok(Arc::new(Self { kernel_release: parts.kernel.release()?, parts, snapshots }))
+        let (assets_dir, allow_outdated) = (config.assets_dir.clone(), config.allow_outdated_runtime);
+        Ok(Arc::new(Self {
+            kernel_release: parts.kernel.release()?,
+            assets_dir,
+            allow_outdated,
+            parts,
+            snapshots,
+        }))
     }
 
     pub fn version(&self) -> String {
@@ -172,7 +186,9 @@ impl Shell {
     async fn start_once(self) -> io::Result<Machine> {
         let Self { firecracker, blueprint, snapshot, vmm, network } = self;
         let (guest, start) = match snapshot {
-            None => boot::boot(&vmm, &blueprint, false).await.map(|()| (vmm.guest(), Start::Cold))?,
+            None => boot::boot(&vmm, blueprint.size, blueprint.disk_rate, false)
+                .await
+                .map(|()| (vmm.guest(), Start::Cold))?,
             Some(snapshot) if !snapshot.is_unchanged() => {
                 return Err(io::Error::new(io::ErrorKind::InvalidData, "the snapshot's files have changed"));
             }

@@ -109,13 +109,7 @@ impl Snapshot {
 
     /// Gives a jail all that a clone needs.
     pub fn furnish(&self, jail: &mut Jail, blueprint: &Blueprint) -> io::Result<()> {
-        let folder = &self.entry.folder;
-        jail.forgo_huge_pages();
-        sparse::copy(&folder.join(names::DISK), &jail.create_file(names::DISK)?)?;
-        jail.share(&blueprint.image.erofs(), names::IMAGE, false)?;
-        [names::STATE, names::MEMORY]
-            .into_iter()
-            .try_for_each(|name| jail.share(&folder.join(name), name, false))
+        jail.add_clone_of(&self.entry.folder, &blueprint.image.erofs())
     }
 }
 

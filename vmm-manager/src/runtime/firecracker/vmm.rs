@@ -37,7 +37,7 @@ impl Vmm {
         let (start_timeout, parts) = (parts.start_timeout, Arc::clone(parts));
         let ((site, mut jailer), network) = blocking(move || {
             let (jail, network) = furnish(&parts)?;
-            Ok((jail.spawn(&parts.release, network.as_fd(), console_input)?, network))
+            Ok((jail.spawn(network.as_fd(), console_input)?, network))
         })
         .await?;
 
@@ -55,14 +55,17 @@ impl Vmm {
 
     /// The guest runs, and still believes that it is the snapshot's. `InvalidData` blames the snapshot.
     pub async fn restore(&self, snapshot: Arc<Snapshot>) -> io::Result<Guest> {
+        self.load().await.map(|()| Guest { snapshot: Some(snapshot), ..self.guest() })
+    }
+
+    pub async fn load(&self) -> io::Result<()> {
         let load = json!({
             "snapshot_path": names::STATE,
             "mem_backend": {"backend_type": "File", "backend_path": names::MEMORY},
             "resume_vm": true,
         });
         let loading = self.api.put("/snapshot/load", load);
-        self.processes.within_deadline(loading).await.doing("restore the snapshot")?;
-        Ok(Guest { snapshot: Some(snapshot), ..self.guest() })
+        self.processes.within_deadline(loading).await.doing("restore the snapshot")
     }
 
     /// For once it has booted.

@@ -128,6 +128,11 @@ impl Guest {
         self.in_base("network")
     }
 
+    pub fn disk_used_bytes(&self) -> Option<u64> {
+        let disk = nix::sys::statvfs::statvfs(&self.in_base("overlay")).ok()?;
+        Some(disk.blocks().saturating_sub(disk.blocks_free()) * disk.fragment_size())
+    }
+
     pub async fn dial(&self) -> io::Result<UnixStream> {
         // gVisor's file server binds the socket on the sandbox's behalf, and it is root.
         PinnedSocket::open(&self.in_base("handover").join(AGENT_SOCKET), 0)?.connect().await

@@ -5,7 +5,6 @@ use bytes::BytesMut;
 use reqwest::Method;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
-use uuid::Uuid;
 
 use crate::client::{Client, Problem};
 
@@ -13,7 +12,20 @@ const READ_BYTES: usize = 64 << 10;
 /// Each request costs the server a sync, so what piles up during one goes out in the next.
 const READS_PER_REQUEST: usize = 64;
 
-pub async fn forward(client: &Client, id: Uuid) -> Result<()> {
+#[derive(Clone, Copy)]
+pub struct Input {
+    /// How much the command has had already.
+    pub offset: u64,
+    /// The end of ours is the end of its.
+    pub closes: bool,
+}
+
+impl Input {
+    pub const WHOLE: Self = Self { offset: 0, closes: true };
+}
+
+/// `route` is that of the task or the command.
+pub async fn forward(client: &Client, route: &[&str], Input { mut offset, closes }: Input) -> Result<()> {
     let (sender, mut reads) = mpsc::channel(READS_PER_REQUEST);
     let read = async move {
         let mut stdin = tokio::io::stdin();
@@ -26,13 +38,12 @@ pub async fn forward(client: &Client, id: Uuid) -> Result<()> {
         }
     };
     let send = async {
-        let (mut offset, mut batch) = (0, Vec::new());
+        let (route, mut batch) = ([route, &["stdin"]].concat(), Vec::new());
         loop {
             let close = reads.recv_many(&mut batch, READS_PER_REQUEST).await == 0;
             let body = bytes::Bytes::from(std::mem::take(&mut batch).concat());
-            let query = [("offset", offset), ("close", close.into())];
-            let request =
-                || client.task_request(Method::POST, id, &["stdin"]).query(&query).body(body.clone());
+            let query = [("offset", offset), ("close", (close && closes).into())];
+            let request = || client.request(Method::POST, &route).query(&query).body(body.clone());
             client.send_through_outage(request).await?;
             offset += body.len() as u64;
             if close {

@@ -1,0 +1,290 @@
+//! The flags of `sandboxes`.
+
+use anyhow::Result;
+use embercell_vmm_manager::lasting::{CommandRequest, OnExpiry, SandboxRequest, SandboxState};
+use embercell_vmm_manager::request::{CommandLine, Tier};
+use uuid::Uuid;
+
+use crate::cli::options::{EgressFlags, Server, SizeFlags, finite, name_and_value, secrets, variables};
+
+pub const USUAL_LIMIT: usize = 50;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    pub command: Option<Command>,
+    #[command(flatten)]
+    pub server: Server,
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start a sandbox, and print its id
+    Create(Box<Create>),
+    /// List the sandboxes that have not ended, newest first (the default)
+    List(List),
+    /// Show one sandbox
+    Show { id: Uuid },
+    /// Run a command in it, which behaves like a local one
+    Exec(Exec),
+    /// Open a terminal in it
+    Shell {
+        id: Uuid,
+        #[command(flatten)]
+        setting: Setting,
+        /// The program and its arguments [default: a login shell]
+        #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+        command: Vec<String>,
+    },
+    /// List its commands, newest first
+    Commands { id: Uuid },
+    /// Pass input and output to a command that runs; leaving does not end it
+    Attach {
+        id: Uuid,
+        #[arg(default_value = "main")]
+        command: String,
+    },
+    /// Copy a command's output to standard output and standard error
+    Output {
+        id: Uuid,
+        #[arg(default_value = "main")]
+        command: String,
+        /// Go on until the command is done
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Send a signal to a command
+    Signal {
+        id: Uuid,
+        command: String,
+        #[arg(default_value = "SIGTERM")]
+        signal: String,
+    },
+    /// Copy a file or a folder in or out; one side is ID:PATH
+    Cp {
+        source: String,
+        destination: String,
+        /// The user whose rights apply in the sandbox
+        #[arg(short, long)]
+        user: Option<String>,
+    },
+    /// List a folder
+    Ls {
+        id: Uuid,
+        #[arg(default_value = ".")]
+        path: String,
+    },
+    /// Make a token for one of its ports, and print the URL that has it
+    Port {
+        id: Uuid,
+        port: u16,
+        /// How long the token lasts [default: as long as the sandbox]
+        #[arg(long, value_name = "SECONDS")]
+        ttl: Option<u32>,
+    },
+    /// Replace what it may reach; with no flag, nothing
+    Egress {
+        id: Uuid,
+        #[command(flatten)]
+        egress: EgressFlags,
+    },
+    /// Show what it uses now
+    Usage { id: Uuid },
+    /// Set how long it lasts from now
+    Extend { id: Uuid, seconds: Option<u32> },
+    /// Save it to disk, and free its CPUs and its memory
+    Pause {
+        id: Uuid,
+        /// Keep only its disk
+        #[arg(long)]
+        no_memory: bool,
+    },
+    /// Let a paused one run on
+    Resume {
+        id: Uuid,
+        /// Boot its disk, and do without its memory
+        #[arg(long)]
+        from_disk: bool,
+    },
+    /// Start copies of it, and print their ids
+    Fork {
+        id: Uuid,
+        #[arg(short = 'n', long, default_value_t = 1)]
+        count: u32,
+    },
+    /// Save it as a snapshot to start others from, and print that one's id
+    Snapshot {
+        id: Uuid,
+        name: Option<String>,
+        /// Delete a snapshot that has the name already
+        #[arg(long)]
+        replace: bool,
+        /// Keep only its disk
+        #[arg(long)]
+        no_memory: bool,
+    },
+    /// List the tenant's snapshots
+    Snapshots,
+    /// Delete snapshots, by id or by name
+    DeleteSnapshot {
+        #[arg(required = true)]
+        names: Vec<String>,
+    },
+    /// Stop sandboxes, and keep their records and their commands' output
+    Stop {
+        #[arg(required = true)]
+        ids: Vec<Uuid>,
+    },
+    /// Stop sandboxes, and forget them
+    Delete {
+        #[arg(required = true)]
+        ids: Vec<Uuid>,
+    },
+}
+
+#[derive(clap::Args, Default)]
+pub struct List {
+    /// Also those that have ended
+    #[arg(short, long, conflicts_with = "state")]
+    all: bool,
+    /// Only those with this label; repeat to require several
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    label: Vec<(String, String)>,
+    /// Only those in one of these states
+    #[arg(long, value_delimiter = ',')]
+    state: Vec<SandboxState>,
+    /// The most to list [default: 50]
+    #[arg(long)]
+    pub limit: Option<usize>,
+}
+
+impl List {
+    pub fn query(&self) -> Vec<(&'static str, String)> {
+        let unended = [SandboxState::Queued, SandboxState::Running, SandboxState::Paused];
+        let states = if self.all || !self.state.is_empty() { &self.state[..] } else { &unended };
+        let labels = self.label.iter().map(|(name, value)| ("label", format!("{name}={value}")));
+        labels.chain(states.iter().map(|state| ("state", state.to_string()))).collect()
+    }
+}
+
+/// Who a command runs as, where, and with which variables.
+#[derive(clap::Args)]
+pub struct Setting {
+    /// Set a variable; with no value, pass on this shell's
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// The working folder
+    #[arg(short, long, value_name = "PATH")]
+    workdir: Option<String>,
+    /// The user to run as
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<String>,
+}
+
+impl Setting {
+    pub fn request(&self, command: Vec<String>) -> Result<CommandRequest> {
+        let (user, workdir, env) = (self.user.clone(), self.workdir.clone(), Some(variables(&self.env)?));
+        Ok(CommandRequest {
+            command: Some(CommandLine::Argv(command)),
+            user,
+            workdir,
+            env,
+            ..CommandRequest::default()
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct Exec {
+    pub id: Uuid,
+    #[command(flatten)]
+    pub setting: Setting,
+    /// Kill the command after this long [default: never]
+    #[arg(short, long, value_name = "SECONDS", value_parser = finite)]
+    pub timeout: Option<f64>,
+    /// Do not read standard input
+    #[arg(short, long)]
+    pub no_stdin: bool,
+    /// Print the command's id, and leave it running
+    #[arg(short, long)]
+    pub background: bool,
+    /// The program and its arguments; no shell reads them
+    #[arg(required = true, trailing_var_arg = true, value_name = "COMMAND")]
+    pub command: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Create {
+    /// A program that starts with it, as the command `main`
+    #[arg(trailing_var_arg = true, value_name = "COMMAND")]
+    command: Vec<String>,
+    /// Make the image's ENTRYPOINT and CMD the main command
+    #[arg(long, conflicts_with = "command")]
+    start_image_command: bool,
+    /// The image: a name, or a reference such as python:3.12-slim
+    #[arg(long, value_name = "NAME")]
+    image: Option<String>,
+    /// Start from this snapshot, in place of an image
+    #[arg(long, value_name = "NAME", conflicts_with = "image")]
+    snapshot: Option<String>,
+    /// Boot the snapshot's disk, and do without its memory
+    #[arg(long, requires = "snapshot")]
+    from_disk: bool,
+    /// untrusted, standard or trusted [default: untrusted]
+    #[arg(long)]
+    tier: Option<Tier>,
+    #[command(flatten)]
+    size: SizeFlags,
+    #[command(flatten)]
+    setting: Setting,
+    /// Copy a file or folder in, to the working folder or to PATH
+    #[arg(long, value_name = "LOCAL[:PATH]")]
+    pub copy_in: Vec<String>,
+    #[command(flatten)]
+    egress: EgressFlags,
+    /// Set a variable to the placeholder of one of the tenant's secrets; with no name, the one called VARIABLE
+    #[arg(long, value_name = "VARIABLE[=NAME]")]
+    secret: Vec<String>,
+    /// Label the sandbox
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = name_and_value)]
+    label: Vec<(String, String)>,
+    /// How long it lasts, unless it is extended
+    #[arg(long, value_name = "SECONDS")]
+    ttl: Option<u32>,
+    /// stop, pause or pause_disk [default: stop]
+    #[arg(long, value_name = "ACTION")]
+    on_expiry: Option<OnExpiry>,
+    /// Pause it once nobody has used it for this long; a call resumes it
+    #[arg(long, value_name = "SECONDS")]
+    idle: Option<u32>,
+}
+
+impl Create {
+    /// All but the files.
+    pub fn request(&self) -> Result<SandboxRequest> {
+        let CommandRequest { command, user, workdir, env, .. } =
+            self.setting.request(self.command.clone())?;
+        Ok(SandboxRequest {
+            image: self.image.clone(),
+            snapshot: self.snapshot.clone(),
+            from_disk: Some(self.from_disk),
+            tier: self.tier,
+            user,
+            env,
+            workdir,
+            command: command.filter(|_| !self.command.is_empty()),
+            start_image_command: Some(self.start_image_command),
+            resources: self.size.resources(),
+            egress: self.egress.request(),
+            secrets: (!self.secret.is_empty()).then(|| secrets(&self.secret)),
+            labels: Some(self.label.iter().cloned().collect()),
+            ttl_seconds: self.ttl,
+            on_expiry: self.on_expiry,
+            idle_seconds: self.idle,
+            ..SandboxRequest::default()
+        })
+    }
+}

@@ -1,0 +1,147 @@
+//! A command in a sandbox that behaves like a local one.
+
+use std::io::{self, Write};
+use std::pin::pin;
+
+use anyhow::Result;
+use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest};
+use embercell_vmm_manager::record::{Channel, State};
+use embercell_vmm_manager::util::printable;
+use reqwest::Method;
+use serde_json::{Value, json};
+use tokio::io::AsyncWrite;
+
+use super::args::Exec;
+use super::remote::Remote;
+use super::terminal;
+use crate::cli::stdin::{self, Input};
+use crate::cli::{exit_code, table};
+use crate::client::Problem;
+use crate::signals::{StopSignals, TERMINATED};
+
+pub async fn start(sandbox: &Remote<'_>, request: &CommandRequest) -> Result<CommandRecord> {
+    sandbox
+        .client
+        .create(|| sandbox.request(Method::POST, &["commands"]).query(&[("wait", 0)]).json(request))
+        .await
+}
+
+pub async fn signal(sandbox: &Remote<'_>, command: &str, signal: &str) -> Result<()> {
+    let request =
+        sandbox.request(Method::POST, &["commands", command, "signal"]).json(&json!({"signal": signal}));
+    sandbox.client.send(request).await.map(drop)
+}
+
+/// Says what the command's own output cannot, and returns the code to exit with.
+pub fn conclude(command: &CommandRecord) -> u8 {
+    match (command.state, &command.error) {
+        (_, Some(error)) => eprintln!("embercell: {}", printable(&error.message, 2000)),
+        (State::TimedOut, _) => eprintln!("embercell: timed out"),
+        (State::OutOfMemory, _) => eprintln!("embercell: out of memory"),
+        (State::Cancelled, _) => eprintln!("embercell: the sandbox has stopped"),
+        _ => {}
+    }
+    exit_code::of(command.state, command.exit_code, command.signal)
+}
+
+pub async fn run(sandbox: &Remote<'_>, args: Exec, json: bool) -> Result<u8> {
+    let request = CommandRequest {
+        stdin_open: Some(!args.no_stdin),
+        timeout_seconds: args.timeout,
+        // It is the user who ends it, as with a local one.
+        background: Some(args.background || args.timeout.is_none()),
+        ..args.setting.request(args.command)?
+    };
+    let mut signals = StopSignals::catch()?;
+    let command = start(sandbox, &request).await?;
+    let id = command.id.to_string();
+    if args.background {
+        if json { table::print_json(&command) } else { writeln!(io::stdout(), "{id}") }?;
+        return Ok(if command.done { conclude(&command) } else { 0 });
+    }
+    let mut attending = pin!(attend(sandbox, &command, Input::WHOLE, json));
+    let first = tokio::select! {
+        outcome = &mut attending => {
+            if outcome.is_err() {
+                let _ = signal(sandbox, &id, "SIGKILL").await;
+            }
+            return outcome;
+        }
+        code = signals.next() => code,
+    };
+    // It gets the signal too, and is killed if the user insists.
+    let _ = signal(sandbox, &id, if first == TERMINATED { "SIGTERM" } else { "SIGINT" }).await;
+    tokio::select! {
+        outcome = attending => outcome,
+        code = signals.next() => signal(sandbox, &id, "SIGKILL").await.map(|()| code),
+    }
+}
+
+/// A terminal shows its last output again. Any other command goes on from where it is.
+pub async fn attach(sandbox: &Remote<'_>, name: &str) -> Result<u8> {
+    let mut command = sandbox.command(name, "0").await?;
+    if command.terminal {
+        return terminal::attach(sandbox, &command).await;
+    }
+    let mut fed = 0;
+    if command.stdin_open && !command.done {
+        let request = sandbox.request(Method::POST, &["commands", name, "stdin"]);
+        fed = sandbox.client.send(request).await?.json::<Value>().await?["size_bytes"].as_u64().unwrap_or(0);
+    }
+    (command.stdout.first_offset, command.stderr.first_offset) =
+        (command.stdout.size_bytes, command.stderr.size_bytes);
+    attend(sandbox, &command, Input { offset: fed, closes: false }, false).await
+}
+
+async fn attend(sandbox: &Remote<'_>, command: &CommandRecord, input: Input, json: bool) -> Result<u8> {
+    let id = command.id.to_string();
+    let route = ["sandboxes", &sandbox.id, "commands", &id];
+    // Input that comes to an end without closing the command's is a visitor's, who then leaves.
+    let feeding = async {
+        stdin::forward(sandbox.client, &route, input).await?;
+        if input.closes { std::future::pending().await } else { Ok(0) }
+    };
+    tokio::select! {
+        biased;
+        code = until_done(sandbox, command, json) => code,
+        outcome = feeding, if command.stdin_open => outcome,
+    }
+}
+
+async fn until_done(sandbox: &Remote<'_>, command: &CommandRecord, json: bool) -> Result<u8> {
+    if !json {
+        copy_output(sandbox, command, true).await?;
+    }
+    loop {
+        let command = sandbox.command(&command.id.to_string(), "60").await?;
+        if command.done {
+            json.then(|| table::print_json(&command)).transpose()?;
+            return Ok(conclude(&command));
+        }
+    }
+}
+
+/// From the first offsets that `command` has.
+pub async fn copy_output(sandbox: &Remote<'_>, command: &CommandRecord, follow: bool) -> Result<()> {
+    let stdout = copy_channel(sandbox, command, Channel::Stdout, follow, tokio::io::stdout());
+    let stderr = copy_channel(sandbox, command, Channel::Stderr, follow, tokio::io::stderr());
+    tokio::try_join!(stdout, stderr).map(drop)
+}
+
+async fn copy_channel(
+    sandbox: &Remote<'_>,
+    command: &CommandRecord,
+    channel: Channel,
+    follow: bool,
+    sink: impl AsyncWrite + Unpin,
+) -> Result<()> {
+    let (id, name, mut offset) =
+        (command.id.to_string(), channel.to_string(), command.output(channel).first_offset);
+    let request = || sandbox.request(Method::GET, &["commands", &id, &name]).query(&[("follow", follow)]);
+    match sandbox.client.copy_stream(request, &mut offset, sink).await {
+        Err(error) if Problem::is(&error, "output_dropped") => {
+            Err(error.context(format!("its {channel} came faster than it was read")))
+        }
+        outcome => outcome,
+    }
+}

@@ -1,0 +1,127 @@
+//! `embercell sandboxes`.
+
+mod args;
+mod copy;
+mod exec;
+mod remote;
+mod show;
+mod terminal;
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use embercell_vmm_manager::lasting::{SandboxRecord, SnapshotRecord};
+use embercell_vmm_manager::record::Page;
+use reqwest::Method;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+pub use self::args::Args;
+use self::args::{Command, Create, List, USUAL_LIMIT};
+use self::remote::{Remote, until_running};
+use super::{copy_in, pages, table};
+use crate::client::Client;
+
+pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
+    let client = &server.client()?;
+    let at = |id| Remote::new(client, id);
+    match command.unwrap_or(Command::List(List::default())) {
+        Command::Exec(args) => return exec::run(&at(args.id), args, json).await,
+        Command::Shell { id, setting, command } => return terminal::open(&at(id), &setting, command).await,
+        Command::Attach { id, command } => return exec::attach(&at(id), &command).await,
+        Command::Output { id, command, follow } => {
+            exec::copy_output(&at(id), &at(id).command(&command, "0").await?, follow).await?
+        }
+        Command::Signal { id, command, signal } => exec::signal(&at(id), &command, &signal).await?,
+        Command::Cp { source, destination, user } => {
+            copy::run(client, &source, &destination, user.as_deref()).await?
+        }
+        Command::Create(args) => print(json, &create(client, &args).await?, show::id)?,
+        Command::List(list) => {
+            let sandboxes =
+                pages::list(client, "sandboxes", &list.query(), list.limit.unwrap_or(USUAL_LIMIT)).await?;
+            print(json, &sandboxes[..], show::sandboxes)?
+        }
+        Command::Show { id } => print(json, &at(id).get(&[], &[]).await?, show::sandbox)?,
+        Command::Usage { id } => print(json, &at(id).get(&["usage"], &[]).await?, show::usage)?,
+        Command::Commands { id } => {
+            print(json, &at(id).get::<Page<_>>(&["commands"], &[]).await?.items[..], show::commands)?
+        }
+        Command::Ls { id, path } => print(
+            json,
+            &at(id).get::<Page<_>>(&["files", "list"], &[("path", &path)]).await?.items[..],
+            show::files,
+        )?,
+        Command::Port { id, port, ttl } => {
+            let grant: Value = at(id).post(&["ports"], &json!({"port": port, "ttl_seconds": ttl})).await?;
+            print(json, &grant, |grant| {
+                table::print([[grant["url"].as_str().unwrap_or_default().to_owned()]], 1000)
+            })?
+        }
+        Command::Egress { id, egress } => {
+            let request =
+                at(id).request(Method::PUT, &["egress"]).json(&egress.request().unwrap_or_default());
+            print(json, &client.send(request).await?.json().await?, show::nothing)?
+        }
+        Command::Extend { id, seconds } => {
+            print(json, &at(id).post(&["extend"], &json!({"ttl_seconds": seconds})).await?, show::expiry)?
+        }
+        Command::Pause { id, no_memory } => {
+            print(json, &at(id).post(&["pause"], &json!({"memory": !no_memory})).await?, show::nothing)?
+        }
+        Command::Resume { id, from_disk } => {
+            let sandbox = at(id).post(&["resume"], &json!({"from_disk": from_disk})).await?;
+            print(json, &until_running(client, sandbox).await?, show::nothing)?
+        }
+        Command::Fork { id, count } => {
+            let children: Page<SandboxRecord> = at(id).post(&["fork"], &json!({"count": count})).await?;
+            // All are named before any failure ends this.
+            print(json, &children.items[..], |children| children.iter().try_for_each(show::id))?;
+            for child in children.items {
+                until_running(client, child).await?;
+            }
+        }
+        Command::Snapshot { id, name, replace, no_memory } => {
+            let request = json!({"name": name, "replace": replace, "memory": !no_memory});
+            let snapshot: SnapshotRecord = at(id).post(&["snapshots"], &request).await?;
+            print(json, &snapshot, |snapshot| writeln!(io::stdout(), "{}", snapshot.id))?
+        }
+        Command::Snapshots => {
+            print(json, &pages::list(client, "snapshots", &[], usize::MAX).await?[..], show::snapshots)?
+        }
+        Command::DeleteSnapshot { names } => {
+            for name in names {
+                client.send(client.request(Method::DELETE, &["snapshots", &name])).await?;
+            }
+        }
+        Command::Stop { ids } => {
+            for id in ids {
+                client.send_unhurried(at(id).request(Method::POST, &["stop"])).await?;
+            }
+        }
+        Command::Delete { ids } => {
+            for id in ids {
+                client.send_unhurried(at(id).request(Method::DELETE, &[])).await?;
+            }
+        }
+    }
+    Ok(0)
+}
+
+fn print<T: Serialize + ?Sized>(
+    json: bool,
+    value: &T,
+    for_people: impl FnOnce(&T) -> io::Result<()>,
+) -> io::Result<()> {
+    if json { table::print_json(&value) } else { for_people(value) }
+}
+
+async fn create(client: &Client, args: &Create) -> Result<SandboxRecord> {
+    let (mut request, files) = (args.request()?, copy_in::upload(client, &args.copy_in).await?);
+    request.files = (!files.is_empty()).then(|| files.clone());
+    let created = client
+        .create(|| client.request(Method::POST, &["sandboxes"]).query(&[("wait", 5)]).json(&request))
+        .await;
+    copy_in::discard(client, &files).await;
+    until_running(client, created?).await
+}

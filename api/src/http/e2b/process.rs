@@ -1,0 +1,293 @@
+//! E2B's processes, which are commands here.
+
+use std::collections::BTreeMap;
+use std::pin::pin;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::Response;
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use bytes::{Bytes, BytesMut};
+use embercell_vmm_manager::error::Error;
+use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest, SandboxState, TerminalSize};
+use embercell_vmm_manager::record::{self, Channel};
+use embercell_vmm_manager::request::{CommandLine, Object};
+use embercell_vmm_manager::task::{CommandName, CommandView, Visit};
+use futures_util::{StreamExt, stream};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::access::Guest;
+use super::rpc;
+use crate::http::{App, Payload, Problem};
+
+const TAG_LABEL: &str = "e2b.tag";
+
+type Answer = Result<Json<Value>, Problem>;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct StartRequest {
+    process: Config,
+    pty: Option<Pty>,
+    tag: Option<String>,
+    stdin: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Config {
+    cmd: String,
+    args: Vec<String>,
+    envs: BTreeMap<String, String>,
+    cwd: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Pty {
+    size: Size,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Size {
+    rows: u16,
+    cols: u16,
+}
+
+/// Every request about a process that runs has some of these.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Request {
+    process: Selector,
+    pty: Option<Pty>,
+    input: Input,
+    signal: Value,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Selector {
+    pid: Option<u32>,
+    tag: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Input {
+    #[serde(alias = "pty")]
+    stdin: String,
+}
+
+#[derive(Deserialize)]
+struct InputEvent {
+    start: Option<Request>,
+    data: Option<Request>,
+}
+
+impl From<Pty> for TerminalSize {
+    fn from(Pty { size }: Pty) -> Self {
+        Self { rows: size.rows, columns: size.cols }
+    }
+}
+
+impl Selector {
+    fn find(&self, visit: &Visit) -> Result<(CommandName, CommandView), Problem> {
+        let is_it = |command: &CommandRecord| match (self.pid, &self.tag) {
+            (Some(pid), _) => command.pid == Some(pid),
+            (_, tag) => tag.is_some() && command.labels.get(TAG_LABEL) == tag.as_ref(),
+        };
+        let found = visit.commands().find_map(|mut view| {
+            view.inspect(|command| is_it(command).then_some(command.id)).map(|id| (CommandName::Id(id), view))
+        });
+        Ok(found.ok_or(Error::NotFound("process"))?)
+    }
+}
+
+async fn write(visit: &Visit, name: CommandName, Input { stdin }: Input) -> Result<(), Problem> {
+    let bytes =
+        Bytes::from(STANDARD.decode(stdin).map_err(|_| Problem::invalid("input", "is not valid base64"))?);
+    Ok(visit.write_stdin(name, None, stream::iter([Ok(bytes)]), false).await.map(drop)?)
+}
+
+pub async fn start(
+    State(service): App,
+    guest: Guest,
+    headers: HeaderMap,
+    body: Payload,
+) -> Result<Response, Problem> {
+    let StartRequest { process: Config { cmd, args, envs, cwd }, pty, tag, stdin } =
+        rpc::only_message(body).await?;
+    let longest = f64::from(service.config().limits.timeout_seconds);
+    let timeout_seconds = rpc::time_allowed(&headers).map(|time| time.as_secs_f64().min(longest));
+    let request = CommandRequest {
+        command: Some(CommandLine::Argv([cmd].into_iter().chain(args).collect())),
+        user: guest.user.clone(),
+        env: Some(envs),
+        workdir: Some(guest.resolve(&cwd.unwrap_or_default())?),
+        stdin_open: Some(pty.is_some() || stdin != Some(false)),
+        terminal: pty.map(|pty| Object(pty.into())),
+        timeout_seconds,
+        background: Some(timeout_seconds.is_none()),
+        labels: tag.map(|tag| [(TAG_LABEL.to_owned(), tag)].into()),
+        ..CommandRequest::default()
+    };
+    let mut view = guest.visit.run(request, None).await?;
+    view.until(|command| command.pid.is_some()).await;
+    match view.inspect(|command| (command.pid, command.state, command.error.clone())) {
+        (None, record::State::Failed, Some(error)) => {
+            Err(Problem::new(StatusCode::BAD_REQUEST, "invalid_field", error.message))
+        }
+        _ => Ok(follow(&headers, Follower { visit: guest.visit, view, offsets: [0, 0], is_finished: false })),
+    }
+}
+
+/// As with E2B, what it wrote before is not sent again.
+pub async fn connect(
+    Guest { visit, .. }: Guest,
+    headers: HeaderMap,
+    body: Payload,
+) -> Result<Response, Problem> {
+    let (_, mut view) = rpc::only_message::<Request>(body).await?.process.find(&visit)?;
+    let offsets = view.inspect(|command| [command.stdout.size_bytes, command.stderr.size_bytes]);
+    Ok(follow(&headers, Follower { visit, view, offsets, is_finished: false }))
+}
+
+struct Follower {
+    visit: Visit,
+    view: CommandView,
+    offsets: [u64; 2],
+    is_finished: bool,
+}
+
+fn follow(headers: &HeaderMap, mut follower: Follower) -> Response {
+    let started = follower.view.inspect(|command| command.pid).map(|pid| Ok(json!({"start": {"pid": pid}})));
+    let rest = stream::try_unfold(follower, async |mut follower| {
+        Ok(follower.next().await?.map(|event| (event, follower)))
+    });
+    let events = stream::iter(started).chain(rest).map(|event| event.map(|event| json!({"event": event})));
+    rpc::respond(headers, json!({"event": {"keepalive": {}}}), events)
+}
+
+impl Follower {
+    async fn next(&mut self) -> Result<Option<Value>, Problem> {
+        while !self.is_finished {
+            let (done, terminal) = self.view.inspect(|command| (command.done, command.terminal));
+            let mut channels = [(Channel::Stdout, 0), (Channel::Stderr, 1)];
+            // So that a flood on one does not hide the other.
+            channels.sort_by_key(|(_, index)| self.offsets[*index]);
+            for (channel, index) in channels {
+                let bytes = self.view.read(channel, self.offsets[index]).await?;
+                if !bytes.is_empty() {
+                    self.offsets[index] += bytes.len() as u64;
+                    let name = if terminal { "pty".to_owned() } else { channel.to_string() };
+                    return Ok(Some(json!({"data": {name: STANDARD.encode(bytes)}})));
+                }
+            }
+            if done {
+                self.is_finished = true;
+                return self.view.inspect(end_of).map(Some);
+            }
+            tokio::select! {
+                biased;
+                changed = self.view.changed() => changed?,
+                error = self.visit.until_over() => return Err(error.into()),
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn end_of(command: &CommandRecord) -> Result<Value, Problem> {
+    let status = match (command.state, command.exit_code, command.signal) {
+        (record::State::TimedOut, ..) => return Err(rpc::deadline_exceeded()),
+        (_, Some(code), _) => format!("exit status {code}"),
+        (record::State::OutOfMemory, ..) => "out of memory".to_owned(),
+        (_, _, Some(signal)) => format!("signal {signal}"),
+        (record::State::Cancelled, ..) => return Err(Error::NotRunning(SandboxState::Stopped).into()),
+        _ => {
+            let why = command.error.as_ref().map_or("it failed", |error| &error.message);
+            return Err(Problem::new(StatusCode::BAD_GATEWAY, "sandbox_failed", why));
+        }
+    };
+    let mut end = json!({"exitCode": command.exit_code.map_or(-1, i32::from), "exited": command.exit_code.is_some(), "status": status});
+    if command.exit_code != Some(0) {
+        end["error"] = status.into();
+    }
+    Ok(json!({"end": end}))
+}
+
+/// Variables are never shown again.
+pub async fn list(Guest { visit, .. }: Guest) -> Answer {
+    let describe = |command: &CommandRecord| {
+        let (cmd, args) = command.command.split_first()?;
+        let config = json!({"cmd": cmd, "args": args, "cwd": command.workdir});
+        Some(json!({"pid": command.pid?, "tag": command.labels.get(TAG_LABEL), "config": config}))
+    };
+    Ok(Json(
+        json!({"processes": Vec::from_iter(visit.commands().filter_map(|mut view| view.inspect(describe)))}),
+    ))
+}
+
+pub async fn update(Guest { visit, .. }: Guest, body: Payload) -> Answer {
+    let Request { process, pty, .. } = body.json().await?;
+    let (name, _) = process.find(&visit)?;
+    if let Some(pty) = pty {
+        visit.resize(name, pty.into()).await?;
+    }
+    Ok(Json(json!({})))
+}
+
+pub async fn send_input(Guest { visit, .. }: Guest, body: Payload) -> Answer {
+    let Request { process, input, .. } = body.json().await?;
+    write(&visit, process.find(&visit)?.0, input).await.map(|()| Json(json!({})))
+}
+
+pub async fn stream_input(Guest { visit, .. }: Guest, body: Payload) -> Result<Response, Problem> {
+    let (mut chunks, mut buffer, mut name) = (pin!(body.unhurried()), BytesMut::new(), None);
+    loop {
+        while let Some(InputEvent { start, data }) = rpc::take_message(&mut buffer)? {
+            if let Some(start) = start {
+                name = Some(start.process.find(&visit)?.0);
+            }
+            if let Some(data) = data {
+                write(&visit, name.ok_or_else(|| Problem::invalid("start", "must come first"))?, data.input)
+                    .await?;
+            }
+        }
+        let chunk = tokio::select! {
+            chunk = chunks.next() => chunk,
+            error = visit.until_over() => return Err(error.into()),
+        };
+        match chunk.transpose().map_err(Error::BodyBroken)? {
+            Some(chunk) => buffer.extend_from_slice(&chunk),
+            None if buffer.is_empty() => return Ok(rpc::respond_once(&json!({}))),
+            None => return Err(rpc::cut_short()),
+        }
+    }
+}
+
+pub async fn send_signal(Guest { visit, .. }: Guest, body: Payload) -> Answer {
+    let Request { process, signal, .. } = body.json().await?;
+    let signal = match (signal.as_str(), signal.as_u64()) {
+        (Some("SIGNAL_SIGKILL"), _) | (_, Some(9)) => "SIGKILL",
+        (Some("SIGNAL_SIGTERM"), _) | (_, Some(15)) => "SIGTERM",
+        _ => return Err(Problem::invalid("signal", "must be SIGNAL_SIGKILL or SIGNAL_SIGTERM")),
+    };
+    let (name, mut view) = process.find(&visit)?;
+    visit.signal(name, signal).await?;
+    if signal == "SIGKILL" {
+        // So that the next list is without it.
+        let _ = tokio::time::timeout(std::time::Duration::from_secs(5), view.until(|_| false)).await;
+    }
+    Ok(Json(json!({})))
+}
+
+pub async fn close_stdin(Guest { visit, .. }: Guest, body: Payload) -> Answer {
+    let (name, _) = body.json::<Request>().await?.process.find(&visit)?;
+    visit.write_stdin(name, None, stream::empty(), true).await?;
+    Ok(Json(json!({})))
+}

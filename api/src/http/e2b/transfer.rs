@@ -1,0 +1,136 @@
+//! `/files`: a file's content, out and in.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use async_compression::tokio::bufread::GzipDecoder;
+use axum::Json;
+use axum::body::Body;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use bytes::Bytes;
+use embercell_vmm_manager::error::Error;
+use embercell_vmm_manager::lasting::FileEntry;
+use futures_util::{Stream, StreamExt, TryStreamExt};
+use serde_json::{Value, json};
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::access::{Guest, header};
+use super::filesystem::{METADATA_PREFIX, metadata_of, name_of};
+use super::unsupported;
+use crate::http::output::attachment;
+use crate::http::query::Query;
+use crate::http::{Payload, Problem};
+
+const MAX_PARTS: usize = 10_000;
+/// The parser keeps all that it has not yet understood, so a body with no boundary must be cut off.
+const MAX_UNPARSED_BYTES: usize = 4 << 20;
+
+/// The user is the one in the query, which a signature covers. Returns the path.
+fn place(guest: &mut Guest, mut query: Query) -> Result<Option<String>, Problem> {
+    guest.user = query.take::<String>("username")?.filter(|user| !user.is_empty());
+    Ok(query.take::<String>("path")?.filter(|path| !path.is_empty()))
+}
+
+fn no_path() -> Problem {
+    Problem::invalid("path", "is required")
+}
+
+pub async fn download(mut guest: Guest, query: Query) -> Result<Response, Problem> {
+    let path = place(&mut guest, query)?.ok_or_else(no_path)?;
+    let (entry, content) = guest.files()?.read(&guest.resolve(&path)?, 0).await?;
+    Ok(attachment(name_of(&entry), Body::from_stream(content)))
+}
+
+fn written(entry: &FileEntry) -> Value {
+    json!({"name": name_of(entry), "type": "file", "path": entry.path, "metadata": metadata_of(entry)})
+}
+
+pub async fn upload(
+    mut guest: Guest,
+    query: Query,
+    headers: HeaderMap,
+    body: Payload,
+) -> Result<Json<Vec<Value>>, Problem> {
+    let (path, files) = (place(&mut guest, query)?, guest.files()?);
+    let metadata = headers.iter().filter_map(|(name, value)| {
+        Some((
+            format!("{METADATA_PREFIX}{}", name.as_str().strip_prefix("x-metadata-")?),
+            value.to_str().ok()?.to_owned(),
+        ))
+    });
+    let metadata: BTreeMap<_, _> = metadata.collect();
+    let content = match header(&headers, "content-encoding") {
+        None | Some("identity") => body.chunks().boxed(),
+        Some("gzip") => {
+            let mut decoder = GzipDecoder::new(StreamReader::new(Box::pin(body.chunks())));
+            decoder.multiple_members(true);
+            ReaderStream::with_capacity(decoder, 64 << 10).boxed()
+        }
+        Some(_) => return Err(unsupported("any Content-Encoding but gzip")),
+    };
+    let Some(boundary) = header(&headers, "content-type").and_then(|kind| multer::parse_boundary(kind).ok())
+    else {
+        let entry = files.write(&guest.resolve(&path.ok_or_else(no_path)?)?, None, metadata, content).await?;
+        return Ok(Json(vec![written(&entry)]));
+    };
+
+    let backlog = Backlog::default();
+    let (mut parts, mut entries) = (multer::Multipart::new(backlog.hold_back(content), boundary), Vec::new());
+    while let Some(part) =
+        parts.next_field().await.map_err(|error| Error::BodyBroken(io::Error::other(error)))?
+    {
+        backlog.clear();
+        let is_file = part.name() == Some("file");
+        let named = path.as_deref().or(part.file_name()).map(String::from);
+        let content = part.map_err(io::Error::other).inspect(|_| backlog.clear());
+        if !is_file {
+            content.try_for_each(async |_| Ok(())).await.map_err(Error::BodyBroken)?;
+            continue;
+        }
+        if entries.len() == if path.is_some() { 1 } else { MAX_PARTS } {
+            return Err(Problem::invalid(
+                "file",
+                format!("a request has one file for its `path`, or else up to {MAX_PARTS}"),
+            ));
+        }
+        entries.push(written(
+            &files
+                .write(&guest.resolve(&named.ok_or_else(no_path)?)?, None, metadata.clone(), content)
+                .await?,
+        ));
+    }
+    Ok(Json(entries))
+}
+
+/// How much the parser has taken in since it last gave something out.
+#[derive(Clone, Default)]
+struct Backlog(Arc<AtomicUsize>);
+
+impl Backlog {
+    fn clear(&self) {
+        self.0.store(0, Relaxed);
+    }
+
+    /// The parser reads for as long as anything is ready. So it is made to wait after each chunk.
+    fn hold_back<S>(&self, content: S) -> impl Stream<Item = S::Item> + use<S>
+    where
+        S: Stream<Item = io::Result<Bytes>>,
+    {
+        let backlog = self.clone();
+        content.then(move |chunk| {
+            let length = chunk.as_ref().map_or(0, Bytes::len);
+            let before = backlog.0.fetch_add(length, Relaxed);
+            async move {
+                tokio::task::yield_now().await;
+                if before > MAX_UNPARSED_BYTES {
+                    Err(io::Error::other("it is not a multipart form"))
+                } else {
+                    chunk
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,59 @@
+//! Decides who answers a request: a guest, the E2B adapter or the API.
+//!
+//! The name that was asked for decides first. No name of a guest's ever leads to the API.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::http::header::HOST;
+use axum::response::Response;
+use embercell_vmm_manager::task::Service;
+use hyper::service::Service as _;
+use hyper_util::service::TowerToHyperService;
+
+use super::body::Arriving;
+use super::e2b;
+use super::ports::{self, GuestHost};
+
+pub struct Front {
+    domain: String,
+    api: TowerToHyperService<Router>,
+    guests: TowerToHyperService<Router>,
+    e2b_control: TowerToHyperService<Router>,
+    e2b_sandboxes: TowerToHyperService<Router>,
+}
+
+impl Front {
+    pub fn router(service: &Arc<Service>) -> Router {
+        let (arriving, own) = (Arriving::default(), || Arc::clone(service));
+        let front = Arc::new(Self {
+            domain: service.config().ports.domain.clone(),
+            api: TowerToHyperService::new(super::router(own(), arriving.clone())),
+            guests: TowerToHyperService::new(ports::router(own())),
+            e2b_control: TowerToHyperService::new(e2b::control_router(own(), arriving.clone())),
+            e2b_sandboxes: TowerToHyperService::new(e2b::sandbox_router(own(), arriving)),
+        });
+        Router::new().fallback(async move |request: Request| front.answer(request).await)
+    }
+
+    async fn answer(&self, mut request: Request) -> Result<Response, Infallible> {
+        let hosts = request.headers().get_all(HOST).iter().filter_map(|host| host.to_str().ok());
+        let guest = hosts.chain(request.uri().host()).find_map(|host| GuestHost::parse(host, &self.domain));
+        let path = request.uri().path();
+        let router = match guest {
+            Some(GuestHost::Port { port: e2b::SANDBOX_PORT, .. }) => &self.e2b_sandboxes,
+            Some(_) => &self.guests,
+            None if e2b::is_for_sandbox(path) => &self.e2b_sandboxes,
+            None if request.headers().contains_key(e2b::KEY_HEADER) && !path.starts_with("/v1/") => {
+                &self.e2b_control
+            }
+            None => &self.api,
+        };
+        if let Some(guest) = guest {
+            request.extensions_mut().insert(guest);
+        }
+        router.call(request).await
+    }
+}

@@ -1,0 +1,54 @@
+//! A sandbox's egress record so far: what its gateways reported, and what its packet rules rejected.
+
+use std::sync::{Arc, Mutex, Weak};
+
+use embercell_egress::ledger::{Ledger, Reason};
+use embercell_egress::wire::Permit;
+use tokio::sync::watch;
+
+use super::journal::{GivenAddresses, Notes};
+use crate::network::{Network, Rejected};
+use crate::util::lock;
+
+#[derive(Clone)]
+pub struct Tally {
+    pub(super) notes: Arc<Mutex<Notes>>,
+    pub(super) network: Weak<Network>,
+    pub(super) permits: watch::Receiver<Permit>,
+}
+
+impl Tally {
+    pub fn given_addresses(&self) -> GivenAddresses {
+        lock(&self.notes).stand_ins.all()
+    }
+
+    pub fn ledger(&self) -> Ledger {
+        let rejections = self.network.upgrade().map(|network| network.rejections());
+        let notes = lock(&self.notes);
+        let mut ledger = notes.ledger.clone();
+        match rejections {
+            Some(Ok(rejections)) => {
+                for Rejected { address, protocol, port, reason, packets } in rejections.rows {
+                    let host =
+                        notes.stand_ins.name_at(address).map_or(address.to_string(), ToString::to_string);
+                    ledger.deny(&host, protocol, port, reason, packets);
+                }
+                ledger.truncated |= rejections.is_full;
+            }
+            Some(Err(error)) => {
+                tracing::error!(%error, "cannot read what a sandbox's rules rejected");
+                ledger.incomplete = true;
+            }
+            None => ledger.incomplete = true,
+        }
+        let permit = self.permits.borrow();
+        for row in &mut ledger.denied {
+            // A lookup for IPv6 alone was listed, and not counted.
+            row.count = row.count.max(1);
+            let host = row.host.parse().ok().filter(|_| row.reason == Reason::NotRequested.to_string());
+            row.allow =
+                host.and_then(|host| permit.rules.suggest(&host, row.port)).map(|entry| entry.to_string());
+        }
+        ledger
+    }
+}

@@ -1,0 +1,154 @@
+//! Admission of long-lived sandboxes. A new one is admitted as a task is, and a saved one keeps what it was given.
+
+use std::collections::BTreeMap;
+
+use embercell_egress::rules::Asked;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use super::caller::checked_name;
+use super::inputs::check_env;
+use super::profile::check_size;
+use super::refusal::{Refusal, require};
+use super::{Access, Caller, Plan, Shape, job};
+use crate::config::Config;
+use crate::lasting::{Lifetime, OnExpiry, SandboxRequest};
+use crate::record::Runtime;
+use crate::request::{CommandLine, EgressRequest, TaskRequest};
+use crate::tenancy::Role;
+
+const MAX_FORKS: u32 = 100;
+
+/// What is kept of an admitted sandbox, or of a snapshot. Its job's command is the main one, if it has any.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Charter {
+    pub plan: Plan,
+    /// Its next start does without the memory that was saved.
+    pub from_disk: bool,
+}
+
+impl SandboxRequest {
+    pub fn has_main_command(&self) -> bool {
+        self.command.is_some() || self.start_image_command == Some(true)
+    }
+
+    /// The task that needs the same sandbox.
+    pub fn as_task(&self) -> Result<TaskRequest, Refusal> {
+        let Self { image, tier, user, env, workdir, files, resources, egress, secrets, labels, .. } =
+            self.clone();
+        require(self.from_disk != Some(true), "from_disk", "needs `snapshot`")?;
+        let wants_both = self.command.is_some() && self.start_image_command == Some(true);
+        require(!wants_both, "start_image_command", "cannot be combined with `command`")?;
+        let command = match self.has_main_command() {
+            true => self.command.clone(),
+            false => Some(CommandLine::Shell(":".into())),
+        };
+        let rest = TaskRequest::default();
+        Ok(TaskRequest {
+            command,
+            image,
+            tier,
+            user,
+            env,
+            workdir,
+            files,
+            resources,
+            egress,
+            secrets,
+            labels,
+            ..rest
+        })
+    }
+
+    /// The plan of a sandbox that starts from a snapshot with `saved`.
+    pub fn over(&self, mut saved: Plan, caller: &Caller, config: &Config) -> Result<Plan, Refusal> {
+        for (field, is_given) in [
+            ("image", self.image.is_some()),
+            ("user", self.user.is_some()),
+            ("workdir", self.workdir.is_some()),
+            ("files", self.files.is_some()),
+            ("command", self.has_main_command()),
+            ("resources", self.resources.is_some()),
+            ("secrets", self.secrets.is_some()),
+        ] {
+            require(!is_given, field, "cannot be combined with `snapshot`, which has its own")?;
+        }
+        let tier = saved.profile.shape().tier();
+        require(self.tier.is_none_or(|asked| asked == tier), "tier", format!("the snapshot's is `{tier}`"))?;
+        check_heir(&saved, caller, config)?;
+        self.env.iter().try_for_each(check_env)?;
+        saved.access.asked = asked(self.egress.clone().unwrap_or_default().0, caller, config)?;
+        saved.job.labels = job::labels(self.labels.clone())?;
+        Ok(saved)
+    }
+
+    pub fn lifetime(&self, shape: &Shape, config: &Config) -> Result<Lifetime, Refusal> {
+        let on_expiry = self.on_expiry.unwrap_or_default();
+        for (field, is_asked) in [
+            ("on_expiry", on_expiry != OnExpiry::Stop),
+            ("idle_seconds", self.idle_seconds.is_some()),
+            ("auto_resume", self.auto_resume == Some(true)),
+            ("paused_ttl_seconds", self.paused_ttl_seconds.is_some()),
+        ] {
+            if is_asked {
+                require_saving(shape, "pausing", Some(field))?;
+            }
+        }
+        require(self.idle_seconds != Some(0), "idle_seconds", "must be at least 1")?;
+        require(self.paused_ttl_seconds != Some(0), "paused_ttl_seconds", "must be at least 1")?;
+        Ok(Lifetime {
+            ttl_seconds: ttl(self.ttl_seconds, config.defaults.ttl_seconds, config)?,
+            on_expiry,
+            idle_seconds: self.idle_seconds,
+            auto_resume: self.auto_resume.unwrap_or(self.idle_seconds.is_some()),
+            paused_ttl_seconds: self.paused_ttl_seconds,
+        })
+    }
+}
+
+/// Whether this caller could have made a sandbox of this plan afresh.
+pub fn check_heir(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
+    let shape = plan.profile.shape();
+    caller.require_role(Role::User)?;
+    caller.require_tier(shape.tier())?;
+    match config.tiers.runtime(shape.tier()) {
+        None => Err(Refusal::TierDisabled(shape.tier())),
+        Some(Runtime::Gvisor) => {
+            Err(Refusal::UnsupportedByRuntime { what: "a saved sandbox", field: None, tier: shape.tier() })
+        }
+        Some(Runtime::Firecracker) => check_size(shape.size(), &caller.settings, config),
+    }
+}
+
+pub fn require_saving(shape: &Shape, what: &'static str, field: Option<&'static str>) -> Result<(), Refusal> {
+    match shape.runtime() {
+        Runtime::Firecracker => Ok(()),
+        Runtime::Gvisor => Err(Refusal::UnsupportedByRuntime { what, field, tier: shape.tier() }),
+    }
+}
+
+pub fn ttl(asked: Option<u32>, otherwise: u32, config: &Config) -> Result<u32, Refusal> {
+    let max = config.limits.ttl_seconds;
+    let seconds = asked.unwrap_or(otherwise.min(max));
+    require((1..=max).contains(&seconds), "ttl_seconds", format!("must be from 1 to {max}")).map(|()| seconds)
+}
+
+pub fn asked(request: EgressRequest, caller: &Caller, config: &Config) -> Result<Asked, Refusal> {
+    let rules = caller.settings.egress.rules(config.egress.ceiling(), request.into());
+    Access::check_asked(&rules).map(|()| rules.asked)
+}
+
+pub fn fork_count(asked: Option<u32>) -> Result<u32, Refusal> {
+    let count = asked.unwrap_or(1);
+    require((1..=MAX_FORKS).contains(&count), "count", format!("must be from 1 to {MAX_FORKS}"))
+        .map(|()| count)
+}
+
+pub fn labels(labels: BTreeMap<String, String>) -> Result<BTreeMap<String, String>, Refusal> {
+    job::labels(Some(labels))
+}
+
+pub fn snapshot_name(name: String) -> Result<String, Refusal> {
+    require(name.parse::<Uuid>().is_err(), "name", "would be taken for an id")?;
+    checked_name("name", name)
+}

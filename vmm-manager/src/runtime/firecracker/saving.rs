@@ -1,0 +1,132 @@
+//! Writes a running microVM to disk.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use embercell_images::error::{Doing, unless_missing};
+use serde_json::json;
+
+use super::api::Api;
+use super::saved::{Manifest, Saved};
+use super::{jail, names};
+use crate::config::mib_to_bytes;
+use crate::host::Cpu;
+use crate::record::{Size, Versions};
+use crate::runtime::machine::Processes;
+use crate::runtime::site::Site;
+use crate::runtime::sparse;
+use crate::util::{blocking, make_private_folder};
+
+/// In the site's folder while the microVM may be paused, so that a later daemon knows to let it run.
+const MARKER: &str = "saving";
+/// In the jail. A clone still reads the files that it was restored from.
+pub(super) const NEW_FILES: [&str; 2] = ["new-state", "new-memory"];
+const SLOWEST_MIB_PER_SECOND: u32 = 4;
+
+async fn api_of(site: &Site) -> io::Result<Api> {
+    Api::connect(&jail::root_of(site).join(names::API_SOCKET), site.uid).await
+}
+
+/// For a call that may wait for all of the guest's memory to be written.
+async fn patiently(processes: &Processes, work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
+    let seconds = (processes.site.limits.memory_bytes >> 20) / u64::from(SLOWEST_MIB_PER_SECOND);
+    tokio::select! {
+        biased;
+        outcome = tokio::time::timeout(processes.start_timeout + Duration::from_secs(seconds), work) => outcome?,
+        error = processes.death() => Err(error),
+    }
+}
+
+/// Pauses the microVM, and has Firecracker write [`NEW_FILES`] if `with_memory`.
+pub(super) async fn snapshot(processes: &Processes, with_memory: bool) -> io::Result<()> {
+    let site = &processes.site;
+    File::create(site.folder.join(MARKER)).at("write in", &site.folder)?;
+    let taking = async {
+        let api = api_of(site).await?;
+        api.patch("/vm", json!({"state": "Paused"})).await?;
+        if !with_memory {
+            return Ok(());
+        }
+        // The VMM is charged for caching both the file that it reads and the one that it writes.
+        site.cgroup.raise_memory(3 * site.limits.memory_bytes)?;
+        let [state, memory] = NEW_FILES;
+        let files = json!({"snapshot_type": "Full", "snapshot_path": state, "mem_file_path": memory});
+        api.put("/snapshot/create", files).await
+    };
+    patiently(processes, taking).await.doing("save the microVM")
+}
+
+/// The microVM stays paused, until [`carry_on`].
+pub async fn save(
+    processes: &Processes,
+    folder: &Path,
+    size: Size,
+    versions: Versions,
+    with_memory: bool,
+) -> io::Result<Saved> {
+    snapshot(processes, with_memory).await?;
+    let site = &processes.site;
+    let exit = Exit { root: jail::root_of(site), uid: site.uid, folder: folder.to_owned() };
+    blocking(move || {
+        make_private_folder(&exit.folder)?;
+        let (disk, copy) = exit.open(names::DISK, names::DISK, size.disk_mib)?;
+        sparse::copy_open(&disk, &copy).doing("save the disk")?;
+        let bring_out = |from, to| {
+            let (file, copy) = exit.open(from, to, size.memory_mib)?;
+            sparse::copy_without_zeros(&file, &copy).doing("save the memory")
+        };
+        let checksums = match with_memory {
+            true => Some([bring_out(NEW_FILES[0], names::STATE)?, bring_out(NEW_FILES[1], names::MEMORY)?]),
+            false => None,
+        };
+        Saved::finish(&exit.folder, &Manifest { versions, cpu: Cpu::of_this_host(), checksums })
+    })
+    .await
+}
+
+/// The way out of a jail. Files are copied, because the VMM could go on writing to one that was moved.
+struct Exit {
+    root: PathBuf,
+    uid: u32,
+    folder: PathBuf,
+}
+
+impl Exit {
+    /// The jail's file, and a new one for its copy.
+    fn open(&self, from: &str, to: &str, max_mib: u32) -> io::Result<(File, File)> {
+        let (source, target) = (self.root.join(from), self.folder.join(to));
+        let file = File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(&source);
+        let (found, file) = file.and_then(|file| Ok((file.metadata()?, file))).at("open", &source)?;
+        if !found.is_file() || found.uid() != self.uid || found.len() > mib_to_bytes(max_mib) {
+            return Err(io::Error::other(format!("the VMM's {from} is not the file that it should be")));
+        }
+        let copy = File::create_new(&target).at("make", &target)?;
+        // For the VMMs that load it. Only root can enter the folder.
+        copy.set_permissions(fs::Permissions::from_mode(0o444))?;
+        Ok((file, copy))
+    }
+}
+
+/// Undoes all that a save did to the microVM, however far it got. With no save, it does nothing.
+pub async fn carry_on(processes: &Processes) -> io::Result<()> {
+    let site = &processes.site;
+    let marker = site.folder.join(MARKER);
+    if !marker.exists() {
+        return Ok(());
+    }
+    // This call also waits for a snapshot that is still being written.
+    patiently(processes, async { api_of(site).await?.patch("/vm", json!({"state": "Resumed"})).await })
+        .await?;
+    let (root, cgroup, bytes) = (jail::root_of(site), site.cgroup.clone(), site.limits.memory_bytes);
+    blocking(move || {
+        for path in NEW_FILES.map(|name| root.join(name)) {
+            unless_missing(fs::remove_file(&path)).at("remove", &path)?;
+        }
+        cgroup.lower_memory(bytes)?;
+        fs::remove_file(&marker).at("remove", &marker)
+    })
+    .await
+}

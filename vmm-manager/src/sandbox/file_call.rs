@@ -1,0 +1,96 @@
+//! One operation on a running sandbox's files, carried out by a helper with its user's rights.
+
+use std::io;
+use std::pin::pin;
+
+use bytes::{Bytes, BytesMut};
+use embercell_protocol::file_calls::{FileCall, FileReply};
+use embercell_protocol::frame;
+use embercell_protocol::link::{Reader, Writer};
+use embercell_protocol::message::{Launch, Profile, Program, stdio_streams};
+use futures_util::{Stream, StreamExt};
+
+use super::handle::Lease;
+use super::pace::{PATIENCE, Pace};
+use super::{Fault, Line};
+
+/// Dropping it ends the helper.
+pub struct FileHelper {
+    input: Writer,
+    replies: Replies,
+}
+
+struct Replies {
+    lease: Lease,
+    output: Reader,
+    buffer: BytesMut,
+}
+
+impl Line {
+    pub async fn call_files(&self, mut profile: Profile, call: &FileCall) -> Result<FileHelper, Fault> {
+        // It must start even while a command's processes fill the cap.
+        profile.max_processes *= 2;
+        let launch = Launch { program: Program::FileCall, profile, workdir: "/".into(), timeout: None };
+        let (handle, [output, _]) = self.new_process();
+        let (input, lease) = (self.link().writer(stdio_streams(handle.id)[0]), Lease(handle));
+        let pace = Pace::start();
+        pace.step(lease.0.open(Some(launch), None))
+            .await??
+            .map_err(|failure| Fault::Agent(failure.message))?;
+        let mut record = Vec::new();
+        frame::encode(call, &mut record).map_err(io::Error::other)?;
+        self.guard(pace.step(input.write(&record))).await?;
+        Ok(FileHelper { input, replies: Replies { lease, output, buffer: BytesMut::new() } })
+    }
+}
+
+impl Replies {
+    async fn next(&mut self) -> Result<FileReply, Fault> {
+        let Self { lease, output, buffer } = self;
+        let reading = async {
+            loop {
+                if let Some(reply) = frame::decode(buffer).map_err(|error| Fault::Agent(error.to_string()))? {
+                    return Ok(reply);
+                }
+                let cut_short = || Fault::Agent("its helper for files ended early".into());
+                buffer.extend_from_slice(&output.next().await.ok_or_else(cut_short)?);
+            }
+        };
+        lease.0.line.guard(reading).await
+    }
+}
+
+impl FileHelper {
+    /// For a reply that may take any time, as a change to a watched folder does.
+    pub async fn next_whenever(&mut self) -> Result<FileReply, Fault> {
+        self.replies.next().await
+    }
+
+    pub async fn next(&mut self) -> Result<FileReply, Fault> {
+        // Removing a large tree says nothing until it is done.
+        let late = |_| Fault::Agent("its helper for files fell silent".into());
+        tokio::time::timeout(5 * PATIENCE, self.replies.next()).await.map_err(late)?
+    }
+
+    /// Returns the first reply, which comes before the end of `content` if the helper fails.
+    pub async fn send<E: From<Fault>>(
+        &mut self,
+        content: impl Stream<Item = Result<Bytes, E>>,
+    ) -> Result<FileReply, E> {
+        let sending = async {
+            let mut content = pin!(content);
+            while let Some(bytes) = content.next().await.transpose()? {
+                let mut pace = Pace::start();
+                pace.credit(bytes.len());
+                pace.step(self.input.write(&bytes)).await?;
+            }
+            self.input.end();
+            Ok::<_, E>(())
+        };
+        tokio::select! {
+            sent = sending => sent?,
+            reply = self.replies.next() => return Ok(reply?),
+        }
+        Ok(self.next().await?)
+    }
+}

@@ -1,0 +1,164 @@
+//! The calls to one agent. Whoever holds a line keeps no machine alive.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use embercell_protocol::link::Link;
+use embercell_protocol::message::{Answer, Call, ProcessId, Reply, Request};
+use tokio::sync::{SetOnce, mpsc, oneshot};
+
+use super::Fault;
+use super::pace::PATIENCE;
+use crate::util::{lock, printable};
+
+/// The id of pings, whose answers nobody awaits.
+const PING: u64 = 0;
+/// Far more than all that a sandbox may have open.
+const MAX_UNANSWERED: usize = 4096;
+/// A stream's id has two bits more than its process's.
+const MAX_PROCESS_ID: ProcessId = 1 << 60;
+
+#[derive(Clone, Default)]
+pub struct Line(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    link: Link,
+    next_process: AtomicU64,
+    calls: Mutex<Calls>,
+    fault: SetOnce<Fault>,
+}
+
+#[derive(Default)]
+struct Calls {
+    last_id: u64,
+    unanswered: BTreeMap<u64, Unanswered>,
+    /// Leads to the current connection.
+    outbox: Option<mpsc::UnboundedSender<Call>>,
+    /// A frozen guest can start nothing, so calls wait for the thaw.
+    is_withholding: bool,
+}
+
+struct Unanswered {
+    request: Request,
+    caller: oneshot::Sender<Reply>,
+    is_withheld: bool,
+}
+
+impl Calls {
+    fn send(&self, id: u64, request: &Request) {
+        if let Some(outbox) = &self.outbox {
+            let _ = outbox.send(Call { id, request: request.clone() });
+        }
+    }
+
+    fn send_those(&self, are_withheld: bool) {
+        for (id, call) in self.unanswered.iter().filter(|(_, call)| call.is_withheld == are_withheld) {
+            self.send(*id, &call.request);
+        }
+    }
+}
+
+impl Line {
+    pub(super) fn link(&self) -> &Link {
+        &self.0.link
+    }
+
+    pub fn next_process_id(&self) -> ProcessId {
+        self.0.next_process.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn skip_process_ids_below(&self, next: ProcessId) {
+        self.0.next_process.fetch_max(next.min(MAX_PROCESS_ID), Ordering::Relaxed);
+    }
+
+    pub(super) fn fail(&self, fault: Fault) {
+        let _ = self.0.fault.set(fault);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.0.fault.initialized()
+    }
+
+    pub async fn until_failed(&self) -> Fault {
+        self.0.fault.wait().await.clone()
+    }
+
+    /// Gives up on `work` when the sandbox fails. Streams need this, because they outlive connections.
+    pub async fn guard<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            fault = self.until_failed() => Err(fault),
+        }
+    }
+
+    /// For an answer that may take any time. It is sent at once, and the caller sets the deadline.
+    pub(super) fn call(&self, request: Request) -> impl Future<Output = Result<Reply, Fault>> + use<> {
+        let ((caller, reply), line, mut calls) = (oneshot::channel(), self.clone(), lock(&self.0.calls));
+        if calls.unanswered.len() < MAX_UNANSWERED {
+            calls.last_id += 1;
+            calls.is_withholding |= request == Request::Freeze;
+            let is_withheld = calls.is_withholding && !matches!(request, Request::Freeze | Request::Thaw);
+            let id = calls.last_id;
+            if !is_withheld {
+                calls.send(id, &request);
+            }
+            calls.unanswered.insert(id, Unanswered { request, caller, is_withheld });
+        } else {
+            self.fail(Fault::Agent("it left too many calls unanswered".into()));
+        }
+        let gone = |_| Fault::Lost("its connection is gone".into());
+        async move { line.guard(async { reply.await.map_err(gone) }).await }
+    }
+
+    /// For an answer that should come at once.
+    pub(super) fn ask(&self, request: Request) -> impl Future<Output = Result<Reply, Fault>> + use<> {
+        let reply = self.call(request);
+        let late = |_| Fault::Agent("it left a call unanswered".into());
+        async move { tokio::time::timeout(PATIENCE, reply).await.map_err(late)? }
+    }
+
+    /// For a request that can only be done.
+    pub(super) async fn order(&self, request: Request) -> Result<(), Fault> {
+        done(self.ask(request).await?)
+    }
+
+    /// For once the guest has thawed.
+    pub(super) fn send_withheld(&self) {
+        let mut calls = lock(&self.0.calls);
+        calls.send_those(true);
+        calls.unanswered.values_mut().for_each(|call| call.is_withheld = false);
+        calls.is_withholding = false;
+    }
+
+    /// What a new connection is to send. It begins with the calls that have no answer yet.
+    pub(super) fn reconnect(&self) -> mpsc::UnboundedReceiver<Call> {
+        let ((sender, outbox), mut calls) = (mpsc::unbounded_channel(), lock(&self.0.calls));
+        calls.outbox = Some(sender);
+        calls.send_those(false);
+        outbox
+    }
+
+    pub(super) fn ping(&self) {
+        lock(&self.0.calls).send(PING, &Request::Ping);
+    }
+
+    pub(super) fn deliver(&self, Answer { id, reply }: Answer) {
+        if let Some(call) = lock(&self.0.calls).unanswered.remove(&id) {
+            let _ = call.caller.send(reply);
+        }
+    }
+}
+
+pub(super) fn done(reply: Reply) -> Result<(), Fault> {
+    if reply == Reply::Done { Ok(()) } else { Err(unexpected(reply)) }
+}
+
+pub(super) fn unexpected(reply: Reply) -> Fault {
+    Fault::Agent(match reply {
+        Reply::Failed(failure) => printable(&failure.message, 500),
+        _ => "it gave the wrong kind of answer".into(),
+    })
+}

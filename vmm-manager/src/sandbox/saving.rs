@@ -1,0 +1,78 @@
+//! Stops a sandbox so that it can be saved, and lets it, or a copy of it, run on.
+
+use std::path::Path;
+use std::pin::pin;
+
+use embercell_protocol::message::{ProcessId, Reply, Request};
+
+use super::agent::Silence;
+use super::line::{done, unexpected};
+use super::pace::PATIENCE;
+use super::{Fault, Sandbox};
+use crate::record::{Size, Versions};
+use crate::runtime::Saved;
+
+/// The guest's processes are frozen, and nothing passes between it and the host.
+pub struct Stillness(Silence);
+
+impl Sandbox {
+    /// Whatever the outcome, [`Self::carry_on`] or the sandbox's end must follow.
+    pub async fn hold_still(&self) -> Result<Stillness, Fault> {
+        self.agent.order(Request::Freeze).await?;
+        // A snapshot with vsock traffic in flight can wedge its clones.
+        self.agent.hang_up().await.map(Stillness)
+    }
+
+    pub async fn save(
+        &self,
+        _: &Stillness,
+        folder: &Path,
+        size: Size,
+        versions: Versions,
+        with_memory: bool,
+    ) -> Result<Saved, Fault> {
+        Ok(self.machine.save(folder, size, versions, with_memory).await?)
+    }
+
+    /// If it cannot, its line fails.
+    pub async fn carry_on(&self, stillness: Option<Stillness>) {
+        if let Err(error) = self.machine.carry_on().await {
+            return self.agent.fail(Fault::Lost(error.to_string()));
+        }
+        drop(stillness.map(|Stillness(silence)| silence));
+        self.thaw().await;
+    }
+
+    /// If it cannot, its line fails.
+    pub async fn thaw(&self) {
+        match self.until_thawed().await {
+            Ok(()) => self.agent.send_withheld(),
+            Err(fault) => self.agent.fail(fault),
+        }
+    }
+
+    async fn until_thawed(&self) -> Result<(), Fault> {
+        let (mut thawed, mut patience) =
+            (pin!(self.agent.call(Request::Thaw)), self.machine.start_timeout() / 40);
+        // A guest that was saved drops its connections a moment after it runs again, and tells nobody.
+        loop {
+            match tokio::time::timeout(patience, &mut thawed).await {
+                Ok(reply) => return done(reply?),
+                Err(_) if patience > PATIENCE => return Err(Fault::Agent("it did not thaw".into())),
+                Err(_) => self.agent.redial(),
+            }
+            patience *= 2;
+        }
+    }
+
+    /// Ends the helpers and connections that an earlier daemon, or the sandbox's parent, had open.
+    pub async fn keep_only(&self, processes: Vec<ProcessId>) -> Result<(), Fault> {
+        match self.agent.ask(Request::KeepOnly { processes }).await? {
+            Reply::Kept { highest } => {
+                self.agent.skip_process_ids_below(highest.saturating_add(1));
+                Ok(())
+            }
+            other => Err(unexpected(other)),
+        }
+    }
+}

@@ -1,0 +1,267 @@
+//! What a caller can do with long-lived sandboxes as wholes. Another's is always one that does not exist.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+
+use super::tenure::{Order, Phase, Tenure, seconds_from_now};
+use crate::audit::Event;
+use crate::lasting::{ExtendRequest, PauseRequest, ResumeRequest, SandboxRecord, SandboxState, SandboxUsage};
+use crate::policy::{Caller, Plan, Refusal, lasting};
+use crate::record::Page;
+use crate::request::EgressRequest;
+use crate::store::SandboxFilter;
+use crate::task::{Error, Service};
+use crate::tenancy::Role;
+use crate::util::{blocking, lock, now, remove_folder};
+
+/// How long a call waits for a sandbox that is queued, or is being saved. It adds to the start timeout.
+const SETTLING: Duration = Duration::from_secs(120);
+
+pub struct SandboxView {
+    tenure: Arc<Tenure>,
+    stopping: CancellationToken,
+}
+
+impl SandboxView {
+    pub fn current(&self) -> SandboxRecord {
+        let (mut record, tally) = (self.tenure.record.borrow().clone(), lock(&self.tenure.tally).clone());
+        tally.into_iter().for_each(|tally| record.egress.ledger.add(tally.ledger()));
+        record
+    }
+
+    /// Until it runs, is paused or has ended. Also returns if the service stops. The caller sets the deadline.
+    pub async fn until_settled(&self) {
+        let mut presence = self.tenure.presence.subscribe();
+        let settled = async { presence.wait_for(|now| !matches!(now.phase, Phase::InFlux)).await.map(drop) };
+        self.stopping.run_until_cancelled(settled).await;
+    }
+}
+
+impl Service {
+    pub(super) async fn tenure(&self, caller: &Caller, id: Uuid) -> Result<Arc<Tenure>, Error> {
+        let is_visible = |tenure: &Arc<Tenure>| {
+            let record = tenure.record.borrow();
+            caller.scope().contains(&record.tenant, &record.owner)
+        };
+        let live = || lock(&self.lasting.tenures).get(&id).cloned().filter(is_visible);
+        if let Some(tenure) = live() {
+            return Ok(tenure);
+        }
+        // Others can find it in the store a moment before its creator has handed it over.
+        drop(self.handover.lock().await);
+        if let Some(tenure) = live() {
+            return Ok(tenure);
+        }
+        let (record, charter) =
+            self.store.sandbox(caller.scope(), id).await?.ok_or(Error::NotFound("sandbox"))?;
+        if record.done { Ok(self.open_tenure(record, charter).0) } else { live().ok_or(Error::ShuttingDown) }
+    }
+
+    /// For what makes code run in it, or run for longer: the caller must be one who could start it now.
+    ///
+    /// Also returns the caller as one of the sandbox's tenant, which an operator is not.
+    pub(super) async fn tenure_to_use(
+        &self,
+        caller: &Caller,
+        id: Uuid,
+    ) -> Result<(Arc<Tenure>, Caller), Error> {
+        let (tenure, mut agent) = (self.tenure(caller, id).await?, caller.clone());
+        let (tenant, image) = {
+            let record = tenure.record.borrow();
+            (record.tenant.clone(), record.image.clone())
+        };
+        caller.require_role(Role::User)?;
+        if tenant != caller.key.tenant {
+            (agent.settings, agent.key.tenant) = (self.settings_of(&tenant).await?, tenant);
+        }
+        let charter = tenure.charter();
+        caller.require_tier(charter.plan.profile.shape().tier())?;
+        self.check_root(&charter.plan, &image, &agent)?;
+        Ok((tenure, agent))
+    }
+
+    pub(super) fn check_root(&self, plan: &Plan, image: &str, agent: &Caller) -> Result<(), Refusal> {
+        let is_fine =
+            !plan.profile.allow_root() || agent.settings.allow_root || self.has_root_of_its_own(plan, image);
+        if is_fine { Ok(()) } else { Err(Refusal::RootNotAllowed) }
+    }
+
+    fn view_of(&self, tenure: Arc<Tenure>) -> SandboxView {
+        SandboxView { tenure, stopping: self.stopping.clone() }
+    }
+
+    /// It is never [`Phase::InFlux`].
+    pub(super) async fn until_settled(&self, tenure: &Tenure) -> Result<Phase, Error> {
+        let mut presence = tenure.presence.subscribe();
+        let settled = async {
+            let settled = presence.wait_for(|now| !matches!(now.phase, Phase::InFlux)).await;
+            settled.map_or(Phase::Ended, |now| now.phase.clone())
+        };
+        tokio::select! {
+            biased;
+            () = self.stopping.cancelled() => Err(Error::ShuttingDown),
+            phase = settled => Ok(phase),
+            () = tokio::time::sleep(SETTLING + self.config.start_timeout()) => Err(Error::NotRunning(SandboxState::Queued)),
+        }
+    }
+
+    pub async fn sandbox(&self, caller: &Caller, id: Uuid) -> Result<SandboxView, Error> {
+        Ok(self.view_of(self.tenure(caller, id).await?))
+    }
+
+    pub async fn sandboxes(
+        &self,
+        caller: &Caller,
+        filter: &SandboxFilter,
+        cursor: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Page<SandboxRecord>, Error> {
+        let ids = self.store.sandbox_ids(caller.scope(), filter, cursor, limit + 1).await?;
+        let (Page { items: ids, next_cursor }, mut items) =
+            (Page::of(ids, limit, Uuid::to_string), Vec::new());
+        for id in ids {
+            match self.sandbox(caller, id).await {
+                Ok(view) => items.push(view.current()),
+                Err(Error::NotFound(_)) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(Page { items, next_cursor })
+    }
+
+    /// Its record and its commands' output stay.
+    pub async fn stop_sandbox(&self, caller: &Caller, id: Uuid) -> Result<SandboxRecord, Error> {
+        let tenure = self.tenure(caller, id).await?;
+        caller.require_role(Role::User)?;
+        tenure.stopped_by.get_or_init(|| caller.into());
+        tenure.stop.cancel();
+        let mut presence = tenure.presence.subscribe();
+        let ended = async { presence.wait_for(|now| matches!(now.phase, Phase::Ended)).await.map(drop) };
+        let _ = self.stopping.run_until_cancelled(ended).await.ok_or(Error::ShuttingDown)?;
+        Ok(self.view_of(tenure).current())
+    }
+
+    pub async fn delete_sandbox(self: &Arc<Self>, caller: &Caller, id: Uuid) -> Result<(), Error> {
+        let caller = caller.clone();
+        self.detached(|service| async move {
+            service.stop_sandbox(&caller, id).await?;
+            service.forget_sandboxes(&[id]).await
+        })
+        .await
+    }
+
+    /// They must have ended. The files go first, as a task's do.
+    pub(in crate::task) async fn forget_sandboxes(&self, ids: &[Uuid]) -> Result<(), Error> {
+        let homes: Vec<_> = ids.iter().map(|id| self.lasting.homes.of(*id)).collect();
+        blocking(move || homes.iter().try_for_each(|home| remove_folder(&home.0))).await?;
+        Ok(self.store.delete_sandboxes(ids).await?)
+    }
+
+    pub async fn extend_sandbox(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: Uuid,
+        request: ExtendRequest,
+    ) -> Result<SandboxRecord, Error> {
+        let (tenure, _) = self.tenure_to_use(caller, id).await?;
+        if request.paused_ttl_seconds.is_some() {
+            lasting::require_saving(
+                tenure.charter().plan.profile.shape(),
+                "pausing",
+                Some("paused_ttl_seconds"),
+            )?;
+        }
+        self.detached(move |service| async move {
+            let extend = |record: &mut SandboxRecord, _: &mut _| {
+                if record.done || record.expires_at.is_some_and(|time| time <= now()) {
+                    return Err(Error::NotRunning(if record.done {
+                        record.state
+                    } else {
+                        SandboxState::Expired
+                    }));
+                }
+                let lifetime = &mut record.lifetime;
+                lifetime.ttl_seconds =
+                    lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &service.config)?;
+                if let Some(seconds) = request.paused_ttl_seconds {
+                    lifetime.paused_ttl_seconds = (seconds > 0).then_some(seconds);
+                }
+                if record.state == SandboxState::Paused {
+                    record.expires_at = lifetime.paused_ttl_seconds.map(seconds_from_now);
+                } else if request.ttl_seconds.is_some() || request.paused_ttl_seconds.is_none() {
+                    record.expires_at = Some(seconds_from_now(lifetime.ttl_seconds));
+                }
+                Ok(None)
+            };
+            service.amend(&tenure, None, extend).await?;
+            Ok(service.view_of(tenure).current())
+        })
+        .await
+    }
+
+    /// Replaces what it may reach. Open connections that are no longer allowed are cut.
+    pub async fn set_sandbox_egress(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: Uuid,
+        request: EgressRequest,
+    ) -> Result<SandboxRecord, Error> {
+        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
+        let asked = lasting::asked(request, &agent, &self.config)?;
+        self.detached(|service| async move {
+            let replace = |record: &mut SandboxRecord, _: &mut _| {
+                record.egress.requested = asked;
+                if record.done {
+                    Err(Error::NotRunning(record.state))
+                } else {
+                    Ok(Some(Event::egress_changed(&agent, record)))
+                }
+            };
+            service.amend(&tenure, None, replace).await?;
+            if tenure.state() == SandboxState::Running {
+                tenure.order(Order::Refresh).await?;
+            }
+            Ok(service.view_of(tenure).current())
+        })
+        .await
+    }
+
+    pub async fn pause_sandbox(
+        &self,
+        caller: &Caller,
+        id: Uuid,
+        request: PauseRequest,
+    ) -> Result<SandboxRecord, Error> {
+        let tenure = self.tenure(caller, id).await?;
+        caller.require_role(Role::User)?;
+        lasting::require_saving(tenure.charter().plan.profile.shape(), "pausing", None)?;
+        self.until_settled(&tenure).await?;
+        let (with_memory, actor) = (request.memory != Some(false), caller.into());
+        tenure.order(|answer| Order::Pause { with_memory, actor, answer }).await?;
+        Ok(self.view_of(tenure).current())
+    }
+
+    /// On return it is queued or further along. One that is not paused is left as it is.
+    pub async fn resume_sandbox(
+        &self,
+        caller: &Caller,
+        id: Uuid,
+        request: ResumeRequest,
+    ) -> Result<SandboxView, Error> {
+        let (tenure, _) = self.tenure_to_use(caller, id).await?;
+        if tenure.state() != SandboxState::Queued {
+            tenure.order(|answer| Order::Resume { request, actor: caller.into(), answer }).await?;
+        }
+        Ok(self.view_of(tenure))
+    }
+
+    /// It neither wakes the sandbox nor keeps it awake.
+    pub async fn sandbox_usage(&self, caller: &Caller, id: Uuid) -> Result<SandboxUsage, Error> {
+        let tenure = self.tenure(caller, id).await?;
+        self.until_settled(&tenure).await?;
+        tenure.order(Order::Measure).await
+    }
+}

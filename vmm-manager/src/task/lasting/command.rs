@@ -1,0 +1,148 @@
+//! One command of a long-lived sandbox: its record, its files and its input.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+
+use bytes::Bytes;
+use embercell_protocol::frame::CHUNK_BYTES;
+use embercell_protocol::message::ProcessId;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::homes::{read_json, write_json};
+use crate::lasting::CommandRecord;
+use crate::record::Channel;
+use crate::sandbox::{Answered, Handle};
+use crate::store::Idempotency;
+use crate::task::Error;
+use crate::task::ending::{Ending, Verdict};
+use crate::util::{lock, now};
+
+pub const CHANNELS: [Channel; 2] = [Channel::Stdout, Channel::Stderr];
+
+pub struct Command {
+    pub record: watch::Sender<CommandRecord>,
+    pub process: ProcessId,
+    pub idempotency: Option<Idempotency>,
+    pub inlet: tokio::sync::Mutex<Inlet>,
+    /// Its files' path, less the extension.
+    stem: PathBuf,
+    saving: Mutex<()>,
+}
+
+/// Its file. A later release may read it, so only add fields.
+#[derive(Serialize, Deserialize)]
+struct Kept {
+    record: CommandRecord,
+    process: ProcessId,
+    idempotency: Option<Idempotency>,
+}
+
+impl Command {
+    pub fn new(
+        folder: &Path,
+        record: CommandRecord,
+        process: ProcessId,
+        idempotency: Option<Idempotency>,
+    ) -> Self {
+        let (stem, (inlet, saving)) = (folder.join(record.id.to_string()), Default::default());
+        Self { record: watch::Sender::new(record), process, idempotency, inlet, stem, saving }
+    }
+
+    pub fn load(folder: &Path, file: &Path) -> io::Result<Self> {
+        let Kept { record, process, idempotency } = read_json(file)?;
+        let command = Self::new(folder, record, process, idempotency);
+        // The record is not written for each piece of output, so the files know better.
+        for channel in CHANNELS {
+            let size = command.path_of(channel).metadata().map_or(0, |file| file.len());
+            command.record.send_modify(|record| {
+                let output = record.output_mut(channel);
+                output.size_bytes = size.max(output.first_offset);
+            });
+        }
+        Ok(command)
+    }
+
+    pub fn path_of(&self, channel: Channel) -> PathBuf {
+        self.stem.with_extension(channel.to_string())
+    }
+
+    pub fn files(&self) -> [PathBuf; 3] {
+        [self.stem.with_extension("json"), self.path_of(Channel::Stdout), self.path_of(Channel::Stderr)]
+    }
+
+    pub fn save(&self) -> io::Result<()> {
+        let _turn = lock(&self.saving);
+        let (record, idempotency) = (self.record.borrow().clone(), self.idempotency.clone());
+        write_json(&self.stem.with_extension("json"), &Kept { record, process: self.process, idempotency })
+    }
+
+    pub fn held_bytes(&self, channel: Channel) -> u64 {
+        let record = self.record.borrow();
+        record.output(channel).size_bytes - record.output(channel).first_offset
+    }
+
+    /// Only the first ending counts.
+    pub fn end(&self, ending: Ending) {
+        let is_first = self.record.send_if_modified(|record| {
+            if std::mem::replace(&mut record.done, true) {
+                return false;
+            }
+            record.ended_at = Some(now());
+            Verdict {
+                state: record.state,
+                exit_code: record.exit_code,
+                signal: record.signal,
+                error: record.error,
+            } = ending.into();
+            true
+        });
+        if is_first && let Err(error) = self.save() {
+            tracing::warn!(%error, "cannot store how a command ended");
+        }
+    }
+}
+
+/// The host keeps none of a command's input, only how far it has come.
+#[derive(Default)]
+pub struct Inlet {
+    size: Option<u64>,
+    /// A piece whose writer has gone. The guest may still take it, so the next one must come after it.
+    pending: Option<BoxFuture<'static, Answered<u64>>>,
+}
+
+impl Inlet {
+    async fn feed(&mut self, handle: &Handle, offset: u64, bytes: Bytes, close: bool) -> Result<u64, Error> {
+        self.size = None;
+        let answered = self.pending.insert(handle.feed(offset, bytes, close).boxed()).await;
+        self.pending = None;
+        Ok(*self.size.insert(answered?.map_err(|_| Error::StdinClosed)?))
+    }
+
+    pub async fn size(&mut self, handle: &Handle) -> Result<u64, Error> {
+        if let Some(pending) = &mut self.pending {
+            let _ = pending.await;
+        }
+        match self.size {
+            Some(size) => Ok(size),
+            None => self.feed(handle, 0, Bytes::new(), false).await,
+        }
+    }
+
+    /// The guest skips what it has had before. Returns the offset that follows `bytes`.
+    pub async fn pour(&mut self, handle: &Handle, mut offset: u64, mut bytes: Bytes) -> Result<u64, Error> {
+        while !bytes.is_empty() {
+            let piece = bytes.split_to(bytes.len().min(4 * CHUNK_BYTES));
+            let next = offset.saturating_add(piece.len() as u64);
+            self.feed(handle, std::mem::replace(&mut offset, next), piece, false).await?;
+        }
+        Ok(offset)
+    }
+
+    pub async fn close(&mut self, handle: &Handle) -> Result<u64, Error> {
+        self.feed(handle, 0, Bytes::new(), true).await
+    }
+}

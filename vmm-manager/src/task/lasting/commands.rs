@@ -1,0 +1,217 @@
+//! The commands of one long-lived sandbox, and the room that their output shares.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+
+use embercell_images::error::Doing;
+use nix::fcntl::{FallocateFlags, fallocate};
+use uuid::Uuid;
+
+use super::command::{CHANNELS, Command};
+use super::supervision::Attached;
+use crate::sandbox::{Fault, Line};
+use crate::task::Error;
+use crate::task::ending::Ending;
+use crate::task::submit::same_request;
+use crate::util::{lock, names_in};
+
+const MAX_RUNNING: usize = 256;
+/// Beyond this many, the command that ended first is forgotten.
+const MAX_FINISHED: usize = 256;
+
+#[derive(Debug, Clone, Copy)]
+pub enum CommandName {
+    Main,
+    Id(Uuid),
+}
+
+impl FromStr for CommandName {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        if name == "main" {
+            Ok(Self::Main)
+        } else {
+            name.parse().map(Self::Id).map_err(|_| Error::NotFound("command"))
+        }
+    }
+}
+
+type Table = BTreeMap<Uuid, Arc<Command>>;
+
+pub struct Commands {
+    pub folder: PathBuf,
+    budget_bytes: u64,
+    held_bytes: AtomicU64,
+    /// Read from disk when it is first needed.
+    table: OnceLock<Mutex<Table>>,
+}
+
+fn bytes_of(table: &Table) -> u64 {
+    table.values().flat_map(|command| CHANNELS.map(|channel| command.held_bytes(channel))).sum()
+}
+
+impl Commands {
+    pub fn new(folder: PathBuf, budget_bytes: u64) -> Self {
+        Self { folder, budget_bytes, held_bytes: AtomicU64::new(0), table: OnceLock::new() }
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        lock(self.table.get_or_init(|| {
+            let names =
+                names_in(&self.folder).unwrap_or_default().into_iter().filter(|name| name.ends_with(".json"));
+            let unreadable = |error: &io::Error| tracing::warn!(%error, "passing over a command");
+            let loaded = names.filter_map(|name| {
+                Command::load(&self.folder, &self.folder.join(name)).inspect_err(unreadable).ok()
+            });
+            let table: Table =
+                loaded.map(|command| ({ command.record.borrow().id }, Arc::new(command))).collect();
+            self.held_bytes.store(bytes_of(&table), Relaxed);
+            Mutex::new(table)
+        }))
+    }
+
+    /// Oldest first.
+    pub fn all(&self) -> Vec<Arc<Command>> {
+        self.table().values().cloned().collect()
+    }
+
+    pub fn unfinished(&self) -> impl Iterator<Item = Arc<Command>> {
+        self.all().into_iter().filter(|command| !command.record.borrow().done)
+    }
+
+    pub fn find(&self, name: CommandName) -> Result<Arc<Command>, Error> {
+        let table = self.table();
+        let found = match name {
+            CommandName::Id(id) => table.get(&id),
+            CommandName::Main => table.values().find(|command| command.record.borrow().main),
+        };
+        found.cloned().ok_or(Error::NotFound("command"))
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        bytes_of(&self.table())
+    }
+
+    /// Stores it, unless one was made with the same idempotency key. Then it returns that one.
+    pub fn add(&self, command: &Arc<Command>) -> Result<Option<Arc<Command>>, Error> {
+        let mut table = self.table();
+        if let Some(given) = &command.idempotency {
+            let earlier = table.values().find_map(|other| {
+                let theirs = other.idempotency.as_ref().filter(|theirs| theirs.key == given.key)?;
+                Some((Arc::clone(other), theirs.request_sha256.clone()))
+            });
+            if earlier.is_some() {
+                return same_request(earlier, given);
+            }
+        }
+        if table.values().filter(|other| !other.record.borrow().done).count() >= MAX_RUNNING {
+            return Err(Error::TooMany { what: "running commands", most: MAX_RUNNING });
+        }
+        command.save()?;
+        table.insert(command.record.borrow().id, Arc::clone(command));
+        Ok(None)
+    }
+
+    /// The main command is never forgotten, or it would be started again.
+    pub fn forget_surplus(&self) {
+        let mut table = self.table();
+        let ends = table.values().filter_map(|command| {
+            let record = command.record.borrow();
+            Some((record.ended_at.filter(|_| !record.main)?, record.id))
+        });
+        let mut ends: Vec<_> = ends.collect();
+        ends.sort_unstable();
+        for (_, id) in ends.iter().rev().skip(MAX_FINISHED) {
+            table.remove(id).inspect(|command| self.erase(command));
+        }
+    }
+
+    fn erase(&self, command: &Command) {
+        for channel in CHANNELS {
+            let bytes = command.held_bytes(channel);
+            let _ = self.held_bytes.fetch_update(Relaxed, Relaxed, |held| Some(held.saturating_sub(bytes)));
+        }
+        command.record.send_modify(|record| {
+            (record.stdout.first_offset, record.stderr.first_offset) =
+                (record.stdout.size_bytes, record.stderr.size_bytes);
+        });
+        command.files().iter().for_each(|file| _ = fs::remove_file(file));
+    }
+
+    /// Returns whether [`Self::make_room`] is due.
+    pub fn count(&self, more_bytes: u64) -> bool {
+        self.held_bytes.fetch_add(more_bytes, Relaxed) + more_bytes > self.budget_bytes
+    }
+
+    /// The output that holds the most loses its older half, until all fit. So a server can log for ever.
+    pub fn make_room(&self) -> io::Result<()> {
+        loop {
+            let largest = {
+                let table = self.table();
+                let held = bytes_of(&table);
+                self.held_bytes.store(held, Relaxed);
+                let outputs = table.values().flat_map(|command| CHANNELS.map(|channel| (command, channel)));
+                let largest = outputs.max_by_key(|(command, channel)| command.held_bytes(*channel));
+                largest
+                    .filter(|_| held > self.budget_bytes)
+                    .map(|(command, channel)| (Arc::clone(command), channel))
+            };
+            let Some((command, channel)) = largest else { return Ok(()) };
+            let mut first = 0;
+            command.record.send_modify(|record| {
+                let output = record.output_mut(channel);
+                output.first_offset += (output.size_bytes - output.first_offset).div_ceil(2);
+                first = output.first_offset;
+            });
+            // First, so that a later daemon cannot take the hole for zeros.
+            command.save()?;
+            let (path, hole) = (
+                command.path_of(channel),
+                FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE,
+            );
+            let file = File::options().write(true).open(&path).at("open", &path)?;
+            fallocate(file, hole, 0, first.cast_signed()).at("shorten", &path)?;
+        }
+    }
+
+    /// Ends those that still run, because their guest no longer does.
+    pub fn write_off(&self, ending: impl Fn() -> Ending) {
+        self.unfinished().for_each(|command| command.end(ending()));
+    }
+
+    /// For a guest that has booted, and so has none of them. The main command is to start again.
+    pub fn begin_anew(&self) {
+        self.write_off(|| Ending::Faulted(Fault::Lost("it was booted from its disk".into())));
+        let mains: Vec<_> = self.table().extract_if(.., |_, command| command.record.borrow().main).collect();
+        mains.iter().for_each(|(_, command)| self.erase(command));
+    }
+
+    /// For before `line` is connected.
+    pub fn reattach(&self, line: &Line) -> Vec<Attached> {
+        let attach = |command: Arc<Command>| {
+            let stored = CHANNELS.map(|channel| command.record.borrow().output(channel).size_bytes);
+            let (handle, outputs) = line.known_process(command.process, stored);
+            Attached { command, handle, outputs }
+        };
+        self.unfinished().map(attach).collect()
+    }
+
+    /// An heir has the commands that run, and the main one, with the output that they write from now on.
+    pub fn bequeath(&self, folder: &Path) -> io::Result<()> {
+        for command in self.all() {
+            let mut record = command.record.borrow().clone();
+            if !record.done || record.main {
+                (record.stdout.first_offset, record.stderr.first_offset) =
+                    (record.stdout.size_bytes, record.stderr.size_bytes);
+                Command::new(folder, record, command.process, None).save()?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! Accepts long-lived sandboxes, and takes over those that an earlier daemon left.
+
+use std::sync::Arc;
+
+use embercell_images::Image;
+use uuid::Uuid;
+
+use super::SandboxView;
+use super::keeper::{Keeper, Stage};
+use super::tenure::seconds_from_now;
+use crate::audit::Event;
+use crate::lasting::{Lifetime, SandboxRecord, SandboxRequest, SandboxState};
+use crate::policy::lasting::Charter;
+use crate::policy::{self, Caller, Plan, Purpose};
+use crate::record::Egress;
+use crate::runtime::Orphan;
+use crate::store::{Idempotency, SandboxRow};
+use crate::task::admission::Admitted;
+use crate::task::queue::Ticket;
+use crate::task::submit::{idempotency_of, same_request};
+use crate::task::{Error, Service};
+use crate::tenancy::Role;
+use crate::util::{blocking, lock, now, remove_folder};
+
+/// One that is admitted, and has all its files on disk.
+pub struct Newborn {
+    pub record: SandboxRecord,
+    pub charter: Charter,
+    pub image: Option<Image>,
+    /// This daemon has just written the saved state that it starts from.
+    pub is_fresh: bool,
+}
+
+pub fn queued_record(caller: &Caller, plan: &Plan, image: String, lifetime: Lifetime) -> SandboxRecord {
+    SandboxRecord {
+        id: Uuid::now_v7(),
+        tenant: caller.key.tenant.clone(),
+        owner: caller.key.owner.clone(),
+        state: SandboxState::Queued,
+        done: false,
+        error: None,
+        image,
+        importing: plan.pull.as_ref().map(|_| Default::default()),
+        forked_from: None,
+        snapshot: None,
+        labels: plan.job.labels.clone(),
+        resources: plan.profile.shape().size(),
+        workdir: plan.job.workdir.clone(),
+        lifetime,
+        created_at: now(),
+        started_at: None,
+        paused_at: None,
+        expires_at: Some(seconds_from_now(lifetime.ttl_seconds)),
+        ended_at: None,
+        saved: None,
+        isolation: plan.profile.isolation(),
+        versions: None,
+        egress: Egress { requested: plan.access.asked.clone(), ledger: Default::default() },
+        secrets: plan.access.secrets.clone(),
+    }
+}
+
+impl Service {
+    pub async fn create_sandbox(
+        self: &Arc<Self>,
+        caller: &Caller,
+        request: SandboxRequest,
+        idempotency_key: Option<String>,
+    ) -> Result<SandboxView, Error> {
+        let owner = caller.clone();
+        let id = self.detached(|service| service.accept_sandbox(owner, request, idempotency_key)).await?;
+        self.sandbox(caller, id).await
+    }
+
+    async fn accept_sandbox(
+        self: Arc<Self>,
+        mut caller: Caller,
+        request: SandboxRequest,
+        key: Option<String>,
+    ) -> Result<Uuid, Error> {
+        caller.require_role(Role::User)?;
+        // The body may have taken long to arrive.
+        caller.settings = self.settings_of(&caller.key.tenant).await?;
+        let idempotency = key.map(|key| idempotency_of(key, &request));
+        let made_before = async || match &idempotency {
+            Some(given) => same_request(self.store.sandbox_made_with(caller.own(), &given.key).await?, given),
+            None => Ok(None),
+        };
+        if let Some(id) = made_before().await? {
+            return Ok(id);
+        }
+        self.disk.check()?;
+        let (newborn, _allowance) = match &request.snapshot {
+            Some(snapshot) => (self.heir_of_snapshot(&caller, snapshot, &request).await?, None),
+            None => {
+                let task = request.as_task()?;
+                let image_name = policy::image_name(&task, &self.config).to_owned();
+                let Admitted { mut plan, inputs, image } =
+                    self.admit(task, Purpose::Command, &caller).await?;
+                let lifetime = request.lifetime(plan.profile.shape(), &self.config)?;
+                if !request.has_main_command() {
+                    plan.job.argv.clear();
+                }
+                let (uploads, allowance) = self.take_in(&caller, &mut plan, &inputs).await?;
+                let record = queued_record(&caller, &plan, image_name, lifetime);
+                if !inputs.is_empty() {
+                    let (id, folders) = (record.id, self.folders.clone());
+                    blocking(move || folders.save_inputs(id, inputs, &uploads, false)).await?;
+                }
+                let charter = Charter { plan, from_disk: false };
+                (Newborn { record, charter, image, is_fresh: false }, Some(allowance))
+            }
+        };
+        let id = newborn.record.id;
+        match self.enroll(&caller, vec![newborn], idempotency.as_ref()).await? {
+            true => Ok(id),
+            // A twin of this request came first.
+            false => made_before().await?.ok_or(Error::NotFound("sandbox")),
+        }
+    }
+
+    /// All or none, of the caller's tenant. Returns false if the idempotency key is taken.
+    pub(super) async fn enroll(
+        self: &Arc<Self>,
+        caller: &Caller,
+        newborns: Vec<Newborn>,
+        idempotency: Option<&Idempotency>,
+    ) -> Result<bool, Error> {
+        let homes: Vec<_> = newborns.iter().map(|one| self.lasting.homes.of(one.record.id)).collect();
+        let inputs: Vec<_> = newborns.iter().map(|one| self.folders.inputs_of(one.record.id)).collect();
+        let enrolling = async {
+            if self.draining.is_cancelled() {
+                return Err(Error::ShuttingDown);
+            }
+            let mut tickets = Vec::new();
+            {
+                let _handover = self.handover.lock().await;
+                self.load_quotas(&caller.key.tenant).await?;
+                for Newborn { record, charter, .. } in &newborns {
+                    let ticket = self.ticket_for(&record.tenant, &charter.plan);
+                    self.check_queue_length(caller, &ticket)?;
+                    tickets.push(ticket);
+                }
+            }
+            // A machine does not outlast a power cut, but what waits in the queue must.
+            if tickets.iter().any(Ticket::must_wait) {
+                let homes = homes.clone();
+                blocking(move || {
+                    homes.iter().filter(|home| home.0.exists()).try_for_each(|home| home.sync())
+                })
+                .await?;
+            }
+            let _handover = self.handover.lock().await;
+            let rows = newborns.iter().map(|Newborn { record, charter, .. }| {
+                (SandboxRow { record, charter, output_bytes: 0 }, Event::sandbox_admitted(caller, record))
+            });
+            let rows = rows.collect();
+            if !self.store.insert_sandboxes(rows, idempotency).await? {
+                return Ok(false);
+            }
+            for (Newborn { record, charter, image, is_fresh }, ticket) in newborns.into_iter().zip(tickets) {
+                self.take_charge_of(record, charter, image, Stage::Queued { ticket, is_fresh });
+            }
+            Ok(true)
+        };
+        let outcome = enrolling.await;
+        if !matches!(outcome, Ok(true)) {
+            let mut folders = homes.into_iter().map(|home| home.0).chain(inputs);
+            blocking(move || folders.try_for_each(|folder| remove_folder(&folder))).await?;
+        }
+        outcome
+    }
+
+    fn take_charge_of(
+        self: &Arc<Self>,
+        record: SandboxRecord,
+        charter: Charter,
+        image: Option<Image>,
+        stage: Stage,
+    ) {
+        let (tenure, orders) = self.open_tenure(record, charter);
+        *lock(&tenure.image) = image;
+        Keeper::spawn(Keeper { service: Arc::clone(self), tenure, orders }, stage);
+    }
+
+    pub(in crate::task) fn take_over_sandboxes(self: &Arc<Self>, unfinished: Vec<(SandboxRecord, Charter)>) {
+        for (record, charter) in unfinished {
+            let stage = match (record.state, lock(&self.lasting.warrants).remove(&record.id)) {
+                (SandboxState::Queued, _) => {
+                    Stage::Queued { ticket: self.ticket_for(&record.tenant, &charter.plan), is_fresh: false }
+                }
+                (SandboxState::Paused, _) => Stage::Paused,
+                (_, None) => Stage::Lost,
+                (_, Some(warrant)) => {
+                    let orphan = Orphan::claim(&self.sites, warrant.machine.clone());
+                    Stage::Orphaned(Box::new((
+                        self.queue.seat(&record.tenant, record.resources),
+                        orphan,
+                        warrant,
+                    )))
+                }
+            };
+            self.take_charge_of(record, charter, None, stage);
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! Forks and snapshots: sandboxes that begin where another one is, or was.
+
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::SandboxView;
+use super::creation::{Newborn, queued_record};
+use super::homes::Home;
+use super::tenure::{Order, Phase, Tenure};
+use crate::audit::Event;
+use crate::lasting::{ForkRequest, SandboxRequest, SavedState, SnapshotRecord, SnapshotRequest};
+use crate::policy::lasting::{self, Charter};
+use crate::policy::{Caller, Refusal};
+use crate::record::Page;
+use crate::runtime::Incompatible;
+use crate::task::admission::check_fits;
+use crate::task::{Error, Service};
+use crate::tenancy::Role;
+use crate::util::{blocking, now, remove_folder};
+
+async fn erase(home: Home) -> Result<(), Error> {
+    Ok(blocking(move || remove_folder(&home.0)).await?)
+}
+
+fn check_loadable(home: &Home, from_disk: bool) -> Result<(), Error> {
+    let saved = home.saved()?.filter(|saved| saved.has_memory() && !from_disk);
+    saved
+        .map_or(Ok(()), |saved| saved.check_cpu())
+        .map_err(|Incompatible(why)| Error::SnapshotIncompatible(why))
+}
+
+impl Service {
+    async fn bequest_of(&self, tenure: &Tenure, heir: &Home, with_memory: bool) -> Result<SavedState, Error> {
+        if let Phase::Ended = self.until_settled(tenure).await? {
+            return Err(Error::NotRunning(tenure.state()));
+        }
+        tenure.order(|answer| Order::Bequeath { heir: heir.clone(), with_memory, answer }).await
+    }
+
+    /// The children are the parent's owner's, and are queued or further along.
+    pub async fn fork(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: Uuid,
+        request: ForkRequest,
+    ) -> Result<Vec<SandboxView>, Error> {
+        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
+        let (parent, charter) = (tenure.record.borrow().clone(), tenure.charter());
+        let (count, mut lifetime) = (lasting::fork_count(request.count)?, parent.lifetime);
+        lifetime.ttl_seconds = lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &self.config)?;
+        let labels = request.labels.map(lasting::labels).transpose()?.unwrap_or(parent.labels);
+        lasting::require_saving(charter.plan.profile.shape(), "a fork", None)?;
+        lasting::check_heir(&charter.plan, &agent, &self.config)?;
+        self.disk.check()?;
+
+        let ids = self.detached(move |service| async move {
+            let bequest = service.lasting.homes.of(Uuid::now_v7());
+            let forking = async {
+                let saved = service.bequest_of(&tenure, &bequest, true).await?;
+                check_loadable(&bequest, false)?;
+                let (parent, mut newborns) = (tenure.record.borrow().clone(), Vec::new());
+                let mut charter = Charter { from_disk: false, plan: tenure.charter().plan.clone() };
+                (charter.plan.job.labels, charter.plan.access.asked) = (labels, parent.egress.requested);
+                for _ in 0..count {
+                    let mut record = queued_record(&agent, &charter.plan, parent.image.clone(), lifetime);
+                    (record.owner, record.forked_from, record.saved) =
+                        (parent.owner.clone(), Some(id), Some(saved.clone()));
+                    let is_fresh = parent.saved.is_none();
+                    newborns.push(Newborn { record, charter: charter.clone(), image: None, is_fresh });
+                }
+                let ids: Vec<_> = newborns.iter().map(|one| one.record.id).collect();
+                let (source, homes) =
+                    (bequest.clone(), Vec::from_iter(ids.iter().map(|id| service.lasting.homes.of(*id))));
+                blocking(move || homes.iter().try_for_each(|home| source.link_to(home))).await?;
+                service.enroll(&agent, newborns, None).await.map(|_| ids)
+            };
+            let outcome = forking.await;
+            erase(bequest).await.and(outcome)
+        });
+        let mut children = Vec::new();
+        for id in ids.await? {
+            children.push(self.sandbox(caller, id).await?);
+        }
+        Ok(children)
+    }
+
+    pub async fn create_snapshot(
+        self: &Arc<Self>,
+        caller: &Caller,
+        id: Uuid,
+        request: SnapshotRequest,
+    ) -> Result<SnapshotRecord, Error> {
+        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
+        let name = request.name.map(lasting::snapshot_name).transpose()?;
+        lasting::require_saving(tenure.charter().plan.profile.shape(), "a snapshot", None)?;
+        let taken = |name: &Option<String>| Error::NameTaken {
+            name: name.clone().unwrap_or_default(),
+            holder: "another snapshot",
+        };
+        let old = self.store.snapshot(Some(&agent.key.tenant), name.as_deref().unwrap_or_default()).await?;
+        let old = old.map(|(old, _)| old);
+        if old.as_ref().is_some_and(|old| {
+            request.replace != Some(true) || !caller.scope().contains(&old.tenant, &old.owner)
+        }) {
+            return Err(taken(&name));
+        }
+        self.detached(move |service| async move {
+            let snapshot_id = Uuid::now_v7();
+            let home = service.lasting.homes.of(snapshot_id);
+            let creating = async {
+                let saved = service.bequest_of(&tenure, &home, request.memory != Some(false)).await?;
+                let mut allowance = service.allowance(&agent.key.tenant, service.quotas_of(&agent)).await?;
+                allowance.take(
+                    saved.size_bytes.saturating_sub(old.as_ref().map_or(0, |old| old.saved.size_bytes)),
+                )?;
+                let (source, synced) = (tenure.record.borrow().clone(), home.clone());
+                blocking(move || synced.sync()).await?;
+                let charter =
+                    Charter { from_disk: request.memory == Some(false), plan: tenure.charter().plan.clone() };
+                let snapshot = SnapshotRecord {
+                    id: snapshot_id,
+                    name,
+                    tenant: source.tenant,
+                    owner: source.owner,
+                    sandbox: id,
+                    image: source.image,
+                    resources: source.resources,
+                    isolation: charter.plan.profile.isolation(),
+                    secrets: source.secrets,
+                    saved,
+                    created_at: now(),
+                };
+                let replaces = old.as_ref().map(|old| (old.id, Event::snapshot_deleted(&agent, old)));
+                let created = Event::snapshot_created(&agent, &snapshot);
+                match service.store.insert_snapshot(&snapshot, &charter, created, replaces).await? {
+                    true => Ok(snapshot),
+                    false => Err(taken(&snapshot.name)),
+                }
+            };
+            let outcome = creating.await;
+            let obsolete =
+                if outcome.is_ok() { old.map(|old| service.lasting.homes.of(old.id)) } else { Some(home) };
+            if let Some(obsolete) = obsolete {
+                erase(obsolete).await?;
+            }
+            outcome
+        })
+        .await
+    }
+
+    pub(super) async fn heir_of_snapshot(
+        &self,
+        caller: &Caller,
+        name: &str,
+        request: &SandboxRequest,
+    ) -> Result<Newborn, Error> {
+        let unknown = || Refusal::invalid("snapshot", "the tenant has no such snapshot");
+        let (snapshot, saved) =
+            self.store.snapshot(Some(&caller.key.tenant), name).await?.ok_or_else(unknown)?;
+        let plan = request.over(saved.plan, caller, &self.config)?;
+        self.check_root(&plan, &snapshot.image, caller)?;
+        check_fits(&plan, self.queue.room_when_idle())?;
+        let lifetime = request.lifetime(plan.profile.shape(), &self.config)?;
+        let mut record = queued_record(caller, &plan, snapshot.image, lifetime);
+        (record.snapshot, record.saved) = (Some(snapshot.id), Some(snapshot.saved));
+        let from_disk = saved.from_disk || request.from_disk == Some(true);
+        let [source, home] = [snapshot.id, record.id].map(|id| self.lasting.homes.of(id));
+        check_loadable(&source, from_disk)?;
+        let env = request.env.clone();
+        blocking(move || {
+            source.link_to(&home)?;
+            let Some(env) = env else { return Ok(()) };
+            let mut private = home.private()?;
+            private.env.extend(env);
+            home.set_private(&private)
+        })
+        .await?;
+        Ok(Newborn { record, charter: Charter { plan, from_disk }, image: None, is_fresh: false })
+    }
+
+    /// Every key of a tenant can see its snapshots, as it can its images.
+    pub async fn snapshot(&self, caller: &Caller, id_or_name: &str) -> Result<SnapshotRecord, Error> {
+        let tenant =
+            if id_or_name.parse::<Uuid>().is_ok() { caller.scope().tenant } else { caller.own().tenant };
+        Ok(self.store.snapshot(tenant, id_or_name).await?.ok_or(Error::NotFound("snapshot"))?.0)
+    }
+
+    pub async fn snapshots(
+        &self,
+        caller: &Caller,
+        cursor: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Page<SnapshotRecord>, Error> {
+        let snapshots = self.store.snapshots(caller.scope().tenant, cursor, limit + 1).await?;
+        Ok(Page::of(snapshots, limit, |snapshot| snapshot.id.to_string()))
+    }
+
+    /// The sandboxes that began with it go on.
+    pub async fn delete_snapshot(self: &Arc<Self>, caller: &Caller, id_or_name: &str) -> Result<(), Error> {
+        let snapshot = self.snapshot(caller, id_or_name).await?;
+        caller.require_role(if snapshot.owner == caller.key.owner { Role::User } else { Role::Admin })?;
+        let deleted = Event::snapshot_deleted(caller, &snapshot);
+        self.detached(|service| async move {
+            service.store.delete_snapshot(snapshot.id, deleted).await?;
+            erase(service.lasting.homes.of(snapshot.id)).await
+        })
+        .await
+    }
+}

@@ -1,0 +1,374 @@
+//! One async task owns each long-lived sandbox, and alone moves it between these states.
+//!
+//! ```text
+//!                ┌────── resume ──────┐
+//!                ▼                    │
+//! create ──▶ queued ──▶ running ──▶ paused
+//!                └─────────┴──────────┴──▶ stopped, expired, out_of_memory, error
+//! ```
+//!
+//! A resume that fails leads back to `paused`, with all that was saved.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_egress::ledger::Ledger;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+
+use super::tenure::{Answer, Order, Phase, Running, Tenure, seconds_from_now, until};
+use super::warrant::Warrant;
+use crate::audit::{Actor, Event};
+use crate::config::mib_to_bytes;
+use crate::egress::Session;
+use crate::lasting::{OnExpiry, SandboxRecord, SandboxState, SandboxUsage};
+use crate::policy::Access;
+use crate::record::{TaskError, Usage};
+use crate::runtime::Orphan;
+use crate::sandbox::{Fault, Sandbox};
+use crate::task::custody;
+use crate::task::ending::{Ending, Verdict};
+use crate::task::permits::{Pass, READ_AGAIN_AFTER};
+use crate::task::queue::Ticket;
+use crate::task::{Error, Service};
+use crate::usage::Consumption;
+use crate::util::{blocking, lock, now, remove_folder};
+
+pub struct Keeper {
+    pub service: Arc<Service>,
+    pub tenure: Arc<Tenure>,
+    pub orders: mpsc::Receiver<Order>,
+}
+
+pub enum Stage {
+    /// `is_fresh` says that this daemon has just written what it starts from.
+    Queued {
+        ticket: Ticket,
+        is_fresh: bool,
+    },
+    Orphaned(Box<(Ticket, Orphan, Warrant)>),
+    /// It was running, and its machine did not outlast the daemon.
+    Lost,
+    Running(Box<Run>),
+    Paused,
+    Ending(Fate),
+    /// It has ended, or is left to the next daemon.
+    Over,
+}
+
+/// A machine, from its start to its pause or its end.
+pub struct Run {
+    pub sandbox: Sandbox,
+    pub session: Session,
+    pub ticket: Ticket,
+    pub running: Arc<Running>,
+    pub changes: watch::Receiver<i64>,
+    pub clock: custody::Run,
+}
+
+pub struct Fate {
+    pub state: SandboxState,
+    pub error: Option<TaskError>,
+}
+
+/// What a run leaves for the record.
+#[derive(Default)]
+pub struct Legacy {
+    pub ledger: Ledger,
+    pub used: Consumption,
+}
+
+impl From<SandboxState> for Fate {
+    fn from(state: SandboxState) -> Self {
+        Self { state, error: None }
+    }
+}
+
+impl From<Ending> for Fate {
+    fn from(ending: Ending) -> Self {
+        match ending {
+            Ending::SandboxOutOfMemory => SandboxState::OutOfMemory.into(),
+            other => Self { state: SandboxState::Error, error: Verdict::from(other).error },
+        }
+    }
+}
+
+impl From<Fault> for Fate {
+    fn from(fault: Fault) -> Self {
+        Ending::Faulted(fault).into()
+    }
+}
+
+impl Run {
+    fn usage(&self) -> (u64, Usage) {
+        let cpu =
+            self.sandbox.cpu_time().map(|now| now.saturating_sub(self.clock.cpu_before.unwrap_or_default()));
+        let usage = Usage {
+            cpu_ms: cpu.map(|cpu| cpu.as_millis() as u64),
+            peak_memory_mib: self.sandbox.peak_memory_mib(),
+        };
+        (self.clock.elapsed().as_millis() as u64, usage)
+    }
+}
+
+impl Keeper {
+    pub fn spawn(mut keeper: Self, mut stage: Stage) {
+        let (service, id) = (Arc::clone(&keeper.service), keeper.id());
+        lock(&service.lasting.tenures).insert(id, Arc::clone(&keeper.tenure));
+        service.workers.spawn(async move {
+            loop {
+                stage = match stage {
+                    Stage::Queued { ticket, is_fresh } => keeper.start(ticket, is_fresh).await,
+                    Stage::Orphaned(found) => keeper.adopt(*found).await,
+                    Stage::Lost => keeper.fall_back(Ending::Interrupted.into()).await,
+                    Stage::Running(run) => keeper.serve(*run).await,
+                    Stage::Paused => keeper.rest().await,
+                    Stage::Ending(fate) => keeper.end(fate, Legacy::default()).await,
+                    Stage::Over => break,
+                };
+            }
+        });
+    }
+
+    pub fn id(&self) -> uuid::Uuid {
+        self.tenure.record.borrow().id
+    }
+
+    pub fn current(&self) -> SandboxRecord {
+        self.tenure.record.borrow().clone()
+    }
+
+    pub fn access(&self) -> Access {
+        let record = self.tenure.record.borrow();
+        Access { asked: record.egress.requested.clone(), secrets: record.secrets.clone() }
+    }
+
+    /// Returns when to try again, if the sandbox has been cut off instead.
+    async fn refresh(&self, run: &Run) -> Option<Instant> {
+        let (tenant, access) = (self.current().tenant, self.access());
+        let tokens = run.running.private.tokens.clone();
+        let pass = Pass { service: &self.service, tenant: &tenant, access: &access, tokens };
+        (!pass.refresh(&run.session).await).then(|| Instant::now() + READ_AGAIN_AFTER)
+    }
+
+    async fn serve(&mut self, mut run: Run) -> Stage {
+        let (tenure, stopping) = (Arc::clone(&self.tenure), self.service.stopping.clone());
+        let (mut records, mut retry_at, mut measured) = (tenure.record.subscribe(), None, (0, 0));
+        let fate = loop {
+            let (lifetime, expires_at) = {
+                let record = records.borrow_and_update();
+                (record.lifetime, record.expires_at)
+            };
+            let idle = Duration::from_secs(lifetime.idle_seconds.unwrap_or(u32::MAX).into());
+            let until_idle = tenure.presence.borrow().until_idle(idle);
+            tokio::select! {
+                biased;
+                () = tenure.stop.cancelled() => break SandboxState::Stopped.into(),
+                () = stopping.cancelled() => match run.sandbox.will_be_left() {
+                    true => return self.leave(run).await,
+                    false => break Ending::Interrupted.into(),
+                },
+                fault = run.running.line.until_failed() => match run.sandbox.ran_out_of_memory() {
+                    true => break Ending::SandboxOutOfMemory.into(),
+                    false => break fault.into(),
+                },
+                Ok(()) = run.changes.changed() => retry_at = self.refresh(&run).await,
+                () = tokio::time::sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {
+                    retry_at = self.refresh(&run).await;
+                }
+                () = until(expires_at) => if tenure.has_expired().await {
+                    if lifetime.on_expiry == OnExpiry::Stop {
+                        break SandboxState::Expired.into();
+                    }
+                    match self.save_for_pause(&run, lifetime.on_expiry == OnExpiry::Pause).await {
+                        Ok(saved) => return self.lie_down(run, saved, Actor::Host).await,
+                        Err(error) => {
+                            let error = Some(TaskError::new("not_paused", format!("it could not be paused: {error}")));
+                            break Fate { state: SandboxState::Expired, error };
+                        }
+                    }
+                },
+                Ok(()) = records.changed() => {}
+                Some(order) = self.orders.recv() => match order {
+                    Order::Pause { with_memory, actor, answer } => match self.save_for_pause(&run, with_memory).await {
+                        Ok(saved) => {
+                            let next = self.lie_down(run, saved, actor).await;
+                            let _ = answer.send(Ok(()));
+                            return next;
+                        }
+                        Err(error) => _ = answer.send(Err(error)),
+                    },
+                    Order::Resume { answer, .. } => _ = answer.send(Ok(())),
+                    Order::Bequeath { heir, with_memory, answer } => self.bequeath(&run, heir, with_memory, answer).await,
+                    Order::Refresh(answer) => {
+                        retry_at = self.refresh(&run).await;
+                        let _ = answer.send(Ok(()));
+                    }
+                    Order::Measure(answer) => self.measure(&run, &mut measured, answer),
+                },
+                () = tokio::time::sleep(until_idle), if lifetime.idle_seconds.is_some() => if tenure.doze_off(idle) {
+                    match self.save_for_pause(&run, true).await {
+                        Ok(saved) => return self.lie_down(run, saved, Actor::Host).await,
+                        Err(error) => tracing::warn!(sandbox = %self.id(), %error, "cannot pause an idle sandbox"),
+                    }
+                },
+            }
+        };
+        let (legacy, gone) = self.wind_up(run).await;
+        let next = self.end(fate, legacy).await;
+        gone.await;
+        next
+    }
+
+    /// `before` is the run's length and its CPU time at the last measurement.
+    fn measure(&self, run: &Run, before: &mut (u64, u64), answer: Answer<SandboxUsage>) {
+        let ((run_ms, usage), size) = (run.usage(), self.tenure.record.borrow().resources);
+        let cpu_ms = usage.cpu_ms.unwrap_or(0);
+        let (earlier_run_ms, earlier_cpu_ms) = std::mem::replace(before, (run_ms, cpu_ms));
+        let offered_ms = run_ms.saturating_sub(earlier_run_ms).max(1) * u64::from(size.cpus);
+        let cpu_percent =
+            (100.0 * cpu_ms.saturating_sub(earlier_cpu_ms) as f64 / offered_ms as f64).min(100.0);
+        let measures = run.sandbox.measure();
+        run.running.supervisors.spawn(async move {
+            let (memory_total_bytes, disk_total_bytes) =
+                (mib_to_bytes(size.memory_mib), mib_to_bytes(size.disk_mib));
+            let _ = answer.send(measures.await.map_err(Error::from).map(|told| {
+                SandboxUsage {
+                    time: now(),
+                    run_ms,
+                    cpu_ms,
+                    peak_memory_mib: usage.peak_memory_mib,
+                    cpu_percent: (cpu_percent * 100.0).round() / 100.0,
+                    memory_total_bytes,
+                    memory_used_bytes: told
+                        .memory_total_bytes
+                        .saturating_sub(told.memory_available_bytes)
+                        .min(memory_total_bytes),
+                    memory_cached_bytes: told.memory_cached_bytes.min(memory_total_bytes),
+                    disk_total_bytes,
+                    disk_used_bytes: told.disk_used_bytes.min(disk_total_bytes),
+                }
+            }));
+        });
+    }
+
+    async fn leave(&self, Run { sandbox, session, running, .. }: Run) -> Stage {
+        session.suspend().await;
+        drop(sandbox);
+        running.supervisors.close();
+        running.supervisors.wait().await;
+        Stage::Over
+    }
+
+    /// On return the guest is halted and cut off. The future resolves once the host is clear of it.
+    pub async fn wind_up(&self, run: Run) -> (Legacy, impl Future<Output = ()> + Send + use<>) {
+        self.tenure.enter(Phase::InFlux);
+        let ((run_ms, usage), size) = (run.usage(), self.tenure.record.borrow().resources);
+        let Run { sandbox, session, ticket, running, .. } = run;
+        sandbox.halt();
+        ticket.wind_down();
+        let ledger = session.finish().await;
+        lock(&self.tenure.tally).take();
+        let gone = sandbox.destroy();
+        running.supervisors.close();
+        running.supervisors.wait().await;
+        let used = Consumption::of_run(run_ms, size, &usage).with_egress(&ledger);
+        (Legacy { ledger, used }, async move {
+            gone.await;
+            drop(ticket);
+        })
+    }
+
+    async fn rest(&mut self) -> Stage {
+        let (tenure, stopping) = (Arc::clone(&self.tenure), self.service.stopping.clone());
+        let mut records = tenure.record.subscribe();
+        tenure.enter(Phase::Paused);
+        loop {
+            let expires_at = records.borrow_and_update().expires_at;
+            tokio::select! {
+                biased;
+                () = tenure.stop.cancelled() => return Stage::Ending(SandboxState::Stopped.into()),
+                () = stopping.cancelled() => return Stage::Over,
+                () = until(expires_at) => if tenure.has_expired().await {
+                    return Stage::Ending(SandboxState::Expired.into());
+                },
+                Ok(()) = records.changed() => {}
+                Some(order) = self.orders.recv() => match order {
+                    Order::Resume { request, actor, answer } => match self.queue_again(request, actor).await {
+                        Ok(ticket) => {
+                            tenure.enter(Phase::InFlux);
+                            let _ = answer.send(Ok(()));
+                            return Stage::Queued { ticket, is_fresh: false };
+                        }
+                        Err(error) => _ = answer.send(Err(error)),
+                    },
+                    Order::Bequeath { heir, answer, .. } => _ = answer.send(self.bequeath_saved(heir).await),
+                    Order::Pause { answer, .. } => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
+                    Order::Refresh(answer) => _ = answer.send(Ok(())),
+                    Order::Measure(answer) => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
+                },
+            }
+        }
+    }
+
+    /// For one that has no machine. If it has run before and is saved, it is paused again, and loses nothing.
+    pub async fn fall_back(&self, fate: Fate) -> Stage {
+        let has_run = self.tenure.record.borrow().started_at.is_some();
+        let saved = self.tenure.home.saved().map(|saved| saved.as_ref().map(super::saving::described));
+        let saved = match saved {
+            _ if !has_run || fate.state == SandboxState::Stopped => return Stage::Ending(fate),
+            Ok(None) => return Stage::Ending(fate),
+            Ok(saved) => saved,
+            // It may be readable again later.
+            Err(_) => self.current().saved,
+        };
+        let no_room = || TaskError::new("no_room", "no room came free for it within its ttl_seconds");
+        let error = Some(fate.error.unwrap_or_else(no_room));
+        let pause = |record: &mut SandboxRecord| {
+            (record.saved, record.error) = (saved.clone(), error.clone());
+            mark_paused(record);
+            Some(Event::sandbox_paused(Actor::Host, record))
+        };
+        if self.service.amend_surely(&self.tenure, None, pause).await { Stage::Paused } else { Stage::Over }
+    }
+
+    async fn end(&self, Fate { state, error }: Fate, legacy: Legacy) -> Stage {
+        let (service, tenure, id) = (&self.service, &self.tenure, self.id());
+        match &error {
+            Some(TaskError { message, .. }) => tracing::warn!(sandbox = %id, "{message}"),
+            None => tracing::info!(sandbox = %id, %state, "sandbox ended"),
+        }
+        tenure.enter(Phase::InFlux);
+        tenure.commands.write_off(|| match state {
+            SandboxState::OutOfMemory => Ending::SandboxOutOfMemory,
+            SandboxState::Error => Ending::Faulted(Fault::Lost("it ended while the command ran".into())),
+            _ => Ending::Cancelled,
+        });
+        // So that the log has its commands before its end.
+        let _ = service.audit_commands().await;
+        let actor =
+            tenure.stopped_by.get().filter(|_| state == SandboxState::Stopped).unwrap_or(&Actor::Host);
+        let end = |record: &mut SandboxRecord| {
+            (record.state, record.error, record.done, record.ended_at) =
+                (state, error.clone(), true, Some(now()));
+            (record.saved, record.importing, record.expires_at, record.paused_at) = (None, None, None, None);
+            record.egress.ledger.add(legacy.ledger.clone());
+            Some(Event::sandbox_ended(actor.clone(), record))
+        };
+        if service.amend_surely(tenure, Some(&legacy.used), end).await {
+            let (home, inputs) = (tenure.home.clone(), service.folders.inputs_of(id));
+            if let Err(error) = blocking(move || home.clear_out().and(remove_folder(&inputs))).await {
+                tracing::error!(sandbox = %id, %error, "cannot erase a sandbox's files");
+            }
+            lock(&service.lasting.tenures).remove(&id);
+            lock(&tenure.image).take();
+            tenure.enter(Phase::Ended);
+        }
+        Stage::Over
+    }
+}
+
+pub fn mark_paused(record: &mut SandboxRecord) {
+    (record.state, record.paused_at) = (SandboxState::Paused, Some(now()));
+    record.expires_at = record.lifetime.paused_ttl_seconds.map(seconds_from_now);
+}

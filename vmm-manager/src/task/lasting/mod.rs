@@ -1,0 +1,85 @@
+//! Long-lived sandboxes. They share admission, the queue, the pools, egress and adoption with tasks.
+
+mod access;
+mod command;
+mod commands;
+mod creation;
+mod files;
+mod grants;
+mod heirs;
+mod homes;
+mod keeper;
+mod output;
+mod saving;
+mod starting;
+mod supervision;
+mod tenure;
+mod visit;
+mod warrant;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
+
+use uuid::Uuid;
+
+pub use self::access::SandboxView;
+pub use self::commands::CommandName;
+pub use self::files::{Files, Watch};
+pub use self::grants::{Bearer, Reach};
+pub(crate) use self::homes::Homes;
+pub use self::output::CommandView;
+use self::tenure::Tenure;
+pub use self::visit::Visit;
+use self::warrant::Warrant;
+use crate::audit::Event;
+use crate::lasting::{SandboxRecord, SandboxState};
+use crate::policy::lasting::Charter;
+use crate::runtime::Trace;
+use crate::util::lock;
+
+/// The service's part for them.
+pub struct Lasting {
+    pub homes: Homes,
+    /// Those that have not ended.
+    tenures: Mutex<BTreeMap<Uuid, Arc<Tenure>>>,
+    /// Of those that an earlier daemon left running, until they are taken over.
+    warrants: Mutex<BTreeMap<Uuid, Warrant>>,
+    /// A commit for each command would take longer than most commands do.
+    unaudited: Mutex<Vec<Event>>,
+}
+
+impl Lasting {
+    pub fn open(
+        state_dir: &Path,
+        records: &Path,
+        unfinished: &[(SandboxRecord, Charter)],
+    ) -> io::Result<Self> {
+        let (tenures, unaudited) = Default::default();
+        let warrants = Mutex::new(Warrant::find_all(state_dir, unfinished)?);
+        Ok(Self { homes: Homes::open(records)?, tenures, warrants, unaudited })
+    }
+
+    /// Those that an earlier daemon left running.
+    pub fn machines(&self) -> Vec<Trace> {
+        lock(&self.warrants).values().map(|warrant| warrant.machine.clone()).collect()
+    }
+
+    /// What the requests of a tenant's sandboxes take on disk until they start.
+    pub fn queued_input_bytes(&self, tenant: &str) -> u64 {
+        let is_waiting = |tenure: &&Arc<Tenure>| {
+            let record = tenure.record.borrow();
+            record.tenant == tenant && record.state == SandboxState::Queued && record.saved.is_none()
+        };
+        lock(&self.tenures)
+            .values()
+            .filter(is_waiting)
+            .map(|tenure| tenure.charter().plan.input_bytes())
+            .sum()
+    }
+
+    pub fn clear(&self) {
+        lock(&self.tenures).clear();
+    }
+}

@@ -1,0 +1,297 @@
+//! Gives a long-lived sandbox its machine: a new one, one from disk, or the one that an earlier daemon left.
+
+use std::sync::Arc;
+
+use embercell_images::Image;
+use embercell_protocol::message::ProcessId;
+
+use super::homes::Private;
+use super::keeper::{Fate, Keeper, Run, Stage};
+use super::supervision::Attached;
+use super::tenure::{Phase, Running, seconds_from_now, until};
+use super::warrant::Warrant;
+use crate::audit::{Actor, Event};
+use crate::egress::{Journal, Session};
+use crate::lasting::{ResumeRequest, SandboxState};
+use crate::library::Puller;
+use crate::policy::Plan;
+use crate::policy::lasting::ttl;
+use crate::record::{TaskError, Versions};
+use crate::runtime::{Incompatible, NotRevived, Orphan, Revival, Saved};
+use crate::sandbox::{Fault, Line, Sandbox, not_started};
+use crate::task::ending::Ending;
+use crate::task::permits::{Pass, Tokens};
+use crate::task::queue::Ticket;
+use crate::task::revocation::Standing;
+use crate::task::{Error, custody};
+use crate::util::{blocking, blocking_if_there, lock, now, remove_folder};
+
+/// A machine that is ready, and is not yet on record. If it has processes, they are still frozen.
+struct Prepared {
+    sandbox: Sandbox,
+    session: Session,
+    private: Private,
+    standing: Standing,
+    plan: Plan,
+    versions: Versions,
+    /// Absent if the guest has booted.
+    attached: Option<Vec<Attached>>,
+}
+
+impl From<std::io::Error> for Fate {
+    fn from(error: std::io::Error) -> Self {
+        Fault::from(error).into()
+    }
+}
+
+impl From<Incompatible> for Fate {
+    fn from(Incompatible(why): Incompatible) -> Self {
+        let error = TaskError::new("snapshot_incompatible", Error::SnapshotIncompatible(why));
+        Self { state: SandboxState::Error, error: Some(error) }
+    }
+}
+
+fn host_failed(error: Error) -> Fault {
+    Fault::Host(error.to_string())
+}
+
+fn processes_of(attached: &[Attached]) -> Vec<ProcessId> {
+    attached.iter().map(|one| one.handle.id).collect()
+}
+
+impl Keeper {
+    /// For a paused one.
+    pub async fn queue_again(&self, request: ResumeRequest, actor: Actor) -> Result<Ticket, Error> {
+        let (service, record, from_disk) = (&self.service, self.current(), request.from_disk == Some(true));
+        if let Some(saved) = self.tenure.home.saved()?.filter(|saved| saved.has_memory() && !from_disk) {
+            saved.check_cpu().map_err(|Incompatible(why)| Error::SnapshotIncompatible(why))?;
+        }
+        let ttl_seconds = ttl(request.ttl_seconds, record.lifetime.ttl_seconds, &service.config)?;
+        if service.draining.is_cancelled() {
+            return Err(Error::ShuttingDown);
+        }
+        let ticket = service.queue.enter(&record.tenant, record.resources);
+        let queuing = service.amend(&self.tenure, None, |record, charter| {
+            (record.state, record.error, charter.from_disk) = (SandboxState::Queued, None, from_disk);
+            (record.lifetime.ttl_seconds, record.expires_at) =
+                (ttl_seconds, Some(seconds_from_now(ttl_seconds)));
+            Ok(Some(Event::sandbox_resumed(actor, record, from_disk)))
+        });
+        queuing.await.map(|()| ticket)
+    }
+
+    pub async fn start(&self, mut ticket: Ticket, is_fresh: bool) -> Stage {
+        let (service, tenure) = (&self.service, &self.tenure);
+        let expired = async {
+            loop {
+                let expires_at = tenure.record.borrow().expires_at;
+                until(expires_at).await;
+                if tenure.has_expired().await {
+                    break;
+                }
+            }
+        };
+        let preparing = async {
+            let (plan, image) = self.settle_plan().await?;
+            let called = tokio::select! {
+                biased;
+                () = service.draining.cancelled() => std::future::pending().await,
+                called = ticket.until_called() => called,
+                () = expired => return Err(Fate::from(SandboxState::Expired)),
+            };
+            called.map_err(|never| Fault::Start(never.to_string()))?;
+            let _hurry = service.pools.rush.join();
+            self.prepare(plan, image, is_fresh).await
+        };
+        let prepared = tokio::select! {
+            biased;
+            () = tenure.stop.cancelled() => Err(SandboxState::Stopped.into()),
+            () = service.stopping.cancelled() => return Stage::Over,
+            prepared = preparing => prepared,
+        };
+        match prepared {
+            Ok(prepared) => self.put_on_record(prepared, ticket).await,
+            Err(fate) => {
+                drop(ticket);
+                self.fall_back(fate).await
+            }
+        }
+    }
+
+    /// Imports its image, if that is still to be done.
+    async fn settle_plan(&self) -> Result<(Plan, Option<Image>), Fate> {
+        let (charter, record) = (self.tenure.charter(), self.current());
+        let Some(pull) = &charter.plan.pull else { return Ok((charter.plan.clone(), None)) };
+        let (actor, tenant, owner) = (Actor::Sandbox { sandbox: record.id }, record.tenant, record.owner);
+        let puller = Puller { actor, tenant, owner, admitted_at: record.created_at };
+        let report = |progress| {
+            self.tenure
+                .record
+                .send_if_modified(|record| record.importing.replace(progress) != Some(progress));
+        };
+        let pulled =
+            self.service.pull_and_settle(&puller, &charter.plan, pull, &self.tenure.stop, report).await;
+        let (mut plan, image) = pulled.map_err(|error| Ending::of_import(&error))?;
+        self.tenure.record.send_modify(|record| record.importing = None);
+        plan.pull = None;
+        Ok((plan, Some(image)))
+    }
+
+    async fn prepare(&self, plan: Plan, _pulled: Option<Image>, is_fresh: bool) -> Result<Prepared, Fate> {
+        let (service, record, access) = (&self.service, self.current(), self.access());
+        let standing = service.standing_of(&record.tenant).await.map_err(host_failed)?;
+        service.check_still_granted(&plan, &record.image, &standing.settings)?;
+        let pass = |tokens| Pass { service, tenant: &record.tenant, access: &access, tokens };
+        let home = &self.tenure.home;
+        if record.saved.is_some() {
+            let saved = home.saved()?.ok_or_else(|| Fault::Start("its saved state is gone".into()))?;
+            let (private, addresses) = (home.private()?, home.given_addresses().unwrap_or_default());
+            let permit = pass(private.tokens.clone()).current_permit().await.map_err(host_failed)?;
+            let (sandbox, versions, attached) = self.revive(&plan, saved, is_fresh).await?;
+            let journal = Journal::new(sandbox.folder()).knowing(addresses);
+            let session = Session::begin(&service.gateway, sandbox.network(), permit, journal);
+            return Ok(Prepared { sandbox, session, private, standing, plan, versions, attached });
+        }
+
+        let pass = pass(Tokens::issue(&access)?);
+        let permit = pass.first_permit(&standing.settings).await?;
+        let sandbox = service.pools.claim(&plan.profile).await?;
+        let session =
+            Session::begin(&service.gateway, sandbox.network(), permit, Journal::new(sandbox.folder()));
+        let inputs = service.inputs_of(record.id).await?;
+        sandbox.personalize(record.id).await?;
+        service
+            .furnish(&sandbox, record.id, &plan, &pass.tokens, &inputs)
+            .await?
+            .map_err(Ending::FilesNotWritten)?;
+        sandbox.make_folder(&plan.job.workdir).await?.map_err(Ending::NotLaunched)?;
+        let accounts = sandbox.image().map(|image| image.accounts().clone()).unwrap_or_default();
+        let private = Private { env: inputs.env, tokens: pass.tokens, accounts };
+        home.set_private(&private)?;
+        let versions = service.provider.runtimes.versions(plan.profile.shape()).await?;
+        Ok(Prepared { sandbox, session, private, standing, plan, versions, attached: None })
+    }
+
+    async fn revive(
+        &self,
+        plan: &Plan,
+        saved: Saved,
+        is_fresh: bool,
+    ) -> Result<(Sandbox, Versions, Option<Vec<Attached>>), Fate> {
+        let with_memory = saved.has_memory() && !self.tenure.charter().from_disk;
+        if with_memory && !is_fresh {
+            let saved = saved.clone();
+            blocking(move || Ok(saved.check_cpu().and_then(|()| saved.verify()))).await??;
+        }
+        let revival = Revival { saved, image: self.tenure.home.image(), with_memory };
+        let (machine, versions) =
+            match self.service.provider.runtimes.revive(plan.profile.shape(), revival).await {
+                Ok(revived) => revived,
+                Err(NotRevived::Incompatible(why)) => return Err(why.into()),
+                Err(NotRevived::Io(error)) => return Err(not_started(error).into()),
+            };
+        let line = Line::default();
+        let attached = with_memory.then(|| self.tenure.commands.reattach(&line));
+        let sandbox = Sandbox::adopt(machine, None, &plan.profile, line).await?;
+        self.reclaim(&sandbox, attached.as_deref().unwrap_or_default()).await?;
+        Ok((sandbox, versions, attached))
+    }
+
+    /// Before any of its processes runs again.
+    async fn reclaim(&self, sandbox: &Sandbox, attached: &[Attached]) -> Result<(), Fault> {
+        tokio::try_join!(sandbox.personalize(self.id()), sandbox.keep_only(processes_of(attached))).map(drop)
+    }
+
+    async fn put_on_record(&self, prepared: Prepared, ticket: Ticket) -> Stage {
+        let Prepared { sandbox, session, private, standing, plan, versions, attached } = prepared;
+        let (service, clock) = (&self.service, custody::Run::begin(0, sandbox.cpu_time()));
+        let (mut changes, asked) = (standing.changes, session.asked());
+        let storing = async {
+            Warrant { sandbox: self.id(), machine: sandbox.keep()?, run: clock }.save(sandbox.folder())?;
+            let amending = service.amend(&self.tenure, None, |record, charter| {
+                // Its egress may have been changed while it started.
+                if record.egress.requested != asked {
+                    changes.mark_changed();
+                }
+                (record.state, record.started_at) = (SandboxState::Running, Some(now()));
+                (record.saved, record.paused_at, record.versions) = (None, None, Some(versions));
+                record.expires_at = Some(seconds_from_now(record.lifetime.ttl_seconds));
+                (record.isolation, record.workdir) = (plan.profile.isolation(), plan.job.workdir.clone());
+                record.isolation.start = Some(sandbox.start());
+                (charter.plan, charter.from_disk) = (plan, false);
+                Ok(None)
+            });
+            amending.await
+        };
+        if let Err(error) = storing.await {
+            sandbox.halt();
+            drop((sandbox, session, ticket));
+            return self.fall_back(host_failed(error).into()).await;
+        }
+        if attached.is_none() {
+            self.tenure.commands.begin_anew();
+        }
+        let running = Running::new(sandbox.line().clone(), private);
+        self.open_up(Run { sandbox, session, ticket, running, changes, clock }, attached).await
+    }
+
+    /// Lets its processes run, and callers in. A failure here shows in its line, where the keeper finds it.
+    async fn open_up(&self, run: Run, attached: Option<Vec<Attached>>) -> Stage {
+        let (service, tenure) = (&self.service, &self.tenure);
+        run.sandbox.stay_patient();
+        *lock(&tenure.tally) = Some(run.session.tally.clone());
+        lock(&tenure.image).take();
+        if let Some(attached) = attached {
+            run.sandbox.thaw().await;
+            attached.into_iter().for_each(|one| one.supervise(tenure, &run.running, None));
+        }
+        service.start_main_command(tenure, &run.running);
+        tenure.enter(Phase::Running(Arc::clone(&run.running)));
+        let home = &tenure.home;
+        for stale in [home.saved_folder(), home.saving_folder(), service.folders.inputs_of(self.id())] {
+            if let Err(error) = blocking_if_there(stale, remove_folder).await {
+                tracing::error!(sandbox = %self.id(), %error, "cannot erase a sandbox's files");
+            }
+        }
+        Stage::Running(Box::new(run))
+    }
+
+    pub async fn adopt(&self, (ticket, orphan, warrant): (Ticket, Orphan, Warrant)) -> Stage {
+        let (service, tenure, record, access) = (&self.service, &self.tenure, self.current(), self.access());
+        let (journal, was_out_of_memory) = (Journal::recover(orphan.folder()), orphan.ran_out_of_memory());
+        let (charter, line) = (tenure.charter(), Line::default());
+        let rejoin = async {
+            let (private, profile) = (tenure.home.private()?, &charter.plan.profile);
+            let image =
+                service.provider.image_of(profile.shape()).ok().filter(|_| !tenure.home.image().exists());
+            let machine =
+                orphan.adopt(&service.config).await.map_err(|error| Fault::Lost(error.to_string()))?;
+            let attached = tenure.commands.reattach(&line);
+            let sandbox = Sandbox::adopt(machine, image, profile, line).await?;
+            self.reclaim(&sandbox, &attached).await?;
+            Ok::<_, Fault>((sandbox, private, attached))
+        };
+        let (sandbox, private, attached) = match service.stopping.run_until_cancelled(rejoin).await {
+            None => return Stage::Over,
+            Some(Ok(rejoined)) => rejoined,
+            Some(Err(fault)) => {
+                tenure.record.send_modify(|record| record.egress.ledger.add(journal.ledger()));
+                drop(ticket);
+                let ending =
+                    if was_out_of_memory { Ending::SandboxOutOfMemory } else { Ending::Faulted(fault) };
+                return self.fall_back(ending.into()).await;
+            }
+        };
+        tracing::info!(sandbox = %record.id, "adopted a running sandbox");
+        let mut changes = service.access_changes.subscribe();
+        let pass = Pass { service, tenant: &record.tenant, access: &access, tokens: private.tokens.clone() };
+        let permit = pass.current_permit().await.unwrap_or_else(|_| {
+            changes.mark_changed();
+            Default::default()
+        });
+        let session = Session::begin(&service.gateway, sandbox.network(), permit, journal);
+        let running = Running::new(sandbox.line().clone(), private);
+        self.open_up(Run { sandbox, session, ticket, running, changes, clock: warrant.run }, Some(attached))
+            .await
+    }
+}

@@ -1,0 +1,259 @@
+//! What the daemon holds in memory of one long-lived sandbox.
+
+use std::sync::{Arc, Mutex, OnceLock};
+use std::time::Duration;
+
+use embercell_images::Image;
+use jiff::{SignedDuration, Timestamp};
+use tokio::sync::{Semaphore, mpsc, oneshot, watch};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::commands::Commands;
+use super::grants::Grants;
+use super::homes::{Home, Private};
+use crate::audit::{Actor, Event};
+use crate::config::mib_to_bytes;
+use crate::egress::Tally;
+use crate::lasting::{ResumeRequest, SandboxRecord, SandboxState, SandboxUsage, SavedState};
+use crate::policy::lasting::Charter;
+use crate::sandbox::Line;
+use crate::store::SandboxRow;
+use crate::task::lifecycle::STORE_RETRY;
+use crate::task::{Error, Service};
+use crate::usage::Consumption;
+use crate::util::{lock, now};
+
+pub const MAX_FILE_CALLS: usize = 32;
+pub const MAX_WATCHES: usize = 32;
+pub const MAX_TUNNELS: usize = 256;
+
+pub struct Tenure {
+    pub home: Home,
+    /// A change is stored before it is published here.
+    pub record: watch::Sender<SandboxRecord>,
+    charter: Mutex<Arc<Charter>>,
+    /// Held from reading the record until its change is published.
+    pub turn: tokio::sync::Mutex<()>,
+    pub presence: watch::Sender<Presence>,
+    orders: mpsc::Sender<Order>,
+    pub stop: CancellationToken,
+    pub stopped_by: OnceLock<Actor>,
+    /// Keeps it from being collected while the sandbox is queued.
+    pub image: Mutex<Option<Image>>,
+    /// What its egress has come to since it last started. The record has all before that.
+    pub tally: Mutex<Option<Tally>>,
+    pub commands: Commands,
+    pub grants: Grants,
+}
+
+pub struct Presence {
+    pub phase: Phase,
+    open_calls: usize,
+    last_call: Instant,
+}
+
+#[derive(Clone)]
+pub enum Phase {
+    /// It is starting, being saved or ending. A call waits to see what comes of that.
+    InFlux,
+    Running(Arc<Running>),
+    Paused,
+    Ended,
+}
+
+/// What calls need of a sandbox that runs. It keeps no machine alive.
+pub struct Running {
+    pub line: Line,
+    pub private: Private,
+    pub supervisors: TaskTracker,
+    pub file_calls: Arc<Semaphore>,
+    pub watches: Arc<Semaphore>,
+    pub tunnels: Arc<Semaphore>,
+}
+
+impl Running {
+    pub fn new(line: Line, private: Private) -> Arc<Self> {
+        let [file_calls, watches, tunnels] =
+            [MAX_FILE_CALLS, MAX_WATCHES, MAX_TUNNELS].map(|most| Arc::new(Semaphore::new(most)));
+        Arc::new(Self { line, private, supervisors: TaskTracker::new(), file_calls, watches, tunnels })
+    }
+}
+
+pub type Answer<T> = oneshot::Sender<Result<T, Error>>;
+
+/// What only the keeper can do.
+pub enum Order {
+    Pause {
+        with_memory: bool,
+        actor: Actor,
+        answer: Answer<()>,
+    },
+    Resume {
+        request: ResumeRequest,
+        actor: Actor,
+        answer: Answer<()>,
+    },
+    /// Fills `heir` with the sandbox as it is now.
+    Bequeath {
+        heir: Home,
+        with_memory: bool,
+        answer: Answer<SavedState>,
+    },
+    /// Brings a change of its egress to bear.
+    Refresh(Answer<()>),
+    Measure(Answer<SandboxUsage>),
+}
+
+/// While one lives, the sandbox is not idle.
+pub struct Awake(Arc<Tenure>);
+
+impl Drop for Awake {
+    fn drop(&mut self) {
+        self.0.presence.send_if_modified(|presence| {
+            (presence.open_calls, presence.last_call) = (presence.open_calls - 1, Instant::now());
+            false
+        });
+    }
+}
+
+impl Presence {
+    /// How long it must still go unused to have been idle for `idle`.
+    pub fn until_idle(&self, idle: Duration) -> Duration {
+        if self.open_calls > 0 { idle } else { idle.saturating_sub(self.last_call.elapsed()) }
+    }
+}
+
+pub fn seconds_from_now(seconds: u32) -> Timestamp {
+    now() + SignedDuration::from_secs(seconds.into())
+}
+
+/// With no time, it never returns.
+pub async fn until(time: Option<Timestamp>) {
+    let Some(time) = time else { return std::future::pending().await };
+    tokio::time::sleep(time.duration_since(now()).try_into().unwrap_or_default()).await;
+}
+
+impl Tenure {
+    pub fn charter(&self) -> Arc<Charter> {
+        Arc::clone(&lock(&self.charter))
+    }
+
+    pub fn state(&self) -> SandboxState {
+        self.record.borrow().state
+    }
+
+    pub fn enter(&self, phase: Phase) {
+        self.presence.send_modify(|presence| (presence.phase, presence.last_call) = (phase, Instant::now()));
+    }
+
+    pub fn keep_awake(self: &Arc<Self>) -> Awake {
+        self.presence.send_if_modified(|presence| {
+            presence.open_calls += 1;
+            false
+        });
+        Awake(Arc::clone(self))
+    }
+
+    /// If it is idle, calls wait from this moment on.
+    pub fn doze_off(&self, idle: Duration) -> bool {
+        self.presence.send_if_modified(|presence| {
+            let is_idle = presence.until_idle(idle).is_zero();
+            if is_idle {
+                presence.phase = Phase::InFlux;
+            }
+            is_idle
+        })
+    }
+
+    /// An extension that is under way is waited for.
+    pub async fn has_expired(&self) -> bool {
+        let _turn = self.turn.lock().await;
+        self.record.borrow().expires_at.is_some_and(|time| time <= now())
+    }
+
+    /// The keeper takes orders one at a time, and each of its steps has a deadline.
+    pub async fn order<T>(&self, order: impl FnOnce(Answer<T>) -> Order) -> Result<T, Error> {
+        let (answer, answered) = oneshot::channel();
+        let _ = self.orders.send(order(answer)).await;
+        answered.await.unwrap_or_else(|_| match self.record.borrow().done {
+            true => Err(Error::NotRunning(self.state())),
+            false => Err(Error::ShuttingDown),
+        })
+    }
+}
+
+impl Service {
+    pub(super) fn open_tenure(
+        &self,
+        record: SandboxRecord,
+        charter: Charter,
+    ) -> (Arc<Tenure>, mpsc::Receiver<Order>) {
+        let ((orders, inbox), home) = (mpsc::channel(16), self.lasting.homes.of(record.id));
+        let phase = if record.done { Phase::Ended } else { Phase::InFlux };
+        let tenure = Tenure {
+            commands: Commands::new(home.commands(), 2 * mib_to_bytes(self.config.limits.output_mib)),
+            grants: Grants::open(home.grants()),
+            home,
+            record: watch::Sender::new(record),
+            charter: Mutex::new(Arc::new(charter)),
+            turn: Default::default(),
+            presence: watch::Sender::new(Presence { phase, open_calls: 0, last_call: Instant::now() }),
+            orders,
+            stop: CancellationToken::new(),
+            stopped_by: OnceLock::new(),
+            image: Mutex::default(),
+            tally: Mutex::default(),
+        };
+        (Arc::new(tenure), inbox)
+    }
+
+    /// Stores a change, with its audit entry if it returns one, and then publishes it. It must not be cancelled.
+    pub(super) async fn amend(
+        &self,
+        tenure: &Tenure,
+        used: Option<&Consumption>,
+        change: impl FnOnce(&mut SandboxRecord, &mut Charter) -> Result<Option<Event>, Error>,
+    ) -> Result<(), Error> {
+        let _turn = tenure.turn.lock().await;
+        let (mut record, mut charter) = (tenure.record.borrow().clone(), Charter::clone(&tenure.charter()));
+        let event = change(&mut record, &mut charter)?;
+        let row =
+            SandboxRow { record: &record, charter: &charter, output_bytes: tenure.commands.held_bytes() };
+        self.store.update_sandbox(row, event, used).await?;
+        *lock(&tenure.charter) = Arc::new(charter);
+        tenure.record.send_replace(record);
+        Ok(())
+    }
+
+    /// For what has happened, whether or not it can be stored. Returns false if the service stops first.
+    pub(super) async fn amend_surely(
+        &self,
+        tenure: &Tenure,
+        used: Option<&Consumption>,
+        change: impl Fn(&mut SandboxRecord) -> Option<Event>,
+    ) -> bool {
+        while let Err(error) = self.amend(tenure, used, |record, _| Ok(change(record))).await {
+            if matches!(error, Error::DiskFull) && self.disk.release_reserve() {
+                continue;
+            }
+            tracing::error!(sandbox = %tenure.record.borrow().id, %error, "cannot store a sandbox's state");
+            if self.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// On a task of its own, so that a caller who hangs up cannot leave it half done.
+    pub(super) async fn detached<T: Send + 'static, Work>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Arc<Self>) -> Work,
+    ) -> Result<T, Error>
+    where
+        Work: Future<Output = Result<T, Error>> + Send + 'static,
+    {
+        self.workers.spawn(work(Arc::clone(self))).await.map_err(std::io::Error::from)?
+    }
+}

@@ -1,0 +1,251 @@
+//! A call that goes into a running sandbox.
+
+use std::io;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use embercell_images::Account;
+use embercell_protocol::message::{FailureKind, Window};
+use futures_util::{Stream, StreamExt};
+use nix::sys::signal::Signal;
+use uuid::Uuid;
+
+use super::CommandView;
+use super::command::Command;
+use super::commands::CommandName;
+use super::supervision::Launching;
+use super::tenure::{Awake, MAX_TUNNELS, Order, Phase, Running, Tenure};
+use crate::audit::{Actor, Event};
+use crate::lasting::{CommandRecord, CommandRequest, ResumeRequest, SandboxState, TerminalSize};
+use crate::policy::{Caller, Refusal};
+use crate::request::CommandLine;
+use crate::sandbox::{Answered, Fault, Tunnel};
+use crate::store::Idempotency;
+use crate::task::submit::idempotency_of;
+use crate::task::{Error, Service};
+use crate::util::lock;
+
+/// With more, a command waits for the audit log, and is refused if that cannot be written.
+const MAX_UNAUDITED: usize = 10_000;
+
+const LAST_ANSWER: Duration = Duration::from_secs(5);
+
+/// While it or a clone of it lives, the sandbox is not idle.
+#[derive(Clone)]
+pub struct Visit {
+    service: Arc<Service>,
+    pub(super) tenure: Arc<Tenure>,
+    pub(super) running: Arc<Running>,
+    actor: Actor,
+    _awake: Arc<Awake>,
+}
+
+impl Service {
+    /// Waits for a sandbox that is starting, and resumes a paused one if it has `auto_resume`.
+    pub async fn visit(self: &Arc<Self>, caller: &Caller, id: Uuid) -> Result<Visit, Error> {
+        let (tenure, _) = self.tenure_to_use(caller, id).await?;
+        let (awake, actor, mut phase) =
+            (Arc::new(tenure.keep_awake()), Actor::from(caller), self.until_settled(&tenure).await?);
+        if matches!(phase, Phase::Paused) && tenure.record.borrow().lifetime.auto_resume {
+            tenure
+                .order(|answer| Order::Resume {
+                    request: ResumeRequest::default(),
+                    actor: actor.clone(),
+                    answer,
+                })
+                .await?;
+            phase = self.until_settled(&tenure).await?;
+        }
+        match phase {
+            Phase::Running(running) => {
+                Ok(Visit { service: Arc::clone(self), tenure, running, actor, _awake: awake })
+            }
+            _ => Err(Error::NotRunning(tenure.state())),
+        }
+    }
+
+    /// It needs no running sandbox.
+    pub async fn command(&self, caller: &Caller, id: Uuid, name: CommandName) -> Result<CommandView, Error> {
+        Ok(CommandView::new(self.tenure(caller, id).await?.commands.find(name)?, self.stopping.clone()))
+    }
+
+    /// Newest first.
+    pub async fn commands(&self, caller: &Caller, id: Uuid) -> Result<Vec<CommandRecord>, Error> {
+        let commands = self.tenure(caller, id).await?.commands.all();
+        Ok(commands.iter().rev().map(|command| command.record.borrow().clone()).collect())
+    }
+
+    fn launch(
+        &self,
+        (tenure, running): (&Arc<Tenure>, &Arc<Running>),
+        request: CommandRequest,
+        actor: Actor,
+        idempotency: Option<Idempotency>,
+    ) -> Result<Arc<Command>, Error> {
+        let (charter, private, main) =
+            (tenure.charter(), &running.private, matches!(actor, Actor::Sandbox { .. }));
+        let mut shared_env = private.tokens.variables(&charter.plan.access.secrets);
+        shared_env.extend(private.env.clone());
+        let errand = charter.plan.errand(request, &private.accounts, shared_env, &self.config)?;
+        let id = Uuid::now_v7();
+        let started = Event::command_started(actor, &tenure.record.borrow(), id, &errand);
+        let command = Launching { id, errand, main, idempotency }.start(tenure, running)?;
+        if command.record.borrow().id == id {
+            lock(&self.lasting.unaudited).push(started);
+        }
+        Ok(command)
+    }
+
+    /// Unless it has none, or has started it before.
+    pub(super) fn start_main_command(&self, tenure: &Arc<Tenure>, running: &Arc<Running>) {
+        let (argv, sandbox) = (tenure.charter().plan.job.argv.clone(), tenure.record.borrow().id);
+        if argv.is_empty() || tenure.commands.find(CommandName::Main).is_ok() {
+            return;
+        }
+        let (command, yes) = (Some(CommandLine::Argv(argv)), Some(true));
+        let request =
+            CommandRequest { command, stdin_open: yes, background: yes, ..CommandRequest::default() };
+        if let Err(error) = self.launch((tenure, running), request, Actor::Sandbox { sandbox }, None) {
+            tracing::warn!(%sandbox, %error, "cannot start a sandbox's main command");
+        }
+    }
+
+    /// What cannot be written is kept for the next call.
+    pub(in crate::task) async fn audit_commands(&self) -> Result<(), Error> {
+        let events = std::mem::take(&mut *lock(&self.lasting.unaudited));
+        if events.is_empty() {
+            return Ok(());
+        }
+        let written = self.store.audit_all(events.clone()).await;
+        Ok(written.inspect_err(|_| _ = lock(&self.lasting.unaudited).splice(..0, events))?)
+    }
+}
+
+impl Visit {
+    /// A call that the sandbox's pause or end cut short says so.
+    pub(super) fn explain(&self, error: impl Into<Error>) -> Error {
+        let is_current = matches!(&self.tenure.presence.borrow().phase, Phase::Running(now) if Arc::ptr_eq(now, &self.running));
+        match error.into() {
+            Error::Sandbox(_) if self.service.stopping.is_cancelled() => Error::ShuttingDown,
+            Error::Sandbox(_) if self.tenure.stop.is_cancelled() => Error::NotRunning(SandboxState::Stopped),
+            Error::Sandbox(_) if !is_current && self.tenure.home.saved_folder().exists() => {
+                Error::NotRunning(SandboxState::Paused)
+            }
+            other => other,
+        }
+    }
+
+    /// Returns when the sandbox is paused or ends.
+    pub async fn until_over(&self) -> Error {
+        self.explain(self.running.line.until_failed().await)
+    }
+
+    /// With no name, the sandbox's own user.
+    pub fn account(&self, name: Option<&str>) -> Result<Account, Error> {
+        Ok(self.tenure.charter().plan.account(name, &self.running.private.accounts)?)
+    }
+
+    /// On return the command is on its way. Its record tells whether it started.
+    pub async fn run(
+        &self,
+        request: CommandRequest,
+        idempotency_key: Option<String>,
+    ) -> Result<CommandView, Error> {
+        let service = &self.service;
+        service.disk.check()?;
+        if lock(&service.lasting.unaudited).len() >= MAX_UNAUDITED {
+            service.detached(|service| async move { service.audit_commands().await }).await?;
+        }
+        let idempotency = idempotency_key.map(|key| idempotency_of(key, &request));
+        let command =
+            service.launch((&self.tenure, &self.running), request, self.actor.clone(), idempotency)?;
+        Ok(CommandView::new(command, service.stopping.clone()))
+    }
+
+    /// The commands that run now, oldest first.
+    pub fn commands(&self) -> impl Iterator<Item = CommandView> {
+        self.tenure
+            .commands
+            .unfinished()
+            .map(|command| CommandView::new(command, self.service.stopping.clone()))
+    }
+
+    fn running_command(&self, name: CommandName) -> Result<Arc<Command>, Error> {
+        let command = self.tenure.commands.find(name)?;
+        let done = command.record.borrow().done;
+        if done { Err(Error::CommandEnded) } else { Ok(command) }
+    }
+
+    fn outcome(&self, answered: Answered<()>) -> Result<(), Error> {
+        match answered.map_err(|fault| self.explain(fault))? {
+            Err(failure) if failure.kind == FailureKind::Internal => {
+                Err(Fault::Agent(failure.message).into())
+            }
+            outcome => outcome.map_err(|_| Error::CommandEnded),
+        }
+    }
+
+    /// To the command's process group. SIGKILL goes to all that descends from it.
+    pub async fn signal(&self, name: CommandName, signal: &str) -> Result<(), Error> {
+        let signal = format!("SIG{}", signal.to_ascii_uppercase().trim_start_matches("SIG"));
+        let signal: Signal = signal
+            .parse()
+            .map_err(|_| Refusal::invalid("signal", "must be the name of one, such as SIGTERM"))?;
+        self.outcome(self.running.line.handle(self.running_command(name)?.process).signal(signal as u8).await)
+    }
+
+    pub async fn resize(&self, name: CommandName, size: TerminalSize) -> Result<(), Error> {
+        let (TerminalSize { rows, columns }, command) = (size.checked("")?, self.running_command(name)?);
+        if !command.record.borrow().terminal {
+            return Err(Refusal::invalid("command", "has no terminal").into());
+        }
+        self.outcome(self.running.line.handle(command.process).resize(Window { rows, columns }).await)
+    }
+
+    /// Waits while the command does not read. Returns how many bytes of input it has had.
+    pub async fn write_stdin(
+        &self,
+        name: CommandName,
+        offset: Option<u64>,
+        body: impl Stream<Item = io::Result<Bytes>>,
+        close: bool,
+    ) -> Result<u64, Error> {
+        let command = self.running_command(name).map_err(|error| match error {
+            Error::CommandEnded => Error::StdinClosed,
+            other => other,
+        })?;
+        if !command.record.borrow().stdin_open {
+            return Err(Error::StdinClosed);
+        }
+        let writing = async {
+            let (handle, mut body) = (self.running.line.handle(command.process), pin!(body));
+            let mut inlet = command.inlet.lock().await;
+            let size_bytes = inlet.size(&handle).await?;
+            let mut position = offset.unwrap_or(size_bytes);
+            if position > size_bytes {
+                return Err(Error::OffsetPastEnd { size_bytes });
+            }
+            while let Some(bytes) = body.next().await.transpose().map_err(Error::BodyBroken)? {
+                position = inlet.pour(&handle, position, bytes).await?;
+            }
+            if close { inlet.close(&handle).await } else { inlet.size(&handle).await }
+        };
+        let mut view = CommandView::new(Arc::clone(&command), self.service.stopping.clone());
+        tokio::select! {
+            biased;
+            size = writing => size.map_err(|error| self.explain(error)),
+            error = self.until_over() => Err(error),
+            // An end that this very input brings about may overtake the answer to it.
+            () = async { view.until(|_| false).await; tokio::time::sleep(LAST_ANSWER).await } => Err(Error::StdinClosed),
+        }
+    }
+
+    pub async fn connect(&self, port: u16) -> Result<Tunnel, Error> {
+        let too_many = |_| Error::TooMany { what: "connections to its ports", most: MAX_TUNNELS };
+        let place = Arc::clone(&self.running.tunnels).try_acquire_owned().map_err(too_many)?;
+        let tunnel = self.running.line.connect(port, (place, self.tenure.keep_awake())).await;
+        tunnel.map_err(|fault| self.explain(fault))?.map_err(|_| Error::PortClosed(port))
+    }
+}

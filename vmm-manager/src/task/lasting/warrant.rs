@@ -1,0 +1,44 @@
+//! What a later daemon needs to take over a running sandbox. It is to a sandbox what custody is to a task.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::lasting::{SandboxRecord, SandboxState};
+use crate::policy::lasting::Charter;
+use crate::runtime::{Sites, Trace};
+use crate::task::custody::Run;
+use crate::util::replace_file;
+
+const FILE: &str = "warrant.json";
+
+/// The later daemon may be of a later release, so only add fields.
+#[derive(Serialize, Deserialize)]
+pub struct Warrant {
+    pub sandbox: Uuid,
+    pub machine: Trace,
+    pub run: Run,
+}
+
+impl Warrant {
+    pub fn find_all(
+        state_dir: &Path,
+        unfinished: &[(SandboxRecord, Charter)],
+    ) -> io::Result<BTreeMap<Uuid, Self>> {
+        let running = unfinished.iter().filter(|(record, _)| record.state == SandboxState::Running);
+        let ids: BTreeSet<_> = running.map(|(record, _)| record.id).collect();
+        let mut found = Sites::files_in::<Self>(state_dir, FILE)?;
+        found.retain(|one| ids.contains(&one.sandbox) && one.machine.is_of_this_boot());
+        // A paused sandbox's machine may still be dying when its next one starts.
+        found.sort_by_key(|one| std::cmp::Reverse(one.run.elapsed()));
+        Ok(found.into_iter().map(|warrant| (warrant.sandbox, warrant)).collect())
+    }
+
+    /// `folder` is the machine's.
+    pub fn save(&self, folder: &Path) -> io::Result<()> {
+        replace_file(&folder.join(FILE), &serde_json::to_vec(self)?)
+    }
+}
