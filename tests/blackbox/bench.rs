@@ -9,7 +9,11 @@ fn the_benchmark_measures_every_case_and_baseline_and_leaves_nothing() {
         serde_json::from_str(&install.manage("bench --samples 1 --burst 2 --idle 2 --json")).unwrap();
     let report = &report["runtimes"][0];
     let names: Vec<_> = report["cases"].as_array().unwrap().iter().map(|case| text(&case["name"])).collect();
-    let baselines = if on_gvisor() { "runc_run" } else { "bare_command; bare_restore; bare_loop" };
+    let baselines = if on_gvisor() {
+        "runc_run; live_command; bare_round_trip"
+    } else {
+        "bare_command; bare_restore; bare_loop; live_command; bare_round_trip; fork; bare_fork"
+    };
     assert_eq!(names.join("; "), format!("warm; warm_large_pool; miss; cold; burst; sustained; {baselines}"));
     let [warm, cold] = [0, 3].map(|index| &report["cases"][index]);
     let phases = ["queued_ms", "start_ms", "run_ms", "rest_ms"].map(|phase| warm[phase].as_f64().unwrap());

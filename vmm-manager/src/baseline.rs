@@ -1,4 +1,4 @@
-//! What `embercell bench` compares tasks with: the same command, and as little around it as can be.
+//! What `embercell bench` compares tasks and sandboxes with: the same command, and as little around it as can be.
 
 use std::io;
 use std::sync::Arc;
@@ -7,13 +7,13 @@ use std::time::Duration;
 use bytes::BytesMut;
 use embercell_images::Image;
 use embercell_protocol::frame::{self, Frame};
-use embercell_protocol::message::{Answer, Call, Exit, Launch, Program, Reply, Request, Status};
+use embercell_protocol::message::{Answer, Call, Exit, Launch, ProcessId, Program, Reply, Request, Status};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::policy::Plan;
-use crate::runtime::{BareJail, BareVm, Sites, runc};
-use crate::sandbox::{Provider, dial, process_profile};
+use crate::runtime::{BareJail, BareVm, EmptyJail, Outlook, Sites, runc};
+use crate::sandbox::{Fault, Provider, Sandbox, dial, process_profile};
 
 pub struct Baseline {
     pub(crate) provider: Arc<Provider>,
@@ -28,6 +28,7 @@ pub struct Restored {
     connection: UnixStream,
     was_reset: bool,
     launch: Launch,
+    next_process: ProcessId,
 }
 
 impl Baseline {
@@ -35,17 +36,51 @@ impl Baseline {
         self.provider.runtimes.bare_jail(self.plan.profile.shape(), self.image.clone()).await
     }
 
+    pub async fn empty_jail(&self) -> io::Result<EmptyJail> {
+        self.provider.runtimes.empty_jail(self.plan.profile.shape(), self.image.clone()).await
+    }
+
     pub async fn restore(&self, jail: BareJail) -> io::Result<Restored> {
-        let (vm, job) = (jail.restore().await?, &self.plan.job);
+        self.connect(jail.restore().await?).await
+    }
+
+    /// Returns the parent and the child.
+    pub async fn fork(&self, parent: Restored, jail: EmptyJail) -> io::Result<(BareVm, Restored)> {
+        let Restored { vm, mut connection, next_process, .. } = parent;
+        connection.shutdown().await?;
+        let _ = vm.within_deadline(tokio::io::copy(&mut connection, &mut tokio::io::sink())).await;
+        let child = self.connect(vm.fork(jail).await?).await?;
+        Ok((vm, Restored { next_process, ..child }))
+    }
+
+    async fn connect(&self, vm: BareVm) -> io::Result<Restored> {
         let (connection, was_reset) = vm.within_deadline(dial::first(|| vm.dial(), vm.until_reset())).await?;
+        Ok(Restored { vm, connection, was_reset, launch: self.launch(), next_process: 0 })
+    }
+
+    fn launch(&self) -> Launch {
+        let job = &self.plan.job;
         let program = Program::Command { argv: job.argv.clone(), env: job.env.clone().into_iter().collect() };
-        let launch = Launch {
+        Launch {
             program,
             profile: process_profile(&self.plan.profile),
             workdir: job.workdir.clone(),
             timeout: None,
-        };
-        Ok(Restored { vm, connection, was_reset, launch })
+        }
+    }
+
+    /// For gVisor, where there is no way to an agent but through the runtime.
+    pub async fn sandbox(&self) -> Result<Sandbox, Fault> {
+        self.provider.start(&self.plan.profile, Outlook::Unknown).await
+    }
+
+    /// Two calls to the agent, and nothing else.
+    pub async fn run_command_in(&self, sandbox: &Sandbox) -> Result<(), Fault> {
+        let (handle, _outputs) = sandbox.line().new_process();
+        match tokio::try_join!(handle.open(Some(self.launch()), None), handle.wait())? {
+            (Ok(_), Exit { status: Status::Code(0), .. }) => Ok(()),
+            other => Err(Fault::Agent(format!("the bare command failed: {other:?}"))),
+        }
     }
 
     /// How long `runc run` takes. Absent if runc is not installed.
@@ -56,8 +91,9 @@ impl Baseline {
 
 impl Restored {
     pub async fn run_command(&mut self) -> io::Result<()> {
-        self.call(&[Request::Start { process: 0, launch: self.launch.clone() }, Request::Wait { process: 0 }])
-            .await
+        let process = self.next_process;
+        self.next_process += 1;
+        self.call(&[Request::Start { process, launch: self.launch.clone() }, Request::Wait { process }]).await
     }
 
     /// After this, the connection is known to work.

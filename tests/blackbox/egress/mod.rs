@@ -3,6 +3,7 @@
 mod addresses;
 mod ceiling;
 mod gateway;
+mod lasting;
 mod names;
 mod pooled;
 mod protocols;

@@ -2,6 +2,7 @@
 
 mod jail;
 mod memory;
+mod saving;
 mod snapshots;
 mod startup;
 mod tiers;

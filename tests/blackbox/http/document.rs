@@ -7,7 +7,7 @@ const LAST: &str = "^(revoke_key|delete_.*|update_tenant)$";
 #[test]
 fn schemathesis_finds_no_server_error_and_no_mismatch() {
     sealed(|_| {
-        let limits = "defaults.timeout_seconds = 1\nlimits.timeout_seconds = 2";
+        let limits = "defaults.timeout_seconds = 1\nlimits.timeout_seconds = 2\nlimits.ttl_seconds = 2";
         let settings = format!("{limits}\nregistries = {{ allow = [], allow_archives = true }}");
         // It is an operator, and deletes from the catalog.
         let mut daemon = Daemon::on(Install::with_own_catalog(&settings));

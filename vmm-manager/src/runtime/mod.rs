@@ -29,7 +29,7 @@ use embercell_images::Image;
 use tokio::sync::OnceCell;
 
 use self::firecracker::Firecracker;
-pub use self::firecracker::{BareJail, BareVm, Incompatible, NotRevived, Revival, Saved};
+pub use self::firecracker::{BareJail, BareVm, EmptyJail, Incompatible, NotRevived, Revival, Saved};
 pub use self::gateway::GatewayProcess;
 use self::gvisor::Gvisor;
 pub use self::machine::Machine;
@@ -140,6 +140,10 @@ impl Runtimes {
     /// For the benchmark's baselines.
     pub async fn bare_jail(&self, shape: &Shape, image: Image) -> io::Result<BareJail> {
         self.firecracker().await?.bare_jail(firecracker::Blueprint::new(shape, image)).await
+    }
+
+    pub async fn empty_jail(&self, shape: &Shape, image: Image) -> io::Result<EmptyJail> {
+        self.firecracker().await?.empty_jail(firecracker::Blueprint::new(shape, image)).await
     }
 
     /// Never returns. A snapshot that is over the budget can go only once it is no longer in use.

@@ -44,6 +44,9 @@ impl Cases<'_> {
             self.time_baselines(&mut found).await?;
         }
 
+        self.announce("long-lived sandboxes");
+        self.measure_lasting(&api, &mut found).await?;
+
         self.announce("a burst, and sustained load");
         found.burst = self.apply_load(&api, burst, burst).await?;
         for at_once in BTreeSet::from([host::cpus().div_ceil(2), host::cpus(), 4 * host::cpus()]) {

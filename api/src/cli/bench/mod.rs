@@ -1,6 +1,7 @@
 //! `embercell bench`. `docs/performance.md` explains each figure.
 
 mod cases;
+mod lasting;
 mod machine;
 mod report;
 mod server;

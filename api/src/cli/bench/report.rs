@@ -75,6 +75,10 @@ pub struct Measurements {
     pub bare_loops: Vec<Load>,
     pub bare_private_mib: Vec<f64>,
     pub container: Vec<Sample>,
+    pub live_command: Vec<Sample>,
+    pub bare_round_trip: Vec<Sample>,
+    pub fork: Vec<Sample>,
+    pub bare_fork: Vec<Sample>,
     pub usual_pool: Idle,
     pub large_pool: Idle,
 }
@@ -147,6 +151,13 @@ impl Measurements {
             Case::under_load("bare_loop", &self.bare_loops),
             Case::new("runc_run", &self.container),
         ];
+        let lasting = [
+            Case::new("live_command", &self.live_command),
+            Case::new("bare_round_trip", &self.bare_round_trip),
+            Case::new("fork", &self.fork),
+            Case::new("bare_fork", &self.bare_fork),
+        ];
+        let [live_command, round_trip, fork, bare_fork] = &lasting;
         let [warm, among_many, miss, _, _, sustained, command, restore, bare_loop, container] = &cases;
         let (usual, large) = (&self.usual_pool, &self.large_pool);
         let daemons_share = (large.daemon_resident_mib - usual.daemon_resident_mib)
@@ -164,15 +175,17 @@ impl Measurements {
                 },
                 at_most("idle_private_mib", large.private_mib.map(|own| own + daemons_share.max(0.0)), 8.0),
                 plain("bare_private_mib", median(self.bare_private_mib.into_iter())),
+                at_most("fork_to_bare_fork", ratio(fork.p50_ms, bare_fork.p50_ms), 1.3),
             ],
             Runtime::Gvisor => vec![at_most("warm_to_runc_run", ratio(warm.p50_ms, container.p50_ms), 0.75)],
         };
         comparisons.extend([
+            at_most("live_command_to_bare_round_trip", ratio(live_command.p50_ms, round_trip.p50_ms), 1.5),
             at_most("warm_large_pool_to_warm", ratio(among_many.p50_ms, warm.p50_ms), 1.3),
             plain("charged_each_large_to_usual", ratio(large.charged_mib, usual.charged_mib)),
             at_most("idle_daemon_mib", Some(usual.daemon_resident_mib.max(large.daemon_resident_mib)), 40.0),
         ]);
-        let cases = cases.into_iter().filter(|case| case.samples > 0).collect();
+        let cases = cases.into_iter().chain(lasting).filter(|case| case.samples > 0).collect();
         RuntimeReport { runtime, cases, idle: [self.usual_pool, self.large_pool], comparisons }
     }
 }

@@ -162,7 +162,7 @@ impl Server {
     }
 }
 
-pub struct Api(Client);
+pub struct Api(pub Client);
 
 impl Api {
     /// From before the request is sent until its result is read.

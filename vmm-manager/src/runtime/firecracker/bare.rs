@@ -2,13 +2,14 @@
 
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use tokio::net::UnixStream;
 
-use super::jail::Jail;
+use super::jail::{self, Jail};
 use super::snapshot::Snapshot;
-use super::{Blueprint, Firecracker, Guest, Parts, Vmm};
+use super::{Blueprint, Firecracker, Guest, Parts, Vmm, names, saving};
 use crate::network;
 use crate::runtime::machine::Processes;
 use crate::runtime::{Outlook, Priority};
@@ -28,7 +29,29 @@ pub struct BareVm {
     guest: Guest,
 }
 
+/// The same with no disk.
+pub struct EmptyJail {
+    parts: Arc<Parts>,
+    jail: Jail,
+    namespace: File,
+    image: PathBuf,
+}
+
 impl Firecracker {
+    pub async fn empty_jail(&self, Blueprint { image, size, .. }: Blueprint) -> io::Result<EmptyJail> {
+        let parts = Arc::clone(&self.parts);
+        blocking(move || {
+            let jail = Jail::new(&parts, size, Priority::high())?;
+            Ok(EmptyJail {
+                namespace: network::namespace_with_dead_tap(jail.site.uid)?,
+                parts,
+                jail,
+                image: image.erofs(),
+            })
+        })
+        .await
+    }
+
     pub async fn bare_jail(&self, blueprint: Blueprint) -> io::Result<BareJail> {
         let snapshot =
             self.snapshots.obtain(&blueprint, Outlook::More).await?.ok_or(io::ErrorKind::NotFound)?;
@@ -57,6 +80,25 @@ impl BareJail {
 }
 
 impl BareVm {
+    /// Snapshots it, lets it run on, and restores a clone in `jail`.
+    pub async fn fork(&self, EmptyJail { parts, mut jail, namespace, image }: EmptyJail) -> io::Result<Self> {
+        let site = &self.processes.site;
+        saving::snapshot(&self.processes, true).await?;
+        let (root, folder) = (jail::root_of(site), site.folder.clone());
+        let furnish = move || {
+            let [state, memory] = saving::NEW_FILES;
+            for (from, to) in [(state, names::STATE), (memory, names::MEMORY), (names::DISK, names::DISK)] {
+                std::fs::hard_link(root.join(from), folder.join(to))?;
+            }
+            jail.add_clone_of(&folder, &image).map(|()| jail)
+        };
+        let jail = blocking(furnish).await?;
+        saving::resume(&self.processes).await?;
+        let (vmm, _) = Vmm::launch(&parts, move |_| Ok((jail, namespace))).await?;
+        vmm.load().await?;
+        Ok(Self { guest: vmm.guest(), processes: vmm.processes })
+    }
+
     pub async fn dial(&self) -> io::Result<UnixStream> {
         self.guest.dial().await
     }

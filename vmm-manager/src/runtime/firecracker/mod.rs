@@ -21,7 +21,7 @@ use std::time::Duration;
 use embercell_egress::rules::Ceiling;
 use embercell_images::Image;
 
-pub use self::bare::{BareJail, BareVm};
+pub use self::bare::{BareJail, BareVm, EmptyJail};
 use self::jail::Jail;
 pub use self::revival::{NotRevived, Revival};
 pub use self::saved::{Incompatible, Saved};

@@ -110,6 +110,14 @@ impl Exit {
     }
 }
 
+/// This also waits for a snapshot that is still being written.
+pub(super) async fn resume(processes: &Processes) -> io::Result<()> {
+    patiently(processes, async {
+        api_of(&processes.site).await?.patch("/vm", json!({"state": "Resumed"})).await
+    })
+    .await
+}
+
 /// Undoes all that a save did to the microVM, however far it got. With no save, it does nothing.
 pub async fn carry_on(processes: &Processes) -> io::Result<()> {
     let site = &processes.site;
@@ -117,9 +125,7 @@ pub async fn carry_on(processes: &Processes) -> io::Result<()> {
     if !marker.exists() {
         return Ok(());
     }
-    // This call also waits for a snapshot that is still being written.
-    patiently(processes, async { api_of(site).await?.patch("/vm", json!({"state": "Resumed"})).await })
-        .await?;
+    resume(processes).await?;
     let (root, cgroup, bytes) = (jail::root_of(site), site.cgroup.clone(), site.limits.memory_bytes);
     blocking(move || {
         for path in NEW_FILES.map(|name| root.join(name)) {

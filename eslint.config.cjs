@@ -1,0 +1,5 @@
+// `scripts/lint` installs these two packages outside the checkout.
+module.exports = [
+  require("@eslint/js").configs.recommended,
+  { languageOptions: { sourceType: "commonjs", globals: require("globals").node } },
+];

@@ -1,0 +1,60 @@
+//! E2B's own SDKs, unmodified. `tests/e2b` has their programs.
+
+use std::process::Command;
+
+use crate::fixture::*;
+
+const PROGRAMS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/e2b");
+const SDKS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../target/e2b");
+
+/// Sealed in, so that an SDK which ignored its settings could reach nothing.
+fn with_sdk(program: &str, complete: impl FnOnce(&mut Command) + Send) {
+    sealed(|world| {
+        let size =
+            if on_gvisor() { "" } else { "[sizes]\nsmall = { cpus = 1, memory_mib = 128, disk_mib = 64 }" };
+        let daemon =
+            world.daemon(&format!("allow = ['ok.test', 'bad.test']\n[e2b]\nallow = ['ok.test']\n{size}"));
+        let mut command = daemon.install.program(program);
+        command
+            .env("E2B_API_URL", &daemon.url)
+            .env("E2B_SANDBOX_URL", &daemon.url)
+            .env("E2B_DOMAIN", "sbx.invalid");
+        command
+            .env("E2B_API_KEY", daemon.key.replace("ember_", "e2b_"))
+            .env("no_proxy", "*")
+            .env("NO_PROXY", "*");
+        complete(&mut command);
+        let finished = finish_within(4 * DEADLINE, spawn(&mut command));
+        assert_eq!(finished.code, Some(0), "{}", finished.stdout);
+        assert_eq!(world.seen(BAD), [""; 0]);
+    });
+}
+
+/// What needs a microVM runs on Firecracker, and all the rest on gVisor.
+fn python_sdk(version: &str) {
+    with_sdk("/usr/bin/python3", |command| {
+        let modules: &[&str] =
+            if on_gvisor() { &["lifecycle", "commands", "files", "coverage"] } else { &["saving"] };
+        command
+            .env("PYTHONPATH", format!("{PROGRAMS}:{SDKS}/python-{version}"))
+            .env("PYTHONDONTWRITEBYTECODE", "1");
+        command.args(["-m", "unittest", "--verbose"]).args(modules.iter().map(|name| format!("test_{name}")));
+    });
+}
+
+#[test]
+fn the_current_python_sdk_works_sync_and_async() {
+    python_sdk("2.68.0");
+}
+
+#[test]
+fn an_older_python_sdk_works_sync_and_async() {
+    python_sdk("2.45.1");
+}
+
+#[test]
+fn the_npm_sdk_works() {
+    with_sdk("node", |command| {
+        _ = command.env("NODE_PATH", format!("{SDKS}/npm/node_modules")).arg(format!("{PROGRAMS}/smoke.cjs"))
+    });
+}

@@ -1,0 +1,263 @@
+//! Pausing, forking and snapshots.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+
+use nix::sys::signal::Signal;
+
+use crate::fixture::*;
+
+const SMALL: &str = "drain_seconds = 0\npools = []\nsizes.small = { cpus = 1, memory_mib = 128, disk_mib = 64 }\ncapacity.cpus = 8";
+/// Its count is in its memory alone. Each line says how much to add.
+const COUNTER: &str = "count=0; echo up; while read step; do count=$((count + step)); echo $count; done";
+const MAIN: &str = "/commands/main";
+
+fn counting(daemon: &Daemon, mut request: Value) -> Value {
+    request["command"] = json!(["bash", "-c", COUNTER]);
+    let sandbox = daemon.create(request);
+    daemon.until_output(&sandbox, MAIN, "up");
+    assert_eq!(daemon.ask(&sandbox, MAIN, "1"), "1");
+    sandbox
+}
+
+fn home(daemon: &Daemon, record: &Value) -> PathBuf {
+    daemon.install.state_dir().join("long-lived").join(text(&record["id"]))
+}
+
+fn resume(daemon: &Daemon, sandbox: &Value, request: Value) -> Value {
+    daemon.tell(sandbox, "/resume?wait=290", request)
+}
+
+#[test]
+fn a_counter_goes_on_after_a_pause_and_a_restart_and_five_forks_diverge_from_it() {
+    let mut daemon = Daemon::with(SMALL);
+    let parent = counting(&daemon, json!({"labels": {"a": "b"}}));
+    daemon.exec(&parent, "echo parent >file");
+    let grant = daemon.tell(&parent, "/ports", json!({"port": 80}));
+    let paused = daemon.tell(&parent, "/pause", json!({}));
+    assert_includes(
+        &paused,
+        &json!({"state": "paused", "expires_at": null, "saved": {"has_memory": true, "versions": parent["versions"]}}),
+    );
+    assert!(paused["saved"]["size_bytes"].as_u64() < Some(100 << 20), "{paused:#}");
+    daemon.until_no_sandbox_is_left();
+    assert_eq!(
+        daemon.refusal_at(Method::POST, &parent, "/commands", json!({"command": "true"})),
+        "409 sandbox_paused"
+    );
+
+    daemon.stop(Signal::SIGKILL);
+    daemon.start_again();
+    assert_eq!(resume(&daemon, &parent, json!({}))["state"], "running");
+    assert_eq!(daemon.ask(&parent, MAIN, "9"), "10");
+    assert_eq!(daemon.read(&parent, "/commands/main/stdout").text().unwrap(), "up\n1\n10\n");
+    let lag =
+        jiff::Timestamp::now().as_second() - daemon.exec(&parent, "date +%s").trim().parse::<i64>().unwrap();
+    assert!(lag <= 1, "{lag}");
+
+    let forked = daemon.tell(&parent, "/fork?wait=290", json!({"count": 5}));
+    let (children, mut identities) = (forked["items"].as_array().unwrap(), BTreeSet::new());
+    for (number, child) in (1..).zip(children) {
+        let inherited = json!({"state": "running", "forked_from": parent["id"], "labels": {"a": "b"}, "isolation": {"tier": "untrusted"}});
+        assert_includes(child, &inherited);
+        assert_eq!(daemon.ask(child, MAIN, &number.to_string()), (10 + number).to_string());
+        identities.extend(
+            daemon
+                .exec(child, &format!("echo {number} >>file; hostname; od -An -N16 -x /dev/urandom"))
+                .lines()
+                .map(String::from),
+        );
+        let as_child = json!({"host": text(&grant["host"]).replace(text(&parent["id"]), text(&child["id"]))});
+        assert_eq!(
+            Daemon::refused(daemon.to_port(Method::GET, &as_child, "/").bearer_auth(text(&grant["token"]))).0,
+            401
+        );
+    }
+    assert_eq!(identities.len(), 10);
+    assert_eq!(
+        (daemon.ask(&parent, MAIN, "100"), daemon.exec(&parent, "cat file")),
+        ("110".into(), "parent\n".into())
+    );
+    assert_eq!(
+        Daemon::refused(daemon.to_port(Method::GET, &grant, "/").bearer_auth(text(&grant["token"]))).1["code"],
+        "port_closed"
+    );
+
+    // They need nothing of their parent, nor of the daemon that made them.
+    Daemon::ok(daemon.at(Method::DELETE, &parent, ""));
+    daemon.stop(Signal::SIGTERM);
+    daemon.start_again();
+    daemon.tell(&children[0], "/pause", json!({}));
+    resume(&daemon, &children[0], json!({}));
+    for (number, child) in (1..).zip(children) {
+        assert_eq!(daemon.ask(child, MAIN, "10"), (20 + number).to_string());
+        assert_eq!(daemon.exec(child, "cat file"), format!("parent\n{number}\n"));
+    }
+}
+
+#[test]
+fn memory_that_cannot_be_loaded_is_refused_and_the_disk_still_boots() {
+    let daemon = Daemon::with(SMALL);
+    let sandbox = counting(&daemon, json!({}));
+    let other = daemon.background(&sandbox, "bash", "echo unsynced >file; echo up; sleep 3000");
+    daemon.tell(&sandbox, "/pause", json!({}));
+    let saved = home(&daemon, &sandbox).join("saved");
+    let manifest = fs::read_to_string(saved.join("manifest.json")).unwrap();
+    let refusal = || {
+        let (status, problem) = Daemon::refused(daemon.at(Method::POST, &sandbox, "/resume?wait=290"));
+        assert_eq!((status, text(&problem["code"])), (409, "snapshot_incompatible"));
+        assert_eq!(daemon.look(&sandbox, "")["state"], "paused");
+        text(&problem["detail"]).to_owned()
+    };
+    for (from, to, why) in
+        [(" family ", " family 1", "was saved on a"), ("\"fpu\"", "\"lost_feature\"", "lost_feature")]
+    {
+        fs::write(saved.join("manifest.json"), manifest.replace(from, to)).unwrap();
+        assert_mentions(&refusal(), &[why, "from_disk"]);
+        assert_eq!(
+            daemon.refusal_at(Method::POST, &sandbox, "/fork", json!({})),
+            "409 snapshot_incompatible"
+        );
+    }
+    fs::write(saved.join("manifest.json"), &manifest).unwrap();
+    fs::File::options()
+        .write(true)
+        .open(saved.join("memory"))
+        .unwrap()
+        .write_all_at(b"damage", 100 << 20)
+        .unwrap();
+    assert_mentions(&refusal(), &["damaged"]);
+
+    assert_eq!(resume(&daemon, &sandbox, json!({"from_disk": true}))["isolation"]["start"], "cold");
+    assert_eq!(
+        (daemon.exec(&sandbox, "cat file"), &daemon.look(&sandbox, &other)["state"]),
+        ("unsynced\n".into(), &json!("error"))
+    );
+    daemon.until_output(&sandbox, MAIN, "up");
+    assert_eq!(daemon.ask(&sandbox, MAIN, "5"), "5");
+}
+
+#[test]
+fn a_sandbox_is_resumed_by_the_vmm_that_saved_it_after_setup_has_installed_another() {
+    let install = Install::new("");
+    let assets = install.with_assets(&["kernels", "images"]);
+    shell(&format!("cp -a {:?} {assets:?}", Install::host_assets().join("firecracker")));
+    install.configure(&format!("assets_dir = {assets:?}\n{SMALL}"));
+    let mut daemon = Daemon::on(install);
+    let sandbox = counting(&daemon, json!({}));
+    daemon.tell(&sandbox, "/pause", json!({}));
+
+    // The real programs, under the next version's number.
+    let (version, newer) = (text(&sandbox["versions"]["runtime"]), daemon.install.path("newer"));
+    let next = format!("{}9", &version[..version.len() - 1]);
+    shell(&format!(
+        "mkdir {newer:?}; cd {assets:?}/firecracker/names/current
+        for name in firecracker jailer; do LC_ALL=C sed 's/{}/{next}/g' $name >{newer:?}/$name; done",
+        version.replace('.', "\\.")
+    ));
+    daemon.stop(Signal::SIGTERM);
+    daemon.install.manage(&format!("setup --only firecracker --firecracker {}", newer.display()));
+    daemon.start_again();
+    assert_eq!(resume(&daemon, &sandbox, json!({}))["versions"]["runtime"], version);
+    assert_eq!(daemon.ask(&sandbox, MAIN, "1"), "2");
+    daemon.tell(&sandbox, "/pause", json!({"memory": false}));
+    assert_eq!(resume(&daemon, &sandbox, json!({}))["versions"]["runtime"], next);
+}
+
+#[test]
+fn a_snapshot_is_its_tenants_alone_and_outlasts_its_sandbox_and_its_host() {
+    let mut daemon = Daemon::with(SMALL);
+    let source = counting(&daemon, json!({"env": {"A": "old", "B": "kept"}}));
+    daemon.exec(&source, "echo saved >file");
+    daemon.install.manage("tenants update acme --quota stored_mib=5");
+    for route in ["/snapshots", "/pause"] {
+        assert_eq!(daemon.refusal_at(Method::POST, &source, route, json!({})), "429 over_quota");
+    }
+    daemon.install.manage("tenants update acme --quota stored_mib=1000");
+    let snapshot = daemon.tell(&source, "/snapshots", json!({"name": "ready"}));
+    assert_eq!(
+        daemon.refusal_at(Method::POST, &source, "/snapshots", json!({"name": "ready"})),
+        "409 name_taken"
+    );
+    assert_eq!(daemon.ask(&source, MAIN, "50"), "51");
+    daemon.tell(&source, "/pause", json!({}));
+
+    let own = std::mem::replace(&mut daemon.key, daemon.install.create_key("--tenant rival --role admin"));
+    for name in [&snapshot["id"], &snapshot["name"]] {
+        assert_eq!(daemon.refusal(Method::POST, "/v1/sandboxes", json!({"snapshot": name})).0, 422);
+        assert_eq!(
+            daemon.refusal(Method::DELETE, &format!("/v1/snapshots/{}", text(name)), json!({})).0,
+            404
+        );
+    }
+    assert_eq!(daemon.call(Method::GET, "/v1/snapshots", json!({}))["items"], json!([]));
+    daemon.key = own;
+
+    daemon.install.manage("backup copy");
+    daemon.stop(Signal::SIGTERM);
+    shell(&format!(
+        "cd {:?}; cp -a {1:?}/*.key copy; rm -r {1:?}; mv copy {1:?}",
+        daemon.install.path(""),
+        daemon.install.state_dir()
+    ));
+    daemon.start_again();
+    resume(&daemon, &source, json!({}));
+    assert_eq!(daemon.ask(&source, MAIN, "1"), "52");
+    Daemon::ok(daemon.at(Method::DELETE, &source, ""));
+    assert_eq!(
+        daemon.refusal(Method::POST, "/v1/sandboxes", json!({"snapshot": "ready", "user": "root"})).0,
+        422
+    );
+    let heir = daemon.create(json!({"snapshot": "ready", "env": {"A": "new"}}));
+    Daemon::ok(daemon.request(Method::DELETE, "/v1/snapshots/ready"));
+    assert!(!home(&daemon, &snapshot).exists());
+    assert_eq!(
+        (daemon.ask(&heir, MAIN, "1"), daemon.exec(&heir, "cat file; echo $A $B")),
+        ("2".into(), "saved\nnew kept\n".into())
+    );
+}
+
+#[test]
+fn an_idle_sandbox_is_paused_and_a_call_wakes_it() {
+    let daemon = Daemon::with(SMALL);
+    let request = json!({"command": ["bash", "-c", COUNTER], "idle_seconds": 2, "on_expiry": "pause"});
+    let sandbox = daemon.create(request);
+    // A command that is waited for is use.
+    assert_eq!(daemon.exec(&sandbox, "sleep 5; echo done"), "done\n");
+    assert_eq!(daemon.ask(&sandbox, MAIN, "1"), "1");
+    let started_at = daemon.until_state(&sandbox, "paused")["started_at"].clone();
+    assert_eq!(started_at, sandbox["started_at"]);
+    assert_eq!(daemon.ask(&sandbox, MAIN, "1"), "2");
+
+    let watch = daemon.read(&sandbox, "/files/watch?path=.");
+    daemon.tell(&sandbox, "/extend", json!({"ttl_seconds": 1}));
+    assert_mentions(&watch.text().unwrap(), &["sandbox_paused"]);
+    daemon.until_state(&sandbox, "paused");
+    daemon.tell(&sandbox, "/extend", json!({"paused_ttl_seconds": 1}));
+    daemon.until_state(&sandbox, "expired");
+    eventually("its memory is erased", || !home(&daemon, &sandbox).join("saved").exists());
+}
+
+#[test]
+fn a_daemon_that_dies_in_the_middle_of_a_save_loses_nothing() {
+    let mut daemon = Daemon::with(SMALL);
+    let sandbox = counting(&daemon, json!({}));
+    let [machine] = &daemon.sandboxes()[..] else { panic!() };
+    let limit = || machine.cgroup_number("memory.max", "memory.limit_in_bytes");
+    let usual = limit();
+    let pausing = daemon.at(Method::POST, &sandbox, "/pause");
+    let pausing = std::thread::spawn(move || pausing.send().is_ok());
+    let began = std::time::Instant::now();
+    // A pause of the usual length could miss the whole save.
+    while limit() == usual {
+        assert!(began.elapsed() < DEADLINE);
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    daemon.stop(Signal::SIGKILL);
+    assert!(!pausing.join().unwrap());
+    daemon.start_again();
+    assert_eq!((daemon.ask(&sandbox, MAIN, "1"), limit()), ("2".into(), usual));
+    eventually("what it wrote is erased", || !home(&daemon, &sandbox).join("saving").exists());
+}

@@ -1,0 +1,8 @@
+//! Long-lived sandboxes, as far as every runtime has them.
+
+mod access;
+mod command_line;
+mod commands;
+mod files;
+mod lifetime;
+mod ports;
