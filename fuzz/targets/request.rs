@@ -1,4 +1,4 @@
-//! A task's request, from its bytes to the plan that is stored.
+//! The request for a task, a sandbox or a command, from its bytes to the plan that is stored.
 #![cfg_attr(fuzzing, no_main)]
 #![allow(clippy::unwrap_used)]
 
@@ -9,6 +9,7 @@ mod json_bounds;
 use embercell_images::digest::Digest;
 use embercell_images::{Accounts, ImageConfig};
 use embercell_vmm_manager::config::Config;
+use embercell_vmm_manager::lasting::SandboxRequest;
 use embercell_vmm_manager::policy::{self, Caller, ImageFacts, Plan, Purpose};
 use embercell_vmm_manager::request::{Object, Tier};
 use serde_json::Value;
@@ -28,7 +29,6 @@ fn check(data: &[u8]) {
         return;
     }
     assert!(serde_json::from_slice(data).map_or(0, |value| depth(&value)) <= json_bounds::MAX_DEPTH);
-    let Ok(Object(request)) = serde_json::from_slice(data) else { return };
     let image = ImageFacts {
         tier_floor: Tier::Untrusted,
         allow_root: false,
@@ -37,10 +37,20 @@ fn check(data: &[u8]) {
         accounts: Some(Accounts::parse("root:x:0:0::/:\nuser:x:1000:1000::/home/user:\n", "root:x:0:\n")),
     };
     let config = Config::parse("egress.allow = ['*.ok.test']").unwrap();
-    if let Ok((plan, _)) = policy::admit(request, Purpose::Command, &Caller::host(), &image, &config) {
+    let admit = |request| policy::admit(request, Purpose::Command, &Caller::host(), &image, &config).ok();
+    let task = serde_json::from_slice(data).ok().map(|Object(request)| request);
+    let sandbox =
+        serde_json::from_slice::<SandboxRequest>(data).ok().and_then(|request| request.as_task().ok());
+    for (plan, _) in task.into_iter().chain(sandbox).filter_map(admit) {
         let stored = serde_json::to_string(&plan).unwrap();
         let Plan { profile, job, .. } = serde_json::from_str(&stored).unwrap();
         assert!(profile.shape().tier() == Tier::Untrusted && !profile.allow_root());
         assert!(job.workdir.starts_with('/') && !job.argv.is_empty() && !job.argv.concat().contains('\0'));
+    }
+    let Ok(Object(command)) = serde_json::from_slice(data) else { return };
+    let (plan, _) = admit(SandboxRequest::default().as_task().unwrap()).unwrap();
+    if let Ok(errand) = plan.errand(command, image.accounts.as_ref().unwrap(), Default::default(), &config) {
+        assert!(errand.user.uid != 0 && errand.user.gid != 0 && !errand.user.groups.contains(&0));
+        assert!(errand.workdir.starts_with('/') && !(errand.argv.concat() + &errand.workdir).contains('\0'));
     }
 }

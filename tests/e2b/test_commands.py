@@ -9,12 +9,13 @@ from flavours import IS_CURRENT, PATIENCE, do, eventually, in_both_flavours
 
 @in_both_flavours
 class Commands:
-    def chunks(self, *pieces):
-        async def one_by_one():
-            for piece in pieces:
-                yield piece
-
-        return one_by_one() if self.is_async else iter(pieces)
+    async def stream(self, into, pid, *pieces):
+        if not self.is_async:
+            return into(pid, iter(pieces))
+        handle = into(pid)
+        for piece in pieces:
+            await do(handle.send(piece))
+        await do(handle.close())
 
     async def test_a_command_gives_its_output_and_its_end(self):
         sandbox, seen = await self.create(envs={"A": "a", "B": "old"}), []
@@ -49,7 +50,7 @@ class Commands:
         await do(sandbox.commands.send_stdin(cat.pid, "one "))
         await do(joined.send_stdin("two"))
         if IS_CURRENT:
-            await do(sandbox.commands.stream_input(cat.pid, self.chunks(b" three", b" four")))
+            await self.stream(sandbox.commands.stream_input, cat.pid, b" three", b" four")
         await do(sandbox.commands.close_stdin(cat.pid))
         self.assertEqual((await do(joined.wait())).stdout, "one two three four" if IS_CURRENT else "one two")
 
@@ -84,7 +85,7 @@ class Commands:
         await eventually(lambda: b"24 80 b /tmp xterm-256color" in screen)
         await do(sandbox.pty.resize(terminal.pid, PtySize(rows=40, cols=100)))
         if IS_CURRENT:
-            await do(sandbox.pty.stream_input(terminal.pid, self.chunks(b"stty ", b"size\n")))
+            await self.stream(sandbox.pty.stream_input, terminal.pid, b"stty ", b"size\n")
         else:
             await do(sandbox.pty.send_stdin(terminal.pid, b"stty size\n"))
         await eventually(lambda: b"40 100" in screen)

@@ -6,11 +6,25 @@ use crate::fixture::*;
 
 #[test]
 fn a_state_dir_of_the_first_format_opens_whole_and_its_queued_task_runs() {
+    open(1, 12, |_| {});
+}
+
+#[test]
+fn a_state_dir_of_the_second_format_opens_whole_and_its_queued_sandbox_runs() {
+    open(2, 16, |daemon| {
+        let queued = fs::read_to_string(daemon.install.path("queued-sandbox")).unwrap();
+        let sandbox = daemon.until_state(&serde_json::from_str(&queued).unwrap(), "running");
+        assert_eq!(daemon.read(&sandbox, "/files?path=file").text().unwrap(), "inline");
+        assert_eq!(daemon.ask(&sandbox, "/commands/main", "heard"), "heard");
+    });
+}
+
+fn open(format: u32, answer_count: usize, check_more: impl FnOnce(&Daemon) + Send) {
     sealed(|world| {
         let mut daemon = world.daemon("");
         daemon.stop(nix::sys::signal::Signal::SIGINT);
         let (archive, state) =
-            (concat!(env!("CARGO_MANIFEST_DIR"), "/formats/1.tar.gz"), daemon.install.state_dir());
+            (format!("{}/formats/{format}.tar.gz", env!("CARGO_MANIFEST_DIR")), daemon.install.state_dir());
         shell(&format!(
             "cd {:?}; tar xpzf {archive:?}; rm -r {state:?}; mv state {state:?}",
             daemon.install.path("")
@@ -28,7 +42,8 @@ fn a_state_dir_of_the_first_format_opens_whole_and_its_queued_task_runs() {
                 Err(_) => assert_eq!(now, then, "{path}"),
             }
         }
-        assert_eq!(answers.lines().count(), 12);
+        assert_eq!(answers.lines().count(), answer_count);
+        check_more(&daemon);
         // It needs its image, its upload, its file and its secret.
         let queued = daemon.wait(&serde_json::from_str(&queued).unwrap());
         assert_eq!(stdout(&queued), "uploaded");

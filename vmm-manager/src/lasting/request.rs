@@ -63,6 +63,7 @@ pub struct CommandRequest {
     pub stdin_open: Option<bool>,
     /// Runs it on a terminal of this size. Its input is then open, and all its output is `stdout`.
     pub terminal: Option<Object<TerminalSize>>,
+    /// 0 means none.
     pub timeout_seconds: Option<f64>,
     /// It has no timeout unless one is given, the answer does not wait for it, and it lets the sandbox idle.
     pub background: Option<bool>,

@@ -72,7 +72,8 @@ impl Plan {
         };
         require(stdin.len() <= MAX_INLINE_STDIN_BYTES, "stdin", "is larger than 1 MiB; use `stdin_open`")?;
         let background = request.background.unwrap_or(false);
-        let has_timeout = request.timeout_seconds.is_some() || !(background || terminal.is_some());
+        let has_timeout =
+            request.timeout_seconds.map_or(!background && terminal.is_none(), |seconds| seconds != 0.0);
         Ok(Errand {
             argv,
             env,

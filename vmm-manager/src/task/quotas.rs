@@ -62,6 +62,16 @@ impl Intake {
 }
 
 impl Allowance<'_> {
+    /// For bytes that no request brought, and that no caller can make fewer.
+    pub fn take_for_saving(&mut self, bytes: u64) -> Result<(), Error> {
+        self.take(bytes).map_err(|error| match error {
+            Error::InputTooLarge { limit_mib, .. } => {
+                Error::OverQuota { name: "stored_mib", quota: limit_mib }
+            }
+            other => other,
+        })
+    }
+
     pub fn take(&mut self, bytes: u64) -> Result<(), Error> {
         let Some((quota, free)) = self.room else { return Ok(()) };
         if self.taken + bytes > mib_to_bytes(quota) {

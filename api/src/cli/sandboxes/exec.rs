@@ -47,9 +47,9 @@ pub fn conclude(command: &CommandRecord) -> u8 {
 pub async fn run(sandbox: &Remote<'_>, args: Exec, json: bool) -> Result<u8> {
     let request = CommandRequest {
         stdin_open: Some(!args.no_stdin),
-        timeout_seconds: args.timeout,
         // It is the user who ends it, as with a local one.
-        background: Some(args.background || args.timeout.is_none()),
+        timeout_seconds: args.timeout.or(Some(0.0)),
+        background: Some(args.background),
         ..args.setting.request(args.command)?
     };
     let mut signals = StopSignals::catch()?;

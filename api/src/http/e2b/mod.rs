@@ -4,6 +4,7 @@ mod access;
 mod control;
 mod errors;
 mod filesystem;
+mod frames;
 mod network;
 mod process;
 mod rpc;

@@ -1,4 +1,4 @@
-//! The Connect protocol with JSON. A stream's frame is a flag byte, a big-endian length and one message.
+//! The Connect protocol with JSON.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -15,17 +15,14 @@ use tokio::time::{Instant, timeout_at};
 
 use super::access::header;
 use super::errors::rpc_error;
+use super::frames::{self, LAST};
 use crate::http::{Payload, Problem, body};
 
 pub const STREAM_TYPE: &str = "application/connect+json";
-const LAST: u8 = 2;
-const HEAD_BYTES: usize = 5;
-const MAX_FRAME_BYTES: usize = 8 << 20;
 const USUAL_KEEPALIVE_SECONDS: u64 = 50;
 
 fn frame(flags: u8, message: &Value) -> Bytes {
-    let json = message.to_string();
-    [&[flags][..], &(json.len() as u32).to_be_bytes(), json.as_bytes()].concat().into()
+    frames::encode(flags, message.to_string().as_bytes())
 }
 
 pub fn last_frame(outcome: Result<(), Problem>) -> Bytes {
@@ -38,16 +35,7 @@ fn malformed(why: &str) -> Problem {
 
 /// Takes one message off the front of `buffer`, if a whole one is there.
 pub fn take_message<T: DeserializeOwned>(buffer: &mut BytesMut) -> Result<Option<T>, Problem> {
-    let Some([flags, length @ ..]) = buffer.first_chunk::<HEAD_BYTES>().copied() else { return Ok(None) };
-    let length = u32::from_be_bytes(length) as usize;
-    if flags != 0 || length > MAX_FRAME_BYTES {
-        return Err(malformed("a frame must be uncompressed, and at most 8 MiB"));
-    }
-    if buffer.len() < HEAD_BYTES + length {
-        return Ok(None);
-    }
-    buffer.advance(HEAD_BYTES);
-    body::parse(&buffer.split_to(length)).map(Some)
+    frames::take(buffer).map_err(malformed)?.map(|message| body::parse(&message)).transpose()
 }
 
 pub fn cut_short() -> Problem {
@@ -101,22 +89,4 @@ pub fn respond(
 /// The answer to a stream of requests.
 pub fn respond_once(message: &Value) -> Response {
     ([(CONTENT_TYPE, STREAM_TYPE)], [frame(0, message), last_frame(Ok(()))].concat()).into_response()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_message_is_taken_only_once_it_is_whole_and_a_huge_one_is_not_waited_for() {
-        let (whole, mut buffer) = (frame(0, &json!({"a": 1})), BytesMut::new());
-        for (index, byte) in whole.iter().enumerate() {
-            buffer.extend([byte]);
-            assert_eq!(take_message::<Value>(&mut buffer).unwrap().is_some(), index == whole.len() - 1);
-        }
-        assert!(buffer.is_empty());
-        for head in [[0, 0xff, 0xff, 0xff, 0xff], [1, 0, 0, 0, 2]] {
-            assert!(take_message::<Value>(&mut BytesMut::from(&head[..])).is_err());
-        }
-    }
 }

@@ -13,6 +13,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::lasting::FileEntry;
+use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
@@ -27,6 +28,8 @@ use crate::http::{Payload, Problem};
 const MAX_PARTS: usize = 10_000;
 /// The parser keeps all that it has not yet understood, so a body with no boundary must be cut off.
 const MAX_UNPARSED_BYTES: usize = 4 << 20;
+
+type Content = BoxStream<'static, io::Result<Bytes>>;
 
 /// The user is the one in the query, which a signature covers. Returns the path.
 fn place(guest: &mut Guest, mut query: Query) -> Result<Option<String>, Problem> {
@@ -114,22 +117,15 @@ impl Backlog {
         self.0.store(0, Relaxed);
     }
 
-    /// The parser reads for as long as anything is ready. So it is made to wait after each chunk.
-    fn hold_back<S>(&self, content: S) -> impl Stream<Item = S::Item> + use<S>
-    where
-        S: Stream<Item = io::Result<Bytes>>,
-    {
-        let backlog = self.clone();
-        content.then(move |chunk| {
-            let length = chunk.as_ref().map_or(0, Bytes::len);
-            let before = backlog.0.fetch_add(length, Relaxed);
-            async move {
-                tokio::task::yield_now().await;
-                if before > MAX_UNPARSED_BYTES {
-                    Err(io::Error::other("it is not a multipart form"))
-                } else {
-                    chunk
-                }
+    /// The parser reads for as long as anything is ready, and takes an end that comes with its first
+    /// chunk for a break. So it is made to wait before each read.
+    fn hold_back(&self, content: Content) -> impl Stream<Item = io::Result<Bytes>> + use<> {
+        stream::try_unfold((content, self.clone()), async |(mut content, backlog)| {
+            tokio::task::yield_now().await;
+            let Some(chunk) = content.try_next().await? else { return Ok(None) };
+            match backlog.0.fetch_add(chunk.len(), Relaxed) > MAX_UNPARSED_BYTES {
+                true => Err(io::Error::other("it is not a multipart form")),
+                false => Ok(Some((chunk, (content, backlog)))),
             }
         })
     }

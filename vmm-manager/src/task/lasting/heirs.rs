@@ -111,7 +111,7 @@ impl Service {
             let creating = async {
                 let saved = service.bequest_of(&tenure, &home, request.memory != Some(false)).await?;
                 let mut allowance = service.allowance(&agent.key.tenant, service.quotas_of(&agent)).await?;
-                allowance.take(
+                allowance.take_for_saving(
                     saved.size_bytes.saturating_sub(old.as_ref().map_or(0, |old| old.saved.size_bytes)),
                 )?;
                 let (source, synced) = (tenure.record.borrow().clone(), home.clone());

@@ -44,7 +44,7 @@ impl Keeper {
     async fn charge(&self, bytes: u64) -> Result<(), Error> {
         let (service, tenant) = (&self.service, self.current().tenant);
         let quotas = service.settings_of(&tenant).await?.quotas.or(service.config.quotas);
-        service.allowance(&tenant, quotas).await?.take(bytes)
+        service.allowance(&tenant, quotas).await?.take_for_saving(bytes)
     }
 
     /// Whatever the outcome, [`Self::carry_on`] or the run's end must follow.

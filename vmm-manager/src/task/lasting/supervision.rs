@@ -105,7 +105,7 @@ impl Attached {
     pub fn supervise(self, tenure: &Arc<Tenure>, running: &Running, start: Option<Start>) {
         let Self { command, handle, outputs: [stdout, stderr] } = self;
         let (is_new, tenure, record) = (start.is_some(), Arc::clone(tenure), command.record.borrow().clone());
-        let awake = (record.times_out_at.is_some() && !record.background).then(|| tenure.keep_awake());
+        let awake = (!record.background && !record.terminal).then(|| tenure.keep_awake());
         // All three calls are sent now, so a short command costs one trip to the guest.
         let (opened, stdin) = match start {
             Some(Start { launch, terminal, stdin }) => (handle.open(Some(launch), terminal), stdin),
