@@ -23,6 +23,8 @@ fn with_sdk(program: &str, complete: impl FnOnce(&mut Command) + Send) {
             .env("E2B_API_KEY", daemon.key.replace("ember_", "e2b_"))
             .env("no_proxy", "*")
             .env("NO_PROXY", "*");
+        // The SDK wants trust roots even for plain HTTP, and the lab has none of its own.
+        command.env("SSL_CERT_FILE", world.path("ca.pem"));
         complete(&mut command);
         let finished = finish_within(4 * DEADLINE, spawn(&mut command));
         assert_eq!(finished.code, Some(0), "{}", finished.stdout);

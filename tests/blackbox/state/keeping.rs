@@ -51,7 +51,10 @@ fn a_backup_of_a_busy_daemon_is_a_state_dir_in_which_nothing_runs_again() {
     let back_up = || run(daemon.install.embercell(&["backup"]).arg(restored.state_dir()));
     assert_mentions(&back_up().stderr, &["already exists"]);
     std::fs::remove_dir(restored.state_dir()).unwrap();
-    assert_mentions(&back_up().stderr, &["1 finished tasks, 1 uploads and 1 images"]);
+    assert_mentions(
+        &back_up().stderr,
+        &["1 finished tasks, 0 sandboxes, 0 snapshots, 1 uploads and 1 images"],
+    );
     assert_eq!(restored.files_containing("hunter2"), "");
     assert!(!restored.state_dir().join("receipts.key").exists());
     daemon.post(&running, "/stdin?close=true", "");

@@ -68,12 +68,15 @@ impl Cases<'_> {
                 found.bare_round_trip.push(timed(bare.run_command()).await?);
             }
             bare.vm.destroy().await;
+        }
+        api.delete(id).await?;
+        api.until_at_rest().await?;
+        if self.runtime == Runtime::Firecracker {
             for _ in 0..self.scale.samples.div_ceil(10) {
                 self.time_forks(api, &request, &task, found).await?;
             }
         }
-        api.delete(id).await?;
-        api.until_at_rest().await
+        Ok(())
     }
 
     /// Each has a new parent that has run one command, because a second snapshot of a guest is quicker.
