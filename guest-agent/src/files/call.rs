@@ -3,51 +3,18 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufWriter, ErrorKind, Seek, SeekFrom, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use bytes::Bytes;
 use embercell_protocol::file_calls::{FileCall, FileProblem, FileReply};
-use embercell_protocol::frame::{self, CHUNK_BYTES};
+use embercell_protocol::frame::CHUNK_BYTES;
 use walkdir::WalkDir;
 
-use super::entry::{self, Describer};
-use super::{watch, write};
-
-/// What is written to it goes out as chunks.
-pub struct Replies {
-    output: BufWriter<File>,
-    pub describer: Describer,
-}
-
-impl Replies {
-    pub fn send(&mut self, reply: &FileReply) -> io::Result<()> {
-        let mut bytes = Vec::new();
-        frame::encode(reply, &mut bytes).map_err(io::Error::other)?;
-        self.output.write_all(&bytes)
-    }
-
-    pub fn describe(&mut self, path: impl AsRef<Path>) -> io::Result<()> {
-        self.send(&FileReply::Entry(self.describer.describe(path.as_ref())?))
-    }
-}
-
-impl Write for Replies {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let chunk = &bytes[..bytes.len().min(CHUNK_BYTES)];
-        self.send(&FileReply::Chunk(Bytes::copy_from_slice(chunk))).map(|()| chunk.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.output.flush()
-    }
-}
+use super::replies::Replies;
+use super::{entry, watch, write};
 
 pub fn carry_out(call: FileCall, input: &mut impl BufRead) -> io::Result<()> {
-    let output =
-        BufWriter::with_capacity(CHUNK_BYTES, File::from(io::stdout().as_fd().try_clone_to_owned()?));
-    let mut replies = Replies { output, describer: Describer::new() };
+    let mut replies = Replies::open()?;
     let last = dispatch(call, input, &mut replies).map_or_else(explain, |()| FileReply::Done);
     replies.send(&last).and_then(|()| replies.flush())
 }

@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
-use std::os::fd::AsFd;
+use std::io::{self, Read, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use embercell_protocol::frame::CHUNK_BYTES;
 use tar::{Builder, EntryType, Header};
 use walkdir::{DirEntry, WalkDir};
 
+use super::binary_stdout;
 use crate::etc::{MOUNTS, OWN_FILES};
 
 /// The kernel's limit, on a value and on a list of names.
@@ -26,11 +25,9 @@ struct Exporter<W: Write> {
 }
 
 pub fn send() -> Result<()> {
-    // Not through `Stdout`, which would search every byte for a line's end.
-    let output =
-        BufWriter::with_capacity(CHUNK_BYTES, File::from(io::stdout().as_fd().try_clone_to_owned()?));
     let buffers = [(); 2].map(|()| vec![0; XATTR_BYTES]);
-    let mut exporter = Exporter { archive: Builder::new(output), first_names: BTreeMap::new(), buffers };
+    let mut exporter =
+        Exporter { archive: Builder::new(binary_stdout()?), first_names: BTreeMap::new(), buffers };
     let is_kept =
         |entry: &DirEntry| !MOUNTS.iter().chain(&OWN_FILES).any(|path| entry.path() == Path::new(path));
     for entry in WalkDir::new("/").sort_by_file_name().into_iter().filter_entry(is_kept) {

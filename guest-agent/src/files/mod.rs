@@ -5,10 +5,13 @@ mod call;
 mod entry;
 mod export;
 mod read;
+mod replies;
 mod watch;
 mod write;
 
+use std::fs::File;
 use std::io::{self, BufRead, BufWriter, Read};
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::BytesMut;
@@ -39,6 +42,11 @@ pub fn run_helper() -> Result<()> {
         }
         _ => bail!("this program runs as PID 1 of an Embercell sandbox"),
     }
+}
+
+/// Not through `Stdout`, which would search every byte for a line's end.
+fn binary_stdout() -> io::Result<BufWriter<File>> {
+    Ok(BufWriter::with_capacity(CHUNK_BYTES, File::from(io::stdout().as_fd().try_clone_to_owned()?)))
 }
 
 /// Reads one frame and no further, because raw bytes may follow it.

@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::sys::inotify::{AddWatchFlags as Flags, InitFlags, Inotify, InotifyEvent, WatchDescriptor};
 use walkdir::WalkDir;
 
-use super::call::Replies;
+use super::replies::Replies;
 
 const KINDS: [(Flags, ChangeKind); 6] = [
     (Flags::IN_CREATE, ChangeKind::Created),
