@@ -9,11 +9,11 @@ use embercell_protocol::link::Link;
 use embercell_protocol::message::{Failure, FailureKind, ProcessId, Reply, Request};
 
 use crate::boot::Kernel;
-use crate::launch::{self, failure, internal};
+use crate::failure::{failure, internal};
 use crate::personality::Identity;
 use crate::process::{Manner, Process, Processes};
 use crate::tunnel::Tunnels;
-use crate::{cgroup, measure, newcomer, trust};
+use crate::{cgroup, launch, measure, newcomer, trust};
 
 pub enum Progress {
     Now(Reply),

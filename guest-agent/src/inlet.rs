@@ -9,7 +9,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe;
 use tokio::sync::Notify;
 
-use crate::launch::failure;
+use crate::failure::failure;
 use crate::terminal::END_OF_INPUT;
 
 /// A call waits while this much is unread.

@@ -13,6 +13,7 @@ use embercell_protocol::message::{Credentials, Failure, FailureKind, Launch, Pro
 use nix::errno::Errno;
 use nix::unistd::Pid;
 
+use crate::failure::{failure, internal};
 use crate::files;
 use crate::group::Group;
 use crate::profile::Confinement;
@@ -22,14 +23,6 @@ use crate::spawner::Spawner;
 const STEP: i32 = 1 << 16;
 const CONFINING: i32 = STEP;
 const ENTERING_WORKDIR: i32 = 2 * STEP;
-
-pub fn internal(error: impl Into<anyhow::Error>) -> Failure {
-    Failure { kind: FailureKind::Internal, message: format!("{:#}", error.into()) }
-}
-
-pub fn failure(kind: FailureKind, message: impl ToString) -> Failure {
-    Failure { kind, message: message.to_string() }
-}
 
 fn unusable_workdir(path: &str, cause: impl std::fmt::Display) -> Failure {
     failure(FailureKind::WorkdirUnusable, format_args!("cannot work in {path}: {cause}"))
@@ -55,18 +48,15 @@ pub fn spawn(spawner: &Spawner, launch: &Launch, group: &Group, stdio: [OwnedFd;
         (_, Errno::ENOENT)
             if Path::new(&launch.workdir).join(&program).is_file() && name.to_string().contains('/') =>
         {
-            Failure {
-                kind: FailureKind::CommandNotFound,
-                message: format!("{name}: its interpreter was not found"),
-            }
+            failure(FailureKind::CommandNotFound, format_args!("{name}: its interpreter was not found"))
         }
         (_, Errno::ENOENT | Errno::ENOTDIR) => {
-            Failure { kind: FailureKind::CommandNotFound, message: format!("{name}: command not found") }
+            failure(FailureKind::CommandNotFound, format_args!("{name}: command not found"))
         }
-        _ => Failure {
-            kind: FailureKind::CommandNotExecutable,
-            message: format!("{name}: cannot be executed: {}", errno.desc()),
-        },
+        _ => failure(
+            FailureKind::CommandNotExecutable,
+            format_args!("{name}: cannot be executed: {}", errno.desc()),
+        ),
     })
 }
 

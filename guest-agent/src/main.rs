@@ -6,6 +6,7 @@ mod boot;
 mod calls;
 mod cgroup;
 mod etc;
+mod failure;
 mod files;
 mod group;
 mod inlet;

@@ -17,9 +17,10 @@ use tokio::sync::SetOnce;
 use tokio::task::{AbortHandle, spawn_local};
 
 use crate::boot::Kernel;
+use crate::failure::{failure, internal};
 use crate::group::Group;
 use crate::inlet::Inlet;
-use crate::launch::{self, failure, internal};
+use crate::launch;
 use crate::reaper::Reaper;
 use crate::spawner::Spawner;
 use crate::stdio::{self, Pipes};

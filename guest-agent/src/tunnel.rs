@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 use tokio::sync::SetOnce;
 use tokio::task::JoinHandle;
 
-use crate::launch::failure;
+use crate::failure::failure;
 
 /// A server may listen on any one of them.
 const ADDRESSES: [IpAddr; 3] =
