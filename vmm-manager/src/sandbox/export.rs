@@ -5,8 +5,8 @@ use std::io;
 use bytes::Bytes;
 use embercell_protocol::message::{Program, Status};
 
-use super::inputs::complaint;
 use super::pace::Pace;
+use super::process::complaint;
 use super::{Fault, Process, Sandbox};
 
 impl Sandbox {

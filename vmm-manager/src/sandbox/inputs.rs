@@ -2,14 +2,14 @@
 
 use embercell_protocol::files::Incoming;
 use embercell_protocol::frame::{self, CHUNK_BYTES};
-use embercell_protocol::link::{Reader, Writer};
+use embercell_protocol::link::Writer;
 use embercell_protocol::message::{Program, Status};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use super::pace::Pace;
+use super::process::complaint;
 use super::{Fault, Process, Sandbox};
 use crate::policy::InputFile;
-use crate::util::printable;
 
 impl Sandbox {
     /// `open` gives the content of each file in turn, and its size. The inner error says why the guest
@@ -66,17 +66,4 @@ async fn send_file(
         content.read_buf(&mut chunk).await?;
     }
     Ok(())
-}
-
-pub(super) async fn complaint(stderr: &mut Reader) -> String {
-    let mut text = Vec::new();
-    while text.len() < 4096
-        && let Some(bytes) = stderr.next().await
-    {
-        text.extend_from_slice(&bytes);
-    }
-    match String::from_utf8_lossy(&text).trim() {
-        "" => "the files could not be moved".to_owned(),
-        text => printable(text, 500),
-    }
 }

@@ -65,7 +65,7 @@ impl Line {
         &self.0.link
     }
 
-    pub fn next_process_id(&self) -> ProcessId {
+    pub(super) fn next_process_id(&self) -> ProcessId {
         self.0.next_process.fetch_add(1, Ordering::Relaxed)
     }
 

@@ -1,4 +1,4 @@
-//! A process in a sandbox.
+//! A task's command, or a helper before or after it. A long-lived sandbox's processes have a [`Handle`].
 
 use embercell_protocol::link::{Reader, Writer};
 use embercell_protocol::message::{
@@ -6,7 +6,7 @@ use embercell_protocol::message::{
 };
 
 use super::line::unexpected;
-use super::{Fault, Line};
+use super::{Fault, Handle, Line};
 use crate::util::printable;
 
 pub struct Process<'a> {
@@ -31,9 +31,8 @@ pub struct Pipes {
 
 impl Pipes {
     pub(super) fn open(agent: &Line) -> Self {
-        let (process, link) = (agent.next_process_id(), agent.link());
-        let [stdin, stdout, stderr] = stdio_streams(process);
-        Self { process, stdin: link.writer(stdin), stdout: link.reader(stdout), stderr: link.reader(stderr) }
+        let (Handle { id: process, .. }, [stdout, stderr]) = agent.new_process();
+        Self { process, stdin: agent.link().writer(stdio_streams(process)[0]), stdout, stderr }
     }
 
     /// `stored` is how much of its output and of its errors an earlier daemon took.
@@ -68,14 +67,25 @@ impl<'a> Process<'a> {
 impl Control<'_> {
     /// The caller sets the deadline.
     pub async fn wait(&self) -> Result<Exit, Fault> {
-        match self.agent.call(Request::Wait { process: self.process }).await? {
-            Reply::Exited(exit) => Ok(exit),
-            other => Err(unexpected(other)),
-        }
+        self.agent.handle(self.process).wait().await
     }
 
     /// Returns once the process and all its descendants are gone.
     pub async fn kill(&self) -> Result<(), Fault> {
         self.agent.order(Request::Kill { process: self.process }).await
+    }
+}
+
+/// Why a helper failed, in its own words. The caller sets the deadline.
+pub(super) async fn complaint(stderr: &mut Reader) -> String {
+    let mut text = Vec::new();
+    while text.len() < 4096
+        && let Some(bytes) = stderr.next().await
+    {
+        text.extend_from_slice(&bytes);
+    }
+    match String::from_utf8_lossy(&text).trim() {
+        "" => "the files could not be moved".to_owned(),
+        text => printable(text, 500),
     }
 }
