@@ -1,60 +1,22 @@
-//! Makes sandboxes, in the steps at which they can wait for a task.
-//!
-//! ```text
-//! prepare ─▶ Shell ── start, check, personalize ─▶ Blank ── bind ─▶ Sandbox
-//! ```
+//! A sandbox that runs and is nobody's yet, so it can wait for a task.
 
-use std::io;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Duration;
 
-use embercell_images::{Account, Depot, Image};
-use embercell_protocol::message::{self, Credentials, Launch, Personality, Request};
+use embercell_images::Image;
+use embercell_protocol::message::Launch;
 
 use super::agent::Agent;
-use super::{Fault, Line, Process, Sandbox};
-use crate::catalog::{Catalog, image_in};
-use crate::policy::{Profile, Shape};
+use super::fault::{Fault, not_started};
+use super::personality::personalize;
+use super::profile::process_profile;
+use super::{Line, Process, Sandbox};
+use crate::policy::Profile;
 use crate::record::Start;
-use crate::runtime::{Machine, Outlook, Priority, Runtimes, Shell};
-use crate::util::random_bytes;
-
-/// A guest's clock can be behind by as long as the call that set it took.
-const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+use crate::runtime::{Machine, Shell};
 
 /// For one that hangs. And on cgroup v1, a frozen one that is killed dies only when it is thawed.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
-
-pub fn not_started(error: io::Error) -> Fault {
-    Fault::Start(error.to_string())
-}
-
-pub struct Provider {
-    pub catalog: Catalog,
-    /// It has what tenants brought.
-    pub depot: Depot,
-    pub runtimes: Runtimes,
-}
-
-impl Provider {
-    pub fn image_of(&self, shape: &Shape) -> Result<Image, Fault> {
-        let image = match image_in(&self.catalog.depot, shape.image_digest())? {
-            None => image_in(&self.depot, shape.image_digest())?,
-            image => image,
-        };
-        image.ok_or_else(|| Fault::Start(format!("image {} is gone", shape.image_digest())))
-    }
-
-    pub async fn prepare(&self, shape: &Shape, priority: Priority, outlook: Outlook) -> Result<Shell, Fault> {
-        self.runtimes.prepare(shape, self.image_of(shape)?, priority, outlook).await.map_err(not_started)
-    }
-
-    /// Every step at once.
-    pub async fn start(&self, profile: &Profile, outlook: Outlook) -> Result<Sandbox, Fault> {
-        let shell = self.prepare(profile.shape(), Priority::high(), outlook).await?;
-        Ok(Blank::start(shell).await?.bind(profile))
-    }
-}
 
 /// It runs, its boundary is checked, and nothing of a tenant's has entered it. Dropping it destroys it.
 pub struct Blank {
@@ -76,7 +38,7 @@ impl Blank {
     }
 
     async fn personalize(&self) -> Result<(), Fault> {
-        match personalize(&self.agent, &host_name(self.machine.id()), 10).await? {
+        match personalize(&self.agent, self.machine.id(), 10).await? {
             true => Ok(()),
             false => Err(Fault::Start("it answers too slowly for its clock to be set".into())),
         }
@@ -131,37 +93,5 @@ impl Blank {
     pub fn bind(self, profile: &Profile) -> Sandbox {
         let Self { machine, agent, start, image } = self;
         Sandbox { machine, agent, profile: process_profile(profile), start, image: Some(image) }
-    }
-}
-
-/// The end of an id is its random part.
-pub(super) fn host_name(id: &str) -> String {
-    format!("sandbox-{}", &id[id.len() - 8..])
-}
-
-/// Returns whether one of the tries was answered soon enough for the clock to be right.
-pub(super) async fn personalize(agent: &Line, hostname: &str, tries: u32) -> Result<bool, Fault> {
-    for _ in 0..tries {
-        let (sent, since_epoch) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let personality =
-            Personality { since_epoch, entropy: random_bytes()?, hostname: hostname.to_owned() };
-        agent.order(Request::Personalize(personality)).await?;
-        if sent.elapsed() <= CLOCK_TOLERANCE {
-            return Ok(true);
-        }
-    }
-    Ok(false)
-}
-
-/// The part of a profile that the agent applies.
-pub fn process_profile(profile: &Profile) -> message::Profile {
-    process_profile_of(profile, profile.user().clone())
-}
-
-pub fn process_profile_of(profile: &Profile, Account { uid, gid, groups, .. }: Account) -> message::Profile {
-    message::Profile {
-        user: Credentials { uid, gid, groups },
-        allow_root: profile.allow_root(),
-        max_processes: profile.shape().max_processes(),
     }
 }

@@ -5,12 +5,16 @@ mod artifacts;
 mod blank;
 pub(crate) mod dial;
 mod export;
+mod fault;
 mod file_call;
 mod handle;
 mod inputs;
 mod line;
 mod pace;
+mod personality;
 mod process;
+mod profile;
+mod provider;
 mod saving;
 mod tunnel;
 
@@ -25,37 +29,21 @@ use uuid::Uuid;
 
 use self::agent::Agent;
 pub use self::artifacts::Collection;
-pub use self::blank::{Blank, Provider};
-pub(crate) use self::blank::{not_started, process_profile, process_profile_of};
+pub use self::blank::Blank;
+pub use self::fault::Fault;
+pub(crate) use self::fault::not_started;
 pub use self::file_call::FileHelper;
 pub use self::handle::{Answered, Handle};
 pub use self::line::Line;
 pub use self::process::{Control, Pipes, Process};
+pub(crate) use self::profile::{process_profile, process_profile_of};
+pub use self::provider::Provider;
 pub use self::saving::Stillness;
 pub use self::tunnel::Tunnel;
 use crate::network::Network;
 use crate::policy::{Profile, StandIn};
 use crate::record::Start;
 use crate::runtime::{Machine, Trace};
-
-/// The sandbox failed, through no fault of the command.
-#[derive(Debug, Clone, thiserror::Error)]
-pub enum Fault {
-    #[error("the sandbox did not start: {0}")]
-    Start(String),
-    #[error("the sandbox was lost: {0}")]
-    Lost(String),
-    #[error("the sandbox's agent misbehaved: {0}")]
-    Agent(String),
-    #[error("the host failed: {0}")]
-    Host(String),
-}
-
-impl From<io::Error> for Fault {
-    fn from(error: io::Error) -> Self {
-        Self::Host(error.to_string())
-    }
-}
 
 /// One tenant's. Dropping it destroys it.
 pub struct Sandbox {
@@ -84,7 +72,7 @@ impl Sandbox {
     /// Names it after `id`, sets its clock, and gives it randomness of its own.
     pub async fn personalize(&self, id: Uuid) -> Result<(), Fault> {
         // A tenant's work may be what makes it slow, and a clock that is a little behind is no reason to end that.
-        blank::personalize(&self.agent, &blank::host_name(&id.to_string()), 3).await.map(drop)
+        personality::personalize(&self.agent, &id.to_string(), 3).await.map(drop)
     }
 
     pub fn line(&self) -> &Line {
