@@ -1,11 +1,12 @@
 //! Key rows. Only a hash of each secret is kept.
 
 use jiff::Timestamp;
+use sqlx::Row;
 use sqlx::sqlite::SqliteRow;
-use sqlx::{QueryBuilder, Row};
 use uuid::Uuid;
 
-use super::{Result, Store, parsed, push_scope, time};
+use super::conditions::within;
+use super::{Result, Store, parsed, time};
 use crate::audit::Event;
 use crate::policy::{Caller, Scope};
 use crate::tenancy::{Key, Role};
@@ -67,8 +68,7 @@ impl Store {
         before: Option<Uuid>,
         limit: u32,
     ) -> Result<Vec<Key>> {
-        let mut query = QueryBuilder::new("SELECT * FROM api_keys WHERE 1 = 1");
-        push_scope(&mut query, scope);
+        let mut query = within("SELECT * FROM api_keys", scope);
         if !with_operators {
             query.push(" AND role <> ").push_bind(Role::Operator.to_string());
         }

@@ -1,6 +1,8 @@
 //! The database. All SQL is in this module.
 
 mod audit;
+mod conditions;
+mod idempotency;
 mod images;
 mod keys;
 mod sandboxes;
@@ -15,17 +17,17 @@ use std::path::Path;
 use std::str::FromStr;
 use std::time::Duration;
 
+pub use idempotency::Idempotency;
 use jiff::Timestamp;
 pub use sandboxes::{SandboxFilter, SandboxRow};
 use serde::de::DeserializeOwned;
 use sqlx::sqlite::{
     SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
 };
-use sqlx::{QueryBuilder, Row, Sqlite, SqlitePool};
-pub use tasks::{Filter, Idempotency, Unfinished};
+use sqlx::{Row, SqlitePool};
+pub use tasks::{Filter, Unfinished};
 use uuid::Uuid;
 
-use crate::policy::Scope;
 use crate::policy::lasting::Charter;
 use crate::util::make_private_folder;
 
@@ -112,15 +114,6 @@ impl Store {
     pub async fn close(&self) {
         self.readers.close().await;
         self.writer.close().await;
-    }
-}
-
-/// Every query on a caller's behalf goes through here, so none can see what is not theirs.
-fn push_scope(query: &mut QueryBuilder<Sqlite>, scope: Scope<'_>) {
-    for (condition, value) in [(" AND tenant = ", scope.tenant), (" AND owner = ", scope.owner)] {
-        if let Some(value) = value {
-            query.push(condition).push_bind(value);
-        }
     }
 }
 

@@ -1,10 +1,10 @@
 //! The rows of long-lived sandboxes.
 
 use jiff::Timestamp;
-use sqlx::{QueryBuilder, Sqlite};
 use uuid::Uuid;
 
-use super::{Idempotency, Result, Store, chartered, push_scope, usage};
+use super::conditions::{push_labels, push_scope, push_states, within};
+use super::{Idempotency, Result, Store, chartered, usage};
 use crate::audit::Event;
 use crate::lasting::{SandboxRecord, SandboxState};
 use crate::policy::Scope;
@@ -115,18 +115,6 @@ impl Store {
         query.build_query_as().fetch_optional(&self.readers).await?.map(chartered).transpose()
     }
 
-    /// The sandbox that was made with this key, and the hash of its request.
-    pub async fn sandbox_made_with(
-        &self,
-        scope: Scope<'_>,
-        idempotency_key: &str,
-    ) -> Result<Option<(Uuid, String)>> {
-        let mut query = within("SELECT id, request_sha256 FROM sandboxes", scope);
-        query.push(" AND idempotency_key = ").push_bind(idempotency_key);
-        let row: Option<(String, String)> = query.build_query_as().fetch_optional(&self.readers).await?;
-        Ok(row.and_then(|(id, request_sha256)| Some((id.parse().ok()?, request_sha256))))
-    }
-
     /// From beyond `cursor`.
     pub async fn sandbox_ids(
         &self,
@@ -137,15 +125,8 @@ impl Store {
     ) -> Result<Vec<Uuid>> {
         let mut query = within("SELECT id FROM sandboxes", scope);
         push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
-        for (name, value) in &filter.labels {
-            query.push(" AND EXISTS (SELECT 1 FROM sandbox_labels WHERE sandbox = sandboxes.id AND name = ");
-            query.push_bind(name).push(" AND value = ").push_bind(value).push(")");
-        }
-        if !filter.states.is_empty() {
-            let mut states = query.push(" AND state IN (").separated(", ");
-            filter.states.iter().for_each(|state| _ = states.push_bind(state.to_string()));
-            query.push(")");
-        }
+        push_labels(&mut query, "SELECT 1 FROM sandbox_labels WHERE sandbox = sandboxes.id", &filter.labels);
+        push_states(&mut query, &filter.states);
         let (beyond, order) = if filter.oldest_first { (">", "ASC") } else { ("<", "DESC") };
         if let Some(cursor) = cursor {
             query.push(format_args!(" AND id {beyond} ")).push_bind(cursor.to_string());
@@ -168,10 +149,4 @@ impl Store {
         let query = sqlx::query_scalar("SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots");
         Ok(query.fetch_all(&self.readers).await?)
     }
-}
-
-fn within(start: &'static str, scope: Scope<'_>) -> QueryBuilder<Sqlite> {
-    let mut query = QueryBuilder::new(start);
-    push_scope(query.push(" WHERE 1 = 1"), scope);
-    query
 }

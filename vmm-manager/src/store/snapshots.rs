@@ -3,7 +3,8 @@
 use sqlx::QueryBuilder;
 use uuid::Uuid;
 
-use super::{Result, Store, chartered, push_scope};
+use super::conditions::push_scope;
+use super::{Result, Store, chartered};
 use crate::audit::Event;
 use crate::lasting::SnapshotRecord;
 use crate::policy::Scope;

@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection};
 use uuid::Uuid;
 
-use super::{Result, Store, parsed, push_scope, time, usage};
+use super::conditions::{push_labels, push_scope, push_states, within};
+use super::{Idempotency, Result, Store, parsed, time, usage};
 use crate::audit::Event;
 use crate::policy::{Plan, Scope};
 use crate::receipt::Envelope;
@@ -20,12 +21,6 @@ pub struct Filter {
     pub states: Vec<State>,
     pub tenant: Option<String>,
     pub owner: Option<String>,
-}
-
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub struct Idempotency {
-    pub key: String,
-    pub request_sha256: String,
 }
 
 pub struct Unfinished {
@@ -166,22 +161,10 @@ impl Store {
     }
 
     pub async fn task(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Task>> {
-        let mut query = matching("SELECT record FROM tasks", scope, &Filter::default());
+        let mut query = within("SELECT record FROM tasks", scope);
         query.push(" AND id = ").push_bind(id.to_string());
         let record: Option<String> = query.build_query_scalar().fetch_optional(&self.readers).await?;
         Ok(record.as_deref().map(serde_json::from_str).transpose()?)
-    }
-
-    /// The task that was made with this key, and the hash of its request.
-    pub async fn task_made_with(
-        &self,
-        scope: Scope<'_>,
-        idempotency_key: &str,
-    ) -> Result<Option<(Uuid, String)>> {
-        let mut query = matching("SELECT id, request_sha256 FROM tasks", scope, &Filter::default());
-        query.push(" AND idempotency_key = ").push_bind(idempotency_key);
-        let row: Option<(String, String)> = query.build_query_as().fetch_optional(&self.readers).await?;
-        Ok(row.and_then(|(id, request_sha256)| Some((id.parse().ok()?, request_sha256))))
     }
 
     /// The ids and sizes in bytes of the newest matching tasks.
@@ -259,22 +242,9 @@ fn newest(scope: Scope<'_>, filter: &Filter, before: Option<Uuid>, limit: u32) -
 }
 
 fn matching(start: &'static str, scope: Scope<'_>, filter: &Filter) -> QueryBuilder<Sqlite> {
-    let mut query = QueryBuilder::new(start);
-    query.push(" WHERE 1 = 1");
-    push_scope(&mut query, scope);
+    let mut query = within(start, scope);
     push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
-    for (name, value) in &filter.labels {
-        query
-            .push(" AND EXISTS (SELECT 1 FROM task_labels WHERE task = tasks.id AND name = ")
-            .push_bind(name);
-        query.push(" AND value = ").push_bind(value).push(")");
-    }
-    if !filter.states.is_empty() {
-        let mut states = query.push(" AND state IN (").separated(", ");
-        for state in &filter.states {
-            states.push_bind(state.to_string());
-        }
-        query.push(")");
-    }
+    push_labels(&mut query, "SELECT 1 FROM task_labels WHERE task = tasks.id", &filter.labels);
+    push_states(&mut query, &filter.states);
     query
 }

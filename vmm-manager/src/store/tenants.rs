@@ -79,7 +79,7 @@ impl Store {
         Ok(self.tenants(Some(name), None, 1).await?.pop())
     }
 
-    /// Cheaper than [`Self::tenant`], which also adds up the tenant's uploads and images.
+    /// Cheaper than [`Self::tenant`], which also adds up all that the tenant stores.
     pub async fn tenant_settings(&self, name: &str) -> Result<Option<TenantSettings>> {
         let query = sqlx::query_scalar("SELECT settings FROM tenants WHERE name = $1").bind(name);
         let settings: Option<String> = query.fetch_optional(&self.readers).await?;

@@ -4,7 +4,8 @@ use sqlx::sqlite::SqliteRow;
 use sqlx::{QueryBuilder, Row, Sqlite};
 use uuid::Uuid;
 
-use super::{Result, Store, parsed, push_scope, time};
+use super::conditions::{push_scope, within};
+use super::{Result, Store, parsed, time};
 use crate::policy::Scope;
 use crate::record::Upload;
 use crate::util::now;
@@ -85,8 +86,7 @@ impl Store {
     }
 
     pub async fn upload_ids(&self, tenant: Option<&str>) -> Result<Vec<Uuid>> {
-        let mut query = QueryBuilder::new("SELECT id FROM uploads WHERE 1 = 1");
-        push_scope(&mut query, Scope { tenant, owner: None });
+        let mut query = within("SELECT id FROM uploads", Scope { tenant, owner: None });
         query.build().fetch_all(&self.readers).await?.iter().map(|row| parsed(row, "id")).collect()
     }
 }

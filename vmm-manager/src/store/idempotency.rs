@@ -1,0 +1,35 @@
+//! Finds what an earlier request with the same idempotency key made: its id, and the hash of that request.
+
+use uuid::Uuid;
+
+use super::conditions::within;
+use super::{Result, Store};
+use crate::policy::Scope;
+
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+pub struct Idempotency {
+    pub key: String,
+    pub request_sha256: String,
+}
+
+impl Store {
+    pub async fn task_made_with(&self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
+        self.made_with("SELECT id, request_sha256 FROM tasks", scope, key).await
+    }
+
+    pub async fn sandbox_made_with(&self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
+        self.made_with("SELECT id, request_sha256 FROM sandboxes", scope, key).await
+    }
+
+    async fn made_with(
+        &self,
+        start: &'static str,
+        scope: Scope<'_>,
+        key: &str,
+    ) -> Result<Option<(Uuid, String)>> {
+        let mut query = within(start, scope);
+        query.push(" AND idempotency_key = ").push_bind(key);
+        let row: Option<(String, String)> = query.build_query_as().fetch_optional(&self.readers).await?;
+        Ok(row.and_then(|(id, request_sha256)| Some((id.parse().ok()?, request_sha256))))
+    }
+}
