@@ -12,7 +12,7 @@ use super::Caller;
 use super::caller::checked_name;
 use super::refusal::{Refusal, require};
 use crate::config::Config;
-use crate::request::TaskRequest;
+use crate::request::{EgressRequest, TaskRequest};
 
 const MAX_ENTRIES: usize = 256;
 const MAX_SECRETS: usize = 64;
@@ -27,9 +27,7 @@ pub struct Access {
 
 impl Access {
     pub(super) fn resolve(request: &TaskRequest, caller: &Caller, config: &Config) -> Result<Self, Refusal> {
-        let asked = Asked::from(request.egress.clone().unwrap_or_default().0);
-        let rules = caller.settings.egress.rules(config.egress.ceiling(), asked);
-        Self::check_asked(&rules)?;
+        let asked = asked(request.egress.clone().unwrap_or_default().0, caller, config)?;
 
         let secrets = request.secrets.clone().unwrap_or_default();
         require(secrets.len() <= MAX_SECRETS, "secrets", format!("has more than {MAX_SECRETS} entries"))?;
@@ -44,7 +42,7 @@ impl Access {
             require(!request.env.iter().any(|env| env.contains_key(variable)), &field, "is in `env` too")?;
             checked_name(&field, name.clone())?;
         }
-        Ok(Self { asked: rules.asked, secrets })
+        Ok(Self { asked, secrets })
     }
 
     pub fn check_asked(rules: &Rules) -> Result<(), Refusal> {
@@ -63,6 +61,12 @@ impl Access {
         }
         Ok(())
     }
+}
+
+/// What this caller may reach, if `request` is within the ceilings of the moment.
+pub fn asked(request: EgressRequest, caller: &Caller, config: &Config) -> Result<Asked, Refusal> {
+    let rules = caller.settings.egress.rules(config.egress.ceiling(), request.into());
+    Access::check_asked(&rules).map(|()| rules.asked)
 }
 
 fn ceiling_name(host_allows: bool) -> &'static str {

@@ -97,7 +97,7 @@ impl Order {
         };
         let name = match (name, &supply) {
             (None, Supply::Registry(reference, _)) => Some(reference.name()),
-            (name, _) => name.as_deref().map(|name| checked_name(name, &supply)).transpose()?,
+            (name, _) => name.as_deref().map(|name| checked_image_name(name, &supply)).transpose()?,
         };
         let usual_floor = if is_for_catalog { Tier::Standard } else { Tier::Untrusted };
         let tenant = (!is_for_catalog).then(|| caller.key.tenant.clone());
@@ -107,7 +107,7 @@ impl Order {
     /// `own` is what the archive calls its image.
     pub fn name_or(&self, own: Option<&str>) -> Result<String, Refusal> {
         let name = self.name.as_deref().or(own);
-        checked_name(
+        checked_image_name(
             name.ok_or_else(|| Refusal::invalid("name", "is required, because the archive has none"))?,
             &self.supply,
         )
@@ -121,7 +121,7 @@ impl ConfigRequest {
     }
 }
 
-fn checked_name(text: &str, supply: &Supply) -> Result<String, Refusal> {
+fn checked_image_name(text: &str, supply: &Supply) -> Result<String, Refusal> {
     let name: Reference = text.parse().map_err(|problem| Refusal::invalid("name", problem))?;
     let is_true = matches!(supply, Supply::Registry(reference, _) if reference.version == name.version);
     require(name.digest().is_none() || is_true, "name", "may have a digest only if it is the reference's")?;

@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use embercell_egress::rules::Asked;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+pub use super::access::asked;
 use super::caller::checked_name;
 use super::inputs::check_env;
 use super::profile::check_size;
 use super::refusal::{Refusal, require};
-use super::{Access, Caller, Plan, Shape, job};
+use super::{Caller, Plan, Shape, job};
 use crate::config::Config;
 use crate::lasting::{Lifetime, OnExpiry, SandboxRequest};
 use crate::record::Runtime;
-use crate::request::{CommandLine, EgressRequest, TaskRequest};
+use crate::request::{CommandLine, TaskRequest};
 use crate::tenancy::Role;
 
 const MAX_FORKS: u32 = 100;
@@ -131,11 +131,6 @@ pub fn ttl(asked: Option<u32>, otherwise: u32, config: &Config) -> Result<u32, R
     let max = config.limits.ttl_seconds;
     let seconds = asked.unwrap_or(otherwise.min(max));
     require((1..=max).contains(&seconds), "ttl_seconds", format!("must be from 1 to {max}")).map(|()| seconds)
-}
-
-pub fn asked(request: EgressRequest, caller: &Caller, config: &Config) -> Result<Asked, Refusal> {
-    let rules = caller.settings.egress.rules(config.egress.ceiling(), request.into());
-    Access::check_asked(&rules).map(|()| rules.asked)
 }
 
 pub fn fork_count(asked: Option<u32>) -> Result<u32, Refusal> {
