@@ -56,7 +56,7 @@ impl Jail {
 
     /// All that a clone of the snapshot in `folder` needs.
     pub fn add_clone_of(&mut self, folder: &Path, image: &Path) -> io::Result<()> {
-        // Its guest's memory is a file's, so they would only add 2 MiB to each thread's stack.
+        // Its guest's memory is a file's, so huge pages would only add 2 MiB to each thread's stack.
         self.huge_pages = false;
         sparse::copy(&folder.join(names::DISK), &self.create_file(names::DISK)?)?;
         self.share(image, names::IMAGE, false)?;
