@@ -1,5 +1,6 @@
 // `scripts/lint` installs these two packages outside the checkout.
 module.exports = [
   require("@eslint/js").configs.recommended,
-  { languageOptions: { sourceType: "commonjs", globals: require("globals").node } },
+  { files: ["**/*.cjs"], languageOptions: { sourceType: "commonjs", globals: require("globals").node } },
+  { files: ["api/status-page/*.js"], languageOptions: { sourceType: "module", globals: require("globals").browser } },
 ];

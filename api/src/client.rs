@@ -47,6 +47,7 @@ pub fn builder() -> reqwest::ClientBuilder {
     reqwest::Client::builder().connect_timeout(Duration::from_secs(10)).tcp_keepalive(Duration::from_secs(30))
 }
 
+#[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
     url: Url,
@@ -241,6 +242,18 @@ impl Client {
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }
+}
+
+/// Reads no more of the body than that.
+pub async fn first_bytes(mut response: Response, most: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    while bytes.len() < most
+        && let Some(chunk) = response.chunk().await?
+    {
+        bytes.extend_from_slice(&chunk);
+    }
+    bytes.truncate(most);
+    Ok(bytes)
 }
 
 fn is_outage(error: &anyhow::Error) -> bool {

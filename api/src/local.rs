@@ -13,7 +13,7 @@ use embercell_vmm_manager::request::Tier;
 use embercell_vmm_manager::task::{Options, Parting, Service, StartError};
 use embercell_vmm_manager::tenancy::{KeyRequest, Role, TenantRequest};
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use crate::client::Client;
 use crate::signals::StopSignals;
@@ -98,6 +98,7 @@ pub async fn with_server<T>(
         };
         work(&Client::new(url, &accounts.create_key(&Caller::host(), key).await?.key)?).await
     };
-    let (outcome, ()) = tokio::join!(work, http::serve(listener, None, Arc::clone(&service), stop));
+    let (outcome, ()) =
+        tokio::join!(work, http::serve(listener, watch::channel(None).1, Arc::clone(&service), stop));
     outcome
 }

@@ -5,6 +5,7 @@ mod client;
 mod http;
 mod json_bounds;
 mod local;
+mod logging;
 mod moment;
 mod signals;
 

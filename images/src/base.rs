@@ -1,10 +1,14 @@
 //! The `base` image: the host's distribution with bash, Python, git and curl.
 
 use std::io;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use crate::depot::Staging;
+use crate::error::Doing;
 use crate::gauge::{Gauge, Limits};
 use crate::recipe::{Recipe, Runner};
 use crate::{Depot, Image, ImageConfig, digest, import};
@@ -12,6 +16,7 @@ use crate::{Depot, Image, ImageConfig, digest, import};
 pub const NAME: &str = "base";
 
 const CONFIG: &str = include_str!("../base/config.json");
+const PACKAGE_LIST: &str = "var/lib/dpkg/status";
 
 pub const RECIPE: Recipe = Recipe {
     files: &[
@@ -27,13 +32,47 @@ pub fn is_current(image: &Image) -> bool {
     image.recipe() == Some(&RECIPE.digest())
 }
 
-pub fn build(depot: &Depot, run: Runner) -> io::Result<Image> {
-    let (staging, config) = (depot.stage()?, serde_json::from_str::<ImageConfig>(CONFIG)?);
+/// Absent if it came out with just the packages that `current` has, in the same versions.
+pub fn build(depot: &Depot, run: Runner, current: Option<&Image>) -> io::Result<Option<Image>> {
+    let staging = depot.stage()?;
     let scripts = TempDir::new_in(staging.path())?;
     RECIPE.unpack(scripts.path())?;
     run(Command::new(scripts.path().join("base/build.sh")).arg(staging.tree()))?;
     drop(scripts);
+    let packages = |tree: PathBuf| std::fs::read(tree.join(PACKAGE_LIST)).ok();
+    if current
+        .and_then(|image| packages(image.tree()))
+        .is_some_and(|list| Some(list) == packages(staging.tree()))
+    {
+        return Ok(None);
+    }
+    publish(staging, Label { recipe_sha256: RECIPE.digest(), config: serde_json::from_str(CONFIG)? })
+        .map(Some)
+}
+
+/// What goes with the tree of a `base` that is carried to another host.
+#[derive(Serialize, Deserialize)]
+pub struct Label {
+    recipe_sha256: String,
+    config: ImageConfig,
+}
+
+impl Label {
+    /// Absent unless a recipe made the image.
+    pub fn of(image: &Image) -> Option<Self> {
+        Some(Self { recipe_sha256: image.recipe()?.into(), config: image.config().clone() })
+    }
+}
+
+/// Moves `tree` in, which must be on the depot's file system. The operator vouches for it.
+pub fn adopt(depot: &Depot, tree: &Path, label: Label) -> io::Result<Image> {
+    let staging = depot.stage()?;
+    std::fs::rename(tree, staging.tree()).at("move", tree)?;
+    publish(staging, label)
+}
+
+fn publish(staging: Staging, Label { recipe_sha256, config }: Label) -> io::Result<Image> {
     let disk = staging.pack(&Gauge::new(Limits::NONE, Default::default()))?;
     let digest = import::digest_of_root(&format!("disk {}", digest::of_file(&disk)?), &config)?;
-    staging.publish(&digest, config, Vec::new(), Some(RECIPE.digest()))
+    staging.publish(&digest, config, Vec::new(), Some(recipe_sha256))
 }

@@ -8,7 +8,6 @@ use std::path::{Path, PathBuf};
 
 use embercell_images::digest::{self, Digest};
 use embercell_images::error::{Doing, unless_missing};
-use embercell_images::recipe::Runner;
 use embercell_images::reference::Reference;
 use embercell_images::{Depot, Image, base};
 use tempfile::NamedTempFile;
@@ -21,6 +20,15 @@ use crate::util::{make_private_folder, names_in, sync};
 pub struct Catalog {
     pub depot: Depot,
     names: PathBuf,
+}
+
+/// How the image called `base` stands.
+pub enum Base {
+    /// It is missing, or an earlier recipe made it.
+    Due,
+    Current(Image),
+    /// It is the operator's own, and theirs to keep current.
+    Imported,
 }
 
 /// What a caller means by an image's name.
@@ -108,17 +116,17 @@ impl Catalog {
         sync(&self.names)
     }
 
-    /// A `base` that the operator imported is theirs to keep current.
-    pub fn has_current_base(&self) -> io::Result<bool> {
-        let found = self.open(base::NAME)?;
-        Ok(found.is_some_and(|(named, image)| {
-            named.provenance.origin != Origin::Setup || base::is_current(&image)
-        }))
+    pub fn base(&self) -> io::Result<Base> {
+        Ok(match self.open(base::NAME)? {
+            Some((named, _)) if named.provenance.origin != Origin::Setup => Base::Imported,
+            Some((_, image)) if base::is_current(&image) => Base::Current(image),
+            _ => Base::Due,
+        })
     }
 
-    pub fn build_base(&self, run: Runner) -> io::Result<()> {
-        let image = base::build(&self.depot, run)?;
-        let named = NamedImage::new(base::NAME.into(), &image, Origin::Setup.into());
+    /// The image must be held meanwhile.
+    pub fn put_base(&self, image: &Image) -> io::Result<()> {
+        let named = NamedImage::new(base::NAME.into(), image, Origin::Setup.into());
         self.put(&NamedImage { tier_floor: Tier::Trusted, ..named })
     }
 }

@@ -64,6 +64,8 @@ pub enum Error {
     PortClosed(u16),
     #[error(transparent)]
     Sandbox(#[from] Fault),
+    #[error("{0}; `/v1/status` shows an operator why")]
+    NotReady(String),
     #[error("the server is shutting down")]
     ShuttingDown,
     #[error(transparent)]

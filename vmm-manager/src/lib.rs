@@ -1,7 +1,7 @@
 //! Embercell's host side, free of routes. Each module imports only those before it in this list:
 //!
 //! `util`, `key_file`, `events`, `request`, `record`, `lasting`,
-//! `receipt`, `image`, `tenancy`, `usage`, `config`, `policy`, `audit`, `assets`, `catalog`, `host`,
+//! `metrics`, `receipt`, `image`, `tenancy`, `usage`, `config`, `policy`, `audit`, `assets`, `catalog`, `host`,
 //! `doctor`, `network`, `runtime`, `egress`, `sandbox`, `pool`, `baseline`, `store`, `error`, `accounts`,
 //! `secrets`, `registry`, `library`, `task`, `backup`.
 
@@ -21,6 +21,7 @@ pub mod image;
 mod key_file;
 pub mod lasting;
 pub mod library;
+pub mod metrics;
 pub mod network;
 pub mod policy;
 pub mod pool;

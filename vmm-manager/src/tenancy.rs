@@ -14,6 +14,8 @@ use crate::util::DateTime;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
+    /// Reads the host's status and metrics, and nothing else.
+    Monitor,
     /// Reads its owner's tasks.
     ReadOnly,
     /// Runs and manages its owner's tasks.

@@ -47,7 +47,7 @@ async fn prove_tiers(config: &Config) -> Vec<Check> {
     let proving = local::with_service(config, async |service| {
         for (tier, runtime) in config.tiers.enabled() {
             let name = &format!("tier {tier}");
-            checks.push(match service.prove_tier(tier, runtime).await {
+            checks.push(match service.prove_tier(config, tier, runtime).await {
                 Ok(()) => Check::ok(name, format!("{runtime} ran a sandbox: not root, chrooted, under seccomp, in its own namespaces and limits")),
                 Err(error) => Check::not_ok(Status::Failed, name, error, "mend that cause, or change the tier's runtime in the config"), });
         }

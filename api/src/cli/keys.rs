@@ -28,7 +28,7 @@ enum Command {
         /// Tasks belong to the owner, and so outlive the key [default: default]
         #[arg(long, value_name = "NAME")]
         owner: Option<String>,
-        /// read_only, user, admin or operator [default: user]
+        /// monitor, read_only, user, admin or operator [default: user]
         #[arg(long, value_parser = |name: &str| name.replace('-', "_").parse::<Role>())]
         role: Option<Role>,
         /// The loosest tier it may ask for: untrusted, standard or trusted [default: untrusted]

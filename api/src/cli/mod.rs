@@ -9,10 +9,13 @@ mod doctor;
 mod download;
 mod egress;
 mod exit_code;
+mod failure;
 mod images;
 mod import_bars;
 mod keys;
 mod ledger;
+mod manual;
+mod mcp;
 mod options;
 mod pages;
 mod run;
@@ -27,21 +30,17 @@ mod tenants;
 mod usage;
 mod verify;
 
-use std::io;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
-use embercell_vmm_manager::task::StartError;
-use embercell_vmm_manager::util::printable;
+use clap::{CommandFactory, Parser, Subcommand};
+use embercell_vmm_manager::config::LogFormat;
 use tracing::Level;
 
-/// What runs a command leaves the low codes to the command.
-const RUN_FAILED: u8 = 125;
-/// As `sysexits.h` has it. Scripts can tell from it that a runtime does not work here.
-const HOST_UNFIT: u8 = 69;
+use self::failure::RUN_FAILED;
+use crate::logging;
+
 const USAGE: u8 = 2;
-const BROKEN_PIPE: u8 = 128 + 13;
 
 /// Runs untrusted code in Firecracker microVMs and under gVisor.
 #[derive(Parser)]
@@ -65,6 +64,8 @@ enum Command {
     Tasks(tasks::Args),
     /// Start, use, pause and fork sandboxes that run many commands
     Sandboxes(Box<sandboxes::Args>),
+    /// Give an MCP client a sandbox, over standard input and output
+    Mcp(Box<mcp::Args>),
     /// Import, build, list and remove images
     Images(Box<images::Args>),
     /// Manage API keys
@@ -83,6 +84,10 @@ enum Command {
     Backup(backup::Args),
     /// Measure how soon results come back on this host, and what idle sandboxes cost
     Bench(bench::Args),
+    /// Print the script that completes commands in a shell
+    Completions(manual::Completions),
+    /// Write a man page for each command
+    ManPages(manual::Pages),
 }
 
 pub fn main() -> ExitCode {
@@ -104,32 +109,14 @@ pub fn main() -> ExitCode {
             });
         }
     };
-    ExitCode::from(execute(command).unwrap_or_else(|error| {
-        if is_broken_pipe(&error) {
-            return BROKEN_PIPE;
-        }
-        // A message may quote an image or a registry.
-        let lines: Vec<_> = with_causes(&error).lines().map(|line| printable(line, usize::MAX)).collect();
-        eprintln!("embercell: {}", lines.join("\n"));
-        match error.downcast_ref() {
-            _ if is_run => RUN_FAILED,
-            Some(StartError::Host(_) | StartError::Unproven { .. } | StartError::Gateway(_)) => HOST_UNFIT,
-            _ => 1,
-        }
-    }))
-}
-
-/// Whoever read our output has gone, as `head` does.
-fn is_broken_pipe(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+    ExitCode::from(execute(command).unwrap_or_else(|error| failure::report(&error, is_run)))
 }
 
 fn execute(command: Command) -> Result<u8> {
-    let usual_level = if matches!(command, Command::Serve(_)) { Level::INFO } else { Level::ERROR };
-    let level = std::env::var("EMBERCELL_LOG").map_or(Ok(usual_level), |name| name.parse());
-    let level = level.map_err(|error| anyhow::anyhow!("EMBERCELL_LOG: {error}"))?;
-    tracing_subscriber::fmt().with_max_level(level).with_target(false).with_writer(io::stderr).init();
-
+    // A server's config says how it logs.
+    if !matches!(command, Command::Serve(_)) {
+        logging::begin(Level::ERROR, LogFormat::Text)?;
+    }
     let runtime = tokio::runtime::Runtime::new()?;
     let outcome = runtime.block_on(async {
         match command {
@@ -138,7 +125,8 @@ fn execute(command: Command) -> Result<u8> {
             Command::Images(args) => return images::run(*args).await,
             Command::Egress(args) => return egress::run(args).await,
             Command::Setup(args) => setup::run(args).await,
-            Command::Serve(args) => serve::run(args).await,
+            Command::Serve(args) => return serve::run(args).await,
+            Command::Mcp(args) => mcp::run(*args).await,
             Command::Tasks(args) => tasks::run(args).await,
             Command::Keys(args) => keys::run(args).await,
             Command::Tenants(args) => tenants::run(args).await,
@@ -148,19 +136,12 @@ fn execute(command: Command) -> Result<u8> {
             Command::Verify(args) => verify::run(&args),
             Command::Backup(args) => backup::run(args).await,
             Command::Bench(args) => bench::run(args).await,
+            Command::Completions(args) => manual::complete(Cli::command(), &args),
+            Command::ManPages(args) => manual::write_pages(Cli::command(), &args),
         }
         .map(|()| 0)
     });
     // A read of standard input cannot be interrupted, and must not hold up the exit.
     runtime.shutdown_background();
     outcome
-}
-
-/// Some errors quote their cause themselves, and it is said only once.
-fn with_causes(error: &anyhow::Error) -> String {
-    let causes = error.chain().skip(1).map(ToString::to_string);
-    causes.fold(
-        error.to_string(),
-        |said, cause| if said.ends_with(&cause) { said } else { format!("{said}: {cause}") },
-    )
 }

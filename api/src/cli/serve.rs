@@ -1,39 +1,62 @@
 //! `embercell serve`.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use embercell_vmm_manager::config::Config;
+use embercell_vmm_manager::config::{Config, LogFormat};
 use embercell_vmm_manager::host;
 use embercell_vmm_manager::task::{Parting, Service, StartError};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use sd_notify::NotifyState;
 use tokio::net::TcpListener;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::watch;
+use tokio_rustls::TlsAcceptor;
+use tracing::Level;
 
+use super::failure;
 use super::options::ConfigFile;
 use crate::signals::{StopSignals, TERMINATED};
-use crate::{http, local};
+use crate::{http, local, logging};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     config: ConfigFile,
+    /// Only check the config file and the TLS files that it names
+    #[arg(long)]
+    check: bool,
 }
 
-pub async fn run(args: Args) -> Result<()> {
-    let config = args.config.load()?;
-    serve(&config).await.map_err(|error| match Service::is_disk_full(&config.state_dir) {
-        true => {
-            error.context(format!("the disk under {} is full, which may be why", config.state_dir.display()))
-        }
-        false => error,
-    })
+pub async fn run(args: Args) -> Result<u8> {
+    let (config, tls) = load(&args.config)?;
+    if args.check {
+        return Ok(0);
+    }
+    logging::begin(Level::INFO, config.log_format)?;
+    let Err(mut error) = serve(&args.config, &config, tls).await else { return Ok(0) };
+    if Service::is_disk_full(&config.state_dir) {
+        error =
+            error.context(format!("the disk under {} is full, which may be why", config.state_dir.display()));
+    }
+    if config.log_format == LogFormat::Text {
+        return Err(error);
+    }
+    tracing::error!(error = failure::describe(&error), "cannot start");
+    Ok(failure::exit_code(&error))
 }
 
-async fn serve(config: &Config) -> Result<()> {
-    host::check(config).map_err(StartError::from)?;
+fn load(file: &ConfigFile) -> Result<(Config, Option<TlsAcceptor>)> {
+    let config = file.load()?;
     let tls = config.tls.as_ref().map(http::tls::acceptor).transpose()?;
+    Ok((config, tls))
+}
+
+async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> Result<()> {
+    host::check(config).map_err(StartError::from)?;
     raise_descriptor_limit()?;
-    let mut signals = StopSignals::catch()?;
+    let (mut signals, hang_ups) = (StopSignals::catch()?, signal(SignalKind::hangup())?);
 
     let service = Service::open(local::options(config)).await?;
     let prepare = async {
@@ -41,11 +64,8 @@ async fn serve(config: &Config) -> Result<()> {
         let listener = TcpListener::bind(config.listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {}", config.listen))?;
         service.resume().await?;
-        tracing::info!(
-            "listening on {}://{}",
-            if tls.is_some() { "https" } else { "http" },
-            listener.local_addr()?
-        );
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
         anyhow::Ok(listener)
     };
     let outcome = tokio::select! {
@@ -54,7 +74,15 @@ async fn serve(config: &Config) -> Result<()> {
     };
     match outcome {
         Ok(Some(listener)) => {
-            http::serve(listener, tls, Arc::clone(&service), until_stopped(&service, &mut signals)).await
+            tell_systemd(NotifyState::Ready);
+            let (tls, acceptors) = watch::channel(tls);
+            let stop = async {
+                tokio::select! {
+                    parting = until_stopped(&service, &mut signals) => parting,
+                    never = keep_reloading(&service, file, &tls, hang_ups) => match never {},
+                }
+            };
+            http::serve(listener, acceptors, Arc::clone(&service), stop).await
         }
         not_started => {
             service.stop(Parting::Leave).await;
@@ -65,9 +93,36 @@ async fn serve(config: &Config) -> Result<()> {
     Ok(())
 }
 
+async fn keep_reloading(
+    service: &Service,
+    file: &ConfigFile,
+    tls: &watch::Sender<Option<TlsAcceptor>>,
+    mut hang_ups: Signal,
+) -> Infallible {
+    while hang_ups.recv().await.is_some() {
+        let reload = async {
+            let (config, acceptor) = load(file)?;
+            service.reload(config).await?;
+            tls.send_replace(acceptor);
+            anyhow::Ok(())
+        };
+        let error = reload.await.err().map(|error| failure::describe(&error).replace("\n ", ""));
+        service.note_reload(error.clone());
+        let status =
+            error.as_ref().map(|error| format!("Kept the earlier config: {}", error.replace('\n', " ")));
+        tell_systemd(NotifyState::Status(status.as_deref().unwrap_or_default()));
+        match error {
+            None => tracing::info!("reloaded the config"),
+            Some(error) => tracing::warn!(error, "kept the earlier config"),
+        }
+    }
+    std::future::pending().await
+}
+
 /// SIGTERM is how a service is restarted. Ctrl-C is a person who wants it all to stop.
 async fn until_stopped(service: &Service, signals: &mut StopSignals) -> Parting {
     let mut signal = signals.next_but_hang_up().await;
+    tell_systemd(NotifyState::Stopping);
     if signal == TERMINATED {
         tracing::info!("draining; tasks that are still running after that are left to the next start");
         tokio::select! {
@@ -76,6 +131,13 @@ async fn until_stopped(service: &Service, signals: &mut StopSignals) -> Parting 
         }
     }
     if signal == TERMINATED { Parting::Leave } else { Parting::End }
+}
+
+/// Does nothing unless systemd started this process.
+fn tell_systemd(state: NotifyState) {
+    if let Err(error) = sd_notify::notify(&[state]) {
+        tracing::warn!(%error, "cannot notify systemd");
+    }
 }
 
 /// Each sandbox and each caller takes some, and the usual soft limit is 1024.

@@ -8,13 +8,17 @@ use axum::http::header::AUTHORIZATION;
 use axum::http::{HeaderMap, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::task::{KeyWatch, Service};
+use embercell_vmm_manager::tenancy::Role;
 use futures_util::{StreamExt, stream};
 
 use super::{App, Problem};
 
 const NOT_VALID: &str = "this key is unknown, expired or revoked";
+/// Every other route needs at least the role that reads.
+const FOR_MONITORS: [&str; 2] = ["/metrics", "/v1/status"];
 
 pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
     let advice = "send `Authorization: Bearer KEY`; `embercell keys create` makes a key";
@@ -62,6 +66,9 @@ async fn serve(
     // A leaked key must not be able to use up the rate that its revocation needs.
     if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
         service.count_request(&caller)?;
+    }
+    if !FOR_MONITORS.contains(&request.uri().path()) {
+        caller.require_role(Role::ReadOnly).map_err(Error::from)?;
     }
     let mut invalid = Box::pin(watch.until_invalid(caller.key.clone()));
     request.extensions_mut().insert(caller);

@@ -5,17 +5,17 @@
 use std::convert::Infallible;
 use std::sync::Arc;
 
-use axum::Router;
 use axum::extract::Request;
 use axum::http::header::HOST;
 use axum::response::Response;
+use axum::{Router, middleware};
 use embercell_vmm_manager::task::Service;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 
 use super::body::Arriving;
-use super::e2b;
 use super::ports::{self, GuestHost};
+use super::{e2b, record};
 
 pub struct Front {
     domain: String,
@@ -28,12 +28,18 @@ pub struct Front {
 impl Front {
     pub fn router(service: &Arc<Service>) -> Router {
         let (arriving, own) = (Arriving::default(), || Arc::clone(service));
+        // What passes to a guest's port is the guest's own business.
+        let recorded = |router: Router| {
+            TowerToHyperService::new(
+                router.layer(middleware::from_fn_with_state(own(), record::note_exchange)),
+            )
+        };
         let front = Arc::new(Self {
             domain: service.config().ports.domain.clone(),
-            api: TowerToHyperService::new(super::router(own(), arriving.clone())),
+            api: recorded(super::router(own(), arriving.clone())),
             guests: TowerToHyperService::new(ports::router(own())),
-            e2b_control: TowerToHyperService::new(e2b::control_router(own(), arriving.clone())),
-            e2b_sandboxes: TowerToHyperService::new(e2b::sandbox_router(own(), arriving)),
+            e2b_control: recorded(e2b::control_router(own(), arriving.clone())),
+            e2b_sandboxes: recorded(e2b::sandbox_router(own(), arriving)),
         });
         Router::new().fallback(async move |request: Request| front.answer(request).await)
     }

@@ -1,12 +1,15 @@
 //! Whether the service is up, and what it is doing.
 
 use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::task::Status;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::operation::METRICS_TYPE;
 use super::query::Query;
 use super::{App, Problem};
 
@@ -30,5 +33,15 @@ pub async fn status(
     query: Query,
 ) -> Result<Json<Status>, Problem> {
     query.finish()?;
-    Ok(Json(service.status(&caller)))
+    Ok(Json(service.status(&caller).await))
+}
+
+pub async fn metrics(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    query: Query,
+) -> Result<impl IntoResponse, Problem> {
+    query.finish()?;
+    let kind = format!("{METRICS_TYPE}; version=1.0.0; charset=utf-8");
+    Ok(([(CONTENT_TYPE, kind)], service.scrape(&caller).await?))
 }

@@ -17,10 +17,12 @@ mod ports;
 mod problem;
 mod query;
 mod receipts;
+mod record;
 mod routes;
 mod sandboxes;
 mod secrets;
 mod server;
+mod status_page;
 mod tasks;
 mod tenants;
 pub mod tls;
@@ -53,6 +55,7 @@ fn router(service: Arc<Service>, arriving: Arriving) -> Router {
         .layer(middleware::from_fn_with_state(Arc::clone(&service), audit::note_refusals));
     route_all(routes::open())
         .route("/openapi.json", get(async || Json(&*openapi::DOCUMENT)))
+        .merge(status_page::router())
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .merge(guarded)
         .with_state(service)

@@ -9,7 +9,7 @@ use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
 use serde_json::{Value, json};
 
-use super::operation::{Content, Operation, Parameter};
+use super::operation::{Content, METRICS_TYPE, Operation, Parameter};
 use super::problem::{self, Report};
 use super::query::{MAX_PAGE, MAX_WAIT_SECONDS};
 use super::routes;
@@ -99,6 +99,7 @@ fn media(content: Content, generator: &mut SchemaGenerator) -> Option<Value> {
             json!({"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}})
         }
         Content::Events => json!({"text/event-stream": {}}),
+        Content::Metrics => json!({METRICS_TYPE: {}}),
         Content::Nothing => return None,
     })
 }
@@ -128,4 +129,19 @@ fn parameter(parameter: Parameter, generator: &mut SchemaGenerator) -> Value {
     let (place, required) =
         (if is_header { "header" } else { "query" }, matches!(parameter, Parameter::Path));
     json!({"name": name, "in": place, "required": required, "schema": schema})
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_committed_document_is_the_one_that_is_served() {
+        let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/openapi.json");
+        let served = format!("{:#}\n", *DOCUMENT);
+        if std::env::var_os("WRITE_OPENAPI").is_some() {
+            std::fs::write(path, &served).unwrap();
+        }
+        assert!(std::fs::read_to_string(path).unwrap() == served, "it has drifted: run `make openapi`");
+    }
 }

@@ -7,6 +7,8 @@ use axum::routing::{MethodFilter, MethodRouter, on};
 use embercell_vmm_manager::task::Service;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
+pub const METRICS_TYPE: &str = "application/openmetrics-text";
+
 #[derive(Clone, Copy)]
 pub enum Verb {
     Get,
@@ -35,6 +37,7 @@ pub enum Content {
     OptionalJson(fn(&mut SchemaGenerator) -> Schema),
     Bytes,
     Events,
+    Metrics,
     Nothing,
 }
 

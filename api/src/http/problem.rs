@@ -139,6 +139,7 @@ impl From<Error> for Problem {
                 (StatusCode::BAD_GATEWAY, "sandbox_failed")
             }
             Error::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
+            Error::NotReady(_) => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
             Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
             Error::Store(_) | Error::Io(_) | Error::Sandbox(Fault::Host(_)) => {
                 // The cause names the host's paths, so it is for the operator alone.

@@ -10,7 +10,7 @@ use embercell_vmm_manager::task::Status;
 use embercell_vmm_manager::tenancy::{Key, KeyRequest, NewKey, Secret, SecretRequest, Tenant, TenantRequest};
 use embercell_vmm_manager::usage::TenantUsage;
 
-use super::operation::Content::{Bytes, Events, Nothing};
+use super::operation::Content::{Bytes, Events, Metrics, Nothing};
 use super::operation::Parameter::{
     self, Flag, IdempotencyKey, Labels, LastEventId, Limit, Number, States, Text, Time, Wait,
 };
@@ -239,7 +239,10 @@ fn of_oversight() -> Vec<Operation> {
             .takes(&[Time("since"), Time("until")])
             .answers(200, json::<TenantUsage>()),
         Operation::new("get_status", Get, "/v1/status", health::status)
-            .does("Show the pools and the queue")
+            .does("Show the tiers, the pools and the queue")
             .answers(200, json::<Status>()),
+        Operation::new("get_metrics", Get, "/metrics", health::metrics)
+            .does("Read the metrics, for Prometheus")
+            .answers(200, Metrics),
     ]
 }

@@ -4,8 +4,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::Router;
 use axum::http::StatusCode;
+use axum::{Router, middleware};
 use embercell_vmm_manager::config::Http;
 use embercell_vmm_manager::task::{Parting, Service};
 use hyper::server::conn::http1;
@@ -14,14 +14,14 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
-use super::Problem;
 use super::front::Front;
+use super::{Problem, record};
 
 /// The request line and the headers.
 const MAX_HEAD_BYTES: usize = 128 << 10;
@@ -44,7 +44,7 @@ pub struct Seat(#[expect(dead_code, reason = "it is only held")] Arc<OwnedSemaph
 /// Serves until `stop` resolves. Then it stops the service, and lets those who wait hear the outcome.
 pub async fn serve(
     listener: TcpListener,
-    tls: Option<TlsAcceptor>,
+    tls: watch::Receiver<Option<TlsAcceptor>>,
     service: Arc<Service>,
     stop: impl Future<Output = Parting>,
 ) {
@@ -55,6 +55,7 @@ pub async fn serve(
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", detail);
         ([("connection", "close")], problem)
     });
+    let no_room = no_room.layer(middleware::from_fn_with_state(Arc::clone(&service), record::note_exchange));
     let [room, porch] = [http.connections as usize, MAX_TURNED_AWAY].map(Semaphore::new).map(Arc::new);
     let accept = async {
         loop {
@@ -63,7 +64,7 @@ pub async fn serve(
                     let converse = |routes: &Router, place| {
                         converse(
                             stream,
-                            tls.clone(),
+                            tls.borrow().clone(),
                             routes.clone(),
                             http,
                             closing.clone(),

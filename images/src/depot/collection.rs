@@ -40,6 +40,12 @@ impl Depot {
         Ok(Condemned { depot: self.clone(), locks: locks.collect() })
     }
 
+    /// By any process.
+    pub fn is_in_use(&self) -> io::Result<bool> {
+        let roots = self.folder.join(ROOTS);
+        Ok(names_in(&roots)?.iter().any(|name| seize(&roots.join(name)).is_none()))
+    }
+
     pub(super) fn clear_staging(&self) -> io::Result<()> {
         let parent = self.folder.join(STAGING);
         for folder in names_in(&parent)?.iter().map(|name| parent.join(name)) {

@@ -114,6 +114,10 @@ impl Release {
         &self.0.manifest.version
     }
 
+    pub fn folder(&self) -> PathBuf {
+        self.0.folder.clone()
+    }
+
     pub fn firecracker(&self) -> PathBuf {
         self.0.folder.join(PROGRAMS[0])
     }

@@ -26,10 +26,13 @@ pub const RECIPE: Recipe = Recipe {
 };
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Manifest {
+pub(super) struct Manifest {
     recipe_sha256: String,
     source_sha256: String,
     vmlinux_sha256: String,
+    /// The source was not the distribution's, so a refresh must not put that in its place.
+    #[serde(default)]
+    has_own_source: bool,
 }
 
 #[derive(Debug, Clone)]
@@ -56,6 +59,7 @@ impl Kernel {
     }
 
     /// Builds from the tarball `source`, or else from the distribution's source package.
+    /// One that was built from the same stays.
     pub fn build(assets_dir: &Path, source: Option<&Path>, run: Runner) -> io::Result<Self> {
         let staging = shelf(assets_dir).stage()?;
         let scratch = TempDir::new_in(staging.path())?;
@@ -64,6 +68,11 @@ impl Kernel {
         let tarball = source.map_or_else(|| work.join("linux.tar"), Path::to_owned);
         if source.is_none() {
             run(Command::new(work.join("fetch.sh")).args([work, &tarball]))?;
+        }
+        if let Some(current) = Self::installed(assets_dir)?
+            && current.is_up_to_date(Some(&tarball))?
+        {
+            return Ok(current);
         }
         run(Command::new(work.join("build.sh")).args([
             &tarball,
@@ -76,9 +85,26 @@ impl Kernel {
             recipe_sha256: RECIPE.digest(),
             source_sha256: digest::of_file(&tarball)?,
             vmlinux_sha256: digest::of_file(&vmlinux)?,
+            has_own_source: source.is_some(),
         };
         scratch.close()?;
         staging.publish(CURRENT, manifest).map(Self)
+    }
+
+    /// For one that another host built.
+    pub(super) fn install(assets_dir: &Path, vmlinux: &Path, manifest: Manifest) -> io::Result<Self> {
+        super::check_download(&digest::of_file(vmlinux)?, &manifest.vmlinux_sha256)?;
+        let staging = shelf(assets_dir).stage()?;
+        fs::copy(vmlinux, staging.path().join(VMLINUX))?;
+        staging.publish(CURRENT, manifest).map(Self)
+    }
+
+    pub(super) fn manifest(&self) -> &Manifest {
+        &self.0.manifest
+    }
+
+    pub fn has_own_source(&self) -> bool {
+        self.0.manifest.has_own_source
     }
 
     pub fn id(&self) -> &str {

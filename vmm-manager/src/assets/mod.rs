@@ -1,5 +1,6 @@
 //! What `embercell setup` puts under `assets_dir`, images aside.
 
+pub mod bundle;
 pub mod firecracker;
 pub mod gvisor;
 pub mod kernel;

@@ -43,6 +43,7 @@ pub const ACTIONS: &[&str] = &[
     "image.named",
     "image.removed",
     "server.started",
+    "server.reloaded",
     PRUNED,
 ];
 const MAX_LISTED: usize = 16;
@@ -181,8 +182,16 @@ impl Event {
         event(action, tenant.as_deref(), actor, name, details)
     }
 
-    /// With the config's policy, which changes only at a start.
     pub fn server_started(config: &Config, receipt_key: &str) -> Self {
+        Self::of_server("server.started", config, receipt_key)
+    }
+
+    pub fn server_reloaded(config: &Config, receipt_key: &str) -> Self {
+        Self::of_server("server.reloaded", config, receipt_key)
+    }
+
+    /// With the config's policy.
+    fn of_server(action: &str, config: &Config, receipt_key: &str) -> Self {
         let (runtime, registries) = (|tier| config.tiers.runtime(tier), &config.registries);
         let details = json!({
             "version": env!("CARGO_PKG_VERSION"),
@@ -200,7 +209,7 @@ impl Event {
             },
             "audit_seconds": config.retention.audit_seconds,
         });
-        event("server.started", None, Actor::Host, config.listen, details)
+        event(action, None, Actor::Host, config.listen, details)
     }
 
     pub fn pruned(through_number: u64) -> Self {

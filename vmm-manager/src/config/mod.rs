@@ -1,5 +1,6 @@
 //! The operator's settings. `docs/configuration.md` explains each key.
 
+mod current;
 mod egress;
 mod load;
 mod pools;
@@ -15,6 +16,7 @@ use std::time::Duration;
 use embercell_egress::wire;
 use serde::Deserialize;
 
+pub use self::current::Current;
 pub use self::egress::Egress;
 pub use self::load::{ConfigError, DEFAULT_PATH};
 pub use self::pools::Pool;
@@ -38,6 +40,7 @@ pub struct Config {
     pub allow_outdated_runtime: bool,
     pub start_timeout_seconds: u32,
     pub drain_seconds: u32,
+    pub log_format: LogFormat,
     pub http: Http,
     pub tiers: Tiers,
     pub defaults: Defaults,
@@ -71,6 +74,7 @@ impl Default for Config {
             allow_outdated_runtime: false,
             start_timeout_seconds: 10,
             drain_seconds: 5,
+            log_format: LogFormat::default(),
             http: Http::default(),
             tiers: Tiers::default(),
             defaults: Defaults::default(),
@@ -108,6 +112,14 @@ impl Config {
     }
 }
 
+#[derive(Debug, Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum LogFormat {
+    #[default]
+    Text,
+    Json,
+}
+
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Tls {
@@ -116,7 +128,7 @@ pub struct Tls {
 }
 
 /// What callers may hold of the server.
-#[derive(Debug, Clone, Copy, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Http {
     pub connections: u32,

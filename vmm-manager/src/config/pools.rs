@@ -35,6 +35,11 @@ impl Pool {
         }
     }
 
+    pub fn size_name<'a>(&'a self, config: &'a Config) -> Option<&'a str> {
+        let found = || config.sizes.iter().find(|(_, size)| Some(**size) == self.size(config));
+        self.size.as_deref().or_else(|| found().map(|(name, _)| name.as_str()))
+    }
+
     pub fn min(&self) -> u32 {
         self.min.unwrap_or(USUAL_MIN.min(self.max.unwrap_or(u32::MAX)))
     }

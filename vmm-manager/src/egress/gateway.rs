@@ -2,34 +2,64 @@
 
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use tokio::sync::Mutex;
 
-use crate::config::Config;
+use crate::config::{Config, Current};
+use crate::metrics::Metrics;
 use crate::runtime::{GatewayProcess, Sites};
 
 /// So that a gateway which dies as it starts is not started in a tight loop.
 const RESTART_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Gateway {
-    pub(super) config: Config,
+    pub(super) config: Current,
+    pub(super) metrics: Arc<Metrics>,
     sites: Arc<Sites>,
     current: Mutex<Option<Arc<GatewayProcess>>>,
+    failed_to_start: AtomicBool,
 }
 
 impl Gateway {
-    pub fn new(config: &Config, sites: Arc<Sites>) -> Arc<Self> {
-        Arc::new(Self { config: config.clone(), sites, current: Mutex::default() })
+    pub fn new(config: &Current, sites: Arc<Sites>, metrics: Arc<Metrics>) -> Arc<Self> {
+        let (current, failed_to_start) = Default::default();
+        Arc::new(Self { config: config.clone(), metrics, sites, current, failed_to_start })
     }
 
     pub async fn running(&self) -> io::Result<Arc<GatewayProcess>> {
         let mut current = self.current.lock().await;
         let process = match current.take().filter(|process| process.is_alive()) {
             Some(process) => process,
-            None => Arc::new(GatewayProcess::start(&self.config, &self.sites).await?),
+            None => {
+                let started = GatewayProcess::start(&self.config.get(), &self.sites).await;
+                self.failed_to_start.store(started.is_err(), Relaxed);
+                Arc::new(started?)
+            }
         };
         Ok(Arc::clone(current.insert(process)))
+    }
+
+    /// A death alone does not count: connections wait for the next one.
+    pub fn is_down(&self) -> bool {
+        self.failed_to_start.load(Relaxed)
+    }
+
+    /// Starts one for `config`, unless the one that runs will do.
+    pub async fn successor_for(&self, config: &Config) -> io::Result<Option<GatewayProcess>> {
+        if self.current.lock().await.as_ref().is_some_and(|process| process.suits(config)) {
+            return Ok(None);
+        }
+        GatewayProcess::start(config, &self.sites).await.map(Some)
+    }
+
+    /// The connections of the one before are reset, since they went a way that the operator has withdrawn.
+    pub async fn hand_over_to(&self, successor: GatewayProcess) {
+        let before = self.current.lock().await.replace(Arc::new(successor));
+        if let Some(Err(error)) = before.map(|process| process.kill()) {
+            tracing::error!(%error, "cannot end the earlier egress gateway");
+        }
     }
 
     /// Never returns.
@@ -41,7 +71,10 @@ impl Gateway {
             match self.running().await {
                 Ok(process) => {
                     let cause = process.death().await;
-                    tracing::warn!(%cause, "the egress gateway died, and is being started again");
+                    if process.suits(&self.config.get()) {
+                        self.metrics.gateway_deaths.inc();
+                        tracing::warn!(%cause, "the egress gateway died, and is being started again");
+                    }
                 }
                 Err(error) => tracing::error!(%error, "sandboxes have no network"),
             }

@@ -58,9 +58,10 @@ impl Session {
     /// For once the guest is dead. On return the sandbox has no connection, and the gateway none of its secrets.
     pub async fn finish(self) -> Ledger {
         self.finishing.cancel();
-        self.keeper
-            .await
-            .map_or(Ledger { incomplete: true, ..Ledger::default() }, |_keeper| self.tally.ledger())
+        let Ok(keeper) = self.keeper.await else { return Ledger { incomplete: true, ..Ledger::default() } };
+        let rejected = self.tally.rejected();
+        keeper.gateway.metrics.note_denials(&rejected);
+        self.tally.ledger_with(rejected)
     }
 
     /// For a sandbox that runs on. Its connections are closed, and its journal has all that was reported.
@@ -121,7 +122,7 @@ impl Keeper {
     }
 
     fn patience(&self) -> Duration {
-        self.gateway.config.start_timeout() + 2 * wire::REPORT_EVERY
+        self.gateway.config.get().start_timeout() + 2 * wire::REPORT_EVERY
     }
 
     /// Ends with the gateway's last report.
@@ -129,7 +130,8 @@ impl Keeper {
         let (mut reports, mut orders) = wire::open_channel(process.attach(&self.network).await?);
         let (patience, finishing, mut permits) =
             (self.patience(), self.finishing.clone(), self.permits.clone());
-        let (permit, limits) = (permits.borrow_and_update().clone(), self.gateway.config.limits.for_egress());
+        let (permit, limits) =
+            (permits.borrow_and_update().clone(), self.gateway.config.get().limits.for_egress());
         let mut order = Order::Begin { permit, limits, stand_ins: lock(&self.journal.notes).stand_ins.all() };
         let ordering = async {
             loop {
@@ -148,6 +150,7 @@ impl Keeper {
             loop {
                 let report: Report = tokio::time::timeout(patience, reports.receive()).await??;
                 let is_last = report.is_last;
+                self.gateway.metrics.note_denials(&report.ledger);
                 self.journal.add(report);
                 self.failures = 0;
                 if is_last {

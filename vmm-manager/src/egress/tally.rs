@@ -23,9 +23,13 @@ impl Tally {
     }
 
     pub fn ledger(&self) -> Ledger {
+        self.ledger_with(self.rejected())
+    }
+
+    /// By the packet rules alone.
+    pub(super) fn rejected(&self) -> Ledger {
         let rejections = self.network.upgrade().map(|network| network.rejections());
-        let notes = lock(&self.notes);
-        let mut ledger = notes.ledger.clone();
+        let (notes, mut ledger) = (lock(&self.notes), Ledger::default());
         match rejections {
             Some(Ok(rejections)) => {
                 for Rejected { address, protocol, port, reason, packets } in rejections.rows {
@@ -41,6 +45,12 @@ impl Tally {
             }
             None => ledger.incomplete = true,
         }
+        ledger
+    }
+
+    pub(super) fn ledger_with(&self, rejected: Ledger) -> Ledger {
+        let mut ledger = lock(&self.notes).ledger.clone();
+        ledger.add(rejected);
         let permit = self.permits.borrow();
         for row in &mut ledger.denied {
             // A lookup for IPv6 alone was listed, and not counted.

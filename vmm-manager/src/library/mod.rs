@@ -34,22 +34,40 @@ pub struct Library {
     threads: TaskTracker,
 }
 
+fn signature_keys(config: &Config) -> io::Result<Vec<PublicKey>> {
+    let read = |path: &Path| PublicKey::from_pem(&std::fs::read_to_string(path)?).map_err(io::Error::other);
+    config
+        .registries
+        .signature_key_files
+        .iter()
+        .map(|path| read(path).at("use the signature key", path))
+        .collect()
+}
+
 impl Library {
     /// `records` is the folder that has `store`.
     pub fn open(config: &Config, store: Store, records: &Path) -> io::Result<Self> {
-        let read_key =
-            |path: &Path| PublicKey::from_pem(&std::fs::read_to_string(path)?).map_err(io::Error::other);
-        let files = config.registries.signature_key_files.iter();
-        let keys =
-            files.map(|path| read_key(path).at("use the signature key", path)).collect::<io::Result<_>>()?;
         Ok(Self {
             config: config.clone(),
             store,
             catalog: Catalog::new(&config.assets_dir),
             depot: Depot::new(records.join("images")),
-            keys,
+            keys: signature_keys(config)?,
             outside: OnceCell::new(),
             threads: TaskTracker::new(),
+        })
+    }
+
+    /// The same images, under the rules and keys of another config.
+    pub(crate) fn under(&self, config: &Config) -> io::Result<Self> {
+        Ok(Self {
+            config: config.clone(),
+            store: self.store.clone(),
+            catalog: self.catalog.clone(),
+            depot: self.depot.clone(),
+            keys: signature_keys(config)?,
+            outside: OnceCell::new(),
+            threads: self.threads.clone(),
         })
     }
 

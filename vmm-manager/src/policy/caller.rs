@@ -71,6 +71,11 @@ impl Caller {
         if self.key.role >= needed { Ok(()) } else { Err(Refusal::RoleTooLow { needed }) }
     }
 
+    /// For figures that tell of all tenants together.
+    pub fn require_oversight(&self) -> Result<(), Refusal> {
+        if self.key.role == Role::Monitor { Ok(()) } else { self.require_role(Role::Operator) }
+    }
+
     pub fn require_tier(&self, tier: Tier) -> Result<(), Refusal> {
         let floor = self.key.tier_floor;
         if tier <= floor {
@@ -95,7 +100,8 @@ impl Caller {
             revoked_at: None,
         };
         if self.key.role < Role::Operator {
-            self.require_role(if key.tenant == self.key.tenant { key.role } else { Role::Operator })?;
+            let is_within_tenant = key.tenant == self.key.tenant && key.role != Role::Monitor;
+            self.require_role(if is_within_tenant { key.role } else { Role::Operator })?;
             self.require_tier(key.tier_floor)?;
             key.expires_at = key.expires_at.into_iter().chain(self.key.expires_at).min();
         }

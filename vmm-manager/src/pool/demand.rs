@@ -30,6 +30,10 @@ impl Demand {
         }
     }
 
+    pub fn set_bounds(&mut self, min: u32, max: u32, period: Duration) {
+        (self.min, self.max, self.period, self.target) = (min, max, period, self.target.min(max).max(min));
+    }
+
     /// `ready` is what the claim found.
     pub fn note_claim(&mut self, ready: u32) {
         match ready {

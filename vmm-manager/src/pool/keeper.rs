@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use tokio::time::{Instant, MissedTickBehavior};
@@ -11,7 +11,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use super::Pools;
 use super::slot::Slot;
 use super::stock::{Need, Stock};
-use crate::config::{self, mib_to_bytes};
+use crate::config::{self, Config, mib_to_bytes};
 use crate::policy::{ImageFacts, Shape};
 use crate::util::lock;
 use crate::{host, network};
@@ -31,12 +31,17 @@ impl Pools {
         reviews.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let reserve_mib = host::memory_mib() / RESERVE_DIVISOR;
         let (mut addresses, mut due_since, mut host_is_full) = (Vec::new(), None, false);
+        let mut config = self.config.clone();
         loop {
             let (is_short, is_under_way) = self.tend();
             due_since = (is_short || is_under_way).then(|| due_since.unwrap_or_else(Instant::now));
 
             tokio::select! {
                 biased;
+                () = config.until_reloaded() => {
+                    self.rearrange(&config.get());
+                    reviews.reset_immediately();
+                }
                 _ = reviews.tick() => {
                     self.review(&mut addresses, reserve_mib);
                     host_is_full = false;
@@ -54,17 +59,22 @@ impl Pools {
 
     pub(super) fn host_has_room(&self) -> bool {
         host::available_memory_mib() > 2 * (host::memory_mib() / RESERVE_DIVISOR)
-            && host::disk_for_sandboxes_mib(&self.config.state_dir) > 0
+            && host::disk_for_sandboxes_mib(&self.config.get().state_dir) > 0
+    }
+
+    fn budget_bytes(&self) -> u64 {
+        static USUAL_MIB: LazyLock<u32> = LazyLock::new(|| host::memory_mib() / 16);
+        mib_to_bytes(self.config.get().capacity.pool_memory_mib.unwrap_or(*USUAL_MIB))
     }
 
     pub(super) fn budget_left(&self, stocks: &[Stock]) -> Option<u64> {
-        self.budget_bytes.checked_sub(stocks.iter().map(Stock::memory_bytes).sum())
+        self.budget_bytes().checked_sub(stocks.iter().map(Stock::memory_bytes).sum())
     }
 
     /// Returns whether some pool could be refilled, and whether one is being refilled.
     fn tend(&self) -> (bool, bool) {
         let stocks = &mut *lock(&self.stocks);
-        stocks.iter_mut().for_each(Stock::tend);
+        stocks.iter_mut().for_each(|stock| stock.tend(&self.doubts));
         // A member can turn out larger than was expected.
         while self.budget_left(stocks).is_none()
             && stocks.iter().all(|stock| stock.under_way() == 0)
@@ -81,7 +91,7 @@ impl Pools {
             .filter(|stock| stock.need() == Some(Need::Minimum) && stock.may_refill(self.refills_at_once));
         let Some(needed) = short.map(Stock::next_bytes).min() else { return };
         let untouchable: u64 = stocks.iter().map(Stock::bytes_within_minimum).sum();
-        while untouchable + needed <= self.budget_bytes
+        while untouchable + needed <= self.budget_bytes()
             && self.budget_left(stocks) < Some(needed)
             && shed_one(stocks)
         {}
@@ -102,8 +112,24 @@ impl Pools {
         }
     }
 
+    /// A pool whose shape is as before keeps its members.
+    pub(super) fn rearrange(&self, config: &Config) {
+        let shapes: Vec<_> = config.pools.iter().map(|pool| self.shape_of(pool, config).ok()).collect();
+        let stocks = &mut *lock(&self.stocks);
+        let mut before = std::mem::take(stocks);
+        for (pool, shape) in config.pools.iter().zip(shapes) {
+            let same = before.iter().position(|stock| shape.is_some() && stock.shape == shape);
+            let mut stock = same.map_or_else(|| Stock::new(shape), |index| before.remove(index));
+            stock.assign(pool);
+            stocks.push(stock);
+        }
+    }
+
     fn review(&self, addresses: &mut Vec<Ipv4Addr>, reserve_mib: u32) {
-        let shapes: Vec<_> = self.config.pools.iter().map(|pool| self.shape_of(pool)).collect();
+        // Only this task changes which pools there are, so they hold still while the lock is let go.
+        let pools: Vec<_> = lock(&self.stocks).iter().filter_map(|stock| stock.pool.clone()).collect();
+        let config = self.config.get();
+        let shapes: Vec<_> = pools.iter().map(|pool| self.shape_of(pool, &config)).collect();
         let readdressed =
             network::host_addresses().is_ok_and(|now| std::mem::replace(addresses, now) != *addresses);
         let shortfall_bytes = mib_to_bytes(reserve_mib.saturating_sub(host::available_memory_mib()));
@@ -118,7 +144,7 @@ impl Pools {
                 stock.note_failure(message);
             }
         }
-        let mut unpooled = stocks.split_off(self.config.pools.len());
+        let mut unpooled = stocks.split_off(pools.len());
         let is_pooled = |other: &Stock| stocks.iter().any(|stock| stock.shape == other.shape);
         unpooled.retain(|stock| stock.last_claim.elapsed() < SPARE_LIFETIME && !is_pooled(stock));
         unpooled.sort_by_key(|stock| Reverse(stock.last_claim));
@@ -132,8 +158,8 @@ impl Pools {
         while held(stocks) > allowed && shed_one(stocks) {}
     }
 
-    fn shape_of(&self, pool: &config::Pool) -> Result<Shape, String> {
-        let (config, name) = (&self.config, pool.image(&self.config));
+    fn shape_of(&self, pool: &config::Pool, config: &Config) -> Result<Shape, String> {
+        let name = pool.image(config);
         let image = self.provider.catalog.open(name).map_err(|error| error.to_string())?;
         let (named, image) =
             image.ok_or_else(|| format!("there is no image named {name:?} in the catalog"))?;

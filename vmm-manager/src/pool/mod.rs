@@ -1,6 +1,7 @@
 //! Sandboxes that are made before a task asks for them. One that a task has claimed never comes back.
 
 mod demand;
+mod doubts;
 mod keeper;
 mod rush;
 mod slot;
@@ -13,11 +14,12 @@ use embercell_images::digest::Digest;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+pub use self::doubts::Doubts;
 pub use self::rush::Rush;
 use self::slot::{Slot, Stage};
 pub use self::status::{PoolState, PoolStatus};
 use self::stock::Stock;
-use crate::config::{Config, mib_to_bytes};
+use crate::config::Current;
 use crate::host;
 use crate::policy::{Profile, Shape};
 use crate::runtime::Outlook;
@@ -25,10 +27,10 @@ use crate::sandbox::{Fault, Provider, Sandbox, not_started};
 use crate::util::lock;
 
 pub struct Pools {
-    config: Config,
+    config: Current,
     provider: Arc<Provider>,
     pub rush: Rush,
-    budget_bytes: u64,
+    pub doubts: Doubts,
     /// For each pool, so that one whose sandboxes hang as they start holds up no other.
     refills_at_once: u32,
     /// The configured pools, in order, and then the other shapes that were used lately.
@@ -39,20 +41,19 @@ pub struct Pools {
 
 impl Pools {
     /// They stay empty unless [`Self::keep`] runs.
-    pub fn new(config: &Config, provider: Arc<Provider>) -> Self {
-        Self {
-            config: config.clone(),
+    pub fn new(current: &Current, provider: Arc<Provider>) -> Self {
+        let config = current.get();
+        let pools = Self {
+            config: current.clone(),
             provider,
             rush: Rush::new(host::cpus(), config.start_timeout()),
-            budget_bytes: mib_to_bytes(
-                config.capacity.pool_memory_mib.unwrap_or_else(|| host::memory_mib() / 16),
-            ),
+            doubts: Doubts::default(),
             refills_at_once: host::cpus().div_ceil(2),
-            stocks: Mutex::new(
-                config.pools.iter().map(|pool| Stock::new(Some(pool.clone()), None)).collect(),
-            ),
+            stocks: Mutex::default(),
             changed: Arc::default(),
-        }
+        };
+        pools.rearrange(&config);
+        pools
     }
 
     /// The sandbox that is furthest along, or else a new one. Only the failure of a new one is the task's.
@@ -65,20 +66,22 @@ impl Pools {
                 Err(fault) => tracing::warn!(%fault, "passing over a sandbox that waited for a task"),
             }
             // The dead are passed over at once. Where one has hung, the others may have too.
-            if began.elapsed() >= self.config.start_timeout() / 10 {
+            if began.elapsed() >= self.config.get().start_timeout() / 10 {
                 self.drain_those(|stock| stock.shape.as_ref() == Some(profile.shape()));
                 break;
             }
             next = self.take(profile.shape(), false);
         }
-        self.provider.start(profile, Outlook::Unknown).await
+        let started = self.provider.start(profile, Outlook::Unknown).await;
+        self.doubts.note_start(profile.shape().tier(), started.is_ok());
+        started
     }
 
     fn take(&self, shape: &Shape, is_new_claim: bool) -> Option<Slot> {
         let mut stocks = lock(&self.stocks);
         let fits = |stock: &Stock| stock.shape.as_ref() == Some(shape);
         if !stocks.iter().any(fits) {
-            stocks.push(Stock::new(None, Some(shape.clone())));
+            stocks.push(Stock::new(Some(shape.clone())));
         }
         // Two names can lead to one image.
         let stock =
@@ -93,13 +96,11 @@ impl Pools {
 
     /// Gives up the spares that are kept only because their image was used lately.
     pub fn forget(&self, image: &Digest) {
-        let mut stocks = lock(&self.stocks);
-        let has_it =
-            |stock: &mut Stock| stock.shape.as_ref().is_some_and(|shape| shape.image_digest() == image);
-        stocks.extract_if(self.config.pools.len().., has_it).for_each(drop);
+        let has_it = |stock: &Stock| stock.shape.as_ref().is_some_and(|shape| shape.image_digest() == image);
+        lock(&self.stocks).retain(|stock| stock.pool.is_some() || !has_it(stock));
     }
 
-    /// For once the keeper has stopped.
+    /// The keeper fills them again, unless it has stopped.
     pub fn drain(&self) {
         self.drain_those(|_| true);
     }

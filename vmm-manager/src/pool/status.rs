@@ -27,6 +27,8 @@ pub struct PoolStatus {
     pub image_digest: Option<String>,
     pub tier: Tier,
     pub runtime: Option<Runtime>,
+    /// Its name in `[sizes]`.
+    pub size: Option<String>,
     pub resources: Option<Size>,
     pub state: PoolState,
     pub min: u32,
@@ -66,12 +68,13 @@ impl Pools {
     }
 
     fn status_of(&self, stock: &Stock, has_room: bool) -> Option<PoolStatus> {
-        let (pool, config, starting) = (stock.pool.as_ref()?, &self.config, stock.under_way());
+        let (pool, config, starting) = (stock.pool.as_ref()?, &*self.config.get(), stock.under_way());
         Some(PoolStatus {
             image: pool.image(config).to_owned(),
             image_digest: stock.shape.as_ref().map(|shape| shape.image_digest().to_string()),
             tier: pool.tier,
             runtime: config.tiers.runtime(pool.tier),
+            size: pool.size_name(config).map(String::from),
             resources: pool.size(config),
             state: match stock.need() {
                 _ if stock.trouble.is_some() => PoolState::Failing,

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::Doubts;
 use super::demand::Demand;
 use super::slot::{Slot, Stage};
 use crate::config::{self, mib_to_bytes};
@@ -47,13 +48,12 @@ pub struct Stock {
 }
 
 impl Stock {
-    pub fn new(pool: Option<config::Pool>, shape: Option<Shape>) -> Self {
-        let (min, max, seconds) =
-            pool.as_ref().map_or((0, 0, 1), |pool| (pool.min(), pool.max(), pool.idle_seconds()));
+    /// It is no pool's until it is assigned.
+    pub fn new(shape: Option<Shape>) -> Self {
         Self {
-            pool,
+            pool: None,
             shape,
-            demand: Demand::new(min, max, Duration::from_secs(seconds.into())),
+            demand: Demand::new(0, 0, Duration::from_secs(1)),
             last_claim: Instant::now(),
             trouble: None,
             retry_at: Instant::now(),
@@ -61,6 +61,11 @@ impl Stock {
             measured_bytes: [None; 2],
             deaths_in_a_row: 0,
         }
+    }
+
+    pub fn assign(&mut self, pool: &config::Pool) {
+        self.demand.set_bounds(pool.min(), pool.max(), Duration::from_secs(pool.idle_seconds().into()));
+        self.pool = Some(pool.clone());
     }
 
     pub fn count(&self, which: impl Fn(&Slot) -> bool) -> u32 {
@@ -123,15 +128,23 @@ impl Stock {
     }
 
     /// Takes note of the slots that have come to rest or failed, and drops the members beyond the target.
-    pub fn tend(&mut self) {
+    pub fn tend(&mut self, doubts: &Doubts) {
+        let tier = self.shape.as_ref().map(Shape::tier);
+        let note_start = |has_started| tier.into_iter().for_each(|tier| doubts.note_start(tier, has_started));
         for (slot, was_at_rest) in std::mem::take(&mut self.slots) {
             let (is_at_rest, progress) = (slot.is_at_rest(), slot.progress());
             match progress.failure {
                 Some(fault) if is_at_rest => self.note_death(fault.to_string()),
-                Some(fault) => self.note_failure(fault.to_string()),
+                Some(fault) => {
+                    note_start(false);
+                    self.note_failure(fault.to_string());
+                }
                 None => {
                     if is_at_rest && !was_at_rest {
                         self.note_success(&slot, progress.memory_bytes);
+                        if slot.is_member() {
+                            note_start(true);
+                        }
                     }
                     self.slots.push((slot, is_at_rest));
                 }

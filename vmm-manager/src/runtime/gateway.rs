@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use embercell_egress::{gateway, wire};
+use embercell_images::digest;
 use embercell_images::error::Doing;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
@@ -16,7 +17,7 @@ use super::launch::{self, Mounts};
 use super::machine::Processes;
 use super::priority::Priority;
 use super::site::Sites;
-use crate::config::{Config, mib_to_bytes};
+use crate::config::{Config, Egress, mib_to_bytes};
 use crate::host;
 use crate::network::Network;
 use crate::util::blocking;
@@ -29,7 +30,14 @@ const LEAST_MEMORY_MIB: u32 = 256;
 pub struct GatewayProcess {
     processes: Processes,
     control: UnixStream,
+    route: String,
     _child: Child,
+}
+
+/// Differs whenever a gateway would reach the outside in another way.
+fn route_of(egress: &Egress) -> String {
+    let roots = egress.ca_file.as_deref().map(|path| digest::of_file(path).ok());
+    digest::of_bytes(serde_json::json!([egress.resolvers, egress.proxy, roots]).to_string())
 }
 
 impl GatewayProcess {
@@ -50,7 +58,7 @@ impl GatewayProcess {
         let child = launch::spawn(command, &site, None, Mounts::default(), output)?;
         let pid = child.id().ok_or_else(|| io::Error::other("the gateway is gone"))?;
 
-        let egress = &config.egress;
+        let (egress, route) = (&config.egress, route_of(&config.egress));
         let settings = wire::Settings {
             uid: site.uid,
             root: site.folder.clone(),
@@ -63,7 +71,12 @@ impl GatewayProcess {
         processes.within_deadline(wire::send(&mut control, &settings)).await?;
         processes.until_printed(wire::READY_LINE).await.doing("start the gateway")?;
         boundary::check(&processes.site, pid, &[boundary::ROOT])?;
-        Ok(Self { processes, control, _child: child })
+        Ok(Self { processes, control, route, _child: child })
+    }
+
+    /// Whether one that started now would have the same resolvers, proxy and roots.
+    pub fn suits(&self, config: &Config) -> bool {
+        self.route == route_of(&config.egress)
     }
 
     /// Gives it a sandbox's sockets, and returns the channel on which to say what they may reach.

@@ -38,7 +38,7 @@ pub use self::priority::Priority;
 pub use self::shell::Shell;
 pub use self::site::Sites;
 pub use self::trace::Trace;
-use crate::config::Config;
+use crate::config::Current;
 use crate::policy::Shape;
 use crate::record::{Runtime, Versions};
 
@@ -53,7 +53,7 @@ pub enum Outlook {
 
 /// Each runtime is opened when it is first needed, so the lack of one stops only the tiers that use it.
 pub struct Runtimes {
-    config: Config,
+    config: Current,
     snapshot_dir: Box<Path>,
     agent: &'static [u8],
     sites: Arc<Sites>,
@@ -62,7 +62,7 @@ pub struct Runtimes {
 }
 
 impl Runtimes {
-    pub fn new(config: &Config, snapshot_dir: &Path, agent: &'static [u8], sites: Arc<Sites>) -> Self {
+    pub fn new(config: &Current, snapshot_dir: &Path, agent: &'static [u8], sites: Arc<Sites>) -> Self {
         let (firecracker, gvisor) = Default::default();
         Self { config: config.clone(), snapshot_dir: snapshot_dir.into(), agent, sites, firecracker, gvisor }
     }

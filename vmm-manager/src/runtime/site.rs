@@ -66,10 +66,16 @@ impl Sites {
             sites.uids.reserve(trace.uid);
         }
         for id in strays {
-            tracing::warn!(id, "removing what an earlier run left");
+            tracing::warn!(machine_id = id, "removing what an earlier run left");
             sites.tear_down(&id).await?;
         }
         Ok(Arc::new(sites))
+    }
+
+    /// Ends every sandbox of `state_dir`, and gives up its cgroup and its user ids. The caller must hold its lock.
+    pub async fn clear(state_dir: &Path, cgroups: CgroupVersion) -> io::Result<()> {
+        Self::open(state_dir, cgroups, &[]).await?.close().await;
+        Uids::release_block(uids::REGISTRY.as_ref(), &state_dir.canonicalize()?)
     }
 
     pub fn folders_in(state_dir: &Path) -> io::Result<Vec<PathBuf>> {
@@ -208,7 +214,7 @@ impl Drop for Site {
         let teardown = async move {
             match sites.tear_down(&id).await {
                 Ok(()) => sites.uids.give_back(uid),
-                Err(error) => tracing::error!(sandbox = id, %error, "cannot remove a sandbox"),
+                Err(error) => tracing::error!(machine_id = id, %error, "cannot remove a sandbox"),
             }
             drop(announce);
         };

@@ -9,7 +9,7 @@ use std::sync::Mutex;
 
 use embercell_images::error::Doing;
 
-use crate::util::{lock, make_private_folder};
+use crate::util::{lock, make_private_folder, names_in};
 
 /// Each block is a link to its owner. They last until a reboot, as sandboxes can.
 pub const REGISTRY: &str = "/run/embercell/uid-blocks";
@@ -27,7 +27,11 @@ pub struct Uids {
 impl Uids {
     pub fn claim_block(registry: &Path, state_dir: &Path) -> io::Result<Self> {
         make_private_folder(registry)?;
-        for block in 0..BLOCKS {
+        // Its own comes first: an earlier block may have come free, and its sandboxes have their ids from this one.
+        let is_own =
+            |block: &u32| fs::read_link(registry.join(block.to_string())).is_ok_and(|to| to == state_dir);
+        let own = names_in(registry)?.iter().filter_map(|name| name.parse().ok()).find(is_own);
+        for block in own.into_iter().chain(0..BLOCKS) {
             let link = registry.join(block.to_string());
             match symlink(state_dir, &link) {
                 Err(error) if error.kind() != io::ErrorKind::AlreadyExists => {
@@ -40,6 +44,13 @@ impl Uids {
             }
         }
         Err(io::Error::other(format!("every block of user ids in {} is taken", registry.display())))
+    }
+
+    /// For a `state_dir` that has no sandbox, and is going away.
+    pub fn release_block(registry: &Path, state_dir: &Path) -> io::Result<()> {
+        let links = names_in(registry)?.into_iter().map(|block| registry.join(block));
+        let mut own = links.filter(|link| fs::read_link(link).is_ok_and(|owner| owner == state_dir));
+        own.try_for_each(|link| fs::remove_file(&link).at("remove", &link))
     }
 
     pub fn take(&self) -> io::Result<u32> {
@@ -69,6 +80,8 @@ mod tests {
         let first_uid =
             |state_dir: &str| Uids::claim_block(registry.path(), state_dir.as_ref()).unwrap().first;
         assert_eq!(["/a", "/b", "/a"].map(first_uid), [FIRST_UID, FIRST_UID + BLOCK_SIZE, FIRST_UID]);
+        Uids::release_block(registry.path(), "/a".as_ref()).unwrap();
+        assert_eq!(["/b", "/c"].map(first_uid), [FIRST_UID + BLOCK_SIZE, FIRST_UID]);
     }
 
     #[test]

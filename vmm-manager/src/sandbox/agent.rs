@@ -106,7 +106,7 @@ impl Driver {
                     if !error.is_transient() || quick_drops == MAX_QUICK_DROPS {
                         return Fault::Agent(error.to_string());
                     }
-                    tracing::debug!(sandbox = machine.id(), %error, "reconnecting to the agent");
+                    tracing::debug!(machine_id = machine.id(), %error, "reconnecting to the agent");
                 }
             }
             connection = match machine.within_deadline(dial::race(|| machine.dial())).await {

@@ -110,6 +110,14 @@ impl<'a> Secrets<'a> {
         Ok(Some(secret::Secret { name, hosts, header, placeholder: placeholder.into(), value }))
     }
 
+    /// Whether the key opens what is stored.
+    pub(crate) async fn check_key(&self) -> Result<(), Error> {
+        match self.store.secrets(None, ("", ""), 1).await?.first() {
+            Some(secret) => self.reveal(&secret.tenant, &secret.name, "").await.map(drop),
+            None => Ok(()),
+        }
+    }
+
     async fn vault(&self) -> io::Result<Vault> {
         let key_file = self.key_file.clone();
         blocking(move || Vault::open(&key_file)).await

@@ -135,9 +135,9 @@ impl Service {
         };
         // The task's tenant pays, and for an operator that is not the caller's.
         let quotas = self.store.tenant_settings(&tenant).await?.unwrap_or_default().quotas;
-        let mut allowance = self.allowance(&tenant, quotas.or(self.config.quotas)).await?;
+        let mut allowance = self.allowance(&tenant, quotas.or(self.config().quotas)).await?;
         let admit = |size: u64, more: u64| {
-            Error::check_input_size(size + more, self.config.limits.input_mib)
+            Error::check_input_size(size + more, self.config().limits.input_mib)
                 .and_then(|()| self.disk.check())
                 .and_then(|()| allowance.take(more))
         };

@@ -6,8 +6,9 @@ use embercell_images::Image;
 use embercell_images::reference::Reference;
 use embercell_images::rejection::Cause;
 
-use super::queue::Room;
+use super::room::Room;
 use super::{Error, Service};
+use crate::config::Config;
 use crate::image::Pull;
 use crate::library::Choice;
 use crate::policy::{self, Caller, ImageFacts, Inputs, Plan, Purpose, Refusal};
@@ -32,37 +33,37 @@ impl Service {
     ) -> Result<Admitted, Error> {
         let tenant = purpose.image_tenant(&caller.key.tenant);
         let (facts, image, pull) =
-            match self.library.choose(tenant, policy::image_name(&request, &self.config)).await? {
+            match self.library().choose(tenant, policy::image_name(&request, &self.config())).await? {
                 Choice::Here(named, image) => (ImageFacts::of(&named, &image), Some(image), None),
                 Choice::Remote(reference) => {
                     let pull = self.resolve(tenant, &reference).await?;
                     (ImageFacts::of_pull(&pull), None, Some(pull))
                 }
             };
-        let (mut plan, inputs) = policy::admit(request, purpose, caller, &facts, &self.config)?;
+        let (mut plan, inputs) = policy::admit(request, purpose, caller, &facts, &self.config())?;
         check_fits(&plan, self.queue.room_when_idle())?;
         plan.pull = pull;
         Ok(Admitted { plan, inputs, image })
     }
 
     /// For the host's own requests, which run on the catalog alone.
-    pub(super) fn admit_own(&self, request: TaskRequest) -> Result<(Plan, Image), Error> {
-        let name = policy::image_name(&request, &self.config);
-        let Some((named, image)) = self.library.catalog.open(name)? else {
-            return Err(self.library.unknown(name)?.into());
+    pub(super) fn admit_own(&self, request: TaskRequest, config: &Config) -> Result<(Plan, Image), Error> {
+        let name = policy::image_name(&request, config);
+        let Some((named, image)) = self.library().catalog.open(name)? else {
+            return Err(self.library().unknown(name)?.into());
         };
         let facts = ImageFacts::of(&named, &image);
-        let (plan, _) = policy::admit(request, Purpose::Command, &Caller::host(), &facts, &self.config)?;
+        let (plan, _) = policy::admit(request, Purpose::Command, &Caller::host(), &facts, config)?;
         // They write next to nothing, and a server must start on a full disk, to adopt and to delete.
-        check_fits(&plan, self.queue.capacity())?;
+        check_fits(&plan, Room::offered_by(&config.capacity))?;
         Ok((plan, image))
     }
 
     async fn resolve(&self, tenant: Option<&str>, reference: &Reference) -> Result<Pull, Error> {
-        let gauge = self.library.gauge(None, self.stopping.child_token());
+        let gauge = self.library().gauge(None, self.stopping.child_token());
         let resolve = async {
             let _turn = self.imports.resolving.take(tenant.unwrap_or_default()).await;
-            self.library.resolve(tenant, reference, &gauge).await
+            self.library().resolve(tenant, reference, &gauge).await
         };
         let late =
             |_| Cause::Unreachable.because(format_args!("{} took too long to answer", reference.registry));
@@ -73,7 +74,7 @@ impl Service {
     /// Whether a task that was admitted with root may still have it, though its tenant may not.
     pub(super) fn has_root_of_its_own(&self, plan: &Plan, image: &str) -> bool {
         let is_granted = || {
-            self.library
+            self.library()
                 .catalog
                 .open(image)
                 .is_ok_and(|found| found.is_some_and(|(named, _)| named.allow_root))

@@ -96,7 +96,8 @@ impl Service {
             let plan = live.settled_plan();
             let next_process = custody.take_over(orphan.folder())?;
             blocking_if_there(self.folders.artifacts_of(&task), remove_folder).await?;
-            let machine = orphan.adopt(&self.config).await.map_err(|error| Fault::Lost(error.to_string()))?;
+            let machine =
+                orphan.adopt(&self.config()).await.map_err(|error| Fault::Lost(error.to_string()))?;
             let line = Line::default();
             line.skip_process_ids_below(next_process);
             let pipes =
@@ -111,7 +112,7 @@ impl Service {
                 return if was_out_of_memory { Ok(Ending::SandboxOutOfMemory) } else { Err(fault) };
             }
         };
-        tracing::info!(task = %task.id, "adopted a running task");
+        tracing::info!("adopted a running task");
         let pass = Pass { service: self, tenant: &task.tenant, access: &plan.access, tokens: custody.tokens };
         let permit = pass.current_permit().await.unwrap_or_else(|_| {
             changes.mark_changed();

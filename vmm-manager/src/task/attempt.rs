@@ -95,7 +95,7 @@ impl Attempt<'_> {
             pipes,
             run,
             self.service.inputs_of(id).await?,
-            left.max(self.service.config.start_timeout()),
+            left.max(self.service.config().start_timeout()),
         )
         .await
     }
@@ -160,7 +160,7 @@ impl Attempt<'_> {
         Process { control, stdin, stdout, stderr }: &mut Process<'_>,
         time_left: Duration,
     ) -> Result<Ending, Fault> {
-        let (live, max_bytes) = (self.live, mib_to_bytes(self.service.config.limits.output_mib));
+        let (live, max_bytes) = (self.live, mib_to_bytes(self.service.config().limits.output_mib));
         let folder = self.service.folders.attempt_of(&live.task.borrow());
         let mut recording = pin!(async {
             let stdout = output::record(stdout, Channel::Stdout, &folder, max_bytes, &live.task);
@@ -208,7 +208,7 @@ impl Attempt<'_> {
 
     /// The command's result stands whatever the guest does here. Only the host's own failure is an error.
     async fn collect_artifacts(&self, command: &Control<'_>) -> Result<(), Fault> {
-        let (job, limits) = (&self.plan.job, &self.service.config.limits);
+        let (job, limits) = (&self.plan.job, &self.service.config().limits);
         let selection = Selection {
             patterns: job.artifacts.clone(),
             max_files: limits.artifact_files,
@@ -226,7 +226,7 @@ impl Attempt<'_> {
             failed => failed,
         };
         if let Err(fault) = &outcome {
-            tracing::warn!(task = %self.live.task.borrow().id, %fault, "not all artifacts were collected");
+            tracing::warn!(%fault, "not all artifacts were collected");
             collection.mark_incomplete();
         }
         self.live.task.send_modify(|task| {

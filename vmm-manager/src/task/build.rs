@@ -61,7 +61,7 @@ impl Service {
         request: TaskRequest,
         gauge: &Arc<Gauge>,
     ) -> Result<Build, Error> {
-        let depot = self.library.depot_of(order.tenant.as_deref());
+        let depot = self.library().depot_of(order.tenant.as_deref());
         let staging = blocking(move || depot.stage()).await?;
         let file = tempfile::tempfile_in(staging.path())?;
         let export = Arc::new(Export { file, staging, gauge: Arc::clone(gauge), base: Default::default() });

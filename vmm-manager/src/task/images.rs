@@ -1,5 +1,7 @@
 //! What the running service adds to the library: its pools, its quotas and its housekeeping.
 
+use std::sync::Arc;
+
 use embercell_images::Image;
 
 use super::quotas::Allowance;
@@ -7,30 +9,31 @@ use super::{Error, Service};
 use crate::image::Pruned;
 use crate::library::{Library, Shelf};
 use crate::policy::Caller;
+use crate::util::lock;
 
 impl Service {
-    pub fn library(&self) -> &Library {
-        &self.library
+    pub fn library(&self) -> Arc<Library> {
+        Arc::clone(&lock(&self.library))
     }
 
     pub async fn remove_image(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<(), Error> {
-        self.pools.forget(&self.library.remove(caller, shelf, name).await?.digest);
+        self.pools.forget(&self.library().remove(caller, shelf, name).await?.digest);
         self.collect_images().await;
         Ok(())
     }
 
     pub async fn prune_images(&self, caller: &Caller, shelf: &Shelf) -> Result<Pruned, Error> {
-        let removed = self.library.forget_pulled(caller, shelf).await?;
+        let removed = self.library().forget_pulled(caller, shelf).await?;
         removed.iter().for_each(|named| self.pools.forget(&named.digest));
-        self.library.finish_pruning(caller, removed).await
+        self.library().finish_pruning(caller, removed).await
     }
 
     /// What is still held goes at a later call.
     pub(super) async fn collect_images(&self) {
-        let mut outcome = self.library.collect_tenants().await;
+        let mut outcome = self.library().collect_tenants().await;
         // A private service does not know the tasks that wait for a stopped daemon.
         if outcome.is_ok() && self.ephemeral.is_none() {
-            outcome = self.library.collect_catalog().await;
+            outcome = self.library().collect_catalog().await;
         }
         if let Err(error) = outcome {
             tracing::error!(%error, "cannot collect images");
@@ -44,11 +47,11 @@ impl Service {
         image: &Image,
         freed_bytes: u64,
     ) -> Result<Option<Allowance<'_>>, Error> {
-        if self.library.has(tenant, image.digest()).await? {
+        if self.library().has(tenant, image.digest()).await? {
             return Ok(None);
         }
         let mut allowance =
-            self.allowance(tenant, self.settings_of(tenant).await?.quotas.or(self.config.quotas)).await?;
+            self.allowance(tenant, self.settings_of(tenant).await?.quotas.or(self.config().quotas)).await?;
         allowance.take(image.stored_bytes().saturating_sub(freed_bytes)).map(|()| Some(allowance))
     }
 }

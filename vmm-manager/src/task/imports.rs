@@ -98,7 +98,7 @@ impl Service {
         let tenant = caller.key.tenant.clone();
         let made_with = key.map(|key| (key, digest::of_bytes(canonical(&request))));
         let upload = request.upload.clone();
-        let order = Order::admit(request, upload.is_some(), &caller, &self.config.registries)?;
+        let order = Order::admit(request, upload.is_some(), &caller, &self.config().registries)?;
         let _turn = self.imports.accepting.take(&tenant).await;
         let jobs = self.imports.of_tenant(&tenant);
         for job in jobs.iter().filter(|job| job.import.borrow().owner == caller.key.owner) {
@@ -117,7 +117,7 @@ impl Service {
             return Err(Error::OverQuota { name: "imports", quota: MAX_UNFINISHED });
         }
         if let Some(name) = order.name.as_ref().filter(|_| order.tenant.is_some()) {
-            self.library.check_name(&caller, name).await?;
+            self.library().check_name(&caller, name).await?;
         }
         if self.draining.is_cancelled() {
             return Err(Error::ShuttingDown);
@@ -125,7 +125,7 @@ impl Service {
 
         let cancel = self.stopping.child_token();
         let quota = self.quotas_of(&caller).stored_mib.filter(|_| order.tenant.is_some());
-        let gauge = self.library.gauge(quota, cancel.child_token());
+        let gauge = self.library().gauge(quota, cancel.child_token());
         let (material, build) = match (upload, &order.supply) {
             (Some(id), _) => (Material::File(self.open_upload(&caller, &id).await?), None),
             (None, Supply::Build(request)) => {
@@ -184,19 +184,19 @@ impl Service {
         }
         let turn = job.cancel.run_until_cancelled(self.imports.unpacking.take(&caller.key.tenant)).await;
         let _turn = turn.ok_or(Error::ShuttingDown)?;
-        let Assembled { named, image } = self.library.assemble(caller, order, material, &job.gauge).await?;
+        let Assembled { named, image } = self.library().assemble(caller, order, material, &job.gauge).await?;
         // Keys go with their tenant, so this also tells a new tenant of the same name from the old.
         if self.store.key(caller.key.id).await?.is_none_or(|key| key.revoked_at.is_some()) {
             return Err(Cause::Interrupted.because("its key was revoked").into());
         }
         let _allowance = match &order.tenant {
             Some(tenant) => {
-                self.charge_for(tenant, &image, self.library.bytes_held_only_by(tenant, &named.name).await?)
+                self.charge_for(tenant, &image, self.library().bytes_held_only_by(tenant, &named.name).await?)
                     .await?
             }
             None => None,
         };
-        self.library.enroll(caller, &named).await?;
+        self.library().enroll(caller, &named).await?;
         Ok(Ok(named))
     }
 
@@ -213,7 +213,7 @@ impl Service {
                 }
                 Err(error) => (import.state, import.error) = (ImportState::Failed, Some(error)),
             }
-            tracing::info!(import = %import.id, state = %import.state, "import ended");
+            tracing::info!(import_id = %import.id, state = %import.state, "import ended");
         });
     }
 

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use embercell_protocol::message::Exit;
 use tokio_util::task::AbortOnDropHandle;
+use tracing::Instrument;
 
 use super::attempt::{Attempt, milliseconds};
 use super::custody::Custody;
@@ -56,7 +57,7 @@ impl Service {
         let (live, service) = (Arc::new(live), Arc::clone(self));
         let id = live.task.borrow().id;
         lock(&self.live).insert(id, Arc::clone(&live));
-        self.attempts.spawn(async move {
+        let attempts = async move {
             while service.advance(&live, ticket, beginning).await {
                 (ticket, beginning) =
                     (service.ticket_for(&live.current().tenant, &live.plan), Beginning::Queued(None));
@@ -64,7 +65,8 @@ impl Service {
             if live.task.borrow().done {
                 lock(&service.live).remove(&id);
             }
-        });
+        };
+        self.attempts.spawn(attempts.instrument(tracing::error_span!("task", task_id = %id)));
     }
 
     /// Sees one attempt through. Returns whether another is due.
@@ -194,11 +196,12 @@ impl Service {
         }
         match &task.error {
             Some(TaskError { message, .. }) if task.state == State::Error => {
-                tracing::warn!(task = %task.id, attempt = task.attempt, "{message}");
+                tracing::warn!(attempt = task.attempt, "{message}");
             }
-            _ => tracing::info!(task = %task.id, state = %task.state, "task ended"),
+            _ => tracing::info!(state = %task.state, "task ended"),
         }
 
+        self.metrics.note_attempt(&task);
         let again = task.state == State::Error && task.attempt <= live.plan.job.retries;
         let obsolete = if again { self.folders.attempt_of(&task) } else { self.folders.inputs_of(task.id) };
         let used = Consumption::of(&task, live.plan.input_bytes() + live.stdin.appended_bytes(), !again);
@@ -206,21 +209,20 @@ impl Service {
         if again {
             requeue(&mut task);
         } else {
-            let failed =
-                |error: &std::io::Error| tracing::error!(task = %task.id, %error, "a task gets no receipt");
+            let failed = |error: &std::io::Error| tracing::error!(%error, "a task gets no receipt");
             receipt = self.sign_receipt(live, &task).await.inspect_err(failed).ok();
         }
         while let Err(error) = self.store.end_attempt(&task, receipt.as_ref(), &used).await {
             if error.is_disk_full() && self.disk.release_reserve() {
                 continue;
             }
-            tracing::error!(task = %task.id, %error, "cannot store a result");
+            tracing::error!(%error, "cannot store a result");
             if self.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
                 return false;
             }
         }
         if let Err(error) = blocking_if_there(obsolete, remove_folder).await {
-            tracing::error!(task = %task.id, %error, "cannot erase a task's files");
+            tracing::error!(%error, "cannot erase a task's files");
         }
         live.task.send_replace(task);
         again

@@ -93,7 +93,7 @@ impl Pass<'_> {
         for (name, placeholder) in &self.tokens.placeholders {
             secrets.extend(self.service.secrets().reveal(self.tenant, name, placeholder).await?);
         }
-        let rules = settings.egress.rules(self.service.config.egress.ceiling(), self.access.asked.clone());
+        let rules = settings.egress.rules(self.service.config().egress.ceiling(), self.access.asked.clone());
         Ok(Permit { rules, secrets, authority: self.tokens.authority.clone() })
     }
 
@@ -145,7 +145,7 @@ impl Service {
         settings: &TenantSettings,
     ) -> Result<(), Fault> {
         let allow_root = settings.allow_root || self.has_root_of_its_own(plan, image);
-        plan.profile.check_still_granted(allow_root, &self.config).map_err(|why| Fault::Start(why.into()))
+        plan.profile.check_still_granted(allow_root, &self.config()).map_err(|why| Fault::Start(why.into()))
     }
 
     pub(super) async fn find_secrets(&self, caller: &Caller, access: &Access) -> Result<(), Error> {
@@ -161,6 +161,7 @@ impl Service {
         caller.require_role(Role::User)?;
         let settings =
             self.accounts().settings(caller, request.tenant.as_deref().unwrap_or(&caller.key.tenant)).await?;
-        Ok(check::explain(request, Some(&settings), &self.config, caller.key.role == Role::Operator).await?)
+        Ok(check::explain(request, Some(&settings), &self.config(), caller.key.role == Role::Operator)
+            .await?)
     }
 }

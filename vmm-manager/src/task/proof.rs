@@ -1,7 +1,11 @@
 //! A tier proves itself by running a real sandbox, whose boundary the host checks from outside.
 
-use super::queue::Room;
-use super::{Service, StartError};
+use embercell_images::Image;
+
+use super::room::Room;
+use super::{Error, Service, StartError};
+use crate::config::Config;
+use crate::policy::Plan;
 use crate::record::Runtime;
 use crate::request::{CommandLine, TaskRequest, Tier};
 use crate::runtime::Outlook;
@@ -10,8 +14,9 @@ use crate::sandbox::Fault;
 impl Service {
     /// The first tier that fails is the answer. None stands in for another.
     pub async fn prove(&self) -> Result<(), StartError> {
-        for (tier, runtime) in self.config.tiers.enabled() {
-            self.prove_tier(tier, runtime).await?;
+        let config = self.config();
+        for (tier, runtime) in config.tiers.enabled() {
+            self.prove_tier(&config, tier, runtime).await?;
             tracing::info!(%tier, %runtime, "a sandbox ran, and its boundary holds");
         }
         self.prove_gateway().await
@@ -21,13 +26,16 @@ impl Service {
         self.gateway.running().await.map(drop).map_err(StartError::Gateway)
     }
 
-    pub async fn prove_tier(&self, tier: Tier, runtime: Runtime) -> Result<(), StartError> {
-        crate::assets::check(&self.config, tier, runtime)
-            .map_err(|error| StartError::Assets { tier, error })?;
+    /// What a request gets that names nothing but the tier.
+    pub(super) fn admit_default(&self, config: &Config, tier: Tier) -> Result<(Plan, Image), Error> {
         // An image need not have a command of its own, and this one never runs.
         let command = Some(CommandLine::Argv(vec!["true".into()]));
-        let request = TaskRequest { tier: Some(tier), command, ..TaskRequest::default() };
-        let (plan, _image) = self.admit_own(request).map_err(StartError::Defaults)?;
+        self.admit_own(TaskRequest { tier: Some(tier), command, ..TaskRequest::default() }, config)
+    }
+
+    pub async fn prove_tier(&self, config: &Config, tier: Tier, runtime: Runtime) -> Result<(), StartError> {
+        crate::assets::check(config, tier, runtime).map_err(|error| StartError::Assets { tier, error })?;
+        let (plan, _image) = self.admit_default(config, tier).map_err(StartError::Defaults)?;
         if !self.queue.room_when_idle().holds(Room::for_one(plan.profile.shape().size())) {
             tracing::warn!(
                 "too little disk is free for a task of the default size, so such tasks are refused"

@@ -51,8 +51,9 @@ impl Service {
         report: impl Fn(Progress),
     ) -> Result<(Plan, Image), Error> {
         let tenant = plan.purpose.image_tenant(&puller.tenant);
-        let quotas = self.settings_of(&puller.tenant).await?.quotas.or(self.config.quotas);
-        let gauge = self.library.gauge(quotas.stored_mib.filter(|_| tenant.is_some()), cancel.child_token());
+        let quotas = self.settings_of(&puller.tenant).await?.quotas.or(self.config().quotas);
+        let gauge =
+            self.library().gauge(quotas.stored_mib.filter(|_| tenant.is_some()), cancel.child_token());
         let reporting = async {
             let mut ticks = tokio::time::interval(REPORT_EVERY);
             loop {
@@ -78,22 +79,22 @@ impl Service {
         // The daemon may have started again since, under other rules.
         policy::check_provenance(
             &pull.provenance(true),
-            &self.config.registries,
-            &self.library.fingerprints(),
+            &self.config().registries,
+            &self.library().fingerprints(),
         )?;
-        let Some(tenant) = tenant else { return self.library.pull(None, pull, gauge).await };
+        let Some(tenant) = tenant else { return self.library().pull(None, pull, gauge).await };
         // Of many tasks that name one new image, the first imports it for all.
         let _first = self.imports.pulling.take(&format!("{tenant} {digest}")).await;
-        let image = match image_in(&self.library.depot, digest)? {
-            Some(image) if self.library.has(tenant, digest).await? => image,
+        let image = match image_in(&self.library().depot, digest)? {
+            Some(image) if self.library().has(tenant, digest).await? => image,
             _ => {
                 let _turn = self.imports.unpacking.take(tenant).await;
-                self.library.pull(Some(tenant), pull, gauge).await?
+                self.library().pull(Some(tenant), pull, gauge).await?
             }
         };
         let named = NamedImage::new(pull.reference.name(), &image, pull.provenance(true));
         let _allowance = self.charge_for(tenant, &image, 0).await?;
-        self.library.enroll_pulled(puller, named).await?;
+        self.library().enroll_pulled(puller, named).await?;
         Ok(image)
     }
 }

@@ -6,57 +6,21 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::TaskCounts;
+use super::room::Room;
 use crate::record::Size;
 use crate::tenancy::Quotas;
 use crate::util::lock;
 
-/// An amount of what tasks share.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Room {
-    pub tasks: u64,
-    pub cpus: u64,
-    pub memory_mib: u64,
-    pub disk_mib: u64,
-}
-
-impl Room {
-    pub fn for_one(Size { cpus, memory_mib, disk_mib }: Size) -> Self {
-        Self { tasks: 1, cpus: cpus.into(), memory_mib: memory_mib.into(), disk_mib: disk_mib.into() }
-    }
-
-    pub fn allowed_by(quotas: &Quotas) -> Self {
-        let most = |quota: Option<u32>| quota.map_or(u64::MAX, u64::from);
-        Self {
-            tasks: most(quotas.running_tasks),
-            cpus: most(quotas.cpus),
-            memory_mib: most(quotas.memory_mib),
-            disk_mib: u64::MAX,
-        }
-    }
-
-    fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
-        Self {
-            tasks: operation(self.tasks, other.tasks),
-            cpus: operation(self.cpus, other.cpus),
-            memory_mib: operation(self.memory_mib, other.memory_mib),
-            disk_mib: operation(self.disk_mib, other.disk_mib),
-        }
-    }
-
-    pub fn holds(self, other: Self) -> bool {
-        self.combine(other, u64::min) == other
-    }
-
-    fn plus(self, other: Self) -> Self {
-        self.combine(other, u64::saturating_add)
-    }
-
-    fn minus(self, other: Self) -> Self {
-        self.combine(other, u64::saturating_sub)
-    }
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TaskCounts {
+    pub queued: usize,
+    pub running: usize,
+    /// Done, with a sandbox that is still being removed.
+    pub clearing: usize,
 }
 
 /// Why waiting would never help.
@@ -124,8 +88,15 @@ impl Queue {
         counts
     }
 
-    pub fn capacity(&self) -> Room {
-        lock(&self.0).capacity
+    /// What runs already keeps its room.
+    pub fn set_capacity(&self, capacity: Room) {
+        let mut inner = lock(&self.0);
+        inner.capacity = capacity;
+        inner.call_next();
+    }
+
+    pub fn held(&self) -> Room {
+        lock(&self.0).held
     }
 
     /// The most that one task could get, were all that run now to end.

@@ -98,7 +98,7 @@ impl Drop for Allowance<'_> {
 
 impl Service {
     pub(super) fn quotas_of(&self, caller: &Caller) -> Quotas {
-        caller.settings.quotas.or(self.config.quotas)
+        caller.settings.quotas.or(self.config().quotas)
     }
 
     /// Counts one request against the caller's tenant. An operator's are free.
@@ -116,7 +116,7 @@ impl Service {
         match self.quotas_of(caller).queued_tasks {
             _ if !ticket.must_wait() => Ok(()),
             Some(quota) if own > quota as usize => Err(Error::OverQuota { name: "queued_tasks", quota }),
-            _ if all > self.config.capacity.queued_tasks as usize => Err(Error::QueueFull),
+            _ if all > self.config().capacity.queued_tasks as usize => Err(Error::QueueFull),
             _ => Ok(()),
         }
     }

@@ -39,13 +39,13 @@ impl Service {
     }
 
     async fn prune_audit(&self) -> Result<bool, Error> {
-        let Some(seconds) = self.config.retention.audit_seconds else { return Ok(false) };
+        let Some(seconds) = self.config().retention.audit_seconds else { return Ok(false) };
         Ok(self.store.prune_audit(now() - SignedDuration::from_secs(seconds.into())).await?)
     }
 
     /// Returns whether there were any.
     async fn forget_some(&self) -> Result<bool, Error> {
-        let retention = self.config.retention;
+        let retention = self.config().retention;
         if retention.task_seconds.is_none() && retention.tasks_mib.is_none() {
             return Ok(false);
         }

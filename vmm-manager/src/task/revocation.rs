@@ -8,6 +8,9 @@ use super::{Error, Service};
 use crate::tenancy::{Key, TenantSettings};
 use crate::util::now;
 
+/// The store counts from zero.
+const NO_COUNT: i64 = -1;
+
 /// A tenant's settings, and word of every change that is noticed after they were read.
 pub(super) struct Standing {
     pub settings: TenantSettings,
@@ -35,6 +38,14 @@ impl Service {
         Ok(())
     }
 
+    /// For a change that the store does not count. If it cannot be read now, housekeeping tries again.
+    pub(super) async fn reconsider_access(&self) {
+        self.access_changes.send_replace(NO_COUNT);
+        if let Err(error) = self.notice_access_changes().await {
+            tracing::warn!(%error, "cannot yet apply the new quotas");
+        }
+    }
+
     pub(super) async fn settings_of(&self, tenant: &str) -> Result<TenantSettings, Error> {
         self.store.tenant_settings(tenant).await?.ok_or(Error::NotFound("tenant"))
     }
@@ -46,7 +57,7 @@ impl Service {
 
     pub(super) async fn load_quotas(&self, name: &str) -> Result<(), Error> {
         if let Some(settings) = self.store.tenant_settings(name).await? {
-            self.queue.set_quotas(name, &settings.quotas.or(self.config.quotas));
+            self.queue.set_quotas(name, &settings.quotas.or(self.config().quotas));
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ use embercell_images::Image;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 use uuid::Uuid;
 
 use super::custody::Custody;
@@ -18,18 +19,20 @@ use super::folders::Folders;
 use super::imports::Imports;
 use super::lasting::Lasting;
 use super::live::Live;
-use super::queue::{Queue, Room, Ticket};
+use super::queue::{Queue, Ticket};
 use super::quotas::{Intake, Rates};
 use super::refusals::Refusals;
+use super::room::Room;
 use super::state_lock::StateLock;
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
 use crate::audit::Event;
 use crate::baseline::Baseline;
-use crate::config::Config;
+use crate::config::{Config, Current};
 use crate::egress::Gateway;
 use crate::host::{self, Unfit};
 use crate::library::Library;
+use crate::metrics::Metrics;
 use crate::policy::Plan;
 use crate::pool::Pools;
 use crate::receipt::Signer;
@@ -40,9 +43,6 @@ use crate::sandbox::{Fault, Provider};
 use crate::secrets::Secrets;
 use crate::store::{Store, StoreError};
 use crate::util::{lock, remove_folder};
-
-/// Tasks mostly wait, so by default each host CPU serves this many guest CPUs.
-const CPU_OVERCOMMIT: u32 = 4;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -100,12 +100,15 @@ pub enum Parting {
 }
 
 pub struct Service {
-    pub(super) config: Config,
+    pub(super) config: watch::Sender<Arc<Config>>,
+    /// Why the last reload was refused, if it was.
+    pub(super) reload_error: Mutex<Option<String>>,
+    pub(super) metrics: Arc<Metrics>,
     pub(super) store: Store,
     pub(super) folders: Folders,
     pub(super) disk: Disk,
     pub(super) signer: Signer,
-    pub(super) library: Library,
+    pub(super) library: Mutex<Arc<Library>>,
     pub(super) imports: Imports,
     pub(super) provider: Arc<Provider>,
     pub(super) pools: Pools,
@@ -166,27 +169,25 @@ impl Service {
         let spared = custodies.values().map(|one| one.machine.clone()).chain(lasting.machines());
         let sites = Sites::open(state_dir, cgroups, &Vec::from_iter(spared)).await?;
         let stopping = CancellationToken::new();
-        let runtimes = Runtimes::new(&config, &snapshot_dir, agent, Arc::clone(&sites));
-        let (capacity, measured) = (&config.capacity, state_dir.clone());
-        let room = Room {
-            tasks: u64::MAX,
-            cpus: capacity.cpus.unwrap_or_else(|| host::cpus() * CPU_OVERCOMMIT).into(),
-            memory_mib: capacity.memory_mib.unwrap_or_else(|| host::memory_mib() / 4 * 3).into(),
-            disk_mib: capacity.disk_mib.map_or(u64::MAX, u64::from),
-        };
+        let (room, measured) = (Room::offered_by(&config.capacity), state_dir.clone());
         let library = Library::open(&config, store.clone(), &records)?;
+        let (config, metrics) = (watch::Sender::new(Arc::new(config)), Arc::<Metrics>::default());
+        let current = Current::following(&config);
+        let runtimes = Runtimes::new(&current, &snapshot_dir, agent, Arc::clone(&sites));
         let provider =
             Arc::new(Provider { catalog: library.catalog.clone(), depot: library.depot.clone(), runtimes });
         Ok(Arc::new(Self {
-            pools: Pools::new(&config, Arc::clone(&provider)),
+            pools: Pools::new(&current, Arc::clone(&provider)),
             provider,
-            gateway: Gateway::new(&config, Arc::clone(&sites)),
+            gateway: Gateway::new(&current, Arc::clone(&sites), Arc::clone(&metrics)),
             disk,
             config,
+            reload_error: Mutex::default(),
+            metrics,
             store,
             folders,
             signer,
-            library,
+            library: Mutex::new(Arc::new(library)),
             imports: Imports::default(),
             rates: Rates::default(),
             refusals: Refusals::default(),
@@ -209,7 +210,7 @@ impl Service {
 
     /// Picks up the tasks that an earlier run left unfinished, and begins to fill the pools.
     pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
-        self.store.audit(Event::server_started(&self.config, &self.receipt_key().id())).await?;
+        self.store.audit(Event::server_started(&self.config(), &self.receipt_key().id())).await?;
         self.take_over_unfinished().await?;
         self.workers.spawn(Arc::clone(self).keep_house());
         let service = Arc::clone(self);
@@ -218,6 +219,7 @@ impl Service {
                 service.gateway.keep_running(),
                 service.pools.keep(),
                 service.keep_retention(),
+                service.keep_proving(),
                 service.provider.runtimes.keep_collecting()
             )
         };
@@ -252,6 +254,17 @@ impl Service {
         }
     }
 
+    /// On a task of its own, so that a caller who hangs up cannot leave it half done.
+    pub(super) async fn detached<T: Send + 'static, Work>(
+        self: &Arc<Self>,
+        work: impl FnOnce(Arc<Self>) -> Work,
+    ) -> Result<T, super::Error>
+    where
+        Work: Future<Output = Result<T, super::Error>> + Send + 'static,
+    {
+        self.workers.spawn(work(Arc::clone(self)).in_current_span()).await.map_err(io::Error::from)?
+    }
+
     pub(super) fn enliven(&self, task: Task, plan: Plan, image: Option<Image>) -> io::Result<Live> {
         let stdin = Stdin::open(&self.folders.inputs_of(task.id), plan.job.stdin_open)?;
         let image = image.map_or_else(OnceLock::new, OnceLock::from);
@@ -277,12 +290,17 @@ impl Service {
 
     /// For the benchmark: runs what `request` asks for, outside the service.
     pub fn baseline(&self, request: TaskRequest) -> Result<Baseline, super::Error> {
-        let (plan, image) = self.admit_own(request)?;
+        let (plan, image) = self.admit_own(request, &self.config())?;
         Ok(Baseline { provider: Arc::clone(&self.provider), sites: Arc::clone(&self.sites), image, plan })
     }
 
-    pub fn config(&self) -> &Config {
-        &self.config
+    /// As it is now. A reload may replace it.
+    pub fn config(&self) -> Arc<Config> {
+        Arc::clone(&self.config.borrow())
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.metrics
     }
 
     pub fn accounts(&self) -> Accounts<'_> {
@@ -290,22 +308,14 @@ impl Service {
     }
 
     pub fn secrets(&self) -> Secrets<'_> {
-        Secrets::new(&self.store, &self.config)
-    }
-
-    pub async fn check_ready(&self) -> Result<(), super::Error> {
-        if self.draining.is_cancelled() {
-            return Err(super::Error::ShuttingDown);
-        }
-        self.disk.check()?;
-        Ok(self.store.check().await?)
+        Secrets::new(&self.store, &self.config())
     }
 
     /// Starts no further task, and returns once none is running or `drain_seconds` have passed.
     pub async fn drain(&self) {
         self.draining.cancel();
         self.attempts.close();
-        let patience = Duration::from_secs(self.config.drain_seconds.into());
+        let patience = Duration::from_secs(self.config().drain_seconds.into());
         let _ = tokio::time::timeout(patience, self.attempts.wait()).await;
     }
 
@@ -320,7 +330,7 @@ impl Service {
             tracker.close();
             tracker.wait().await;
         }
-        self.library.close().await;
+        self.library().close().await;
         // This ends the waits on tasks that stay queued.
         lock(&self.live).clear();
         self.lasting.clear();

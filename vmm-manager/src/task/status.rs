@@ -4,36 +4,99 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Service;
+use super::queue::TaskCounts;
+use super::room::Room;
 use crate::policy::Caller;
 use crate::pool::PoolStatus;
-use crate::tenancy::Role;
+use crate::record::{Runtime, Versions};
+use crate::request::Tier;
+use crate::util::lock;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub version: String,
+    pub tiers: Vec<TierStatus>,
     pub pools: Vec<PoolStatus>,
+    /// Long-lived sandboxes count too, unless they are paused.
     pub tasks: TaskCounts,
+    /// Absent unless the key oversees the host.
+    pub host: Option<HostStatus>,
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct TaskCounts {
-    pub queued: usize,
-    pub running: usize,
-    /// Done, with a sandbox that is still being removed.
-    pub clearing: usize,
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct TierStatus {
+    pub tier: Tier,
+    /// Absent for a tier that is disabled.
+    pub runtime: Option<Runtime>,
+    /// What its next sandbox would run on.
+    pub versions: Option<Versions>,
+    /// Why it cannot start sandboxes.
+    pub error: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct HostStatus {
+    pub capacity: Amounts,
+    /// By the tasks and sandboxes that run.
+    pub reserved: Amounts,
+    /// Why the last reload was refused.
+    pub reload_error: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+pub struct Amounts {
+    pub cpus: u64,
+    pub memory_mib: u64,
+    pub disk_mib: u64,
+}
+
+impl From<Room> for Amounts {
+    fn from(Room { cpus, memory_mib, disk_mib, .. }: Room) -> Self {
+        Self { cpus, memory_mib, disk_mib }
+    }
 }
 
 impl Service {
-    /// Only an operator learns of other tenants' tasks, or of the host's own affairs.
-    pub fn status(&self, caller: &Caller) -> Status {
-        let mut pools = self.pools.status();
-        if caller.key.role < Role::Operator {
+    /// A tenant learns nothing of other tenants' tasks, or of the host's own affairs.
+    pub async fn status(&self, caller: &Caller) -> Status {
+        let (mut tiers, mut pools) = (self.tier_statuses().await, self.pools.status());
+        let oversees = caller.require_oversight().is_ok();
+        if !oversees {
             pools.iter_mut().for_each(PoolStatus::redact);
+            for error in tiers.iter_mut().filter_map(|tier| tier.error.as_mut()) {
+                *error = "it cannot start sandboxes; an operator's key shows why".into();
+            }
         }
         Status {
             version: env!("CARGO_PKG_VERSION").into(),
+            tiers,
             pools,
-            tasks: self.queue.counts(caller.scope().tenant),
+            tasks: self.queue.counts(caller.scope().tenant.filter(|_| !oversees)),
+            host: oversees.then(|| self.host_status()),
+        }
+    }
+
+    pub(super) async fn tier_statuses(&self) -> Vec<TierStatus> {
+        let (config, mut statuses) = (self.config(), Vec::new());
+        for tier in [Tier::Untrusted, Tier::Standard, Tier::Trusted] {
+            let mut status =
+                TierStatus { tier, runtime: config.tiers.runtime(tier), versions: None, error: None };
+            if status.runtime.is_some() {
+                match self.condition_of(&config, tier).await {
+                    Ok(versions) => status.versions = Some(versions),
+                    Err(error) => status.error = Some(error),
+                }
+            }
+            statuses.push(status);
+        }
+        statuses
+    }
+
+    pub(super) fn host_status(&self) -> HostStatus {
+        HostStatus {
+            capacity: self.queue.room_when_idle().into(),
+            reserved: self.queue.held().into(),
+            reload_error: lock(&self.reload_error).clone(),
         }
     }
 }

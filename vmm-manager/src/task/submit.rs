@@ -27,11 +27,9 @@ impl Service {
         request: TaskRequest,
         idempotency_key: Option<String>,
     ) -> Result<TaskView, Error> {
-        let (service, owner) = (Arc::clone(self), caller.clone());
-        // On a task of its own, so that a caller who hangs up cannot leave it stored but not started.
-        let accepting =
-            self.workers.spawn(async move { service.accept(owner, request, idempotency_key, None).await });
-        self.task(caller, accepting.await.map_err(std::io::Error::from)??).await
+        let owner = caller.clone();
+        let id = self.detached(|service| service.accept(owner, request, idempotency_key, None)).await?;
+        self.task(caller, id).await
     }
 
     pub(super) async fn accept(
@@ -50,7 +48,7 @@ impl Service {
             return Ok(id);
         }
         self.disk.check()?;
-        let image_name = policy::image_name(&request, &self.config).to_owned();
+        let image_name = policy::image_name(&request, &self.config()).to_owned();
         let (purpose, export) = build.unzip();
         let Admitted { mut plan, inputs, image } =
             self.admit(request, purpose.unwrap_or(Purpose::Command), &caller).await?;
@@ -79,7 +77,10 @@ impl Service {
             Ok::<_, Error>(is_new.then(|| self.take_charge(live, ticket, Beginning::Queued(standing))))
         };
         match keep.await {
-            Ok(Some(())) => Ok(id),
+            Ok(Some(())) => {
+                tracing::info!(task_id = %id, tenant = task.tenant, "task accepted");
+                Ok(id)
+            }
             // It failed, or a twin of this request came first.
             not_kept => {
                 let folder = self.folders.inputs_of(id);
@@ -109,7 +110,7 @@ impl Service {
         self.find_secrets(caller, &plan.access).await?;
         let uploads = self.find_uploads(caller, inputs).await?;
         plan.uploads = uploads.iter().map(|upload| (upload.id, upload.size_bytes)).collect();
-        Error::check_input_size(plan.input_bytes(), self.config.limits.input_mib)?;
+        Error::check_input_size(plan.input_bytes(), self.config().limits.input_mib)?;
         let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(caller)).await?;
         allowance.take(plan.request_bytes).map(|()| (uploads, allowance))
     }

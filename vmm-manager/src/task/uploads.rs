@@ -37,7 +37,7 @@ impl Service {
         }
         let mut allowance = self.allowance(&caller.key.tenant, self.quotas_of(caller)).await?;
 
-        let (folder, limit_mib) = (self.folders.uploads.clone(), self.config.limits.input_mib);
+        let (folder, limit_mib) = (self.folders.uploads.clone(), self.config().limits.input_mib);
         Error::check_input_size(announced_bytes, limit_mib)?;
         self.disk.check()?;
         // The temporary name takes the file with it if the body breaks off.

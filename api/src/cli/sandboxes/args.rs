@@ -1,11 +1,11 @@
 //! The flags of `sandboxes`.
 
-use anyhow::Result;
-use embercell_vmm_manager::lasting::{CommandRequest, OnExpiry, SandboxRequest, SandboxState};
-use embercell_vmm_manager::request::{CommandLine, Tier};
+use embercell_vmm_manager::lasting::{OnExpiry, SandboxRequest, SandboxState};
+use embercell_vmm_manager::request::CommandLine;
 use uuid::Uuid;
 
-use crate::cli::options::{EgressFlags, Server, SizeFlags, finite, name_and_value, secrets, variables};
+use super::environment::{Environment, Setting};
+use crate::cli::options::{EgressFlags, Server, finite, name_and_value};
 
 pub const USUAL_LIMIT: usize = 50;
 
@@ -170,33 +170,6 @@ impl List {
     }
 }
 
-/// Who a command runs as, where, and with which variables.
-#[derive(clap::Args)]
-pub struct Setting {
-    /// Set a variable; with no value, pass on this shell's
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<String>,
-    /// The working folder
-    #[arg(short, long, value_name = "PATH")]
-    workdir: Option<String>,
-    /// The user to run as
-    #[arg(short, long, value_name = "USER[:GROUP]")]
-    user: Option<String>,
-}
-
-impl Setting {
-    pub fn request(&self, command: Vec<String>) -> Result<CommandRequest> {
-        let (user, workdir, env) = (self.user.clone(), self.workdir.clone(), Some(variables(&self.env)?));
-        Ok(CommandRequest {
-            command: Some(CommandLine::Argv(command)),
-            user,
-            workdir,
-            env,
-            ..CommandRequest::default()
-        })
-    }
-}
-
 #[derive(clap::Args)]
 pub struct Exec {
     pub id: Uuid,
@@ -224,33 +197,8 @@ pub struct Create {
     /// Make the image's ENTRYPOINT and CMD the main command
     #[arg(long, conflicts_with = "command")]
     start_image_command: bool,
-    /// The image: a name, or a reference such as python:3.12-slim
-    #[arg(long, value_name = "NAME")]
-    image: Option<String>,
-    /// Start from this snapshot, in place of an image
-    #[arg(long, value_name = "NAME", conflicts_with = "image")]
-    snapshot: Option<String>,
-    /// Boot the snapshot's disk, and do without its memory
-    #[arg(long, requires = "snapshot")]
-    from_disk: bool,
-    /// untrusted, standard or trusted [default: untrusted]
-    #[arg(long)]
-    tier: Option<Tier>,
     #[command(flatten)]
-    size: SizeFlags,
-    #[command(flatten)]
-    setting: Setting,
-    /// Copy a file or folder in, to the working folder or to PATH
-    #[arg(long, value_name = "LOCAL[:PATH]")]
-    pub copy_in: Vec<String>,
-    #[command(flatten)]
-    egress: EgressFlags,
-    /// Set a variable to the placeholder of one of the tenant's secrets; with no name, the one called VARIABLE
-    #[arg(long, value_name = "VARIABLE[=NAME]")]
-    secret: Vec<String>,
-    /// Label the sandbox
-    #[arg(short, long, value_name = "NAME=VALUE", value_parser = name_and_value)]
-    label: Vec<(String, String)>,
+    pub environment: Environment,
     /// How long it lasts, unless it is extended
     #[arg(long, value_name = "SECONDS")]
     ttl: Option<u32>,
@@ -263,28 +211,15 @@ pub struct Create {
 }
 
 impl Create {
-    /// All but the files.
-    pub fn request(&self) -> Result<SandboxRequest> {
-        let CommandRequest { command, user, workdir, env, .. } =
-            self.setting.request(self.command.clone())?;
-        Ok(SandboxRequest {
-            image: self.image.clone(),
-            snapshot: self.snapshot.clone(),
-            from_disk: Some(self.from_disk),
-            tier: self.tier,
-            user,
-            env,
-            workdir,
-            command: command.filter(|_| !self.command.is_empty()),
+    /// All but the environment.
+    pub fn request(&self) -> SandboxRequest {
+        SandboxRequest {
+            command: (!self.command.is_empty()).then(|| CommandLine::Argv(self.command.clone())),
             start_image_command: Some(self.start_image_command),
-            resources: self.size.resources(),
-            egress: self.egress.request(),
-            secrets: (!self.secret.is_empty()).then(|| secrets(&self.secret)),
-            labels: Some(self.label.iter().cloned().collect()),
             ttl_seconds: self.ttl,
             on_expiry: self.on_expiry,
             idle_seconds: self.idle,
             ..SandboxRequest::default()
-        })
+        }
     }
 }

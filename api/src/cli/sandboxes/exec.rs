@@ -8,7 +8,7 @@ use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest};
 use embercell_vmm_manager::record::{Channel, State};
 use embercell_vmm_manager::util::printable;
 use reqwest::Method;
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio::io::AsyncWrite;
 
 use super::args::Exec;
@@ -18,19 +18,6 @@ use crate::cli::stdin::{self, Input};
 use crate::cli::{exit_code, table};
 use crate::client::Problem;
 use crate::signals::{StopSignals, TERMINATED};
-
-pub async fn start(sandbox: &Remote<'_>, request: &CommandRequest) -> Result<CommandRecord> {
-    sandbox
-        .client
-        .create(|| sandbox.request(Method::POST, &["commands"]).query(&[("wait", 0)]).json(request))
-        .await
-}
-
-pub async fn signal(sandbox: &Remote<'_>, command: &str, signal: &str) -> Result<()> {
-    let request =
-        sandbox.request(Method::POST, &["commands", command, "signal"]).json(&json!({"signal": signal}));
-    sandbox.client.send(request).await.map(drop)
-}
 
 /// Says what the command's own output cannot, and returns the code to exit with.
 pub fn conclude(command: &CommandRecord) -> u8 {
@@ -53,7 +40,7 @@ pub async fn run(sandbox: &Remote<'_>, args: Exec, json: bool) -> Result<u8> {
         ..args.setting.request(args.command)?
     };
     let mut signals = StopSignals::catch()?;
-    let command = start(sandbox, &request).await?;
+    let command = sandbox.start(&request).await?;
     let id = command.id.to_string();
     if args.background {
         if json { table::print_json(&command) } else { writeln!(io::stdout(), "{id}") }?;
@@ -63,17 +50,17 @@ pub async fn run(sandbox: &Remote<'_>, args: Exec, json: bool) -> Result<u8> {
     let first = tokio::select! {
         outcome = &mut attending => {
             if outcome.is_err() {
-                let _ = signal(sandbox, &id, "SIGKILL").await;
+                let _ = sandbox.signal(&id, "SIGKILL").await;
             }
             return outcome;
         }
         code = signals.next() => code,
     };
     // It gets the signal too, and is killed if the user insists.
-    let _ = signal(sandbox, &id, if first == TERMINATED { "SIGTERM" } else { "SIGINT" }).await;
+    let _ = sandbox.signal(&id, if first == TERMINATED { "SIGTERM" } else { "SIGINT" }).await;
     tokio::select! {
         outcome = attending => outcome,
-        code = signals.next() => signal(sandbox, &id, "SIGKILL").await.map(|()| code),
+        code = signals.next() => sandbox.signal(&id, "SIGKILL").await.map(|()| code),
     }
 }
 
@@ -112,13 +99,9 @@ async fn until_done(sandbox: &Remote<'_>, command: &CommandRecord, json: bool) -
     if !json {
         copy_output(sandbox, command, true).await?;
     }
-    loop {
-        let command = sandbox.command(&command.id.to_string(), "60").await?;
-        if command.done {
-            json.then(|| table::print_json(&command)).transpose()?;
-            return Ok(conclude(&command));
-        }
-    }
+    let command = sandbox.until_done(command.id).await?;
+    json.then(|| table::print_json(&command)).transpose()?;
+    Ok(conclude(&command))
 }
 
 /// From the first offsets that `command` has.

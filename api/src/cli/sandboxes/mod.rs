@@ -2,6 +2,7 @@
 
 mod args;
 mod copy;
+mod environment;
 mod exec;
 mod remote;
 mod show;
@@ -18,8 +19,9 @@ use serde_json::{Value, json};
 
 pub use self::args::Args;
 use self::args::{Command, Create, List, USUAL_LIMIT};
-use self::remote::{Remote, until_running};
-use super::{copy_in, pages, table};
+pub use self::environment::Environment;
+pub use self::remote::{Remote, until_running};
+use super::{pages, table};
 use crate::client::Client;
 
 pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
@@ -32,7 +34,7 @@ pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
         Command::Output { id, command, follow } => {
             exec::copy_output(&at(id), &at(id).command(&command, "0").await?, follow).await?
         }
-        Command::Signal { id, command, signal } => exec::signal(&at(id), &command, &signal).await?,
+        Command::Signal { id, command, signal } => at(id).signal(&command, &signal).await?,
         Command::Cp { source, destination, user } => {
             copy::run(client, &source, &destination, user.as_deref()).await?
         }
@@ -117,11 +119,5 @@ fn print<T: Serialize + ?Sized>(
 }
 
 async fn create(client: &Client, args: &Create) -> Result<SandboxRecord> {
-    let (mut request, files) = (args.request()?, copy_in::upload(client, &args.copy_in).await?);
-    request.files = (!files.is_empty()).then(|| files.clone());
-    let created = client
-        .create(|| client.request(Method::POST, &["sandboxes"]).query(&[("wait", 5)]).json(&request))
-        .await;
-    copy_in::discard(client, &files).await;
-    until_running(client, created?).await
+    until_running(client, args.environment.create(client, args.request()).await?).await
 }

@@ -1,7 +1,9 @@
 //! One sandbox on the server.
 
 use anyhow::{Result, bail};
-use embercell_vmm_manager::lasting::{CommandRecord, SandboxRecord, SandboxState};
+use embercell_vmm_manager::lasting::{
+    CommandRecord, CommandRequest, SandboxRecord, SandboxState, SignalRequest,
+};
 use embercell_vmm_manager::util::printable;
 use reqwest::{Method, RequestBuilder};
 use serde::Serialize;
@@ -36,6 +38,26 @@ impl<'a> Remote<'a> {
     /// Saving a large sandbox takes as long as it takes.
     pub async fn post<T: DeserializeOwned>(&self, rest: &[&str], body: &impl Serialize) -> Result<T> {
         Ok(self.client.send_unhurried(self.request(Method::POST, rest).json(body)).await?.json().await?)
+    }
+
+    pub async fn start(&self, request: &CommandRequest) -> Result<CommandRecord> {
+        self.client
+            .create(|| self.request(Method::POST, &["commands"]).query(&[("wait", 0)]).json(request))
+            .await
+    }
+
+    pub async fn signal(&self, command: &str, signal: &str) -> Result<()> {
+        let request = self.request(Method::POST, &["commands", command, "signal"]);
+        self.client.send(request.json(&SignalRequest { signal: signal.into() })).await.map(drop)
+    }
+
+    pub async fn until_done(&self, command: Uuid) -> Result<CommandRecord> {
+        loop {
+            let command = self.command(&command.to_string(), "60").await?;
+            if command.done {
+                return Ok(command);
+            }
+        }
     }
 
     pub async fn command(&self, command: &str, wait_seconds: &str) -> Result<CommandRecord> {

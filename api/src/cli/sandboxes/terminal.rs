@@ -22,7 +22,7 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
-use super::args::Setting;
+use super::environment::Setting;
 use super::exec;
 use super::remote::Remote;
 use crate::signals::StopSignals;
@@ -72,11 +72,11 @@ pub async fn open(sandbox: &Remote<'_>, setting: &Setting, command: Vec<String>)
     let command =
         if command.is_empty() { ["/bin/sh", "-c", LOGIN_SHELL].map(String::from).into() } else { command };
     let request = CommandRequest { terminal: Some(Object(own_size()?)), ..setting.request(command)? };
-    let command = exec::start(sandbox, &request).await?;
+    let command = sandbox.start(&request).await?;
     let parting = converse(sandbox, &command, 0).await?;
     if let Parting::Signalled(_) = parting {
         // As when a terminal's window is closed.
-        let _ = exec::signal(sandbox, &command.id.to_string(), "SIGHUP").await;
+        let _ = sandbox.signal(&command.id.to_string(), "SIGHUP").await;
     }
     Ok(conclude(sandbox, &command, parting))
 }

@@ -32,6 +32,8 @@ fn edit(text: &str, untrusted_runtime: Option<Runtime>, allow_outdated_runtime: 
         for name in ["tiers", "untrusted"] {
             let mut table = Table::new();
             table.set_implicit(true);
+            // A header of its own would capture the commented keys that follow `[tiers]`.
+            table.set_dotted(name == "untrusted");
             item = item[name].or_insert(Item::Table(table));
             ensure!(item.is_table_like(), "{name} is not a table");
         }

@@ -1,26 +1,27 @@
 //! `embercell setup`. Each step does nothing if its result is already there.
 
+mod builds;
+mod bundle;
 mod config_file;
 mod packages;
+mod part;
 mod progress;
+mod removal;
 mod runtimes;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use embercell_images::base;
-use embercell_vmm_manager::assets;
-use embercell_vmm_manager::assets::kernel::{self, Kernel};
-use embercell_vmm_manager::catalog::Catalog;
+use clap::ValueEnum;
 use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::host;
 use embercell_vmm_manager::record::Runtime;
 use embercell_vmm_manager::task::StartError;
+use embercell_vmm_manager::{assets, host};
 
 use self::packages::Packages;
+use self::part::Part;
 use self::progress::Step;
 use super::options::ConfigFile;
-
 use crate::local;
 
 #[derive(clap::Args)]
@@ -45,14 +46,41 @@ pub struct Args {
     /// Make just these parts, and boot nothing; this needs no KVM
     #[arg(long, value_name = "PART", value_delimiter = ',')]
     only: Vec<Part>,
+    /// Take security updates: build the base image and the guest kernel again, where their sources have changed
+    #[arg(long)]
+    refresh: bool,
+    /// Boot nothing, and write the parts into one file, for a host with no network
+    #[arg(long, value_name = "FILE")]
+    make_bundle: Option<PathBuf>,
+    /// Install from such a file, and fetch nothing
+    #[arg(long, value_name = "FILE", conflicts_with_all = MAKING)]
+    bundle: Option<PathBuf>,
+    /// Undo the setup; the server must be stopped
+    #[arg(long, value_name = "WHAT", conflicts_with_all = MAKING)]
+    #[arg(conflicts_with_all = ["bundle", "untrusted_runtime", "allow_outdated_runtime"])]
+    remove: Option<removal::Extent>,
+    /// Remove everything without asking
+    #[arg(long, requires = "remove")]
+    yes: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Part {
-    Firecracker,
-    Runsc,
-    Kernel,
-    Image,
+const MAKING: [&str; 6] = ["runsc", "firecracker", "kernel_source", "only", "refresh", "make_bundle"];
+
+impl Args {
+    fn wanted(&self, config: &Config) -> Vec<Part> {
+        let is_needed = |part: &Part| match part {
+            _ if !self.only.is_empty() => self.only.contains(part),
+            Part::Firecracker => self.firecracker.is_some() || config.tiers.uses(Runtime::Firecracker),
+            Part::Kernel => self.kernel_source.is_some() || config.tiers.uses(Runtime::Firecracker),
+            Part::Runsc => self.runsc.is_some() || config.tiers.uses(Runtime::Gvisor),
+            Part::Image => true,
+        };
+        Part::value_variants().iter().copied().filter(is_needed).collect()
+    }
+
+    fn is_for_this_host(&self) -> bool {
+        self.only.is_empty() && self.make_bundle.is_none()
+    }
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -61,76 +89,57 @@ pub async fn run(args: Args) -> Result<()> {
         config_file::record(&args.config.path(), args.untrusted_runtime, args.allow_outdated_runtime)?;
     }
     let config = args.config.load()?;
-    let everything = args.only.is_empty();
-    let is_needed = |part| match part {
-        Part::Firecracker => args.firecracker.is_some() || config.tiers.uses(Runtime::Firecracker),
-        Part::Kernel => args.kernel_source.is_some() || config.tiers.uses(Runtime::Firecracker),
-        Part::Runsc => args.runsc.is_some() || config.tiers.uses(Runtime::Gvisor),
-        Part::Image => true,
-    };
-    let wanted = |part| if everything { is_needed(part) } else { args.only.contains(&part) };
+    if let Some(extent) = args.remove {
+        return removal::run(&config, extent, args.yes).await;
+    }
     // All that can fail quickly comes before the long builds.
-    if everything {
+    if args.is_for_this_host() {
         host::check(&config).map_err(StartError::from)?;
     }
     host::check_root()?;
-    for path in args.firecracker.iter().chain(&args.runsc).chain(&args.kernel_source) {
+    for path in [&args.firecracker, &args.runsc, &args.kernel_source, &args.bundle].into_iter().flatten() {
         path.metadata().with_context(|| format!("cannot read {}", path.display()))?;
     }
-    let mut packages = Packages::new(&config.assets_dir);
-    if wanted(Part::Firecracker) {
-        runtimes::install_firecracker(&config, args.firecracker.as_deref()).await?;
+    if let Some(target) = &args.make_bundle {
+        let folder = std::path::absolute(target)?.with_file_name("");
+        folder.metadata().with_context(|| format!("cannot write in {}", folder.display()))?;
     }
-    if wanted(Part::Runsc) {
-        runtimes::install_runsc(&config, args.runsc.as_deref(), args.only == [Part::Runsc], &mut packages)
-            .await?;
+    let (wanted, mut packages) = (args.wanted(&config), Packages::new(&config.assets_dir));
+    match &args.bundle {
+        Some(source) => bundle::install(&config, &wanted, source)?,
+        None => make(&args, &config, &wanted, &mut packages).await?,
     }
-    if everything {
-        for (tier, runtime) in config.tiers.enabled().filter(|(_, runtime)| *runtime == Runtime::Gvisor) {
-            assets::check(&config, tier, runtime)?;
-        }
+    if let Some(target) = &args.make_bundle {
+        bundle::make(&config, &wanted, target)?;
+    }
+    if args.is_for_this_host() {
         packages.install(&["e2fsprogs"])?;
-    }
-    if wanted(Part::Image) {
-        build_image(&config, &mut packages)?;
-    }
-    if wanted(Part::Kernel) {
-        build_kernel(&config, args.kernel_source.as_deref(), &mut packages)?;
-    }
-    if everything {
         let step = Step::start("Running a sandbox in each tier", &config.assets_dir);
         local::with_service(&config, async |service| Ok(service.prove().await?)).await?;
         step.finish();
-        eprintln!("Ready. Try: embercell run --local -- python3 -c 'print(6*7)'");
+        eprintln!("Ready. Try: sudo embercell run --local -- python3 -c 'print(6*7)'");
     }
     Ok(())
 }
 
-fn build_image(config: &Config, packages: &mut Packages) -> Result<()> {
-    let catalog = Catalog::new(&config.assets_dir);
-    if catalog.has_current_base()? {
-        eprintln!("The base image is up to date.");
-        return Ok(());
+async fn make(args: &Args, config: &Config, wanted: &[Part], packages: &mut Packages<'_>) -> Result<()> {
+    if wanted.contains(&Part::Firecracker) {
+        runtimes::install_firecracker(config, args.firecracker.as_deref(), args.refresh).await?;
     }
-    packages.refresh()?;
-    packages.install(base::RECIPE.packages)?;
-    Step::around("Building the base image (a few minutes)", &config.assets_dir, |run| {
-        catalog.build_base(run)
-    })?;
-    Ok(())
-}
-
-fn build_kernel(config: &Config, source: Option<&Path>, packages: &mut Packages) -> Result<()> {
-    let assets = &config.assets_dir;
-    if Kernel::installed(assets)?.map(|kernel| kernel.is_up_to_date(source)).transpose()? == Some(true) {
-        eprintln!("The guest kernel is up to date.");
-        return Ok(());
+    if wanted.contains(&Part::Runsc) {
+        let upgrade = args.refresh || args.only == [Part::Runsc];
+        runtimes::install_runsc(config, args.runsc.as_deref(), upgrade, packages).await?;
     }
-    if source.is_none() {
-        packages.refresh()?;
+    if args.is_for_this_host() {
+        for (tier, runtime) in config.tiers.enabled().filter(|(_, runtime)| *runtime == Runtime::Gvisor) {
+            assets::check(config, tier, runtime)?;
+        }
     }
-    packages.install(kernel::RECIPE.packages)?;
-    let title = "Building the guest kernel (about 12 minutes, divided by your cores)";
-    Step::around(title, assets, |run| Kernel::build(assets, source, run))?;
+    if wanted.contains(&Part::Image) {
+        builds::image(&config.assets_dir, args.refresh, packages)?;
+    }
+    if wanted.contains(&Part::Kernel) {
+        builds::kernel(&config.assets_dir, args.kernel_source.as_deref(), args.refresh, packages)?;
+    }
     Ok(())
 }

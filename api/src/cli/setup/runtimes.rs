@@ -4,7 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use embercell_vmm_manager::assets::{firecracker, gvisor};
 use embercell_vmm_manager::config::Config;
 use indicatif::HumanBytes;
@@ -17,21 +17,25 @@ use crate::client;
 const MAX_ARCHIVE_BYTES: u64 = 500 << 20;
 
 /// The operator's copy, else the one that is installed, else the pinned release.
-pub async fn install_firecracker(config: &Config, local: Option<&Path>) -> Result<()> {
+/// With `upgrade`, the pinned release comes before an older one that is installed.
+pub async fn install_firecracker(config: &Config, local: Option<&Path>, upgrade: bool) -> Result<()> {
     use firecracker::{PINNED, PINNED_URL, Release};
     let (assets, allow_outdated) = (&config.assets_dir, config.allow_outdated_runtime);
-    let release = match (local, Release::require(assets, allow_outdated)) {
+    let release = match (local, Release::require(assets, allow_outdated).ok()) {
         (Some(path), _) => Release::install(assets, path, allow_outdated)?,
-        (None, Ok(release)) => release,
-        (None, Err(_)) => {
-            let advice = || {
-                format!(
-                    "cannot download {PINNED_URL} (get it some other way, and pass it with --firecracker)"
-                )
-            };
-            let archive =
-                download(&format!("Firecracker {PINNED}"), PINNED_URL, assets).await.with_context(advice)?;
-            Release::install_pinned(assets, archive.path())?
+        (None, Some(release)) if !upgrade || *release.version() >= PINNED => release,
+        (None, fallback) => {
+            match (download(&format!("Firecracker {PINNED}"), PINNED_URL, assets).await, fallback) {
+                (Ok(archive), _) => Release::install_pinned(assets, archive.path())?,
+                (Err(error), Some(release)) => {
+                    eprintln!("  cannot download it: {}", error.root_cause());
+                    release
+                }
+                (Err(error), None) => {
+                    let advice = "get it some other way, and pass it with --firecracker";
+                    return Err(error.context(format!("cannot download {PINNED_URL} ({advice})")));
+                }
+            }
         }
     };
     eprintln!("Firecracker {} is installed.", release.version());

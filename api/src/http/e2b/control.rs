@@ -42,7 +42,7 @@ async fn when_running(service: &Service, caller: &Caller, view: &SandboxView) ->
         return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "sandbox_not_ready", why));
     }
     let ([control, traffic], mut answer) =
-        (service.standing_tokens(caller, sandbox.id).await?, described(&sandbox, service.config()));
+        (service.standing_tokens(caller, sandbox.id).await?, described(&sandbox, &service.config()));
     (answer["envdAccessToken"], answer["trafficAccessToken"]) = (control.into(), traffic.into());
     Ok(answer)
 }
@@ -79,7 +79,7 @@ pub async fn create(
             found => Some(found?.id.to_string()),
         },
     };
-    let request = new.request(snapshot, service.config(), &caller.settings)?;
+    let request = new.request(snapshot, &service.config(), &caller.settings)?;
     let view = service.create_sandbox(&caller, request, idempotency_key(&headers)?).await?;
     Ok((StatusCode::CREATED, Json(running_or_deleted(&service, &caller, &view).await?)))
 }
@@ -91,7 +91,7 @@ async fn living(Call { service, caller, id, .. }: &Call) -> Result<SandboxRecord
 }
 
 pub async fn show(call: Call) -> Result<Json<Value>, Problem> {
-    Ok(Json(described(&living(&call).await?, call.service.config())))
+    Ok(Json(described(&living(&call).await?, &call.service.config())))
 }
 
 pub async fn kill(call: Call) -> Done {
@@ -138,7 +138,7 @@ pub async fn list(
             |template: &String| *template == sandbox.image || *template == shapes::template_of(sandbox);
         after.is_none_or(|time| shapes::started_at(sandbox) >= time) && template.as_ref().is_none_or(is_of)
     });
-    Ok(paged(items.iter().map(|sandbox| described(sandbox, service.config())), next_cursor))
+    Ok(paged(items.iter().map(|sandbox| described(sandbox, &service.config())), next_cursor))
 }
 
 /// Resumes it if it is paused. It never shortens a running one's life.
@@ -174,7 +174,7 @@ pub async fn set_retention(Call { service, caller, id, .. }: Call, body: Payload
 }
 
 pub async fn set_network(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
-    let egress = body.json::<Network>().await?.egress(service.config(), &caller.settings)?;
+    let egress = body.json::<Network>().await?.egress(&service.config(), &caller.settings)?;
     service.set_sandbox_egress(&caller, id, egress).await?;
     Ok(StatusCode::NO_CONTENT)
 }

@@ -34,6 +34,11 @@ pub fn control_error(problem: &Problem) -> (StatusCode, Value) {
     (status, json!({"code": status.as_u16(), "message": message(problem), "error_code": problem.code}))
 }
 
+/// `answer` in place of `response`, with all that it carried along for the log.
+fn replace(response: Response, answer: impl IntoResponse) -> Response {
+    (response.into_parts().0.extensions, answer).into_response()
+}
+
 fn respond(problem: &Problem, (status, body): (StatusCode, Value)) -> Response {
     match problem.code {
         "rate_limited" | "shutting_down" => (status, [(RETRY_AFTER, "1")], Json(body)).into_response(),
@@ -42,8 +47,9 @@ fn respond(problem: &Problem, (status, body): (StatusCode, Value)) -> Response {
 }
 
 pub async fn of_control(request: Request, next: Next) -> Response {
-    let mut response = next.run(request).await;
-    response.extensions_mut().remove().map_or(response, |problem| respond(&problem, control_error(&problem)))
+    let response = next.run(request).await;
+    let Some(problem) = response.extensions().get::<Problem>().cloned() else { return response };
+    replace(response, respond(&problem, control_error(&problem)))
 }
 
 /// The Connect protocol's name for it, and the status that goes with that.
@@ -72,14 +78,14 @@ pub fn rpc_error(problem: &Problem) -> (StatusCode, Value) {
 pub async fn of_sandbox(request: Request, next: Next) -> Response {
     let is_stream = request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == rpc::STREAM_TYPE);
     let is_plain_http = !request.uri().path().contains('.');
-    let mut response = next.run(request).await;
-    let Some(problem) = response.extensions_mut().remove::<Problem>() else { return response };
+    let response = next.run(request).await;
+    let Some(problem) = response.extensions().get::<Problem>().cloned() else { return response };
     if is_stream {
-        return ([(CONTENT_TYPE, rpc::STREAM_TYPE)], rpc::last_frame(Err(problem))).into_response();
+        return replace(response, ([(CONTENT_TYPE, rpc::STREAM_TYPE)], rpc::last_frame(Err(problem))));
     }
     let (status, mut body) = rpc_error(&problem);
     if is_plain_http {
         body["code"] = status.as_u16().into();
     }
-    respond(&problem, (status, body))
+    replace(response, respond(&problem, (status, body)))
 }

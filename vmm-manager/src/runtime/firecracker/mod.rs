@@ -18,7 +18,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_egress::rules::Ceiling;
 use embercell_images::Image;
 
 pub use self::bare::{BareJail, BareVm, EmptyJail};
@@ -33,7 +32,7 @@ use super::machine::{self, Processes};
 use super::{Machine, Outlook, Priority, Sites};
 use crate::assets::firecracker::Release;
 use crate::assets::kernel::Kernel;
-use crate::config::{Config, mib_to_bytes};
+use crate::config::{Current, mib_to_bytes};
 use crate::host;
 use crate::network::{Device, Network};
 use crate::policy::{DiskRate, Shape};
@@ -58,14 +57,15 @@ struct Parts {
     release: Release,
     kernel: Kernel,
     agent: &'static [u8],
-    ceiling: Ceiling,
+    config: Current,
     sites: Arc<Sites>,
     start_timeout: Duration,
 }
 
 impl Parts {
     fn connect(&self, jail: Jail) -> io::Result<(Jail, Network)> {
-        Network::create(Device::Tap { owner: jail.site.uid }, &self.ceiling).map(|network| (jail, network))
+        let ceiling = self.config.get().egress.ceiling();
+        Network::create(Device::Tap { owner: jail.site.uid }, &ceiling).map(|network| (jail, network))
     }
 }
 
@@ -93,25 +93,19 @@ pub struct Firecracker {
 
 impl Firecracker {
     pub fn open(
-        config: &Config,
+        current: &Current,
         snapshot_dir: &Path,
         agent: &'static [u8],
         sites: Arc<Sites>,
     ) -> io::Result<Arc<Self>> {
+        let config = current.get();
         host::check_kvm()
             .and_then(|()| host::check_jail_mount(&config.state_dir))
             .map_err(io::Error::other)?;
         let release = Release::require(&config.assets_dir, config.allow_outdated_runtime)?;
         let kernel = Kernel::require(&config.assets_dir)?;
         let start_timeout = config.start_timeout();
-        let parts = Arc::new(Parts {
-            release,
-            kernel,
-            agent,
-            ceiling: config.egress.ceiling(),
-            sites,
-            start_timeout,
-        });
+        let parts = Arc::new(Parts { release, kernel, agent, config: current.clone(), sites, start_timeout });
         let snapshots =
             Snapshots::new(snapshot_dir, mib_to_bytes(config.capacity.snapshots_mib), Arc::clone(&parts));
         let (assets_dir, allow_outdated) = (config.assets_dir.clone(), config.allow_outdated_runtime);

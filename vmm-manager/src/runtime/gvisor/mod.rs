@@ -25,7 +25,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_egress::rules::Ceiling;
 use embercell_images::error::Doing;
 use embercell_images::shelf::Shelf;
 use embercell_images::{Image, digest};
@@ -37,7 +36,7 @@ use super::cgroup::Limits;
 use super::launch::Mounts;
 use super::{Priority, Sites, ext4};
 use crate::assets::gvisor::Release;
-use crate::config::{Config, mib_to_bytes};
+use crate::config::{Current, mib_to_bytes};
 use crate::host::CgroupVersion;
 use crate::network::{Device, Network};
 use crate::policy::Shape;
@@ -59,20 +58,21 @@ pub struct Gvisor {
     release: Release,
     allow_outdated: bool,
     agent: PathBuf,
-    ceiling: Arc<Ceiling>,
+    config: Current,
     sites: Arc<Sites>,
     start_timeout: Duration,
 }
 
 impl Gvisor {
-    pub fn open(config: &Config, agent: &[u8], sites: Arc<Sites>) -> io::Result<Self> {
+    pub fn open(current: &Current, agent: &[u8], sites: Arc<Sites>) -> io::Result<Self> {
+        let config = current.get();
         let release = Release::require(&config.assets_dir)?;
         fs::create_dir_all(BASE).at("make", BASE.as_ref())?;
         Ok(Self {
             release,
             allow_outdated: config.allow_outdated_runtime,
             agent: shelve_agent(&config.state_dir, agent)?,
-            ceiling: Arc::new(config.egress.ceiling()),
+            config: current.clone(),
             sites,
             start_timeout: config.start_timeout(),
         })
@@ -122,7 +122,7 @@ impl Gvisor {
         mounts.bind(tree, &base.join("root"), false)?;
         mounts.bind(&base.join("dev"), &base.join("root/dev"), true)?;
 
-        let network = Network::create(Device::Veth, &self.ceiling)?;
+        let network = Network::create(Device::Veth, &self.config.get().egress.ceiling())?;
         mounts.make_file(&base.join("network"))?;
         mounts.bind(
             format!("/proc/self/fd/{}", network.namespace().as_raw_fd()).as_ref(),

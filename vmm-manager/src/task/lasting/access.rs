@@ -104,7 +104,7 @@ impl Service {
             biased;
             () = self.stopping.cancelled() => Err(Error::ShuttingDown),
             phase = settled => Ok(phase),
-            () = tokio::time::sleep(SETTLING + self.config.start_timeout()) => Err(Error::NotRunning(SandboxState::Queued)),
+            () = tokio::time::sleep(SETTLING + self.config().start_timeout()) => Err(Error::NotRunning(SandboxState::Queued)),
         }
     }
 
@@ -185,7 +185,7 @@ impl Service {
                 }
                 let lifetime = &mut record.lifetime;
                 lifetime.ttl_seconds =
-                    lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &service.config)?;
+                    lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &service.config())?;
                 if let Some(seconds) = request.paused_ttl_seconds {
                     lifetime.paused_ttl_seconds = (seconds > 0).then_some(seconds);
                 }
@@ -210,7 +210,7 @@ impl Service {
         request: EgressRequest,
     ) -> Result<SandboxRecord, Error> {
         let (tenure, agent) = self.tenure_to_use(caller, id).await?;
-        let asked = lasting::asked(request, &agent, &self.config)?;
+        let asked = lasting::asked(request, &agent, &self.config())?;
         self.detached(|service| async move {
             let replace = |record: &mut SandboxRecord, _: &mut _| {
                 record.egress.requested = asked;

@@ -94,10 +94,10 @@ impl Service {
             Some(snapshot) => (self.heir_of_snapshot(&caller, snapshot, &request).await?, None),
             None => {
                 let task = request.as_task()?;
-                let image_name = policy::image_name(&task, &self.config).to_owned();
+                let image_name = policy::image_name(&task, &self.config()).to_owned();
                 let Admitted { mut plan, inputs, image } =
                     self.admit(task, Purpose::Command, &caller).await?;
-                let lifetime = request.lifetime(plan.profile.shape(), &self.config)?;
+                let lifetime = request.lifetime(plan.profile.shape(), &self.config())?;
                 if !request.has_main_command() {
                     plan.job.argv.clear();
                 }
@@ -113,7 +113,10 @@ impl Service {
         };
         let id = newborn.record.id;
         match self.enroll(&caller, vec![newborn], idempotency.as_ref()).await? {
-            true => Ok(id),
+            true => {
+                tracing::info!(sandbox_id = %id, tenant = caller.key.tenant, "sandbox accepted");
+                Ok(id)
+            }
             // A twin of this request came first.
             false => made_before().await?.ok_or(Error::NotFound("sandbox")),
         }

@@ -106,7 +106,7 @@ impl Grants {
 impl Service {
     /// The name under which a sandbox's port is served.
     pub fn host_of(&self, sandbox: Uuid, port: u16) -> String {
-        format!("{port}-{sandbox}.{}", self.config.ports.domain)
+        format!("{port}-{sandbox}.{}", self.config().ports.domain)
     }
 
     fn shown(&self, sandbox: Uuid, grant: &Grant) -> Option<PortGrant> {

@@ -48,10 +48,10 @@ impl Service {
         let (tenure, agent) = self.tenure_to_use(caller, id).await?;
         let (parent, charter) = (tenure.record.borrow().clone(), tenure.charter());
         let (count, mut lifetime) = (lasting::fork_count(request.count)?, parent.lifetime);
-        lifetime.ttl_seconds = lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &self.config)?;
+        lifetime.ttl_seconds = lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &self.config())?;
         let labels = request.labels.map(lasting::labels).transpose()?.unwrap_or(parent.labels);
         lasting::require_saving(charter.plan.profile.shape(), "a fork", None)?;
-        lasting::check_heir(&charter.plan, &agent, &self.config)?;
+        lasting::check_heir(&charter.plan, &agent, &self.config())?;
         self.disk.check()?;
 
         let ids = self.detached(move |service| async move {
@@ -158,10 +158,10 @@ impl Service {
         let unknown = || Refusal::invalid("snapshot", "the tenant has no such snapshot");
         let (snapshot, saved) =
             self.store.snapshot(Some(&caller.key.tenant), name).await?.ok_or_else(unknown)?;
-        let plan = request.over(saved.plan, caller, &self.config)?;
+        let plan = request.over(saved.plan, caller, &self.config())?;
         self.check_root(&plan, &snapshot.image, caller)?;
         check_fits(&plan, self.queue.room_when_idle())?;
-        let lifetime = request.lifetime(plan.profile.shape(), &self.config)?;
+        let lifetime = request.lifetime(plan.profile.shape(), &self.config())?;
         let mut record = queued_record(caller, &plan, snapshot.image, lifetime);
         (record.snapshot, record.saved) = (Some(snapshot.id), Some(snapshot.saved));
         let from_disk = saved.from_disk || request.from_disk == Some(true);

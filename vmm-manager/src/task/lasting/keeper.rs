@@ -15,6 +15,7 @@ use std::time::Duration;
 use embercell_egress::ledger::Ledger;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
+use tracing::Instrument;
 
 use super::tenure::{Answer, Order, Phase, Running, Tenure, seconds_from_now, until};
 use super::warrant::Warrant;
@@ -115,7 +116,7 @@ impl Keeper {
     pub fn spawn(mut keeper: Self, mut stage: Stage) {
         let (service, id) = (Arc::clone(&keeper.service), keeper.id());
         lock(&service.lasting.tenures).insert(id, Arc::clone(&keeper.tenure));
-        service.workers.spawn(async move {
+        let stages = async move {
             loop {
                 stage = match stage {
                     Stage::Queued { ticket, is_fresh } => keeper.start(ticket, is_fresh).await,
@@ -127,7 +128,8 @@ impl Keeper {
                     Stage::Over => break,
                 };
             }
-        });
+        };
+        service.workers.spawn(stages.instrument(tracing::error_span!("sandbox", sandbox_id = %id)));
     }
 
     pub fn id(&self) -> uuid::Uuid {
@@ -209,7 +211,7 @@ impl Keeper {
                 () = tokio::time::sleep(until_idle), if lifetime.idle_seconds.is_some() => if tenure.doze_off(idle) {
                     match self.save_for_pause(&run, true).await {
                         Ok(saved) => return self.lie_down(run, saved, Actor::Host).await,
-                        Err(error) => tracing::warn!(sandbox = %self.id(), %error, "cannot pause an idle sandbox"),
+                        Err(error) => tracing::warn!(%error, "cannot pause an idle sandbox"),
                     }
                 },
             }
@@ -335,9 +337,10 @@ impl Keeper {
     async fn end(&self, Fate { state, error }: Fate, legacy: Legacy) -> Stage {
         let (service, tenure, id) = (&self.service, &self.tenure, self.id());
         match &error {
-            Some(TaskError { message, .. }) => tracing::warn!(sandbox = %id, "{message}"),
-            None => tracing::info!(sandbox = %id, %state, "sandbox ended"),
+            Some(TaskError { message, .. }) => tracing::warn!("{message}"),
+            None => tracing::info!(%state, "sandbox ended"),
         }
+        service.metrics.note_sandbox_end(state);
         tenure.enter(Phase::InFlux);
         tenure.commands.write_off(|| match state {
             SandboxState::OutOfMemory => Ending::SandboxOutOfMemory,
@@ -358,7 +361,7 @@ impl Keeper {
         if service.amend_surely(tenure, Some(&legacy.used), end).await {
             let (home, inputs) = (tenure.home.clone(), service.folders.inputs_of(id));
             if let Err(error) = blocking(move || home.clear_out().and(remove_folder(&inputs))).await {
-                tracing::error!(sandbox = %id, %error, "cannot erase a sandbox's files");
+                tracing::error!(%error, "cannot erase a sandbox's files");
             }
             lock(&service.lasting.tenures).remove(&id);
             lock(&tenure.image).take();

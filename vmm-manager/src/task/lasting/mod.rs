@@ -79,6 +79,12 @@ impl Lasting {
             .sum()
     }
 
+    pub fn census(&self) -> [(SandboxState, u64); 3] {
+        let states = Vec::from_iter(lock(&self.tenures).values().map(|tenure| tenure.record.borrow().state));
+        [SandboxState::Queued, SandboxState::Running, SandboxState::Paused]
+            .map(|state| (state, states.iter().filter(|found| **found == state).count() as u64))
+    }
+
     pub fn clear(&self) {
         lock(&self.tenures).clear();
     }

@@ -30,7 +30,7 @@ impl Keeper {
         self.charge(1).await?;
         // Firecracker writes all of the memory, and what is not zeros is then copied.
         let needed_mib = if with_memory { 2 * u64::from(record.resources.memory_mib) } else { 0 };
-        if host::disk_for_sandboxes_mib(&service.config.state_dir) <= needed_mib {
+        if host::disk_for_sandboxes_mib(&service.config().state_dir) <= needed_mib {
             return Err(Error::DiskFull);
         }
         if !home.image().exists() {
@@ -43,7 +43,7 @@ impl Keeper {
 
     async fn charge(&self, bytes: u64) -> Result<(), Error> {
         let (service, tenant) = (&self.service, self.current().tenant);
-        let quotas = service.settings_of(&tenant).await?.quotas.or(service.config.quotas);
+        let quotas = service.settings_of(&tenant).await?.quotas.or(service.config().quotas);
         service.allowance(&tenant, quotas).await?.take_for_saving(bytes)
     }
 

@@ -66,7 +66,7 @@ impl Keeper {
         if let Some(saved) = self.tenure.home.saved()?.filter(|saved| saved.has_memory() && !from_disk) {
             saved.check_cpu().map_err(|Incompatible(why)| Error::SnapshotIncompatible(why))?;
         }
-        let ttl_seconds = ttl(request.ttl_seconds, record.lifetime.ttl_seconds, &service.config)?;
+        let ttl_seconds = ttl(request.ttl_seconds, record.lifetime.ttl_seconds, &service.config())?;
         if service.draining.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
@@ -250,7 +250,7 @@ impl Keeper {
         let home = &tenure.home;
         for stale in [home.saved_folder(), home.saving_folder(), service.folders.inputs_of(self.id())] {
             if let Err(error) = blocking_if_there(stale, remove_folder).await {
-                tracing::error!(sandbox = %self.id(), %error, "cannot erase a sandbox's files");
+                tracing::error!(%error, "cannot erase a sandbox's files");
             }
         }
         Stage::Running(Box::new(run))
@@ -265,7 +265,7 @@ impl Keeper {
             let image =
                 service.provider.image_of(profile.shape()).ok().filter(|_| !tenure.home.image().exists());
             let machine =
-                orphan.adopt(&service.config).await.map_err(|error| Fault::Lost(error.to_string()))?;
+                orphan.adopt(&service.config()).await.map_err(|error| Fault::Lost(error.to_string()))?;
             let attached = tenure.commands.reattach(&line);
             let sandbox = Sandbox::adopt(machine, image, profile, line).await?;
             self.reclaim(&sandbox, &attached).await?;
@@ -282,7 +282,7 @@ impl Keeper {
                 return self.fall_back(ending.into()).await;
             }
         };
-        tracing::info!(sandbox = %record.id, "adopted a running sandbox");
+        tracing::info!("adopted a running sandbox");
         let mut changes = service.access_changes.subscribe();
         let pass = Pass { service, tenant: &record.tenant, access: &access, tokens: private.tokens.clone() };
         let permit = pass.current_permit().await.unwrap_or_else(|_| {

@@ -193,7 +193,7 @@ impl Service {
         let ((orders, inbox), home) = (mpsc::channel(16), self.lasting.homes.of(record.id));
         let phase = if record.done { Phase::Ended } else { Phase::InFlux };
         let tenure = Tenure {
-            commands: Commands::new(home.commands(), 2 * mib_to_bytes(self.config.limits.output_mib)),
+            commands: Commands::new(home.commands(), 2 * mib_to_bytes(self.config().limits.output_mib)),
             grants: Grants::open(home.grants()),
             home,
             record: watch::Sender::new(record),
@@ -238,22 +238,11 @@ impl Service {
             if matches!(error, Error::DiskFull) && self.disk.release_reserve() {
                 continue;
             }
-            tracing::error!(sandbox = %tenure.record.borrow().id, %error, "cannot store a sandbox's state");
+            tracing::error!(sandbox_id = %tenure.record.borrow().id, %error, "cannot store a sandbox's state");
             if self.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
                 return false;
             }
         }
         true
-    }
-
-    /// On a task of its own, so that a caller who hangs up cannot leave it half done.
-    pub(super) async fn detached<T: Send + 'static, Work>(
-        self: &Arc<Self>,
-        work: impl FnOnce(Arc<Self>) -> Work,
-    ) -> Result<T, Error>
-    where
-        Work: Future<Output = Result<T, Error>> + Send + 'static,
-    {
-        self.workers.spawn(work(Arc::clone(self))).await.map_err(std::io::Error::from)?
     }
 }

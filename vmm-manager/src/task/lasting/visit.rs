@@ -88,7 +88,7 @@ impl Service {
             (tenure.charter(), &running.private, matches!(actor, Actor::Sandbox { .. }));
         let mut shared_env = private.tokens.variables(&charter.plan.access.secrets);
         shared_env.extend(private.env.clone());
-        let errand = charter.plan.errand(request, &private.accounts, shared_env, &self.config)?;
+        let errand = charter.plan.errand(request, &private.accounts, shared_env, &self.config())?;
         let id = Uuid::now_v7();
         let started = Event::command_started(actor, &tenure.record.borrow(), id, &errand);
         let command = Launching { id, errand, main, idempotency }.start(tenure, running)?;
@@ -108,7 +108,7 @@ impl Service {
         let request =
             CommandRequest { command, stdin_open: yes, background: yes, ..CommandRequest::default() };
         if let Err(error) = self.launch((tenure, running), request, Actor::Sandbox { sandbox }, None) {
-            tracing::warn!(%sandbox, %error, "cannot start a sandbox's main command");
+            tracing::warn!(sandbox_id = %sandbox, %error, "cannot start a sandbox's main command");
         }
     }
 

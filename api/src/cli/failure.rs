@@ -1,0 +1,38 @@
+//! What a command that has failed says, and exits with.
+
+use std::io;
+
+use embercell_vmm_manager::task::StartError;
+use embercell_vmm_manager::util::printable;
+
+/// What runs a command leaves the low codes to the command.
+pub const RUN_FAILED: u8 = 125;
+/// As `sysexits.h` has it. Scripts can tell from it that a runtime does not work here.
+const HOST_UNFIT: u8 = 69;
+const BROKEN_PIPE: u8 = 128 + 13;
+
+/// Returns the exit code.
+pub fn report(error: &anyhow::Error, is_run: bool) -> u8 {
+    // Whoever read our output has gone, as `head` does.
+    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+        return BROKEN_PIPE;
+    }
+    eprintln!("embercell: {}", describe(error));
+    if is_run { RUN_FAILED } else { exit_code(error) }
+}
+
+pub fn exit_code(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(StartError::Host(_) | StartError::Unproven { .. } | StartError::Gateway(_)) => HOST_UNFIT,
+        _ => 1,
+    }
+}
+
+/// With its causes, and safe to print: it may quote an image or a registry.
+pub fn describe(error: &anyhow::Error) -> String {
+    // Some errors quote their cause themselves, and it is said only once.
+    let add =
+        |said: String, cause: String| if said.ends_with(&cause) { said } else { format!("{said}: {cause}") };
+    let said = error.chain().skip(1).map(ToString::to_string).fold(error.to_string(), add);
+    Vec::from_iter(said.lines().map(|line| printable(line, usize::MAX))).join("\n")
+}

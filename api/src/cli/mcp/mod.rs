@@ -1,0 +1,82 @@
+//! `embercell mcp`: a Model Context Protocol server on standard input and output. `docs/mcp.md` describes it.
+
+mod commands;
+mod files;
+mod tools;
+mod workspace;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use rmcp::ServiceExt;
+use uuid::Uuid;
+
+use self::tools::Tools;
+use self::workspace::Workspace;
+use super::options::{ConfigFile, Server};
+use super::sandboxes::Environment;
+use crate::client::Client;
+use crate::local;
+use crate::signals::StopSignals;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    server: Server,
+    /// Run on this host with no server; needs root
+    #[arg(long, conflicts_with_all = ["url", "sandbox"])]
+    local: bool,
+    #[command(flatten)]
+    config: ConfigFile,
+    /// Work in this sandbox, and leave it running at the end
+    #[arg(long, value_name = "ID", conflicts_with_all = SHAPING)]
+    sandbox: Option<Uuid>,
+    #[command(flatten)]
+    environment: Environment,
+    /// How long the sandbox outlasts this command, should that be killed
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    ttl: u32,
+}
+
+/// What only a new sandbox could honour.
+const SHAPING: [&str; 16] = [
+    "image",
+    "snapshot",
+    "from_disk",
+    "tier",
+    "cpus",
+    "memory_mib",
+    "disk_mib",
+    "env",
+    "workdir",
+    "user",
+    "copy_in",
+    "allow",
+    "allow_internet",
+    "secret",
+    "label",
+    "ttl",
+];
+
+pub async fn run(Args { server, local, config, sandbox, environment, ttl }: Args) -> Result<()> {
+    let mut signals = StopSignals::catch()?;
+    let work = async |client: &Client| {
+        let workspace = Arc::new(Workspace::new(client.clone(), environment, ttl, sandbox));
+        let outcome = tokio::select! {
+            outcome = converse(Tools(Arc::clone(&workspace))) => outcome,
+            never = workspace.keep_alive() => match never {},
+            _ = signals.next() => Ok(()),
+        };
+        outcome.and(workspace.close().await)
+    };
+    match local {
+        true => local::with_server(&config.load()?, false, work).await,
+        false => work(&server.client()?).await,
+    }
+}
+
+async fn converse(tools: Tools) -> Result<()> {
+    let session = tools.serve(rmcp::transport::stdio()).await;
+    session.context("expected an MCP client on standard input")?.waiting().await?;
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! Whether a task that came now could run.
+
+use std::time::Duration;
+
+use super::{Error, Service, StartError};
+use crate::config::Config;
+use crate::record::{Runtime, Versions};
+use crate::request::Tier;
+
+/// A caller's broken image raises a doubt too, and must cost the host no more proofs than this.
+const PROVE_AT_MOST_EVERY: Duration = Duration::from_secs(5);
+
+impl Service {
+    /// Anyone may ask, so it starts nothing, and its error names nothing of the host's.
+    pub async fn check_ready(&self) -> Result<(), Error> {
+        if self.draining.is_cancelled() {
+            return Err(Error::ShuttingDown);
+        }
+        self.disk.check()?;
+        self.store.check().await?;
+        if self.gateway.is_down() {
+            return Err(Error::NotReady("the egress gateway does not start".into()));
+        }
+        let config = self.config();
+        for (tier, _) in config.tiers.enabled() {
+            if self.condition_of(&config, tier).await.is_err() {
+                return Err(Error::NotReady(format!("the {tier} tier cannot start sandboxes")));
+            }
+        }
+        Ok(())
+    }
+
+    /// What the tier's next sandbox would run on, or why there would be none.
+    pub(super) async fn condition_of(&self, config: &Config, tier: Tier) -> Result<Versions, String> {
+        let (plan, _image) =
+            self.admit_default(config, tier).map_err(|error| StartError::Defaults(error).to_string())?;
+        let (runtimes, shape) = (&self.provider.runtimes, plan.profile.shape());
+        runtimes.check_fit(shape).await.map_err(|error| error.to_string())?;
+        match self.pools.doubts.confirmed(tier) {
+            Some(cause) => Err(cause),
+            None => runtimes.versions(shape).await.map_err(|error| error.to_string()),
+        }
+    }
+
+    /// Never returns. A tier that is in doubt proves itself as it did at the start, until it passes.
+    pub(super) async fn keep_proving(&self) {
+        loop {
+            tokio::time::sleep(PROVE_AT_MOST_EVERY).await;
+            let config = self.config();
+            for tier in self.pools.doubts.tiers() {
+                if let Some(runtime) = config.tiers.runtime(tier) {
+                    self.settle_doubt(&config, tier, runtime).await;
+                }
+            }
+        }
+    }
+
+    async fn settle_doubt(&self, config: &Config, tier: Tier, runtime: Runtime) {
+        let doubts = &self.pools.doubts;
+        match self.prove_tier(config, tier, runtime).await {
+            Ok(()) => doubts.note_start(tier, true),
+            Err(error) => {
+                if doubts.confirmed(tier).is_none() {
+                    tracing::warn!(%error, "the server is not ready");
+                }
+                doubts.confirm(tier, error.to_string());
+            }
+        }
+    }
+}

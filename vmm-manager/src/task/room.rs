@@ -1,0 +1,64 @@
+//! CPUs, memory and disk, as the queue counts them.
+
+use crate::config::Capacity;
+use crate::host;
+use crate::record::Size;
+use crate::tenancy::Quotas;
+
+/// Tasks mostly wait, so by default each host CPU serves this many guest CPUs.
+const CPU_OVERCOMMIT: u32 = 4;
+
+/// An amount of what tasks share.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Room {
+    pub tasks: u64,
+    pub cpus: u64,
+    pub memory_mib: u64,
+    pub disk_mib: u64,
+}
+
+impl Room {
+    pub fn for_one(Size { cpus, memory_mib, disk_mib }: Size) -> Self {
+        Self { tasks: 1, cpus: cpus.into(), memory_mib: memory_mib.into(), disk_mib: disk_mib.into() }
+    }
+
+    pub fn offered_by(capacity: &Capacity) -> Self {
+        Self {
+            tasks: u64::MAX,
+            cpus: capacity.cpus.unwrap_or_else(|| host::cpus() * CPU_OVERCOMMIT).into(),
+            memory_mib: capacity.memory_mib.unwrap_or_else(|| host::memory_mib() / 4 * 3).into(),
+            disk_mib: capacity.disk_mib.map_or(u64::MAX, u64::from),
+        }
+    }
+
+    pub fn allowed_by(quotas: &Quotas) -> Self {
+        let most = |quota: Option<u32>| quota.map_or(u64::MAX, u64::from);
+        Self {
+            tasks: most(quotas.running_tasks),
+            cpus: most(quotas.cpus),
+            memory_mib: most(quotas.memory_mib),
+            disk_mib: u64::MAX,
+        }
+    }
+
+    fn combine(self, other: Self, operation: fn(u64, u64) -> u64) -> Self {
+        Self {
+            tasks: operation(self.tasks, other.tasks),
+            cpus: operation(self.cpus, other.cpus),
+            memory_mib: operation(self.memory_mib, other.memory_mib),
+            disk_mib: operation(self.disk_mib, other.disk_mib),
+        }
+    }
+
+    pub fn holds(self, other: Self) -> bool {
+        self.combine(other, u64::min) == other
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+
+    pub fn minus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_sub)
+    }
+}
