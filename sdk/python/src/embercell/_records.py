@@ -1,0 +1,326 @@
+"""What the server answers, under the API's own names. States and kinds are text, as a later server may add some."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Literal
+
+Channel = Literal["stdout", "stderr"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    cpus: int
+    memory_mib: int
+    disk_mib: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImportProgress:
+    stage: str
+    total_bytes: int
+    fetched_bytes: int
+    unpacked_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Isolation:
+    tier: str
+    runtime: str
+    user: str
+    replaced_user: str | None
+    allow_root: bool
+    image_digest: str
+    start: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Versions:
+    embercell: str
+    host_kernel: str
+    runtime: str
+    guest_kernel: str | None
+    guest_kernel_sha256: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestedEgress:
+    allow: list[str]
+    allow_internet: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllowedDestination:
+    host: str
+    port: int | None
+    count: int
+    bytes_sent: int
+    bytes_received: int
+    failed: int
+    error: str | None
+    secrets: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeniedDestination:
+    host: str
+    protocol: str
+    port: int | None
+    count: int
+    reason: str
+    allow: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Egress:
+    requested: RequestedEgress
+    allowed: list[AllowedDestination]
+    denied: list[DeniedDestination]
+    truncated: bool
+    incomplete: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskOutput:
+    """`preview` is the first 16 KiB. `tasks.read_output` has the exact bytes."""
+
+    preview: str
+    size_bytes: int
+    truncated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Artifact:
+    path: str
+    size_bytes: int
+    sha256: str
+    mode: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class OmittedArtifact:
+    path: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    queued_ms: float | None
+    start_ms: float | None
+    run_ms: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskUsage:
+    cpu_ms: int | None
+    peak_memory_mib: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    id: str
+    tenant: str
+    owner: str
+    state: str
+    done: bool
+    exit_code: int | None
+    signal: int | None
+    attempt: int
+    error: Failure | None
+    command: list[str]
+    image: str
+    importing: ImportProgress | None
+    labels: dict[str, str]
+    timeout_seconds: float
+    resources: Resources
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    stdout: TaskOutput
+    stderr: TaskOutput
+    artifacts: list[Artifact]
+    artifacts_omitted: list[OmittedArtifact]
+    isolation: Isolation
+    versions: Versions | None
+    egress: Egress
+    secrets: dict[str, str]
+    timings: Timings
+    usage: TaskUsage
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateEvent:
+    """A new `attempt` begins with empty output."""
+
+    state: str
+    attempt: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputEvent:
+    channel: Channel
+    offset: int
+    data: bytes
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class DoneEvent:
+    task: Task
+
+
+TaskEvent = StateEvent | OutputEvent | DoneEvent
+
+
+@dataclass(frozen=True, kw_only=True)
+class Upload:
+    id: str
+    tenant: str
+    owner: str
+    size_bytes: int
+    sha256: str
+    expires_at: datetime
+
+
+@dataclass(frozen=True, kw_only=True)
+class SavedState:
+    size_bytes: int
+    has_memory: bool
+    versions: Versions
+    cpu: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxInfo:
+    id: str
+    tenant: str
+    owner: str
+    state: str
+    done: bool
+    error: Failure | None
+    image: str
+    importing: ImportProgress | None
+    forked_from: str | None
+    snapshot: str | None
+    labels: dict[str, str]
+    resources: Resources
+    workdir: str
+    ttl_seconds: int
+    on_expiry: str
+    idle_seconds: int | None
+    auto_resume: bool
+    paused_ttl_seconds: int | None
+    created_at: datetime
+    started_at: datetime | None
+    paused_at: datetime | None
+    expires_at: datetime | None
+    ended_at: datetime | None
+    saved: SavedState | None
+    isolation: Isolation
+    versions: Versions | None
+    egress: Egress
+    secrets: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SandboxUsage:
+    time: datetime
+    run_ms: int
+    cpu_ms: int
+    peak_memory_mib: int | None
+    cpu_percent: float
+    memory_total_bytes: int
+    memory_used_bytes: int
+    memory_cached_bytes: int
+    disk_total_bytes: int
+    disk_used_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandOutput:
+    """`preview` is the first 16 KiB that are kept, from `first_offset`. `commands.read_output` has the exact bytes."""
+
+    preview: str
+    size_bytes: int
+    first_offset: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command:
+    id: str
+    state: str
+    done: bool
+    exit_code: int | None
+    signal: int | None
+    error: Failure | None
+    command: list[str]
+    user: str
+    workdir: str
+    pid: int | None
+    main: bool
+    background: bool
+    terminal: bool
+    stdin_open: bool
+    labels: dict[str, str]
+    started_at: datetime
+    times_out_at: datetime | None
+    ended_at: datetime | None
+    stdout: CommandOutput
+    stderr: CommandOutput
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileEntry:
+    path: str
+    kind: str
+    link_target: str | None
+    size_bytes: int
+    mode: str
+    owner: str
+    group: str
+    modified_at: datetime
+    attributes: dict[str, str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileChange:
+    kind: str
+    name: str
+    entry: FileEntry | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PortGrant:
+    id: str
+    port: int
+    key: str
+    host: str
+    expires_at: datetime | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NewPortGrant(PortGrant):
+    """The one time that the token is shown. `url` has it too."""
+
+    token: str = field(repr=False)
+    url: str = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    id: str
+    name: str | None
+    tenant: str
+    owner: str
+    sandbox: str
+    image: str
+    resources: Resources
+    isolation: Isolation
+    secrets: dict[str, str]
+    saved: SavedState
+    created_at: datetime
