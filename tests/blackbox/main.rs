@@ -29,6 +29,7 @@ mod quotas;
 mod receipts;
 mod restarts;
 mod sandboxes;
+mod sdk;
 mod startup;
 mod state;
 mod streams;
