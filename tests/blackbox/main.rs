@@ -11,6 +11,7 @@ mod clones;
 mod commands;
 mod e2b;
 mod egress;
+mod examples;
 mod failures;
 mod faults;
 mod files;
