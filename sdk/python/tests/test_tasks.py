@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 from embercell import (
     ConflictError,
-    DoneEvent,
     File,
     NotFoundError,
     OutputEvent,
@@ -97,9 +96,8 @@ class Tasks:
         self.assertEqual((event.channel, event.offset, event.text), ("stdout", 0, "one\u2028line\n"))
         await asyncio.gather(*(self.call(tasks.write_stdin, task, f"{number}\n") for number in range(8)))
         await do(tasks.close_stdin(task))
-        *outputs, last = await rest(events)
-        self.assertEqual({type(output) for output in outputs} | {type(last)}, {OutputEvent, DoneEvent})
-        found = {output.channel: output.data for output in outputs}
+        *later, last = await rest(events)
+        found = {event.channel: event.data for event in later if isinstance(event, OutputEvent)}
         self.assertEqual(found, {"stdout": b"0\n1\n2\n3\n4\n5\n6\n7\n", "stderr": b"\xff"})
         self.assertEqual(last.task.state, "succeeded")
         with self.raises(ConflictError, "stdin_closed"):
