@@ -131,11 +131,24 @@ impl Client {
 
     /// For a request that is safe to repeat.
     pub async fn send_through_outage(&self, request: impl Fn() -> RequestBuilder) -> Result<Response> {
+        self.send_despite(is_outage, request).await
+    }
+
+    /// For one that is not. It is repeated only while no server has been reached.
+    pub async fn send_at_most_once(&self, request: impl Fn() -> RequestBuilder) -> Result<Response> {
+        self.send_despite(is_unreached, request).await
+    }
+
+    async fn send_despite(
+        &self,
+        may_pass: fn(&anyhow::Error) -> bool,
+        request: impl Fn() -> RequestBuilder,
+    ) -> Result<Response> {
         let mut outage = None;
         loop {
             match self.send_unhurried(request()).await {
                 Err(error)
-                    if is_outage(&error) && outage.get_or_insert_with(Instant::now).elapsed() < OUTAGE =>
+                    if may_pass(&error) && outage.get_or_insert_with(Instant::now).elapsed() < OUTAGE =>
                 {
                     tokio::time::sleep(RETRY_PAUSE).await;
                 }
@@ -153,9 +166,10 @@ impl Client {
     pub async fn create<T: DeserializeOwned>(&self, request: impl Fn() -> RequestBuilder) -> Result<T> {
         let key = Uuid::now_v7().to_string();
         let request = || request().header("idempotency-key", &key).timeout(ANSWER_DEADLINE);
-        let was_there = |error: &anyhow::Error| !error.downcast_ref().is_some_and(reqwest::Error::is_connect);
         let response = match self.send_unhurried(request()).await {
-            Err(error) if is_outage(&error) && was_there(&error) => self.send_through_outage(request).await,
+            Err(error) if is_outage(&error) && !is_unreached(&error) => {
+                self.send_through_outage(request).await
+            }
             response => response,
         };
         Ok(response?.json().await?)
@@ -254,6 +268,10 @@ pub async fn first_bytes(mut response: Response, most: usize) -> Result<Vec<u8>>
     }
     bytes.truncate(most);
     Ok(bytes)
+}
+
+fn is_unreached(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(reqwest::Error::is_connect)
 }
 
 fn is_outage(error: &anyhow::Error) -> bool {

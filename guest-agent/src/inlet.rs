@@ -62,6 +62,11 @@ impl Inlet {
             _ = pouring => {}
             _ = exited => {}
         }
+        self.close();
+    }
+
+    /// Whoever waits for room is told that there will be none.
+    pub fn close(&self) {
         self.is_closed.set(true);
         self.changed.notify_waiters();
     }

@@ -134,6 +134,7 @@ impl Processes {
                     let _ = process.kill().await;
                 }
                 process.movers.take().iter().for_each(AbortHandle::abort);
+                process.inlet.close();
                 let mut lingering = lingering.borrow_mut();
                 lingering.push(Rc::clone(&process.group));
                 lingering.retain(|group| !group.remove());

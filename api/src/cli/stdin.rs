@@ -12,20 +12,16 @@ const READ_BYTES: usize = 64 << 10;
 /// Each request costs the server a sync, so what piles up during one goes out in the next.
 const READS_PER_REQUEST: usize = 64;
 
-#[derive(Clone, Copy)]
-pub struct Input {
-    /// How much the command has had already.
-    pub offset: u64,
-    /// The end of ours is the end of its.
-    pub closes: bool,
-}
-
-impl Input {
-    pub const WHOLE: Self = Self { offset: 0, closes: true };
+#[derive(Clone, Copy, PartialEq)]
+pub enum Input {
+    /// All of the command's input is ours, and the end of ours is the end of its.
+    Whole,
+    /// Others may write to it too, so no offset would hold.
+    Shared,
 }
 
 /// `route` is that of the task or the command.
-pub async fn forward(client: &Client, route: &[&str], Input { mut offset, closes }: Input) -> Result<()> {
+pub async fn forward(client: &Client, route: &[&str], input: Input) -> Result<()> {
     let (sender, mut reads) = mpsc::channel(READS_PER_REQUEST);
     let read = async move {
         let mut stdin = tokio::io::stdin();
@@ -38,13 +34,16 @@ pub async fn forward(client: &Client, route: &[&str], Input { mut offset, closes
         }
     };
     let send = async {
-        let (route, mut batch) = ([route, &["stdin"]].concat(), Vec::new());
+        let (route, mut batch, mut offset) = ([route, &["stdin"]].concat(), Vec::new(), 0);
         loop {
             let close = reads.recv_many(&mut batch, READS_PER_REQUEST).await == 0;
             let body = bytes::Bytes::from(std::mem::take(&mut batch).concat());
-            let query = [("offset", offset), ("close", (close && closes).into())];
-            let request = || client.request(Method::POST, &route).query(&query).body(body.clone());
-            client.send_through_outage(request).await?;
+            let request = || client.request(Method::POST, &route).body(body.clone());
+            let query = [("offset", offset), ("close", close.into())];
+            match input {
+                Input::Whole => client.send_through_outage(|| request().query(&query)).await?,
+                Input::Shared => client.send_at_most_once(request).await?,
+            };
             offset += body.len() as u64;
             if close {
                 return anyhow::Ok(());

@@ -80,7 +80,9 @@ impl From<Error> for Problem {
                 Refusal::TooLarge { .. } => (StatusCode::UNPROCESSABLE_ENTITY, "resources_too_large"),
                 Refusal::RoleTooLow { .. } => (StatusCode::FORBIDDEN, "role_too_low"),
                 Refusal::TierDisabled(_) => (StatusCode::FORBIDDEN, "tier_disabled"),
-                Refusal::TierNotAllowed { .. } => (StatusCode::FORBIDDEN, "tier_not_allowed"),
+                Refusal::TierNotAllowed { .. } | Refusal::TierStrengthened(_) => {
+                    (StatusCode::FORBIDDEN, "tier_not_allowed")
+                }
                 Refusal::ImageNotAllowed { .. } => (StatusCode::FORBIDDEN, Cause::NotAllowed.code()),
                 Refusal::RootNotAllowed | Refusal::BuildNeedsRoot => {
                     (StatusCode::FORBIDDEN, "root_not_allowed")

@@ -123,8 +123,19 @@ fn list(folder: &str, depth: u32, replies: &mut Replies) -> io::Result<()> {
     Ok(())
 }
 
+fn naming(path: &Path, error: &io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{}: {error}", path.display()))
+}
+
 fn pack(folder: &str, replies: &mut Replies) -> io::Result<()> {
     fs::read_dir(folder)?;
+    // Once the archive has begun, a failure can only break it off, with no word of the cause.
+    for found in WalkDir::new(folder) {
+        let found = found?;
+        if found.file_type().is_file() {
+            fs::File::open(found.path()).map_err(|error| naming(found.path(), &error))?;
+        }
+    }
     replies.describe(folder)?;
     let mut archive = tar::Builder::new(BufWriter::with_capacity(CHUNK_BYTES, replies));
     archive.follow_symlinks(false);
@@ -134,7 +145,7 @@ fn pack(folder: &str, replies: &mut Replies) -> io::Result<()> {
         if kind.is_file() || kind.is_dir() || kind.is_symlink() {
             let added =
                 archive.append_path_with_name(path, path.strip_prefix(folder).map_err(io::Error::other)?);
-            added.map_err(|error| io::Error::new(error.kind(), format!("{}: {error}", path.display())))?;
+            added.map_err(|error| naming(path, &error))?;
         }
     }
     archive.into_inner()?.flush()

@@ -6,3 +6,4 @@ mod commands;
 mod files;
 mod lifetime;
 mod ports;
+mod sharing;

@@ -25,6 +25,7 @@ pub const ACTIONS: &[&str] = &[
     "sandbox.command_started",
     "sandbox.egress_changed",
     "sandbox.port_opened",
+    "sandbox.port_closed",
     "sandbox.paused",
     "sandbox.resumed",
     "sandbox.ended",

@@ -40,6 +40,10 @@ impl Event {
         of_sandbox("sandbox.port_opened", caller, sandbox, details)
     }
 
+    pub fn port_closed(caller: &Caller, sandbox: &SandboxRecord, grant: Uuid) -> Self {
+        of_sandbox("sandbox.port_closed", caller, sandbox, json!({"grant": grant}))
+    }
+
     pub fn sandbox_paused(actor: Actor, sandbox: &SandboxRecord) -> Self {
         let has_memory = sandbox.saved.as_ref().map(|saved| saved.has_memory);
         of_sandbox("sandbox.paused", actor, sandbox, json!({"has_memory": has_memory}))

@@ -106,6 +106,22 @@ impl SandboxRequest {
     }
 }
 
+/// A sandbox outlasts changes of the config, and must not be used on a boundary that its tier no longer has.
+pub fn check_tier(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
+    let (tier, runtime) = (plan.profile.shape().tier(), plan.profile.shape().runtime());
+    caller.require_tier(tier)?;
+    match config.tiers.runtime(tier) {
+        None => Err(Refusal::TierDisabled(tier)),
+        Some(due) if runtime.is_weaker_than(due) => Err(Refusal::TierStrengthened(tier)),
+        Some(_) => Ok(()),
+    }
+}
+
+/// For what gives it more time.
+pub fn check_renewal(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
+    check_size(plan.profile.shape().size(), &caller.settings, config)
+}
+
 /// Whether this caller could have made a sandbox of this plan afresh.
 pub fn check_heir(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
     let shape = plan.profile.shape();

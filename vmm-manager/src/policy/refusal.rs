@@ -17,6 +17,8 @@ pub enum Refusal {
     TierNotAllowed { tier: Tier, limited_by: &'static str, floor: Tier },
     #[error("tier: `{0}` is disabled on this host; ask for a stricter one")]
     TierDisabled(Tier),
+    #[error("the {0} tier now has a stronger runtime than this sandbox runs on; start a new one")]
+    TierStrengthened(Tier),
     #[error(
         "user: root and its group need the operator's allow_root (`embercell tenants update NAME --allow-root true`)"
     )]
@@ -51,7 +53,7 @@ impl Refusal {
             Self::UnknownImage { .. } => "image",
             Self::ImageNotAllowed { field, .. } => field,
             Self::TooLarge { .. } => "resources",
-            Self::TierNotAllowed { .. } | Self::TierDisabled(_) => "tier",
+            Self::TierNotAllowed { .. } | Self::TierDisabled(_) | Self::TierStrengthened(_) => "tier",
             Self::UnsupportedByRuntime { field, .. } => return *field,
             Self::RootNotAllowed => "user",
             Self::BuildNeedsRoot => "build",

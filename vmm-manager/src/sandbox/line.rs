@@ -1,11 +1,13 @@
 //! The calls to one agent. Whoever holds a line keeps no machine alive.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use embercell_protocol::link::Link;
 use embercell_protocol::message::{Answer, Call, ProcessId, Reply, Request};
+use serde::Serialize;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
 use super::Fault;
@@ -35,7 +37,7 @@ struct Calls {
     last_id: u64,
     unanswered: BTreeMap<u64, Unanswered>,
     /// Leads to the current connection.
-    outbox: Option<mpsc::UnboundedSender<Call>>,
+    outbox: Option<mpsc::UnboundedSender<Posted>>,
     /// A frozen guest can start nothing, so calls wait for the thaw.
     is_withholding: bool,
 }
@@ -44,18 +46,31 @@ struct Unanswered {
     request: Request,
     caller: oneshot::Sender<Reply>,
     is_withheld: bool,
+    /// It lives for as long as the call lies in the outbox.
+    posted: Weak<()>,
+}
+
+#[derive(Serialize)]
+#[serde(transparent)]
+pub(super) struct Posted {
+    call: Call,
+    #[serde(skip)]
+    _token: Arc<()>,
+}
+
+fn post(outbox: Option<&mpsc::UnboundedSender<Posted>>, id: u64, request: &Request) -> Weak<()> {
+    let token = Arc::new(());
+    let posted = Arc::downgrade(&token);
+    if let Some(outbox) = outbox {
+        let _ = outbox.send(Posted { call: Call { id, request: request.clone() }, _token: token });
+    }
+    posted
 }
 
 impl Calls {
-    fn send(&self, id: u64, request: &Request) {
-        if let Some(outbox) = &self.outbox {
-            let _ = outbox.send(Call { id, request: request.clone() });
-        }
-    }
-
-    fn send_those(&self, are_withheld: bool) {
-        for (id, call) in self.unanswered.iter().filter(|(_, call)| call.is_withheld == are_withheld) {
-            self.send(*id, &call.request);
+    fn send_those(&mut self, are_withheld: bool) {
+        for (id, call) in self.unanswered.iter_mut().filter(|(_, call)| call.is_withheld == are_withheld) {
+            call.posted = post(self.outbox.as_ref(), *id, &call.request);
         }
     }
 }
@@ -102,10 +117,8 @@ impl Line {
             calls.is_withholding |= request == Request::Freeze;
             let is_withheld = calls.is_withholding && !matches!(request, Request::Freeze | Request::Thaw);
             let id = calls.last_id;
-            if !is_withheld {
-                calls.send(id, &request);
-            }
-            calls.unanswered.insert(id, Unanswered { request, caller, is_withheld });
+            let posted = post(calls.outbox.as_ref().filter(|_| !is_withheld), id, &request);
+            calls.unanswered.insert(id, Unanswered { request, caller, is_withheld, posted });
         } else {
             self.fail(Fault::Agent("it left too many calls unanswered".into()));
         }
@@ -134,7 +147,7 @@ impl Line {
     }
 
     /// What a new connection is to send. It begins with the calls that have no answer yet.
-    pub(super) fn reconnect(&self) -> mpsc::UnboundedReceiver<Call> {
+    pub(super) fn reconnect(&self) -> mpsc::UnboundedReceiver<Posted> {
         let ((sender, outbox), mut calls) = (mpsc::unbounded_channel(), lock(&self.0.calls));
         calls.outbox = Some(sender);
         calls.send_those(false);
@@ -142,12 +155,15 @@ impl Line {
     }
 
     pub(super) fn ping(&self) {
-        lock(&self.0.calls).send(PING, &Request::Ping);
+        post(lock(&self.0.calls).outbox.as_ref(), PING, &Request::Ping);
     }
 
+    /// An agent that could answer calls without reading them could make the outbox grow without end.
     pub(super) fn deliver(&self, Answer { id, reply }: Answer) {
-        if let Some(call) = lock(&self.0.calls).unanswered.remove(&id) {
-            let _ = call.caller.send(reply);
+        if let Entry::Occupied(call) = lock(&self.0.calls).unanswered.entry(id)
+            && call.get().posted.strong_count() == 0
+        {
+            let _ = call.remove().caller.send(reply);
         }
     }
 }
@@ -161,4 +177,22 @@ pub(super) fn unexpected(reply: Reply) -> Fault {
         Reply::Failed(failure) => printable(&failure.message, 500),
         _ => "it gave the wrong kind of answer".into(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_call_that_has_not_been_sent_cannot_be_answered() {
+        let line = Line::default();
+        let (mut outbox, mut reply) = (line.reconnect(), line.call(Request::Thaw).boxed());
+        line.deliver(Answer { id: 1, reply: Reply::Done });
+        assert!((&mut reply).now_or_never().is_none());
+        assert_eq!(outbox.try_recv().unwrap().call.id, 1);
+        line.deliver(Answer { id: 1, reply: Reply::Done });
+        assert!(matches!(reply.now_or_never(), Some(Ok(Reply::Done))));
+    }
 }

@@ -50,8 +50,7 @@ impl Service {
         if self.library().has(tenant, image.digest()).await? {
             return Ok(None);
         }
-        let mut allowance =
-            self.allowance(tenant, self.settings_of(tenant).await?.quotas.or(self.config().quotas)).await?;
+        let mut allowance = self.allowance(tenant, self.quotas_of_tenant(tenant).await?).await?;
         allowance.take(image.stored_bytes().saturating_sub(freed_bytes)).map(|()| Some(allowance))
     }
 }

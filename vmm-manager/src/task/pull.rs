@@ -51,7 +51,7 @@ impl Service {
         report: impl Fn(Progress),
     ) -> Result<(Plan, Image), Error> {
         let tenant = plan.purpose.image_tenant(&puller.tenant);
-        let quotas = self.settings_of(&puller.tenant).await?.quotas.or(self.config().quotas);
+        let quotas = self.quotas_of_tenant(&puller.tenant).await?;
         let gauge =
             self.library().gauge(quotas.stored_mib.filter(|_| tenant.is_some()), cancel.child_token());
         let reporting = async {

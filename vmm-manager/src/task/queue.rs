@@ -3,7 +3,7 @@
 //! Each tenant has a line of its own, in order of arrival. Room that comes free goes to the tenant that
 //! holds the fewest CPUs, and among equals to the one that was served longest ago.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 
 use schemars::JsonSchema;
@@ -55,6 +55,8 @@ struct Line {
     aside: BTreeMap<u64, (Room, Call)>,
     running: BTreeMap<u64, Room>,
     clearing: BTreeMap<u64, Room>,
+    /// The tickets of long-lived sandboxes, whose room does not come free by waiting.
+    lasting: BTreeSet<u64>,
 }
 
 impl Queue {
@@ -159,6 +161,13 @@ impl Line {
         self.waiting.len() + self.aside.len()
     }
 
+    fn held_for_long(&self) -> Room {
+        self.lasting
+            .iter()
+            .filter_map(|number| self.running.get(number).copied())
+            .fold(Room::default(), Room::plus)
+    }
+
     /// What its first task needs, unless that must wait for the tenant's own tasks.
     fn next_need(&self) -> Option<Room> {
         let (need, _) = self.waiting.values().next()?;
@@ -175,9 +184,11 @@ impl Inner {
         let free_disk_mib = (self.free_disk_mib)();
         let host = Room { disk_mib: self.capacity.disk_mib.min(free_disk_mib), ..self.capacity };
         loop {
+            let lasting = self.lines.values().map(Line::held_for_long).fold(Room::default(), Room::plus);
             let ready = self.lines.values_mut().filter_map(|line| Some((line.next_need()?, line)));
-            // A task for which the disk is too full may wait long, and must not make others wait with it.
-            let ready = ready.filter(|(need, _)| need.disk_mib <= free_disk_mib);
+            // One that would not fit even if every task ended may wait for days, and must not make others wait with it.
+            let is_hopeful = |need: Room| host.holds(lasting.plus(need)) || !self.capacity.holds(need);
+            let ready = ready.filter(|(need, _)| need.disk_mib <= free_disk_mib && is_hopeful(*need));
             let Some((need, line)) = ready.min_by_key(|(_, line)| (line.held.cpus, line.last_served)) else {
                 return;
             };
@@ -211,6 +222,12 @@ pub struct Ticket {
 impl Ticket {
     pub fn must_wait(&self) -> bool {
         self.called.is_empty()
+    }
+
+    pub fn mark_lasting(&self) {
+        let inner = &mut *lock(&self.queue.0);
+        inner.lines.entry(self.tenant.clone()).or_default().lasting.insert(self.number);
+        inner.call_next();
     }
 
     fn join_line(&self) {
@@ -248,6 +265,7 @@ impl Drop for Ticket {
         if let Some(line) = inner.lines.get_mut(&self.tenant) {
             line.waiting.remove(&self.number);
             line.aside.remove(&self.number);
+            line.lasting.remove(&self.number);
             let [running, clearing] = [&mut line.running, &mut line.clearing]
                 .map(|rooms| rooms.remove(&self.number).unwrap_or_default());
             (line.held, inner.held) = (line.held.minus(running), inner.held.minus(running).minus(clearing));
@@ -290,6 +308,18 @@ mod tests {
         assert_eq!((aside.must_wait(), later.must_wait(), queue.waiting("a")), (true, false, (1, 1)));
         drop(later);
         assert_eq!((aside.until_called().await, queue.waiting("a")), (Ok(()), (0, 0)));
+    }
+
+    #[test]
+    fn others_wait_with_a_large_task_only_if_the_end_of_tasks_would_make_room_for_it() {
+        let queue = queue(8, 1000);
+        let [holder, large, small] = [("a", 500), ("b", 900), ("c", 100)]
+            .map(|(tenant, memory_mib)| queue.enter(tenant, Size { memory_mib, ..SMALL }));
+        assert!(small.must_wait());
+        holder.mark_lasting();
+        assert_eq!([&large, &small].map(Ticket::must_wait), [true, false]);
+        drop(holder);
+        assert!(!large.must_wait());
     }
 
     #[test]

@@ -101,6 +101,10 @@ impl Service {
         caller.settings.quotas.or(self.config().quotas)
     }
 
+    pub(super) async fn quotas_of_tenant(&self, tenant: &str) -> Result<Quotas, Error> {
+        Ok(self.settings_of(tenant).await?.quotas.or(self.config().quotas))
+    }
+
     /// Counts one request against the caller's tenant. An operator's are free.
     pub fn count_request(&self, caller: &Caller) -> Result<(), Error> {
         match self.quotas_of(caller).requests_per_second {
@@ -111,9 +115,14 @@ impl Service {
     }
 
     /// A task that can start at once takes no place in the queue.
-    pub(super) fn check_queue_length(&self, caller: &Caller, ticket: &Ticket) -> Result<(), Error> {
-        let (own, all) = self.queue.waiting(&caller.key.tenant);
-        match self.quotas_of(caller).queued_tasks {
+    pub(super) fn check_queue_length(
+        &self,
+        tenant: &str,
+        quotas: Quotas,
+        ticket: &Ticket,
+    ) -> Result<(), Error> {
+        let (own, all) = self.queue.waiting(tenant);
+        match quotas.queued_tasks {
             _ if !ticket.must_wait() => Ok(()),
             Some(quota) if own > quota as usize => Err(Error::OverQuota { name: "queued_tasks", quota }),
             _ if all > self.config().capacity.queued_tasks as usize => Err(Error::QueueFull),

@@ -70,7 +70,7 @@ impl Service {
                 false => self.load_quotas(&task.tenant).await?,
             }
             let ticket = self.ticket_for(&task.tenant, &live.plan);
-            self.check_queue_length(&caller, &ticket)?;
+            self.check_queue_length(&task.tenant, self.quotas_of(&caller), &ticket)?;
             let standing = (!ticket.must_wait()).then_some(standing);
             let admitted = Event::task_admitted(&caller, &task);
             let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref(), admitted).await?;

@@ -76,7 +76,7 @@ async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
     let route = ["tasks", &id];
     let task = tokio::select! {
         task = output => task?,
-        Err(error) = stdin::forward(client, &route, stdin::Input::WHOLE), if !args.no_stdin => return Err(error),
+        Err(error) = stdin::forward(client, &route, stdin::Input::Whole), if !args.no_stdin => return Err(error),
     };
     download::artifacts(client, &task, &args.out_dir).await?;
     if args.json {

@@ -8,7 +8,6 @@ use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest};
 use embercell_vmm_manager::record::{Channel, State};
 use embercell_vmm_manager::util::printable;
 use reqwest::Method;
-use serde_json::Value;
 use tokio::io::AsyncWrite;
 
 use super::args::Exec;
@@ -46,7 +45,7 @@ pub async fn run(sandbox: &Remote<'_>, args: Exec, json: bool) -> Result<u8> {
         if json { table::print_json(&command) } else { writeln!(io::stdout(), "{id}") }?;
         return Ok(if command.done { conclude(&command) } else { 0 });
     }
-    let mut attending = pin!(attend(sandbox, &command, Input::WHOLE, json));
+    let mut attending = pin!(attend(sandbox, &command, Input::Whole, json));
     let first = tokio::select! {
         outcome = &mut attending => {
             if outcome.is_err() {
@@ -70,14 +69,9 @@ pub async fn attach(sandbox: &Remote<'_>, name: &str) -> Result<u8> {
     if command.terminal {
         return terminal::attach(sandbox, &command).await;
     }
-    let mut fed = 0;
-    if command.stdin_open && !command.done {
-        let request = sandbox.request(Method::POST, &["commands", name, "stdin"]);
-        fed = sandbox.client.send(request).await?.json::<Value>().await?["size_bytes"].as_u64().unwrap_or(0);
-    }
     (command.stdout.first_offset, command.stderr.first_offset) =
         (command.stdout.size_bytes, command.stderr.size_bytes);
-    attend(sandbox, &command, Input { offset: fed, closes: false }, false).await
+    attend(sandbox, &command, Input::Shared, false).await
 }
 
 async fn attend(sandbox: &Remote<'_>, command: &CommandRecord, input: Input, json: bool) -> Result<u8> {
@@ -86,7 +80,10 @@ async fn attend(sandbox: &Remote<'_>, command: &CommandRecord, input: Input, jso
     // Input that comes to an end without closing the command's is a visitor's, who then leaves.
     let feeding = async {
         stdin::forward(sandbox.client, &route, input).await?;
-        if input.closes { std::future::pending().await } else { Ok(0) }
+        match input == Input::Shared && !sandbox.command(&id, "0").await?.done {
+            true => Ok(0),
+            false => std::future::pending().await,
+        }
     };
     tokio::select! {
         biased;
@@ -104,8 +101,22 @@ async fn until_done(sandbox: &Remote<'_>, command: &CommandRecord, json: bool) -
     Ok(conclude(&command))
 }
 
+/// Says what is missing from it.
+pub async fn show_output(sandbox: &Remote<'_>, name: &str, follow: bool) -> Result<()> {
+    let command = sandbox.command(name, "0").await?;
+    for channel in [Channel::Stdout, Channel::Stderr] {
+        if let dropped @ 1.. = command.output(channel).first_offset {
+            eprintln!("embercell: the first {dropped} bytes of its {channel} are no longer kept");
+        }
+    }
+    if let Some(error) = &command.error {
+        eprintln!("embercell: {}", printable(&error.message, 2000));
+    }
+    copy_output(sandbox, &command, follow).await
+}
+
 /// From the first offsets that `command` has.
-pub async fn copy_output(sandbox: &Remote<'_>, command: &CommandRecord, follow: bool) -> Result<()> {
+async fn copy_output(sandbox: &Remote<'_>, command: &CommandRecord, follow: bool) -> Result<()> {
     let stdout = copy_channel(sandbox, command, Channel::Stdout, follow, tokio::io::stdout());
     let stderr = copy_channel(sandbox, command, Channel::Stderr, follow, tokio::io::stderr());
     tokio::try_join!(stdout, stderr).map(drop)

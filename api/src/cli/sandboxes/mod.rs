@@ -31,9 +31,7 @@ pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
         Command::Exec(args) => return exec::run(&at(args.id), args, json).await,
         Command::Shell { id, setting, command } => return terminal::open(&at(id), &setting, command).await,
         Command::Attach { id, command } => return exec::attach(&at(id), &command).await,
-        Command::Output { id, command, follow } => {
-            exec::copy_output(&at(id), &at(id).command(&command, "0").await?, follow).await?
-        }
+        Command::Output { id, command, follow } => exec::show_output(&at(id), &command, follow).await?,
         Command::Signal { id, command, signal } => at(id).signal(&command, &signal).await?,
         Command::Cp { source, destination, user } => {
             copy::run(client, &source, &destination, user.as_deref()).await?

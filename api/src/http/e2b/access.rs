@@ -76,8 +76,10 @@ async fn signer(service: &Service, sandbox: Option<Uuid>, parts: &mut Parts) -> 
     // Hashed once more, so that the time of a comparison tells nothing of the right signature.
     let (given, expiry) =
         (Sha256::digest(given.ok_or_else(refused)?), expiry.map_or(String::new(), |time| format!(":{time}")));
+    // Once, because the path may be long and every sandbox's token may be tried.
+    let signed = Sha256::new_with_prefix(format!("{path}:{operation}:{user}:"));
     let is_proved = |token: &str| {
-        Sha256::digest(Sha256::digest(format!("{path}:{operation}:{user}:{token}{expiry}"))) == given
+        Sha256::digest(signed.clone().chain_update(token).chain_update(&expiry).finalize()) == given
     };
     service.bearer_if(sandbox, Reach::Control, is_proved).await?.ok_or_else(refused)
 }

@@ -1,7 +1,6 @@
 //! The control plane: a sandbox's life, and snapshots.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
@@ -11,54 +10,28 @@ use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::lasting::{
     ExtendRequest, ForkRequest, PauseRequest, ResumeRequest, SandboxRecord, SandboxState, SnapshotRequest,
 };
+use embercell_vmm_manager::library::Shelf;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::record::Page;
 use embercell_vmm_manager::store::SandboxFilter;
-use embercell_vmm_manager::task::{SandboxView, Service};
+use embercell_vmm_manager::task::Service;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
+use super::delivery::{deliver, when_running};
 use super::errors::control_error;
 use super::network::Network;
 use super::shapes::{self, NewSandbox, Options, described, snapshot_described};
 use super::unsupported;
 use crate::http::query::{Name, Query, idempotency_key};
-use crate::http::sandboxes::{Call, after_waiting};
+use crate::http::sandboxes::Call;
 use crate::http::{App, Payload, Problem};
 
-/// With the usual start timeout, this ends just before an SDK gives up.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(45);
 const PAGE: u32 = 100;
 
 type Done = Result<StatusCode, Problem>;
 type Created = Result<(StatusCode, Json<Value>), Problem>;
-
-/// What an SDK needs to use a sandbox that has been told to start.
-async fn when_running(service: &Service, caller: &Caller, view: &SandboxView) -> Result<Value, Problem> {
-    let sandbox = after_waiting(view, WAIT_FOR_ROOM + service.config().start_timeout()).await?;
-    if sandbox.state == SandboxState::Queued {
-        let why = "it did not start in time: the host or the tenant has no room, or its image must first be imported";
-        return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "sandbox_not_ready", why));
-    }
-    let ([control, traffic], mut answer) =
-        (service.standing_tokens(caller, sandbox.id).await?, described(&sandbox, &service.config()));
-    (answer["envdAccessToken"], answer["trafficAccessToken"]) = (control.into(), traffic.into());
-    Ok(answer)
-}
-
-/// An SDK never learns the id of one that did not start, so it is not kept.
-async fn running_or_deleted(
-    service: &Arc<Service>,
-    caller: &Caller,
-    view: &SandboxView,
-) -> Result<Value, Problem> {
-    let outcome = when_running(service, caller, view).await;
-    if outcome.is_err() {
-        service.delete_sandbox(caller, view.current().id).await?;
-    }
-    outcome
-}
 
 /// E2B's names of snapshots have a tag, and this is the only one here.
 fn without_tag(name: &str) -> &str {
@@ -72,16 +45,36 @@ pub async fn create(
     body: Payload,
 ) -> Created {
     let new: NewSandbox = body.json().await?;
-    let snapshot = match new.template.as_deref().filter(|name| *name != embercell_images::base::NAME) {
+    let snapshot = match &new.template {
+        Some(template) => snapshot_named(&service, &caller, template).await?,
         None => None,
-        Some(name) => match service.snapshot(&caller, without_tag(name)).await {
-            Err(Error::NotFound(_)) => None,
-            found => Some(found?.id.to_string()),
-        },
     };
-    let request = new.request(snapshot, &service.config(), &caller.settings)?;
-    let view = service.create_sandbox(&caller, request, idempotency_key(&headers)?).await?;
-    Ok((StatusCode::CREATED, Json(running_or_deleted(&service, &caller, &view).await?)))
+    let (request, key) =
+        (new.request(snapshot, &service.config(), &caller.settings)?, idempotency_key(&headers)?);
+    let make =
+        async |service: Arc<Service>, caller| Ok(vec![service.create_sandbox(&caller, request, key).await?]);
+    let made = deliver(service, caller, make).await?.pop().ok_or(Error::NotFound("sandbox"))?;
+    Ok((StatusCode::CREATED, Json(made?)))
+}
+
+/// An image comes first. Any key can name a snapshot, and could else put its own processes in others' way.
+async fn snapshot_named(
+    service: &Service,
+    caller: &Caller,
+    template: &str,
+) -> Result<Option<String>, Problem> {
+    let snapshot = match service.snapshot(caller, without_tag(template)).await {
+        Err(Error::NotFound(_)) => return Ok(None),
+        found => found?,
+    };
+    match service.library().show(caller, &Shelf::default(), without_tag(template)).await {
+        Ok(_) => Ok(None),
+        Err(Error::NotFound(_)) if snapshot.isolation.tier > service.config().e2b.tier => {
+            Err(Problem::invalid("templateID", "this snapshot has a looser tier than [e2b] gives"))
+        }
+        Err(Error::NotFound(_)) => Ok(Some(snapshot.id.to_string())),
+        Err(error) => Err(error.into()),
+    }
 }
 
 /// To an SDK, one that has ended does not exist.
@@ -210,11 +203,8 @@ pub async fn pause(Call { service, caller, id, .. }: Call, body: Payload) -> Don
 pub async fn fork(Call { service, caller, id, .. }: Call, body: Payload) -> Created {
     let Options { count, timeout, .. } = body.optional_json().await?;
     let request = ForkRequest { count, ttl_seconds: timeout.map(|seconds| seconds.max(1)), labels: None };
-    let children = service.fork(&caller, id, request).await?;
-    let outcomes = futures_util::future::join_all(
-        children.iter().map(|view| running_or_deleted(&service, &caller, view)),
-    )
-    .await;
+    let make = async move |service: Arc<Service>, caller| service.fork(&caller, id, request).await;
+    let outcomes = deliver(service, caller, make).await?;
     let result = |outcome: Result<Value, Problem>| match outcome {
         Ok(sandbox) => json!({"sandbox": sandbox}),
         Err(problem) => json!({"error": control_error(&problem).1}),

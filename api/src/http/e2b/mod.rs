@@ -2,6 +2,7 @@
 
 mod access;
 mod control;
+mod delivery;
 mod errors;
 mod filesystem;
 mod frames;

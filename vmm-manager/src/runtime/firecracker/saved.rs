@@ -58,6 +58,14 @@ impl Saved {
         self.manifest.checksums.is_some()
     }
 
+    /// Those who share the files keep theirs.
+    pub fn without_memory(self) -> io::Result<Self> {
+        for path in [MANIFEST, names::STATE, names::MEMORY].map(|name| self.folder.join(name)) {
+            unless_missing(fs::remove_file(&path)).at("remove", &path)?;
+        }
+        Self::finish(&self.folder, &Manifest { checksums: None, ..self.manifest })
+    }
+
     pub fn is_whole(&self) -> bool {
         let needed = if self.has_memory() { &names::OF_SNAPSHOT[..] } else { &[names::DISK] };
         needed.iter().all(|name| self.folder.join(name).exists())

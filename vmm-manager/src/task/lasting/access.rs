@@ -78,9 +78,15 @@ impl Service {
             (agent.settings, agent.key.tenant) = (self.settings_of(&tenant).await?, tenant);
         }
         let charter = tenure.charter();
-        caller.require_tier(charter.plan.profile.shape().tier())?;
+        lasting::check_tier(&charter.plan, caller, &self.config())?;
         self.check_root(&charter.plan, &image, &agent)?;
         Ok((tenure, agent))
+    }
+
+    async fn tenure_to_renew(&self, caller: &Caller, id: Uuid) -> Result<Arc<Tenure>, Error> {
+        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
+        lasting::check_renewal(&tenure.charter().plan, &agent, &self.config())?;
+        Ok(tenure)
     }
 
     pub(super) fn check_root(&self, plan: &Plan, image: &str, agent: &Caller) -> Result<(), Refusal> {
@@ -166,7 +172,7 @@ impl Service {
         id: Uuid,
         request: ExtendRequest,
     ) -> Result<SandboxRecord, Error> {
-        let (tenure, _) = self.tenure_to_use(caller, id).await?;
+        let tenure = self.tenure_to_renew(caller, id).await?;
         if request.paused_ttl_seconds.is_some() {
             lasting::require_saving(
                 tenure.charter().plan.profile.shape(),
@@ -251,7 +257,7 @@ impl Service {
         id: Uuid,
         request: ResumeRequest,
     ) -> Result<SandboxView, Error> {
-        let (tenure, _) = self.tenure_to_use(caller, id).await?;
+        let tenure = self.tenure_to_renew(caller, id).await?;
         if tenure.state() != SandboxState::Queued {
             tenure.order(|answer| Order::Resume { request, actor: caller.into(), answer }).await?;
         }

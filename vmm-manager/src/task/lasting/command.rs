@@ -12,6 +12,7 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
+use super::followers::Followers;
 use super::homes::{read_json, write_json};
 use crate::lasting::CommandRecord;
 use crate::record::Channel;
@@ -28,6 +29,7 @@ pub struct Command {
     pub process: ProcessId,
     pub idempotency: Option<Idempotency>,
     pub inlet: tokio::sync::Mutex<Inlet>,
+    followers: [Followers; 2],
     /// Its files' path, less the extension.
     stem: PathBuf,
     saving: Mutex<()>,
@@ -48,8 +50,8 @@ impl Command {
         process: ProcessId,
         idempotency: Option<Idempotency>,
     ) -> Self {
-        let (stem, (inlet, saving)) = (folder.join(record.id.to_string()), Default::default());
-        Self { record: watch::Sender::new(record), process, idempotency, inlet, stem, saving }
+        let (stem, (inlet, followers, saving)) = (folder.join(record.id.to_string()), Default::default());
+        Self { record: watch::Sender::new(record), process, idempotency, inlet, followers, stem, saving }
     }
 
     pub fn load(folder: &Path, file: &Path) -> io::Result<Self> {
@@ -64,6 +66,10 @@ impl Command {
             });
         }
         Ok(command)
+    }
+
+    pub fn followers_of(&self, channel: Channel) -> &Followers {
+        &self.followers[usize::from(channel == Channel::Stderr)]
     }
 
     pub fn path_of(&self, channel: Channel) -> PathBuf {

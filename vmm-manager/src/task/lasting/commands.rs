@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use super::command::{CHANNELS, Command};
 use super::supervision::Attached;
+use crate::record::Channel;
 use crate::sandbox::{Fault, Line};
 use crate::task::Error;
 use crate::task::ending::Ending;
@@ -23,6 +24,8 @@ use crate::util::{lock, names_in};
 const MAX_RUNNING: usize = 256;
 /// Beyond this many, the command that ended first is forgotten.
 const MAX_FINISHED: usize = 256;
+/// Each drop writes a record, and a hole of less than a block frees nothing.
+const LEAST_DROP_BYTES: u64 = 64 << 10;
 
 #[derive(Debug, Clone, Copy)]
 pub enum CommandName {
@@ -149,24 +152,36 @@ impl Commands {
         self.held_bytes.fetch_add(more_bytes, Relaxed) + more_bytes > self.budget_bytes
     }
 
-    /// The output that holds the most loses its older half, until all fit. So a server can log for ever.
+    /// How far a command may run ahead of one who follows it. Halving a stream leaves more than this.
+    pub fn most_lead_bytes(&self) -> u64 {
+        self.budget_bytes / 8
+    }
+
+    /// Old results must not crowd out the commands that run, and a server's log must not crowd out the results.
+    fn next_to_shorten(&self) -> Option<(Arc<Command>, Channel)> {
+        let table = self.table();
+        let held = bytes_of(&table);
+        self.held_bytes.store(held, Relaxed);
+        let outputs = || table.values().flat_map(|command| CHANNELS.map(|channel| (command, channel)));
+        let size = |(command, channel): &(&Arc<Command>, Channel)| command.held_bytes(*channel);
+        let ended_at = |(command, _): &(&Arc<Command>, Channel)| command.record.borrow().ended_at;
+        let finished = || outputs().filter(|output| ended_at(output).is_some() && size(output) > 0);
+        let (largest, half) =
+            (outputs().max_by_key(size).filter(|_| held > self.budget_bytes)?, self.budget_bytes / 2);
+        let is_results_turn =
+            size(&largest) <= half && finished().map(|output| size(&output)).sum::<u64>() > half;
+        let (command, channel) = if is_results_turn { finished().min_by_key(ended_at)? } else { largest };
+        Some((Arc::clone(command), channel))
+    }
+
+    /// One stream after another loses its older half, until all fit. So a server can log for ever.
     pub fn make_room(&self) -> io::Result<()> {
-        loop {
-            let largest = {
-                let table = self.table();
-                let held = bytes_of(&table);
-                self.held_bytes.store(held, Relaxed);
-                let outputs = table.values().flat_map(|command| CHANNELS.map(|channel| (command, channel)));
-                let largest = outputs.max_by_key(|(command, channel)| command.held_bytes(*channel));
-                largest
-                    .filter(|_| held > self.budget_bytes)
-                    .map(|(command, channel)| (Arc::clone(command), channel))
-            };
-            let Some((command, channel)) = largest else { return Ok(()) };
+        while let Some((command, channel)) = self.next_to_shorten() {
             let mut first = 0;
             command.record.send_modify(|record| {
                 let output = record.output_mut(channel);
-                output.first_offset += (output.size_bytes - output.first_offset).div_ceil(2);
+                let held = output.size_bytes - output.first_offset;
+                output.first_offset += held.div_ceil(2).max(held.min(LEAST_DROP_BYTES));
                 first = output.first_offset;
             });
             // First, so that a later daemon cannot take the hole for zeros.
@@ -178,6 +193,7 @@ impl Commands {
             let file = File::options().write(true).open(&path).at("open", &path)?;
             fallocate(file, hole, 0, first.cast_signed()).at("shorten", &path)?;
         }
+        Ok(())
     }
 
     /// Ends those that still run, because their guest no longer does.

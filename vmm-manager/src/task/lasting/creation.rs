@@ -141,7 +141,7 @@ impl Service {
                 self.load_quotas(&caller.key.tenant).await?;
                 for Newborn { record, charter, .. } in &newborns {
                     let ticket = self.ticket_for(&record.tenant, &charter.plan);
-                    self.check_queue_length(caller, &ticket)?;
+                    self.check_queue_length(&record.tenant, self.quotas_of(caller), &ticket)?;
                     tickets.push(ticket);
                 }
             }
@@ -183,7 +183,7 @@ impl Service {
     ) {
         let (tenure, orders) = self.open_tenure(record, charter);
         *lock(&tenure.image) = image;
-        Keeper::spawn(Keeper { service: Arc::clone(self), tenure, orders }, stage);
+        Keeper::spawn(Keeper { service: Arc::clone(self), tenure }, orders, stage);
     }
 
     pub(in crate::task) fn take_over_sandboxes(self: &Arc<Self>, unfinished: Vec<(SandboxRecord, Charter)>) {

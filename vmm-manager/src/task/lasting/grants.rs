@@ -1,5 +1,6 @@
 //! Tokens that reach into one sandbox. Each stands for the key that asked for it, and ends with that key.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -120,6 +121,21 @@ impl Service {
         if done { Err(Error::NotRunning(tenure.state())) } else { Ok(tenure) }
     }
 
+    /// They open nothing, and are looked for only once they take up room that is needed.
+    async fn forget_dead_keys_grants(&self, grants: &Grants) -> Result<(), Error> {
+        if lock(&grants.list).len() < MAX_GRANTS {
+            return Ok(());
+        }
+        let (keys, mut dead) =
+            (BTreeSet::from_iter(lock(&grants.list).iter().map(|grant| grant.key)), Vec::new());
+        for id in keys {
+            if !self.store.key(id).await?.is_some_and(|key| key.is_valid_at(now())) {
+                dead.push(id);
+            }
+        }
+        grants.change(|list| list.retain(|grant| !dead.contains(&grant.key)))
+    }
+
     /// Also returns the token, which is not shown again.
     pub async fn open_port(
         &self,
@@ -138,6 +154,7 @@ impl Service {
         let (shown, token) = (self.shown(id, &grant).ok_or(Error::NotFound("port"))?, grant.token.clone());
         let opened = Event::port_opened(caller, &tenure.record.borrow(), Some(&shown));
         self.store.audit(opened).await?;
+        self.forget_dead_keys_grants(&tenure.grants).await?;
         tenure.grants.change(|list| list.push(grant)).map(|()| (shown, token))
     }
 
@@ -154,7 +171,9 @@ impl Service {
         tenure.grants.find(|one| one.id == grant).ok_or(Error::NotFound("token"))?;
         tenure.grants.change(|list| list.retain(|one| one.id != grant))?;
         // A power cut must not bring it back.
-        Ok(crate::util::sync(&tenure.grants.path).and_then(|()| crate::util::sync(&tenure.home.0))?)
+        crate::util::sync(&tenure.grants.path).and_then(|()| crate::util::sync(&tenure.home.0))?;
+        lock(&self.lasting.unaudited).push(Event::port_closed(caller, &tenure.record.borrow(), grant));
+        Ok(())
     }
 
     /// The caller's tokens for [`Reach::Control`] and [`Reach::AllPorts`]. They are the same each time.
@@ -165,6 +184,7 @@ impl Service {
             let grant = match tenure.grants.find(is_it) {
                 Some(grant) => grant,
                 None => {
+                    self.forget_dead_keys_grants(&tenure.grants).await?;
                     let grant = Grant::new(caller, reach, None)?;
                     tenure.grants.change(|list| list.push(grant.clone()))?;
                     if reach == Reach::AllPorts {

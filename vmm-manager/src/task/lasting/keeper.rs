@@ -13,11 +13,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_egress::ledger::Ledger;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::tenure::{Answer, Order, Phase, Running, Tenure, seconds_from_now, until};
+use super::tenure::{Answer, Order, Orders, Phase, Running, Tenure, seconds_from_now, until};
 use super::warrant::Warrant;
 use crate::audit::{Actor, Event};
 use crate::config::mib_to_bytes;
@@ -35,10 +35,12 @@ use crate::task::{Error, Service};
 use crate::usage::Consumption;
 use crate::util::{blocking, lock, now, remove_folder};
 
+/// A pause that fails may have written all of the memory first, so each further try waits twice as long.
+const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(60);
+
 pub struct Keeper {
     pub service: Arc<Service>,
     pub tenure: Arc<Tenure>,
-    pub orders: mpsc::Receiver<Order>,
 }
 
 pub enum Stage {
@@ -113,17 +115,17 @@ impl Run {
 }
 
 impl Keeper {
-    pub fn spawn(mut keeper: Self, mut stage: Stage) {
+    pub fn spawn(keeper: Self, mut orders: Orders, mut stage: Stage) {
         let (service, id) = (Arc::clone(&keeper.service), keeper.id());
         lock(&service.lasting.tenures).insert(id, Arc::clone(&keeper.tenure));
         let stages = async move {
             loop {
                 stage = match stage {
-                    Stage::Queued { ticket, is_fresh } => keeper.start(ticket, is_fresh).await,
+                    Stage::Queued { ticket, is_fresh } => keeper.start(ticket, is_fresh, &mut orders).await,
                     Stage::Orphaned(found) => keeper.adopt(*found).await,
                     Stage::Lost => keeper.fall_back(Ending::Interrupted.into()).await,
-                    Stage::Running(run) => keeper.serve(*run).await,
-                    Stage::Paused => keeper.rest().await,
+                    Stage::Running(run) => keeper.serve(*run, &mut orders).await,
+                    Stage::Paused => keeper.rest(&mut orders).await,
                     Stage::Ending(fate) => keeper.end(fate, Legacy::default()).await,
                     Stage::Over => break,
                 };
@@ -153,15 +155,16 @@ impl Keeper {
         (!pass.refresh(&run.session).await).then(|| Instant::now() + READ_AGAIN_AFTER)
     }
 
-    async fn serve(&mut self, mut run: Run) -> Stage {
+    async fn serve(&self, mut run: Run, orders: &mut Orders) -> Stage {
         let (tenure, stopping) = (Arc::clone(&self.tenure), self.service.stopping.clone());
         let (mut records, mut retry_at, mut measured) = (tenure.record.subscribe(), None, (0, 0));
+        let mut least_idle = Duration::ZERO;
         let fate = loop {
             let (lifetime, expires_at) = {
                 let record = records.borrow_and_update();
                 (record.lifetime, record.expires_at)
             };
-            let idle = Duration::from_secs(lifetime.idle_seconds.unwrap_or(u32::MAX).into());
+            let idle = Duration::from_secs(lifetime.idle_seconds.unwrap_or(u32::MAX).into()).max(least_idle);
             let until_idle = tenure.presence.borrow().until_idle(idle);
             tokio::select! {
                 biased;
@@ -191,7 +194,7 @@ impl Keeper {
                     }
                 },
                 Ok(()) = records.changed() => {}
-                Some(order) = self.orders.recv() => match order {
+                Some(order) = orders.recv() => match order {
                     Order::Pause { with_memory, actor, answer } => match self.save_for_pause(&run, with_memory).await {
                         Ok(saved) => {
                             let next = self.lie_down(run, saved, actor).await;
@@ -211,7 +214,10 @@ impl Keeper {
                 () = tokio::time::sleep(until_idle), if lifetime.idle_seconds.is_some() => if tenure.doze_off(idle) {
                     match self.save_for_pause(&run, true).await {
                         Ok(saved) => return self.lie_down(run, saved, Actor::Host).await,
-                        Err(error) => tracing::warn!(%error, "cannot pause an idle sandbox"),
+                        Err(error) => {
+                            tracing::warn!(%error, "cannot pause an idle sandbox");
+                            least_idle = (2 * least_idle).clamp(PAUSE_AGAIN_AFTER, 64 * PAUSE_AGAIN_AFTER);
+                        }
                     }
                 },
             }
@@ -281,7 +287,7 @@ impl Keeper {
         })
     }
 
-    async fn rest(&mut self) -> Stage {
+    async fn rest(&self, orders: &mut Orders) -> Stage {
         let (tenure, stopping) = (Arc::clone(&self.tenure), self.service.stopping.clone());
         let mut records = tenure.record.subscribe();
         tenure.enter(Phase::Paused);
@@ -295,7 +301,8 @@ impl Keeper {
                     return Stage::Ending(SandboxState::Expired.into());
                 },
                 Ok(()) = records.changed() => {}
-                Some(order) = self.orders.recv() => match order {
+                Some(order) = orders.recv() => match order {
+                    Order::Resume { answer, .. } if answer.is_closed() => {}
                     Order::Resume { request, actor, answer } => match self.queue_again(request, actor).await {
                         Ok(ticket) => {
                             tenure.enter(Phase::InFlux);
@@ -304,7 +311,7 @@ impl Keeper {
                         }
                         Err(error) => _ = answer.send(Err(error)),
                     },
-                    Order::Bequeath { heir, answer, .. } => _ = answer.send(self.bequeath_saved(heir).await),
+                    Order::Bequeath { heir, with_memory, answer } => _ = answer.send(self.bequeath_saved(&heir, with_memory)),
                     Order::Pause { answer, .. } => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
                     Order::Refresh(answer) => _ = answer.send(Ok(())),
                     Order::Measure(answer) => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
@@ -316,7 +323,7 @@ impl Keeper {
     /// For one that has no machine. If it has run before and is saved, it is paused again, and loses nothing.
     pub async fn fall_back(&self, fate: Fate) -> Stage {
         let has_run = self.tenure.record.borrow().started_at.is_some();
-        let saved = self.tenure.home.saved().map(|saved| saved.as_ref().map(super::saving::described));
+        let saved = self.tenure.home.saved().map(|saved| saved.map(|saved| self.described(&saved)));
         let saved = match saved {
             _ if !has_run || fate.state == SandboxState::Stopped => return Stage::Ending(fate),
             Ok(None) => return Stage::Ending(fate),

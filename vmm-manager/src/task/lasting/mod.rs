@@ -5,6 +5,7 @@ mod command;
 mod commands;
 mod creation;
 mod files;
+mod followers;
 mod grants;
 mod heirs;
 mod homes;

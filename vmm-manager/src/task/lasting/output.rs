@@ -1,4 +1,4 @@
-//! Stores a command's output as it comes, and follows it. A slow reader holds nothing up.
+//! Stores a command's output as it comes, and follows it.
 
 use std::fs::File;
 use std::io;
@@ -13,6 +13,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::command::{CHANNELS, Command};
+use super::followers::Follower;
 use super::tenure::Tenure;
 use crate::lasting::CommandRecord;
 use crate::record::Channel;
@@ -42,6 +43,10 @@ pub async fn record(
             let tenure = Arc::clone(tenure);
             blocking(move || tenure.commands.make_room()).await?;
         }
+        command
+            .followers_of(channel)
+            .until_all_reach(size.saturating_sub(tenure.commands.most_lead_bytes()))
+            .await;
     }
     Ok(())
 }
@@ -135,7 +140,9 @@ impl CommandView {
             return Err(Error::OutputDropped { first_offset });
         }
         let end = if follow { u64::MAX } else { size_bytes };
-        let next = move |(mut view, offset): (Self, u64)| async move {
+        let follower = follow.then(|| self.command.followers_of(channel).join(offset));
+        let next = move |(mut view, offset, follower): (Self, u64, Option<Follower>)| async move {
+            follower.iter().for_each(|follower| follower.reach(offset));
             loop {
                 let done = view.inspect(|record| record.done);
                 let mut bytes = view.read(channel, offset).await?;
@@ -143,10 +150,10 @@ impl CommandView {
                 match bytes.len() as u64 {
                     0 if done || !follow => return Ok(None),
                     0 => view.changed().await?,
-                    length => return Ok(Some((bytes, (view, offset + length)))),
+                    length => return Ok(Some((bytes, (view, offset + length, follower)))),
                 }
             }
         };
-        Ok((offset, futures_util::stream::try_unfold((self, offset), next)))
+        Ok((offset, futures_util::stream::try_unfold((self, offset, follower), next)))
     }
 }

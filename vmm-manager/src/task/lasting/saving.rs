@@ -10,6 +10,7 @@ use super::homes::Home;
 use super::keeper::{Keeper, Run, Stage, mark_paused};
 use super::tenure::{Answer, Phase};
 use crate::audit::{Actor, Event};
+use crate::catalog::Lookup;
 use crate::host;
 use crate::lasting::{SandboxRecord, SavedState};
 use crate::runtime::Saved;
@@ -18,12 +19,21 @@ use crate::task::Error;
 use crate::task::ending::Ending;
 use crate::util::{blocking, remove_folder, sync};
 
-pub fn described(saved: &Saved) -> SavedState {
-    let (versions, cpu) = (saved.manifest.versions.clone(), saved.manifest.cpu.model.clone());
-    SavedState { size_bytes: saved.size_bytes, has_memory: saved.has_memory(), versions, cpu }
-}
-
 impl Keeper {
+    /// It keeps its image on the disk even if the name is removed, so a tenant's own counts as part of it.
+    pub fn described(&self, saved: &Saved) -> SavedState {
+        let (catalog, name) = (&self.service.provider.catalog, self.tenure.record.borrow().image.clone());
+        let is_operators =
+            Lookup::parse(&name).is_ok_and(|name| catalog.find(&name).is_ok_and(|found| found.is_some()));
+        let image_bytes = self.tenure.home.image().metadata().map_or(0, |file| file.len());
+        SavedState {
+            size_bytes: saved.size_bytes + if is_operators { 0 } else { image_bytes },
+            has_memory: saved.has_memory(),
+            versions: saved.manifest.versions.clone(),
+            cpu: saved.manifest.cpu.model.clone(),
+        }
+    }
+
     /// All that can fail or take long before the guest has to stop.
     async fn make_ready(&self, run: &Run, with_memory: bool) -> Result<(), Error> {
         let (service, record, home) = (&self.service, self.current(), self.tenure.home.clone());
@@ -43,7 +53,7 @@ impl Keeper {
 
     async fn charge(&self, bytes: u64) -> Result<(), Error> {
         let (service, tenant) = (&self.service, self.current().tenant);
-        let quotas = service.settings_of(&tenant).await?.quotas.or(service.config().quotas);
+        let quotas = service.quotas_of_tenant(&tenant).await?;
         service.allowance(&tenant, quotas).await?.take_for_saving(bytes)
     }
 
@@ -81,6 +91,7 @@ impl Keeper {
         let saving = async {
             self.make_ready(run, with_memory).await?;
             let saved = self.save(run, &mut stillness, &home.saving_folder(), with_memory).await?;
+            let saved = self.described(&saved);
             self.charge(saved.size_bytes).await?;
             let home = home.clone();
             blocking(move || {
@@ -89,7 +100,7 @@ impl Keeper {
                 sync(&home.0)
             })
             .await?;
-            Ok(described(&saved))
+            Ok(saved)
         };
         match saving.await {
             Ok(saved) => Ok((saved, stillness)),
@@ -136,16 +147,17 @@ impl Keeper {
             self.tenure.home.share_with(&heir)?;
             let saved = self.save(run, &mut stillness, &heir.saved_folder(), with_memory).await?;
             self.tenure.commands.bequeath(&heir.commands())?;
-            Ok(described(&saved))
+            Ok(self.described(&saved))
         };
         let _ = answer.send(saving.await);
         self.carry_on(run, stillness).await;
     }
 
     /// For a paused one.
-    pub async fn bequeath_saved(&self, heir: Home) -> Result<SavedState, Error> {
-        self.tenure.home.share_with(&heir)?;
+    pub fn bequeath_saved(&self, heir: &Home, with_memory: bool) -> Result<SavedState, Error> {
+        self.tenure.home.share_with(heir)?;
         self.tenure.commands.bequeath(&heir.commands())?;
-        Ok(described(&heir.saved()?.ok_or_else(|| Fault::Host("its saved state is gone".into()))?))
+        let saved = heir.saved()?.ok_or_else(|| Fault::Host("its saved state is gone".into()))?;
+        Ok(self.described(&if with_memory { saved } else { saved.without_memory()? }))
     }
 }

@@ -1,5 +1,6 @@
 //! Gives a long-lived sandbox its machine: a new one, one from disk, or the one that an earlier daemon left.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use embercell_images::Image;
@@ -8,7 +9,7 @@ use embercell_protocol::message::ProcessId;
 use super::homes::Private;
 use super::keeper::{Fate, Keeper, Run, Stage};
 use super::supervision::Attached;
-use super::tenure::{Phase, Running, seconds_from_now, until};
+use super::tenure::{Order, Orders, Phase, Running, seconds_from_now, until};
 use super::warrant::Warrant;
 use crate::audit::{Actor, Event};
 use crate::egress::{Journal, Session};
@@ -59,6 +60,20 @@ fn processes_of(attached: &[Attached]) -> Vec<ProcessId> {
     attached.iter().map(|one| one.handle.id).collect()
 }
 
+/// The wait for room may be long, and no caller must share it unawares.
+async fn answer_while_queued(orders: &mut Orders) -> Infallible {
+    let not_yet = || Error::NotRunning(SandboxState::Queued);
+    while let Some(order) = orders.recv().await {
+        match order {
+            Order::Resume { answer, .. } | Order::Refresh(answer) => _ = answer.send(Ok(())),
+            Order::Pause { answer, .. } => _ = answer.send(Err(not_yet())),
+            Order::Bequeath { answer, .. } => _ = answer.send(Err(not_yet())),
+            Order::Measure(answer) => _ = answer.send(Err(not_yet())),
+        }
+    }
+    std::future::pending().await
+}
+
 impl Keeper {
     /// For a paused one.
     pub async fn queue_again(&self, request: ResumeRequest, actor: Actor) -> Result<Ticket, Error> {
@@ -70,7 +85,9 @@ impl Keeper {
         if service.draining.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
+        let quotas = service.quotas_of_tenant(&record.tenant).await?;
         let ticket = service.queue.enter(&record.tenant, record.resources);
+        service.check_queue_length(&record.tenant, quotas, &ticket)?;
         let queuing = service.amend(&self.tenure, None, |record, charter| {
             (record.state, record.error, charter.from_disk) = (SandboxState::Queued, None, from_disk);
             (record.lifetime.ttl_seconds, record.expires_at) =
@@ -80,7 +97,7 @@ impl Keeper {
         queuing.await.map(|()| ticket)
     }
 
-    pub async fn start(&self, mut ticket: Ticket, is_fresh: bool) -> Stage {
+    pub async fn start(&self, mut ticket: Ticket, is_fresh: bool, orders: &mut Orders) -> Stage {
         let (service, tenure) = (&self.service, &self.tenure);
         let expired = async {
             loop {
@@ -98,6 +115,7 @@ impl Keeper {
                 () = service.draining.cancelled() => std::future::pending().await,
                 called = ticket.until_called() => called,
                 () = expired => return Err(Fate::from(SandboxState::Expired)),
+                never = answer_while_queued(orders) => match never {},
             };
             called.map_err(|never| Fault::Start(never.to_string()))?;
             let _hurry = service.pools.rush.join();
@@ -239,10 +257,17 @@ impl Keeper {
     async fn open_up(&self, run: Run, attached: Option<Vec<Attached>>) -> Stage {
         let (service, tenure) = (&self.service, &self.tenure);
         run.sandbox.stay_patient();
+        run.ticket.mark_lasting();
         *lock(&tenure.tally) = Some(run.session.tally.clone());
         lock(&tenure.image).take();
         if let Some(attached) = attached {
             run.sandbox.thaw().await;
+            if run.running.line.has_failed() && tenure.home.saved_folder().exists() {
+                // What it was to start from is the only copy of its disk.
+                let fault = run.running.line.until_failed().await;
+                self.wind_up(run).await.1.await;
+                return self.fall_back(fault.into()).await;
+            }
             attached.into_iter().for_each(|one| one.supervise(tenure, &run.running, None));
         }
         service.start_main_command(tenure, &run.running);

@@ -83,6 +83,8 @@ impl Running {
 
 pub type Answer<T> = oneshot::Sender<Result<T, Error>>;
 
+pub type Orders = mpsc::Receiver<Order>;
+
 /// What only the keeper can do.
 pub enum Order {
     Pause {
@@ -185,11 +187,7 @@ impl Tenure {
 }
 
 impl Service {
-    pub(super) fn open_tenure(
-        &self,
-        record: SandboxRecord,
-        charter: Charter,
-    ) -> (Arc<Tenure>, mpsc::Receiver<Order>) {
+    pub(super) fn open_tenure(&self, record: SandboxRecord, charter: Charter) -> (Arc<Tenure>, Orders) {
         let ((orders, inbox), home) = (mpsc::channel(16), self.lasting.homes.of(record.id));
         let phase = if record.done { Phase::Ended } else { Phase::InFlux };
         let tenure = Tenure {
