@@ -1,8 +1,12 @@
-.PHONY: build demo test test-host quick bench lint
+.PHONY: build package demo test test-host quick bench lint openapi
 
 # The binary, at target/release/embercell.
 build:
 	@bash -c 'source scripts/common.sh && build_embercell'
+
+# The Debian package, under target/.
+package:
+	@deploy/package
 
 # Submits a task over HTTP, and shows its output and what isolated it.
 demo:
@@ -27,3 +31,7 @@ bench:
 
 lint:
 	@scripts/lint
+
+# Writes docs/openapi.json from the routes.
+openapi:
+	WRITE_OPENAPI=1 cargo test --workspace --locked the_committed_document

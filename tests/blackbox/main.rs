@@ -1,7 +1,7 @@
 //! Tests of the `embercell` on PATH, with the real Firecracker and runsc. They need root: see `tests/run`.
 //!
-//! The modules `firecracker` and `gvisor` are about one runtime, and `http`, `imports` and `state`
-//! about neither. All others run on each.
+//! The modules `firecracker` and `gvisor` are about one runtime, and `http`, `imports`, `install`,
+//! `mcp`, `operating` and `state` about neither. All others run on each.
 #![cfg(test)]
 
 mod api;
@@ -21,10 +21,13 @@ mod gvisor;
 mod http;
 mod images;
 mod imports;
+mod install;
 mod isolation;
 mod keys;
 mod lifecycle;
 mod limits;
+mod mcp;
+mod operating;
 mod pools;
 mod quotas;
 mod receipts;

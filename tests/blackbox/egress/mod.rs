@@ -7,6 +7,7 @@ mod lasting;
 mod names;
 mod pooled;
 mod protocols;
+mod reload;
 mod secrets;
 mod secrets_api;
 
