@@ -5,14 +5,14 @@ use std::process::Command;
 use crate::fixture::*;
 
 fn script(daemon: &Daemon, name: &str) -> Command {
-    let mut command = daemon.install.program(&format!("{CHECKOUT}/examples/{name}"));
+    let mut command = daemon.install.program(&checkout(&format!("examples/{name}")));
     command.env("EMBERCELL_URL", &daemon.url).env("EMBERCELL_KEY", &daemon.key).env("no_proxy", "*");
     command
 }
 
 fn python(daemon: &Daemon, name: &str) -> Command {
     let mut command = daemon.python_client();
-    command.arg(format!("{CHECKOUT}/examples/{name}"));
+    command.arg(checkout(&format!("examples/{name}")));
     command
 }
 

@@ -8,7 +8,7 @@ use crate::fixture::*;
 
 fn unit_tests(daemon: &Daemon, modules: &[&str]) -> Command {
     let mut command = daemon.python_client();
-    command.current_dir(format!("{CHECKOUT}/sdk/python/tests")).args(["-m", "unittest", "--verbose"]);
+    command.current_dir(checkout("sdk/python/tests")).args(["-m", "unittest", "--verbose"]);
     command.args(modules.iter().map(|name| format!("test_{name}")));
     command
 }

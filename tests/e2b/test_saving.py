@@ -6,8 +6,8 @@ import e2b
 from e2b import SandboxQuery, SandboxState
 from flavours import IS_CURRENT, PATIENCE, all_pages, do, eventually, in_both_flavours
 
-# Its count is in its memory alone.
-COUNTER = "n=0; mkfifo step; while read <step; do n=$((n + 1)); echo $n >count; done"
+# Its count is in its memory alone. It holds the pipe open itself, so that its input never ends.
+COUNTER = "n=0; mkfifo step; while read; do n=$((n + 1)); echo $n >count; done <>step"
 
 
 @in_both_flavours
