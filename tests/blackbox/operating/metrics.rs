@@ -84,6 +84,7 @@ fn prometheus_takes_the_example_config_and_finds_all_that_the_alerts_name() {
     sealed(|_| {
         let daemon = Daemon::start();
         daemon.sh("true");
+        let key = daemon.install.create_key("--tenant monitoring --role monitor");
         daemon.reload_with("no_such_key = 1");
         let (read, path) =
             (|name| fs::read_to_string(checkout(name)).unwrap(), |name| daemon.install.path(name));
@@ -91,8 +92,7 @@ fn prometheus_takes_the_example_config_and_finds_all_that_the_alerts_name() {
         fs::write(path("prometheus.yml"), config.replace("15s", "1s") + "global: {evaluation_interval: 1s}")
             .unwrap();
         fs::write(path("alerts.yml"), read("deploy/alerts.yml")).unwrap();
-        fs::write(path("embercell.key"), daemon.install.create_key("--tenant monitoring --role monitor"))
-            .unwrap();
+        fs::write(path("embercell.key"), key).unwrap();
         let mut prometheus = Command::new(checkout("target/operating/prometheus/usr/bin/prometheus"));
         prometheus.args(["--web.listen-address=127.0.0.1:9090", "--config.file"]).arg(path("prometheus.yml"));
         let _running = Killed(

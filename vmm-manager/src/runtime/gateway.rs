@@ -36,8 +36,8 @@ pub struct GatewayProcess {
 
 /// Differs whenever a gateway would reach the outside in another way.
 fn route_of(egress: &Egress) -> String {
-    let roots = egress.ca_file.as_deref().map(|path| digest::of_file(path).ok());
-    digest::of_bytes(serde_json::json!([egress.resolvers, egress.proxy, roots]).to_string())
+    let roots = egress.ca_file.as_deref().map(|path| (path, digest::of_file(path).ok()));
+    digest::of_bytes(serde_json::json!([egress.resolvers, egress.proxy, format!("{roots:?}")]).to_string())
 }
 
 impl GatewayProcess {
