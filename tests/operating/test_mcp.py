@@ -68,7 +68,9 @@ class Tools(unittest.IsolatedAsyncioTestCase):
             said = await self.fails("run_code", language="bash", code="echo $GREETING; echo no >&2; exit 3")
             self.assertEqual(said, "hello\n[stderr]\nno\n[exit code 3]")
             self.assertIn("node", await self.fails("run_code", language="javascript", code="1"))
-            said = await self.works("run_command", command="pwd; cat; echo $A", stdin="in ", workdir="/tmp", env={"A": "b"})
+            said = await self.works(
+                "run_command", command="pwd; cat; echo $A", stdin="in ", workdir="/tmp", env={"A": "b"}
+            )
             self.assertEqual(said, "/tmp\nin b\n[exit code 0]")
             self.assertEqual(await self.fails("run_command", command="sleep 99", timeout_seconds=0.2), "[timed out]")
             for lines, is_whole in [(3000, True), (500_000, False)]:

@@ -9,8 +9,7 @@ use embercell_egress::rules::{Asked, Rules};
 use serde::{Deserialize, Serialize};
 
 use super::Caller;
-use super::caller::checked_name;
-use super::refusal::{Refusal, require};
+use super::refusal::{Refusal, checked_name, require};
 use crate::config::Config;
 use crate::request::{EgressRequest, TaskRequest};
 

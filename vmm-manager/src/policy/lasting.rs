@@ -6,10 +6,9 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 pub use super::access::asked;
-use super::caller::checked_name;
 use super::inputs::check_env;
 use super::profile::check_size;
-use super::refusal::{Refusal, require};
+use super::refusal::{Refusal, checked_name, require};
 use super::{Caller, Plan, Shape, job};
 use crate::config::Config;
 use crate::lasting::{Lifetime, OnExpiry, SandboxRequest};

@@ -1,6 +1,7 @@
 //! Admission: one pure function from a request to what may run, or to the reason why nothing may.
 
 mod access;
+mod administration;
 mod caller;
 mod command;
 mod facts;

@@ -65,3 +65,14 @@ impl Refusal {
 pub(super) fn require(holds: bool, field: impl ToString, problem: impl ToString) -> Result<(), Refusal> {
     if holds { Ok(()) } else { Err(Refusal::invalid(field, problem)) }
 }
+
+pub(super) fn checked_name(field: &str, name: String) -> Result<String, Refusal> {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-@".contains(&byte);
+    let is_fine = name.len() <= 64 && name.bytes().all(is_plain) && name.starts_with(char::is_alphanumeric);
+    require(
+        is_fine,
+        field,
+        "must be up to 64 letters, digits, `.`, `_`, `-` or `@`, and start with a letter or digit",
+    )?;
+    Ok(name)
+}

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use tokio::net::UnixStream;
 
-use super::console::Console;
-use super::site::Site;
+use super::processes::Processes;
 use super::trace::{self, GuestTrace, Trace};
 use super::{Priority, Saved, boundary, firecracker, gvisor};
 use crate::host::proc_field_mib;
@@ -25,13 +24,6 @@ pub struct Machine {
 pub(super) enum Guest {
     Firecracker(firecracker::Guest),
     Gvisor(Box<gvisor::Guest>),
-}
-
-/// A runtime's processes, whether or not they have a guest yet. Or the gateway's.
-pub(super) struct Processes {
-    pub site: Site,
-    pub console: Console,
-    pub start_timeout: Duration,
 }
 
 impl Machine {
@@ -210,48 +202,5 @@ impl Machine {
     /// Resolves once the host is clear of this machine, which takes the drop of every handle to it.
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         self.processes.site.gone()
-    }
-}
-
-impl Processes {
-    pub async fn within_deadline<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        tokio::select! {
-            biased;
-            outcome = work => outcome,
-            error = self.death() => Err(error),
-            () = self.site.priority.deadline(self.start_timeout) => {
-                let (seconds, words) = (self.start_timeout.as_secs(), self.console.last_words());
-                let message = format!("no answer within {seconds} s (start_timeout_seconds); the console said: {words}");
-                Err(io::Error::new(io::ErrorKind::TimedOut, message))
-            }
-        }
-    }
-
-    pub async fn until_printed(&self, line: &str) -> io::Result<()> {
-        let ready = async {
-            match self.console.until_printed(line).await {
-                true => Ok(()),
-                false => Err(self.death().await),
-            }
-        };
-        self.within_deadline(ready).await
-    }
-
-    pub async fn until_reset(&self) {
-        if !self.console.until_printed(embercell_protocol::RESET_SIGN).await {
-            std::future::pending().await
-        }
-    }
-
-    /// Waits for the processes to die, and explains it.
-    pub async fn death(&self) -> io::Error {
-        if let Err(error) = self.site.cgroup.until_empty().await {
-            return error;
-        }
-        self.console.until_closed().await;
-        io::Error::other(match self.site.cgroup.saw_oom_kill() {
-            true => "its process ran out of memory on the host".to_owned(),
-            false => format!("its process exited; the console said: {}", self.console.last_words()),
-        })
     }
 }

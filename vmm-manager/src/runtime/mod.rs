@@ -12,6 +12,7 @@ mod launch;
 mod machine;
 mod orphan;
 mod priority;
+mod processes;
 pub(crate) mod runc;
 mod shell;
 mod site;

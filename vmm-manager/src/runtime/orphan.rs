@@ -7,7 +7,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::console::Console;
-use super::machine::{Guest, Machine, Processes};
+use super::machine::{Guest, Machine};
+use super::processes::Processes;
 use super::site::Site;
 use super::trace::{GuestTrace, Trace};
 use super::{Sites, firecracker, gvisor};

@@ -11,7 +11,7 @@ use super::jail::{self, Jail};
 use super::snapshot::Snapshot;
 use super::{Blueprint, Firecracker, Guest, Parts, Vmm, names, saving};
 use crate::network;
-use crate::runtime::machine::Processes;
+use crate::runtime::processes::Processes;
 use crate::runtime::{Outlook, Priority};
 use crate::util::blocking;
 

@@ -15,7 +15,7 @@ use super::{jail, names};
 use crate::config::mib_to_bytes;
 use crate::host::Cpu;
 use crate::record::{Size, Versions};
-use crate::runtime::machine::Processes;
+use crate::runtime::processes::Processes;
 use crate::runtime::site::Site;
 use crate::runtime::sparse;
 use crate::util::{blocking, make_private_folder};

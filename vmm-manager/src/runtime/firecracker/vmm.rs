@@ -17,7 +17,7 @@ use super::snapshot::Snapshot;
 use super::{Parts, names};
 use crate::events;
 use crate::runtime::console::Console;
-use crate::runtime::machine::Processes;
+use crate::runtime::processes::Processes;
 use crate::runtime::site::Site;
 use crate::runtime::socket::PinnedSocket;
 use crate::util::blocking;

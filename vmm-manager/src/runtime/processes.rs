@@ -1,0 +1,56 @@
+//! Waits on a runtime's or the gateway's processes, and says why they died.
+
+use std::io;
+use std::time::Duration;
+
+use super::console::Console;
+use super::site::Site;
+
+pub(super) struct Processes {
+    pub site: Site,
+    pub console: Console,
+    pub start_timeout: Duration,
+}
+
+impl Processes {
+    pub async fn within_deadline<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            error = self.death() => Err(error),
+            () = self.site.priority.deadline(self.start_timeout) => {
+                let (seconds, words) = (self.start_timeout.as_secs(), self.console.last_words());
+                let message = format!("no answer within {seconds} s (start_timeout_seconds); the console said: {words}");
+                Err(io::Error::new(io::ErrorKind::TimedOut, message))
+            }
+        }
+    }
+
+    pub async fn until_printed(&self, line: &str) -> io::Result<()> {
+        let ready = async {
+            match self.console.until_printed(line).await {
+                true => Ok(()),
+                false => Err(self.death().await),
+            }
+        };
+        self.within_deadline(ready).await
+    }
+
+    pub async fn until_reset(&self) {
+        if !self.console.until_printed(embercell_protocol::RESET_SIGN).await {
+            std::future::pending().await
+        }
+    }
+
+    /// Waits for the processes to die, and explains it.
+    pub async fn death(&self) -> io::Error {
+        if let Err(error) = self.site.cgroup.until_empty().await {
+            return error;
+        }
+        self.console.until_closed().await;
+        io::Error::other(match self.site.cgroup.saw_oom_kill() {
+            true => "its process ran out of memory on the host".to_owned(),
+            false => format!("its process exited; the console said: {}", self.console.last_words()),
+        })
+    }
+}
