@@ -23,7 +23,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// How often in a row a stream may break with nothing new.
 const MAX_BREAKS: u32 = 100;
 /// A server that is well answers sooner than this, except where it is asked to wait.
-const ANSWER_DEADLINE: Duration = Duration::from_secs(120);
+pub const ANSWER_DEADLINE: Duration = Duration::from_secs(120);
 
 /// A route's own name may have a hyphen, and is matched as it is spelled.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-');
@@ -87,6 +87,16 @@ impl Client {
     /// For a request that is answered at once.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         self.send_unhurried(request.timeout(ANSWER_DEADLINE)).await
+    }
+
+    pub async fn call<T: DeserializeOwned>(
+        &self,
+        method: Method,
+        route: &[&str],
+        body: Option<&impl serde::Serialize>,
+    ) -> Result<T> {
+        let request = body.into_iter().fold(self.request(method, route), |request, body| request.json(body));
+        Ok(self.send(request).await?.json().await?)
     }
 
     /// For a request that takes as long as its body, or its task.
@@ -157,12 +167,12 @@ impl Client {
         }
     }
 
-    /// A server that is restarting is waited for. One that was never there is not.
     pub async fn submit(&self, task: &TaskRequest) -> Result<Task> {
         self.create(|| self.request(Method::POST, &["tasks"]).json(task)).await
     }
 
     /// For a route that takes an idempotency key.
+    /// A server that is restarting is waited for. One that was never there is not.
     pub async fn create<T: DeserializeOwned>(&self, request: impl Fn() -> RequestBuilder) -> Result<T> {
         let key = Uuid::now_v7().to_string();
         let request = || request().header("idempotency-key", &key).timeout(ANSWER_DEADLINE);

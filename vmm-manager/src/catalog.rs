@@ -79,6 +79,17 @@ impl Catalog {
         }
     }
 
+    /// What a task's `image` means here, in any of its spellings.
+    pub(crate) fn meant_by(&self, text: &str) -> io::Result<Option<NamedImage>> {
+        let found = Lookup::parse(text).ok().map(|lookup| self.find(&lookup)).transpose()?.flatten();
+        match (found, text.parse::<Reference>()) {
+            (None, Ok(reference)) if reference.digest().is_some() => {
+                Ok(self.all()?.into_iter().find(|named| named.is_pinned_by(&reference)))
+            }
+            (found, _) => Ok(found),
+        }
+    }
+
     pub fn open(&self, text: &str) -> io::Result<Option<(NamedImage, Image)>> {
         let Ok(lookup) = Lookup::parse(text) else { return Ok(None) };
         // The name can move, and its old image be collected, between the two steps.

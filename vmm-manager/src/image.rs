@@ -39,6 +39,13 @@ pub struct NamedImage {
 }
 
 impl NamedImage {
+    /// Whether `NAME@DIGEST` means this image, which it does under any tag of the name.
+    pub(crate) fn is_pinned_by(&self, reference: &Reference) -> bool {
+        let is_its_name =
+            |name: Reference| Reference { version: reference.version.clone(), ..name } == *reference;
+        reference.digest() == Some(&self.digest) && self.name.parse().is_ok_and(is_its_name)
+    }
+
     /// In the catalog, with the least rights.
     pub fn new(name: String, image: &Image, provenance: Provenance) -> Self {
         Self {

@@ -8,7 +8,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use embercell_images::error::{Doing, unless_missing};
 pub(crate) use embercell_images::shelf::names_in;
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 /// Runs file system work off the async threads.
 pub(crate) async fn blocking<T: Send + 'static>(
@@ -50,6 +52,16 @@ pub(crate) fn now() -> Timestamp {
     Timestamp::from_millisecond(now.as_millisecond()).unwrap_or(now)
 }
 
+pub(crate) fn seconds_from_now(seconds: u32) -> Timestamp {
+    now() + SignedDuration::from_secs(seconds.into())
+}
+
+/// With no time, it never returns.
+pub(crate) async fn until(time: Option<Timestamp>) {
+    let Some(time) = time else { return std::future::pending().await };
+    tokio::time::sleep(time.duration_since(now()).try_into().unwrap_or_default()).await;
+}
+
 /// Stands for a [`Timestamp`] in a schema. schemars does not know this version of jiff.
 #[derive(schemars::JsonSchema)]
 #[schemars(inline, description = "", extend("format" = "date-time"))]
@@ -74,6 +86,16 @@ pub(crate) fn sync(path: &Path) -> io::Result<()> {
 pub(crate) fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
     let unfinished = path.with_extension("new");
     std::fs::write(&unfinished, content).and_then(|()| std::fs::rename(&unfinished, path)).at("write", path)
+}
+
+/// serde's message could quote a value.
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+    let bytes = std::fs::read(path).at("read", path)?;
+    serde_json::from_slice(&bytes).map_err(|_| io::ErrorKind::InvalidData).at("read", path)
+}
+
+pub(crate) fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
+    replace_file(path, &serde_json::to_vec(value)?)
 }
 
 pub fn steers_terminals(character: char) -> bool {

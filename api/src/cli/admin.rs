@@ -7,8 +7,6 @@ use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::store::Store;
 use embercell_vmm_manager::tenancy::{Key, KeyRequest, NewKey, Tenant, TenantRequest};
 use reqwest::Method;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::options::{ConfigFile, Server};
@@ -67,23 +65,13 @@ impl Place {
     }
 }
 
-pub async fn call<T: DeserializeOwned>(
-    client: &Client,
-    method: Method,
-    route: &[&str],
-    body: Option<&impl Serialize>,
-) -> Result<T> {
-    let request = body.into_iter().fold(client.request(method, route), |request, body| request.json(body));
-    Ok(client.send(request).await?.json().await?)
-}
-
 const NO_BODY: Option<&()> = None;
 
 impl Admin {
     pub async fn create_key(&self, request: KeyRequest) -> Result<NewKey> {
         match self {
             Self::Host(store, _) => Ok(Accounts(store).create_key(&Caller::host(), request).await?),
-            Self::Server(client) => call(client, Method::POST, &["keys"], Some(&request)).await,
+            Self::Server(client) => client.call(Method::POST, &["keys"], Some(&request)).await,
         }
     }
 
@@ -106,21 +94,21 @@ impl Admin {
     pub async fn revoke_key(&self, id: Uuid) -> Result<Key> {
         match self {
             Self::Host(store, _) => Ok(Accounts(store).revoke_key(&Caller::host(), id).await?),
-            Self::Server(client) => call(client, Method::DELETE, &["keys", &id.to_string()], NO_BODY).await,
+            Self::Server(client) => client.call(Method::DELETE, &["keys", &id.to_string()], NO_BODY).await,
         }
     }
 
     pub async fn create_tenant(&self, request: TenantRequest) -> Result<Tenant> {
         match self {
             Self::Host(store, _) => Ok(Accounts(store).create_tenant(&Caller::host(), request).await?),
-            Self::Server(client) => call(client, Method::POST, &["tenants"], Some(&request)).await,
+            Self::Server(client) => client.call(Method::POST, &["tenants"], Some(&request)).await,
         }
     }
 
     pub async fn update_tenant(&self, name: &str, patch: serde_json::Value) -> Result<Tenant> {
         match self {
             Self::Host(store, _) => Ok(Accounts(store).update_tenant(&Caller::host(), name, patch).await?),
-            Self::Server(client) => call(client, Method::PATCH, &["tenants", name], Some(&patch)).await,
+            Self::Server(client) => client.call(Method::PATCH, &["tenants", name], Some(&patch)).await,
         }
     }
 
@@ -136,7 +124,7 @@ impl Admin {
     pub async fn tenant(&self, name: &str) -> Result<Tenant> {
         match self {
             Self::Host(store, _) => Ok(Accounts(store).tenant(&Caller::host(), name).await?),
-            Self::Server(client) => call(client, Method::GET, &["tenants", name], NO_BODY).await,
+            Self::Server(client) => client.call(Method::GET, &["tenants", name], NO_BODY).await,
         }
     }
 

@@ -7,7 +7,7 @@ use embercell_egress::destination::Destination;
 use embercell_vmm_manager::egress::check::{self, CheckRequest, Explanation};
 use reqwest::Method;
 
-use super::admin::{Admin, Place, call};
+use super::admin::{Admin, Place};
 use super::options::EgressFlags;
 use super::table;
 
@@ -49,7 +49,7 @@ pub async fn run(
         (_, tenant) => {
             let work = async |admin: &Admin| match admin {
                 Admin::Server(client) => {
-                    call(client, Method::POST, &["egress", "check"], Some(&request)).await
+                    client.call(Method::POST, &["egress", "check"], Some(&request)).await
                 }
                 Admin::Host(_, config) => {
                     let settings = admin.tenant(&tenant.unwrap_or_default()).await?.settings;

@@ -11,7 +11,7 @@ use embercell_vmm_manager::tenancy::{Secret, SecretRequest};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use reqwest::Method;
 
-use super::admin::{Admin, Place, call};
+use super::admin::{Admin, Place};
 use super::pages::{PAGE, all_pages, list};
 use super::table;
 use crate::signals::StopSignals;
@@ -117,7 +117,7 @@ impl Admin {
             Self::Host(store, config) => {
                 Ok(Secrets::new(store, config).create(&Caller::host(), request).await?)
             }
-            Self::Server(client) => call(client, Method::POST, &["secrets"], Some(&request)).await,
+            Self::Server(client) => client.call(Method::POST, &["secrets"], Some(&request)).await,
         }
     }
 
@@ -126,7 +126,7 @@ impl Admin {
             Self::Host(store, config) => {
                 Ok(Secrets::new(store, config).replace(&Caller::host(), name, request).await?)
             }
-            Self::Server(client) => call(client, Method::PUT, &["secrets", name], Some(&request)).await,
+            Self::Server(client) => client.call(Method::PUT, &["secrets", name], Some(&request)).await,
         }
     }
 

@@ -28,7 +28,7 @@ enum Command {
     Create(Changes),
     /// Change the settings that are named, and keep the rest
     Update(Changes),
-    /// Delete a tenant that has no tasks, uploads or images, with its keys and secrets
+    /// Delete a tenant that has no tasks, sandboxes, snapshots, uploads or images, with its keys and secrets
     Delete { name: String },
     /// Add up what tenants' tasks have used
     Usage(usage::Args),

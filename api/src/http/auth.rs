@@ -16,6 +16,8 @@ use futures_util::{StreamExt, stream};
 
 use super::{App, Problem};
 
+/// Where E2B's SDKs send a key.
+pub const E2B_KEY_HEADER: &str = "x-api-key";
 const NOT_VALID: &str = "this key is unknown, expired or revoked";
 /// Every other route needs at least the role that reads.
 const FOR_MONITORS: [&str; 2] = ["/metrics", "/v1/status"];

@@ -8,7 +8,7 @@ use std::time::Duration;
 use axum::body::{Body, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::request::Object;
@@ -31,10 +31,10 @@ const SLOWEST_BYTES_PER_SECOND: f64 = 1024.0;
 pub struct Arriving(Arc<Mutex<BTreeMap<String, usize>>>);
 
 /// One body's bytes, which count against its tenant for as long as it lasts.
-struct Buffer {
+pub struct Buffer {
     arriving: Arriving,
     tenant: String,
-    bytes: Vec<u8>,
+    bytes: BytesMut,
 }
 
 impl Arriving {
@@ -44,7 +44,7 @@ impl Arriving {
 }
 
 impl Buffer {
-    fn append(&mut self, chunk: &[u8]) -> Result<(), Problem> {
+    pub fn append(&mut self, chunk: &[u8]) -> Result<(), Problem> {
         check_length((self.bytes.len() + chunk.len()) as u64)?;
         {
             let mut tenants = self.arriving.tenants();
@@ -57,13 +57,32 @@ impl Buffer {
         self.bytes.extend_from_slice(chunk);
         Ok(())
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.bytes.is_empty()
+    }
+
+    /// What `take` removes from the front no longer counts.
+    pub fn consume<T>(&mut self, take: impl FnOnce(&mut BytesMut) -> T) -> T {
+        let (before, taken) = (self.bytes.len(), take(&mut self.bytes));
+        self.refund(before - self.bytes.len());
+        if self.bytes.len() < before / 2 {
+            // The rest would keep all of the memory.
+            self.bytes = BytesMut::from(&self.bytes[..]);
+        }
+        taken
+    }
+
+    fn refund(&self, bytes: usize) {
+        if let Some(held) = self.arriving.tenants().get_mut(&self.tenant) {
+            *held -= bytes;
+        }
+    }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        if let Some(held) = self.arriving.tenants().get_mut(&self.tenant) {
-            *held -= self.bytes.len();
-        }
+        self.refund(self.bytes.len());
     }
 }
 
@@ -80,7 +99,7 @@ impl FromRequest<Arc<Service>> for Payload {
         let found = request.extensions().get::<Arriving>().zip(request.extensions().get::<Caller>());
         let (arriving, caller) = found.ok_or_else(Problem::no_route)?;
         let buffer =
-            Buffer { arriving: arriving.clone(), tenant: caller.key.tenant.clone(), bytes: Vec::new() };
+            Buffer { arriving: arriving.clone(), tenant: caller.key.tenant.clone(), bytes: BytesMut::new() };
         Ok(Self { body: request.into_body(), idle: service.config().http.idle(), buffer })
     }
 }
@@ -93,7 +112,11 @@ impl Payload {
 
     /// For a body that something else puts an end to.
     pub fn unhurried(self) -> impl Stream<Item = io::Result<Bytes>> + Unpin {
-        self.body.into_data_stream().map_err(io::Error::other)
+        self.unhurried_with_buffer().0
+    }
+
+    pub fn unhurried_with_buffer(self) -> (impl Stream<Item = io::Result<Bytes>> + Unpin, Buffer) {
+        (self.body.into_data_stream().map_err(io::Error::other), self.buffer)
     }
 
     pub fn chunks(self) -> impl Stream<Item = io::Result<Bytes>> {

@@ -13,9 +13,10 @@ use embercell_vmm_manager::task::Service;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 
+use super::auth::E2B_KEY_HEADER;
 use super::body::Arriving;
 use super::ports::{self, GuestHost};
-use super::{e2b, record};
+use super::{access_log, e2b};
 
 pub struct Front {
     domain: String,
@@ -31,7 +32,7 @@ impl Front {
         // What passes to a guest's port is the guest's own business.
         let recorded = |router: Router| {
             TowerToHyperService::new(
-                router.layer(middleware::from_fn_with_state(own(), record::note_exchange)),
+                router.layer(middleware::from_fn_with_state(own(), access_log::note_exchange)),
             )
         };
         let front = Arc::new(Self {
@@ -52,7 +53,7 @@ impl Front {
             Some(GuestHost::Port { port: e2b::SANDBOX_PORT, .. }) => &self.e2b_sandboxes,
             Some(_) => &self.guests,
             None if e2b::is_for_sandbox(path) => &self.e2b_sandboxes,
-            None if request.headers().contains_key(e2b::KEY_HEADER) && !path.starts_with("/v1/") => {
+            None if request.headers().contains_key(E2B_KEY_HEADER) && !path.starts_with("/v1/") => {
                 &self.e2b_control
             }
             None => &self.api,

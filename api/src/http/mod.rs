@@ -1,5 +1,6 @@
 //! The HTTP API. `docs/api.md` describes it.
 
+mod access_log;
 mod audit;
 mod auth;
 mod body;
@@ -17,9 +18,9 @@ mod ports;
 mod problem;
 mod query;
 mod receipts;
-mod record;
 mod routes;
 mod sandboxes;
+mod seat;
 mod secrets;
 mod server;
 mod status_page;

@@ -1,4 +1,4 @@
-//! What a request says outside its body: the id in its path, its query, and its idempotency key.
+//! What a request says outside its body: the id in its path, its query, and its headers.
 
 use std::fmt::Display;
 use std::str::FromStr;
@@ -18,6 +18,10 @@ use crate::moment;
 pub const MAX_WAIT_SECONDS: f64 = 86_400.0;
 pub const MAX_PAGE: u32 = 1000;
 const MAX_PARAMETERS: usize = 100;
+
+pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
 
 /// The `{id}` of a route, and its `{*path}`, `{command}` or `{grant}` if it has one.
 pub struct Target {

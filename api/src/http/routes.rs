@@ -185,7 +185,7 @@ fn of_accounts() -> Vec<Operation> {
             .reads(json::<TenantRequest>())
             .answers(200, json::<Tenant>()),
         Operation::new("delete_tenant", Delete, "/v1/tenants/{name}", tenants::remove)
-            .does("Delete a tenant that has no tasks, uploads or images")
+            .does("Delete a tenant that has no tasks, sandboxes, snapshots, uploads or images")
             .answers(204, Nothing),
     ]
 }

@@ -14,14 +14,15 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Semaphore, watch};
 use tokio::time::timeout;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
 use super::front::Front;
-use super::{Problem, record};
+use super::seat::Seat;
+use super::{Problem, access_log};
 
 /// The request line and the headers.
 const MAX_HEAD_BYTES: usize = 128 << 10;
@@ -37,10 +38,6 @@ const LINGER: Duration = Duration::from_secs(30);
 /// Nothing signals that a descriptor has come free.
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// A connection's place among `http.connections`. Whoever takes an upgraded connection over keeps it.
-#[derive(Clone)]
-pub struct Seat(#[expect(dead_code, reason = "it is only held")] Arc<OwnedSemaphorePermit>);
-
 /// Serves until `stop` resolves. Then it stops the service, and lets those who wait hear the outcome.
 pub async fn serve(
     listener: TcpListener,
@@ -55,7 +52,8 @@ pub async fn serve(
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", detail);
         ([("connection", "close")], problem)
     });
-    let no_room = no_room.layer(middleware::from_fn_with_state(Arc::clone(&service), record::note_exchange));
+    let no_room =
+        no_room.layer(middleware::from_fn_with_state(Arc::clone(&service), access_log::note_exchange));
     let [room, porch] = [http.connections as usize, MAX_TURNED_AWAY].map(Semaphore::new).map(Arc::new);
     let accept = async {
         loop {

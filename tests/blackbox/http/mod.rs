@@ -1,4 +1,5 @@
-//! The server's own limits, and its OpenAPI document. No runtime has a part in those, so gVisor serves.
+//! The server's own limits, its OpenAPI document, and E2B's protocol. No runtime has a part in those, so gVisor serves.
 
 mod document;
+mod e2b;
 mod limits;

@@ -43,8 +43,11 @@ fn what_a_tenant_brings_is_untrusted_and_shadows_nothing() {
     assert_eq!(daemon.refusal(Method::DELETE, "/v1/images/tool", json!({})), (403, "role_too_low".into()));
 
     daemon.key = daemon.install.create_key("--tenant acme --role operator --tier-floor trusted");
-    imported(&daemon.import(request(json!({"catalog": true, "tier_floor": "trusted", "allow_root": true}))));
-    assert_eq!(stdout(&daemon.run(in_tier("trusted"))), "0\n/\n");
+    let import =
+        daemon.import(request(json!({"catalog": true, "tier_floor": "trusted", "allow_root": true})));
+    for image in ["tool".to_owned(), format!("tool@{}", text(&imported(&import)["digest"]))] {
+        assert_eq!(stdout(&daemon.run(json!({"image": image, "tier": "trusted"}))), "0\n/\n");
+    }
 }
 
 #[test]

@@ -12,7 +12,7 @@ use embercell_egress::stand_ins::StandIns;
 use embercell_egress::wire::Report;
 use serde::{Deserialize, Serialize};
 
-use crate::util::{blocking, lock, replace_file};
+use crate::util::{blocking, lock, write_json};
 
 const FILE: &str = "egress.json";
 /// A guest can cause a report with each lookup. What is passed over goes with the next, within a second.
@@ -87,6 +87,6 @@ impl Journal {
         self.saved_at = Some(Instant::now());
         let (ledger, path) = (self.ledger(), self.path.clone());
         let saved = Saved { ledger, stand_ins: lock(&self.notes).stand_ins.all() };
-        blocking(move || replace_file(&path, &serde_json::to_vec(&saved)?)).await
+        blocking(move || write_json(&path, &saved)).await
     }
 }

@@ -68,7 +68,6 @@ impl Library {
         }
     }
 
-    /// `NAME@DIGEST` is the image of that digest that is here under any tag of the name.
     async fn pinned(&self, tenant: Option<&str>, reference: &Reference) -> Result<Option<Choice>, Error> {
         let Some(digest) = reference.digest() else { return Ok(None) };
         let mut candidates = self.catalog.all()?;
@@ -79,12 +78,9 @@ impl Library {
             };
             candidates.extend(own.into_iter().filter(passes));
         }
-        let is_it = |named: &NamedImage| {
-            let is_its_name =
-                |name: Reference| Reference { version: reference.version.clone(), ..name } == *reference;
-            named.digest == *digest && named.name.parse().is_ok_and(is_its_name)
+        let Some(named) = candidates.into_iter().find(|named| named.is_pinned_by(reference)) else {
+            return Ok(None);
         };
-        let Some(named) = candidates.into_iter().find(is_it) else { return Ok(None) };
         let image = image_in(&self.depot_of(named.tenant.as_deref()), digest)?;
         Ok(image.map(|image| Choice::Here(Box::new(named), image)))
     }

@@ -31,7 +31,7 @@ use self::devices::FarEnd;
 pub use self::devices::{GUEST_MAC, TAP};
 use self::rules::Ruleset;
 pub use self::rules::{Rejected, Rejections};
-use crate::events;
+use crate::kernel_waits;
 use crate::util::on_own_thread;
 
 /// Where the rules hand TCP over. A connection that is addressed to it is rejected.
@@ -123,8 +123,8 @@ impl Network {
 
     pub async fn until_traffic(&self) -> io::Result<()> {
         tokio::select! {
-            outcome = events::until_readable(&self.tcp) => outcome,
-            outcome = events::until_readable(&self.udp) => outcome,
+            outcome = kernel_waits::until_readable(&self.tcp) => outcome,
+            outcome = kernel_waits::until_readable(&self.udp) => outcome,
         }
     }
 

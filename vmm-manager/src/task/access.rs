@@ -91,15 +91,14 @@ impl Service {
             self.task(caller, id).await?;
         }
         caller.require_role(Role::User)?;
-        let (service, caller) = (Arc::clone(self), caller.clone());
-        // On a task of its own, so that a caller who hangs up cannot leave it stored but not acted on.
-        let cancelling = tokio::spawn(async move {
+        let caller = caller.clone();
+        self.detached(move |service| async move {
             let ids = service.store.request_cancel(caller.scope(), &filter, id).await?;
             service.until_stored_tasks_are_live().await;
             ids.iter().filter_map(|id| service.live(&caller, *id)).for_each(|live| live.cancel.cancel());
             Ok(ids)
-        });
-        cancelling.await.map_err(io::Error::from)?
+        })
+        .await
     }
 
     pub async fn delete(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {

@@ -73,12 +73,8 @@ impl Service {
 
     /// Whether a task that was admitted with root may still have it, though its tenant may not.
     pub(super) fn has_root_of_its_own(&self, plan: &Plan, image: &str) -> bool {
-        let is_granted = || {
-            self.library()
-                .catalog
-                .open(image)
-                .is_ok_and(|found| found.is_some_and(|(named, _)| named.allow_root))
-        };
+        let is_granted =
+            || matches!(self.library().catalog.meant_by(image), Ok(Some(named)) if named.allow_root);
         plan.profile.allow_root() && (plan.purpose == Purpose::CatalogBuild || is_granted())
     }
 }

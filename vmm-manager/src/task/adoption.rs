@@ -114,10 +114,7 @@ impl Service {
         };
         tracing::info!("adopted a running task");
         let pass = Pass { service: self, tenant: &task.tenant, access: &plan.access, tokens: custody.tokens };
-        let permit = pass.current_permit().await.unwrap_or_else(|_| {
-            changes.mark_changed();
-            Default::default()
-        });
+        let permit = pass.permit_to_rejoin(&mut changes).await;
         let session = Session::begin(&self.gateway, sandbox.network(), permit, journal);
         let Claimed { sandbox, session, .. } = claimed.insert(Claimed { sandbox, session, hurry: None });
         let attempt = Attempt { service: self, live, plan, sandbox, pass: &pass };

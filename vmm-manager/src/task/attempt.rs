@@ -7,7 +7,7 @@ use embercell_protocol::files::Selection;
 use embercell_protocol::message::{Exit, Program, Status};
 use uuid::Uuid;
 
-use super::custody::{Custody, Run};
+use super::custody::{Custody, Stopwatch};
 use super::ending::Ending;
 use super::folders::Manifest;
 use super::live::Live;
@@ -82,13 +82,13 @@ impl Attempt<'_> {
             return Ok(Ending::Cancelled);
         }
         let pipes = self.sandbox.pipes();
-        let run = Run::begin(pipes.process, self.sandbox.cpu_time());
+        let run = Stopwatch::begin(pipes.process, self.sandbox.cpu_time());
         self.mark_running(run, called).await?;
-        self.see_through(pipes, Run::begin(run.process, run.cpu_before), inputs, job.timeout).await
+        self.see_through(pipes, Stopwatch::begin(run.process, run.cpu_before), inputs, job.timeout).await
     }
 
     /// The agent has kept the deadline meanwhile. So it first gets the time to say how the command ended.
-    pub async fn resume(&self, pipes: Pipes, run: Run) -> Result<Ending, Fault> {
+    pub async fn resume(&self, pipes: Pipes, run: Stopwatch) -> Result<Ending, Fault> {
         let left = self.plan.job.timeout.saturating_sub(run.elapsed());
         let id = self.live.task.borrow().id;
         self.see_through(
@@ -103,7 +103,7 @@ impl Attempt<'_> {
     async fn see_through(
         &self,
         pipes: Pipes,
-        run: Run,
+        run: Stopwatch,
         inputs: Manifest,
         time_left: Duration,
     ) -> Result<Ending, Fault> {
@@ -139,7 +139,7 @@ impl Attempt<'_> {
     }
 
     /// Stored before the command starts, so that a crash can never make it run twice.
-    async fn mark_running(&self, run: Run, called: Instant) -> Result<(), Fault> {
+    async fn mark_running(&self, run: Stopwatch, called: Instant) -> Result<(), Fault> {
         let mut task = self.live.current();
         // Neither a build's import nor a private service outlasts its process.
         if self.plan.purpose == Purpose::Command && self.service.ephemeral.is_none() {

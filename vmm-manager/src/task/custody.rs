@@ -17,7 +17,7 @@ use super::permits::Tokens;
 use crate::record::State;
 use crate::runtime::{Sites, Trace};
 use crate::store::Unfinished;
-use crate::util::replace_file;
+use crate::util::write_json;
 
 const FILE: &str = "custody.json";
 /// More than one daemon starts after the command.
@@ -29,14 +29,14 @@ pub struct Custody {
     pub attempt: u32,
     pub machine: Trace,
     pub tokens: Tokens,
-    pub run: Run,
+    pub run: Stopwatch,
     /// How many daemons have taken it over.
     pub adoptions: ProcessId,
 }
 
 /// The command, and where its measurements begin.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Run {
+pub struct Stopwatch {
     pub process: ProcessId,
     /// On the host's monotonic clock, which one boot's processes share.
     began: Duration,
@@ -47,7 +47,7 @@ fn monotonic_now() -> Duration {
     clock_gettime(ClockId::CLOCK_MONOTONIC).map(Duration::from).unwrap_or_default()
 }
 
-impl Run {
+impl Stopwatch {
     pub fn begin(process: ProcessId, cpu_before: Option<Duration>) -> Self {
         Self { process, began: monotonic_now(), cpu_before }
     }
@@ -69,7 +69,7 @@ impl Custody {
     }
 
     pub fn save(&self, folder: &Path) -> io::Result<()> {
-        replace_file(&folder.join(FILE), &serde_json::to_vec(self)?)
+        write_json(&folder.join(FILE), self)
     }
 
     /// Returns a process id that no earlier daemon has used, nor any that follow it closely.

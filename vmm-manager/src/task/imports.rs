@@ -5,7 +5,6 @@ use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use embercell_images::digest;
 use embercell_images::error::unless_missing;
 use embercell_images::gauge::{Gauge, Stage};
 use embercell_images::rejection::Cause;
@@ -15,13 +14,14 @@ use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::build::Build;
-use super::submit::canonical;
+use super::idempotency::{idempotency_of, same_request};
 use super::turns::Turns;
 use super::{Error, Service};
 use crate::image::{Import, ImportRequest, ImportState, NamedImage};
 use crate::library::{Assembled, Material};
 use crate::policy::{Caller, Order, Refusal, Supply};
 use crate::record::{Page, TaskError};
+use crate::store::Idempotency;
 use crate::tenancy::Role;
 use crate::util::{lock, now};
 
@@ -51,8 +51,7 @@ struct Job {
     import: watch::Sender<Import>,
     gauge: Arc<Gauge>,
     cancel: CancellationToken,
-    /// The Idempotency-Key, and the hash of the request.
-    made_with: Option<(String, String)>,
+    made_with: Option<Idempotency>,
 }
 
 impl Job {
@@ -84,9 +83,8 @@ impl Service {
         request: ImportRequest,
         key: Option<String>,
     ) -> Result<Uuid, Error> {
-        let (service, caller) = (Arc::clone(self), caller.clone());
-        // On a task of its own, so that a caller who hangs up cannot leave a build with nobody to see it through.
-        self.workers.spawn(service.accept_import(caller, request, key)).await.map_err(std::io::Error::from)?
+        let caller = caller.clone();
+        self.detached(|service| service.accept_import(caller, request, key)).await
     }
 
     async fn accept_import(
@@ -96,20 +94,19 @@ impl Service {
         key: Option<String>,
     ) -> Result<Uuid, Error> {
         let tenant = caller.key.tenant.clone();
-        let made_with = key.map(|key| (key, digest::of_bytes(canonical(&request))));
+        let made_with = key.map(|key| idempotency_of(key, &request));
         let upload = request.upload.clone();
         let order = Order::admit(request, upload.is_some(), &caller, &self.config().registries)?;
         let _turn = self.imports.accepting.take(&tenant).await;
         let jobs = self.imports.of_tenant(&tenant);
-        for job in jobs.iter().filter(|job| job.import.borrow().owner == caller.key.owner) {
-            if let Some((earlier, now)) =
-                job.made_with.as_ref().zip(made_with.as_ref()).filter(|(a, b)| a.0 == b.0)
-            {
-                return if earlier == now {
-                    Ok(job.import.borrow().id)
-                } else {
-                    Err(Error::IdempotencyKeyReused)
-                };
+        if let Some(given) = &made_with {
+            let earlier = jobs.iter().find_map(|job| {
+                let (import, made_with) = (job.import.borrow(), job.made_with.as_ref()?);
+                (import.owner == caller.key.owner && made_with.key == given.key)
+                    .then(|| (import.id, made_with.request_sha256.clone()))
+            });
+            if let Some(id) = same_request(earlier, given)? {
+                return Ok(id);
             }
         }
         let (done, unfinished): (Vec<_>, Vec<_>) = jobs.iter().partition(|job| job.import.borrow().done);

@@ -1,7 +1,6 @@
 //! Turns what a task asked for into what the gateway lets it do, and keeps that current while it runs.
 
 use std::collections::BTreeMap;
-
 use std::time::Duration;
 
 use embercell_egress::authority::Authority;
@@ -115,12 +114,23 @@ impl Pass<'_> {
         }
     }
 
+    async fn permit_if_readable(&self) -> Option<Permit> {
+        let cut_off = |error: &Error| tracing::error!(%error, "a sandbox is cut off until what it may reach can be read again");
+        self.current_permit().await.inspect_err(cut_off).ok()
+    }
+
+    /// For a sandbox that runs already. One that cannot be read permits nothing, until `changes` has it read again.
+    pub async fn permit_to_rejoin(&self, changes: &mut watch::Receiver<i64>) -> Permit {
+        self.permit_if_readable().await.unwrap_or_else(|| {
+            changes.mark_changed();
+            Permit::default()
+        })
+    }
+
     /// Returns false if the session has been cut off instead.
     pub async fn refresh(&self, session: &Session) -> bool {
-        let permit = self.current_permit().await.inspect_err(|error| {
-            tracing::error!(%error, "a sandbox is cut off until what it may reach can be read again");
-        });
-        let is_read = permit.is_ok();
+        let permit = self.permit_if_readable().await;
+        let is_read = permit.is_some();
         session.replace(permit.unwrap_or_default());
         is_read
     }

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use embercell_images::digest;
-use serde::Serialize;
 use uuid::Uuid;
 
 use super::admission::Admitted;
 use super::build::Export;
+use super::idempotency::{idempotency_of, same_request};
 use super::lifecycle::Beginning;
 use super::live::Live;
 use super::quotas::Allowance;
@@ -126,38 +125,6 @@ impl Service {
         }
         Ok(uploads)
     }
-}
-
-pub(super) fn idempotency_of(key: String, request: &impl Serialize) -> Idempotency {
-    Idempotency { request_sha256: digest::of_bytes([key.as_bytes(), &canonical(request)].concat()), key }
-}
-
-/// `earlier` is what was made with the same key, and the hash of its request.
-pub(super) fn same_request<T>(
-    earlier: Option<(T, String)>,
-    idempotency: &Idempotency,
-) -> Result<Option<T>, Error> {
-    match earlier {
-        Some((_, request_sha256)) if request_sha256 != idempotency.request_sha256 => {
-            Err(Error::IdempotencyKeyReused)
-        }
-        found => Ok(found.map(|(made, _)| made)),
-    }
-}
-
-/// The same for requests that mean the same, in this release and in one that has more fields.
-pub(super) fn canonical(request: &impl Serialize) -> Vec<u8> {
-    fn drop_nulls(value: &mut serde_json::Value) {
-        if let Some(fields) = value.as_object_mut() {
-            fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
-        } else if let Some(items) = value.as_array_mut() {
-            items.iter_mut().for_each(drop_nulls);
-        }
-    }
-    let mut value = serde_json::json!(request);
-    drop_nulls(&mut value);
-    value.to_string().into_bytes()
 }
 
 fn queued_task(caller: &Caller, Plan { profile, job, access, pull, .. }: &Plan, image: String) -> Task {

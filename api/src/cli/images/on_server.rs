@@ -11,7 +11,6 @@ use uuid::Uuid;
 
 use super::source::Source;
 use super::{Outcome, args, docker_config};
-use crate::cli::admin::call;
 use crate::cli::import_bars::{ImportBars, POLL_SECONDS};
 use crate::cli::{copy_in, ledger};
 use crate::client::Client;
@@ -77,7 +76,7 @@ pub async fn build(
 }
 
 async fn begin(client: &Client, request: &ImportRequest) -> Result<Import> {
-    call(client, Method::POST, &["images"], Some(request)).await
+    client.call(Method::POST, &["images"], Some(request)).await
 }
 
 fn wants_credentials(import: &Import) -> bool {

@@ -11,7 +11,7 @@ use uuid::Uuid;
 pub use self::args::Args;
 use super::import_bars::{ImportBars, POLL_SECONDS};
 use super::{copy_in, download, exit_code, ledger, stdin, table, tasks};
-use crate::client::Client;
+use crate::client::{ANSWER_DEADLINE, Client};
 use crate::local;
 use crate::signals::StopSignals;
 
@@ -56,8 +56,9 @@ async fn run_on(client: &Client, args: &Args, signals: &mut StopSignals) -> Resu
 }
 
 async fn cancel(client: &Client, id: Uuid) {
-    if let Err(error) =
-        client.send_through_outage(|| client.task_request(Method::POST, id, &["cancel"])).await
+    if let Err(error) = client
+        .send_through_outage(|| client.task_request(Method::POST, id, &["cancel"]).timeout(ANSWER_DEADLINE))
+        .await
     {
         eprintln!("embercell: task {id} may still be running: {error:#}");
     }

@@ -10,7 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
-use crate::client::Client;
+use crate::client::{ANSWER_DEADLINE, Client};
 
 pub struct Remote<'a> {
     pub client: &'a Client,
@@ -29,7 +29,7 @@ impl<'a> Remote<'a> {
     pub async fn get<T: DeserializeOwned>(&self, rest: &[&str], query: &[(&str, &str)]) -> Result<T> {
         Ok(self
             .client
-            .send_through_outage(|| self.request(Method::GET, rest).query(query))
+            .send_through_outage(|| self.request(Method::GET, rest).query(query).timeout(ANSWER_DEADLINE))
             .await?
             .json()
             .await?)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, Request, State};
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, StatusCode};
+use axum::http::{Method, StatusCode};
 use axum::middleware::Next;
 use axum::response::Response;
 use base64::Engine;
@@ -17,17 +17,12 @@ use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::KEY_HEADER;
 use crate::http::ports::GuestHost;
-use crate::http::query::Query;
+use crate::http::query::{Query, header};
 use crate::http::{App, Problem, auth};
 
-pub fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name)?.to_str().ok()
-}
-
 pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
-    let key = header(request.headers(), KEY_HEADER).unwrap_or_default().to_owned();
+    let key = header(request.headers(), auth::E2B_KEY_HEADER).unwrap_or_default().to_owned();
     auth::serve_with_key(&service, &key, request, next).await
 }
 

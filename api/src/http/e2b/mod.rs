@@ -8,6 +8,7 @@ mod filesystem;
 mod frames;
 mod network;
 mod process;
+mod relay;
 mod rpc;
 mod shapes;
 mod transfer;
@@ -24,7 +25,6 @@ use embercell_vmm_manager::task::Service;
 use super::body::Arriving;
 use super::{Problem, audit};
 
-pub const KEY_HEADER: &str = "x-api-key";
 /// Where the SDKs expect E2B's own agent.
 pub const SANDBOX_PORT: u16 = 49983;
 

@@ -1,7 +1,6 @@
 //! E2B's processes, which are commands here.
 
 use std::collections::BTreeMap;
-use std::pin::pin;
 
 use axum::Json;
 use axum::extract::State;
@@ -9,17 +8,19 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest, SandboxState, TerminalSize};
-use embercell_vmm_manager::record::{self, Channel};
+use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest, TerminalSize};
+use embercell_vmm_manager::record;
 use embercell_vmm_manager::request::{CommandLine, Object};
 use embercell_vmm_manager::task::{CommandName, CommandView, Visit};
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::access::Guest;
+use super::relay::Relay;
 use super::rpc;
 use crate::http::{App, Payload, Problem};
 
@@ -136,12 +137,14 @@ pub async fn start(
         ..CommandRequest::default()
     };
     let mut view = guest.visit.run(request, None).await?;
-    view.until(|command| command.pid.is_some()).await;
+    let relay = Relay::new(guest.visit, view.clone(), [0, 0]);
+    let started = timeout(service.config().start_timeout(), view.until(|command| command.pid.is_some()));
+    started.await.map_err(|_| rpc::deadline_exceeded())?;
     match view.inspect(|command| (command.pid, command.state, command.error.clone())) {
         (None, record::State::Failed, Some(error)) => {
             Err(Problem::new(StatusCode::BAD_REQUEST, "invalid_field", error.message))
         }
-        _ => Ok(follow(&headers, Follower { visit: guest.visit, view, offsets: [0, 0], is_finished: false })),
+        _ => Ok(relay.respond(&headers)),
     }
 }
 
@@ -153,71 +156,7 @@ pub async fn connect(
 ) -> Result<Response, Problem> {
     let (_, mut view) = rpc::only_message::<Request>(body).await?.process.find(&visit)?;
     let offsets = view.inspect(|command| [command.stdout.size_bytes, command.stderr.size_bytes]);
-    Ok(follow(&headers, Follower { visit, view, offsets, is_finished: false }))
-}
-
-struct Follower {
-    visit: Visit,
-    view: CommandView,
-    offsets: [u64; 2],
-    is_finished: bool,
-}
-
-fn follow(headers: &HeaderMap, mut follower: Follower) -> Response {
-    let started = follower.view.inspect(|command| command.pid).map(|pid| Ok(json!({"start": {"pid": pid}})));
-    let rest = stream::try_unfold(follower, async |mut follower| {
-        Ok(follower.next().await?.map(|event| (event, follower)))
-    });
-    let events = stream::iter(started).chain(rest).map(|event| event.map(|event| json!({"event": event})));
-    rpc::respond(headers, json!({"event": {"keepalive": {}}}), events)
-}
-
-impl Follower {
-    async fn next(&mut self) -> Result<Option<Value>, Problem> {
-        while !self.is_finished {
-            let (done, terminal) = self.view.inspect(|command| (command.done, command.terminal));
-            let mut channels = [(Channel::Stdout, 0), (Channel::Stderr, 1)];
-            // So that a flood on one does not hide the other.
-            channels.sort_by_key(|(_, index)| self.offsets[*index]);
-            for (channel, index) in channels {
-                let bytes = self.view.read(channel, self.offsets[index]).await?;
-                if !bytes.is_empty() {
-                    self.offsets[index] += bytes.len() as u64;
-                    let name = if terminal { "pty".to_owned() } else { channel.to_string() };
-                    return Ok(Some(json!({"data": {name: STANDARD.encode(bytes)}})));
-                }
-            }
-            if done {
-                self.is_finished = true;
-                return self.view.inspect(end_of).map(Some);
-            }
-            tokio::select! {
-                biased;
-                changed = self.view.changed() => changed?,
-                error = self.visit.until_over() => return Err(error.into()),
-            }
-        }
-        Ok(None)
-    }
-}
-
-fn end_of(command: &CommandRecord) -> Result<Value, Problem> {
-    let status = match (command.state, command.exit_code, command.signal) {
-        (record::State::TimedOut, ..) => return Err(rpc::deadline_exceeded()),
-        (_, Some(code), _) => format!("exit status {code}"),
-        (record::State::OutOfMemory, ..) => "out of memory".to_owned(),
-        (_, _, Some(signal)) => format!("signal {signal}"),
-        (record::State::Cancelled, ..) => return Err(Error::NotRunning(SandboxState::Stopped).into()),
-        _ => {
-            let why = command.error.as_ref().map_or("it failed", |error| &error.message);
-            return Err(Problem::new(StatusCode::BAD_GATEWAY, "sandbox_failed", why));
-        }
-    };
-    let mut end = json!({"exitCode": command.exit_code.map_or(-1, i32::from), "exited": command.exit_code.is_some(), "status": status});
-    if command.exit_code != Some(0) {
-        end["error"] = status.into();
-    }
-    Ok(json!({"end": end}))
+    Ok(Relay::new(visit, view, offsets).respond(&headers))
 }
 
 /// Variables are never shown again.
@@ -247,9 +186,9 @@ pub async fn send_input(Guest { visit, .. }: Guest, body: Payload) -> Answer {
 }
 
 pub async fn stream_input(Guest { visit, .. }: Guest, body: Payload) -> Result<Response, Problem> {
-    let (mut chunks, mut buffer, mut name) = (pin!(body.unhurried()), BytesMut::new(), None);
+    let ((mut chunks, mut buffer), mut name) = (body.unhurried_with_buffer(), None);
     loop {
-        while let Some(InputEvent { start, data }) = rpc::take_message(&mut buffer)? {
+        while let Some(InputEvent { start, data }) = buffer.consume(rpc::take_message)? {
             if let Some(start) = start {
                 name = Some(start.process.find(&visit)?.0);
             }
@@ -263,7 +202,7 @@ pub async fn stream_input(Guest { visit, .. }: Guest, body: Payload) -> Result<R
             error = visit.until_over() => return Err(error.into()),
         };
         match chunk.transpose().map_err(Error::BodyBroken)? {
-            Some(chunk) => buffer.extend_from_slice(&chunk),
+            Some(chunk) => buffer.append(&chunk)?,
             None if buffer.is_empty() => return Ok(rpc::respond_once(&json!({}))),
             None => return Err(rpc::cut_short()),
         }
@@ -281,7 +220,7 @@ pub async fn send_signal(Guest { visit, .. }: Guest, body: Payload) -> Answer {
     visit.signal(name, signal).await?;
     if signal == "SIGKILL" {
         // So that the next list is without it.
-        let _ = tokio::time::timeout(std::time::Duration::from_secs(5), view.until(|_| false)).await;
+        let _ = timeout(std::time::Duration::from_secs(5), view.until(|_| false)).await;
     }
     Ok(Json(json!({})))
 }

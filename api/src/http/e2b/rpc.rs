@@ -13,9 +13,9 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use super::access::header;
 use super::errors::rpc_error;
 use super::frames::{self, LAST};
+use crate::http::query::header;
 use crate::http::{Payload, Problem, body};
 
 pub const STREAM_TYPE: &str = "application/connect+json";

@@ -79,7 +79,9 @@ impl NewSandbox {
     ) -> Result<SandboxRequest, Problem> {
         refuse_others(&self.others, "")?;
         let mut network = self.network.unwrap_or_default();
-        network.allow_internet_access = self.allow_internet_access;
+        // Said in either place, a no stands.
+        network.allow_internet_access =
+            network.allow_internet_access.into_iter().chain(self.allow_internet_access).min();
         let resources = ResourceRequest { cpus: self.cpu_count, memory_mib: self.memory_mib, disk_mib: None };
         Ok(SandboxRequest {
             image: self.template.filter(|_| snapshot.is_none()),

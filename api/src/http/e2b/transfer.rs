@@ -18,11 +18,11 @@ use futures_util::{Stream, StreamExt, TryStreamExt};
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
 
-use super::access::{Guest, header};
+use super::access::Guest;
 use super::filesystem::{METADATA_PREFIX, metadata_of, name_of};
 use super::unsupported;
 use crate::http::output::attachment;
-use crate::http::query::Query;
+use crate::http::query::{Query, header};
 use crate::http::{Payload, Problem};
 
 const MAX_PARTS: usize = 10_000;

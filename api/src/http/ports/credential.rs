@@ -5,8 +5,8 @@ use axum::http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN};
 use axum::http::{HeaderMap, HeaderValue, Method};
 use embercell_vmm_manager::accounts::secret_of;
 
-use crate::http::auth::bearer_in;
-use crate::http::e2b;
+use crate::http::auth::{E2B_KEY_HEADER, bearer_in};
+use crate::http::query::header;
 
 /// Of the cookie, and of the parameter.
 pub const TOKEN_NAME: &str = "embercell_token";
@@ -26,21 +26,17 @@ pub fn cookie(token: &str, scheme: &str) -> String {
     )
 }
 
-pub fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name)?.to_str().ok()
-}
-
 pub fn is_from_own_origin(headers: &HeaderMap, scheme: &str) -> bool {
     let origin =
-        text(headers, ORIGIN.as_str()).and_then(|origin| origin.strip_prefix(scheme)?.strip_prefix("://"));
-    origin.is_some() && origin == text(headers, HOST.as_str())
+        header(headers, ORIGIN.as_str()).and_then(|origin| origin.strip_prefix(scheme)?.strip_prefix("://"));
+    origin.is_some() && origin == header(headers, HOST.as_str())
 }
 
 /// All guests are of one site, so a browser would let one guest's page use another's cookie.
 fn may_use_cookie(request: &Request, scheme: &str) -> bool {
     let headers = request.headers();
-    let is_a_visit = request.method() == Method::GET && text(headers, "sec-fetch-dest") == Some("document");
-    match text(headers, "sec-fetch-site") {
+    let is_a_visit = request.method() == Method::GET && header(headers, "sec-fetch-dest") == Some("document");
+    match header(headers, "sec-fetch-site") {
         Some(site) => matches!(site, "same-origin" | "none") || is_a_visit,
         None => !headers.contains_key(ORIGIN) || is_from_own_origin(headers, scheme),
     }
@@ -94,8 +90,8 @@ impl Credentials {
             }
             tokens.extend(is_ours.then_some(given));
         }
-        if text(headers, e2b::KEY_HEADER).and_then(secret_of).is_some() {
-            headers.remove(e2b::KEY_HEADER);
+        if header(headers, E2B_KEY_HEADER).and_then(secret_of).is_some() {
+            headers.remove(E2B_KEY_HEADER);
         }
         tokens.extend(from_cookies.into_iter().filter(|_| may_use_cookie));
         tokens.truncate(MAX_TRIED);

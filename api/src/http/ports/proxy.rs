@@ -12,9 +12,10 @@ use embercell_vmm_manager::task::{Bearer, Service};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 
-use super::credential::{TOKEN_NAME, is_from_own_origin, text};
+use super::credential::{TOKEN_NAME, is_from_own_origin};
 use crate::http::Problem;
-use crate::http::server::Seat;
+use crate::http::query::header;
+use crate::http::seat::Seat;
 
 const MAX_HEAD_BYTES: usize = 128 << 10;
 /// They are about one connection, and are not passed on to the next.
@@ -33,7 +34,7 @@ const BEYOND_ITS_ORIGIN: [&str; 3] = ["alt-svc", "clear-site-data", "strict-tran
 
 /// Leaves only the two headers of an upgrade, if `may_upgrade`. Returns whether it did.
 fn strip_hop_by_hop(headers: &mut HeaderMap, may_upgrade: bool) -> bool {
-    let named = text(headers, "connection").unwrap_or_default().to_ascii_lowercase();
+    let named = header(headers, "connection").unwrap_or_default().to_ascii_lowercase();
     let named = Vec::from_iter(named.split(',').map(str::trim));
     let upgrade = headers.get(UPGRADE).filter(|_| may_upgrade && named.contains(&"upgrade")).cloned();
     named.into_iter().chain(HOP_BY_HOP).for_each(|name| drop(headers.remove(name)));
@@ -47,7 +48,7 @@ fn address_to_localhost(request: &mut Request, port: u16, scheme: &'static str) 
     let peer = request.extensions().get::<SocketAddr>().map(|peer| peer.ip().to_string());
     let headers = request.headers_mut();
     let mut set = Vec::from_iter(peer.map(|peer| ("x-forwarded-for", peer)));
-    set.extend(text(headers, "host").map(|host| ("x-forwarded-host", host.to_owned())));
+    set.extend(header(headers, "host").map(|host| ("x-forwarded-host", host.to_owned())));
     set.extend([("x-forwarded-proto", scheme.to_owned()), (HOST.as_str(), format!("localhost:{port}"))]);
     set.extend(
         is_from_own_origin(headers, scheme).then(|| (ORIGIN.as_str(), format!("http://localhost:{port}"))),
@@ -70,7 +71,7 @@ fn confine_to_origin(headers: &mut HeaderMap, port: u16) {
     headers.remove(SET_COOKIE);
     cookies.into_iter().for_each(|cookie| _ = headers.append(SET_COOKIE, cookie));
 
-    let path = text(headers, "location")
+    let path = header(headers, "location")
         .and_then(|place| place.split_once("://")?.1.strip_prefix(&format!("localhost:{port}/")));
     if let Some(Ok(path)) = path.map(|path| HeaderValue::try_from(format!("/{path}"))) {
         headers.insert(LOCATION, path);

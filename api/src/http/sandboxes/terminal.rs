@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use super::Call;
 use crate::http::Problem;
 use crate::http::query::Query;
-use crate::http::server::Seat;
+use crate::http::seat::Seat;
 
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// Proxies close a connection that is silent for long.

@@ -8,8 +8,8 @@ use embercell_images::error::{Doing, unless_missing};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::Cgroup;
-use crate::events;
 use crate::host::CgroupVersion;
+use crate::kernel_waits;
 
 /// How many descriptors a kill holds at once.
 const BATCH: usize = 64;
@@ -77,13 +77,13 @@ impl Cgroup {
         each_round()?;
         if self.version == CgroupVersion::V2 {
             let path = self.file("cgroup.events");
-            return unless_missing(events::until_line(&path, "populated 0").await)
+            return unless_missing(kernel_waits::until_line(&path, "populated 0").await)
                 .map(drop)
                 .at("watch", &path);
         }
         while let Some(member) = self.members().first() {
             for handle in self.pin(&[*member])? {
-                events::until_readable(handle).await?;
+                kernel_waits::until_readable(handle).await?;
             }
             tokio::task::yield_now().await;
             each_round()?;

@@ -15,7 +15,7 @@ use super::api::Api;
 use super::jail::{self, Jail};
 use super::snapshot::Snapshot;
 use super::{Parts, names};
-use crate::events;
+use crate::kernel_waits;
 use crate::runtime::console::Console;
 use crate::runtime::processes::Processes;
 use crate::runtime::site::Site;
@@ -46,7 +46,7 @@ impl Vmm {
         let connect = async {
             // By the time that the jailer has gone, the socket is often there and needs no watch.
             jailer.wait().await?;
-            events::until_created(&root, names::API_SOCKET).await?;
+            kernel_waits::until_created(&root, names::API_SOCKET).await?;
             Api::connect(&root.join(names::API_SOCKET), uid).await
         };
         let api = processes.within_deadline(connect).await.doing("start Firecracker")?;

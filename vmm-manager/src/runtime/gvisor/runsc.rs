@@ -16,8 +16,8 @@ use tokio::process::Command;
 
 use super::loop_device::LoopDevice;
 use super::{BASE, Governor};
-use crate::events;
 use crate::host::{CgroupVersion, proc_field};
+use crate::kernel_waits;
 use crate::network::Network;
 use crate::policy::DiskRate;
 use crate::record::Start;
@@ -142,7 +142,7 @@ impl Guest {
     /// Which of the sandbox's processes on the host is gVisor's kernel. Only to look at, never to signal.
     pub async fn kernel_among(&self, pids: impl Fn() -> Vec<u32>) -> io::Result<u32> {
         // runsc writes this file, where the sandbox cannot. The number is one of runsc's PID namespace.
-        events::until_created(&self.folder, KERNEL_PID).await?;
+        kernel_waits::until_created(&self.folder, KERNEL_PID).await?;
         let inner = fs::read_to_string(self.folder.join(KERNEL_PID))?;
         let own_depth = namespace_pids("self").len();
         let is_kernel =

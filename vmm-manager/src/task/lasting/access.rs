@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::tenure::{Order, Phase, Tenure, seconds_from_now};
+use super::tenure::{Order, Phase, Tenure};
 use crate::audit::Event;
 use crate::lasting::{ExtendRequest, PauseRequest, ResumeRequest, SandboxRecord, SandboxState, SandboxUsage};
 use crate::policy::{Caller, Plan, Refusal, lasting};
@@ -15,7 +15,7 @@ use crate::request::EgressRequest;
 use crate::store::SandboxFilter;
 use crate::task::{Error, Service};
 use crate::tenancy::Role;
-use crate::util::{blocking, lock, now, remove_folder};
+use crate::util::{blocking, lock, now, remove_folder, seconds_from_now};
 
 /// How long a call waits for a sandbox that is queued, or is being saved. It adds to the start timeout.
 const SETTLING: Duration = Duration::from_secs(120);
@@ -68,30 +68,31 @@ impl Service {
         caller: &Caller,
         id: Uuid,
     ) -> Result<(Arc<Tenure>, Caller), Error> {
-        let (tenure, mut agent) = (self.tenure(caller, id).await?, caller.clone());
+        let (tenure, mut as_tenant) = (self.tenure(caller, id).await?, caller.clone());
         let (tenant, image) = {
             let record = tenure.record.borrow();
             (record.tenant.clone(), record.image.clone())
         };
         caller.require_role(Role::User)?;
         if tenant != caller.key.tenant {
-            (agent.settings, agent.key.tenant) = (self.settings_of(&tenant).await?, tenant);
+            (as_tenant.settings, as_tenant.key.tenant) = (self.settings_of(&tenant).await?, tenant);
         }
         let charter = tenure.charter();
         lasting::check_tier(&charter.plan, caller, &self.config())?;
-        self.check_root(&charter.plan, &image, &agent)?;
-        Ok((tenure, agent))
+        self.check_root(&charter.plan, &image, &as_tenant)?;
+        Ok((tenure, as_tenant))
     }
 
     async fn tenure_to_renew(&self, caller: &Caller, id: Uuid) -> Result<Arc<Tenure>, Error> {
-        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
-        lasting::check_renewal(&tenure.charter().plan, &agent, &self.config())?;
+        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
+        lasting::check_renewal(&tenure.charter().plan, &as_tenant, &self.config())?;
         Ok(tenure)
     }
 
-    pub(super) fn check_root(&self, plan: &Plan, image: &str, agent: &Caller) -> Result<(), Refusal> {
-        let is_fine =
-            !plan.profile.allow_root() || agent.settings.allow_root || self.has_root_of_its_own(plan, image);
+    pub(super) fn check_root(&self, plan: &Plan, image: &str, as_tenant: &Caller) -> Result<(), Refusal> {
+        let is_fine = !plan.profile.allow_root()
+            || as_tenant.settings.allow_root
+            || self.has_root_of_its_own(plan, image);
         if is_fine { Ok(()) } else { Err(Refusal::RootNotAllowed) }
     }
 
@@ -215,15 +216,15 @@ impl Service {
         id: Uuid,
         request: EgressRequest,
     ) -> Result<SandboxRecord, Error> {
-        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
-        let asked = lasting::asked(request, &agent, &self.config())?;
+        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
+        let asked = lasting::asked(request, &as_tenant, &self.config())?;
         self.detached(|service| async move {
             let replace = |record: &mut SandboxRecord, _: &mut _| {
                 record.egress.requested = asked;
                 if record.done {
                     Err(Error::NotRunning(record.state))
                 } else {
-                    Ok(Some(Event::egress_changed(&agent, record)))
+                    Ok(Some(Event::egress_changed(&as_tenant, record)))
                 }
             };
             service.amend(&tenure, None, replace).await?;

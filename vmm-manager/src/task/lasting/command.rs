@@ -13,14 +13,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::followers::Followers;
-use super::homes::{read_json, write_json};
 use crate::lasting::CommandRecord;
 use crate::record::Channel;
 use crate::sandbox::{Answered, Handle};
 use crate::store::Idempotency;
 use crate::task::Error;
 use crate::task::ending::{Ending, Verdict};
-use crate::util::{lock, now};
+use crate::util::{lock, now, read_json, write_json};
 
 pub const CHANNELS: [Channel; 2] = [Channel::Stdout, Channel::Stderr];
 

@@ -18,7 +18,7 @@ use crate::record::Channel;
 use crate::sandbox::{Fault, Line};
 use crate::task::Error;
 use crate::task::ending::Ending;
-use crate::task::submit::same_request;
+use crate::task::idempotency::same_request;
 use crate::util::{lock, names_in};
 
 const MAX_RUNNING: usize = 256;

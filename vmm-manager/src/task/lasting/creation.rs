@@ -7,7 +7,6 @@ use uuid::Uuid;
 
 use super::SandboxView;
 use super::keeper::{Keeper, Stage};
-use super::tenure::seconds_from_now;
 use crate::audit::Event;
 use crate::lasting::{Lifetime, SandboxRecord, SandboxRequest, SandboxState};
 use crate::policy::lasting::Charter;
@@ -16,11 +15,11 @@ use crate::record::Egress;
 use crate::runtime::Orphan;
 use crate::store::{Idempotency, SandboxRow};
 use crate::task::admission::Admitted;
+use crate::task::idempotency::{idempotency_of, same_request};
 use crate::task::queue::Ticket;
-use crate::task::submit::{idempotency_of, same_request};
 use crate::task::{Error, Service};
 use crate::tenancy::Role;
-use crate::util::{blocking, lock, now, remove_folder};
+use crate::util::{blocking, lock, now, remove_folder, seconds_from_now};
 
 /// One that is admitted, and has all its files on disk.
 pub struct Newborn {

@@ -10,14 +10,15 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::homes::{read_json, write_json};
-use super::tenure::{Tenure, seconds_from_now};
+use super::tenure::Tenure;
 use crate::audit::Event;
 use crate::lasting::{PortGrant, PortRequest};
 use crate::policy::{Caller, Refusal};
 use crate::task::{Error, Service};
 use crate::tenancy::Role;
-use crate::util::{lock, make_private_folder, now, random_bytes};
+use crate::util::{
+    lock, make_private_folder, now, random_bytes, read_json, seconds_from_now, until, write_json,
+};
 
 const MAX_GRANTS: usize = 256;
 
@@ -61,7 +62,7 @@ impl Bearer {
         let (grants, id) = (&self.tenure.grants, self.grant.id);
         let mut changes = grants.changes.subscribe();
         tokio::select! {
-            () = super::tenure::until(self.grant.expires_at) => {}
+            () = until(self.grant.expires_at) => {}
             _ = changes.wait_for(|()| lock(&grants.list).iter().all(|grant| grant.id != id)) => {}
         }
     }
@@ -172,8 +173,8 @@ impl Service {
         tenure.grants.change(|list| list.retain(|one| one.id != grant))?;
         // A power cut must not bring it back.
         crate::util::sync(&tenure.grants.path).and_then(|()| crate::util::sync(&tenure.home.0))?;
-        lock(&self.lasting.unaudited).push(Event::port_closed(caller, &tenure.record.borrow(), grant));
-        Ok(())
+        let closed = Event::port_closed(caller, &tenure.record.borrow(), grant);
+        Ok(self.store.audit(closed).await?)
     }
 
     /// The caller's tokens for [`Reach::Control`] and [`Reach::AllPorts`]. They are the same each time.
@@ -186,11 +187,11 @@ impl Service {
                 None => {
                     self.forget_dead_keys_grants(&tenure.grants).await?;
                     let grant = Grant::new(caller, reach, None)?;
-                    tenure.grants.change(|list| list.push(grant.clone()))?;
                     if reach == Reach::AllPorts {
                         let opened = Event::port_opened(caller, &tenure.record.borrow(), None);
-                        lock(&self.lasting.unaudited).push(opened);
+                        self.store.audit(opened).await?;
                     }
+                    tenure.grants.change(|list| list.push(grant.clone()))?;
                     grant
                 }
             };

@@ -1,5 +1,6 @@
 //! Forks and snapshots: sandboxes that begin where another one is, or was.
 
+use std::io;
 use std::sync::Arc;
 
 use uuid::Uuid;
@@ -21,6 +22,15 @@ use crate::util::{blocking, now, remove_folder};
 
 async fn erase(home: Home) -> Result<(), Error> {
     Ok(blocking(move || remove_folder(&home.0)).await?)
+}
+
+/// Leaves none of them if it fails: their links would keep a saved state on the disk.
+async fn furnish(
+    homes: Vec<Home>,
+    fill: impl Fn(&Home) -> io::Result<()> + Send + 'static,
+) -> io::Result<()> {
+    let erase_all = |homes: &[Home]| homes.iter().for_each(|home| _ = remove_folder(&home.0));
+    blocking(move || homes.iter().try_for_each(fill).inspect_err(|_| erase_all(&homes))).await
 }
 
 fn check_loadable(home: &Home, from_disk: bool) -> Result<(), Error> {
@@ -45,13 +55,13 @@ impl Service {
         id: Uuid,
         request: ForkRequest,
     ) -> Result<Vec<SandboxView>, Error> {
-        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
+        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
         let (parent, charter) = (tenure.record.borrow().clone(), tenure.charter());
         let (count, mut lifetime) = (lasting::fork_count(request.count)?, parent.lifetime);
         lifetime.ttl_seconds = lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &self.config())?;
         let labels = request.labels.map(lasting::labels).transpose()?.unwrap_or(parent.labels);
         lasting::require_saving(charter.plan.profile.shape(), "a fork", None)?;
-        lasting::check_heir(&charter.plan, &agent, &self.config())?;
+        lasting::check_heir(&charter.plan, &as_tenant, &self.config())?;
         self.disk.check()?;
 
         let ids = self.detached(move |service| async move {
@@ -63,7 +73,7 @@ impl Service {
                 let mut charter = Charter { from_disk: false, plan: tenure.charter().plan.clone() };
                 (charter.plan.job.labels, charter.plan.access.asked) = (labels, parent.egress.requested);
                 for _ in 0..count {
-                    let mut record = queued_record(&agent, &charter.plan, parent.image.clone(), lifetime);
+                    let mut record = queued_record(&as_tenant, &charter.plan, parent.image.clone(), lifetime);
                     (record.owner, record.forked_from, record.saved) =
                         (parent.owner.clone(), Some(id), Some(saved.clone()));
                     let is_fresh = parent.saved.is_none();
@@ -72,8 +82,8 @@ impl Service {
                 let ids: Vec<_> = newborns.iter().map(|one| one.record.id).collect();
                 let (source, homes) =
                     (bequest.clone(), Vec::from_iter(ids.iter().map(|id| service.lasting.homes.of(*id))));
-                blocking(move || homes.iter().try_for_each(|home| source.link_to(home))).await?;
-                service.enroll(&agent, newborns, None).await.map(|_| ids)
+                furnish(homes, move |home| source.link_to(home)).await?;
+                service.enroll(&as_tenant, newborns, None).await.map(|_| ids)
             };
             let outcome = forking.await;
             erase(bequest).await.and(outcome)
@@ -91,14 +101,15 @@ impl Service {
         id: Uuid,
         request: SnapshotRequest,
     ) -> Result<SnapshotRecord, Error> {
-        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
+        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
         let name = request.name.map(lasting::snapshot_name).transpose()?;
         lasting::require_saving(tenure.charter().plan.profile.shape(), "a snapshot", None)?;
         let taken = |name: &Option<String>| Error::NameTaken {
             name: name.clone().unwrap_or_default(),
             holder: "another snapshot",
         };
-        let old = self.store.snapshot(Some(&agent.key.tenant), name.as_deref().unwrap_or_default()).await?;
+        let old =
+            self.store.snapshot(Some(&as_tenant.key.tenant), name.as_deref().unwrap_or_default()).await?;
         let old = old.map(|(old, _)| old);
         if old.as_ref().is_some_and(|old| {
             request.replace != Some(true) || !caller.scope().contains(&old.tenant, &old.owner)
@@ -110,7 +121,8 @@ impl Service {
             let home = service.lasting.homes.of(snapshot_id);
             let creating = async {
                 let saved = service.bequest_of(&tenure, &home, request.memory != Some(false)).await?;
-                let mut allowance = service.allowance(&agent.key.tenant, service.quotas_of(&agent)).await?;
+                let mut allowance =
+                    service.allowance(&as_tenant.key.tenant, service.quotas_of(&as_tenant)).await?;
                 allowance.take_for_saving(
                     saved.size_bytes.saturating_sub(old.as_ref().map_or(0, |old| old.saved.size_bytes)),
                 )?;
@@ -131,8 +143,8 @@ impl Service {
                     saved,
                     created_at: now(),
                 };
-                let replaces = old.as_ref().map(|old| (old.id, Event::snapshot_deleted(&agent, old)));
-                let created = Event::snapshot_created(&agent, &snapshot);
+                let replaces = old.as_ref().map(|old| (old.id, Event::snapshot_deleted(&as_tenant, old)));
+                let created = Event::snapshot_created(&as_tenant, &snapshot);
                 match service.store.insert_snapshot(&snapshot, &charter, created, replaces).await? {
                     true => Ok(snapshot),
                     false => Err(taken(&snapshot.name)),
@@ -168,9 +180,9 @@ impl Service {
         let [source, home] = [snapshot.id, record.id].map(|id| self.lasting.homes.of(id));
         check_loadable(&source, from_disk)?;
         let env = request.env.clone();
-        blocking(move || {
-            source.link_to(&home)?;
-            let Some(env) = env else { return Ok(()) };
+        furnish(vec![home], move |home| {
+            source.link_to(home)?;
+            let Some(env) = env.clone() else { return Ok(()) };
             let mut private = home.private()?;
             private.env.extend(env);
             home.set_private(&private)

@@ -19,7 +19,6 @@ use std::path::{Path, PathBuf};
 
 use embercell_images::error::{Doing, unless_missing};
 use embercell_images::{Accounts, Image};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -27,7 +26,7 @@ use crate::egress::GivenAddresses;
 use crate::runtime::{Saved, sparse};
 use crate::task::folders::remove_orphans;
 use crate::task::permits::Tokens;
-use crate::util::{make_private_folder, names_in, now, replace_file, sync};
+use crate::util::{make_private_folder, names_in, now, read_json, sync, write_json};
 
 const IMAGES: &str = "images";
 const PRIVATE: &str = "private.json";
@@ -93,16 +92,6 @@ impl Homes {
             }
         }
     }
-}
-
-/// serde's message could quote a value.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
-    let bytes = fs::read(path).at("read", path)?;
-    serde_json::from_slice(&bytes).map_err(|_| io::ErrorKind::InvalidData).at("read", path)
-}
-
-pub fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    replace_file(path, &serde_json::to_vec(value)?)
 }
 
 /// Calls `visit` with the relative path of each file and folder, a folder before what it holds.

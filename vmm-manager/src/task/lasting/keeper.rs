@@ -17,7 +17,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::tenure::{Answer, Order, Orders, Phase, Running, Tenure, seconds_from_now, until};
+use super::tenure::{Answer, Order, Orders, Phase, Running, Tenure};
 use super::warrant::Warrant;
 use crate::audit::{Actor, Event};
 use crate::config::mib_to_bytes;
@@ -33,7 +33,7 @@ use crate::task::permits::{Pass, READ_AGAIN_AFTER};
 use crate::task::queue::Ticket;
 use crate::task::{Error, Service};
 use crate::usage::Consumption;
-use crate::util::{blocking, lock, now, remove_folder};
+use crate::util::{blocking, lock, now, remove_folder, seconds_from_now, until};
 
 /// A pause that fails may have written all of the memory first, so each further try waits twice as long.
 const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(60);
@@ -66,7 +66,7 @@ pub struct Run {
     pub ticket: Ticket,
     pub running: Arc<Running>,
     pub changes: watch::Receiver<i64>,
-    pub clock: custody::Run,
+    pub clock: custody::Stopwatch,
 }
 
 pub struct Fate {

@@ -28,6 +28,7 @@ use uuid::Uuid;
 pub use self::access::SandboxView;
 pub use self::commands::CommandName;
 pub use self::files::{Files, Watch};
+pub use self::followers::Follower;
 pub use self::grants::{Bearer, Reach};
 pub(crate) use self::homes::Homes;
 pub use self::output::CommandView;

@@ -113,6 +113,11 @@ impl CommandView {
         while !self.inspect(|record| record.done || holds(record)) && self.changed().await.is_ok() {}
     }
 
+    /// The command will not run far ahead of the result.
+    pub fn join(&self, channel: Channel, offset: u64) -> Follower {
+        self.command.followers_of(channel).join(offset)
+    }
+
     /// Some of what it has written from `offset` on. Empty if there is nothing more yet.
     pub async fn read(&self, channel: Channel, offset: u64) -> Result<Bytes, Error> {
         if offset >= self.record.borrow().output(channel).size_bytes {
@@ -140,7 +145,7 @@ impl CommandView {
             return Err(Error::OutputDropped { first_offset });
         }
         let end = if follow { u64::MAX } else { size_bytes };
-        let follower = follow.then(|| self.command.followers_of(channel).join(offset));
+        let follower = follow.then(|| self.join(channel, offset));
         let next = move |(mut view, offset, follower): (Self, u64, Option<Follower>)| async move {
             follower.iter().for_each(|follower| follower.reach(offset));
             loop {

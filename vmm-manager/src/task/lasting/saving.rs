@@ -10,7 +10,6 @@ use super::homes::Home;
 use super::keeper::{Keeper, Run, Stage, mark_paused};
 use super::tenure::{Answer, Phase};
 use crate::audit::{Actor, Event};
-use crate::catalog::Lookup;
 use crate::host;
 use crate::lasting::{SandboxRecord, SavedState};
 use crate::runtime::Saved;
@@ -23,8 +22,7 @@ impl Keeper {
     /// It keeps its image on the disk even if the name is removed, so a tenant's own counts as part of it.
     pub fn described(&self, saved: &Saved) -> SavedState {
         let (catalog, name) = (&self.service.provider.catalog, self.tenure.record.borrow().image.clone());
-        let is_operators =
-            Lookup::parse(&name).is_ok_and(|name| catalog.find(&name).is_ok_and(|found| found.is_some()));
+        let is_operators = matches!(catalog.meant_by(&name), Ok(Some(_)));
         let image_bytes = self.tenure.home.image().metadata().map_or(0, |file| file.len());
         SavedState {
             size_bytes: saved.size_bytes + if is_operators { 0 } else { image_bytes },

@@ -9,7 +9,7 @@ use embercell_protocol::message::ProcessId;
 use super::homes::Private;
 use super::keeper::{Fate, Keeper, Run, Stage};
 use super::supervision::Attached;
-use super::tenure::{Order, Orders, Phase, Running, seconds_from_now, until};
+use super::tenure::{Order, Orders, Phase, Running};
 use super::warrant::Warrant;
 use crate::audit::{Actor, Event};
 use crate::egress::{Journal, Session};
@@ -25,7 +25,7 @@ use crate::task::permits::{Pass, Tokens};
 use crate::task::queue::Ticket;
 use crate::task::revocation::Standing;
 use crate::task::{Error, custody};
-use crate::util::{blocking, blocking_if_there, lock, now, remove_folder};
+use crate::util::{blocking, blocking_if_there, lock, now, remove_folder, seconds_from_now, until};
 
 /// A machine that is ready, and is not yet on record. If it has processes, they are still frozen.
 struct Prepared {
@@ -222,7 +222,7 @@ impl Keeper {
 
     async fn put_on_record(&self, prepared: Prepared, ticket: Ticket) -> Stage {
         let Prepared { sandbox, session, private, standing, plan, versions, attached } = prepared;
-        let (service, clock) = (&self.service, custody::Run::begin(0, sandbox.cpu_time()));
+        let (service, clock) = (&self.service, custody::Stopwatch::begin(0, sandbox.cpu_time()));
         let (mut changes, asked) = (standing.changes, session.asked());
         let storing = async {
             Warrant { sandbox: self.id(), machine: sandbox.keep()?, run: clock }.save(sandbox.folder())?;
@@ -310,10 +310,7 @@ impl Keeper {
         tracing::info!("adopted a running sandbox");
         let mut changes = service.access_changes.subscribe();
         let pass = Pass { service, tenant: &record.tenant, access: &access, tokens: private.tokens.clone() };
-        let permit = pass.current_permit().await.unwrap_or_else(|_| {
-            changes.mark_changed();
-            Default::default()
-        });
+        let permit = pass.permit_to_rejoin(&mut changes).await;
         let session = Session::begin(&service.gateway, sandbox.network(), permit, journal);
         let running = Running::new(sandbox.line().clone(), private);
         self.open_up(Run { sandbox, session, ticket, running, changes, clock: warrant.run }, Some(attached))

@@ -10,7 +10,7 @@ use uuid::Uuid;
 
 use super::command::Command;
 use super::output;
-use super::tenure::{Running, Tenure, until};
+use super::tenure::{Running, Tenure};
 use crate::lasting::{CommandRecord, TerminalSize};
 use crate::policy::Errand;
 use crate::record::{Channel, State};
@@ -19,7 +19,7 @@ use crate::store::Idempotency;
 use crate::task::Error;
 use crate::task::attempt::WIND_DOWN;
 use crate::task::ending::Ending;
-use crate::util::now;
+use crate::util::{now, until};
 
 /// A sandbox keeps hundreds of records in memory.
 const RECORDED_COMMAND_BYTES: usize = 16 << 10;

@@ -4,7 +4,6 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use embercell_images::Image;
-use jiff::{SignedDuration, Timestamp};
 use tokio::sync::{Semaphore, mpsc, oneshot, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -125,16 +124,6 @@ impl Presence {
     pub fn until_idle(&self, idle: Duration) -> Duration {
         if self.open_calls > 0 { idle } else { idle.saturating_sub(self.last_call.elapsed()) }
     }
-}
-
-pub fn seconds_from_now(seconds: u32) -> Timestamp {
-    now() + SignedDuration::from_secs(seconds.into())
-}
-
-/// With no time, it never returns.
-pub async fn until(time: Option<Timestamp>) {
-    let Some(time) = time else { return std::future::pending().await };
-    tokio::time::sleep(time.duration_since(now()).try_into().unwrap_or_default()).await;
 }
 
 impl Tenure {

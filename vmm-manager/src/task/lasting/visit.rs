@@ -23,7 +23,7 @@ use crate::policy::{Caller, Refusal};
 use crate::request::CommandLine;
 use crate::sandbox::{Answered, Fault, Tunnel};
 use crate::store::Idempotency;
-use crate::task::submit::idempotency_of;
+use crate::task::idempotency::idempotency_of;
 use crate::task::{Error, Service};
 use crate::util::lock;
 
@@ -45,11 +45,11 @@ pub struct Visit {
 impl Service {
     /// Waits for a sandbox that is starting, and resumes a paused one if it has `auto_resume`.
     pub async fn visit(self: &Arc<Self>, caller: &Caller, id: Uuid) -> Result<Visit, Error> {
-        let (tenure, agent) = self.tenure_to_use(caller, id).await?;
+        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
         let (awake, actor, mut phase) =
             (Arc::new(tenure.keep_awake()), Actor::from(caller), self.until_settled(&tenure).await?);
         if matches!(phase, Phase::Paused) && tenure.record.borrow().lifetime.auto_resume {
-            crate::policy::lasting::check_renewal(&tenure.charter().plan, &agent, &self.config())?;
+            crate::policy::lasting::check_renewal(&tenure.charter().plan, &as_tenant, &self.config())?;
             tenure
                 .order(|answer| Order::Resume {
                     request: ResumeRequest::default(),

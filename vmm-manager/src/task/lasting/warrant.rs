@@ -10,8 +10,8 @@ use uuid::Uuid;
 use crate::lasting::{SandboxRecord, SandboxState};
 use crate::policy::lasting::Charter;
 use crate::runtime::{Sites, Trace};
-use crate::task::custody::Run;
-use crate::util::replace_file;
+use crate::task::custody::Stopwatch;
+use crate::util::write_json;
 
 const FILE: &str = "warrant.json";
 
@@ -20,7 +20,7 @@ const FILE: &str = "warrant.json";
 pub struct Warrant {
     pub sandbox: Uuid,
     pub machine: Trace,
-    pub run: Run,
+    pub run: Stopwatch,
 }
 
 impl Warrant {
@@ -39,6 +39,6 @@ impl Warrant {
 
     /// `folder` is the machine's.
     pub fn save(&self, folder: &Path) -> io::Result<()> {
-        replace_file(&folder.join(FILE), &serde_json::to_vec(self)?)
+        write_json(&folder.join(FILE), self)
     }
 }
