@@ -29,7 +29,6 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-pub use self::tls::read_certificates;
 pub use self::upstream::Outside;
 use crate::wire;
 

@@ -28,7 +28,7 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-pub fn read_certificates(path: &Path) -> io::Result<RootCertStore> {
+fn read_certificates(path: &Path) -> io::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     for certificate in CertificateDer::pem_file_iter(path).map_err(io::Error::other)? {
         roots.add(certificate.map_err(io::Error::other)?).map_err(io::Error::other)?;
@@ -38,7 +38,12 @@ pub fn read_certificates(path: &Path) -> io::Result<RootCertStore> {
 
 /// Trusts the host's roots, and those in `ca_file`.
 pub fn connector(ca_file: Option<&Path>) -> io::Result<TlsConnector> {
-    let mut roots = ca_file.map_or(Ok(RootCertStore::empty()), read_certificates)?;
+    let mut roots = match ca_file {
+        Some(path) => read_certificates(path).map_err(|why| {
+            io::Error::other(format!("cannot use egress.ca_file {}: {why}", path.display()))
+        })?,
+        None => RootCertStore::empty(),
+    };
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     let config = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let mut config = config.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
