@@ -33,7 +33,7 @@ groups:
           summary: Less than 8 GiB is free under state_dir.
 
       - alert: EmbercellQueueFilling
-        expr: embercell_queued > 0.8 * embercell_queue_limit
+        expr: embercell_work_queued > 0.8 * embercell_queue_limit
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -42,7 +42,8 @@ groups:
       - alert: EmbercellAtCapacity
         expr: >
           (embercell_reserved_memory_bytes > 0.9 * embercell_capacity_memory_bytes
-            or embercell_reserved_cpus > 0.9 * embercell_capacity_cpus) and embercell_queued > 0
+            or embercell_reserved_disk_bytes > 0.9 * embercell_capacity_disk_bytes
+            or embercell_reserved_cpus > 0.9 * embercell_capacity_cpus) and embercell_work_queued > 0
         for: 30m
         labels: {severity: warning}
         annotations:

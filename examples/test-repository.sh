@@ -9,7 +9,7 @@ url=$1
 host=${url#*://}
 host=${host%%/*}
 
-sandbox=$(embercell sandboxes create --allow "$host" --ttl 900)
+sandbox=$(embercell sandboxes create --allow "$host" --ttl-seconds 900)
 trap 'embercell sandboxes delete "$sandbox" >/dev/null' EXIT
 
 embercell sandboxes exec "$sandbox" -- git clone --quiet --depth 1 -- "$url" repository </dev/null

@@ -2,6 +2,8 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -51,6 +53,7 @@ pub fn builder() -> reqwest::ClientBuilder {
 pub struct Client {
     http: reqwest::Client,
     url: Url,
+    has_answered: Arc<AtomicBool>,
 }
 
 impl Client {
@@ -67,7 +70,8 @@ impl Client {
             // A proxy would see the key. And with no TLS, reading the system's roots is time lost.
             builder = builder.no_proxy().tls_certs_only([]);
         }
-        Ok(Self { http: builder.redirect(reqwest::redirect::Policy::none()).build()?, url })
+        let http = builder.redirect(reqwest::redirect::Policy::none()).build()?;
+        Ok(Self { http, url, has_answered: Arc::default() })
     }
 
     /// A request for `/v1/` followed by `segments`, each escaped.
@@ -129,6 +133,7 @@ impl Client {
             };
             error.context(format!("cannot reach {} ({advice})", self.url))
         })?;
+        self.has_answered.store(true, Relaxed);
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
@@ -177,7 +182,7 @@ impl Client {
         let key = Uuid::now_v7().to_string();
         let request = || request().header("idempotency-key", &key).timeout(ANSWER_DEADLINE);
         let response = match self.send_unhurried(request()).await {
-            Err(error) if is_outage(&error) && !is_unreached(&error) => {
+            Err(error) if is_outage(&error) && (self.has_answered.load(Relaxed) || !is_unreached(&error)) => {
                 self.send_through_outage(request).await
             }
             response => response,

@@ -43,6 +43,7 @@ impl Limits {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "ImportStage")]
 pub enum Stage {
     #[default]
     Waiting,
@@ -55,6 +56,7 @@ pub enum Stage {
 
 /// Bytes are counted as they arrive, which is mostly compressed.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "ImportProgress")]
 pub struct Progress {
     pub stage: Stage,
     pub total_bytes: u64,

@@ -22,6 +22,7 @@ const MAX_LAYERS: usize = 256;
 const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "ImageLayer")]
 pub struct Blob {
     pub digest: Digest,
     #[serde(rename = "size_bytes")]

@@ -19,7 +19,7 @@ fn a_bundle_sets_up_a_host_with_no_network_and_removal_leaves_only_what_is_not_o
         let assets = install.with_assets(&[]);
         fs::write(install.path("cut.tar.gz"), &bytes[..1 << 20]).unwrap();
         shell(&format!("tar -czf {:?} -T /dev/null", install.path("other.tar.gz")));
-        for (file, why) in [("cut.tar.gz", "unexpected end of file"), ("other.tar.gz", "--make-bundle")] {
+        for (file, why) in [("cut.tar.gz", "nothing was installed"), ("other.tar.gz", "--make-bundle")] {
             let refused = run(&mut install.embercell(&["setup", "--bundle", file]));
             assert_mentions(&refused.stderr, &[why]);
             assert!(refused.code == Some(1) && !assets.join("gvisor").exists());
@@ -63,4 +63,22 @@ fn a_bundle_sets_up_a_host_with_no_network_and_removal_leaves_only_what_is_not_o
         let owners = entries("/run/embercell/uid-blocks".as_ref()).into_iter().flat_map(fs::read_link);
         assert_eq!(owners.filter(|owner| owner.starts_with(daemon.install.state_dir())).count(), 0);
     });
+}
+
+#[test]
+fn removal_takes_nothing_from_folders_that_were_never_used() {
+    let install = Install::with_own_snapshots("");
+    let (state, assets) = (install.path("srv"), install.path("opt"));
+    let theirs = ["srv/images/a", "srv/sandboxes/b", "srv/local/c", "opt/firecracker/d", "opt/images/e"];
+    for path in theirs.map(|path| install.path(path)) {
+        fs::create_dir_all(path.parent().unwrap()).and(fs::write(path, "theirs")).unwrap();
+    }
+    let config = install.path("mistyped.toml");
+    fs::write(&config, format!("state_dir = {state:?}\nassets_dir = {assets:?}")).unwrap();
+    let list = || shell(&format!("find {state:?} {assets:?} | sort"));
+    let before = list();
+    let removed =
+        run(install.embercell(&["setup", "--remove", "everything", "--yes", "--config"]).arg(config));
+    assert_eq!((removed.code, list()), (Some(0), before), "{}", removed.stderr);
+    assert_mentions(&removed.stderr, &["srv/images", "opt/firecracker"]);
 }

@@ -1,5 +1,9 @@
 //! `embercell mcp`, driven by the protocol's own Python client. `tests/operating/test_mcp.py` has the cases.
 
+use std::io::{BufRead, BufReader, Write};
+
+use nix::sys::signal::Signal;
+
 use crate::fixture::*;
 
 #[test]
@@ -13,6 +17,40 @@ fn the_official_client_runs_code_commands_and_files() {
         assert_eq!((finished.code, world.seen(BAD)), (Some(0), vec![]), "{}", finished.stdout);
         assert_eq!(daemon.call(Method::GET, "/v1/sandboxes?state=running", json!({}))["items"], json!([]));
     });
+}
+
+#[test]
+fn calls_wait_for_a_server_that_is_restarting() {
+    let mut daemon = Daemon::unpooled();
+    let mut mcp = spawn(&mut daemon.cli(&["mcp"]));
+    let (mut input, mut lines) =
+        (mcp.stdin.take().unwrap(), BufReader::new(mcp.stdout.take().unwrap()).lines());
+    let mut send = |mut message: Value| {
+        message["jsonrpc"] = json!("2.0");
+        writeln!(input, "{message}").unwrap();
+    };
+    let mut result =
+        || serde_json::from_str::<Value>(&lines.next().unwrap().unwrap()).unwrap()["result"].take();
+    let call = |name: &str, arguments: Value| json!({"id": name, "method": "tools/call", "params": {"name": name, "arguments": arguments}});
+    let client = json!({"name": "test", "version": "1"});
+    let greeting = json!({"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client});
+    send(json!({"id": 0, "method": "initialize", "params": greeting}));
+    result();
+    send(json!({"method": "notifications/initialized"}));
+    send(call("run_code", json!({"code": "open('note', 'w')"})));
+    assert_eq!(result()["isError"], false);
+
+    daemon.stop(Signal::SIGKILL);
+    send(call("run_command", json!({"command": "true"})));
+    send(call("read_file", json!({"path": "note"})));
+    send(call("write_file", json!({"path": "other", "content": "text"})));
+    daemon.install.configure(&format!("listen = '{}'", daemon.url.trim_start_matches("http://")));
+    daemon.start_again();
+    for answer in [result(), result(), result()] {
+        assert_eq!(answer["isError"], false, "{answer}");
+    }
+    drop(input);
+    assert!(mcp.wait().unwrap().success());
 }
 
 #[test]

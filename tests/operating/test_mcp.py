@@ -72,6 +72,7 @@ class Tools(unittest.IsolatedAsyncioTestCase):
                 "run_command", command="pwd; cat; echo $A", stdin="in ", workdir="/tmp", env={"A": "b"}
             )
             self.assertEqual(said, "/tmp\nin b\n[exit code 0]")
+            self.assertEqual(await self.works("run_command", command="echo {1..3}"), "1 2 3\n[exit code 0]")
             self.assertEqual(await self.fails("run_command", command="sleep 99", timeout_seconds=0.2), "[timed out]")
             for lines, is_whole in [(3000, True), (500_000, False)]:
                 said = await self.works("run_command", command=f"seq {lines}")
@@ -83,7 +84,7 @@ class Tools(unittest.IsolatedAsyncioTestCase):
         async with self.connected():
             said = await self.works("run_command", command="echo up; sleep 3000", background=True)
             command = re.search(r"id (\S+)\]", said)[1]
-            self.assertIn("up\n[running", await self.works("check_command", id=command, wait_seconds=2))
+            self.assertIn("up\n[running", await self.works("check_command", id=command, wait_seconds=2.5))
             self.assertEqual(await self.works("stop_command", id=command), "up\n[killed by signal 9]")
 
             async def sleepers():
@@ -112,6 +113,7 @@ class Tools(unittest.IsolatedAsyncioTestCase):
             self.assertIn("neither text", await self.fails("read_file", path="/usr/bin/bash"))
             self.assertIn("missing", await self.fails("read_file", path="missing"))
             self.assertIn("denied", await self.fails("write_file", path="/etc/passwd", content=""))
+            self.assertIn("in full", await self.fails("write_file", path="~/note", content=""))
 
     async def test_a_model_can_loosen_nothing_and_learns_what_was_denied(self):
         async with self.connected("--allow", "ok.test"):
@@ -128,7 +130,7 @@ class Tools(unittest.IsolatedAsyncioTestCase):
                 await self.client.call_tool("set_egress", {})
 
     async def test_a_sandbox_is_kept_alive_and_one_that_is_lost_or_reset_is_replaced(self):
-        async with self.connected("--ttl", "4"):
+        async with self.connected("--ttl-seconds", "4"):
             await self.works("run_command", command="touch kept; sleep 5")
             for ending in ["stop", "delete"]:
                 cli(ending, *running())

@@ -93,6 +93,7 @@ impl From<Origin> for Provenance {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "ImageOrigin")]
 pub enum Origin {
     Setup,
     Registry,
@@ -140,6 +141,7 @@ pub struct ImportRequest {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "RegistryCredentials")]
 pub struct Credentials {
     pub username: String,
     pub password: String,
@@ -159,6 +161,7 @@ pub struct BuildRequest {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "ImageConfigRequest")]
 pub struct ConfigRequest {
     pub user: Option<String>,
     pub workdir: Option<String>,
@@ -207,6 +210,7 @@ pub enum ImportState {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "PrunedImages")]
 pub struct Pruned {
     pub removed: Vec<NamedImage>,
     pub freed_bytes: u64,

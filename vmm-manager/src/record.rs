@@ -53,6 +53,7 @@ pub struct Task {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "TaskState")]
 pub enum State {
     Queued,
     Running,
@@ -78,6 +79,7 @@ impl TaskError {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Resources")]
 pub struct Size {
     pub cpus: u32,
     pub memory_mib: u32,
@@ -98,6 +100,7 @@ pub enum Channel {
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "TaskOutput")]
 pub struct Output {
     /// The first bytes, as text.
     pub preview: String,
@@ -161,6 +164,7 @@ impl Runtime {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "StartKind")]
 pub enum Start {
     Pool,
     Snapshot,
@@ -184,6 +188,7 @@ pub struct Timings {
 
 /// Measured on the host.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "TaskUsage")]
 pub struct Usage {
     pub cpu_ms: Option<u64>,
     pub peak_memory_mib: Option<u64>,

@@ -133,7 +133,7 @@ impl<'de> Deserialize<'de> for CommandLine {
 
 /// Insists on a JSON object. serde would also fill a struct from a list, by position.
 #[derive(Debug, Clone, Default, Serialize, JsonSchema)]
-#[schemars(transparent, description = "")]
+#[schemars(transparent, inline, description = "")]
 pub struct Object<T>(pub T);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use embercell_vmm_manager::config::{Config, LogFormat};
-use embercell_vmm_manager::host;
 use embercell_vmm_manager::task::{Parting, Service, StartError};
+use embercell_vmm_manager::{host, library};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
@@ -24,16 +24,17 @@ use crate::{http, local, logging};
 pub struct Args {
     #[command(flatten)]
     config: ConfigFile,
-    /// Only check the config file and the TLS files that it names
+    /// Only check the config file, and the certificates and public keys that it names
     #[arg(long)]
     check: bool,
 }
 
 pub async fn run(args: Args) -> Result<u8> {
-    let (config, tls) = load(&args.config)?;
     if args.check {
+        library::check_files(&load_again(&args.config)?.0)?;
         return Ok(0);
     }
+    let (config, tls) = with_tls(args.config.load()?)?;
     logging::begin(Level::INFO, config.log_format)?;
     let Err(mut error) = serve(&args.config, &config, tls).await else { return Ok(0) };
     if Service::is_disk_full(&config.state_dir) {
@@ -47,8 +48,12 @@ pub async fn run(args: Args) -> Result<u8> {
     Ok(failure::exit_code(&error))
 }
 
-fn load(file: &ConfigFile) -> Result<(Config, Option<TlsAcceptor>)> {
-    let config = file.load()?;
+/// Even the default file must exist, or its loss would put the defaults in place of the operator's policy.
+fn load_again(file: &ConfigFile) -> Result<(Config, Option<TlsAcceptor>)> {
+    with_tls(Config::load(Some(&file.path()))?)
+}
+
+fn with_tls(config: Config) -> Result<(Config, Option<TlsAcceptor>)> {
     let tls = config.tls.as_ref().map(http::tls::acceptor).transpose()?;
     Ok((config, tls))
 }
@@ -101,7 +106,7 @@ async fn keep_reloading(
 ) -> Infallible {
     while hang_ups.recv().await.is_some() {
         let reload = async {
-            let (config, acceptor) = load(file)?;
+            let (config, acceptor) = load_again(file)?;
             service.reload(config).await?;
             tls.send_replace(acceptor);
             anyhow::Ok(())

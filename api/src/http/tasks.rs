@@ -19,11 +19,13 @@ use super::query::{Query, Target, idempotency_key};
 use super::{App, Payload, Problem};
 
 #[derive(Serialize, JsonSchema)]
+#[schemars(rename = "CancelledTasks")]
 pub struct Cancelled {
     cancelled: Vec<Uuid>,
 }
 
 #[derive(Serialize, JsonSchema)]
+#[schemars(rename = "StdinProgress")]
 pub struct Fed {
     /// Of the whole input so far.
     pub size_bytes: u64,

@@ -1,8 +1,10 @@
 import inspect
 import json
+import os
 import pickle
 import unittest
 from datetime import datetime, timedelta, timezone
+from unittest.mock import patch
 
 import embercell
 from embercell import AuthenticationError, EmbercellError, InvalidRequestError, NotFoundError, PermissionDeniedError
@@ -37,6 +39,18 @@ class Client:
         self.assertEqual((copy.status, copy.field, str(copy)), (422, "timeout_seconds", str(caught.exception)))
         with self.assertRaises(InvalidRequestError):
             await do(self.client.tasks.cancel_matching(labels=self.labels, states=[]))
+
+    async def test_a_filter_that_is_unknown_is_not_passed_over(self) -> None:
+        with self.assertRaisesRegex(TypeError, "'label'.*labels"):
+            await do(self.client.tasks.cancel_matching(label="job=a", states=["queued"]))
+        with self.assertRaisesRegex(TypeError, "'limit'"):
+            await rest(self.client.sandboxes.list(limit=1))
+
+    async def test_no_proxy_is_shown_the_key(self) -> None:
+        proxy, _ = self.relayed()
+        with patch.dict(os.environ, http_proxy=proxy.url, no_proxy=""):
+            await rest(self.connect().snapshots.list())
+        self.assertEqual(proxy.seen("snapshots"), [])
 
     async def test_bad_settings_are_refused_without_showing_the_key(self) -> None:
         for settings in ({"key": ""}, {"key": "ember_\nhidden"}, {"url": "127.0.0.1:1"}):

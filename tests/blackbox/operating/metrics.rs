@@ -22,7 +22,7 @@ fn a_monitors_key_reads_the_hosts_figures_and_nothing_else() {
 
     daemon.key = daemon.install.create_key("--tenant other --role monitor");
     assert_includes(&daemon.status(), &json!({"tasks": {"running": 1}, "host": {"reserved": {"cpus": 1}}}));
-    assert_eq!(value_of(&daemon, "running"), 1.0);
+    assert_eq!(value_of(&daemon, "work_running"), 1.0);
     daemon.key = daemon.install.create_key("--tenant acme --owner ci --role monitor");
     for path in ["/v1/tasks", &format!("/v1/tasks/{}/stdout", text(&task["id"])), "/v1/secrets", "/v1/images"]
     {
@@ -42,7 +42,7 @@ fn the_figures_follow_the_queue_the_pools_the_phases_and_the_denials() {
         let script = format!("echo up; cat; curl -s bad.test; curl -s {}", NOT_PUBLIC[0]);
         let first = daemon.begin(json!({"command": script, "stdin_open": true}));
         let second = daemon.submit(json!({"command": "true"}));
-        let now = ["queued", "running", "capacity_cpus", "reserved_memory_bytes", "ready"];
+        let now = ["work_queued", "work_running", "capacity_cpus", "reserved_memory_bytes", "ready"];
         assert_eq!(now.map(|series| value_of(&daemon, series)), [1.0, 1.0, 1.0, f64::from(512 << 20), 1.0]);
 
         daemon.post(&first, "/stdin?close=true", "");

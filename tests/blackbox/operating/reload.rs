@@ -74,6 +74,9 @@ fn a_config_that_is_bad_in_any_part_changes_nothing() {
         let said = daemon.reload_with(&format!("{bad}\nlimits.timeout_seconds = 700\npools = []"));
         assert_mentions(&said, &["kept the earlier config", named]);
         assert_mentions(text(&daemon.status()["host"]["reload_error"]), &[named]);
+        if named.starts_with("missing.") {
+            assert_mentions(&run(&mut daemon.install.embercell(&["serve", "--check"])).stderr, &[named]);
+        }
     }
     assert_eq!((daemon.gateway().unwrap().pid, &daemon.status()["pools"][0]["ready"]), (gateway, &json!(1)));
     assert_eq!(daemon.run(json!({"command": "true", "timeout_seconds": 800}))["state"], "succeeded");

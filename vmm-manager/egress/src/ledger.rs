@@ -104,6 +104,7 @@ pub struct Ledger {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(rename = "AllowedDestination")]
 pub struct Allowed {
     pub host: String,
     pub port: Option<u16>,
@@ -119,6 +120,7 @@ pub struct Allowed {
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
+#[schemars(rename = "DeniedDestination")]
 pub struct Denied {
     pub host: String,
     pub protocol: String,

@@ -23,6 +23,7 @@ pub struct Ceiling {
 
 /// What a task asked for.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "RequestedEgress")]
 pub struct Asked {
     pub allow: Vec<Entry>,
     pub allow_internet: bool,

@@ -107,7 +107,8 @@ pub fn install(
     run: Runner,
 ) -> io::Result<Parts> {
     let (_staging, folder) = scratch(depot)?;
-    run(&mut tar("--extract", &std::path::absolute(bundle)?, folder.path()))?;
+    run(&mut tar("--extract", &std::path::absolute(bundle)?, folder.path()))
+        .doing("unpack the bundle, so nothing was installed")?;
     let at = |name: &str| folder.path().join(name);
     let index = read_index(&at(INDEX)).at("use the bundle", bundle)?;
     let firecracker = || firecracker::Release::install(assets_dir, &at("firecracker"), allow_outdated);

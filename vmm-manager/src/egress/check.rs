@@ -18,6 +18,7 @@ use crate::tenancy::TenantSettings;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
+#[schemars(rename = "EgressCheckRequest")]
 pub struct CheckRequest {
     pub destination: Destination,
     pub tenant: Option<String>,
@@ -26,6 +27,7 @@ pub struct CheckRequest {
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "EgressCheck")]
 pub struct Explanation {
     pub destination: String,
     pub allowed: bool,
@@ -37,6 +39,7 @@ pub struct Explanation {
 }
 
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "EgressCheckStep")]
 pub struct Step {
     pub name: String,
     pub address: Option<IpAddr>,

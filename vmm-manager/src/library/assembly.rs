@@ -7,7 +7,6 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_egress::gateway::Outside;
 use embercell_images::archive::{Archive, Found};
 use embercell_images::digest::Digest;
 use embercell_images::error::Doing;
@@ -215,10 +214,7 @@ impl Library {
         credentials: Option<Credentials>,
         gauge: &Arc<Gauge>,
     ) -> Result<Arc<Registry>, Error> {
-        let egress = &self.config.egress;
-        let open = || async {
-            Outside::open(&egress.resolvers, egress.proxy.clone(), egress.ca_file.as_deref()).map(Arc::new)
-        };
+        let open = || async { super::outside(&self.config).map(Arc::new) };
         let outside = Arc::clone(self.outside.get_or_try_init(open).await?);
         let credentials = match credentials {
             None => self.credentials(tenant, &reference.registry)?,

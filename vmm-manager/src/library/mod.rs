@@ -44,6 +44,16 @@ fn signature_keys(config: &Config) -> io::Result<Vec<PublicKey>> {
         .collect()
 }
 
+/// Reads the keys and the roots that the config names for imports and for egress.
+pub fn check_files(config: &Config) -> io::Result<()> {
+    signature_keys(config)?;
+    outside(config).map(drop)
+}
+
+fn outside(Config { egress, .. }: &Config) -> io::Result<Outside> {
+    Outside::open(&egress.resolvers, egress.proxy.clone(), egress.ca_file.as_deref())
+}
+
 impl Library {
     /// `records` is the folder that has `store`.
     pub fn open(config: &Config, store: Store, records: &Path) -> io::Result<Self> {

@@ -19,6 +19,7 @@ const DER_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "Receipt")]
 pub struct Envelope {
     payload_type: String,
     payload: String,
@@ -26,6 +27,7 @@ pub struct Envelope {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "ReceiptSignature")]
 struct Signature {
     #[serde(default)]
     keyid: String,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::admission::check_fits;
 use super::{Error, Service, StartError};
 use crate::config::Config;
 use crate::record::{Runtime, Versions};
@@ -34,6 +35,8 @@ impl Service {
     pub(super) async fn condition_of(&self, config: &Config, tier: Tier) -> Result<Versions, String> {
         let (plan, _image) =
             self.admit_default(config, tier).map_err(|error| StartError::Defaults(error).to_string())?;
+        check_fits(&plan, self.queue.room_when_idle())
+            .map_err(|refusal| format!("a task of the default size is refused: {refusal}"))?;
         let (runtimes, shape) = (&self.provider.runtimes, plan.profile.shape());
         runtimes.check_fit(shape).await.map_err(|error| error.to_string())?;
         match self.pools.doubts.confirmed(tier) {
@@ -58,7 +61,12 @@ impl Service {
     async fn settle_doubt(&self, config: &Config, tier: Tier, runtime: Runtime) {
         let doubts = &self.pools.doubts;
         match self.prove_tier(config, tier, runtime).await {
-            Ok(()) => doubts.note_start(tier, true),
+            Ok(()) => {
+                if doubts.confirmed(tier).is_some() {
+                    tracing::info!(%tier, "the tier can start sandboxes again");
+                }
+                doubts.note_start(tier, true);
+            }
             Err(error) => {
                 if doubts.confirmed(tier).is_none() {
                     tracing::warn!(%error, "the server is not ready");

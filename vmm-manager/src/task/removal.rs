@@ -1,4 +1,4 @@
-//! Takes Embercell off a host. Only what it knows as its own goes, whatever else the folders hold.
+//! Takes Embercell off a host. Only its own names go, and only from a folder that it has used.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -11,13 +11,12 @@ use crate::catalog::Catalog;
 use crate::config::Config;
 use crate::host;
 use crate::runtime::Sites;
+use crate::store::Store;
 use crate::util::names_in;
 
-/// The lock is last, so that no server starts on what is half gone.
+/// What shows that the folder was used is last, so that a removal which is cut off can be run again.
+/// So is the lock, so that no server starts on what is half gone.
 const IN_STATE_DIR: [&str; 17] = [
-    "embercell.db",
-    "embercell.db-shm",
-    "embercell.db-wal",
     "secrets.key",
     "receipts.key",
     "reserve",
@@ -28,9 +27,12 @@ const IN_STATE_DIR: [&str; 17] = [
     "images",
     "snapshots",
     "agents",
-    "sandboxes",
     "local",
     "bench",
+    "embercell.db-shm",
+    "embercell.db-wal",
+    "embercell.db",
+    "sandboxes",
     "lock",
 ];
 const IN_ASSETS_DIR: [&str; 5] = ["firecracker", "gvisor", "kernels", "images", "setup.log"];
@@ -38,7 +40,16 @@ const IN_ASSETS_DIR: [&str; 5] = ["firecracker", "gvisor", "kernels", "images", 
 /// While it lives, no server or local command can use the `state_dir`.
 pub struct Vacated<'a> {
     config: &'a Config,
-    _locks: Vec<StateLock>,
+    locks: Vec<StateLock>,
+}
+
+/// A mistyped `state_dir` may hold someone else's `images` or `uploads`.
+fn is_state_dir(folder: &Path) -> bool {
+    Store::exists(folder) || folder.join("lock").is_file() && folder.join("sandboxes").is_dir()
+}
+
+fn is_assets_dir(folder: &Path) -> bool {
+    folder.join("setup.log").is_file() || folder.join("images/roots").is_dir()
 }
 
 /// With those that `run --local` and `bench` have inside it.
@@ -46,8 +57,10 @@ fn state_dirs_in(state_dir: &Path) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for outer in [state_dir.to_owned(), state_dir.join("bench")].into_iter().filter(|outer| outer.is_dir()) {
         let local = outer.join("local");
-        found.extend([outer].into_iter().chain(names_in(&local)?.iter().map(|name| local.join(name))));
+        let names = if local.is_dir() { names_in(&local)? } else { Vec::new() };
+        found.extend([outer].into_iter().chain(names.iter().map(|name| local.join(name))));
     }
+    found.retain(|folder| is_state_dir(folder));
     Ok(found)
 }
 
@@ -65,17 +78,20 @@ impl<'a> Vacated<'a> {
                 Sites::clear(state_dir, cgroups).await?;
             }
         }
-        Ok(Self { config, _locks: locks })
+        Ok(Self { config, locks })
     }
 
-    /// Returns what the two folders hold that is not Embercell's.
+    /// Returns what the two folders hold that is not known to be Embercell's.
     pub fn erase(self) -> io::Result<Vec<PathBuf>> {
         let Config { state_dir, assets_dir, .. } = self.config;
         if Catalog::new(assets_dir).depot.is_in_use()? {
             let why = format!("a server with another state_dir is using {}", assets_dir.display());
             return Err(io::Error::other(why));
         }
-        let folders = [(assets_dir, &IN_ASSETS_DIR[..]), (state_dir, &IN_STATE_DIR[..])];
+        let folders = [
+            (assets_dir, if is_assets_dir(assets_dir) { &IN_ASSETS_DIR[..] } else { &[] }),
+            (state_dir, if self.locks.is_empty() { &[] } else { &IN_STATE_DIR[..] }),
+        ];
         for (folder, names) in folders {
             names.iter().try_for_each(|name| remove(&folder.join(name)))?;
         }

@@ -95,9 +95,9 @@ impl Service {
             (self.config(), self.queue.counts(None), Gauges(Registry::with_prefix("embercell")));
         gauges.each("build_info", "The release", [(label("version", env!("CARGO_PKG_VERSION")), 1)]);
         gauges.one("ready", "Whether /readyz passes", self.check_ready().await.is_ok().into());
-        gauges.one("queued", "Tasks and sandboxes that wait", counts.queued as u64);
+        gauges.one("work_queued", "Tasks and sandboxes that wait", counts.queued as u64);
         gauges.one("queue_limit", "How many may wait", config.capacity.queued_tasks.into());
-        gauges.one("running", "Tasks and sandboxes that run or are starting", counts.running as u64);
+        gauges.one("work_running", "Tasks and sandboxes that run or are starting", counts.running as u64);
         let sandboxes = self.lasting.census().map(|(state, count)| (label("state", state), count));
         gauges.each("sandboxes", "Long-lived sandboxes that have not ended", sandboxes);
         gauges.one(

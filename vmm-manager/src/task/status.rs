@@ -44,6 +44,7 @@ pub struct HostStatus {
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "HostResources")]
 pub struct Amounts {
     pub cpus: u64,
     pub memory_mib: u64,

@@ -6,7 +6,6 @@ use anyhow::Result;
 use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest, SandboxRecord};
 use embercell_vmm_manager::record::{Channel, State};
 use embercell_vmm_manager::request::CommandLine;
-use reqwest::Method;
 use rmcp::model::{CallToolResult, ContentBlock};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -22,6 +21,8 @@ const SHOWN_BYTES: u64 = 8 << 10;
 const SHOWN_DENIALS: usize = 10;
 /// Clients give up on a call after a few minutes.
 const USUAL_TIMEOUT_SECONDS: f64 = 120.0;
+/// Models write for bash.
+const BEST_SHELL: &str = r#"command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1""#;
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -44,7 +45,7 @@ enum Language {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Shell {
-    /// It runs under `sh -c`.
+    /// It runs under bash, or under sh if the image has no bash.
     command: String,
     stdin: Option<String>,
     workdir: Option<String>,
@@ -61,7 +62,7 @@ pub struct Check {
     id: Uuid,
     /// Wait up to this long for it to end.
     #[schemars(range(max = 60))]
-    wait_seconds: Option<u8>,
+    wait_seconds: Option<f64>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -88,7 +89,8 @@ impl From<Code> for CommandRequest {
 impl From<Shell> for CommandRequest {
     fn from(Shell { command, stdin, workdir, env, timeout_seconds, background }: Shell) -> Self {
         let timeout_seconds = timeout_seconds.or((background != Some(true)).then_some(USUAL_TIMEOUT_SECONDS));
-        let command = Some(CommandLine::Shell(command));
+        let command =
+            Some(CommandLine::Argv(["/bin/sh", "-c", BEST_SHELL, "sh", &command].map(String::from).into()));
         Self { command, stdin, workdir, env, timeout_seconds, background, ..Self::default() }
     }
 }
@@ -113,7 +115,7 @@ pub async fn run(
 }
 
 pub async fn check(workspace: &Workspace, Check { id, wait_seconds }: Check) -> Result<CallToolResult> {
-    let (sandbox, wait) = (workspace.open().await?, wait_seconds.unwrap_or(0).min(60).to_string());
+    let (sandbox, wait) = (workspace.open().await?, wait_seconds.unwrap_or(0.0).clamp(0.0, 60.0).to_string());
     let work = async { report(&sandbox, sandbox.command(&id.to_string(), &wait).await?).await };
     workspace.judge(&sandbox, work.await).await
 }
@@ -125,6 +127,8 @@ pub async fn stop(workspace: &Workspace, Stop { id }: Stop) -> Result<CallToolRe
 }
 
 async fn kill(sandbox: &Remote<'_>, id: Uuid) -> Result<CallToolResult> {
+    // This waits for a server that is restarting, as a signal does not.
+    sandbox.command(&id.to_string(), "0").await?;
     match sandbox.signal(&id.to_string(), "SIGKILL").await {
         Err(error) if !Problem::is(&error, "command_ended") => Err(error),
         _ => report(sandbox, sandbox.command(&id.to_string(), "60").await?).await,
@@ -176,8 +180,8 @@ async fn excerpt(sandbox: &Remote<'_>, command: &CommandRecord, channel: Channel
         return Ok(output.preview.clone());
     }
     let (head, length) = if kept <= 2 * SHOWN_BYTES { ("", kept) } else { (head, SHOWN_BYTES) };
-    let request = sandbox.request(Method::GET, &["commands", &id, &name]);
-    let response = sandbox.client.send(request.query(&[("offset", output.size_bytes - length)])).await?;
+    let offset = (output.size_bytes - length).to_string();
+    let response = sandbox.read(&["commands", &id, &name], &[("offset", &offset)]).await?;
     let tail = String::from_utf8_lossy(&first_bytes(response, length as usize).await?).into_owned();
     Ok(match head {
         "" => tail,

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::workspace::Workspace;
 use crate::cli::sandboxes::Remote;
-use crate::client::first_bytes;
+use crate::client::{ANSWER_DEADLINE, first_bytes};
 
 const TEXT_BYTES: usize = 64 << 10;
 /// Models take no larger image, once it is in base64.
@@ -67,9 +67,8 @@ pub async fn read(workspace: &Workspace, Reading { path, offset }: Reading) -> R
 }
 
 async fn read_from(sandbox: &Remote<'_>, path: &str, offset: u64) -> Result<CallToolResult> {
-    let request =
-        sandbox.request(Method::GET, &["files"]).query(&[("path", path), ("offset", &offset.to_string())]);
-    let bytes = first_bytes(sandbox.client.send(request).await?, IMAGE_BYTES + 1).await?;
+    let response = sandbox.read(&["files"], &[("path", path), ("offset", &offset.to_string())]).await?;
+    let bytes = first_bytes(response, IMAGE_BYTES + 1).await?;
     if let Some(kind) = image_type(&bytes).filter(|_| offset == 0) {
         ensure!(
             bytes.len() <= IMAGE_BYTES,
@@ -91,14 +90,21 @@ pub async fn write(
     workspace: &Workspace,
     Writing { path, content, base64 }: Writing,
 ) -> Result<CallToolResult> {
+    ensure!(
+        !path.starts_with("~/"),
+        "only a shell knows ~; give the path in full, or under the working folder"
+    );
     let bytes = match base64 {
         Some(true) => BASE64_STANDARD.decode(content).context("content is not base64")?,
         _ => content.into_bytes(),
     };
     let sandbox = workspace.open().await?;
-    let request = sandbox.request(Method::PUT, &["files"]).query(&[("path", path)]).body(bytes);
+    let request = || {
+        let request = sandbox.request(Method::PUT, &["files"]).query(&[("path", &path)]);
+        request.body(bytes.clone()).timeout(ANSWER_DEADLINE)
+    };
     let written: FileEntry =
-        workspace.judge(&sandbox, sandbox.client.send(request).await).await?.json().await?;
+        workspace.judge(&sandbox, sandbox.client.send_through_outage(request).await).await?.json().await?;
     Ok(text(format!("Wrote {} bytes to {}", written.size_bytes, written.path)))
 }
 

@@ -35,7 +35,7 @@ pub struct Args {
     environment: Environment,
     /// How long the sandbox outlasts this command, should that be killed
     #[arg(long, value_name = "SECONDS", default_value_t = 600)]
-    ttl: u32,
+    ttl_seconds: u32,
 }
 
 /// What only a new sandbox could honour.
@@ -55,13 +55,13 @@ const SHAPING: [&str; 16] = [
     "allow_internet",
     "secret",
     "label",
-    "ttl",
+    "ttl_seconds",
 ];
 
-pub async fn run(Args { server, local, config, sandbox, environment, ttl }: Args) -> Result<()> {
+pub async fn run(Args { server, local, config, sandbox, environment, ttl_seconds }: Args) -> Result<()> {
     let mut signals = StopSignals::catch()?;
     let work = async |client: &Client| {
-        let workspace = Arc::new(Workspace::new(client.clone(), environment, ttl, sandbox));
+        let workspace = Arc::new(Workspace::new(client.clone(), environment, ttl_seconds, sandbox));
         let outcome = tokio::select! {
             outcome = converse(Tools(Arc::clone(&workspace))) => outcome,
             never = workspace.keep_alive() => match never {},

@@ -11,7 +11,7 @@ use tokio::sync::{Mutex, watch};
 use uuid::Uuid;
 
 use crate::cli::sandboxes::{Environment, Remote, until_running};
-use crate::client::{Client, Problem};
+use crate::client::{ANSWER_DEADLINE, Client, Problem};
 
 pub struct Workspace {
     client: Client,
@@ -79,7 +79,8 @@ impl Workspace {
 
     pub async fn close(&self) -> Result<()> {
         let Some(id) = self.own.send_replace(None) else { return Ok(()) };
-        match self.client.send(Remote::new(&self.client, id).request(Method::DELETE, &[])).await {
+        let request = || Remote::new(&self.client, id).request(Method::DELETE, &[]).timeout(ANSWER_DEADLINE);
+        match self.client.send_through_outage(request).await {
             Err(error) if Problem::is(&error, "not_found") => Ok(()),
             outcome => outcome.map(drop).with_context(|| format!("sandbox {id} is left until it expires")),
         }

@@ -83,7 +83,7 @@ pub enum Command {
         port: u16,
         /// How long the token lasts [default: as long as the sandbox]
         #[arg(long, value_name = "SECONDS")]
-        ttl: Option<u32>,
+        ttl_seconds: Option<u32>,
     },
     /// Replace what it may reach; with no flag, nothing
     Egress {
@@ -201,7 +201,7 @@ pub struct Create {
     pub environment: Environment,
     /// How long it lasts, unless it is extended
     #[arg(long, value_name = "SECONDS")]
-    ttl: Option<u32>,
+    ttl_seconds: Option<u32>,
     /// stop, pause or pause_disk [default: stop]
     #[arg(long, value_name = "ACTION")]
     on_expiry: Option<OnExpiry>,
@@ -216,7 +216,7 @@ impl Create {
         SandboxRequest {
             command: (!self.command.is_empty()).then(|| CommandLine::Argv(self.command.clone())),
             start_image_command: Some(self.start_image_command),
-            ttl_seconds: self.ttl,
+            ttl_seconds: self.ttl_seconds,
             on_expiry: self.on_expiry,
             idle_seconds: self.idle,
             ..SandboxRequest::default()

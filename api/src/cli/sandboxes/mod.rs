@@ -52,8 +52,9 @@ pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
             &at(id).get::<Page<_>>(&["files", "list"], &[("path", &path)]).await?.items[..],
             show::files,
         )?,
-        Command::Port { id, port, ttl } => {
-            let grant: Value = at(id).post(&["ports"], &json!({"port": port, "ttl_seconds": ttl})).await?;
+        Command::Port { id, port, ttl_seconds } => {
+            let grant: Value =
+                at(id).post(&["ports"], &json!({"port": port, "ttl_seconds": ttl_seconds})).await?;
             print(json, &grant, |grant| {
                 table::print([[grant["url"].as_str().unwrap_or_default().to_owned()]], 1000)
             })?

@@ -5,7 +5,7 @@ use embercell_vmm_manager::lasting::{
     CommandRecord, CommandRequest, SandboxRecord, SandboxState, SignalRequest,
 };
 use embercell_vmm_manager::util::printable;
-use reqwest::{Method, RequestBuilder};
+use reqwest::{Method, RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
@@ -26,13 +26,13 @@ impl<'a> Remote<'a> {
         self.client.request(method, &[&["sandboxes", &self.id][..], rest].concat())
     }
 
+    pub async fn read(&self, rest: &[&str], query: &[(&str, &str)]) -> Result<Response> {
+        let request = || self.request(Method::GET, rest).query(query).timeout(ANSWER_DEADLINE);
+        self.client.send_through_outage(request).await
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, rest: &[&str], query: &[(&str, &str)]) -> Result<T> {
-        Ok(self
-            .client
-            .send_through_outage(|| self.request(Method::GET, rest).query(query).timeout(ANSWER_DEADLINE))
-            .await?
-            .json()
-            .await?)
+        Ok(self.read(rest, query).await?.json().await?)
     }
 
     /// Saving a large sandbox takes as long as it takes.

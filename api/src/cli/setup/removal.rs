@@ -24,7 +24,7 @@ pub async fn run(config: &Config, extent: Extent, is_confirmed: bool) -> Result<
         return Ok(());
     }
     for path in vacated.erase()? {
-        eprintln!("Left {}, which is not Embercell's.", path.display());
+        eprintln!("Left {}, which is not known to be Embercell's.", path.display());
     }
     eprintln!("Removed. The config file, the files that it names elsewhere and the program itself are left.");
     Ok(())

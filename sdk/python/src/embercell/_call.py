@@ -57,6 +57,9 @@ def creation(path: str, body: Body, key: str | None, wait_seconds: float | None 
 
 
 def filter_query(filters: Filters) -> dict[str, Any]:
+    # One that was passed over would match everything.
+    if unknown := filters.keys() - Filters.__optional_keys__:
+        raise TypeError(f"there is no filter {min(unknown)!r}; use {', '.join(sorted(Filters.__optional_keys__))}")
     query: dict[str, Any] = dict(filters)
     labels, states = query.pop("labels", None) or {}, query.pop("states", None)
     if states is not None:

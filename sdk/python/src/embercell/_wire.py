@@ -44,6 +44,8 @@ def _client_settings(uses_tls: bool) -> dict[str, Any]:
     return {
         # The system's roots or SSL_CERT_FILE, as for the command line. They are slow to load, so plain HTTP has none.
         "verify": ssl.create_default_context() if uses_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
+        # Without TLS, a proxy would see the key.
+        "trust_env": uses_tls,
         # With a cap, calls that wait for tasks would hold up the call that cancels them.
         "limits": httpx.Limits(max_connections=None, max_keepalive_connections=20),
     }
