@@ -1,4 +1,4 @@
-.PHONY: build package demo test test-host quick bench lint openapi
+.PHONY: build package demo test test-lab test-host quick bench lint openapi
 
 # The binary, at target/release/embercell.
 build:
@@ -12,11 +12,15 @@ package:
 demo:
 	@scripts/demo
 
-# Everything, with microVMs in the lab.
+# Every test, with microVMs in the lab.
 test: quick
 	@tests/run
 
-# The same, with microVMs on this machine's own KVM.
+# All that can run on a microVM, in the lab. `test` runs many of these under gVisor alone.
+test-lab:
+	@tests/run --on lab ::
+
+# Every test, with microVMs on this machine's own KVM.
 test-host: quick
 	@tests/run --on gvisor --on host
 
