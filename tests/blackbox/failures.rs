@@ -75,12 +75,11 @@ fn a_full_disk_refuses_new_work_and_fails_only_the_task_that_needs_room() {
     assert_mentions(&daemon.log(), &["too little disk"]);
     Daemon::ok(daemon.on_task(Method::DELETE, &earlier, ""));
 
-    // The disk is no longer full, but has no room for a task's.
     shell(&format!("truncate -s -500M {state:?}/ballast"));
-    assert_eq!(daemon.refusal(Method::GET, "/readyz", json!({})), (503, "not_ready".into()));
-
-    std::fs::remove_file(state.join("ballast")).unwrap();
     assert_mentions(stdout(&release(&daemon, &neighbour)), &["alive"]);
+    // The disk is no longer full, but has no room for a task's.
+    eventually("it is not ready", || daemon.request(Method::GET, "/readyz").send().unwrap().status() == 503);
+    std::fs::remove_file(state.join("ballast")).unwrap();
     assert_eq!(stdout(&daemon.sh("echo again")), "again\n");
     Daemon::ok(daemon.request(Method::GET, "/readyz"));
     daemon.stop(Signal::SIGINT);

@@ -224,12 +224,13 @@ fn an_idle_sandbox_is_paused_and_a_call_wakes_it() {
     let daemon = Daemon::with(SMALL);
     let request = json!({"command": ["bash", "-c", COUNTER], "idle_seconds": 2, "on_expiry": "pause"});
     let sandbox = daemon.create(request);
-    // A command that is waited for is use.
+    assert_eq!(daemon.ask(&sandbox, MAIN, "1"), "1");
+    // A command that is waited for is use, so there is no pause, and no resume, after its start.
     let waited = run(&mut daemon.cli(&["sandboxes", "exec", "-n", text(&sandbox["id"]), "sleep", "5"]));
     assert_eq!(waited.code, Some(0));
-    assert_eq!(daemon.ask(&sandbox, MAIN, "1"), "1");
-    let started_at = daemon.until_state(&sandbox, "paused")["started_at"].clone();
-    assert_eq!(started_at, sandbox["started_at"]);
+    let start = |of: &Value| text(&of["started_at"]).parse::<jiff::Timestamp>().unwrap();
+    let paused = daemon.until_state(&sandbox, "paused");
+    assert!(start(&paused) <= start(&daemon.look(&sandbox, "/commands")["items"][0]));
     assert_eq!(daemon.ask(&sandbox, MAIN, "1"), "2");
 
     let watch = daemon.read(&sandbox, "/files/watch?path=.");

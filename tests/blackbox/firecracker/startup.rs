@@ -93,6 +93,7 @@ fn setup_takes_a_release_archive_and_then_has_nothing_to_do() {
     assert_mentions(&pack("firecracker").stderr, &["no `jailer`"]);
     for finished in [pack("firecracker jailer"), run(&mut install.embercell(&["setup"]))] {
         assert_eq!(finished.code, Some(0));
-        assert_mentions(&finished.stderr, &["image is up to date", "kernel is up to date", "Ready"]);
+        assert_mentions(&finished.stderr, &["image is installed", "kernel is installed", "Ready"]);
+        assert!(!finished.stderr.contains("Building"));
     }
 }

@@ -25,7 +25,11 @@ fn schemathesis_finds_no_server_error_and_no_mismatch() {
             "path.id" = {{ dictionary = "ids", probability = 0.5 }}
             "path.name" = {{ dictionary = "names", probability = 0.5 }}
             "path.path" = {{ dictionary = "paths", probability = 0.5 }}
-            "query.wait" = 0"#,
+            "query.wait" = 0
+            [[operations]]
+            # A 404 here is about a file or a command, and not about the sandbox that was just made.
+            include-path-regex = "^/v1/sandboxes/[^/]+/(files|commands|ports)"
+            checks.ensure_resource_availability.enabled = false"#,
             task["id"], upload["id"], import["id"]
         );
         std::fs::write(daemon.install.path("schemathesis.toml"), known).unwrap();
