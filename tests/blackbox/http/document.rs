@@ -39,8 +39,8 @@ fn schemathesis_finds_no_server_error_and_no_mismatch() {
             let mut command = daemon.install.program(&std::env::var("SCHEMATHESIS").expect("use tests/run"));
             command.args(["run", &format!("{}/openapi.json", daemon.url), selection, LAST]);
             command.args(["--header", &format!("Authorization: Bearer {}", daemon.key)]);
-            // A request can meet the schema and still be refused: by policy, or for naming nothing.
-            command.args(["--checks=all", "--exclude-checks=positive_data_acceptance", "--warnings=off"]);
+            // All other checks are on. A request can meet the schema and still be refused, as by policy.
+            command.args(["--exclude-checks=positive_data_acceptance", "--warnings=off"]);
             command.arg(format!("--max-examples={}", setting("API_EXAMPLES", 25)));
             command.arg(format!("--seed={}", setting("API_SEED", 1)));
             command.args(["--suppress-health-check=all", "--generation-database=none", "--no-color"]);
