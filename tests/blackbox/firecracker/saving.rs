@@ -222,11 +222,9 @@ fn a_snapshot_is_its_tenants_alone_and_outlasts_its_sandbox_and_its_host() {
 #[test]
 fn an_idle_sandbox_is_paused_and_a_call_wakes_it() {
     let daemon = Daemon::with(SMALL);
-    let request = json!({"command": ["bash", "-c", COUNTER], "idle_seconds": 2, "on_expiry": "pause"});
-    let sandbox = daemon.create(request);
-    assert_eq!(daemon.ask(&sandbox, MAIN, "1"), "1");
+    let sandbox = counting(&daemon, json!({"idle_seconds": 4, "on_expiry": "pause"}));
     // A command that is waited for is use, so there is no pause, and no resume, after its start.
-    let waited = run(&mut daemon.cli(&["sandboxes", "exec", "-n", text(&sandbox["id"]), "sleep", "5"]));
+    let waited = run(&mut daemon.cli(&["sandboxes", "exec", "-n", text(&sandbox["id"]), "sleep", "8"]));
     assert_eq!(waited.code, Some(0));
     let start = |of: &Value| text(&of["started_at"]).parse::<jiff::Timestamp>().unwrap();
     let paused = daemon.until_state(&sandbox, "paused");
