@@ -12,7 +12,7 @@ package:
 demo:
 	@scripts/demo
 
-# Every test, with microVMs in the lab.
+# The suite under gVisor, and a part of it on microVMs in the lab.
 test: quick
 	@tests/run
 
