@@ -68,10 +68,17 @@ fn a_reader_that_takes_nothing_loses_its_place_and_one_that_only_waits_keeps_it(
     let stalled = [(); 2].map(|()| daemon.get(&big, "/stdout"));
     assert_eq!(daemon.refusal(Method::GET, "/healthz", json!({})), (503, "too_many_connections".into()));
 
-    eventually("there is room", || daemon.request(Method::GET, "/healthz").send().unwrap().status() == 200);
-    eventually("both are let go", || !daemon.open_files().iter().any(|file| file.contains(text(&big["id"]))));
+    // Reading would revive one that is not let go yet, so first others take both places.
+    let mut successors = Vec::new();
+    eventually("both are let go", || {
+        let response = daemon.on_task(Method::GET, &quiet, "/stdout?follow=true").send().unwrap();
+        successors.extend(response.error_for_status());
+        successors.len() == 2
+    });
     assert!(stalled.into_iter().all(|response| response.bytes().is_err()));
-    daemon.post(&quiet, "/stdin?close=true", "at last");
+    drop(successors);
+    let feed = || daemon.on_task(Method::POST, &quiet, "/stdin?close=true").body("at last").send().unwrap();
+    eventually("there is room for input", || feed().status() == 200);
     assert_eq!(waiting.text().unwrap(), "at last");
 }
 
