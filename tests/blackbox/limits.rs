@@ -85,7 +85,8 @@ fn writing_more_than_fits_in_memory_goes_no_faster_than_the_disk_rate() {
         "sizes.tiny = { cpus = 1, memory_mib = 128, disk_mib = 512 }\nlimits.disk_mib_per_second = 5",
     );
     // On cgroup v1 a burst is paid for once it has been seen, so the command outlives its last one.
-    let task = daemon.sh("head -c 300M /dev/zero >big; sleep 1; stat -c %s big");
+    // Small writes would be slower than the rate by themselves, under emulation.
+    let task = daemon.sh("dd if=/dev/zero of=big bs=1M count=300; sleep 1; stat -c %s big");
     assert_eq!(stdout(&task), "314572800\n");
     // At most 192 MiB is still in memory at the end, and one second's worth may come at once.
     assert!(task["timings"]["run_ms"].as_f64().unwrap() > 20_000.0, "{}", task["timings"]);
@@ -96,8 +97,8 @@ fn a_task_that_is_far_ahead_of_its_disk_rate_still_ends_in_order() {
     let daemon = Daemon::with(
         "sizes.tiny = { cpus = 1, memory_mib = 128, disk_mib = 512 }\nlimits.disk_mib_per_second = 1",
     );
-    let task =
-        daemon.run(json!({"command": "echo before; head -c 400M /dev/zero >big", "timeout_seconds": 8}));
+    let command = "echo before; dd if=/dev/zero of=big bs=1M count=400";
+    let task = daemon.run(json!({"command": command, "timeout_seconds": 8}));
     let output = json!({"preview": "before\n", "size_bytes": 7, "truncated": false});
     assert_eq!(json!([task["state"], task["stdout"]]), json!(["timed_out", output]));
 }
