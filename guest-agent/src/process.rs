@@ -13,7 +13,7 @@ use embercell_protocol::message::{
 use nix::unistd::Pid;
 use rustix::process::{Signal, kill_process_group};
 use tokio::net::unix::pipe;
-use tokio::sync::SetOnce;
+use tokio::sync::{RwLock, SetOnce};
 use tokio::task::{AbortHandle, spawn_local};
 
 use crate::boot::Kernel;
@@ -51,6 +51,8 @@ pub struct Processes {
 pub struct Process {
     pub pid: Pid,
     group: Rc<Group>,
+    /// Each kill shares this, so that the group is not removed while a kill still watches it.
+    kills: RwLock<()>,
     is_stopped: Cell<bool>,
     pub exit: SetOnce<Exit>,
     pub inlet: Inlet,
@@ -64,6 +66,11 @@ pub struct Process {
 impl Process {
     pub async fn kill(&self) -> io::Result<()> {
         self.is_stopped.set(true);
+        self.kill_group().await
+    }
+
+    async fn kill_group(&self) -> io::Result<()> {
+        let _watching = self.kills.read().await;
         self.group.kill().await
     }
 
@@ -73,7 +80,7 @@ impl Process {
             return Err(failure(FailureKind::Closed, "it has ended"));
         }
         match Signal::from_named_raw(number.into()).zip(rustix::process::Pid::from_raw(self.pid.as_raw())) {
-            Some((Signal::KILL, _)) => self.group.kill().await.map_err(internal),
+            Some((Signal::KILL, _)) => self.kill_group().await.map_err(internal),
             Some((signal, pid)) => {
                 kill_process_group(pid, signal).map_err(|error| failure(FailureKind::Closed, error))
             }
@@ -135,6 +142,7 @@ impl Processes {
                 }
                 process.movers.take().iter().for_each(AbortHandle::abort);
                 process.inlet.close();
+                let _unwatched = process.kills.write().await;
                 let mut lingering = lingering.borrow_mut();
                 lingering.push(Rc::clone(&process.group));
                 lingering.retain(|group| !group.remove());
@@ -176,6 +184,7 @@ impl Processes {
         let process = Rc::new(Process {
             pid,
             group: Rc::new(group),
+            kills: RwLock::default(),
             is_stopped: Cell::new(false),
             exit: SetOnce::new(),
             inlet: Inlet::default(),

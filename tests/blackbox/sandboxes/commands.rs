@@ -94,6 +94,23 @@ fn commands_share_a_sandbox_and_each_has_its_own_input_signals_and_end() {
     assert!((25 << 20..2 << 30).contains(&grown), "{grown}");
 }
 
+/// The command's end is reported, and it is cleared away, while the kill still waits for its children.
+#[test]
+fn a_kill_succeeds_though_the_command_dies_before_its_children() {
+    let daemon = Daemon::start();
+    let sandbox = daemon.create(json!({}));
+    let kill_some = || {
+        for _ in 0..if on_gvisor() { 40 } else { 3 } {
+            let command =
+                daemon.background(&sandbox, "sh", "for _ in 1 2 3; do sleep 3000 & done; echo up; wait");
+            daemon.tell(&sandbox, &format!("{command}/signal"), json!({"signal": "KILL"}));
+            assert_eq!(daemon.look(&sandbox, &format!("{command}?wait=290"))["signal"], 9);
+        }
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(kill_some)));
+    assert_eq!(daemon.exec(&sandbox, "cat /proc/[0-9]*/cmdline | grep -ac '[3]000'; true"), "0\n");
+}
+
 #[test]
 fn a_server_and_its_streams_outlast_restarts_of_the_daemon() {
     let mut daemon = Daemon::with("drain_seconds = 0");
