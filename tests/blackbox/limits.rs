@@ -79,14 +79,28 @@ fn a_cpu_hog_gets_its_share_and_leaves_a_neighbour_working() {
     assert_eq!(daemon.post(&task, "/cancel?wait=290", "")["state"], "cancelled");
 }
 
+/// There the host's kernel holds a writer back, and not the server or Firecracker.
+fn kernel_keeps_the_disk_rate() -> bool {
+    on_gvisor() && !on_cgroup_v1()
+}
+
+/// Writes `big` in large blocks. Under emulation, small ones would be slower than the rate by themselves.
+fn fast_writer(mib: u32) -> String {
+    if kernel_keeps_the_disk_rate() {
+        // One burst can fill the memory before the kernel holds it back, as docs/limits.md warns.
+        format!("for _ in $(seq {}); do dd if=/dev/zero bs=1M count=10; sleep 0.5; done >big", mib / 10)
+    } else {
+        format!("dd if=/dev/zero of=big bs=1M count={mib}")
+    }
+}
+
 #[test]
 fn writing_more_than_fits_in_memory_goes_no_faster_than_the_disk_rate() {
     let daemon = Daemon::with(
         "sizes.tiny = { cpus = 1, memory_mib = 128, disk_mib = 512 }\nlimits.disk_mib_per_second = 5",
     );
     // On cgroup v1 a burst is paid for once it has been seen, so the command outlives its last one.
-    // Small writes would be slower than the rate by themselves, under emulation.
-    let task = daemon.sh("dd if=/dev/zero of=big bs=1M count=300; sleep 1; stat -c %s big");
+    let task = daemon.sh(&format!("{}; sleep 1; stat -c %s big", fast_writer(300)));
     assert_eq!(stdout(&task), "314572800\n");
     // At most 192 MiB is still in memory at the end, and one second's worth may come at once.
     assert!(task["timings"]["run_ms"].as_f64().unwrap() > 20_000.0, "{}", task["timings"]);
@@ -97,8 +111,13 @@ fn a_task_that_is_far_ahead_of_its_disk_rate_still_ends_in_order() {
     let daemon = Daemon::with(
         "sizes.tiny = { cpus = 1, memory_mib = 128, disk_mib = 512 }\nlimits.disk_mib_per_second = 1",
     );
-    let command = "echo before; dd if=/dev/zero of=big bs=1M count=400";
+    let command = format!("echo before; {}", fast_writer(400));
     let task = daemon.run(json!({"command": command, "timeout_seconds": 8}));
-    let output = json!({"preview": "before\n", "size_bytes": 7, "truncated": false});
-    assert_eq!(json!([task["state"], task["stdout"]]), json!(["timed_out", output]));
+    let output = &task["stdout"];
+    assert_eq!(
+        json!([task["state"], output["preview"], output["size_bytes"]]),
+        json!(["timed_out", "before\n", 7])
+    );
+    // gVisor cannot stop a process that the kernel holds, so the whole sandbox may have to be killed.
+    assert!(output["truncated"] == false || kernel_keeps_the_disk_rate(), "{output}");
 }
