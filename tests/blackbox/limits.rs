@@ -88,7 +88,8 @@ fn kernel_keeps_the_disk_rate() -> bool {
 fn fast_writer(mib: u32) -> String {
     if kernel_keeps_the_disk_rate() {
         // One burst can fill the memory before the kernel holds it back, as docs/limits.md warns.
-        format!("for _ in $(seq {}); do dd if=/dev/zero bs=1M count=10; sleep 0.5; done >big", mib / 10)
+        let each_mib = "os.write(1, bytes(1 << 20)); time.sleep(0.04)";
+        format!("python3 -c 'import os, time\nfor _ in range({mib}): {each_mib}' >big")
     } else {
         format!("dd if=/dev/zero of=big bs=1M count={mib}")
     }

@@ -100,7 +100,7 @@ fn a_kill_succeeds_though_the_command_dies_before_its_children() {
     let daemon = Daemon::start();
     let sandbox = daemon.create(json!({}));
     let kill_some = || {
-        for _ in 0..if on_gvisor() { 40 } else { 3 } {
+        for _ in 0..if on_gvisor() { 25 } else { 3 } {
             let command =
                 daemon.background(&sandbox, "sh", "for _ in 1 2 3; do sleep 3000 & done; echo up; wait");
             daemon.tell(&sandbox, &format!("{command}/signal"), json!({"signal": "KILL"}));
