@@ -26,7 +26,7 @@ test-host: quick
 
 # For everyday work: the tests that need neither root nor KVM.
 quick:
-	@bash -c 'source scripts/common.sh && need_packages gcc libc6-dev'
+	@bash -c 'source scripts/common.sh && need_packages gcc libc6-dev && need_postgresql'
 	cargo test --workspace --locked
 
 # Tasks against bare runtimes, the egress gateway against plain NAT, an import against the usual tools, and scale.

@@ -38,6 +38,25 @@ need_packages() {
     apt-get install -qq --yes --no-install-recommends -o DPkg::Lock::Timeout=300 "${missing[@]}" >/dev/null
 }
 
+# The tests start servers of their own, and never use the package's.
+need_postgresql() {
+  compgen -G '/usr/lib/postgresql/*/bin/initdb' >/dev/null || need_packages postgresql
+}
+
+# Prints the path of a program, which it takes from PATH or else fetches. Usage: from_conda_forge PROGRAM PACKAGE VERSION
+from_conda_forge() {
+  if command -v "$1"; then return; fi
+  if [ ! -x "$cache/$2/bin/$1" ]; then
+    if ! command -v micromamba >/dev/null; then
+      say "The tests need $1 $3 on PATH, or micromamba to fetch it with"
+      return 1
+    fi
+    say "Fetching $2 $3 from conda-forge"
+    micromamba create --quiet --yes --prefix "$cache/$2" --channel conda-forge "$2=$3" >&2
+  fi
+  echo "$cache/$2/bin/$1"
+}
+
 # Leaves the binary at $embercell.
 build_embercell() {
   need_packages gcc libc6-dev
@@ -49,10 +68,11 @@ build_embercell() {
   (cd "$checkout" && cargo build --release --locked --package embercell $quiet >&2)
 }
 
-# Builds the target of the tests package that the arguments name, and prints its path.
+# Builds the test or benchmark that the arguments name, and prints its path. With the binary's package named too,
+# the crates that both use keep their features, and are not built again.
 build_test_program() {
-  (cd "$checkout" && cargo test --release --locked --package embercell-tests "$@" --no-run \
-    --message-format json-render-diagnostics) | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'
+  (cd "$checkout" && cargo test --release --locked --package embercell --package embercell-tests "$@" --no-run \
+    --message-format json-render-diagnostics) | sed -n 's/.*"executable":"\([^"]*\/deps\/[^"]*\)".*/\1/p'
 }
 
 # Writes a config for this machine whose files stay in the cache, and prints its path.

@@ -46,7 +46,10 @@ impl Problem {
 
 /// The start of every HTTP client here. Keep-alive probes end a wait on a peer that has vanished.
 pub fn builder() -> reqwest::ClientBuilder {
-    reqwest::Client::builder().connect_timeout(Duration::from_secs(10)).tcp_keepalive(Duration::from_secs(30))
+    reqwest::Client::builder()
+        .http1_only()
+        .connect_timeout(Duration::from_secs(10))
+        .tcp_keepalive(Duration::from_secs(30))
 }
 
 #[derive(Clone)]

@@ -2,7 +2,7 @@
 
 const TONES = {
   succeeded: "good", full: "good", running: "busy", filling: "busy", queued: "weak", limited: "weak",
-  paused: "faint", cancelled: "faint",
+  paused: "faint", cancelled: "faint", up: "good", draining: "weak", drained: "faint",
 };
 
 export const byId = (id) => document.getElementById(id);

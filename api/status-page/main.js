@@ -4,6 +4,7 @@ import { Problem, forgetKey, get, hasKey, keepKey } from "./api.js";
 import { closeDetail, openDetail } from "./detail.js";
 import { byId, element, show } from "./elements.js";
 import { showHost } from "./host.js";
+import { showNodes } from "./nodes.js";
 import { showPlot } from "./plot.js";
 import { showWork } from "./work.js";
 
@@ -26,7 +27,7 @@ function signOut(why) {
   visit.abort();
   forgetKey();
   closeDetail();
-  for (const id of ["version", "readiness", "tiles", "tiers", "pools", "plot", "denials", "tasks", "sandboxes"]) show(id);
+  for (const id of ["version", "readiness", "tiles", "nodes", "tiers", "pools", "plot", "denials", "tasks", "sandboxes"]) show(id);
   showSignedIn(false);
   notify(why);
   byId("key").focus();
@@ -57,6 +58,7 @@ async function keepCurrent() {
         seesWork &&= await refreshWork(signal);
         document.querySelectorAll(".work").forEach((section) => (section.hidden = !seesWork));
         showHost(status);
+        await showNodes(status.host?.node, signal);
         showSignedIn(true);
         notify(status.host?.reload_error && `The last reload was refused: ${status.host.reload_error}`);
       }

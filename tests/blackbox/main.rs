@@ -1,6 +1,6 @@
 //! Tests of the `embercell` on PATH, with the real Firecracker and runsc. They need root: see `tests/run`.
 //!
-//! The modules `firecracker` and `gvisor` are about one runtime, and `http`, `imports`, `install`,
+//! The modules `firecracker` and `gvisor` are about one runtime, and `fleet`, `http`, `imports`, `install`,
 //! `mcp`, `operating` and `state` about neither. All others run on each.
 #![cfg(test)]
 
@@ -17,6 +17,7 @@ mod faults;
 mod files;
 mod firecracker;
 mod fixture;
+mod fleet;
 mod gvisor;
 mod http;
 mod images;

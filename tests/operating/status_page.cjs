@@ -1,8 +1,7 @@
 // Uses the status page as an operator would. Usage: node status_page.cjs URL SCREENSHOT_FOLDER
 
 const assert = require("node:assert/strict");
-const { execFileSync } = require("node:child_process");
-const { chromium } = require("playwright-core");
+const { withPage } = require("./browser.cjs");
 
 const [url, screenshots] = process.argv.slice(2);
 const { USER_KEY, OPERATOR_KEY, MONITOR_KEY, STRANGER_KEY } = process.env;
@@ -94,16 +93,4 @@ async function useThePage(page) {
   await assert.rejects(page.evaluate((markup) => (globalThis.document.body.innerHTML = markup), MARKUP), /TrustedHTML/);
 }
 
-async function main() {
-  const executablePath = execFileSync("sh", ["-c", "command -v chromium"], { encoding: "utf8" }).trim();
-  const browser = await chromium.launch({ executablePath, args: ["--no-proxy-server"] });
-  try {
-    const page = await browser.newPage({ viewport: { width: 1280, height: 900 } });
-    page.setDefaultTimeout(90_000);
-    await useThePage(page);
-  } finally {
-    await browser.close();
-  }
-}
-
-main();
+withPage(useThePage);

@@ -193,7 +193,8 @@ impl Accounts<'_> {
             selection.since = selection.since.max(Some(tenant.created_at));
         }
         let entries = self.0.audit_entries(&selection, cursor, limit + 1).await?;
-        Ok(Page::of(entries, limit, |entry| entry["number"].to_string()))
+        let Page { items, next_cursor } = Page::of(entries, limit, |(cursor, _)| cursor.to_string());
+        Ok(Page { items: items.into_iter().map(|(_, entry)| entry).collect(), next_cursor })
     }
 }
 

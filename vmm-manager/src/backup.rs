@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use crate::audit::Event;
 use crate::catalog::image_in;
+use crate::config::Config;
 use crate::error::Error;
 use crate::lasting::SandboxState;
 use crate::policy::Caller;
@@ -36,7 +37,12 @@ pub struct Copied {
 }
 
 /// `target` appears whole or not at all. This blocks its thread.
-pub async fn back_up(state_dir: &Path, target: &Path) -> Result<Copied, Error> {
+pub async fn back_up(config: &Config, target: &Path) -> Result<Copied, Error> {
+    let state_dir = &config.state_dir;
+    if config.database_url.is_some() && !Store::exists(state_dir) {
+        let why = "this host is a node of a fleet; back up its database and its bucket with their own tools";
+        return Err(io::Error::other(why).into());
+    }
     if !Store::exists(state_dir) {
         return Err(io::Error::other(format!("{} has no database", state_dir.display())).into());
     }

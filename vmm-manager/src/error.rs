@@ -3,11 +3,13 @@
 use embercell_images::rejection::Rejection;
 pub use embercell_protocol::file_calls::FileProblem;
 
+use crate::bucket::BucketError;
 use crate::lasting::SandboxState;
+use crate::node::Peer;
 use crate::policy::Refusal;
 use crate::record::TaskError;
 use crate::sandbox::Fault;
-use crate::store::StoreError;
+use crate::store::{Placed, StoreError};
 use crate::util::printable;
 
 #[derive(Debug, thiserror::Error)]
@@ -68,6 +70,19 @@ pub enum Error {
     NotReady(String),
     #[error("the server is shutting down")]
     ShuttingDown,
+    #[error("another node must answer this")]
+    Elsewhere(Box<Peer>),
+    #[error("the node that has it does not answer")]
+    NodeUnavailable,
+    #[error("this node is drained, and no other can take it")]
+    NoNode,
+    #[error("only a node that is down can be removed, once the others have taken over its work")]
+    NodeInUse,
+    #[error("this node has no key for secrets; give every node the same secrets_key_file")]
+    NoSecretsKey,
+    /// Of a fleet's database or bucket.
+    #[error("{0}")]
+    Outage(String),
     #[error(transparent)]
     Store(StoreError),
     #[error(transparent)]
@@ -79,6 +94,9 @@ impl From<std::io::Error> for Error {
         match Rejection::inside(&error) {
             Some(rejection) => Self::Image(rejection.clone()),
             None if error.kind() == std::io::ErrorKind::StorageFull => Self::DiskFull,
+            None if error.get_ref().is_some_and(|cause| cause.is::<BucketError>()) => {
+                Self::Outage(error.to_string())
+            }
             None => Self::Io(error),
         }
     }
@@ -86,7 +104,22 @@ impl From<std::io::Error> for Error {
 
 impl From<StoreError> for Error {
     fn from(error: StoreError) -> Self {
-        if error.is_disk_full() { Self::DiskFull } else { Self::Store(error) }
+        match error {
+            _ if error.is_disk_full() => Self::DiskFull,
+            _ if error.is_outage() => Self::Outage(error.to_string()),
+            _ => Self::Store(error),
+        }
+    }
+}
+
+impl Placed {
+    /// Turns a full queue into its error.
+    pub(crate) fn check(self) -> Result<(), Error> {
+        match self {
+            Self::OverQuota(quota) => Err(Error::OverQuota { name: "queued_tasks", quota }),
+            Self::QueueFull => Err(Error::QueueFull),
+            _ => Ok(()),
+        }
     }
 }
 

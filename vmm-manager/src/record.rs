@@ -24,6 +24,9 @@ pub struct Task {
     pub signal: Option<u8>,
     pub attempt: u32,
     pub error: Option<TaskError>,
+    /// In a fleet, the node that has it or last had it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<Uuid>,
     pub command: Vec<String>,
     pub image: String,
     /// While it is queued for its image.
@@ -76,6 +79,10 @@ impl TaskError {
     pub fn new(code: &str, message: impl ToString) -> Self {
         Self { code: code.to_owned(), message: message.to_string() }
     }
+
+    pub(crate) fn node_lost() -> Self {
+        Self::new("node_lost", "its node stopped, or could not reach the database for too long")
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -90,6 +97,14 @@ impl std::fmt::Display for Size {
     fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(formatter, "{} CPU, {} MiB memory, {} MiB disk", self.cpus, self.memory_mib, self.disk_mib)
     }
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "HostResources")]
+pub struct Amounts {
+    pub cpus: u64,
+    pub memory_mib: u64,
+    pub disk_mib: u64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -108,6 +123,13 @@ pub struct Output {
     pub size_bytes: u64,
     /// Bytes were discarded.
     pub truncated: bool,
+}
+
+impl Output {
+    /// The bytes that the preview is known to have just as they were written.
+    pub(crate) fn exact_start(&self) -> &[u8] {
+        if self.preview.contains(char::REPLACEMENT_CHARACTER) { &[] } else { self.preview.as_bytes() }
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,4 +1,4 @@
-//! Where `keys`, `tenants`, `secrets`, `egress`, `audit` and `images` take effect: on a server, or straight in this host's database.
+//! Where `keys`, `tenants`, `secrets`, `egress`, `audit`, `nodes` and `images` take effect: on a server, or straight in this host's database.
 
 use anyhow::Result;
 use embercell_vmm_manager::accounts::Accounts;
@@ -38,8 +38,9 @@ impl Place {
         Ok(match (self.config.flag.is_some(), self.server.flag.is_some()) {
             (true, true) => anyhow::bail!("--config works on this host and --url on a server; give only one"),
             (false, false) if self.config.named().is_none() => {
-                Server::key().is_some()
-                    || (self.server.named().is_some() && !Store::exists(&self.config.load()?.state_dir))
+                let has_none =
+                    |config: Config| config.database_url.is_none() && !Store::exists(&config.state_dir);
+                Server::key().is_some() || (self.server.named().is_some() && has_none(self.config.load()?))
             }
             (_, has_url) => has_url,
         })
@@ -58,7 +59,7 @@ impl Place {
                 false => error,
             });
         };
-        let store = Store::open(&config.state_dir).await?;
+        let store = Store::named_by(&config).await?;
         let outcome = work(&Admin::Host(store.clone(), Box::new(config))).await;
         store.close().await;
         outcome

@@ -68,6 +68,9 @@ struct Filter {
     /// Such as request.refused
     #[arg(long)]
     action: Option<String>,
+    /// The id of one node of a fleet
+    #[arg(long, value_name = "ID")]
+    node: Option<String>,
     /// A date, or a time with its zone
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     since: Option<Timestamp>,
@@ -75,17 +78,20 @@ struct Filter {
 
 impl Filter {
     async fn page(&self, admin: &Admin, oldest_first: bool, cursor: Option<String>) -> Result<Page<Value>> {
-        let (tenant, action, since) = (self.tenant.clone(), self.action.clone(), self.since);
+        let (tenant, action, node, since) =
+            (self.tenant.clone(), self.action.clone(), self.node.clone(), self.since);
         match admin {
             Admin::Host(store, _) => {
-                let (selection, cursor) =
-                    (Selection { tenant, action, since, oldest_first }, cursor.map(|text| text.parse()));
+                let (selection, cursor) = (
+                    Selection { node, tenant, action, since, oldest_first },
+                    cursor.map(|text| text.parse()),
+                );
                 Ok(Accounts(store).audit(&Caller::host(), selection, cursor.transpose()?, PAGE).await?)
             }
             Admin::Server(client) => {
                 let request = client
                     .request(Method::GET, &["audit"])
-                    .query(&[("tenant", tenant), ("action", action), ("cursor", cursor)])
+                    .query(&[("tenant", tenant), ("action", action), ("node", node), ("cursor", cursor)])
                     .query(&(("since", since), ("oldest_first", oldest_first), ("limit", PAGE)));
                 Ok(client.send(request).await?.json().await?)
             }

@@ -22,7 +22,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<()> {
     host::check_root()?;
-    let copied = back_up(&args.config.load()?.state_dir, &args.target).await?;
+    let copied = back_up(&args.config.load()?, &args.target).await?;
     let Copied { tasks, uploads, images, sandboxes, snapshots } = copied;
     eprintln!(
         "Copied {tasks} finished tasks, {sandboxes} sandboxes, {snapshots} snapshots, {uploads} uploads and {images} images. \

@@ -16,6 +16,7 @@ mod keys;
 mod ledger;
 mod manual;
 mod mcp;
+mod nodes;
 mod options;
 mod pages;
 mod run;
@@ -74,6 +75,8 @@ enum Command {
     Tenants(tenants::Args),
     /// Manage secrets that tasks can use and cannot read
     Secrets(secrets::Args),
+    /// List and drain a fleet's nodes
+    Nodes(nodes::Args),
     /// Explain what sandboxes may reach
     Egress(egress::Args),
     /// Read, export and check the audit log
@@ -130,6 +133,7 @@ fn execute(command: Command) -> Result<u8> {
             Command::Tasks(args) => tasks::run(args).await,
             Command::Keys(args) => keys::run(args).await,
             Command::Tenants(args) => tenants::run(args).await,
+            Command::Nodes(args) => nodes::run(args).await,
             Command::Secrets(args) => secrets::run(args).await,
             Command::Doctor(args) => doctor::run(args).await,
             Command::Audit(args) => audit::run(args).await,

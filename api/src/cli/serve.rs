@@ -75,6 +75,7 @@ async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> 
     };
     let outcome = tokio::select! {
         listener = prepare => listener.map(Some),
+        () = service.until_lease_is_lost() => Ok(None),
         _ = signals.next_but_hang_up() => Ok(None),
     };
     match outcome {
@@ -91,11 +92,14 @@ async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> 
         }
         not_started => {
             service.stop(Parting::Leave).await;
+            if not_started.is_err() {
+                service.leave_fleet().await;
+            }
             service.close().await;
             not_started?;
         }
     }
-    Ok(())
+    Ok(service.check_lease()?)
 }
 
 async fn keep_reloading(

@@ -31,11 +31,14 @@ fn id_for(headers: &HeaderMap) -> String {
 pub async fn note_exchange(
     State(service): App,
     Extension(peer): Extension<SocketAddr>,
-    request: Request,
+    mut request: Request,
     next: Next,
 ) -> Response {
     let (request_id, began) = (id_for(request.headers()), Instant::now());
     let (method, path) = (printable(request.method().as_str(), 20), printable(request.uri().path(), 300));
+    // So that it has the same id at a node that it is relayed to.
+    let id = HeaderValue::try_from(&request_id).ok();
+    request.headers_mut().extend(id.clone().map(|id| (REQUEST_ID, id)));
     let span = tracing::error_span!("request", %request_id);
     let mut response = next.run(request).instrument(span.clone()).await;
 
@@ -57,6 +60,6 @@ pub async fn note_exchange(
             "answered"
         );
     }
-    response.headers_mut().extend(HeaderValue::try_from(request_id).map(|id| (REQUEST_ID, id)));
+    response.headers_mut().extend(id.map(|id| (REQUEST_ID, id)));
     response
 }

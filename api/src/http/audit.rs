@@ -21,6 +21,7 @@ pub async fn list(
     mut query: Query,
 ) -> Result<Json<Page<Value>>, Problem> {
     let selection = Selection {
+        node: query.take("node")?,
         tenant: query.take("tenant")?,
         action: query.take("action")?,
         since: query.time("since")?,

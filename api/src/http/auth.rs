@@ -14,13 +14,14 @@ use embercell_vmm_manager::task::{KeyWatch, Service};
 use embercell_vmm_manager::tenancy::Role;
 use futures_util::{StreamExt, stream};
 
+use super::relay::Relayed;
 use super::{App, Problem};
 
 /// Where E2B's SDKs send a key.
 pub const E2B_KEY_HEADER: &str = "x-api-key";
 const NOT_VALID: &str = "this key is unknown, expired or revoked";
 /// Every other route needs at least the role that reads.
-const FOR_MONITORS: [&str; 2] = ["/metrics", "/v1/status"];
+const FOR_MONITORS: [&str; 3] = ["/metrics", "/v1/status", "/v1/nodes"];
 
 pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
     let advice = "send `Authorization: Bearer KEY`; `embercell keys create` makes a key";
@@ -61,15 +62,17 @@ pub async fn serve_as(
 async fn serve(
     service: &Service,
     watch: KeyWatch,
-    caller: Caller,
+    mut caller: Caller,
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
+    caller.was_sent_on = request.extensions().get::<Relayed>().is_some_and(|relayed| relayed.was_sent_on);
     // A leaked key must not be able to use up the rate that its revocation needs.
     if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
-        service.count_request(&caller)?;
+        service.count_request(&caller).await?;
     }
-    if !FOR_MONITORS.contains(&request.uri().path()) {
+    let path = request.uri().path();
+    if !FOR_MONITORS.contains(&path) && !path.starts_with("/v1/nodes/") {
         caller.require_role(Role::ReadOnly).map_err(Error::from)?;
     }
     let mut invalid = Box::pin(watch.until_invalid(caller.key.clone()));

@@ -16,7 +16,7 @@ use hyper_util::service::TowerToHyperService;
 use super::auth::E2B_KEY_HEADER;
 use super::body::Arriving;
 use super::ports::{self, GuestHost};
-use super::{access_log, e2b};
+use super::{access_log, e2b, relay};
 
 pub struct Front {
     domain: String,
@@ -29,16 +29,18 @@ pub struct Front {
 impl Front {
     pub fn router(service: &Arc<Service>) -> Router {
         let (arriving, own) = (Arriving::default(), || Arc::clone(service));
+        let relayed =
+            |router: Router| router.layer(middleware::from_fn_with_state(own(), relay::to_the_right_node));
         // What passes to a guest's port is the guest's own business.
         let recorded = |router: Router| {
             TowerToHyperService::new(
-                router.layer(middleware::from_fn_with_state(own(), access_log::note_exchange)),
+                relayed(router).layer(middleware::from_fn_with_state(own(), access_log::note_exchange)),
             )
         };
         let front = Arc::new(Self {
             domain: service.config().ports.domain.clone(),
             api: recorded(super::router(own(), arriving.clone())),
-            guests: TowerToHyperService::new(ports::router(own())),
+            guests: TowerToHyperService::new(relayed(ports::router(own()))),
             e2b_control: recorded(e2b::control_router(own(), arriving.clone())),
             e2b_sandboxes: recorded(e2b::sandbox_router(own(), arriving)),
         });

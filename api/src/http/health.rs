@@ -33,7 +33,7 @@ pub async fn status(
     query: Query,
 ) -> Result<Json<Status>, Problem> {
     query.finish()?;
-    Ok(Json(service.status(&caller).await))
+    Ok(Json(service.status(&caller).await?))
 }
 
 pub async fn metrics(

@@ -41,7 +41,7 @@ pub async fn list_imports(
 ) -> Result<Json<Page<Import>>, Problem> {
     let (cursor, limit) = (query.take("cursor")?, query.limit()?);
     query.finish()?;
-    Ok(Json(service.list_imports(&caller, cursor, limit)))
+    Ok(Json(service.list_imports(&caller, cursor, limit).await?))
 }
 
 pub async fn show_import(
@@ -63,7 +63,7 @@ pub async fn cancel_import(
 ) -> Result<impl IntoResponse, Problem> {
     let wait = query.wait()?;
     query.finish()?;
-    service.cancel_import(&caller, target.id)?;
+    service.cancel_import(&caller, target.id).await?;
     let import = service.import(&caller, target.id, wait).await?;
     Ok((done_or_accepted(import.done), Json(import)))
 }

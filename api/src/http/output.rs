@@ -10,7 +10,6 @@ use axum::response::{IntoResponse, Response};
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::record::Channel;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use tokio_util::io::ReaderStream;
 
 use super::query::{Query, Target};
 use super::{App, Problem};
@@ -67,9 +66,9 @@ pub async fn artifact(
     query: Query,
 ) -> Result<impl IntoResponse, Problem> {
     query.finish()?;
-    let (artifact, file) = service.task(&caller, target.id).await?.artifact(&target.path).await?;
+    let (artifact, content) = service.task(&caller, target.id).await?.artifact(&target.path).await?;
     let headers =
         [(CONTENT_LENGTH, artifact.size_bytes.to_string()), (ETAG, format!("\"{}\"", artifact.sha256))];
-    let body = Body::from_stream(ReaderStream::with_capacity(file, 256 << 10));
+    let body = Body::from_stream(content);
     Ok((headers, attachment(artifact.path.rsplit('/').next().unwrap_or_default(), body)))
 }

@@ -6,6 +6,7 @@ use axum::response::{IntoResponse, Response};
 use embercell_images::rejection::{Cause, Rejection};
 use embercell_vmm_manager::error::{Error, FileProblem};
 use embercell_vmm_manager::lasting::SandboxState;
+use embercell_vmm_manager::node::Peer;
 use embercell_vmm_manager::policy::Refusal;
 use embercell_vmm_manager::sandbox::Fault;
 use embercell_vmm_manager::util::printable;
@@ -24,6 +25,8 @@ pub struct Problem {
     pub detail: String,
     pub field: Option<String>,
     quota: Option<&'static str>,
+    /// The node that the request is to be relayed to. No caller then sees this problem.
+    pub elsewhere: Option<Box<Peer>>,
 }
 
 /// An RFC 9457 problem.
@@ -46,7 +49,7 @@ pub struct Report {
 
 impl Problem {
     pub fn new(status: StatusCode, code: &'static str, detail: impl ToString) -> Self {
-        Self { status, code, detail: detail.to_string(), field: None, quota: None }
+        Self { status, code, detail: detail.to_string(), field: None, quota: None, elsewhere: None }
     }
 
     pub fn invalid(field: impl ToString, problem: impl ToString) -> Self {
@@ -143,6 +146,16 @@ impl From<Error> for Problem {
             Error::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
             Error::NotReady(_) => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
             Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
+            Error::Elsewhere(_) | Error::NodeUnavailable | Error::NoNode => {
+                (StatusCode::SERVICE_UNAVAILABLE, "node_unavailable")
+            }
+            Error::NodeInUse => (StatusCode::CONFLICT, "node_in_use"),
+            Error::NoSecretsKey => (StatusCode::CONFLICT, "no_secrets_key"),
+            Error::Outage(_) => {
+                tracing::warn!(%error, "a request failed");
+                let detail = "the fleet's database or bucket does not answer; the server's log says more";
+                return Self::new(StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", detail);
+            }
             Error::Store(_) | Error::Io(_) | Error::Sandbox(Fault::Host(_)) => {
                 // The cause names the host's paths, so it is for the operator alone.
                 tracing::error!(%error, "a request failed");
@@ -160,7 +173,8 @@ impl From<Error> for Problem {
             _ => None,
         };
         let quota = if let Error::OverQuota { name, .. } = error { Some(name) } else { None };
-        Self { field, quota, ..Self::new(status, code, error) }
+        let elsewhere = if let Error::Elsewhere(node) = &error { Some(node.clone()) } else { None };
+        Self { field, quota, elsewhere, ..Self::new(status, code, error) }
     }
 }
 

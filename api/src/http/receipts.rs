@@ -29,8 +29,9 @@ pub async fn show(
 
 /// A list, because each node of a fleet has its own.
 pub async fn keys(State(service): App, mut query: Query) -> Result<Json<Page<ReceiptKey>>, Problem> {
-    query.limit()?;
+    let (cursor, limit) = (query.take::<String>("cursor")?, query.limit()?);
     query.finish()?;
-    let key = service.receipt_key();
-    Ok(Json(Page { items: vec![ReceiptKey { id: key.id(), public_key_pem: key.pem() }], next_cursor: None }))
+    let Page { items, next_cursor } = service.receipt_keys(cursor.as_deref(), limit).await?;
+    let items = items.into_iter().map(|(id, public_key_pem)| ReceiptKey { id, public_key_pem }).collect();
+    Ok(Json(Page { items, next_cursor }))
 }

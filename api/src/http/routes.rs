@@ -3,6 +3,7 @@
 use embercell_vmm_manager::audit::Entry;
 use embercell_vmm_manager::egress::check::{CheckRequest, Explanation};
 use embercell_vmm_manager::image::{Import, ImportRequest, NamedImage, Pruned};
+use embercell_vmm_manager::node::Node;
 use embercell_vmm_manager::receipt::Envelope;
 use embercell_vmm_manager::record::{Page, Task, Upload};
 use embercell_vmm_manager::request::TaskRequest;
@@ -12,12 +13,12 @@ use embercell_vmm_manager::usage::TenantUsage;
 
 use super::operation::Content::{Bytes, Events, Metrics, Nothing};
 use super::operation::Parameter::{
-    self, Flag, IdempotencyKey, Labels, LastEventId, Limit, Number, States, Text, Time, Wait,
+    self, Flag, IdempotencyKey, Labels, LastEventId, Number, States, Text, Time, Wait,
 };
 use super::operation::Verb::{Delete, Get, Patch, Post, Put};
 use super::operation::{Operation, json};
 use super::{
-    audit, egress, events, health, images, keys, output, receipts, sandboxes, secrets, tasks, tenants,
+    audit, egress, events, health, images, keys, nodes, output, receipts, sandboxes, secrets, tasks, tenants,
     uploads,
 };
 
@@ -47,6 +48,7 @@ pub fn guarded() -> Vec<Operation> {
         of_accounts(),
         of_egress(),
         of_oversight(),
+        of_nodes(),
     ]
     .into_iter()
     .flatten()
@@ -228,11 +230,10 @@ fn of_oversight() -> Vec<Operation> {
             .answers(200, json::<Envelope>()),
         Operation::new("list_receipt_keys", Get, "/v1/receipt-keys", receipts::keys)
             .does("List the public keys that check receipts")
-            .takes(&[Limit])
-            .answers(200, json::<Page<receipts::ReceiptKey>>()),
+            .lists(json::<Page<receipts::ReceiptKey>>()),
         Operation::new("list_audit_entries", Get, "/v1/audit", audit::list)
             .does("Read the audit log, newest first")
-            .takes(&[TENANT, Text("action"), Time("since"), Flag("oldest_first")])
+            .takes(&[TENANT, Text("action"), Text("node"), Time("since"), Flag("oldest_first")])
             .lists(json::<Page<Entry>>()),
         Operation::new("get_usage", Get, "/v1/tenants/{name}/usage", tenants::usage)
             .does("Add up what a tenant's tasks have used")
@@ -244,5 +245,25 @@ fn of_oversight() -> Vec<Operation> {
         Operation::new("get_metrics", Get, "/metrics", health::metrics)
             .does("Read the metrics, for Prometheus")
             .answers(200, Metrics),
+    ]
+}
+
+fn of_nodes() -> Vec<Operation> {
+    vec![
+        Operation::new("list_nodes", Get, "/v1/nodes", nodes::list)
+            .does("List a fleet's nodes; a single host has none")
+            .lists(json::<Page<Node>>()),
+        Operation::new("get_node", Get, "/v1/nodes/{id}", nodes::show)
+            .does("Show a node")
+            .answers(200, json::<Node>()),
+        Operation::new("drain_node", Post, "/v1/nodes/{id}/drain", nodes::drain)
+            .does("Give a node no new work")
+            .answers(200, json::<Node>()),
+        Operation::new("resume_node", Post, "/v1/nodes/{id}/resume", nodes::resume)
+            .does("Give a drained node work again")
+            .answers(200, json::<Node>()),
+        Operation::new("delete_node", Delete, "/v1/nodes/{id}", nodes::remove)
+            .does("Forget a node that is down for good, with its paused sandboxes and its snapshots")
+            .answers(204, Nothing),
     ]
 }

@@ -23,7 +23,7 @@ macro_rules! embedded {
     };
 }
 
-const FILES: [(&str, &str, &str); 10] = [
+const FILES: [(&str, &str, &str); 11] = [
     ("/ui/", "text/html; charset=utf-8", include_str!("../../status-page/index.html")),
     embedded!("style.css", "text/css; charset=utf-8"),
     embedded!("icon.svg", "image/svg+xml"),
@@ -32,6 +32,7 @@ const FILES: [(&str, &str, &str); 10] = [
     embedded!("elements.js", SCRIPT),
     embedded!("host.js", SCRIPT),
     embedded!("main.js", SCRIPT),
+    embedded!("nodes.js", SCRIPT),
     embedded!("plot.js", SCRIPT),
     embedded!("work.js", SCRIPT),
 ];

@@ -35,6 +35,9 @@ const TREE: &str = "root";
 const EROFS: &str = "root.erofs";
 const MANIFEST: &str = "manifest.json";
 
+/// The part of an image's folder from which another depot can make the rest.
+pub const PORTABLE: [&str; 2] = [MANIFEST, TREE];
+
 #[derive(Debug, Clone)]
 pub struct Depot {
     folder: PathBuf,

@@ -12,7 +12,7 @@ use super::image::{self, Manifest};
 use super::{Depot, EROFS, Image, LAYERS, MANIFEST, ROOTS, STAGING, TREE};
 use crate::digest::Digest;
 use crate::error::Doing;
-use crate::gauge::{self, Gauge, Stage};
+use crate::gauge::{self, Gauge, Limits, Stage};
 use crate::oci::Blob;
 use crate::{Accounts, ImageConfig, erofs};
 
@@ -107,6 +107,16 @@ impl Staging {
             File::open(self.depot.folder.join(ROOTS))?.sync_all().at("sync", &root)?;
         }
         Err(io::ErrorKind::ResourceBusy).at("make", &root)
+    }
+
+    /// For once it holds a copy of the [`super::PORTABLE`] part of the image with `digest`. The caller vouches for it.
+    pub fn complete(self, digest: &Digest) -> io::Result<Image> {
+        let path = self.path().join(MANIFEST);
+        let Manifest { config, layers, recipe, .. } =
+            serde_json::from_slice(&fs::read(&path).at("read", &path)?).at("understand", &path)?;
+        let disk = self.path().join(EROFS);
+        erofs::pack(&self.tree(), &disk, &Gauge::new(Limits::NONE, Default::default()))?;
+        self.publish(digest, config, layers, recipe)
     }
 
     /// Offers the layer to other images, or swaps it for theirs. A failure costs only disk space.

@@ -45,6 +45,10 @@ pub const ACTIONS: &[&str] = &[
     "image.removed",
     "server.started",
     "server.reloaded",
+    "node.drained",
+    "node.resumed",
+    "node.lost",
+    "node.removed",
     PRUNED,
 ];
 const MAX_LISTED: usize = 16;

@@ -2,6 +2,7 @@
 
 mod chain;
 mod events;
+mod nodes;
 mod sandboxes;
 
 use jiff::Timestamp;
@@ -79,6 +80,7 @@ pub struct Entry {
 /// An entry matches if it has all that is given.
 #[derive(Debug, Clone, Default)]
 pub struct Selection {
+    pub node: Option<String>,
     pub tenant: Option<String>,
     pub action: Option<String>,
     pub since: Option<Timestamp>,

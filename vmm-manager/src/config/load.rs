@@ -35,6 +35,11 @@ impl Config {
     pub fn parse(text: &str) -> Result<Self, Vec<String>> {
         let mut table: Table = text.parse().map_err(|error| vec![syntax_mistake(text, &error)])?;
         let mut mistakes = Vec::new();
+        for [set, other] in [["database_url", "object_store_url"], ["object_store_url", "database_url"]] {
+            if table.contains_key(set) && !table.contains_key(other) {
+                mistakes.push(format!("{other}: must be set, because {set} is; a fleet needs both"));
+            }
+        }
         // serde stops at the first mistake, so each is cut out in turn to reveal the next.
         let config: Self = loop {
             match serde_path_to_error::deserialize(table.clone()) {
@@ -85,6 +90,8 @@ impl Config {
         within("retention.tasks_mib", self.retention.tasks_mib.unwrap_or(1), any.clone());
         // With less, the entry that tells of a pruning would itself be pruned at once.
         within("retention.audit_seconds", self.retention.audit_seconds.unwrap_or(60), 60..=u32::MAX);
+        within("fleet.lease_seconds", self.fleet.lease_seconds, 5..=3600);
+        within("fleet.database_connections", self.fleet.database_connections, 2..=1000);
         within("http.connections", self.http.connections, 1..=1_000_000);
         within("http.idle_seconds", self.http.idle_seconds, 1..=86_400);
         within("capacity.cpus", capacity.cpus.unwrap_or(1), any.clone());
@@ -101,6 +108,7 @@ impl Config {
         found.extend(self.tiers.inversion());
         found.extend(self.registries.mistakes());
         found.extend(self.ports.mistake());
+        found.extend(self.fleet.mistakes());
         let ceiling = self.egress.ceiling();
         for entry in self.e2b.allow.iter().filter(|entry| ceiling.admits(entry).is_err()) {
             found.push(format!("e2b.allow: {entry} is beyond [egress]"));

@@ -2,6 +2,7 @@
 
 mod current;
 mod egress;
+mod fleet;
 mod load;
 mod pools;
 mod registries;
@@ -18,6 +19,7 @@ use serde::Deserialize;
 
 pub use self::current::Current;
 pub use self::egress::Egress;
+pub use self::fleet::{DatabaseUrl, Fleet, ObjectStoreUrl};
 pub use self::load::{ConfigError, DEFAULT_PATH};
 pub use self::pools::Pool;
 pub use self::registries::Registries;
@@ -35,6 +37,8 @@ pub struct Config {
     pub allow_plain_http: bool,
     pub state_dir: PathBuf,
     pub assets_dir: PathBuf,
+    pub database_url: Option<DatabaseUrl>,
+    pub object_store_url: Option<ObjectStoreUrl>,
     pub secrets_key_file: Option<PathBuf>,
     pub receipt_key_file: Option<PathBuf>,
     pub allow_outdated_runtime: bool,
@@ -56,6 +60,7 @@ pub struct Config {
     pub registries: Registries,
     pub ports: Ports,
     pub e2b: E2b,
+    pub fleet: Fleet,
 }
 
 impl Default for Config {
@@ -69,6 +74,8 @@ impl Default for Config {
             allow_plain_http: false,
             state_dir: "/var/lib/embercell".into(),
             assets_dir: "/var/lib/embercell-assets".into(),
+            database_url: None,
+            object_store_url: None,
             secrets_key_file: None,
             receipt_key_file: None,
             allow_outdated_runtime: false,
@@ -88,6 +95,7 @@ impl Default for Config {
             registries: Registries::default(),
             ports: Ports::default(),
             e2b: E2b::default(),
+            fleet: Fleet::default(),
         }
     }
 }

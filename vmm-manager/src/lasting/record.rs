@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::OnExpiry;
 use crate::record::{Channel, Egress, Isolation, Size, State, TaskError, Versions};
 use crate::request::spelled_as_in_json;
-use crate::util::DateTime;
+use crate::util::{DateTime, now, seconds_from_now};
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Sandbox")]
@@ -23,6 +23,9 @@ pub struct SandboxRecord {
     pub done: bool,
     /// Why it ended, or why a paused one did not resume.
     pub error: Option<TaskError>,
+    /// In a fleet, the node that it stays on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node: Option<Uuid>,
     pub image: String,
     /// While it is queued for its image.
     pub importing: Option<Progress>,
@@ -51,6 +54,18 @@ pub struct SandboxRecord {
     pub egress: Egress,
     /// The name of the secret that each variable stands for.
     pub secrets: BTreeMap<String, String>,
+}
+
+impl SandboxRecord {
+    pub(crate) fn mark_paused(&mut self) {
+        (self.state, self.paused_at) = (SandboxState::Paused, Some(now()));
+        self.expires_at = self.lifetime.paused_ttl_seconds.map(seconds_from_now);
+    }
+
+    pub(crate) fn end(&mut self, state: SandboxState, error: Option<TaskError>) {
+        (self.state, self.error, self.done, self.ended_at) = (state, error, true, Some(now()));
+        (self.saved, self.importing, self.expires_at, self.paused_at) = (None, None, None, None);
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -5,6 +5,7 @@
 mod assembly;
 mod names;
 mod pruning;
+mod sharing;
 
 use std::io;
 use std::path::Path;
@@ -19,6 +20,7 @@ use tokio_util::task::TaskTracker;
 
 pub use self::assembly::{Assembled, Material};
 pub use self::names::{Choice, Puller, Shelf};
+use self::sharing::Sharing;
 use crate::catalog::Catalog;
 use crate::config::{Config, Registries};
 use crate::store::Store;
@@ -32,6 +34,8 @@ pub struct Library {
     keys: Vec<PublicKey>,
     outside: OnceCell<Arc<Outside>>,
     threads: TaskTracker,
+    /// Absent on a single host.
+    sharing: Option<Arc<Sharing>>,
 }
 
 fn signature_keys(config: &Config) -> io::Result<Vec<PublicKey>> {
@@ -59,6 +63,7 @@ impl Library {
     pub fn open(config: &Config, store: Store, records: &Path) -> io::Result<Self> {
         Ok(Self {
             config: config.clone(),
+            sharing: if store.is_shared() { Sharing::of(config)? } else { None },
             store,
             catalog: Catalog::new(&config.assets_dir),
             depot: Depot::new(records.join("images")),
@@ -78,6 +83,7 @@ impl Library {
             keys: signature_keys(config)?,
             outside: OnceCell::new(),
             threads: self.threads.clone(),
+            sharing: self.sharing.clone(),
         })
     }
 

@@ -6,7 +6,7 @@ use embercell_images::reference::Reference;
 
 use super::Library;
 use crate::audit::{Actor, Event};
-use crate::catalog::{Lookup, image_in};
+use crate::catalog::Lookup;
 use crate::error::Error;
 use crate::image::NamedImage;
 use crate::policy::{self, Caller, Refusal};
@@ -33,6 +33,7 @@ impl Library {
     /// The catalog comes first, so that no tenant can put an image of its own in the place of one there.
     /// With no tenant, it is for a build for the catalog, which no tenant's image may get into.
     pub(crate) async fn choose(&self, tenant: Option<&str>, text: &str) -> Result<Choice, Error> {
+        self.catch_up().await?;
         if let Some((named, image)) = self.catalog.open(text)? {
             return Ok(Choice::Here(Box::new(named), image));
         }
@@ -49,7 +50,7 @@ impl Library {
         {
             let verdict =
                 policy::check_provenance(&named.provenance, &self.config.registries, &self.fingerprints());
-            match (verdict, image_in(&self.depot, &named.digest)?) {
+            match (verdict, self.fetch(&self.depot, &named.digest).await?) {
                 (Ok(()), Some(image)) => return Ok(Choice::Here(Box::new(named), image)),
                 // A second pull can mend only what came from there.
                 _ if remote.is_some() && named.provenance.reference == remote => {}
@@ -81,7 +82,7 @@ impl Library {
         let Some(named) = candidates.into_iter().find(|named| named.is_pinned_by(reference)) else {
             return Ok(None);
         };
-        let image = image_in(&self.depot_of(named.tenant.as_deref()), digest)?;
+        let image = self.fetch(&self.depot_of(named.tenant.as_deref()), digest).await?;
         Ok(image.map(|image| Choice::Here(Box::new(named), image)))
     }
 
@@ -117,6 +118,7 @@ impl Library {
         cursor: Option<&str>,
         limit: u32,
     ) -> Result<Page<NamedImage>, Error> {
+        self.catch_up().await?;
         let after = cursor.map_or(Some(("", "")), |cursor| cursor.split_once('/'));
         let after = after.ok_or_else(|| Refusal::invalid("cursor", "is not one that a page gave"))?;
         let tenant = tenant_of(caller, shelf)?.or(caller.scope().tenant);
@@ -133,6 +135,7 @@ impl Library {
     pub async fn show(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<NamedImage, Error> {
         let lookup = Lookup::parse(name).map_err(|_| Error::NotFound("image"))?;
         let tenant = tenant_of(caller, shelf)?;
+        self.catch_up().await?;
         let found = match self.catalog.find(&lookup)?.filter(|_| tenant.is_none()) {
             None if !shelf.catalog => self.store.image(tenant.unwrap_or(&caller.key.tenant), &lookup).await?,
             found => found,
@@ -148,9 +151,7 @@ impl Library {
         if named.tenant.is_some() {
             self.store.delete_image(&named, event).await?;
         } else {
-            self.store.audit(event).await?;
-            let (catalog, name) = (self.catalog.clone(), named.name.clone());
-            blocking(move || catalog.remove(&name)).await?;
+            self.change_catalog(&named.name, None, event).await?;
         }
         Ok(named)
     }
@@ -176,14 +177,27 @@ impl Library {
         }
     }
 
-    /// The image must be held meanwhile.
-    pub async fn enroll(&self, caller: &Caller, named: &NamedImage) -> Result<(), Error> {
+    async fn change_catalog(
+        &self,
+        name: &str,
+        named: Option<&NamedImage>,
+        event: Event,
+    ) -> Result<(), Error> {
+        if self.sharing.is_some() {
+            self.store.put_in_catalog(name, named, event).await?;
+            return self.mirror_catalog().await;
+        }
+        // The catalog is files, so no commit has both. An entry too many is the lesser harm.
+        self.store.audit(event).await?;
+        let (catalog, name, named) = (self.catalog.clone(), name.to_owned(), named.cloned());
+        Ok(blocking(move || named.map_or_else(|| catalog.remove(&name), |named| catalog.put(&named))).await?)
+    }
+
+    pub async fn enroll(&self, caller: &Caller, named: &NamedImage, image: &Image) -> Result<(), Error> {
+        self.share(image).await?;
         let event = || Event::image_named(caller, named);
         if named.tenant.is_none() {
-            // The catalog is files, so no commit has both. An entry too many is the lesser harm.
-            self.store.audit(event()).await?;
-            let (catalog, named) = (self.catalog.clone(), named.clone());
-            return Ok(blocking(move || catalog.put(&named)).await?);
+            return self.change_catalog(&named.name, Some(named), event()).await;
         }
         // Each further round means that another import went through.
         while !self

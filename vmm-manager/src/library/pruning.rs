@@ -51,6 +51,9 @@ impl Library {
 
     /// A running daemon holds these open. A stopped one needs them when it starts again.
     async fn in_use(&self) -> Result<BTreeSet<(String, Digest)>, Error> {
+        if self.store.is_shared() {
+            return Ok(self.store.images_in_use().await?);
+        }
         let tasks = self.store.unfinished_tasks().await?.into_iter();
         let sandboxes = self.store.unfinished_sandboxes().await?.into_iter();
         // One that is saved has a copy of its own.

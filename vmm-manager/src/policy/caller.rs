@@ -12,6 +12,8 @@ use crate::tenancy::{Key, Role, TenantSettings};
 pub struct Caller {
     pub key: Key,
     pub settings: TenantSettings,
+    /// Another node has counted this request, and chosen this one for it.
+    pub was_sent_on: bool,
 }
 
 /// The things that a query may touch. `None` means any.
@@ -32,6 +34,10 @@ impl Scope<'_> {
 }
 
 impl Caller {
+    pub fn new(key: Key, settings: TenantSettings) -> Self {
+        Self { key, settings, was_sent_on: false }
+    }
+
     /// Root on the host, who can write the database anyway.
     pub fn host() -> Self {
         let key = Key {
@@ -44,7 +50,7 @@ impl Caller {
             expires_at: None,
             revoked_at: None,
         };
-        Self { key, settings: TenantSettings::default() }
+        Self::new(key, TenantSettings::default())
     }
 
     /// What exists, as far as this caller can tell.

@@ -47,6 +47,15 @@ pub struct Plan {
     pub pull: Option<Pull>,
     wishes: Wishes,
     pub purpose: Purpose,
+    /// In a fleet, the files of its input folder. They are in the bucket, for whichever node runs it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared_inputs: Vec<SharedInput>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SharedInput {
+    pub name: String,
+    pub upload: Option<Uuid>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -70,6 +79,11 @@ impl Plan {
     /// The request, and the uploads that it names.
     pub fn input_bytes(&self) -> u64 {
         self.request_bytes + self.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>()
+    }
+
+    /// Whether another node can take it over. Input that comes later, and a build's import, are with the first.
+    pub fn is_movable(&self) -> bool {
+        !self.job.stdin_open && self.purpose == Purpose::Command
     }
 
     /// Settles what was provisional.
@@ -103,8 +117,9 @@ pub fn admit(
     let inputs = Inputs::resolve(request, &job)?;
     let request_bytes =
         inputs.inline_bytes() + serde_json::to_vec(&(&job, &access)).map_or(0, |kept| kept.len() as u64);
+    let (uploads, shared_inputs) = Default::default();
     Ok((
-        Plan { profile, job, access, request_bytes, uploads: Vec::new(), pull: None, wishes, purpose },
+        Plan { profile, job, access, request_bytes, uploads, pull: None, wishes, purpose, shared_inputs },
         inputs,
     ))
 }

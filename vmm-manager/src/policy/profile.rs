@@ -7,7 +7,7 @@ use super::refusal::{Refusal, require};
 use super::user::{Casting, StandIn};
 use super::{Caller, ImageFacts, Shape};
 use crate::config::Config;
-use crate::record::{Isolation, Size};
+use crate::record::{Isolation, Runtime, Size};
 use crate::request::{Object, TaskRequest};
 use crate::tenancy::TenantSettings;
 
@@ -51,6 +51,10 @@ impl Profile {
             Some(runtime) if runtime == self.shape.runtime() => Ok(()),
             _ => Err("its tier no longer has the runtime that it was admitted for"),
         }
+    }
+
+    pub fn strengthen(&mut self, runtime: Runtime) {
+        self.shape = self.shape.clone().strengthened(runtime);
     }
 
     pub fn shape(&self) -> &Shape {

@@ -1,6 +1,6 @@
 //! All that is fixed when a sandbox starts. Nothing in it is a tenant's, so it can start before its task exists.
 
-use embercell_images::digest::Digest;
+use embercell_images::digest::{self, Digest};
 use serde::{Deserialize, Serialize};
 
 use super::{ImageFacts, Refusal};
@@ -41,6 +41,16 @@ impl Shape {
                 operations_per_second: config.limits.disk_operations_per_second.into(),
             },
         })
+    }
+
+    /// On `runtime`, if that is the stronger.
+    pub fn strengthened(self, runtime: Runtime) -> Self {
+        if self.runtime.is_weaker_than(runtime) { Self { runtime, ..self } } else { self }
+    }
+
+    /// The same on each node of a fleet.
+    pub fn key(&self) -> String {
+        digest::of_bytes(serde_json::json!(self).to_string())[..16].to_owned()
     }
 
     pub fn tier(&self) -> Tier {

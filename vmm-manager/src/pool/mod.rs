@@ -94,6 +94,20 @@ impl Pools {
         stock.take()
     }
 
+    /// Those that a claim would find a sandbox ready for.
+    pub fn warm_shapes(&self) -> Vec<Shape> {
+        let stocks = lock(&self.stocks);
+        stocks
+            .iter()
+            .filter(|stock| stock.at(Stage::Ready) > 0)
+            .filter_map(|stock| stock.shape.clone())
+            .collect()
+    }
+
+    pub fn is_warm(&self, shape: &Shape) -> bool {
+        self.warm_shapes().contains(shape)
+    }
+
     /// Gives up the spares that are kept only because their image was used lately.
     pub fn forget(&self, image: &Digest) {
         let has_it = |stock: &Stock| stock.shape.as_ref().is_some_and(|shape| shape.image_digest() == image);

@@ -38,7 +38,7 @@ pub use self::orphan::Orphan;
 pub use self::priority::Priority;
 pub use self::shell::Shell;
 pub use self::site::Sites;
-pub use self::trace::Trace;
+pub use self::trace::{Trace, this_boot};
 use crate::config::Current;
 use crate::policy::Shape;
 use crate::record::{Runtime, Versions};

@@ -35,7 +35,7 @@ pub struct RunscTrace {
     pub disk_rate: DiskRate,
 }
 
-pub(super) fn this_boot() -> io::Result<&'static str> {
+pub fn this_boot() -> io::Result<&'static str> {
     static ID: LazyLock<io::Result<String>> =
         LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id"));
     ID.as_deref()

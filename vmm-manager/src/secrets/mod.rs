@@ -60,8 +60,12 @@ impl<'a> Secrets<'a> {
     async fn seal(&self, caller: &Caller, request: SecretRequest) -> Result<(Secret, String), Error> {
         self.tenant(caller, request.tenant.as_deref()).await?;
         let (secret, value) = caller.bind(request, now())?;
+        if self.store.is_shared() {
+            // A key that this node made for itself would be of no use to the others.
+            self.key_file.exists().then_some(()).ok_or(Error::NoSecretsKey)?;
+            self.check_key().await?;
         // A new key beside values that the lost one sealed would keep it from being restored.
-        if self.store.secrets(None, ("", ""), 1).await?.is_empty() {
+        } else if self.store.secrets(None, ("", ""), 1).await?.is_empty() {
             let key_file = self.key_file.clone();
             blocking(move || crate::key_file::make(&key_file)).await?;
         }

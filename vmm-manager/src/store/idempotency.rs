@@ -21,15 +21,14 @@ impl Store {
         self.made_with("SELECT id, request_sha256 FROM sandboxes", scope, key).await
     }
 
-    async fn made_with(
+    pub(super) async fn made_with(
         &self,
         start: &'static str,
         scope: Scope<'_>,
         key: &str,
     ) -> Result<Option<(Uuid, String)>> {
         let mut query = within(start, scope);
-        query.push(" AND idempotency_key = ").push_bind(key);
-        let row: Option<(String, String)> = query.build_query_as().fetch_optional(&self.readers).await?;
-        Ok(row.and_then(|(id, request_sha256)| Some((id.parse().ok()?, request_sha256))))
+        query.bind(" AND idempotency_key = ", key);
+        self.database.first(&query, |row| Ok((row.parsed("id")?, row.get("request_sha256")?))).await
     }
 }

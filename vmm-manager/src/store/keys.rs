@@ -1,63 +1,56 @@
 //! Key rows. Only a hash of each secret is kept.
 
 use jiff::Timestamp;
-use sqlx::Row;
-use sqlx::sqlite::SqliteRow;
 use uuid::Uuid;
 
 use super::conditions::within;
-use super::{Result, Store, parsed, time};
+use super::sql::{Row, sql};
+use super::{Result, Store};
 use crate::audit::Event;
 use crate::policy::{Caller, Scope};
 use crate::tenancy::{Key, Role};
 
-fn key(row: &SqliteRow) -> Result<Key> {
+const SELECT: &str = "SELECT id, tenant, owner, role, tier_floor, created_at, expires_at, revoked_at, \
+                      (SELECT settings FROM tenants WHERE name = tenant) AS settings FROM api_keys";
+
+fn key(row: &Row) -> Result<Key> {
     Ok(Key {
-        id: parsed(row, "id")?,
-        tenant: row.try_get("tenant")?,
-        owner: row.try_get("owner")?,
-        role: parsed(row, "role")?,
-        tier_floor: parsed(row, "tier_floor")?,
-        created_at: time(row, "created_at")?.unwrap_or_default(),
-        expires_at: time(row, "expires_at")?,
-        revoked_at: time(row, "revoked_at")?,
+        id: row.parsed("id")?,
+        tenant: row.get("tenant")?,
+        owner: row.get("owner")?,
+        role: row.parsed("role")?,
+        tier_floor: row.parsed("tier_floor")?,
+        created_at: row.time("created_at")?.unwrap_or_default(),
+        expires_at: row.time("expires_at")?,
+        revoked_at: row.time("revoked_at")?,
     })
 }
 
 impl Store {
     pub async fn insert_key(&self, key: &Key, secret_sha256: &str, event: Event) -> Result<()> {
-        let mut transaction = self.writer.begin().await?;
-        sqlx::query(
+        let insert = sql!(
             "INSERT INTO api_keys (id, tenant, owner, role, tier_floor, secret_sha256, created_at, expires_at) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
-        )
-        .bind(key.id.to_string())
-        .bind(&key.tenant)
-        .bind(&key.owner)
-        .bind(key.role.to_string())
-        .bind(key.tier_floor.to_string())
-        .bind(secret_sha256)
-        .bind(key.created_at.as_millisecond())
-        .bind(key.expires_at.map(Timestamp::as_millisecond))
-        .execute(&mut *transaction).await?;
-        self.commit_with(transaction, event).await
+            key.id,
+            &key.tenant,
+            &key.owner,
+            key.role.to_string(),
+            key.tier_floor.to_string(),
+            secret_sha256,
+            key.created_at,
+            key.expires_at,
+        );
+        self.change(&insert, event).await.map(drop)
     }
 
     /// Whether the key is still valid is for the caller to judge.
     pub async fn caller_with(&self, secret_sha256: &str) -> Result<Option<Caller>> {
-        let row = sqlx::query(
-            "SELECT api_keys.*, settings FROM api_keys JOIN tenants ON name = tenant WHERE secret_sha256 = $1",
-        );
-        let row = row.bind(secret_sha256).fetch_optional(&self.readers).await?;
-        row.map(|row| {
-            Ok(Caller { key: key(&row)?, settings: serde_json::from_str(row.try_get("settings")?)? })
-        })
-        .transpose()
+        let caller = |row: &Row| Ok(Caller::new(key(row)?, row.json("settings")?));
+        self.database.first(sql!(SELECT).bind(" WHERE secret_sha256 = ", secret_sha256), caller).await
     }
 
     pub async fn key(&self, id: Uuid) -> Result<Option<Key>> {
-        let row = sqlx::query("SELECT * FROM api_keys WHERE id = $1").bind(id.to_string());
-        row.fetch_optional(&self.readers).await?.as_ref().map(key).transpose()
+        self.database.first(sql!(SELECT).bind(" WHERE id = ", id), key).await
     }
 
     /// Newest first.
@@ -68,24 +61,16 @@ impl Store {
         before: Option<Uuid>,
         limit: u32,
     ) -> Result<Vec<Key>> {
-        let mut query = within("SELECT * FROM api_keys", scope);
-        if !with_operators {
-            query.push(" AND role <> ").push_bind(Role::Operator.to_string());
-        }
-        if let Some(before) = before {
-            query.push(" AND id < ").push_bind(before.to_string());
-        }
-        query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit));
-        query.build().fetch_all(&self.readers).await?.iter().map(key).collect()
+        let mut query = within(SELECT, scope);
+        query.bind_some(" AND role <> ", (!with_operators).then(|| Role::Operator.to_string()));
+        self.database
+            .all(query.bind_some(" AND id < ", before).bind(" ORDER BY id DESC LIMIT ", limit), key)
+            .await
     }
 
     pub async fn revoke_key(&self, id: Uuid, now: Timestamp, event: Event) -> Result<()> {
-        let mut transaction = self.writer.begin().await?;
-        let revoked = sqlx::query("UPDATE api_keys SET revoked_at = $1 WHERE id = $2 AND revoked_at IS NULL")
-            .bind(now.as_millisecond())
-            .bind(id.to_string())
-            .execute(&mut *transaction)
-            .await?;
-        self.commit_access_change(transaction, revoked, event).await.map(drop)
+        let revoke =
+            sql!("UPDATE api_keys SET revoked_at = $1 WHERE id = $2 AND revoked_at IS NULL", now, id);
+        self.change_access(&revoke, event).await.map(drop)
     }
 }

@@ -1,64 +1,99 @@
-//! The database. All SQL is in this module.
+//! The database: SQLite for one host, and PostgreSQL for a fleet. All SQL is in this module.
 
 mod audit;
 mod conditions;
+mod database;
+mod fleet;
+mod formats;
 mod idempotency;
 mod images;
 mod keys;
+mod postgres;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod sql;
 mod tasks;
 mod tenants;
 mod uploads;
 mod usage;
 
+use std::io;
 use std::path::Path;
-use std::str::FromStr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-pub use idempotency::Idempotency;
-use jiff::Timestamp;
-pub use sandboxes::{SandboxFilter, SandboxRow};
+use embercell_images::error::{Doing, unless_missing};
 use serde::de::DeserializeOwned;
-use sqlx::sqlite::{
-    SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous,
-};
-use sqlx::{Row, SqlitePool};
-pub use tasks::{Filter, Unfinished};
 use uuid::Uuid;
 
+use self::database::Database;
+pub use self::fleet::{Arrival, Claim, Head, Lease, Notice, Notices, Placed, Seating};
+pub use self::idempotency::Idempotency;
+pub use self::sandboxes::{SandboxFilter, SandboxRow};
+use self::sql::{Row, sql};
+pub use self::tasks::{Filter, Unfinished};
+use crate::config::Config;
 use crate::policy::lasting::Charter;
-use crate::util::make_private_folder;
+use crate::util::{make_private_folder, sync};
 
 const FILE: &str = "embercell.db";
-
-/// A database at format `n` has had the first `n` of these. Never change one that was released.
-const MIGRATIONS: &[&str] = &[include_str!("migrations/0001.sql"), include_str!("migrations/0002.sql")];
+/// It holds the id of a fleet's node.
+const NODE_FILE: &str = "node";
 
 #[derive(Debug, thiserror::Error)]
 pub enum StoreError {
     #[error("the database failed: {0}")]
     Database(#[from] sqlx::Error),
+    #[error("the database does not answer")]
+    Silent,
+    #[error("it is not known whether a commit went through: {0}")]
+    Uncertain(Box<StoreError>),
+    #[error("database_url: cannot connect: {0}")]
+    Unreachable(Box<StoreError>),
+    #[error("this node no longer has its lease")]
+    Fenced,
     #[error("the database holds a record that cannot be read: {0}")]
     Record(#[from] serde_json::Error),
-    #[error("the database has format {0}, which a newer Embercell wrote; this one knows up to {known}", known = MIGRATIONS.len())]
-    Newer(i64),
+    #[error("the database has format {format}, which a newer Embercell wrote; this one knows up to {known}")]
+    Newer { format: u64, known: usize },
+    #[error("{0}")]
+    Misplaced(&'static str),
     #[error(transparent)]
-    Io(#[from] std::io::Error),
+    Io(#[from] io::Error),
 }
 
 impl StoreError {
-    pub fn is_disk_full(&self) -> bool {
-        // SQLITE_FULL, and SQLITE_IOERR_SHMSIZE, for when the log's index cannot grow.
-        const CODES: [&str; 2] = ["13", "4874"];
+    fn code(&self) -> Option<String> {
         match self {
-            Self::Database(sqlx::Error::Database(error)) => {
-                error.code().is_some_and(|code| CODES.contains(&&*code))
-            }
-            Self::Io(error) => error.kind() == std::io::ErrorKind::StorageFull,
-            _ => false,
+            Self::Database(sqlx::Error::Database(error)) => error.code().map(String::from),
+            _ => None,
         }
+    }
+
+    pub fn is_disk_full(&self) -> bool {
+        match self {
+            Self::Io(error) => error.kind() == io::ErrorKind::StorageFull,
+            // SQLITE_FULL, and SQLITE_IOERR_SHMSIZE, for when the log's index cannot grow.
+            _ => matches!(self.code().as_deref(), Some("13" | "4874")),
+        }
+    }
+
+    /// Whether the same statement could succeed a moment later.
+    fn may_pass(&self) -> bool {
+        use sqlx::Error::{Io, PoolTimedOut, Protocol, Tls};
+        // A lost connection, a deadlock, a lack of resources, a shutdown, a standby, and an idle transaction.
+        const POSTGRESQL_CODES: [&str; 6] = ["08", "40", "53", "57", "25006", "25P03"];
+        let is_listed =
+            |code: String| code.len() == 5 && POSTGRESQL_CODES.iter().any(|start| code.starts_with(start));
+        matches!(self, Self::Silent | Self::Database(Io(_) | PoolTimedOut | Protocol(_) | Tls(_)))
+            || self.code().is_some_and(is_listed)
+    }
+
+    /// Whether a caller does well to try again, here or at another node.
+    pub fn is_outage(&self) -> bool {
+        self.may_pass() || matches!(self, Self::Uncertain(_) | Self::Fenced)
     }
 }
 
@@ -66,10 +101,10 @@ type Result<T, E = StoreError> = std::result::Result<T, E>;
 
 #[derive(Clone)]
 pub struct Store {
-    /// One connection, so that writers queue here and not in SQLite's sleeping busy handler.
-    writer: SqlitePool,
-    readers: SqlitePool,
+    database: Database,
     node: String,
+    /// Zero until this process has joined a fleet.
+    term: Arc<AtomicU64>,
 }
 
 impl Store {
@@ -77,100 +112,98 @@ impl Store {
         state_dir.join(FILE).exists()
     }
 
-    /// Safe beside a running daemon.
+    /// The one that the config names. Neither kind ever stands in for the other.
+    pub async fn named_by(config: &Config) -> Result<Self> {
+        let state_dir = &config.state_dir;
+        match &config.database_url {
+            Some(_) if Self::exists(state_dir) => Err(StoreError::Misplaced(
+                "database_url is set, and state_dir has records of its own; `embercell nodes move-in` carries them over",
+            )),
+            Some(_) => Self::in_fleet(config, &Uuid::now_v7().to_string()).await,
+            None if state_dir.join(NODE_FILE).exists() && !Self::exists(state_dir) => {
+                Err(StoreError::Misplaced("state_dir is that of a fleet's node, and database_url is not set"))
+            }
+            None => Self::open(state_dir).await,
+        }
+    }
+
+    /// A host's own. Safe beside a running daemon.
     pub async fn open(state_dir: &Path) -> Result<Self> {
         make_private_folder(state_dir)?;
-        let options = SqliteConnectOptions::new()
-            .filename(state_dir.join(FILE))
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            // A commit is on disk before it is acknowledged.
-            .synchronous(SqliteSynchronous::Full)
-            .busy_timeout(Duration::from_secs(30));
-        let pool =
-            |connections| SqlitePoolOptions::new().max_connections(connections).test_before_acquire(false);
-        let writer = pool(1).connect_with(options.clone()).await?;
-        let node = migrate(&writer).await?;
-        Ok(Self { writer, readers: pool(4).connect_lazy_with(options), node })
+        let database = Database::in_file(&state_dir.join(FILE)).await?;
+        let mut transaction = database.begin().await?;
+        formats::COMMON.apply(&mut transaction).await?;
+        let first =
+            sql!("INSERT INTO nodes SELECT $1 WHERE NOT EXISTS (SELECT 1 FROM nodes)", Uuid::now_v7());
+        transaction.run(&first).await?;
+        let node = transaction.rows(&sql!("SELECT id FROM nodes")).await?;
+        let node = node.first().ok_or(sqlx::Error::RowNotFound)?.get("id")?;
+        transaction.commit().await?;
+        Ok(Self { database, node, term: Arc::default() })
+    }
+
+    /// `new_id` is for a `state_dir` that has none yet.
+    async fn in_fleet(config: &Config, new_id: &str) -> Result<Self> {
+        let url = config.database_url.as_ref().ok_or(StoreError::Misplaced("database_url is not set"))?;
+        // It outlasts every outage that the lease does.
+        let patience = config.fleet.lease() + Duration::from_secs(5);
+        let server = postgres::Server::open(url.reveal(), config.fleet.database_connections, patience).await;
+        let database = Database::Postgres(server.map_err(|error| StoreError::Unreachable(error.into()))?);
+        let mut transaction = database.begin().await?;
+        formats::COMMON.apply(&mut transaction).await?;
+        formats::OF_FLEET.apply(&mut transaction).await?;
+        transaction.commit().await?;
+        Ok(Self { database, node: node_id(&config.state_dir, new_id)?, term: Arc::default() })
     }
 
     pub fn node(&self) -> &str {
         &self.node
     }
 
-    /// Opens a copy of the database as it is at one moment. Writers go on meanwhile.
+    /// Whether it is a fleet's.
+    pub fn is_shared(&self) -> bool {
+        matches!(self.database, Database::Postgres(_))
+    }
+
+    /// Opens a copy of a host's own database as it is at one moment. Writers go on meanwhile.
     pub async fn copy_to(&self, state_dir: &Path) -> Result<Self> {
         let path = state_dir.join(FILE);
-        let path = path.to_str().ok_or_else(|| std::io::Error::other("the path is not UTF-8"))?;
-        sqlx::query("VACUUM INTO $1").bind(path).execute(&self.readers).await?;
+        let path = path.to_str().ok_or_else(|| io::Error::other("the path is not UTF-8"))?;
+        self.database.rows(&sql!("VACUUM INTO $1", path)).await?;
         Self::open(state_dir).await
     }
 
+    /// It does not wait an outage out.
     pub async fn check(&self) -> Result<()> {
-        sqlx::query("SELECT id FROM nodes").fetch_one(&self.readers).await?;
-        Ok(())
+        let query = sql!("SELECT count FROM access_changes");
+        let answer = tokio::time::timeout(Duration::from_secs(3), self.database.rows(&query)).await;
+        answer.map_err(|_| StoreError::Silent)?.map(drop)
     }
 
     pub async fn close(&self) {
-        self.readers.close().await;
-        self.writer.close().await;
+        self.database.close().await;
     }
 }
 
-fn parsed<T: FromStr<Err: std::error::Error + Send + Sync + 'static>>(
-    row: &SqliteRow,
-    column: &str,
-) -> Result<T> {
-    Ok(row.try_get::<&str, _>(column)?.parse().map_err(sqlx::Error::decode)?)
+fn node_id(state_dir: &Path, new_id: &str) -> io::Result<String> {
+    let path = state_dir.join(NODE_FILE);
+    if !path.exists() {
+        make_private_folder(state_dir)?;
+        let file = tempfile::NamedTempFile::new_in(state_dir).at("write in", state_dir)?;
+        std::fs::write(&file, format!("{new_id}\n")).and_then(|()| sync(file.path())).at("write", &path)?;
+        // If another process came first, its id stands.
+        let _ = file.persist_noclobber(&path);
+        sync(state_dir)?;
+    }
+    let id =
+        unless_missing(std::fs::read_to_string(&path))?.and_then(|text| text.trim().parse::<Uuid>().ok());
+    id.map(String::from).ok_or(io::Error::other("it must hold a UUID")).at("read", &path)
 }
 
 /// A row's `record` and `charter`.
-fn chartered<T: DeserializeOwned>((record, charter): (String, String)) -> Result<(T, Charter)> {
-    Ok((serde_json::from_str(&record)?, serde_json::from_str(&charter)?))
-}
-
-fn time(row: &SqliteRow, column: &str) -> Result<Option<Timestamp>> {
-    let milliseconds: Option<i64> = row.try_get(column)?;
-    Ok(milliseconds.map(Timestamp::from_millisecond).transpose().map_err(sqlx::Error::decode)?)
-}
-
-/// Brings the database to the newest format, and returns this node's id.
-async fn migrate(writer: &SqlitePool) -> Result<String> {
-    let mut transaction = writer.begin_with("BEGIN IMMEDIATE").await?;
-    sqlx::query("CREATE TABLE IF NOT EXISTS migrations (format BIGINT PRIMARY KEY)")
-        .execute(&mut *transaction)
-        .await?;
-    let format: i64 = sqlx::query_scalar("SELECT COALESCE(MAX(format), 0) FROM migrations")
-        .fetch_one(&mut *transaction)
-        .await?;
-    let missing = MIGRATIONS.get(format as usize..).ok_or(StoreError::Newer(format))?;
-    for (number, migration) in (format + 1..).zip(missing) {
-        sqlx::raw_sql(*migration).execute(&mut *transaction).await?;
-        sqlx::query("INSERT INTO migrations VALUES ($1)").bind(number).execute(&mut *transaction).await?;
-    }
-    sqlx::query("INSERT INTO nodes SELECT $1 WHERE NOT EXISTS (SELECT 1 FROM nodes)")
-        .bind(Uuid::now_v7().to_string())
-        .execute(&mut *transaction)
-        .await?;
-    let node = sqlx::query_scalar("SELECT id FROM nodes").fetch_one(&mut *transaction).await?;
-    transaction.commit().await?;
-    Ok(node)
+fn chartered<T: DeserializeOwned>(row: &Row) -> Result<(T, Charter)> {
+    Ok((row.json("record")?, row.json("charter")?))
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_database_opens_again_unless_a_newer_release_wrote_it() {
-        let folder = tempfile::tempdir().unwrap();
-        let first = Store::open(folder.path()).await.unwrap();
-        assert_eq!(Store::open(folder.path()).await.unwrap().node, first.node);
-        sqlx::query("INSERT INTO migrations VALUES (1000)").execute(&first.writer).await.unwrap();
-        sqlx::query("PRAGMA wal_checkpoint(TRUNCATE)").execute(&first.writer).await.unwrap();
-        first.close().await;
-        let before = std::fs::read(folder.path().join(FILE)).unwrap();
-        assert!(matches!(Store::open(folder.path()).await, Err(StoreError::Newer(1000))));
-        assert!(std::fs::read(folder.path().join(FILE)).unwrap() == before);
-    }
-}
+mod tests;

@@ -1,10 +1,11 @@
 //! The rows of long-lived sandboxes.
 
-use jiff::Timestamp;
 use uuid::Uuid;
 
 use super::conditions::{push_labels, push_scope, push_states, within};
-use super::{Idempotency, Result, Store, chartered, usage};
+use super::database::Transaction;
+use super::sql::{Sql, id, sql};
+use super::{Arrival, Idempotency, Placed, Result, Store, StoreError, chartered, usage};
 use crate::audit::Event;
 use crate::lasting::{SandboxRecord, SandboxState};
 use crate::policy::Scope;
@@ -21,6 +22,7 @@ pub struct SandboxFilter {
     pub oldest_first: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct SandboxRow<'a> {
     pub record: &'a SandboxRecord,
     pub charter: &'a Charter,
@@ -30,47 +32,72 @@ pub struct SandboxRow<'a> {
 
 impl SandboxRow<'_> {
     /// The record, the charter, and all that the sandbox stores.
-    fn texts(&self) -> Result<(String, String, i64)> {
+    fn texts(&self) -> Result<(String, String, u64)> {
         let (record, charter) = (serde_json::to_string(self.record)?, serde_json::to_string(self.charter)?);
         let saved = self.record.saved.as_ref().map_or(0, |saved| saved.size_bytes);
         let bytes = (record.len() + charter.len()) as u64 + saved + self.output_bytes;
-        Ok((record, charter, bytes.cast_signed()))
+        Ok((record, charter, bytes))
+    }
+
+    /// Further conditions can be added.
+    pub(super) fn update(&self) -> Result<Sql> {
+        let (record, charter, bytes) = self.texts()?;
+        Ok(sql!(
+            "UPDATE sandboxes SET state = $1, ended_at = $2, stored_bytes = $3, charter = $4, record = $5 WHERE id = $6",
+            self.record.state.to_string(),
+            self.record.ended_at,
+            bytes,
+            charter,
+            record,
+            self.record.id,
+        ))
     }
 }
 
 impl Store {
-    /// All or none. Returns false if the idempotency key is taken.
+    /// All or none. `arrival` is for a fleet.
     pub async fn insert_sandboxes(
         &self,
         rows: Vec<(SandboxRow<'_>, Event)>,
         idempotency: Option<&Idempotency>,
-    ) -> Result<bool> {
-        let mut transaction = self.writer.begin().await?;
-        for (row, admitted) in rows {
-            let ((record, charter, bytes), id) = (row.texts()?, row.record.id.to_string());
-            let insert = sqlx::query(
+        arrival: Option<Arrival>,
+    ) -> Result<Placed> {
+        let mut transaction = self.database.begin().await?;
+        for (row, admitted) in &rows {
+            let ((record, charter, bytes), id) = (row.texts()?, row.record.id);
+            let insert = sql!(
                 "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, NULL, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING",
-            )
-            .bind(&id)
-            .bind(&row.record.tenant)
-            .bind(&row.record.owner)
-            .bind(&self.node)
-            .bind(row.record.state.to_string())
-            .bind(bytes)
-            .bind(idempotency.map(|idempotency| &idempotency.key))
-            .bind(idempotency.map(|idempotency| &idempotency.request_sha256))
-            .bind(charter)
-            .bind(record);
-            if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
-                return Ok(false);
+                id,
+                &row.record.tenant,
+                &row.record.owner,
+                &self.node,
+                row.record.state.to_string(),
+                bytes,
+                idempotency.map(|idempotency| &idempotency.key),
+                idempotency.map(|idempotency| &idempotency.request_sha256),
+                charter,
+                record,
+            );
+            if !transaction.run(&insert).await? {
+                return Ok(Placed::Twin);
             }
             for (name, value) in &row.record.labels {
-                let insert = sqlx::query("INSERT INTO sandbox_labels VALUES ($1, $2, $3)");
-                insert.bind(&id).bind(name).bind(value).execute(&mut *transaction).await?;
+                transaction
+                    .run(&sql!("INSERT INTO sandbox_labels VALUES ($1, $2, $3)", id, name, value))
+                    .await?;
             }
-            self.append(&mut transaction, admitted).await?;
+            self.append(&mut transaction, admitted.clone()).await?;
         }
-        Ok(transaction.commit().await.map(|()| true)?)
+        for (SandboxRow { record, charter, .. }, _) in rows {
+            let Some(arrival) = &arrival else { break };
+            let placed =
+                self.place(&mut transaction, record.id, &record.tenant, &charter.plan, arrival).await?;
+            if placed.is_refusal() {
+                transaction.roll_back().await;
+                return Ok(placed);
+            }
+        }
+        transaction.commit().await.map(|()| Placed::Pinned)
     }
 
     pub async fn update_sandbox(
@@ -79,40 +106,54 @@ impl Store {
         event: Option<Event>,
         used: Option<&Consumption>,
     ) -> Result<()> {
-        let ((record, charter, bytes), mut transaction) = (row.texts()?, self.writer.begin().await?);
-        sqlx::query(
-            "UPDATE sandboxes SET state = $1, ended_at = $2, stored_bytes = $3, charter = $4, record = $5 WHERE id = $6",
-        )
-        .bind(row.record.state.to_string())
-        .bind(row.record.ended_at.map(Timestamp::as_millisecond))
-        .bind(bytes)
-        .bind(charter)
-        .bind(record)
-        .bind(row.record.id.to_string())
-        .execute(&mut *transaction)
-        .await?;
-        if let Some(used) = used {
-            usage::add(&mut transaction, &row.record.tenant, used).await?;
-        }
+        let mut update = row.update()?;
+        self.fence(&mut update);
+        let once = || async {
+            let mut transaction = self.database.begin().await?;
+            if !transaction.run(&update).await? && self.is_shared() {
+                return Err(StoreError::Fenced);
+            }
+            if let Some(used) = used {
+                usage::add(&mut transaction, &row.record.tenant, used).await?;
+            }
+            self.commit_sandbox(transaction, row, event.clone()).await
+        };
+        self.database.persist(once).await
+    }
+
+    /// In a fleet, it has a place for as long as it is queued or running.
+    pub(super) async fn commit_sandbox(
+        &self,
+        mut transaction: Transaction,
+        row: SandboxRow<'_>,
+        event: Option<Event>,
+    ) -> Result<()> {
+        let SandboxRow { record, charter, .. } = row;
         if let Some(event) = event {
             self.append(&mut transaction, event).await?;
         }
-        Ok(transaction.commit().await?)
+        match record.state {
+            _ if !self.is_shared() => {}
+            SandboxState::Running => {}
+            SandboxState::Queued => {
+                self.pin(&mut transaction, record.id, &record.tenant, &charter.plan).await?
+            }
+            _ => self.vacate(&mut transaction, record.id).await?,
+        }
+        transaction.commit().await
     }
 
     pub async fn delete_sandboxes(&self, ids: &[Uuid]) -> Result<()> {
-        let mut transaction = self.writer.begin().await?;
+        let mut transaction = self.database.begin().await?;
         for id in ids {
-            let delete = sqlx::query("DELETE FROM sandboxes WHERE id = $1");
-            delete.bind(id.to_string()).execute(&mut *transaction).await?;
+            transaction.run(&sql!("DELETE FROM sandboxes WHERE id = $1", *id)).await?;
         }
-        Ok(transaction.commit().await?)
+        transaction.commit().await
     }
 
     pub async fn sandbox(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<(SandboxRecord, Charter)>> {
         let mut query = within("SELECT record, charter FROM sandboxes", scope);
-        query.push(" AND id = ").push_bind(id.to_string());
-        query.build_query_as().fetch_optional(&self.readers).await?.map(chartered).transpose()
+        self.database.first(query.bind(" AND id = ", id), chartered).await
     }
 
     /// From beyond `cursor`.
@@ -127,26 +168,28 @@ impl Store {
         push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
         push_labels(&mut query, "SELECT 1 FROM sandbox_labels WHERE sandbox = sandboxes.id", &filter.labels);
         push_states(&mut query, &filter.states);
-        let (beyond, order) = if filter.oldest_first { (">", "ASC") } else { ("<", "DESC") };
-        if let Some(cursor) = cursor {
-            query.push(format_args!(" AND id {beyond} ")).push_bind(cursor.to_string());
-        }
-        query.push(format_args!(" ORDER BY id {order} LIMIT ")).push_bind(i64::from(limit));
-        let ids: Vec<String> = query.build_query_scalar().fetch_all(&self.readers).await?;
-        Ok(ids.iter().filter_map(|id| id.parse().ok()).collect())
+        match filter.oldest_first {
+            true => query.bind_some(" AND id > ", cursor).bind(" ORDER BY id LIMIT ", limit),
+            false => query.bind_some(" AND id < ", cursor).bind(" ORDER BY id DESC LIMIT ", limit),
+        };
+        self.database.all(&query, id).await
     }
 
-    /// Oldest first.
+    /// This node's, oldest first.
     pub async fn unfinished_sandboxes(&self) -> Result<Vec<(SandboxRecord, Charter)>> {
-        let query = sqlx::query_as(
+        let query = sql!(
             "SELECT record, charter FROM sandboxes WHERE ended_at IS NULL AND node = $1 ORDER BY id",
+            &self.node
         );
-        query.bind(&self.node).fetch_all(&self.readers).await?.into_iter().map(chartered).collect()
+        self.database.all(&query, chartered).await
     }
 
-    /// Of every sandbox and snapshot.
+    /// Of this node's sandboxes and snapshots.
     pub async fn lasting_ids(&self) -> Result<Vec<String>> {
-        let query = sqlx::query_scalar("SELECT id FROM sandboxes UNION ALL SELECT id FROM snapshots");
-        Ok(query.fetch_all(&self.readers).await?)
+        let query = sql!(
+            "SELECT id FROM sandboxes WHERE node = $1 UNION ALL SELECT id FROM snapshots WHERE node = $1",
+            &self.node
+        );
+        self.database.all(&query, |row| row.get("id")).await
     }
 }

@@ -1,21 +1,21 @@
 //! Secret rows. A value arrives here sealed.
 
-use sqlx::sqlite::SqliteRow;
-use sqlx::{QueryBuilder, Row};
-
-use super::{Result, Store, time};
+use super::sql::{Row, sql};
+use super::{Result, Store};
 use crate::audit::Event;
 use crate::tenancy::Secret;
 
-fn secret(row: &SqliteRow) -> Result<Secret> {
+const SELECT: &str = "SELECT name, tenant, owner, hosts, header, sealed, created_at, updated_at FROM secrets";
+
+fn secret(row: &Row) -> Result<Secret> {
     Ok(Secret {
-        name: row.try_get("name")?,
-        tenant: row.try_get("tenant")?,
-        owner: row.try_get("owner")?,
-        hosts: serde_json::from_str(row.try_get("hosts")?)?,
-        header: row.try_get("header")?,
-        created_at: time(row, "created_at")?.unwrap_or_default(),
-        updated_at: time(row, "updated_at")?.unwrap_or_default(),
+        name: row.get("name")?,
+        tenant: row.get("tenant")?,
+        owner: row.get("owner")?,
+        hosts: row.json("hosts")?,
+        header: row.get("header")?,
+        created_at: row.time("created_at")?.unwrap_or_default(),
+        updated_at: row.time("updated_at")?.unwrap_or_default(),
     })
 }
 
@@ -41,22 +41,17 @@ impl Store {
         sealed: &str,
         event: Event,
     ) -> Result<bool> {
-        let (hosts, mut query) = (serde_json::to_string(&secret.hosts)?, sqlx::query(statement));
-        for text in [secret.tenant.as_str(), &secret.name, &secret.owner, &hosts, &secret.header, sealed] {
-            query = query.bind(text);
-        }
-        let (query, mut transaction) =
-            (query.bind(secret.updated_at.as_millisecond()), self.writer.begin().await?);
-        let written = query.execute(&mut *transaction).await?;
-        self.commit_access_change(transaction, written, event).await
+        let Secret { tenant, name, owner, hosts, header, updated_at, .. } = secret;
+        let write =
+            sql!(statement, tenant, name, owner, serde_json::to_string(hosts)?, header, sealed, *updated_at);
+        self.change_access(&write, event).await
     }
 
     /// With its sealed value.
     pub async fn secret(&self, tenant: &str, name: &str) -> Result<Option<(Secret, String)>> {
-        let query =
-            sqlx::query("SELECT * FROM secrets WHERE tenant = $1 AND name = $2").bind(tenant).bind(name);
-        let row = query.fetch_optional(&self.readers).await?;
-        row.map(|row| Ok((secret(&row)?, row.try_get("sealed")?))).transpose()
+        let mut query = sql!(SELECT);
+        query.bind(" WHERE tenant = ", tenant).bind(" AND name = ", name);
+        self.database.first(&query, |row| Ok((secret(row)?, row.get("sealed")?))).await
     }
 
     /// In order of tenant and name.
@@ -66,20 +61,13 @@ impl Store {
         after: (&str, &str),
         limit: u32,
     ) -> Result<Vec<Secret>> {
-        let mut query = QueryBuilder::new("SELECT * FROM secrets WHERE (tenant, name) > (");
-        query.push_bind(after.0).push(", ").push_bind(after.1).push(")");
-        if let Some(tenant) = tenant {
-            query.push(" AND tenant = ").push_bind(tenant);
-        }
-        query.push(" ORDER BY tenant, name LIMIT ").push_bind(i64::from(limit));
-        query.build().fetch_all(&self.readers).await?.iter().map(secret).collect()
+        let mut query = sql!(SELECT, after.0, after.1);
+        query.push(" WHERE (tenant, name) > ($1, $2)").bind_some(" AND tenant = ", tenant);
+        self.database.all(query.bind(" ORDER BY tenant, name LIMIT ", limit), secret).await
     }
 
     pub async fn delete_secret(&self, tenant: &str, name: &str, event: Event) -> Result<()> {
-        let mut transaction = self.writer.begin().await?;
-        let query =
-            sqlx::query("DELETE FROM secrets WHERE tenant = $1 AND name = $2").bind(tenant).bind(name);
-        let deleted = query.execute(&mut *transaction).await?;
-        self.commit_access_change(transaction, deleted, event).await.map(drop)
+        let delete = sql!("DELETE FROM secrets WHERE tenant = $1 AND name = $2", tenant, name);
+        self.change_access(&delete, event).await.map(drop)
     }
 }

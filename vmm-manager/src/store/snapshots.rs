@@ -1,13 +1,11 @@
 //! The rows of tenants' snapshots.
 
-use sqlx::QueryBuilder;
 use uuid::Uuid;
 
-use super::conditions::push_scope;
+use super::sql::{record, sql};
 use super::{Result, Store, chartered};
 use crate::audit::Event;
 use crate::lasting::SnapshotRecord;
-use crate::policy::Scope;
 use crate::policy::lasting::Charter;
 
 impl Store {
@@ -19,32 +17,27 @@ impl Store {
         created: Event,
         replaces: Option<(Uuid, Event)>,
     ) -> Result<bool> {
-        let mut transaction = self.writer.begin().await?;
-        if let Some((id, deleted)) = replaces {
-            let delete = sqlx::query("DELETE FROM snapshots WHERE id = $1").bind(id.to_string());
-            if delete.execute(&mut *transaction).await?.rows_affected() > 0 {
-                self.append(&mut transaction, deleted).await?;
-            }
+        let mut transaction = self.database.begin().await?;
+        if let Some((id, deleted)) = replaces
+            && transaction.run(&sql!("DELETE FROM snapshots WHERE id = $1", id)).await?
+        {
+            self.append(&mut transaction, deleted).await?;
         }
-        let inserted =
-            sqlx::query("INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING")
-                .bind(snapshot.id.to_string())
-                .bind(&snapshot.tenant)
-                .bind(&self.node)
-                .bind(&snapshot.name)
-                .bind(snapshot.saved.size_bytes.cast_signed())
-                .bind(serde_json::to_string(charter)?)
-                .bind(serde_json::to_string(snapshot)?)
-                .execute(&mut *transaction)
-                .await?;
-        self.commit_if_changed(transaction, inserted, created).await
+        let insert = sql!(
+            "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING",
+            snapshot.id,
+            &snapshot.tenant,
+            &self.node,
+            snapshot.name.as_ref(),
+            snapshot.saved.size_bytes,
+            serde_json::to_string(charter)?,
+            serde_json::to_string(snapshot)?,
+        );
+        self.commit_if_changed(transaction, &insert, created).await
     }
 
     pub async fn delete_snapshot(&self, id: Uuid, event: Event) -> Result<()> {
-        let mut transaction = self.writer.begin().await?;
-        let delete = sqlx::query("DELETE FROM snapshots WHERE id = $1").bind(id.to_string());
-        let deleted = delete.execute(&mut *transaction).await?;
-        self.commit_if_changed(transaction, deleted, event).await.map(drop)
+        self.change(&sql!("DELETE FROM snapshots WHERE id = $1", id), event).await.map(drop)
     }
 
     /// With no `tenant`, only an id is found.
@@ -53,14 +46,13 @@ impl Store {
         tenant: Option<&str>,
         id_or_name: &str,
     ) -> Result<Option<(SnapshotRecord, Charter)>> {
-        let mut query = QueryBuilder::new("SELECT record, charter FROM snapshots WHERE ");
+        let mut query = sql!("SELECT record, charter FROM snapshots");
         match id_or_name.parse::<Uuid>() {
-            Ok(id) => query.push("id = ").push_bind(id.to_string()),
-            Err(_) if tenant.is_some() => query.push("name = ").push_bind(id_or_name),
+            Ok(id) => query.bind(" WHERE id = ", id),
+            Err(_) if tenant.is_some() => query.bind(" WHERE name = ", id_or_name),
             Err(_) => return Ok(None),
         };
-        push_scope(&mut query, Scope { tenant, owner: None });
-        query.build_query_as().fetch_optional(&self.readers).await?.map(chartered).transpose()
+        self.database.first(query.bind_some(" AND tenant = ", tenant), chartered).await
     }
 
     /// Newest first.
@@ -70,10 +62,8 @@ impl Store {
         before: Option<Uuid>,
         limit: u32,
     ) -> Result<Vec<SnapshotRecord>> {
-        let mut query = QueryBuilder::new("SELECT record FROM snapshots WHERE id < ");
-        push_scope(query.push_bind(before.unwrap_or(Uuid::max()).to_string()), Scope { tenant, owner: None });
-        query.push(" ORDER BY id DESC LIMIT ").push_bind(i64::from(limit));
-        let records: Vec<String> = query.build_query_scalar().fetch_all(&self.readers).await?;
-        Ok(records.iter().map(|record| serde_json::from_str(record)).collect::<Result<_, _>>()?)
+        let mut query = sql!("SELECT record FROM snapshots WHERE id < $1", before.unwrap_or(Uuid::max()));
+        query.bind_some(" AND tenant = ", tenant).bind(" ORDER BY id DESC LIMIT ", limit);
+        self.database.all(&query, record).await
     }
 }

@@ -1,13 +1,14 @@
 //! Task rows.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
-use sqlx::{QueryBuilder, Row, Sqlite, SqliteConnection};
 use uuid::Uuid;
 
 use super::conditions::{push_labels, push_scope, push_states, within};
-use super::{Idempotency, Result, Store, parsed, time, usage};
+use super::database::Transaction;
+use super::sql::{Row, Sql, id, record, sql};
+use super::{Arrival, Idempotency, Placed, Result, Store, usage};
 use crate::audit::Event;
 use crate::policy::{Plan, Scope};
 use crate::receipt::Envelope;
@@ -27,144 +28,176 @@ pub struct Unfinished {
     pub task: Task,
     pub plan: Plan,
     pub cancel_requested: bool,
+    /// It is known to count against its tenant's quotas in a fleet.
+    pub is_seated: bool,
+    /// The node that had it was lost.
+    pub is_forsaken: bool,
+}
+
+pub(super) fn unfinished(row: &Row) -> Result<Unfinished> {
+    Ok(Unfinished {
+        task: record(row)?,
+        plan: row.json("plan")?,
+        cancel_requested: row.flag("cancel_requested")?,
+        is_seated: row.flag("is_seated")?,
+        is_forsaken: row.flag("is_forsaken")?,
+    })
 }
 
 impl Store {
-    /// Returns false, and stores nothing, if the idempotency key is taken.
+    /// `arrival` is for a fleet.
     pub async fn insert_task(
         &self,
         task: &Task,
         plan: &Plan,
         idempotency: Option<&Idempotency>,
         admitted: Event,
-    ) -> Result<bool> {
-        let insert = sqlx::query(
+        arrival: Option<Arrival>,
+    ) -> Result<Placed> {
+        let insert = sql!(
             "INSERT INTO tasks (id, tenant, owner, node, state, idempotency_key, request_sha256, plan, record) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9) ON CONFLICT DO NOTHING",
-        )
-        .bind(task.id.to_string())
-        .bind(&task.tenant)
-        .bind(&task.owner)
-        .bind(&self.node)
-        .bind(task.state.to_string())
-        .bind(idempotency.map(|idempotency| &idempotency.key))
-        .bind(idempotency.map(|idempotency| &idempotency.request_sha256))
-        .bind(serde_json::to_string(plan)?)
-        .bind(serde_json::to_string(task)?);
-
-        let mut transaction = self.writer.begin().await?;
-        if insert.execute(&mut *transaction).await?.rows_affected() == 0 {
-            return Ok(false);
-        }
-        for (name, value) in &task.labels {
-            sqlx::query("INSERT INTO task_labels (task, name, value) VALUES ($1, $2, $3)")
-                .bind(task.id.to_string())
-                .bind(name)
-                .bind(value)
-                .execute(&mut *transaction)
-                .await?;
-        }
-        self.commit_with(transaction, admitted).await.map(|()| true)
+            task.id,
+            &task.tenant,
+            &task.owner,
+            &self.node,
+            task.state.to_string(),
+            idempotency.map(|idempotency| &idempotency.key),
+            idempotency.map(|idempotency| &idempotency.request_sha256),
+            serde_json::to_string(plan)?,
+            serde_json::to_string(task)?,
+        );
+        let once = || async {
+            let mut transaction = self.database.begin().await?;
+            if !transaction.run(&insert).await? {
+                return Ok(Placed::Twin);
+            }
+            for (name, value) in &task.labels {
+                let label = sql!(
+                    "INSERT INTO task_labels (task, name, value) VALUES ($1, $2, $3)",
+                    task.id,
+                    name,
+                    value
+                );
+                transaction.run(&label).await?;
+            }
+            self.append(&mut transaction, admitted.clone()).await?;
+            let placed = match &arrival {
+                Some(arrival) => self.place(&mut transaction, task.id, &task.tenant, plan, arrival).await?,
+                None => Placed::Seated,
+            };
+            match placed.is_refusal() {
+                true => transaction.roll_back().await,
+                false => transaction.commit().await?,
+            }
+            Ok(placed)
+        };
+        self.database.persist(once).await
     }
 
-    pub async fn mark_running(&self, task: &Task) -> Result<()> {
-        let update = sqlx::query("UPDATE tasks SET state = $1, record = $2 WHERE id = $3");
-        let update =
-            update.bind(task.state.to_string()).bind(serde_json::to_string(task)?).bind(task.id.to_string());
-        Ok(update.execute(&self.writer).await.map(drop)?)
+    /// Returns false, and changes nothing, if the task is no longer this node's.
+    pub async fn mark_running(&self, task: &Task) -> Result<bool> {
+        let record = serde_json::to_string(task)?;
+        let mut update = sql!(
+            "UPDATE tasks SET state = $1, record = $2 WHERE id = $3",
+            task.state.to_string(),
+            record,
+            task.id
+        );
+        Ok(!self.database.write(self.fence(&mut update).push(" RETURNING id")).await?.is_empty())
     }
 
-    /// The task is done, or queued again.
+    /// The task is done, or queued again. Returns false, and changes nothing, if it is no longer this node's.
     pub async fn end_attempt(
         &self,
         task: &Task,
         receipt: Option<&Envelope>,
         used: &Consumption,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         let (record, receipt) =
             (serde_json::to_string(task)?, receipt.map(serde_json::to_string).transpose()?);
         let texts = record.len() + receipt.as_ref().map_or(0, String::len);
         let bytes = if task.done { texts as u64 + task.stored_bytes() } else { 0 };
-        let mut transaction = self.writer.begin().await?;
-        charge_tenant(&mut transaction, task.id, bytes).await?;
-        usage::add(&mut transaction, &task.tenant, used).await?;
-        sqlx::query(
+        let mut update = sql!(
             "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3, receipt = $4, ended_at = $5, \
-             plan = CASE WHEN $5 IS NULL THEN plan END WHERE id = $6",
-        )
-        .bind(task.state.to_string())
-        .bind(record)
-        .bind(bytes.cast_signed())
-        .bind(receipt)
-        .bind(task.ended_at.map(Timestamp::as_millisecond))
-        .bind(task.id.to_string())
-        .execute(&mut *transaction)
-        .await?;
-        Ok(transaction.commit().await?)
+             plan = CASE WHEN $5 IS NULL THEN plan END WHERE id = $6 AND ended_at IS NULL",
+            task.state.to_string(),
+            record,
+            bytes,
+            receipt,
+            task.ended_at,
+            task.id,
+        );
+        let mut transaction = self.database.begin().await?;
+        if !transaction.run(self.fence(&mut update)).await? {
+            return Ok(false);
+        }
+        charge_tenant(&mut transaction, &task.tenant, bytes.cast_signed()).await?;
+        usage::add(&mut transaction, &task.tenant, used).await?;
+        match task.done {
+            _ if !self.is_shared() => {}
+            true => self.vacate(&mut transaction, task.id).await?,
+            false => self.requeue(&mut transaction, task.id).await?,
+        }
+        transaction.commit().await.map(|()| true)
     }
 
-    /// Marks the unfinished tasks that match, or just the one with `id`, and returns their ids.
+    /// Marks the unfinished tasks that match, or just the one with `only`, and returns their ids.
     pub async fn request_cancel(
         &self,
         scope: Scope<'_>,
         filter: &Filter,
-        id: Option<Uuid>,
+        only: Option<Uuid>,
     ) -> Result<Vec<Uuid>> {
-        let mut query = matching("UPDATE tasks SET cancel_requested = 1", scope, filter);
-        if let Some(id) = id {
-            query.push(" AND id = ").push_bind(id.to_string());
-        }
-        query.push(" AND state IN ('queued', 'running') RETURNING id");
-        let ids: Vec<String> = query.build_query_scalar().fetch_all(&self.writer).await?;
-        Ok(ids.iter().filter_map(|id| id.parse().ok()).collect())
+        let mut update = matching("UPDATE tasks SET cancel_requested = 1", scope, filter);
+        update.bind_some(" AND id = ", only).push(" AND state IN ('queued', 'running') RETURNING id");
+        self.database.write(&update).await?.iter().map(id).collect()
     }
 
+    /// Rows are locked in order, because other nodes may be deleting some of the same.
     pub async fn delete_tasks(&self, ids: &[Uuid]) -> Result<()> {
-        let mut transaction = self.writer.begin().await?;
-        for id in ids {
-            charge_tenant(&mut transaction, *id, 0).await?;
-            sqlx::query("DELETE FROM tasks WHERE id = $1")
-                .bind(id.to_string())
-                .execute(&mut *transaction)
-                .await?;
+        let (mut transaction, mut freed) = (self.database.begin().await?, BTreeMap::<String, i64>::new());
+        for id in BTreeSet::from_iter(ids) {
+            let delete = sql!("DELETE FROM tasks WHERE id = $1 RETURNING tenant, stored_bytes", *id);
+            for row in transaction.rows(&delete).await? {
+                *freed.entry(row.get("tenant")?).or_default() += row.get::<i64>("stored_bytes")?;
+            }
         }
-        Ok(transaction.commit().await?)
+        for (tenant, bytes) in freed {
+            charge_tenant(&mut transaction, &tenant, -bytes).await?;
+        }
+        transaction.commit().await
     }
 
     /// The tasks and sandboxes that ended longest ago, each with that time and its stored bytes.
     pub async fn oldest_finished(&self, limit: u32) -> Result<Vec<(Uuid, Timestamp, u64)>> {
-        let query = sqlx::query(
+        let query = sql!(
             "SELECT id, ended_at, stored_bytes FROM tasks WHERE ended_at IS NOT NULL UNION ALL \
              SELECT id, ended_at, stored_bytes FROM sandboxes WHERE ended_at IS NOT NULL ORDER BY ended_at LIMIT $1",
+            limit,
         );
-        let rows = query.bind(i64::from(limit)).fetch_all(&self.readers).await?;
-        let read = |row| {
-            let (id, ended_at) = (parsed(row, "id")?, time(row, "ended_at")?.unwrap_or_default());
-            Ok((id, ended_at, row.try_get::<i64, _>("stored_bytes")?.cast_unsigned()))
+        let read = |row: &Row| {
+            Ok((id(row)?, row.time("ended_at")?.unwrap_or_default(), row.amount("stored_bytes")?))
         };
-        rows.iter().map(read).collect()
+        self.database.all(&query, read).await
     }
 
     /// Of every finished task and sandbox.
     pub async fn finished_bytes(&self) -> Result<u64> {
-        let sum = sqlx::query_scalar::<_, i64>(
-            "SELECT COALESCE(SUM(task_bytes), 0) \
-             + (SELECT COALESCE(SUM(stored_bytes), 0) FROM sandboxes WHERE ended_at IS NOT NULL) FROM tenants",
+        let sum = sql!(
+            "SELECT CAST(COALESCE(SUM(task_bytes), 0) + (SELECT COALESCE(SUM(stored_bytes), 0) FROM sandboxes \
+             WHERE ended_at IS NOT NULL) AS BIGINT) AS amount FROM tenants"
         );
-        Ok(sum.fetch_one(&self.readers).await?.cast_unsigned())
+        self.database.amount(&sum).await
     }
 
     pub async fn receipt(&self, id: Uuid) -> Result<Option<Envelope>> {
-        let query = sqlx::query_scalar("SELECT receipt FROM tasks WHERE id = $1").bind(id.to_string());
-        let receipt: Option<Option<String>> = query.fetch_optional(&self.readers).await?;
-        Ok(receipt.flatten().as_deref().map(serde_json::from_str).transpose()?)
+        let query = sql!("SELECT receipt FROM tasks WHERE id = $1 AND receipt IS NOT NULL", id);
+        self.database.first(&query, |row| row.json("receipt")).await
     }
 
     pub async fn task(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Task>> {
-        let mut query = within("SELECT record FROM tasks", scope);
-        query.push(" AND id = ").push_bind(id.to_string());
-        let record: Option<String> = query.build_query_scalar().fetch_optional(&self.readers).await?;
-        Ok(record.as_deref().map(serde_json::from_str).transpose()?)
+        self.database.first(within("SELECT record FROM tasks", scope).bind(" AND id = ", id), record).await
     }
 
     /// The ids and sizes in bytes of the newest matching tasks.
@@ -180,68 +213,59 @@ impl Store {
             true => vec![&filter.states],
             false => filter.states.chunks(1).collect(),
         };
-        let (mut snapshot, mut found) = (self.readers.begin().await?, BTreeMap::new());
+        let (mut snapshot, mut found) = (self.database.snapshot().await?, BTreeMap::new());
         for states in parts {
-            let mut query =
-                newest(scope, &Filter { states: states.to_vec(), ..filter.clone() }, before, limit);
-            let rows: Vec<(String, i64)> = query.build_query_as().fetch_all(&mut *snapshot).await?;
-            let parsed = |(id, bytes): (String, i64)| Some((id.parse::<Uuid>().ok()?, bytes.cast_unsigned()));
-            found.extend(rows.into_iter().filter_map(parsed));
+            let query = newest(scope, &Filter { states: states.to_vec(), ..filter.clone() }, before, limit);
+            for row in snapshot.rows(&query).await? {
+                found.insert(id(&row)?, row.amount("bytes")?);
+            }
         }
         snapshot.commit().await?;
         Ok(found.into_iter().rev().take(limit as usize).collect())
     }
 
-    /// Oldest first.
+    /// This node's, oldest first.
     pub async fn unfinished_tasks(&self) -> Result<Vec<Unfinished>> {
-        let rows: Vec<(String, String, i64)> = sqlx::query_as(
-            "SELECT record, plan, cancel_requested FROM tasks \
+        if self.is_shared() {
+            return self.placed_here(None).await;
+        }
+        let query = sql!(
+            "SELECT record, plan, cancel_requested, 1 AS is_seated, 0 AS is_forsaken FROM tasks \
              WHERE state IN ('queued', 'running') AND node = $1 ORDER BY id",
-        )
-        .bind(&self.node)
-        .fetch_all(&self.readers)
-        .await?;
-        let unfinished = rows.into_iter().map(|(record, plan, cancel_requested)| {
-            Ok(Unfinished {
-                task: serde_json::from_str(&record)?,
-                plan: serde_json::from_str(&plan)?,
-                cancel_requested: cancel_requested != 0,
-            })
-        });
-        unfinished.collect()
+            &self.node,
+        );
+        self.database.all(&query, unfinished).await
     }
 }
 
-/// For before a task's `stored_bytes` become `bytes`. With the sum in step, a quota is checked without a scan.
-async fn charge_tenant(connection: &mut SqliteConnection, id: Uuid, bytes: u64) -> Result<()> {
-    let update = sqlx::query(
-        "UPDATE tenants SET task_bytes = task_bytes + $1 - (SELECT stored_bytes FROM tasks WHERE id = $2) \
-         WHERE name = (SELECT tenant FROM tasks WHERE id = $2)",
-    );
-    update.bind(bytes.cast_signed()).bind(id.to_string()).execute(connection).await?;
-    Ok(())
+/// With the sum in step, a quota is checked without a scan.
+async fn charge_tenant(transaction: &mut Transaction, tenant: &str, bytes: i64) -> Result<()> {
+    let update = sql!("UPDATE tenants SET task_bytes = task_bytes + $1 WHERE name = $2", bytes, tenant);
+    transaction.run(&update).await.map(drop)
 }
 
-fn newest(scope: Scope<'_>, filter: &Filter, before: Option<Uuid>, limit: u32) -> QueryBuilder<Sqlite> {
+fn newest(scope: Scope<'_>, filter: &Filter, before: Option<Uuid>, limit: u32) -> Sql {
     let (mut query, id) = match filter.labels.first() {
-        None => (matching("SELECT id, octet_length(record) FROM tasks", scope, filter), "id"),
+        None => (
+            matching("SELECT id, CAST(octet_length(record) AS BIGINT) AS bytes FROM tasks", scope, filter),
+            "id",
+        ),
         // SQLite keeps the order of a CROSS JOIN, so the label's index leads, however rare the label is.
         Some((name, value)) => {
-            let join = "SELECT id, octet_length(record) FROM task_labels AS first CROSS JOIN tasks";
+            let join = "SELECT id, CAST(octet_length(record) AS BIGINT) AS bytes FROM task_labels AS first CROSS JOIN tasks";
             let mut query = matching(join, scope, filter);
-            query.push(" AND id = first.task AND first.name = ").push_bind(name);
-            query.push(" AND first.value = ").push_bind(value);
+            query.bind(" AND id = first.task AND first.name = ", name).bind(" AND first.value = ", value);
             (query, "first.task")
         }
     };
     if let Some(before) = before {
-        query.push(format_args!(" AND {id} < ")).push_bind(before.to_string());
+        query.push(" AND ").push(id).bind(" < ", before);
     }
-    query.push(format_args!(" ORDER BY {id} DESC LIMIT ")).push_bind(i64::from(limit));
+    query.push(" ORDER BY ").push(id).bind(" DESC LIMIT ", limit);
     query
 }
 
-fn matching(start: &'static str, scope: Scope<'_>, filter: &Filter) -> QueryBuilder<Sqlite> {
+fn matching(start: &'static str, scope: Scope<'_>, filter: &Filter) -> Sql {
     let mut query = within(start, scope);
     push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
     push_labels(&mut query, "SELECT 1 FROM task_labels WHERE task = tasks.id", &filter.labels);

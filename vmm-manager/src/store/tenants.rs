@@ -1,20 +1,24 @@
 //! Tenant rows, and the counter that tells a daemon when a tenant, a key or a secret has changed.
 
 use jiff::Timestamp;
-use sqlx::sqlite::{SqliteQueryResult, SqliteRow};
-use sqlx::{QueryBuilder, Row, Sqlite, Transaction};
 
-use super::{Result, Store, time};
+use super::database::Transaction;
+use super::sql::{Row, Sql, sql};
+use super::{Result, Store, StoreError};
 use crate::audit::Event;
 use crate::tenancy::{Tenant, TenantSettings};
 
-fn tenant(row: &SqliteRow) -> Result<Tenant> {
+fn tenant(row: &Row) -> Result<Tenant> {
     Ok(Tenant {
-        name: row.try_get("name")?,
-        created_at: time(row, "created_at")?.unwrap_or_default(),
-        settings: serde_json::from_str(row.try_get("settings")?)?,
-        stored_bytes: row.try_get::<i64, _>("stored_bytes")?.cast_unsigned(),
+        name: row.get("name")?,
+        created_at: row.time("created_at")?.unwrap_or_default(),
+        settings: settings(row)?,
+        stored_bytes: row.amount("stored_bytes")?,
     })
+}
+
+fn settings(row: &Row) -> Result<TenantSettings> {
+    row.json("settings")
 }
 
 impl Store {
@@ -26,16 +30,13 @@ impl Store {
         now: Timestamp,
         event: Event,
     ) -> Result<bool> {
-        let mut transaction = self.writer.begin().await?;
-        let inserted = sqlx::query(
+        let insert = sql!(
             "INSERT INTO tenants (name, settings, created_at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
-        )
-        .bind(name)
-        .bind(serde_json::to_string(settings)?)
-        .bind(now.as_millisecond())
-        .execute(&mut *transaction)
-        .await?;
-        self.commit_if_changed(transaction, inserted, event).await
+            name,
+            serde_json::to_string(settings)?,
+            now,
+        );
+        self.change(&insert, event).await
     }
 
     /// Returns false, and changes nothing, if the settings are no longer `old`.
@@ -46,33 +47,25 @@ impl Store {
         new: &TenantSettings,
         event: Event,
     ) -> Result<bool> {
-        let mut transaction = self.writer.begin().await?;
-        // A write first, so that the row is locked before it is compared.
-        let found = sqlx::query_scalar("UPDATE tenants SET name = name WHERE name = $1 RETURNING settings");
-        let found: Vec<String> = found.bind(name).fetch_all(&mut *transaction).await?;
-        if found.first().map(|found| serde_json::from_str(found)).transpose()?.as_ref() != Some(old) {
+        // It holds the counter's row, so no other change comes between the comparison and this one.
+        let mut transaction = self.begin_access_change().await?;
+        let found = transaction.rows(&sql!("SELECT settings FROM tenants WHERE name = $1", name)).await?;
+        if found.first().map(settings).transpose()?.as_ref() != Some(old) {
             return Ok(false);
         }
-        let updated = sqlx::query("UPDATE tenants SET settings = $1 WHERE name = $2")
-            .bind(serde_json::to_string(new)?)
-            .bind(name)
-            .execute(&mut *transaction)
-            .await?;
-        self.commit_access_change(transaction, updated, event).await
+        let update =
+            sql!("UPDATE tenants SET settings = $1 WHERE name = $2", serde_json::to_string(new)?, name);
+        self.commit_if_changed(transaction, &update, event).await
     }
 
     /// Its keys and secrets go with it. Returns false, and deletes nothing, if it has anything else.
     pub async fn delete_tenant(&self, name: &str, event: Event) -> Result<bool> {
-        let mut transaction = self.writer.begin().await?;
-        let deleted = match sqlx::query("DELETE FROM tenants WHERE name = $1")
-            .bind(name)
-            .execute(&mut *transaction)
-            .await
-        {
-            Err(sqlx::Error::Database(error)) if error.is_foreign_key_violation() => return Ok(false),
-            deleted => deleted?,
-        };
-        self.commit_access_change(transaction, deleted, event).await.map(|_| true)
+        match self.change_access(&sql!("DELETE FROM tenants WHERE name = $1", name), event).await {
+            Err(StoreError::Database(sqlx::Error::Database(error))) if error.is_foreign_key_violation() => {
+                Ok(false)
+            }
+            deleted => deleted.map(|_| true),
+        }
     }
 
     pub async fn tenant(&self, name: &str) -> Result<Option<Tenant>> {
@@ -81,42 +74,38 @@ impl Store {
 
     /// Cheaper than [`Self::tenant`], which also adds up all that the tenant stores.
     pub async fn tenant_settings(&self, name: &str) -> Result<Option<TenantSettings>> {
-        let query = sqlx::query_scalar("SELECT settings FROM tenants WHERE name = $1").bind(name);
-        let settings: Option<String> = query.fetch_optional(&self.readers).await?;
-        Ok(settings.as_deref().map(serde_json::from_str).transpose()?)
+        self.database.first(&sql!("SELECT settings FROM tenants WHERE name = $1", name), settings).await
     }
 
     /// In order of name.
     pub async fn tenants(&self, only: Option<&str>, after: Option<&str>, limit: u32) -> Result<Vec<Tenant>> {
-        let mut query = QueryBuilder::new(
+        let mut query = sql!(
             "SELECT name, settings, created_at, \
-             task_bytes + (SELECT COALESCE(SUM(size_bytes), 0) FROM uploads WHERE tenant = name) \
+             CAST(task_bytes + (SELECT COALESCE(SUM(size_bytes), 0) FROM uploads WHERE tenant = name) \
              + (SELECT COALESCE(SUM(stored_bytes), 0) FROM sandboxes WHERE tenant = tenants.name) \
              + (SELECT COALESCE(SUM(stored_bytes), 0) FROM snapshots WHERE tenant = tenants.name) \
              + (SELECT COALESCE(SUM(bytes), 0) FROM (SELECT MAX(stored_bytes) AS bytes FROM images \
-             WHERE tenant = tenants.name GROUP BY digest) AS each_image) AS stored_bytes \
-             FROM tenants WHERE name > ",
+             WHERE tenant = tenants.name GROUP BY digest) AS each_image) AS BIGINT) AS stored_bytes \
+             FROM tenants WHERE name > $1",
+            after.unwrap_or(""),
         );
-        query.push_bind(after.unwrap_or(""));
-        if let Some(name) = only {
-            query.push(" AND name = ").push_bind(name);
-        }
-        query.push(" ORDER BY name LIMIT ").push_bind(i64::from(limit));
-        query.build().fetch_all(&self.readers).await?.iter().map(tenant).collect()
+        self.database
+            .all(query.bind_some(" AND name = ", only).bind(" ORDER BY name LIMIT ", limit), tenant)
+            .await
     }
 
-    /// As [`Self::commit_if_changed`], for a change that a running daemon must notice.
-    pub(super) async fn commit_access_change(
-        &self,
-        mut transaction: Transaction<'_, Sqlite>,
-        change: SqliteQueryResult,
-        event: Event,
-    ) -> Result<bool> {
-        sqlx::query("UPDATE access_changes SET count = count + 1").execute(&mut *transaction).await?;
-        self.commit_if_changed(transaction, change, event).await
+    async fn begin_access_change(&self) -> Result<Transaction> {
+        let mut transaction = self.database.begin().await?;
+        transaction.run(&sql!("UPDATE access_changes SET count = count + 1")).await?;
+        Ok(transaction)
+    }
+
+    /// As [`Self::change`], for a change that a running daemon must notice.
+    pub(super) async fn change_access(&self, change: &Sql, event: Event) -> Result<bool> {
+        self.commit_if_changed(self.begin_access_change().await?, change, event).await
     }
 
     pub async fn access_changes(&self) -> Result<i64> {
-        Ok(sqlx::query_scalar("SELECT count FROM access_changes").fetch_one(&self.readers).await?)
+        self.database.amount(&sql!("SELECT count AS amount FROM access_changes")).await.map(u64::cast_signed)
     }
 }

@@ -1,22 +1,36 @@
 //! Usage rows: one for each tenant and hour. They outlast the tasks.
 
 use jiff::Timestamp;
-use sqlx::{Row, SqliteConnection};
 
+use super::database::Transaction;
+use super::sql::{Row, sql};
 use super::{Result, Store};
 use crate::usage::{Consumption, hour_of};
 use crate::util::now;
 
-pub(super) async fn add(connection: &mut SqliteConnection, tenant: &str, used: &Consumption) -> Result<()> {
-    let query = sqlx::query(
+const COLUMNS: [&str; 10] = [
+    "tasks",
+    "run_ms",
+    "cpu_ms",
+    "reserved_memory_mib_ms",
+    "peak_memory_mib_ms",
+    "input_bytes",
+    "output_bytes",
+    "artifact_bytes",
+    "egress_sent_bytes",
+    "egress_received_bytes",
+];
+
+pub(super) async fn add(transaction: &mut Transaction, tenant: &str, used: &Consumption) -> Result<()> {
+    let add = sql!(
         "INSERT INTO usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) \
          ON CONFLICT (tenant, hour) DO UPDATE SET tasks = usage.tasks + $3, run_ms = usage.run_ms + $4, \
          cpu_ms = usage.cpu_ms + $5, reserved_memory_mib_ms = usage.reserved_memory_mib_ms + $6, \
          peak_memory_mib_ms = usage.peak_memory_mib_ms + $7, input_bytes = usage.input_bytes + $8, \
          output_bytes = usage.output_bytes + $9, artifact_bytes = usage.artifact_bytes + $10, \
          egress_sent_bytes = usage.egress_sent_bytes + $11, egress_received_bytes = usage.egress_received_bytes + $12",
-    );
-    let amounts = [
+        tenant,
+        hour_of(now()),
         used.tasks,
         used.run_ms,
         used.cpu_ms,
@@ -27,10 +41,23 @@ pub(super) async fn add(connection: &mut SqliteConnection, tenant: &str, used: &
         used.artifact_bytes,
         used.egress_sent_bytes,
         used.egress_received_bytes,
-    ];
-    let query = query.bind(tenant).bind(hour_of(now()).as_millisecond());
-    let query = amounts.into_iter().fold(query, |query, amount| query.bind(amount.cast_signed()));
-    Ok(query.execute(connection).await.map(drop)?)
+    );
+    transaction.run(&add).await.map(drop)
+}
+
+fn consumption(row: &Row) -> Result<Consumption> {
+    Ok(Consumption {
+        tasks: row.amount("tasks")?,
+        run_ms: row.amount("run_ms")?,
+        cpu_ms: row.amount("cpu_ms")?,
+        reserved_memory_mib_ms: row.amount("reserved_memory_mib_ms")?,
+        peak_memory_mib_ms: row.amount("peak_memory_mib_ms")?,
+        input_bytes: row.amount("input_bytes")?,
+        output_bytes: row.amount("output_bytes")?,
+        artifact_bytes: row.amount("artifact_bytes")?,
+        egress_sent_bytes: row.amount("egress_sent_bytes")?,
+        egress_received_bytes: row.amount("egress_received_bytes")?,
+    })
 }
 
 impl Store {
@@ -41,27 +68,14 @@ impl Store {
         since: Option<Timestamp>,
         until: Option<Timestamp>,
     ) -> Result<Consumption> {
-        let query = sqlx::query(
-            "SELECT SUM(tasks), SUM(run_ms), SUM(cpu_ms), SUM(reserved_memory_mib_ms), SUM(peak_memory_mib_ms), \
-             SUM(input_bytes), SUM(output_bytes), SUM(artifact_bytes), SUM(egress_sent_bytes), \
-             SUM(egress_received_bytes) FROM usage WHERE tenant = $1 AND hour >= $2 AND hour < $3",
-        );
-        let [since, until] =
-            [since.unwrap_or(Timestamp::MIN), until.unwrap_or(Timestamp::MAX)].map(Timestamp::as_millisecond);
-        let row = query.bind(tenant).bind(since).bind(until).fetch_one(&self.readers).await?;
-        let sum =
-            |column: usize| row.try_get::<Option<i64>, _>(column).map(|sum| sum.unwrap_or(0).cast_unsigned());
-        Ok(Consumption {
-            tasks: sum(0)?,
-            run_ms: sum(1)?,
-            cpu_ms: sum(2)?,
-            reserved_memory_mib_ms: sum(3)?,
-            peak_memory_mib_ms: sum(4)?,
-            input_bytes: sum(5)?,
-            output_bytes: sum(6)?,
-            artifact_bytes: sum(7)?,
-            egress_sent_bytes: sum(8)?,
-            egress_received_bytes: sum(9)?,
-        })
+        let mut query = sql!("SELECT COUNT(*)");
+        for column in COLUMNS {
+            query.push(", CAST(SUM(").push(column).push(") AS BIGINT) AS ").push(column);
+        }
+        query
+            .bind(" FROM usage WHERE tenant = ", tenant)
+            .bind_some(" AND hour >= ", since)
+            .bind_some(" AND hour < ", until);
+        Ok(self.database.first(&query, consumption).await?.unwrap_or_default())
     }
 }

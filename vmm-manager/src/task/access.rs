@@ -30,13 +30,18 @@ impl Service {
 
     pub async fn task(&self, caller: &Caller, id: Uuid) -> Result<TaskView, Error> {
         let task = match self.find(caller, id).await? {
+            (stored, false) if self.fleet.is_some() && !stored.borrow().done => {
+                let (copy, task) = watch::channel(stored.borrow().clone());
+                self.follow(copy).await;
+                task
+            }
             (task, false) if !task.borrow().done => {
                 self.until_stored_tasks_are_live().await;
                 self.find(caller, id).await?.0
             }
             (task, _) => task,
         };
-        Ok(TaskView::new(task, self.folders.clone()))
+        Ok(TaskView::new(task, self.folders.clone(), self.fleet.as_ref().and(self.own.upgrade())))
     }
 
     /// Also says whether the task is live.
@@ -70,8 +75,8 @@ impl Service {
                 page.next_cursor = previous.map(|id| id.to_string());
                 break;
             }
-            match self.task(caller, id).await {
-                Ok(view) => page.items.push(view.current()),
+            match self.find(caller, id).await {
+                Ok((task, _)) => page.items.push(task.borrow().clone()),
                 Err(Error::NotFound(_)) => {}
                 Err(error) => return Err(error),
             }
@@ -96,6 +101,9 @@ impl Service {
             let ids = service.store.request_cancel(caller.scope(), &filter, id).await?;
             service.until_stored_tasks_are_live().await;
             ids.iter().filter_map(|id| service.live(&caller, *id)).for_each(|live| live.cancel.cancel());
+            if service.fleet.is_some() && !ids.is_empty() {
+                service.store.announce_cancels().await?;
+            }
             Ok(ids)
         })
         .await
@@ -124,6 +132,7 @@ impl Service {
         caller.require_role(Role::User)?;
         // To a shell, input is code. So a key may feed only a task that it could have started.
         caller.require_tier(tier)?;
+        self.until_task_is_here(&mut view).await?;
         let Some(live) = self.live(caller, id) else {
             // A stop lets go of tasks that the next daemon will go on with.
             return Err(if view.inspect(|task| task.done) {
@@ -132,6 +141,7 @@ impl Service {
                 Error::ShuttingDown
             });
         };
+        self.until_inputs_are_here(&live).await?;
         // The task's tenant pays, and for an operator that is not the caller's.
         let quotas = self.store.tenant_settings(&tenant).await?.unwrap_or_default().quotas;
         let mut allowance = self.allowance(&tenant, quotas.or(self.config().quotas)).await?;

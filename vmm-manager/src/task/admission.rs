@@ -6,13 +6,13 @@ use embercell_images::Image;
 use embercell_images::reference::Reference;
 use embercell_images::rejection::Cause;
 
-use super::room::Room;
 use super::{Error, Service};
 use crate::config::Config;
 use crate::image::Pull;
 use crate::library::Choice;
 use crate::policy::{self, Caller, ImageFacts, Inputs, Plan, Purpose, Refusal};
 use crate::request::TaskRequest;
+use crate::room::Room;
 
 /// The caller waits through this for the answer to its request.
 const RESOLVE_DEADLINE: Duration = Duration::from_secs(90);
@@ -40,8 +40,16 @@ impl Service {
                     (ImageFacts::of_pull(&pull), None, Some(pull))
                 }
             };
-        let (mut plan, inputs) = policy::admit(request, purpose, caller, &facts, &self.config())?;
-        check_fits(&plan, self.queue.room_when_idle())?;
+        let (mut plan, inputs) = match policy::admit(request, purpose, caller, &facts, &self.config()) {
+            Err(refusal @ Refusal::TierDisabled(tier)) => {
+                return Err(self.elsewhere_or(caller, tier, None, refusal.into()).await);
+            }
+            admitted => admitted?,
+        };
+        if let Err(refusal) = check_fits(&plan, self.queue.room_when_idle()) {
+            let shape = plan.profile.shape();
+            return Err(self.elsewhere_or(caller, shape.tier(), Some(shape), refusal.into()).await);
+        }
         plan.pull = pull;
         Ok(Admitted { plan, inputs, image })
     }

@@ -41,13 +41,20 @@ impl Service {
         }
         let ids = BTreeSet::from_iter(self.store.lasting_ids().await?);
         self.lasting.homes.remove_orphans(|id| ids.contains(id))?;
+        if self.fleet.is_some() {
+            self.clear_out_written_off(ids, &sandboxes).await?;
+        }
         // Those that run have their room before any other is called.
         let (running, others) =
             sandboxes.into_iter().partition(|(record, _)| record.state == SandboxState::Running);
         self.take_over_sandboxes(running);
         unfinished.sort_by_key(|row| row.task.state != State::Running);
-        for Unfinished { mut task, plan, cancel_requested } in unfinished {
-            let (ticket, beginning) = if task.state == State::Running {
+        for mut row in unfinished {
+            self.fit_to_this_node(&mut row);
+            let Unfinished { mut task, plan, cancel_requested, is_forsaken, .. } = row;
+            let (ticket, beginning) = if is_forsaken {
+                (self.ticket_for(&task.tenant, &plan), Beginning::Forsaken)
+            } else if task.state == State::Running {
                 // At once, so that a reader who comes back finds its offset.
                 for channel in [Channel::Stdout, Channel::Stderr] {
                     *task.output_mut(channel) = output::stored(&self.folders.attempt_of(&task), channel)?;

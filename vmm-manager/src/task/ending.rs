@@ -22,6 +22,7 @@ pub enum Ending {
     Faulted(Fault),
     /// The daemon is stopping, or the sandbox did not outlast an earlier one.
     Interrupted,
+    NodeLost,
 }
 
 pub struct Verdict {
@@ -74,6 +75,7 @@ impl From<Ending> for Verdict {
                 };
                 plain(State::Error, Some(TaskError::new(code, fault)))
             }
+            Ending::NodeLost => plain(State::Error, Some(TaskError::node_lost())),
             Ending::Interrupted => {
                 let why = "the server or its host stopped, and the sandbox with it";
                 plain(State::Error, Some(TaskError::new("interrupted", why)))

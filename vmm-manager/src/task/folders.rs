@@ -22,16 +22,19 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, Take};
 use uuid::Uuid;
 
-use crate::policy::{Content, InputFile, Inputs};
+use crate::policy::{Content, InputFile, Inputs, SharedInput};
 use crate::receipt::Hashed;
 use crate::record::{Task, Upload};
 use crate::util::{make_private_folder, names_in, remove_folder, sync};
+
+pub const MANIFEST: &str = "manifest.json";
+pub const STDIN: &str = "stdin";
 
 #[derive(Debug, Clone)]
 pub struct Folders {
     pub inputs: PathBuf,
     pub uploads: PathBuf,
-    results: PathBuf,
+    pub results: PathBuf,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -84,16 +87,27 @@ impl Folders {
         self.attempt_of(task).join("artifacts")
     }
 
-    /// On return the inputs are on disk. `uploads` are those that they name.
+    /// On return the inputs are on disk, but for the `uploads` that they name. Returns all the files of the folder.
     pub fn save_inputs(
         &self,
         task: Uuid,
         inputs: Inputs,
         uploads: &[Upload],
         stdin_open: bool,
-    ) -> io::Result<()> {
-        let folder = self.inputs_of(task);
+    ) -> io::Result<Vec<SharedInput>> {
+        let (folder, mut all) = (self.inputs_of(task), Vec::new());
         make_private_folder(&folder)?;
+        let mut place = |name: &str, content| {
+            let (name, path) = (name.to_owned(), folder.join(name));
+            let upload = match content {
+                Content::Inline(bytes) => {
+                    fs::write(&path, bytes).at("write", &path).and_then(|()| sync(&path)).map(|()| None)?
+                }
+                Content::Upload { id, .. } => Some(id),
+            };
+            all.push(SharedInput { name, upload });
+            io::Result::Ok(())
+        };
         let (mut manifest, mut inline) = (Manifest { env: inputs.env, ..Manifest::default() }, Vec::new());
         for (index, (file, content)) in inputs.files.into_iter().enumerate() {
             manifest.files.push(file);
@@ -108,41 +122,42 @@ impl Folders {
                     inline.extend(bytes);
                     source
                 }
-                upload @ Content::Upload { id, .. } => {
-                    let sha256 = uploads
-                        .iter()
-                        .find(|one| one.id == id)
-                        .ok_or(io::ErrorKind::NotFound)?
-                        .sha256
-                        .clone();
+                content @ Content::Upload { id, .. } => {
+                    let upload = uploads.iter().find(|one| one.id == id).ok_or(io::ErrorKind::NotFound)?;
                     let name = format!("upload-{index}");
-                    Source { size: self.place(upload, &folder.join(&name))?, name, offset: 0, sha256 }
+                    place(&name, content)?;
+                    Source { name, offset: 0, size: upload.size_bytes, sha256: upload.sha256.clone() }
                 }
             });
         }
         if manifest.sources.iter().any(|source| source.name == "inline") {
-            self.place(Content::Inline(inline), &folder.join("inline"))?;
+            place("inline", Content::Inline(inline))?;
         }
         if !manifest.env.is_empty() || !manifest.files.is_empty() {
-            self.place(Content::Inline(serde_json::to_vec(&manifest)?), &folder.join("manifest.json"))?;
+            place(MANIFEST, Content::Inline(serde_json::to_vec(&manifest)?))?;
         }
         if inputs.stdin.is_some() || stdin_open {
-            self.place(inputs.stdin.unwrap_or(Content::Inline(Vec::new())), &folder.join("stdin"))?;
+            place(STDIN, inputs.stdin.unwrap_or(Content::Inline(Vec::new())))?;
+        }
+        Ok(all)
+    }
+
+    /// With a link of its own, a task keeps an upload that expires or is deleted. On return all is on disk.
+    pub fn link_uploads(&self, task: Uuid, inputs: &[SharedInput]) -> io::Result<()> {
+        let folder = self.inputs_of(task);
+        make_private_folder(&folder)?;
+        for SharedInput { name, upload } in inputs {
+            if let Some((upload, path)) =
+                upload.zip(Some(folder.join(name))).filter(|(_, path)| !path.exists())
+            {
+                fs::hard_link(self.upload(upload), &path).at("link", &path)?;
+            }
         }
         sync(&folder).and_then(|()| sync(&self.inputs))
     }
 
-    /// Returns the size. With a link of its own, a task keeps an upload that expires or is deleted.
-    fn place(&self, content: Content, path: &Path) -> io::Result<u64> {
-        match content {
-            Content::Inline(bytes) => fs::write(path, bytes).at("write", path).and_then(|()| sync(path))?,
-            Content::Upload { id, .. } => fs::hard_link(self.upload(id), path).at("link", path)?,
-        }
-        Ok(path.metadata()?.len())
-    }
-
     pub fn load_inputs(&self, task: Uuid) -> io::Result<Manifest> {
-        let path = self.inputs_of(task).join("manifest.json");
+        let path = self.inputs_of(task).join(MANIFEST);
         match unless_missing(fs::read(&path)).at("read", &path)? {
             // serde's message could quote a value.
             Some(bytes) => {

@@ -1,4 +1,5 @@
 //! Imports that callers ask for. They live in memory: one that the daemon's end cuts short leaves nothing.
+//! A fleet's store also has each as it began or ended, for the other nodes.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -15,7 +16,6 @@ use uuid::Uuid;
 
 use super::build::Build;
 use super::idempotency::{idempotency_of, same_request};
-use super::turns::Turns;
 use super::{Error, Service};
 use crate::image::{Import, ImportRequest, ImportState, NamedImage};
 use crate::library::{Assembled, Material};
@@ -23,6 +23,7 @@ use crate::policy::{Caller, Order, Refusal, Supply};
 use crate::record::{Page, TaskError};
 use crate::store::Idempotency;
 use crate::tenancy::Role;
+use crate::turns::Turns;
 use crate::util::{lock, now};
 
 /// For each tenant.
@@ -69,14 +70,42 @@ impl Imports {
     fn of_tenant(&self, tenant: &str) -> Vec<Arc<Job>> {
         lock(&self.all).values().filter(|job| job.import.borrow().tenant == tenant).cloned().collect()
     }
-
-    pub fn expire(&self) {
-        lock(&self.all)
-            .retain(|_, job| job.import.borrow().ended_at.is_none_or(|end| end + KEPT_FOR > now()));
-    }
 }
 
 impl Service {
+    pub(super) async fn expire_imports(&self) -> Result<(), Error> {
+        lock(&self.imports.all)
+            .retain(|_, job| job.import.borrow().ended_at.is_none_or(|end| end + KEPT_FOR > now()));
+        if self.fleet.is_some() { Ok(self.store.expire_imports(now() - KEPT_FOR).await?) } else { Ok(()) }
+    }
+
+    pub(super) async fn end_forsaken_imports(&self) -> Result<(), Error> {
+        for import in self.store.forsaken_imports().await? {
+            let error = Some(TaskError::new("interrupted", "its node stopped"));
+            let ended =
+                Import { state: ImportState::Failed, done: true, error, ended_at: Some(now()), ..import };
+            self.store.end_import(&ended).await?;
+        }
+        Ok(())
+    }
+
+    async fn import_made_before(
+        &self,
+        caller: &Caller,
+        given: Option<&Idempotency>,
+    ) -> Result<Option<Uuid>, Error> {
+        let Some(given) = given else { return Ok(None) };
+        if self.fleet.is_some() {
+            return same_request(self.store.import_made_with(caller.own(), &given.key).await?, given);
+        }
+        let earlier = self.imports.of_tenant(&caller.key.tenant).iter().find_map(|job| {
+            let (import, made_with) = (job.import.borrow(), job.made_with.as_ref()?);
+            (import.owner == caller.key.owner && made_with.key == given.key)
+                .then(|| (import.id, made_with.request_sha256.clone()))
+        });
+        same_request(earlier, given)
+    }
+
     pub async fn begin_import(
         self: &Arc<Self>,
         caller: &Caller,
@@ -99,18 +128,15 @@ impl Service {
         let order = Order::admit(request, upload.is_some(), &caller, &self.config().registries)?;
         let _turn = self.imports.accepting.take(&tenant).await;
         let jobs = self.imports.of_tenant(&tenant);
-        if let Some(given) = &made_with {
-            let earlier = jobs.iter().find_map(|job| {
-                let (import, made_with) = (job.import.borrow(), job.made_with.as_ref()?);
-                (import.owner == caller.key.owner && made_with.key == given.key)
-                    .then(|| (import.id, made_with.request_sha256.clone()))
-            });
-            if let Some(id) = same_request(earlier, given)? {
-                return Ok(id);
-            }
+        if let Some(id) = self.import_made_before(&caller, made_with.as_ref()).await? {
+            return Ok(id);
         }
         let (done, unfinished): (Vec<_>, Vec<_>) = jobs.iter().partition(|job| job.import.borrow().done);
-        if unfinished.len() >= MAX_UNFINISHED as usize {
+        let unfinished = match self.fleet {
+            Some(_) => self.store.count_unfinished_imports(&tenant).await?,
+            None => unfinished.len() as u64,
+        };
+        if unfinished >= MAX_UNFINISHED.into() {
             return Err(Error::OverQuota { name: "imports", quota: MAX_UNFINISHED });
         }
         if let Some(name) = order.name.as_ref().filter(|_| order.tenant.is_some()) {
@@ -144,6 +170,17 @@ impl Service {
             created_at: now(),
             ended_at: None,
         };
+        if self.fleet.is_some() {
+            let stored = self.store.insert_import(&import, made_with.as_ref()).await;
+            if !matches!(stored, Ok(true)) {
+                build.and_then(|build| lock(&self.live).get(&build.task).map(|live| live.cancel.cancel()));
+                stored?;
+                return self
+                    .import_made_before(&caller, made_with.as_ref())
+                    .await?
+                    .ok_or(Error::NotFound("import"));
+            }
+        }
         let (id, job) =
             (import.id, Arc::new(Job { import: watch::Sender::new(import), gauge, cancel, made_with }));
         let mut all = lock(&self.imports.all);
@@ -162,6 +199,7 @@ impl Service {
         let unknown = || Refusal::invalid("upload", "there is no such upload, or it expired");
         let upload =
             self.store.upload(caller.own(), id.parse().map_err(|_| unknown())?).await?.ok_or_else(unknown)?;
+        self.fetch_upload(upload.id).await?;
         Ok(unless_missing(File::open(self.folders.upload(upload.id)))?.ok_or_else(unknown)?)
     }
 
@@ -193,7 +231,7 @@ impl Service {
             }
             None => None,
         };
-        self.library().enroll(caller, &named).await?;
+        self.library().enroll(caller, &named, &image).await?;
         Ok(Ok(named))
     }
 
@@ -201,17 +239,32 @@ impl Service {
         let outcome = outcome.unwrap_or_else(|error| Err(error.in_record()));
         // What it replaced, or what it made and could not name.
         self.collect_images().await;
-        job.import.send_modify(|import| {
-            (import.done, import.ended_at) = (true, Some(now()));
-            match outcome {
-                Ok(named) => (import.state, import.image) = (ImportState::Succeeded, Some(named)),
-                Err(_) if job.cancel.is_cancelled() && !self.stopping.is_cancelled() => {
-                    import.state = ImportState::Cancelled
-                }
-                Err(error) => (import.state, import.error) = (ImportState::Failed, Some(error)),
+        let mut import = Import { done: true, ended_at: Some(now()), ..job.current() };
+        match outcome {
+            Ok(named) => (import.state, import.image) = (ImportState::Succeeded, Some(named)),
+            Err(_) if job.cancel.is_cancelled() && !self.stopping.is_cancelled() => {
+                import.state = ImportState::Cancelled
             }
-            tracing::info!(import_id = %import.id, state = %import.state, "import ended");
-        });
+            Err(error) => (import.state, import.error) = (ImportState::Failed, Some(error)),
+        }
+        if self.fleet.is_some()
+            && let Err(error) = self.store.end_import(&import).await
+        {
+            tracing::warn!(%error, "cannot store an import's end");
+        }
+        tracing::info!(import_id = %import.id, state = %import.state, "import ended");
+        job.import.send_replace(import);
+    }
+
+    /// For one that is not in this node's memory. Only its own node can answer for it until it is done.
+    async fn import_elsewhere(&self, caller: &Caller, id: Uuid) -> Result<Import, Error> {
+        let found = if self.fleet.is_some() {
+            self.store.imports(caller.scope(), Some(id), None, 1).await?.pop()
+        } else {
+            None
+        };
+        let import = found.ok_or(Error::NotFound("import"))?;
+        if import.done { Ok(import) } else { self.require_here(id).await.map(|()| import) }
     }
 
     fn job(&self, caller: &Caller, id: Uuid) -> Result<Arc<Job>, Error> {
@@ -224,24 +277,34 @@ impl Service {
 
     /// Waits up to `wait` for it to be done.
     pub async fn import(&self, caller: &Caller, id: Uuid, wait: Duration) -> Result<Import, Error> {
-        let job = self.job(caller, id)?;
+        let Ok(job) = self.job(caller, id) else { return self.import_elsewhere(caller, id).await };
         let _ = tokio::time::timeout(wait, job.import.subscribe().wait_for(|import| import.done)).await;
         Ok(job.current())
     }
 
     /// Newest first.
-    pub fn list_imports(&self, caller: &Caller, cursor: Option<Uuid>, limit: u32) -> Page<Import> {
+    pub async fn list_imports(
+        &self,
+        caller: &Caller,
+        cursor: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Page<Import>, Error> {
+        if self.fleet.is_some() {
+            let stored = self.store.imports(caller.scope(), None, cursor, limit + 1).await?.into_iter();
+            let current = |import: Import| self.job(caller, import.id).map_or(import, |job| job.current());
+            return Ok(Page::of(stored.map(current).collect(), limit, |import| import.id.to_string()));
+        }
         let all = lock(&self.imports.all);
         let visible =
             all.range(..cursor.unwrap_or(Uuid::max())).rev().filter(|(_, job)| job.is_visible_to(caller));
         let imports = visible.take(limit as usize + 1).map(|(_, job)| job.current()).collect();
-        Page::of(imports, limit, |import| import.id.to_string())
+        Ok(Page::of(imports, limit, |import| import.id.to_string()))
     }
 
-    pub fn cancel_import(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
-        let job = self.job(caller, id)?;
+    pub async fn cancel_import(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
+        self.import(caller, id, Duration::ZERO).await?;
         caller.require_role(Role::User)?;
-        job.cancel.cancel();
+        self.job(caller, id).iter().for_each(|job| job.cancel.cancel());
         Ok(())
     }
 }

@@ -11,29 +11,26 @@
 //! When the daemon stops, a queued task stays queued. A running one is left to the next daemon, or ends as `error`.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use embercell_protocol::message::Exit;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::attempt::{Attempt, milliseconds};
+use super::conclusion::Next;
 use super::custody::Custody;
-use super::ending::{Ending, Verdict};
+use super::ending::Ending;
 use super::live::Live;
 use super::permits::{Pass, Tokens};
 use super::queue::Ticket;
 use super::revocation::Standing;
 use super::service::Service;
 use crate::egress::{Journal, Session};
-use crate::record::{Output, State, Task, TaskError, Timings, Usage};
+use crate::record::Task;
 use crate::runtime::Orphan;
 use crate::sandbox::{Fault, Sandbox};
-use crate::usage::Consumption;
-use crate::util::{blocking_if_there, lock, now, remove_folder};
-
-/// Nothing signals that a full disk has room again.
-pub(super) const STORE_RETRY: Duration = Duration::from_secs(2);
+use crate::util::lock;
 
 /// What an attempt holds that outlasts it.
 pub(super) struct Claimed {
@@ -49,6 +46,8 @@ pub(super) enum Beginning {
     Orphaned(Box<(Orphan, Custody)>),
     /// It was running, and its sandbox did not outlast the daemon.
     Lost,
+    /// It was another node's, which was lost.
+    Forsaken,
 }
 
 impl Service {
@@ -58,25 +57,33 @@ impl Service {
         let id = live.task.borrow().id;
         lock(&self.live).insert(id, Arc::clone(&live));
         let attempts = async move {
-            while service.advance(&live, ticket, beginning).await {
-                (ticket, beginning) =
-                    (service.ticket_for(&live.current().tenant, &live.plan), Beginning::Queued(None));
-            }
-            if live.task.borrow().done {
+            let next = loop {
+                match service.advance(&live, ticket, beginning).await {
+                    Next::Again => ticket = service.ticket_for(&live.current().tenant, &live.plan),
+                    next => break next,
+                }
+                beginning = Beginning::Queued(None);
+            };
+            if live.task.borrow().done || next == Next::Elsewhere {
                 lock(&service.live).remove(&id);
+            }
+            if let Some(fleet) = service.fleet.as_ref().filter(|_| next == Next::Elsewhere) {
+                drop(service.follow(live.task.clone()));
+                fleet.chores.notify_one();
             }
         };
         self.attempts.spawn(attempts.instrument(tracing::error_span!("task", task_id = %id)));
     }
 
-    /// Sees one attempt through. Returns whether another is due.
-    async fn advance(&self, live: &Live, mut ticket: Ticket, beginning: Beginning) -> bool {
+    /// Sees one attempt through.
+    async fn advance(&self, live: &Live, mut ticket: Ticket, beginning: Beginning) -> Next {
         let (mut claimed, is_orphaned) = (None, matches!(beginning, Beginning::Orphaned(_)));
         let attempt = async {
             match beginning {
                 Beginning::Queued(standing) => self.attempt(live, &mut ticket, standing, &mut claimed).await,
                 Beginning::Orphaned(found) => self.adopt(live, *found, &mut claimed).await,
                 Beginning::Lost => Ok(Ending::Interrupted),
+                Beginning::Forsaken => Ok(Ending::NodeLost),
             }
         };
         let ending = self.stopping.run_until_cancelled(attempt).await.unwrap_or(Ok(Ending::Interrupted));
@@ -85,11 +92,11 @@ impl Service {
         let Some(Claimed { sandbox, session, hurry }) = claimed else {
             ticket.wind_down();
             let is_left = is_interrupted && is_orphaned && self.sites.is_leaving();
-            return !is_left && self.conclude(live, ending).await;
+            return if is_left { Next::Nothing } else { self.conclude(live, ending).await };
         };
         if is_interrupted && sandbox.will_be_left() {
             session.suspend().await;
-            return false;
+            return Next::Nothing;
         }
         let ending = match ending {
             _ if !sandbox.ran_out_of_memory() => ending,
@@ -102,15 +109,15 @@ impl Service {
         ticket.wind_down();
         let ledger = session.finish().await;
         live.task.send_modify(|task| task.egress.ledger.add(ledger));
-        let again = self.conclude(live, ending).await;
+        let next = self.conclude(live, ending).await;
         drop(hurry);
         // A task that waits may be waiting for this sandbox's memory.
-        if !again && self.queue.counts(None).queued == 0 {
+        if next == Next::Nothing && self.queue.counts(None).queued == 0 {
             sandbox.yield_cpu();
             self.pools.rush.until_lull(tokio::time::Instant::now()).await;
         }
         sandbox.destroy().await;
-        again
+        next
     }
 
     /// For a step that a queued task can give up. The error is how its attempt then ends.
@@ -130,6 +137,19 @@ impl Service {
         standing: Option<Standing>,
         claimed: &mut Option<Claimed>,
     ) -> Result<Ending, Fault> {
+        let arrive = async {
+            let Task { id, tenant, resources, .. } = live.current();
+            if !live.is_seated {
+                self.until_seated(id, &tenant, resources).await?;
+            }
+            self.gather_for(live).await
+        };
+        if self.fleet.is_some() {
+            match self.unless_stopped(live, arrive).await {
+                Ok(arrived) => arrived?,
+                Err(ending) => return Ok(ending),
+            }
+        }
         if let Some(pull) = &live.plan.pull
             && let Err(ending) = self.unless_stopped(live, self.pull_for(live, pull)).await.flatten()
         {
@@ -176,82 +196,4 @@ impl Service {
         let attempt = Attempt { service: self, live, plan, sandbox, pass: &pass };
         pass.kept_current(session, changes, attempt.run(called)).await
     }
-
-    /// Stores and publishes what an attempt came to. Returns whether the task is queued again.
-    async fn conclude(&self, live: &Live, ending: Ending) -> bool {
-        let mut task = live.current();
-        if task.state == State::Queued && matches!(ending, Ending::Interrupted) {
-            return false;
-        }
-        let (folders, synced) = (self.folders.clone(), task.clone());
-        match blocking_if_there(folders.attempt_of(&task), move |_| folders.sync_results(&synced)).await {
-            Ok(()) => apply(&mut task, ending),
-            Err(error) => apply(&mut task, Ending::Faulted(error.into())),
-        }
-        if matches!(task.state, State::Failed | State::Error) && self.disk.is_full() {
-            blame_the_disk(&mut task);
-        }
-        if task.state == State::Error && live.cancel.is_cancelled() {
-            (task.state, task.error) = (State::Cancelled, None);
-        }
-        match &task.error {
-            Some(TaskError { message, .. }) if task.state == State::Error => {
-                tracing::warn!(attempt = task.attempt, "{message}");
-            }
-            _ => tracing::info!(state = %task.state, "task ended"),
-        }
-
-        self.metrics.note_attempt(&task);
-        let again = task.state == State::Error && task.attempt <= live.plan.job.retries;
-        let obsolete = if again { self.folders.attempt_of(&task) } else { self.folders.inputs_of(task.id) };
-        let used = Consumption::of(&task, live.plan.input_bytes() + live.stdin.appended_bytes(), !again);
-        let mut receipt = None;
-        if again {
-            requeue(&mut task);
-        } else {
-            let failed = |error: &std::io::Error| tracing::error!(%error, "a task gets no receipt");
-            receipt = self.sign_receipt(live, &task).await.inspect_err(failed).ok();
-        }
-        while let Err(error) = self.store.end_attempt(&task, receipt.as_ref(), &used).await {
-            if error.is_disk_full() && self.disk.release_reserve() {
-                continue;
-            }
-            tracing::error!(%error, "cannot store a result");
-            if self.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
-                return false;
-            }
-        }
-        if let Err(error) = blocking_if_there(obsolete, remove_folder).await {
-            tracing::error!(%error, "cannot erase a task's files");
-        }
-        live.task.send_replace(task);
-        again
-    }
-}
-
-fn apply(task: &mut Task, ending: Ending) {
-    if task.state == State::Running
-        && matches!(ending, Ending::Faulted(_) | Ending::Interrupted | Ending::SandboxOutOfMemory)
-    {
-        (task.stdout.truncated, task.stderr.truncated) = (true, true);
-    }
-    (task.done, task.ended_at, task.importing) = (true, Some(now()), None);
-    Verdict { state: task.state, exit_code: task.exit_code, signal: task.signal, error: task.error } =
-        ending.into();
-}
-
-/// A guest meets the host's full disk as errors of its own, and the host cannot tell those from other failures.
-fn blame_the_disk(task: &mut Task) {
-    let symptom = task.error.take().map_or("the command failed".into(), |error| error.message);
-    let message = format!("the host's disk is full, which may be why {symptom}");
-    (task.state, task.error) = (State::Error, Some(TaskError::new("disk_full", message)));
-}
-
-fn requeue(task: &mut Task) {
-    task.attempt += 1;
-    (task.state, task.done, task.error) = (State::Queued, false, None);
-    (task.started_at, task.ended_at, task.isolation.start) = (None, None, None);
-    (task.stdout, task.stderr) = (Output::default(), Output::default());
-    (task.artifacts, task.artifacts_omitted) = (Vec::new(), Vec::new());
-    (task.timings, task.usage, task.versions) = (Timings::default(), Usage::default(), None);
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use embercell_images::Image;
-use tokio::sync::watch;
+use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::build::Export;
@@ -23,6 +23,9 @@ pub struct Live {
     pub image: OnceLock<Image>,
     /// For a build.
     pub export: Option<Arc<Export>>,
+    /// These two are for a fleet. Whether it is known to count against its tenant's quotas there.
+    pub is_seated: bool,
+    pub has_inputs: OnceCell<()>,
 }
 
 impl Live {

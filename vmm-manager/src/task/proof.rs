@@ -2,12 +2,12 @@
 
 use embercell_images::Image;
 
-use super::room::Room;
 use super::{Error, Service, StartError};
 use crate::config::Config;
 use crate::policy::Plan;
 use crate::record::Runtime;
 use crate::request::{CommandLine, TaskRequest, Tier};
+use crate::room::Room;
 use crate::runtime::Outlook;
 use crate::sandbox::Fault;
 
@@ -15,6 +15,8 @@ impl Service {
     /// The first tier that fails is the answer. None stands in for another.
     pub async fn prove(&self) -> Result<(), StartError> {
         let config = self.config();
+        // A new node may have no image but the fleet's.
+        self.library().mirror_catalog().await?;
         for (tier, runtime) in config.tiers.enabled() {
             self.prove_tier(&config, tier, runtime).await?;
             tracing::info!(%tier, %runtime, "a sandbox ran, and its boundary holds");

@@ -12,7 +12,6 @@ use super::ending::Ending;
 use super::live::Live;
 use super::{Error, Service};
 use crate::audit::Actor;
-use crate::catalog::image_in;
 use crate::image::{NamedImage, Pull};
 use crate::library::Puller;
 use crate::policy::{self, ImageFacts, Plan};
@@ -85,15 +84,20 @@ impl Service {
         let Some(tenant) = tenant else { return self.library().pull(None, pull, gauge).await };
         // Of many tasks that name one new image, the first imports it for all.
         let _first = self.imports.pulling.take(&format!("{tenant} {digest}")).await;
-        let image = match image_in(&self.library().depot, digest)? {
-            Some(image) if self.library().has(tenant, digest).await? => image,
-            _ => {
+        let (library, mut own) = (self.library(), None);
+        if library.has(tenant, digest).await? {
+            own = library.fetch(&library.depot, digest).await?;
+        }
+        let image = match own {
+            Some(image) => image,
+            None => {
                 let _turn = self.imports.unpacking.take(tenant).await;
                 self.library().pull(Some(tenant), pull, gauge).await?
             }
         };
         let named = NamedImage::new(pull.reference.name(), &image, pull.provenance(true));
         let _allowance = self.charge_for(tenant, &image, 0).await?;
+        library.share(&image).await?;
         self.library().enroll_pulled(puller, named).await?;
         Ok(image)
     }
@@ -104,7 +108,7 @@ impl Ending {
     pub(super) fn of_import(error: &Error) -> Self {
         let may_pass = match error {
             Error::Image(rejection) => matches!(rejection.cause, Cause::Unreachable | Cause::Interrupted),
-            other => matches!(other, Error::Io(_) | Error::Store(_) | Error::DiskFull),
+            other => matches!(other, Error::Io(_) | Error::Store(_) | Error::Outage(_) | Error::DiskFull),
         };
         Self::ImportFailed { error: error.in_record(), may_pass }
     }

@@ -8,10 +8,11 @@ use std::sync::{Arc, Mutex};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 
-use super::room::Room;
+use super::fleet::Prospects;
 use crate::record::Size;
+use crate::room::Room;
 use crate::tenancy::Quotas;
 use crate::util::lock;
 
@@ -34,7 +35,7 @@ pub enum NeverFits {
 
 type Call = oneshot::Sender<Result<(), NeverFits>>;
 
-pub struct Queue(Mutex<Inner>);
+pub struct Queue(Mutex<Inner>, Notify);
 
 struct Inner {
     capacity: Room,
@@ -62,13 +63,16 @@ struct Line {
 impl Queue {
     pub fn new(capacity: Room, free_disk_mib: impl Fn() -> u64 + Send + 'static) -> Arc<Self> {
         let free_disk_mib = Box::new(free_disk_mib);
-        Arc::new(Self(Mutex::new(Inner {
-            capacity,
-            free_disk_mib,
-            held: Room::default(),
-            clock: 0,
-            lines: BTreeMap::new(),
-        })))
+        Arc::new(Self(
+            Mutex::new(Inner {
+                capacity,
+                free_disk_mib,
+                held: Room::default(),
+                clock: 0,
+                lines: BTreeMap::new(),
+            }),
+            Notify::new(),
+        ))
     }
 
     /// How many tasks wait: the tenant's, and everyone's.
@@ -108,6 +112,20 @@ impl Queue {
             disk_mib: inner.capacity.disk_mib.min((inner.free_disk_mib)() + inner.held.disk_mib),
             ..inner.capacity
         }
+    }
+
+    /// What waits here already comes before anything new.
+    pub fn prospects(&self) -> Prospects {
+        let inner = lock(&self.0);
+        let host = inner.host();
+        let in_time = host.minus(inner.held_for_long());
+        let is_spoken_for = inner.lines.values().filter_map(Line::next_need).any(|need| in_time.holds(need));
+        Prospects { now: if is_spoken_for { Room::default() } else { host.minus(inner.held) }, in_time }
+    }
+
+    /// For one waiter.
+    pub async fn until_room_is_freed(&self) {
+        self.1.notified().await;
     }
 
     /// Nothing signals that disk space has come free.
@@ -176,15 +194,22 @@ impl Line {
 }
 
 impl Inner {
+    /// Disks are sparse, so each one that is in use may yet take its whole size from the free space.
+    fn host(&self) -> Room {
+        Room { disk_mib: self.capacity.disk_mib.min((self.free_disk_mib)()), ..self.capacity }
+    }
+
+    fn held_for_long(&self) -> Room {
+        self.lines.values().map(Line::held_for_long).fold(Room::default(), Room::plus)
+    }
+
     fn call_next(&mut self) {
         if self.lines.values().all(|line| line.waiting.is_empty()) {
             return;
         }
-        // Disks are sparse, so each one that is in use may yet take its whole size from the free space.
-        let free_disk_mib = (self.free_disk_mib)();
-        let host = Room { disk_mib: self.capacity.disk_mib.min(free_disk_mib), ..self.capacity };
+        let (free_disk_mib, host) = ((self.free_disk_mib)(), self.host());
         loop {
-            let lasting = self.lines.values().map(Line::held_for_long).fold(Room::default(), Room::plus);
+            let lasting = self.held_for_long();
             let ready = self.lines.values_mut().filter_map(|line| Some((line.next_need()?, line)));
             // One that would not fit even if every task ended may wait for days, and must not make others wait with it.
             let is_hopeful = |need: Room| host.holds(lasting.plus(need)) || !self.capacity.holds(need);
@@ -254,6 +279,7 @@ impl Ticket {
             let kept = Room { tasks: 0, cpus: 0, ..room };
             (line.held, inner.held) = (line.held.minus(room), inner.held.minus(room).plus(kept));
             line.clearing.insert(self.number, kept);
+            self.queue.1.notify_one();
             inner.call_next();
         }
     }
@@ -270,6 +296,7 @@ impl Drop for Ticket {
                 .map(|rooms| rooms.remove(&self.number).unwrap_or_default());
             (line.held, inner.held) = (line.held.minus(running), inner.held.minus(running).minus(clearing));
         }
+        self.queue.1.notify_one();
         inner.call_next();
     }
 }

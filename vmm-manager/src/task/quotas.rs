@@ -106,15 +106,19 @@ impl Service {
     }
 
     /// Counts one request against the caller's tenant. An operator's are free.
-    pub fn count_request(&self, caller: &Caller) -> Result<(), Error> {
-        match self.quotas_of(caller).requests_per_second {
-            _ if caller.key.role == Role::Operator => Ok(()),
-            Some(quota) if !self.rates.take(&caller.key.tenant, quota) => Err(Error::RateLimited(quota)),
-            _ => Ok(()),
-        }
+    pub async fn count_request(&self, caller: &Caller) -> Result<(), Error> {
+        let (tenant, is_free) = (&caller.key.tenant, caller.key.role == Role::Operator || caller.was_sent_on);
+        let Some(quota) = self.quotas_of(caller).requests_per_second.filter(|_| !is_free) else {
+            return Ok(());
+        };
+        let is_within = match self.fleet {
+            Some(_) => self.store.spend_rate(tenant, BURST / quota.max(1), BURST).await?,
+            None => self.rates.take(tenant, quota),
+        };
+        if is_within { Ok(()) } else { Err(Error::RateLimited(quota)) }
     }
 
-    /// A task that can start at once takes no place in the queue.
+    /// A task that can start at once takes no place in the queue. A fleet's store checks its own.
     pub(super) fn check_queue_length(
         &self,
         tenant: &str,
@@ -123,7 +127,7 @@ impl Service {
     ) -> Result<(), Error> {
         let (own, all) = self.queue.waiting(tenant);
         match quotas.queued_tasks {
-            _ if !ticket.must_wait() => Ok(()),
+            _ if !ticket.must_wait() || self.fleet.is_some() => Ok(()),
             Some(quota) if own > quota as usize => Err(Error::OverQuota { name: "queued_tasks", quota }),
             _ if all > self.config().capacity.queued_tasks as usize => Err(Error::QueueFull),
             _ => Ok(()),
@@ -140,23 +144,32 @@ impl Service {
     }
 
     /// What is on record, and what unfinished tasks hold. An upload counts once, however many hold it.
-    async fn stored_bytes(&self, tenant: &str) -> Result<u64, Error> {
-        let (mut unfinished, mut held_uploads) = (0, BTreeMap::new());
+    pub(super) async fn stored_bytes(&self, tenant: &str) -> Result<u64, Error> {
+        let (mut unfinished, mut requests, mut held_uploads) = (0, 0, BTreeMap::new());
         for live in lock(&self.live).values() {
             let task = live.task.borrow();
             if task.tenant == tenant && !task.done {
-                unfinished += task.stored_bytes() + live.stdin.appended_bytes() + live.plan.request_bytes;
+                unfinished += task.stored_bytes() + live.stdin.appended_bytes();
+                requests += live.plan.request_bytes;
                 held_uploads.extend(live.plan.uploads.clone());
             }
+        }
+        let on_record = async {
+            Ok::<_, Error>(self.store.tenant(tenant).await?.map_or(0, |tenant| tenant.stored_bytes))
+        };
+        if self.fleet.is_some() {
+            let ([.., requests], uploads) =
+                (self.store.holdings(Some(tenant)).await?, self.store.held_upload_bytes(tenant).await?);
+            return Ok(on_record.await? + unfinished + requests + uploads);
         }
         if !held_uploads.is_empty() {
             for id in self.store.upload_ids(Some(tenant)).await? {
                 held_uploads.remove(&id);
             }
         }
-        let on_record = self.store.tenant(tenant).await?.map_or(0, |tenant| tenant.stored_bytes);
-        Ok(on_record
+        Ok(on_record.await?
             + unfinished
+            + requests
             + self.lasting.queued_input_bytes(tenant)
             + held_uploads.values().sum::<u64>())
     }

@@ -17,6 +17,9 @@ impl Service {
         if self.draining.is_cancelled() {
             return Err(Error::ShuttingDown);
         }
+        if self.is_drained() {
+            return Err(Error::NotReady("this node is drained".into()));
+        }
         self.disk.check()?;
         self.store.check().await?;
         if self.gateway.is_down() {

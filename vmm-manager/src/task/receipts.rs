@@ -13,7 +13,7 @@ use super::live::Live;
 use super::{Error, Service};
 use crate::policy::{Caller, InputFile};
 use crate::receipt::{Envelope, Evidence, Hashed, PublicKey, Statement};
-use crate::record::{Channel, Task};
+use crate::record::{Channel, Page, Task};
 use crate::util::{blocking, blocking_if_there};
 
 /// Of the first `size_bytes`, which are all that anyone is ever given.
@@ -35,6 +35,7 @@ async fn hash(path: &Path, size_bytes: u64) -> io::Result<Hashed> {
 
 impl Service {
     pub(super) async fn sign_receipt(&self, live: &Live, task: &Task) -> io::Result<Envelope> {
+        self.gather_for_receipt(live).await?;
         let (id, folders, attempt) = (task.id, self.folders.clone(), self.folders.attempt_of(task));
         let inputs = blocking_if_there(folders.inputs_of(id), move |_| folders.load_inputs(id)).await?;
         let describe = |(file, Hashed { sha256, size_bytes }): (&InputFile, Hashed)| match file {
@@ -65,6 +66,19 @@ impl Service {
             return Err(Error::NotDone);
         }
         self.store.receipt(id).await?.ok_or(Error::NotFound("receipt"))
+    }
+
+    /// The id and the PEM of each key that has signed receipts: this host's, or those of all a fleet's nodes.
+    pub async fn receipt_keys(
+        &self,
+        cursor: Option<&str>,
+        limit: u32,
+    ) -> Result<Page<(String, String)>, Error> {
+        let keys = match self.fleet {
+            Some(_) => self.store.receipt_keys(cursor.unwrap_or_default(), limit + 1).await?,
+            None => vec![(self.receipt_key().id(), self.receipt_key().pem())],
+        };
+        Ok(Page::of(keys, limit, |(id, _)| id.clone()))
     }
 
     pub fn receipt_key(&self) -> PublicKey {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::room::Room;
 use super::{Service, StartError};
 use crate::audit::Event;
 use crate::config::Config;
 use crate::host;
+use crate::room::Room;
 use crate::secrets::Secrets;
 use crate::util::lock;
 

@@ -16,7 +16,7 @@ use crate::util::names_in;
 
 /// What shows that the folder was used is last, so that a removal which is cut off can be run again.
 /// So is the lock, so that no server starts on what is half gone.
-const IN_STATE_DIR: [&str; 17] = [
+const IN_STATE_DIR: [&str; 19] = [
     "secrets.key",
     "receipts.key",
     "reserve",
@@ -29,6 +29,8 @@ const IN_STATE_DIR: [&str; 17] = [
     "agents",
     "local",
     "bench",
+    "node",
+    "embercell.db.moved",
     "embercell.db-shm",
     "embercell.db-wal",
     "embercell.db",

@@ -18,6 +18,7 @@ impl Service {
     pub(super) async fn forget(&self, ids: &[Uuid]) -> Result<(), Error> {
         let folders: Vec<_> = ids.iter().map(|id| self.folders.results_of(*id)).collect();
         blocking(move || folders.iter().try_for_each(|folder| remove_folder(folder))).await?;
+        self.erase_shared_results(ids).await?;
         if self.disk.is_full() {
             self.disk.release_reserve();
         }

@@ -12,6 +12,7 @@ use super::status::{HostStatus, TierStatus};
 use super::{Error, Service};
 use crate::host;
 use crate::metrics::{Labels, label};
+use crate::node::NodeState;
 use crate::policy::Caller;
 use crate::pool::{PoolState, PoolStatus};
 
@@ -32,7 +33,7 @@ impl Gauges {
         self.0.register(name, help, gauge);
     }
 
-    fn of_host(&mut self, HostStatus { capacity, reserved, reload_error }: HostStatus) {
+    fn of_host(&mut self, HostStatus { capacity, reserved, reload_error, .. }: HostStatus) {
         self.one("reload_failed", "Whether the last reload was refused", reload_error.is_some().into());
         for (kind, whose, amounts) in [("capacity", "may have", capacity), ("reserved", "hold", reserved)] {
             for (unit, what, value) in [
@@ -108,6 +109,16 @@ impl Service {
         gauges.of_host(self.host_status());
         gauges.of_tiers(&self.tier_statuses().await);
         gauges.of_pools(&self.pools.status());
+        if self.fleet.is_some() {
+            let ([waiting, ..], nodes) =
+                (self.store.holdings(None).await?, self.store.nodes(None, None, u32::MAX).await?);
+            gauges.one("fleet_queued", "Tasks and sandboxes that wait, in the whole fleet", waiting);
+            let count = |state| {
+                (label("state", state), nodes.iter().filter(|(node, _)| node.state == state).count() as u64)
+            };
+            let states = [NodeState::Up, NodeState::Draining, NodeState::Drained, NodeState::Down];
+            gauges.each("fleet_nodes", "The fleet's nodes", states.map(count));
+        }
         self.metrics.register_in(&mut gauges.0);
         let mut text = String::new();
         encode(&mut text, &gauges.0).map_err(io::Error::other)?;

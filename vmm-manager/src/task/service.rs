@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use embercell_images::Image;
@@ -15,6 +15,7 @@ use uuid::Uuid;
 
 use super::custody::Custody;
 use super::disk::Disk;
+use super::fleet::Fleet;
 use super::folders::Folders;
 use super::imports::Imports;
 use super::lasting::Lasting;
@@ -22,7 +23,6 @@ use super::live::Live;
 use super::queue::{Queue, Ticket};
 use super::quotas::{Intake, Rates};
 use super::refusals::Refusals;
-use super::room::Room;
 use super::state_lock::StateLock;
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
@@ -33,11 +33,13 @@ use crate::egress::Gateway;
 use crate::host::{self, Unfit};
 use crate::library::Library;
 use crate::metrics::Metrics;
+use crate::nodes::Nodes;
 use crate::policy::Plan;
 use crate::pool::Pools;
 use crate::receipt::Signer;
 use crate::record::{Runtime, Task};
 use crate::request::{TaskRequest, Tier};
+use crate::room::Room;
 use crate::runtime::{Runtimes, Sites};
 use crate::sandbox::{Fault, Provider};
 use crate::secrets::Secrets;
@@ -60,6 +62,14 @@ pub enum StartError {
     Unproven { tier: Tier, runtime: Runtime, fault: Fault },
     #[error("the egress gateway failed its proof: {0}")]
     Gateway(io::Error),
+    #[error("object_store_url: cannot use the bucket: {0}")]
+    Bucket(io::Error),
+    #[error("every node needs the fleet's key in its secrets_key_file: {0}")]
+    SecretsKey(super::Error),
+    #[error(
+        "this node lost its lease, and has stopped its sandboxes; start it again once it can reach the database"
+    )]
+    LeaseLost,
     #[error(transparent)]
     Resume(#[from] super::Error),
     #[error(transparent)]
@@ -100,6 +110,9 @@ pub enum Parting {
 }
 
 pub struct Service {
+    pub(super) own: Weak<Self>,
+    /// Absent on a single host.
+    pub(super) fleet: Option<Fleet>,
     pub(super) config: watch::Sender<Arc<Config>>,
     /// Why the last reload was refused, if it was.
     pub(super) reload_error: Mutex<Option<String>>,
@@ -154,29 +167,34 @@ impl Service {
             // A start writes too, and only a running server can delete tasks.
             disk.release_reserve();
         }
-        let store = Store::open(&records).await?;
+        let store =
+            if ephemeral.is_some() { Store::open(&records).await? } else { Store::named_by(&config).await? };
         let folders = Folders::open(&records)?;
         let key_file = config.receipt_key_file.clone().filter(|_| ephemeral.is_none());
         let key_file = key_file.unwrap_or(records.join("receipts.key"));
-        if !key_file.exists() && !store.oldest_finished(1).await?.is_empty() {
+        if !key_file.exists() && !store.is_shared() && !store.oldest_finished(1).await?.is_empty() {
             let file = key_file.display();
             tracing::warn!(%file, "the key that signed the stored receipts is missing, so a new one is made");
         }
         let signer = Signer::open(&key_file)?;
+        let library = Library::open(&config, store.clone(), &records)?;
+        let fleet = Fleet::join(&config, &store, &signer.public_key()).await?;
         let access_changes = watch::Sender::new(store.access_changes().await?);
         let custodies = Custody::find_all(state_dir, &store.unfinished_tasks().await?)?;
         let lasting = Lasting::open(state_dir, &records, &store.unfinished_sandboxes().await?)?;
         let spared = custodies.values().map(|one| one.machine.clone()).chain(lasting.machines());
         let sites = Sites::open(state_dir, cgroups, &Vec::from_iter(spared)).await?;
-        let stopping = CancellationToken::new();
+        let stopping =
+            fleet.as_ref().map_or_else(CancellationToken::new, |fleet| fleet.membership.lost.child_token());
         let (room, measured) = (Room::offered_by(&config.capacity), state_dir.clone());
-        let library = Library::open(&config, store.clone(), &records)?;
         let (config, metrics) = (watch::Sender::new(Arc::new(config)), Arc::<Metrics>::default());
         let current = Current::following(&config);
         let runtimes = Runtimes::new(&current, &snapshot_dir, agent, Arc::clone(&sites));
         let provider =
             Arc::new(Provider { catalog: library.catalog.clone(), depot: library.depot.clone(), runtimes });
-        Ok(Arc::new(Self {
+        Ok(Arc::new_cyclic(|own| Self {
+            own: own.clone(),
+            fleet,
             pools: Pools::new(&current, Arc::clone(&provider)),
             provider,
             gateway: Gateway::new(&current, Arc::clone(&sites), Arc::clone(&metrics)),
@@ -212,6 +230,9 @@ impl Service {
     pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
         self.store.audit(Event::server_started(&self.config(), &self.receipt_key().id())).await?;
         self.take_over_unfinished().await?;
+        if let Some(fleet) = &self.fleet {
+            self.update_report(fleet).await;
+        }
         self.workers.spawn(Arc::clone(self).keep_house());
         let service = Arc::clone(self);
         let keep_ready = async move {
@@ -220,6 +241,7 @@ impl Service {
                 service.pools.keep(),
                 service.keep_retention(),
                 service.keep_proving(),
+                service.keep_fleet(),
                 service.provider.runtimes.keep_collecting()
             )
         };
@@ -239,17 +261,18 @@ impl Service {
                     self.notice_access_changes().await.and(self.audit_commands().await)
                 }
                 _ = minutes.tick() => {
-                    self.imports.expire();
                     self.note_skipped_refusals().await;
                     self.lasting.homes.collect_images();
                     // Apart, because removing a large tree takes longer than a revocation may.
                     let service = Arc::clone(&self);
                     self.workers.spawn(async move { service.collect_images().await });
-                    self.expire_uploads().await
+                    self.expire_imports().await.and(self.expire_uploads().await)
                 }
             };
-            if let Err(error) = outcome {
-                tracing::error!(%error, "housekeeping failed");
+            match outcome {
+                // The lease's keeper tells of that.
+                Ok(()) | Err(super::Error::Outage(_)) => {}
+                Err(error) => tracing::error!(%error, "housekeeping failed"),
             }
         }
     }
@@ -276,15 +299,18 @@ impl Service {
             stdin,
             image,
             export: None,
+            is_seated: false,
+            has_inputs: Default::default(),
         })
     }
 
-    /// A task that has its image to import holds no room meanwhile, and holds up no other.
+    /// A task that has its image to import holds no room meanwhile, and holds up no other. Nor does one that
+    /// has yet to get its seat in a fleet.
     pub(super) fn ticket_for(&self, tenant: &str, plan: &Plan) -> Ticket {
         let size = plan.profile.shape().size();
-        match plan.pull {
-            Some(_) => self.queue.stand_aside(tenant, size),
-            None => self.queue.enter(tenant, size),
+        match plan.pull.is_some() || self.fleet.is_some() {
+            true => self.queue.stand_aside(tenant, size),
+            false => self.queue.enter(tenant, size),
         }
     }
 
@@ -307,6 +333,30 @@ impl Service {
         Accounts(&self.store)
     }
 
+    pub fn nodes(&self) -> Nodes<'_> {
+        Nodes(&self.store)
+    }
+
+    /// Returns once this node has lost its lease, and so has begun to stop. On a single host, it never does.
+    pub async fn until_lease_is_lost(&self) {
+        match &self.fleet {
+            Some(fleet) => fleet.membership.lost.cancelled().await,
+            None => std::future::pending().await,
+        }
+    }
+
+    pub fn check_lease(&self) -> Result<(), StartError> {
+        let is_lost = self.fleet.as_ref().is_some_and(|fleet| fleet.membership.lost.is_cancelled());
+        if is_lost { Err(StartError::LeaseLost) } else { Ok(()) }
+    }
+
+    /// For a start that failed. Were it to keep its lease, each further try would keep its work from the others.
+    pub async fn leave_fleet(&self) {
+        if let Some(fleet) = &self.fleet {
+            fleet.membership.end(false).await;
+        }
+    }
+
     pub fn secrets(&self) -> Secrets<'_> {
         Secrets::new(&self.store, &self.config())
     }
@@ -321,7 +371,7 @@ impl Service {
 
     /// Returns once no sandbox is left but those that are to run on.
     pub async fn stop(&self, parting: Parting) {
-        if parting == Parting::Leave {
+        if parting == Parting::Leave && self.check_lease().is_ok() {
             self.sites.leave();
         }
         self.stopping.cancel();
@@ -345,6 +395,10 @@ impl Service {
         self.note_skipped_refusals().await;
         if let Err(error) = self.audit_commands().await {
             tracing::error!(%error, "cannot put the last commands in the audit log");
+        }
+        if let Some(fleet) = &self.fleet {
+            let has_work = async { !self.store.places_here().await.is_ok_and(|places| places.is_empty()) };
+            fleet.membership.end(self.sites.is_leaving() && has_work.await).await;
         }
         self.store.close().await;
         if let Some(Err(error)) = self.ephemeral.as_deref().map(remove_folder) {

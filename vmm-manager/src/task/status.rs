@@ -2,13 +2,13 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use uuid::Uuid;
 
-use super::Service;
 use super::queue::TaskCounts;
-use super::room::Room;
+use super::{Error, Service};
 use crate::policy::Caller;
 use crate::pool::PoolStatus;
-use crate::record::{Runtime, Versions};
+use crate::record::{Amounts, Runtime, Versions};
 use crate::request::Tier;
 use crate::util::lock;
 
@@ -17,7 +17,7 @@ pub struct Status {
     pub version: String,
     pub tiers: Vec<TierStatus>,
     pub pools: Vec<PoolStatus>,
-    /// Long-lived sandboxes count too, unless they are paused.
+    /// Long-lived sandboxes count too, unless they are paused. In a fleet, those on every node do.
     pub tasks: TaskCounts,
     /// Absent unless the key oversees the host.
     pub host: Option<HostStatus>,
@@ -36,6 +36,8 @@ pub struct TierStatus {
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct HostStatus {
+    /// In a fleet, the node that answers.
+    pub node: Option<Uuid>,
     pub capacity: Amounts,
     /// By the tasks and sandboxes that run.
     pub reserved: Amounts,
@@ -43,23 +45,9 @@ pub struct HostStatus {
     pub reload_error: Option<String>,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "HostResources")]
-pub struct Amounts {
-    pub cpus: u64,
-    pub memory_mib: u64,
-    pub disk_mib: u64,
-}
-
-impl From<Room> for Amounts {
-    fn from(Room { cpus, memory_mib, disk_mib, .. }: Room) -> Self {
-        Self { cpus, memory_mib, disk_mib }
-    }
-}
-
 impl Service {
     /// A tenant learns nothing of other tenants' tasks, or of the host's own affairs.
-    pub async fn status(&self, caller: &Caller) -> Status {
+    pub async fn status(&self, caller: &Caller) -> Result<Status, Error> {
         let (mut tiers, mut pools) = (self.tier_statuses().await, self.pools.status());
         let oversees = caller.require_oversight().is_ok();
         if !oversees {
@@ -68,13 +56,19 @@ impl Service {
                 *error = "it cannot start sandboxes; an operator's key shows why".into();
             }
         }
-        Status {
+        let tenant = caller.scope().tenant.filter(|_| !oversees);
+        let mut tasks = self.queue.counts(tenant);
+        if self.fleet.is_some() {
+            let [waiting, seated, _] = self.store.holdings(tenant).await?;
+            (tasks.queued, tasks.running) = (waiting as usize, seated as usize);
+        }
+        Ok(Status {
             version: env!("CARGO_PKG_VERSION").into(),
             tiers,
             pools,
-            tasks: self.queue.counts(caller.scope().tenant.filter(|_| !oversees)),
+            tasks,
             host: oversees.then(|| self.host_status()),
-        }
+        })
     }
 
     pub(super) async fn tier_statuses(&self) -> Vec<TierStatus> {
@@ -95,6 +89,7 @@ impl Service {
 
     pub(super) fn host_status(&self) -> HostStatus {
         HostStatus {
+            node: self.fleet.as_ref().map(|fleet| fleet.id),
             capacity: self.queue.room_when_idle().into(),
             reserved: self.queue.held().into(),
             reload_error: lock(&self.reload_error).clone(),

@@ -14,7 +14,7 @@ use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
 use tokio::sync::{Mutex, Notify, watch};
 
 use super::Error;
-
+use super::folders::STDIN;
 use crate::util::{blocking, sync};
 
 /// A sender this far ahead of the command waits, as it would on a pipe.
@@ -39,7 +39,7 @@ struct Progress {
 impl Stdin {
     /// Picks up from what is in the task's input folder.
     pub fn open(folder: &Path, stays_open: bool) -> io::Result<Self> {
-        let size = unless_missing(folder.join("stdin").metadata())?.map_or(0, |file| file.len());
+        let size = unless_missing(folder.join(STDIN).metadata())?.map_or(0, |file| file.len());
         let progress = Progress { size, fed: 0, closed: !stays_open || folder.join(CLOSED_MARK).exists() };
         Ok(Self {
             folder: folder.to_owned(),
@@ -50,8 +50,15 @@ impl Stdin {
         })
     }
 
+    /// For once its file has come from another node.
+    pub fn look_again(&self) -> io::Result<()> {
+        let size = unless_missing(self.path().metadata())?.map_or(0, |file| file.len());
+        self.progress.send_modify(|progress| progress.size = size);
+        Ok(())
+    }
+
     pub fn path(&self) -> PathBuf {
-        self.folder.join("stdin")
+        self.folder.join(STDIN)
     }
 
     pub fn size_bytes(&self) -> u64 {

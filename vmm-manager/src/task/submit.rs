@@ -10,14 +10,15 @@ use super::idempotency::{idempotency_of, same_request};
 use super::lifecycle::Beginning;
 use super::live::Live;
 use super::quotas::Allowance;
+use super::revocation::Standing;
 use super::{Error, Service, TaskView};
 use crate::audit::Event;
 use crate::policy::{self, Caller, Content, Inputs, Plan, Purpose, Refusal};
 use crate::record::{Egress, State, Task, Upload};
 use crate::request::TaskRequest;
-use crate::store::Idempotency;
+use crate::store::{Idempotency, Placed};
 use crate::tenancy::Role;
-use crate::util::{blocking, now, remove_folder};
+use crate::util::{blocking, blocking_if_there, now, remove_folder};
 
 impl Service {
     pub async fn submit(
@@ -51,6 +52,9 @@ impl Service {
         let (purpose, export) = build.unzip();
         let Admitted { mut plan, inputs, image } =
             self.admit(request, purpose.unwrap_or(Purpose::Command), &caller).await?;
+        if export.is_some() {
+            self.require_best_place(&caller, plan.profile.shape()).await?;
+        }
         let (uploads, _allowance) = self.take_in(&caller, &mut plan, &inputs).await?;
         if self.draining.is_cancelled() {
             return Err(Error::ShuttingDown);
@@ -60,34 +64,70 @@ impl Service {
         let (id, folders, stdin_open) = (task.id, self.folders.clone(), plan.job.stdin_open);
         let keep = async {
             if !inputs.is_empty() || stdin_open {
-                blocking(move || folders.save_inputs(id, inputs, &uploads, stdin_open)).await?;
+                let files = blocking(move || folders.save_inputs(id, inputs, &uploads, stdin_open)).await?;
+                match self.fleet {
+                    None => self.gather_inputs(id, &files).await?,
+                    Some(_) => plan.shared_inputs = self.share_inputs(id, &files).await.map(|()| files)?,
+                }
             }
             let live = Live { export, ..self.enliven(task.clone(), plan, image)? };
-            let _handover = self.handover.lock().await;
-            match standing.is_current() {
-                true => self.queue.set_quotas(&task.tenant, &self.quotas_of(&caller)),
-                false => self.load_quotas(&task.tenant).await?,
-            }
-            let ticket = self.ticket_for(&task.tenant, &live.plan);
-            self.check_queue_length(&task.tenant, self.quotas_of(&caller), &ticket)?;
-            let standing = (!ticket.must_wait()).then_some(standing);
-            let admitted = Event::task_admitted(&caller, &task);
-            let is_new = self.store.insert_task(&task, &live.plan, idempotency.as_ref(), admitted).await?;
-            Ok::<_, Error>(is_new.then(|| self.take_charge(live, ticket, Beginning::Queued(standing))))
+            self.enter(&caller, live, standing, idempotency.as_ref()).await
         };
         match keep.await {
-            Ok(Some(())) => {
+            Ok(true) => {
                 tracing::info!(task_id = %id, tenant = task.tenant, "task accepted");
                 Ok(id)
             }
             // It failed, or a twin of this request came first.
             not_kept => {
-                let folder = self.folders.inputs_of(id);
-                blocking(move || remove_folder(&folder)).await?;
+                blocking_if_there(self.folders.inputs_of(id), remove_folder).await?;
                 not_kept?;
                 self.made_before(&caller, idempotency.as_ref()).await?.ok_or(Error::NotFound("task"))
             }
         }
+    }
+
+    /// Stores the task, and takes charge of it unless it goes into a fleet's queue. Returns false for a twin.
+    async fn enter(
+        self: &Arc<Self>,
+        caller: &Caller,
+        mut live: Live,
+        standing: Standing,
+        idempotency: Option<&Idempotency>,
+    ) -> Result<bool, Error> {
+        let (task, quotas, _handover) = (live.current(), self.quotas_of(caller), self.handover.lock().await);
+        match standing.is_current() {
+            true => self.queue.set_quotas(&task.tenant, &quotas),
+            false => self.load_quotas(&task.tenant).await?,
+        }
+        let (mut ticket, arrival) = (
+            self.ticket_for(&task.tenant, &live.plan),
+            self.arrival_of(&live.plan, quotas, live.export.is_some()),
+        );
+        self.check_queue_length(&task.tenant, quotas, &ticket)?;
+        let admitted = Event::task_admitted(caller, &task);
+        let placed = self.store.insert_task(&task, &live.plan, idempotency, admitted, arrival).await?;
+        match placed {
+            Placed::Seated | Placed::Pinned => {
+                if let Some(fleet) = &self.fleet {
+                    live.task.send_modify(|task| task.node = Some(fleet.id));
+                    live.is_seated = placed == Placed::Seated;
+                }
+                if live.is_seated {
+                    ticket = self.queue.enter(&task.tenant, task.resources);
+                }
+                let standing = (!ticket.must_wait()).then_some(standing);
+                self.take_charge(live, ticket, Beginning::Queued(standing));
+            }
+            // Before this node can claim it. A failure costs only disk space, until the next start.
+            Placed::Queued => _ = blocking_if_there(self.folders.inputs_of(task.id), remove_folder).await,
+            _ => {
+                // The sweep would come to them, but only in an hour.
+                let service = Arc::clone(self);
+                self.workers.spawn(async move { service.erase_shared_inputs(task.id, &live.plan).await });
+            }
+        }
+        placed.check().map(|()| placed != Placed::Twin)
     }
 
     async fn made_before(
@@ -127,7 +167,7 @@ impl Service {
     }
 }
 
-fn queued_task(caller: &Caller, Plan { profile, job, access, pull, .. }: &Plan, image: String) -> Task {
+pub fn queued_task(caller: &Caller, Plan { profile, job, access, pull, .. }: &Plan, image: String) -> Task {
     let fractional =
         serde_json::Number::from_f64(job.timeout.as_secs_f64()).filter(|_| job.timeout.subsec_nanos() > 0);
     Task {
@@ -140,6 +180,7 @@ fn queued_task(caller: &Caller, Plan { profile, job, access, pull, .. }: &Plan, 
         signal: None,
         attempt: 1,
         error: None,
+        node: None,
         command: job.argv.clone(),
         image,
         importing: pull.as_ref().map(|_| Default::default()),

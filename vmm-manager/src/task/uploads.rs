@@ -13,7 +13,7 @@ use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
 use super::{Error, Service};
-
+use crate::config::mib_to_bytes;
 use crate::policy::Caller;
 use crate::record::{Page, Upload};
 use crate::tenancy::Role;
@@ -66,11 +66,26 @@ impl Service {
         };
         temporary.persist(self.folders.upload(new.id)).doing("store an upload")?;
         blocking(move || sync(&folder)).await?;
+        if let Some(fleet) = &self.fleet {
+            fleet.bucket.put_file(&format!("uploads/{}", new.id), &self.folders.upload(new.id)).await?;
+        }
         let stored = self.store.insert_upload(&new, idempotency_key.as_deref()).await;
-        if !stored.as_ref().is_ok_and(|stored| stored.id == new.id) {
-            self.remove_upload_file(new.id).await?;
+        match stored.as_ref().is_ok_and(|stored| stored.id == new.id) {
+            true => self.check_upload_across_nodes(caller, new.id).await?,
+            false => self.remove_upload_file(new.id).await?,
         }
         Some(stored?).filter(|stored| stored.sha256 == new.sha256).ok_or(Error::IdempotencyKeyReused)
+    }
+
+    /// Uploads that arrive at other nodes meanwhile are in no allowance of this one.
+    async fn check_upload_across_nodes(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
+        match self.quotas_of(caller).stored_mib.filter(|_| self.fleet.is_some()) {
+            Some(quota) if self.stored_bytes(&caller.key.tenant).await? > mib_to_bytes(quota) => {
+                self.store.delete_upload(id).await?;
+                self.remove_upload_file(id).await.and(Err(Error::OverQuota { name: "stored_mib", quota }))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub async fn uploads(
@@ -89,7 +104,7 @@ impl Service {
         self.store.upload(caller.scope(), id).await?.ok_or(Error::NotFound("upload"))?;
         caller.require_role(Role::User)?;
         self.store.delete_upload(id).await?;
-        Ok(self.remove_upload_file(id).await?)
+        self.remove_upload_file(id).await
     }
 
     pub(super) async fn expire_uploads(&self) -> Result<(), Error> {
@@ -99,9 +114,15 @@ impl Service {
         Ok(())
     }
 
-    async fn remove_upload_file(&self, id: impl ToString) -> io::Result<()> {
+    async fn remove_upload_file(&self, id: Uuid) -> Result<(), Error> {
         let path = self.folders.upload(id);
-        unless_missing(tokio::fs::remove_file(&path).await).map(drop).at("remove", &path)
+        unless_missing(tokio::fs::remove_file(&path).await).at("remove", &path)?;
+        match &self.fleet {
+            Some(fleet) if !self.store.is_upload_needed(id).await? => {
+                Ok(fleet.bucket.remove(&format!("uploads/{id}")).await?)
+            }
+            _ => Ok(()),
+        }
     }
 }
 

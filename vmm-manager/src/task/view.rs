@@ -1,15 +1,21 @@
 //! Follows one task. Output is read from its file, so a slow reader holds nothing up and costs no memory.
 
 use std::fs::File;
+use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use embercell_images::error::{Doing, unless_missing};
-use futures_util::Stream;
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
 use tokio::sync::watch;
+use tokio_util::io::ReaderStream;
 
-use super::Error;
+use super::fleet::Fleet;
 use super::folders::Folders;
+use super::{Error, Service};
 use crate::record::{Artifact, Channel, Task};
 use crate::util::blocking;
 
@@ -18,11 +24,22 @@ pub const READ_BYTES: u64 = 256 << 10;
 pub struct TaskView {
     task: watch::Receiver<Task>,
     folders: Folders,
+    /// In a fleet, for the files that are not on this host.
+    node: Option<Arc<Service>>,
+}
+
+pub(super) async fn read_range(path: PathBuf, offset: u64, length: u64) -> io::Result<Bytes> {
+    let mut bytes = vec![0; length as usize];
+    blocking(move || {
+        File::open(&path).and_then(|file| file.read_exact_at(&mut bytes, offset)).at("read", &path)?;
+        Ok(bytes.into())
+    })
+    .await
 }
 
 impl TaskView {
-    pub(super) fn new(task: watch::Receiver<Task>, folders: Folders) -> Self {
-        Self { task, folders }
+    pub(super) fn new(task: watch::Receiver<Task>, folders: Folders, node: Option<Arc<Service>>) -> Self {
+        Self { task, folders, node }
     }
 
     pub fn current(&self) -> Task {
@@ -52,17 +69,16 @@ impl TaskView {
             }
             (self.folders.attempt_of(&task).join(channel.to_string()), task.output(channel).size_bytes)
         };
-        let mut bytes = vec![0; size.saturating_sub(offset).min(READ_BYTES) as usize];
-        if bytes.is_empty() {
+        let length = size.saturating_sub(offset).min(READ_BYTES);
+        if length == 0 {
             return Ok(Bytes::new());
         }
-        let read = move || {
-            File::open(&path)
-                .and_then(|file| file.read_exact_at(&mut bytes, offset))
-                .map(|()| bytes)
-                .at("read", &path)
-        };
-        Ok(blocking(read).await?.into())
+        match (read_range(path, offset, length).await, &self.node) {
+            (Err(error), Some(node)) if error.kind() == io::ErrorKind::NotFound => {
+                node.output_from_elsewhere(self.task.clone(), attempt, channel, offset).await
+            }
+            (bytes, _) => Ok(bytes?),
+        }
     }
 
     /// The output from `offset` on: what there is now, or with `follow` all until the task is done.
@@ -104,12 +120,23 @@ impl TaskView {
     }
 
     /// An absolute path may be given without its leading slash, which URLs make awkward.
-    pub async fn artifact(&self, path: &str) -> Result<(Artifact, tokio::fs::File), Error> {
+    pub async fn artifact(
+        &self,
+        path: &str,
+    ) -> Result<(Artifact, BoxStream<'static, io::Result<Bytes>>), Error> {
         let task = self.current();
         let find = |path: &str| task.artifacts.iter().enumerate().find(|(_, artifact)| artifact.path == path);
         let (index, artifact) =
             find(path).or_else(|| find(&format!("/{path}"))).ok_or(Error::NotFound("artifact"))?;
         let file = tokio::fs::File::open(self.folders.artifacts_of(&task).join(index.to_string())).await;
-        Ok((artifact.clone(), unless_missing(file)?.ok_or(Error::NotFound("artifact"))?))
+        let content = match (unless_missing(file)?, self.node.as_ref().and_then(|node| node.fleet.as_ref())) {
+            (Some(file), _) => Some(ReaderStream::with_capacity(file, READ_BYTES as usize).boxed()),
+            (None, Some(fleet)) => {
+                let key = Fleet::result_key(task.id, task.attempt, &format!("artifacts/{index}"));
+                unless_missing(fleet.bucket.stream(&key).await)?
+            }
+            (None, None) => None,
+        };
+        Ok((artifact.clone(), content.ok_or(Error::NotFound("artifact"))?))
     }
 }

@@ -69,7 +69,9 @@ impl Setup {
             (0..=MISS + cold_sizes).map(size).collect::<String>()
         );
         let mut document = self.operators.clone();
-        document.retain(|key, _| !["tls", "quotas", "secrets_key_file"].contains(&key));
+        document.retain(|key, _| {
+            !["tls", "quotas", "secrets_key_file", "database_url", "object_store_url"].contains(&key)
+        });
         document.extend(own.parse::<DocumentMut>()?.iter().map(|(key, item)| (key, item.clone())));
         document["state_dir"] = self.folder.to_str().context("state_dir is not text")?.into();
         document["capacity"]["pool_memory_mib"] = i64::from(host::memory_mib()).into();

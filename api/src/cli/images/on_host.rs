@@ -55,10 +55,10 @@ async fn carry_out(library: &Library, args: &args::Import) -> Result<Outcome> {
             bars.show(gauge.progress());
         }
     };
-    let Assembled { named, image: _held } = tokio::select! {
+    let Assembled { named, image } = tokio::select! {
         assembled = library.assemble(&caller, &order, material, &gauge) => assembled?,
         never = show => never,
     };
-    library.enroll(&caller, &named).await?;
+    library.enroll(&caller, &named, &image).await?;
     Ok(Outcome::Imported(Box::new(named)))
 }

@@ -41,7 +41,9 @@ fn replace(response: Response, answer: impl IntoResponse) -> Response {
 
 fn respond(problem: &Problem, (status, body): (StatusCode, Value)) -> Response {
     match problem.code {
-        "rate_limited" | "shutting_down" => (status, [(RETRY_AFTER, "1")], Json(body)).into_response(),
+        "rate_limited" | "shutting_down" | "node_unavailable" => {
+            (status, [(RETRY_AFTER, "1")], Json(body)).into_response()
+        }
         _ => (status, [("should-retry", "false")], Json(body)).into_response(),
     }
 }

@@ -48,7 +48,7 @@ async fn answer(
         }
     }
     let (bearer, token) = bearer.ok_or_else(refused)?;
-    service.count_request(&bearer.caller)?;
+    service.count_request(&bearer.caller).await?;
 
     let wants_a_page = request.headers().get(ACCEPT).and_then(|types| types.to_str().ok());
     let wants_a_page =

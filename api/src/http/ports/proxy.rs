@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{CONNECTION, HOST, LOCATION, ORIGIN, SET_COOKIE, UPGRADE};
+use axum::http::header::{HOST, LOCATION, ORIGIN, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
 use axum::response::Response;
 use embercell_vmm_manager::task::{Bearer, Service};
@@ -14,34 +14,13 @@ use hyper_util::rt::TokioIo;
 
 use super::credential::{TOKEN_NAME, is_from_own_origin};
 use crate::http::Problem;
+use crate::http::hops::strip_hop_by_hop;
 use crate::http::query::header;
 use crate::http::seat::Seat;
 
 const MAX_HEAD_BYTES: usize = 128 << 10;
-/// They are about one connection, and are not passed on to the next.
-const HOP_BY_HOP: [&str; 8] = [
-    "connection",
-    "keep-alive",
-    "proxy-authenticate",
-    "proxy-authorization",
-    "proxy-connection",
-    "te",
-    "trailer",
-    "upgrade",
-];
 /// With these a guest would speak for the host's other names, or for other guests.
 const BEYOND_ITS_ORIGIN: [&str; 3] = ["alt-svc", "clear-site-data", "strict-transport-security"];
-
-/// Leaves only the two headers of an upgrade, if `may_upgrade`. Returns whether it did.
-fn strip_hop_by_hop(headers: &mut HeaderMap, may_upgrade: bool) -> bool {
-    let named = header(headers, "connection").unwrap_or_default().to_ascii_lowercase();
-    let named = Vec::from_iter(named.split(',').map(str::trim));
-    let upgrade = headers.get(UPGRADE).filter(|_| may_upgrade && named.contains(&"upgrade")).cloned();
-    named.into_iter().chain(HOP_BY_HOP).for_each(|name| drop(headers.remove(name)));
-    let Some(protocol) = upgrade else { return false };
-    headers.extend([(UPGRADE, protocol), (CONNECTION, HeaderValue::from_static("upgrade"))]);
-    true
-}
 
 /// A server that was made to run on a developer's machine refuses any name but that.
 fn address_to_localhost(request: &mut Request, port: u16, scheme: &'static str) {

@@ -57,7 +57,10 @@ impl Service {
         }
         let (record, charter) =
             self.store.sandbox(caller.scope(), id).await?.ok_or(Error::NotFound("sandbox"))?;
-        if record.done { Ok(self.open_tenure(record, charter).0) } else { live().ok_or(Error::ShuttingDown) }
+        if record.done {
+            return Ok(self.open_tenure(record, charter).0);
+        }
+        self.require_here(id).await.and_then(|()| live().ok_or(Error::ShuttingDown))
     }
 
     /// For what makes code run in it, or run for longer: the caller must be one who could start it now.
@@ -116,7 +119,17 @@ impl Service {
     }
 
     pub async fn sandbox(&self, caller: &Caller, id: Uuid) -> Result<SandboxView, Error> {
-        Ok(self.view_of(self.tenure(caller, id).await?))
+        match self.tenure(caller, id).await {
+            // As it is stored. It will not change here, so nobody waits for it to.
+            Err(Error::Elsewhere(_) | Error::NodeUnavailable) => {
+                let (record, charter) =
+                    self.store.sandbox(caller.scope(), id).await?.ok_or(Error::NotFound("sandbox"))?;
+                let (tenure, _) = self.open_tenure(record, charter);
+                tenure.enter(Phase::Paused);
+                Ok(self.view_of(tenure))
+            }
+            tenure => Ok(self.view_of(tenure?)),
+        }
     }
 
     pub async fn sandboxes(

@@ -1,5 +1,6 @@
 //! Accepts long-lived sandboxes, and takes over those that an earlier daemon left.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use embercell_images::Image;
@@ -13,6 +14,7 @@ use crate::policy::lasting::Charter;
 use crate::policy::{self, Caller, Plan, Purpose};
 use crate::record::Egress;
 use crate::runtime::Orphan;
+use crate::sandbox::Fault;
 use crate::store::{Idempotency, SandboxRow};
 use crate::task::admission::Admitted;
 use crate::task::idempotency::{idempotency_of, same_request};
@@ -38,6 +40,7 @@ pub fn queued_record(caller: &Caller, plan: &Plan, image: String, lifetime: Life
         state: SandboxState::Queued,
         done: false,
         error: None,
+        node: None,
         image,
         importing: plan.pull.as_ref().map(|_| Default::default()),
         forked_from: None,
@@ -68,6 +71,8 @@ impl Service {
     ) -> Result<SandboxView, Error> {
         let owner = caller.clone();
         let id = self.detached(|service| service.accept_sandbox(owner, request, idempotency_key)).await?;
+        // A repeat may find that another node made it.
+        self.require_here(id).await?;
         self.sandbox(caller, id).await
     }
 
@@ -97,6 +102,7 @@ impl Service {
                 let Admitted { mut plan, inputs, image } =
                     self.admit(task, Purpose::Command, &caller).await?;
                 let lifetime = request.lifetime(plan.profile.shape(), &self.config())?;
+                self.require_best_place(&caller, plan.profile.shape()).await?;
                 if !request.has_main_command() {
                     plan.job.argv.clear();
                 }
@@ -104,7 +110,8 @@ impl Service {
                 let record = queued_record(&caller, &plan, image_name, lifetime);
                 if !inputs.is_empty() {
                     let (id, folders) = (record.id, self.folders.clone());
-                    blocking(move || folders.save_inputs(id, inputs, &uploads, false)).await?;
+                    let files = blocking(move || folders.save_inputs(id, inputs, &uploads, false)).await?;
+                    self.gather_inputs(id, &files).await?;
                 }
                 let charter = Charter { plan, from_disk: false };
                 (Newborn { record, charter, image, is_fresh: false }, Some(allowance))
@@ -125,9 +132,10 @@ impl Service {
     pub(super) async fn enroll(
         self: &Arc<Self>,
         caller: &Caller,
-        newborns: Vec<Newborn>,
+        mut newborns: Vec<Newborn>,
         idempotency: Option<&Idempotency>,
     ) -> Result<bool, Error> {
+        newborns.iter_mut().for_each(|one| one.record.node = self.fleet.as_ref().map(|fleet| fleet.id));
         let homes: Vec<_> = newborns.iter().map(|one| self.lasting.homes.of(one.record.id)).collect();
         let inputs: Vec<_> = newborns.iter().map(|one| self.folders.inputs_of(one.record.id)).collect();
         let enrolling = async {
@@ -145,7 +153,10 @@ impl Service {
                 }
             }
             // A machine does not outlast a power cut, but what waits in the queue must.
-            if tickets.iter().any(Ticket::must_wait) {
+            let arrival = newborns
+                .first()
+                .and_then(|one| self.arrival_of(&one.charter.plan, self.quotas_of(caller), true));
+            if arrival.map_or(tickets.iter().any(Ticket::must_wait), |arrival| !arrival.has_room) {
                 let homes = homes.clone();
                 blocking(move || {
                     homes.iter().filter(|home| home.0.exists()).try_for_each(|home| home.sync())
@@ -157,8 +168,9 @@ impl Service {
                 (SandboxRow { record, charter, output_bytes: 0 }, Event::sandbox_admitted(caller, record))
             });
             let rows = rows.collect();
-            if !self.store.insert_sandboxes(rows, idempotency).await? {
-                return Ok(false);
+            let placed = self.store.insert_sandboxes(rows, idempotency, arrival).await?;
+            if placed.is_refusal() {
+                return placed.check().map(|()| false);
             }
             for (Newborn { record, charter, image, is_fresh }, ticket) in newborns.into_iter().zip(tickets) {
                 self.take_charge_of(record, charter, image, Stage::Queued { ticket, is_fresh });
@@ -183,6 +195,33 @@ impl Service {
         let (tenure, orders) = self.open_tenure(record, charter);
         *lock(&tenure.image) = image;
         Keeper::spawn(Keeper { service: Arc::clone(self), tenure }, orders, stage);
+    }
+
+    /// For one whose row was stored although its creation seemed to fail, and whose files are gone.
+    pub(in crate::task) async fn end_stray_sandbox(self: &Arc<Self>, id: Uuid) -> Result<(), Error> {
+        let found = self.store.sandbox(Caller::host().scope(), id).await?;
+        if let Some((record, charter)) = found.filter(|(record, _)| !record.done) {
+            let fault = Fault::Host("the database went away as it was created".into());
+            self.take_charge_of(record, charter, None, Stage::Ending(fault.into()));
+        }
+        Ok(())
+    }
+
+    /// Other nodes may have ended some of this one's `all` while it was away, and could not erase their files.
+    pub(in crate::task) async fn clear_out_written_off(
+        &self,
+        all: BTreeSet<String>,
+        unfinished: &[(SandboxRecord, Charter)],
+    ) -> Result<(), Error> {
+        for id in all.iter().filter_map(|id| id.parse::<Uuid>().ok()) {
+            let home = self.lasting.homes.of(id);
+            let has_leftovers =
+                home.private().is_ok() && unfinished.iter().all(|(record, _)| record.id != id);
+            if has_leftovers && self.store.sandbox(Caller::host().scope(), id).await?.is_some() {
+                home.clear_out()?;
+            }
+        }
+        Ok(())
     }
 
     pub(in crate::task) fn take_over_sandboxes(self: &Arc<Self>, unfinished: Vec<(SandboxRecord, Charter)>) {

@@ -226,7 +226,7 @@ impl Service {
         let Some(key) = self.store.key(grant.key).await?.filter(|key| key.is_valid_at(now())) else {
             return Ok(None);
         };
-        let caller = Caller { settings: self.settings_of(&key.tenant).await?, key };
-        Ok(Some(Bearer { caller, sandbox, tenure, grant }))
+        let settings = self.settings_of(&key.tenant).await?;
+        Ok(Some(Bearer { caller: Caller::new(key, settings), sandbox, tenure, grant }))
     }
 }

@@ -170,6 +170,7 @@ impl Service {
         let unknown = || Refusal::invalid("snapshot", "the tenant has no such snapshot");
         let (snapshot, saved) =
             self.store.snapshot(Some(&caller.key.tenant), name).await?.ok_or_else(unknown)?;
+        self.require_here(snapshot.id).await?;
         let plan = request.over(saved.plan, caller, &self.config())?;
         self.check_root(&plan, &snapshot.image, caller)?;
         check_fits(&plan, self.queue.room_when_idle())?;
@@ -212,6 +213,10 @@ impl Service {
     pub async fn delete_snapshot(self: &Arc<Self>, caller: &Caller, id_or_name: &str) -> Result<(), Error> {
         let snapshot = self.snapshot(caller, id_or_name).await?;
         caller.require_role(if snapshot.owner == caller.key.owner { Role::User } else { Role::Admin })?;
+        // A node that is down erases the files at its next start.
+        if let Err(elsewhere @ Error::Elsewhere(_)) = self.require_here(snapshot.id).await {
+            return Err(elsewhere);
+        }
         let deleted = Event::snapshot_deleted(caller, &snapshot);
         self.detached(|service| async move {
             service.store.delete_snapshot(snapshot.id, deleted).await?;

@@ -33,7 +33,7 @@ use crate::task::permits::{Pass, READ_AGAIN_AFTER};
 use crate::task::queue::Ticket;
 use crate::task::{Error, Service};
 use crate::usage::Consumption;
-use crate::util::{blocking, lock, now, remove_folder, seconds_from_now, until};
+use crate::util::{blocking, lock, now, remove_folder, until};
 
 /// A pause that fails may have written all of the memory first, so each further try waits twice as long.
 const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(60);
@@ -335,7 +335,7 @@ impl Keeper {
         let error = Some(fate.error.unwrap_or_else(no_room));
         let pause = |record: &mut SandboxRecord| {
             (record.saved, record.error) = (saved.clone(), error.clone());
-            mark_paused(record);
+            record.mark_paused();
             Some(Event::sandbox_paused(Actor::Host, record))
         };
         if self.service.amend_surely(&self.tenure, None, pause).await { Stage::Paused } else { Stage::Over }
@@ -359,9 +359,7 @@ impl Keeper {
         let actor =
             tenure.stopped_by.get().filter(|_| state == SandboxState::Stopped).unwrap_or(&Actor::Host);
         let end = |record: &mut SandboxRecord| {
-            (record.state, record.error, record.done, record.ended_at) =
-                (state, error.clone(), true, Some(now()));
-            (record.saved, record.importing, record.expires_at, record.paused_at) = (None, None, None, None);
+            record.end(state, error.clone());
             record.egress.ledger.add(legacy.ledger.clone());
             Some(Event::sandbox_ended(actor.clone(), record))
         };
@@ -376,9 +374,4 @@ impl Keeper {
         }
         Stage::Over
     }
-}
-
-pub fn mark_paused(record: &mut SandboxRecord) {
-    (record.state, record.paused_at) = (SandboxState::Paused, Some(now()));
-    record.expires_at = record.lifetime.paused_ttl_seconds.map(seconds_from_now);
 }

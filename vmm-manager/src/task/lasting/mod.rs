@@ -27,6 +27,8 @@ use uuid::Uuid;
 
 pub use self::access::SandboxView;
 pub use self::commands::CommandName;
+#[cfg(test)]
+pub use self::creation::queued_record;
 pub use self::files::{Files, Watch};
 pub use self::followers::Follower;
 pub use self::grants::{Bearer, Reach};
@@ -79,6 +81,10 @@ impl Lasting {
             .filter(is_waiting)
             .map(|tenure| tenure.charter().plan.input_bytes())
             .sum()
+    }
+
+    pub fn keeps(&self, id: Uuid) -> bool {
+        lock(&self.tenures).contains_key(&id)
     }
 
     pub fn census(&self) -> [(SandboxState, u64); 3] {

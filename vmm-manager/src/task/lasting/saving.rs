@@ -7,7 +7,7 @@ use std::sync::Arc;
 use embercell_images::error::Doing;
 
 use super::homes::Home;
-use super::keeper::{Keeper, Run, Stage, mark_paused};
+use super::keeper::{Keeper, Run, Stage};
 use super::tenure::{Answer, Phase};
 use crate::audit::{Actor, Event};
 use crate::host;
@@ -127,7 +127,7 @@ impl Keeper {
         let pause = |record: &mut SandboxRecord| {
             record.saved = Some(saved.clone());
             record.egress.ledger.add(legacy.ledger.clone());
-            mark_paused(record);
+            record.mark_paused();
             Some(Event::sandbox_paused(actor.clone(), record))
         };
         let is_stored = self.service.amend_surely(&self.tenure, Some(&legacy.used), pause).await;

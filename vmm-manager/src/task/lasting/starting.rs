@@ -13,7 +13,7 @@ use super::tenure::{Order, Orders, Phase, Running};
 use super::warrant::Warrant;
 use crate::audit::{Actor, Event};
 use crate::egress::{Journal, Session};
-use crate::lasting::{ResumeRequest, SandboxState};
+use crate::lasting::{ResumeRequest, SandboxRecord, SandboxState};
 use crate::library::Puller;
 use crate::policy::Plan;
 use crate::policy::lasting::ttl;
@@ -86,7 +86,8 @@ impl Keeper {
             return Err(Error::ShuttingDown);
         }
         let quotas = service.quotas_of_tenant(&record.tenant).await?;
-        let ticket = service.queue.enter(&record.tenant, record.resources);
+        service.check_waiting(&record.tenant, quotas, record.resources).await?;
+        let ticket = service.ticket_for(&record.tenant, &self.tenure.charter().plan);
         service.check_queue_length(&record.tenant, quotas, &ticket)?;
         let queuing = service.amend(&self.tenure, None, |record, charter| {
             (record.state, record.error, charter.from_disk) = (SandboxState::Queued, None, from_disk);
@@ -110,14 +111,18 @@ impl Keeper {
         };
         let preparing = async {
             let (plan, image) = self.settle_plan().await?;
-            let called = tokio::select! {
+            let turn = async {
+                let SandboxRecord { id, tenant, resources, .. } = self.current();
+                service.until_seated(id, &tenant, resources).await?;
+                ticket.until_called().await.map_err(|never| Fault::Start(never.to_string()))
+            };
+            tokio::select! {
                 biased;
                 () = service.draining.cancelled() => std::future::pending().await,
-                called = ticket.until_called() => called,
+                called = turn => called?,
                 () = expired => return Err(Fate::from(SandboxState::Expired)),
                 never = answer_while_queued(orders) => match never {},
             };
-            called.map_err(|never| Fault::Start(never.to_string()))?;
             let _hurry = service.pools.rush.join();
             self.prepare(plan, image, is_fresh).await
         };

@@ -19,7 +19,7 @@ use crate::lasting::{ResumeRequest, SandboxRecord, SandboxState, SandboxUsage, S
 use crate::policy::lasting::Charter;
 use crate::sandbox::Line;
 use crate::store::SandboxRow;
-use crate::task::lifecycle::STORE_RETRY;
+use crate::task::conclusion::STORE_RETRY;
 use crate::task::{Error, Service};
 use crate::usage::Consumption;
 use crate::util::{lock, now};

@@ -2,7 +2,7 @@
 
 use crate::config::Capacity;
 use crate::host;
-use crate::record::Size;
+use crate::record::{Amounts, Size};
 use crate::tenancy::Quotas;
 
 /// Tasks mostly wait, so by default each host CPU serves this many guest CPUs.
@@ -60,5 +60,17 @@ impl Room {
 
     pub fn minus(self, other: Self) -> Self {
         self.combine(other, u64::saturating_sub)
+    }
+}
+
+impl From<Room> for Amounts {
+    fn from(Room { cpus, memory_mib, disk_mib, .. }: Room) -> Self {
+        Self { cpus, memory_mib, disk_mib }
+    }
+}
+
+impl From<Amounts> for Room {
+    fn from(Amounts { cpus, memory_mib, disk_mib }: Amounts) -> Self {
+        Self { tasks: u64::MAX, cpus, memory_mib, disk_mib }
     }
 }

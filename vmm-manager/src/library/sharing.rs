@@ -1,0 +1,170 @@
+//! In a fleet, an image goes into the bucket before it gets a name, and each node fetches those that it needs.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use embercell_images::depot::PORTABLE;
+use embercell_images::digest::Digest;
+use embercell_images::error::Doing;
+use embercell_images::{Depot, Image};
+use tokio::process::{Child, Command};
+
+use super::Library;
+use crate::audit::{Actor, Event};
+use crate::bucket::Bucket;
+use crate::catalog::image_in;
+use crate::config::Config;
+use crate::error::Error;
+use crate::image::{NamedImage, Origin};
+use crate::turns::Turns;
+use crate::util::blocking;
+
+pub struct Sharing {
+    bucket: Bucket,
+    /// By digest, so that of many who need one image, the first fetches it for all.
+    fetching: Turns,
+    mirroring: tokio::sync::Mutex<()>,
+    /// The fleet's catalog, as this host's was last made to match it.
+    mirrored_revision: AtomicU64,
+}
+
+impl Sharing {
+    pub fn of(config: &Config) -> io::Result<Option<Arc<Self>>> {
+        let Some(url) = &config.object_store_url else { return Ok(None) };
+        let (bucket, fetching) = (Bucket::open(url, config.fleet.lease())?, Turns::new(1));
+        Ok(Some(Arc::new(Self {
+            bucket,
+            fetching,
+            mirroring: Default::default(),
+            mirrored_revision: u64::MAX.into(),
+        })))
+    }
+}
+
+fn key_of(digest: &Digest) -> String {
+    format!("images/{}", digest.hex())
+}
+
+/// It reads only what another node's `tar` wrote from a real tree, never a tenant's own archive.
+fn tar(action: &str, folder: &Path) -> Command {
+    let mut tar = Command::new("tar");
+    tar.args([action, "--file=-", "--format=posix", "--numeric-owner", "--xattrs", "--xattrs-include=*"]);
+    tar.args(["--warning=none", "--directory"]).arg(folder).env_remove("TAR_OPTIONS");
+    tar.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
+    tar
+}
+
+async fn succeeded(mut tar: Child) -> io::Result<()> {
+    let status = tar.wait().await?;
+    if status.success() { Ok(()) } else { Err(io::Error::other(format!("tar failed with {status}"))) }
+}
+
+impl Library {
+    /// `image` must be held until it has its name.
+    pub(crate) async fn share(&self, image: &Image) -> Result<(), Error> {
+        let Some(sharing) = &self.sharing else { return Ok(()) };
+        // One with no name may be in the bucket too, but about to be swept.
+        if self.store.is_image_named(image.digest()).await? {
+            return Ok(());
+        }
+        let mut tar =
+            tar("--create", image.folder()).args(PORTABLE).stdout(Stdio::piped()).spawn().doing("run tar")?;
+        let archive = tar.stdout.take().ok_or(io::Error::other("tar has no output"))?;
+        Ok(sharing.bucket.put(&key_of(image.digest()), archive, succeeded(tar)).await?)
+    }
+
+    /// The image in `depot`, where it is fetched to if this is a fleet's node.
+    pub(crate) async fn fetch(&self, depot: &Depot, digest: &Digest) -> Result<Option<Image>, Error> {
+        let sharing = match (image_in(depot, digest)?, &self.sharing) {
+            (None, Some(sharing)) => sharing,
+            (found, _) => return Ok(found),
+        };
+        let _first = sharing.fetching.take(digest.hex()).await;
+        if let Some(image) = image_in(depot, digest)? {
+            return Ok(Some(image));
+        }
+        let (depot, wanted) = (depot.clone(), digest.clone());
+        let staging = blocking(move || depot.stage()).await?;
+        let mut tar = tar("--extract", staging.path()).stdin(Stdio::piped()).spawn().doing("run tar")?;
+        let archive = tar.stdin.take().ok_or(io::Error::other("tar has no input"))?;
+        match sharing.bucket.copy_into(&key_of(digest), archive).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            copied => copied?,
+        }
+        succeeded(tar).await?;
+        tracing::info!(%digest, "fetched an image from the bucket");
+        Ok(Some(blocking(move || staging.complete(&wanted)).await?))
+    }
+
+    /// For a task that another node admitted.
+    pub(crate) async fn fetch_any(&self, digest: &Digest) -> Result<Option<Image>, Error> {
+        self.catch_up().await?;
+        match image_in(&self.catalog.depot, digest)? {
+            None => self.fetch(&self.depot, digest).await,
+            found => Ok(found),
+        }
+    }
+
+    /// So that a change at one node holds for the next request at any.
+    pub(crate) async fn catch_up(&self) -> Result<(), Error> {
+        match &self.sharing {
+            Some(sharing)
+                if self.store.catalog_revision().await? != sharing.mirrored_revision.load(Relaxed) =>
+            {
+                self.mirror_catalog().await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes this host's catalog the fleet's. It first offers the names that the fleet has never had, and a `base`
+    /// that `setup` has made since the fleet's.
+    pub(crate) async fn mirror_catalog(&self) -> Result<(), Error> {
+        let Some(sharing) = &self.sharing else { return Ok(()) };
+        let _alone = sharing.mirroring.lock().await;
+        let (revision, mut shared) = (self.store.catalog_revision().await?, self.store.catalog().await?);
+        let own =
+            BTreeMap::from_iter(self.catalog.all()?.into_iter().map(|named| (named.name.clone(), named)));
+        let news = Vec::from_iter(own.values().filter(|named| is_news(named, shared.get(&named.name))));
+        for named in news {
+            let Some(image) = image_in(&self.catalog.depot, &named.digest)? else { continue };
+            self.share(&image).await?;
+            self.store
+                .put_in_catalog(&named.name, Some(named), Event::image_named(Actor::Host, named))
+                .await?;
+            shared.insert(named.name.clone(), Some(named.clone()));
+        }
+        // Removals first: a fetch may take long, or fail.
+        for (name, _) in shared.iter().filter(|(name, named)| named.is_none() && own.contains_key(*name)) {
+            self.catalog.remove(name)?;
+        }
+        for named in shared.into_values().flatten() {
+            if own.get(&named.name).is_none_or(|own| serde_json::json!(own) != serde_json::json!(named)) {
+                let missing =
+                    || io::Error::other(format!("the bucket lacks the catalog's image {}", named.name));
+                let _held = self.fetch(&self.catalog.depot, &named.digest).await?.ok_or_else(missing)?;
+                self.catalog.put(&named)?;
+            }
+        }
+        sharing.mirrored_revision.store(revision, Relaxed);
+        Ok(())
+    }
+}
+
+fn is_news(own: &NamedImage, shared: Option<&Option<NamedImage>>) -> bool {
+    let is_from_setup = |named: &NamedImage| named.provenance.origin == Origin::Setup;
+    match shared {
+        None => true,
+        Some(None) => false,
+        Some(Some(shared)) => {
+            is_from_setup(own)
+                && is_from_setup(shared)
+                && own.digest != shared.digest
+                && own.created_at > shared.created_at
+        }
+    }
+}

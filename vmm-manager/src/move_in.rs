@@ -1,0 +1,80 @@
+//! Carries all that a single host has stored into a fleet, whose node it then is.
+
+use std::io;
+
+use crate::bucket::Bucket;
+use crate::catalog::image_in;
+use crate::config::Config;
+use crate::error::Error;
+use crate::lasting::SandboxState;
+use crate::library::Library;
+use crate::policy::Caller;
+use crate::store::{Filter, Store};
+use crate::task::{Folders, StartError, StateLock, check_bucket, result_files};
+
+const PAGE: u32 = 1000;
+
+/// It can be run again after any failure. The host's own database is only renamed, as the last step.
+pub async fn move_in(config: &Config) -> Result<(), StartError> {
+    let (state_dir, refused) = (&config.state_dir, |why: &str| Err(io::Error::other(why).into()));
+    let Some(url) = &config.object_store_url else {
+        return refused("set database_url and object_store_url first");
+    };
+    if !Store::exists(state_dir) {
+        return refused("state_dir has no database of its own, so there is nothing to move");
+    }
+    let _lock = StateLock::take(state_dir)?.ok_or_else(|| StartError::InUse(state_dir.clone()))?;
+    let own = Store::open(state_dir).await?;
+    let sandboxes = own.unfinished_sandboxes().await?;
+    if !own.unfinished_tasks().await?.is_empty()
+        || sandboxes.iter().any(|(one, _)| one.state != SandboxState::Paused)
+    {
+        return refused(
+            "this host has unfinished tasks, or sandboxes that are not paused; start it as it was, and let them end",
+        );
+    }
+    let fleet = own.open_fleet_of(config).await?;
+    check_bucket(url, &fleet).await?;
+    if let Some(name) = shared_tenant(&own, &fleet).await? {
+        return refused(&format!("the fleet has a tenant called {name} already, and so has this host"));
+    }
+    copy_files(config, &own, &fleet, &Bucket::open(url, config.fleet.lease())?).await?;
+    fleet.copy_from(&own).await?;
+    fleet.close().await;
+    Ok(own.set_aside(state_dir).await?)
+}
+
+/// One that an earlier run copied has the same age on both sides.
+async fn shared_tenant(own: &Store, fleet: &Store) -> Result<Option<String>, Error> {
+    for tenant in own.tenants(None, None, u32::MAX).await? {
+        if fleet.tenant(&tenant.name).await?.is_some_and(|other| other.created_at != tenant.created_at) {
+            return Ok(Some(tenant.name));
+        }
+    }
+    Ok(None)
+}
+
+async fn copy_files(config: &Config, own: &Store, fleet: &Store, bucket: &Bucket) -> Result<(), Error> {
+    let (folders, host, mut before) = (Folders::open(&config.state_dir)?, Caller::host(), None);
+    loop {
+        let page = own.task_ids(host.scope(), &Filter::default(), before, PAGE).await?;
+        let Some((last, _)) = page.last() else { break };
+        before = Some(*last);
+        for (id, _) in page {
+            let Some(task) = own.task(host.scope(), id).await? else { continue };
+            for (key, path) in result_files(&folders, &task) {
+                bucket.put_file(&key, &path).await?;
+            }
+        }
+    }
+    for id in own.upload_ids(None).await? {
+        bucket.put_file(&format!("uploads/{id}"), &folders.upload(id)).await?;
+    }
+    let library = Library::open(config, fleet.clone(), &config.state_dir)?;
+    for digest in own.image_digests().await? {
+        if let Some(image) = image_in(&library.depot, &digest)? {
+            library.share(&image).await?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! Lists, drains and removes a fleet's nodes.
+//!
+//! It needs only the store, so it works on a host with no server.
+
+use uuid::Uuid;
+
+use crate::audit::{Actor, Event};
+use crate::error::Error;
+use crate::lasting::{SandboxRecord, SandboxState};
+use crate::node::{Node, NodeState};
+use crate::policy::Caller;
+use crate::policy::lasting::Charter;
+use crate::record::{Page, TaskError};
+use crate::store::{SandboxRow, Store};
+use crate::tenancy::Role;
+
+pub struct Nodes<'a>(pub &'a Store);
+
+impl Nodes<'_> {
+    /// A host that is in no fleet has none.
+    pub async fn list(&self, caller: &Caller, cursor: Option<Uuid>, limit: u32) -> Result<Page<Node>, Error> {
+        caller.require_oversight()?;
+        Ok(Page::of(self.find(None, cursor, limit + 1).await?, limit, |node| node.id.to_string()))
+    }
+
+    async fn find(&self, only: Option<Uuid>, after: Option<Uuid>, limit: u32) -> Result<Vec<Node>, Error> {
+        let found = if self.0.is_shared() { self.0.nodes(only, after, limit).await? } else { Vec::new() };
+        Ok(found.into_iter().map(|(node, _)| node).collect())
+    }
+
+    pub async fn get(&self, caller: &Caller, id: Uuid) -> Result<Node, Error> {
+        caller.require_oversight()?;
+        self.find(Some(id), None, 1).await?.pop().ok_or(Error::NotFound("node"))
+    }
+
+    /// It holds across the node's restarts. What the node has already goes on.
+    pub async fn set_drained(&self, caller: &Caller, id: Uuid, is_drained: bool) -> Result<Node, Error> {
+        caller.require_role(Role::Operator)?;
+        let node = self.get(caller, id).await?;
+        self.0.set_drained(id, is_drained, Event::node_drained(caller, &node, is_drained)).await?;
+        self.get(caller, id).await
+    }
+
+    /// For one that will not come back. The paused sandboxes and the snapshots on its disk are given up.
+    pub async fn remove(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
+        caller.require_role(Role::Operator)?;
+        let node = self.get(caller, id).await?;
+        if node.state != NodeState::Down || node.running > 0 {
+            return Err(Error::NodeInUse);
+        }
+        self.0.mark_lapsed().await?;
+        for (mut record, charter) in self.0.unfinished_sandboxes_on(id).await? {
+            record.end(SandboxState::Error, Some(TaskError::new("node_lost", "its node was removed")));
+            self.store(&record, &charter, Event::sandbox_ended(caller.into(), &record)).await?;
+        }
+        if self.0.delete_node(id, Event::node_removed(caller, &node)).await? {
+            Ok(())
+        } else {
+            Err(Error::NodeInUse)
+        }
+    }
+
+    /// For a sandbox that was queued or running on a node that is down. What is saved there waits for the node.
+    pub(crate) async fn write_off(&self, mut record: SandboxRecord, charter: &Charter) -> Result<(), Error> {
+        let error = Some(TaskError::node_lost());
+        let event = if record.saved.is_some() && record.started_at.is_some() {
+            record.mark_paused();
+            record.error = error;
+            Event::sandbox_paused(Actor::Host, &record)
+        } else {
+            record.egress.ledger.incomplete = true;
+            record.end(SandboxState::Error, error);
+            Event::sandbox_ended(Actor::Host, &record)
+        };
+        self.store(&record, charter, event).await
+    }
+
+    async fn store(&self, record: &SandboxRecord, charter: &Charter, event: Event) -> Result<(), Error> {
+        Ok(self
+            .0
+            .write_off_sandbox(SandboxRow { record, charter, output_bytes: 0 }, event)
+            .await
+            .map(drop)?)
+    }
+}

@@ -1,0 +1,72 @@
+//! Copies a host's own database into a fleet's.
+
+use std::io;
+use std::path::Path;
+
+use embercell_images::error::Doing;
+
+use crate::config::Config;
+use crate::store::sql::{Sql, sql};
+use crate::store::{FILE, Result, Store, StoreError};
+use crate::util::sync;
+
+/// A row comes after those that it refers to.
+const TABLES: [&str; 13] = [
+    "nodes",
+    "tenants",
+    "api_keys",
+    "secrets",
+    "tasks",
+    "task_labels",
+    "uploads",
+    "images",
+    "usage",
+    "sandboxes",
+    "sandbox_labels",
+    "snapshots",
+    "audit",
+];
+
+impl Store {
+    /// The fleet's database, as the node that this host's own database is of.
+    pub async fn open_fleet_of(&self, config: &Config) -> Result<Self> {
+        let fleet = Self::in_fleet(config, &self.node).await?;
+        match fleet.node == self.node {
+            true => Ok(fleet),
+            false => {
+                Err(StoreError::Misplaced("state_dir has the database of one node, and the id of another"))
+            }
+        }
+    }
+
+    /// All or nothing. It does nothing if `own` was copied before.
+    pub async fn copy_from(&self, own: &Self) -> Result<()> {
+        let mut transaction = self.database.begin().await?;
+        if !transaction.rows(&sql!("SELECT id FROM nodes WHERE id = $1", &self.node)).await?.is_empty() {
+            return Ok(());
+        }
+        for table in TABLES {
+            let mut after = Some(0);
+            while let Some(rowid) = after {
+                let mut page = sql!("SELECT rowid, * FROM ");
+                page.push(table).bind(" WHERE rowid > ", rowid).push(" ORDER BY rowid LIMIT 100");
+                let page = own.database.rows(&page).await?;
+                after = page.last().map(|row| row.get::<i64>("rowid")).transpose()?;
+                for row in page {
+                    transaction.run(&Sql::copying(&row, table)?).await?;
+                }
+            }
+        }
+        transaction.commit().await
+    }
+
+    /// Its file stays, under another name.
+    pub async fn set_aside(self, state_dir: &Path) -> Result<()> {
+        self.database.write(&sql!("PRAGMA wal_checkpoint(TRUNCATE)")).await?;
+        self.close().await;
+        let path = state_dir.join(FILE);
+        let renamed: io::Result<()> =
+            std::fs::rename(&path, path.with_extension("db.moved")).at("rename", &path);
+        Ok(renamed.and_then(|()| sync(state_dir))?)
+    }
+}

@@ -1,0 +1,163 @@
+//! Brings work to this node: at its arrival, or out of the fleet's queue.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use uuid::Uuid;
+
+use super::{Choice, Fleet, LOOK_EVERY, choose};
+use crate::policy::{Plan, Purpose};
+use crate::record::{Size, State};
+use crate::room::Room;
+use crate::sandbox::Fault;
+use crate::store::{Arrival, Placed, Seating, Unfinished};
+use crate::task::lifecycle::Beginning;
+use crate::task::live::Live;
+use crate::task::queue::{NeverFits, Ticket};
+use crate::task::{Error, Service};
+use crate::tenancy::Quotas;
+use crate::util::lock;
+
+/// Another node has just taken what this one wanted, and may have more to take.
+const AFTER_A_MISS: Duration = Duration::from_millis(5);
+
+impl Service {
+    /// Absent on a single host.
+    pub(in crate::task) fn arrival_of(
+        &self,
+        plan: &Plan,
+        quotas: Quotas,
+        is_pinned: bool,
+    ) -> Option<Arrival> {
+        let (shape, report) = (plan.profile.shape(), self.fleet.as_ref()?.membership.report());
+        Some(Arrival {
+            allowed: Room::allowed_by(&quotas),
+            most_waiting: quotas.queued_tasks,
+            most_waiting_in_fleet: self.config().capacity.queued_tasks,
+            has_room: report.runtime_for(shape.tier(), Some(shape.runtime())).is_some()
+                && self.has_room_for(shape.size()),
+            is_warm: self.pools.is_warm(shape),
+            is_pinned,
+        })
+    }
+
+    pub(in crate::task) fn has_room_for(&self, size: Size) -> bool {
+        self.queue.prospects().now.holds(Room::for_one(size))
+    }
+
+    /// For a sandbox that is resumed in a fleet.
+    pub(in crate::task) async fn check_waiting(
+        &self,
+        tenant: &str,
+        quotas: Quotas,
+        size: Size,
+    ) -> Result<(), Error> {
+        let Some(quota) = quotas.queued_tasks.filter(|_| self.fleet.is_some()) else { return Ok(()) };
+        match self.store.holdings(Some(tenant)).await? {
+            [0, ..] if self.has_room_for(size) => Ok(()),
+            [waiting, ..] if waiting >= quota.into() => Placed::OverQuota(quota).check(),
+            _ => Ok(()),
+        }
+    }
+
+    /// For what is this node's already. Returns once its tenant's quotas allow it across the fleet.
+    pub(in crate::task) async fn until_seated(
+        &self,
+        id: Uuid,
+        tenant: &str,
+        size: Size,
+    ) -> Result<(), Fault> {
+        let Some(fleet) = &self.fleet else { return Ok(()) };
+        loop {
+            let (changed, host) = (fleet.work.notified(), |error: Error| Fault::Host(error.to_string()));
+            let allowed = Room::allowed_by(&self.quotas_of_tenant(tenant).await.map_err(host)?);
+            match self.store.take_seat(id, allowed).await.map_err(|error| host(error.into()))? {
+                Seating::Seated => return Ok(()),
+                Seating::Gone => return Err(Fault::Host("another node has taken it over".into())),
+                Seating::MustWait if allowed.holds(Room::for_one(size)) => {}
+                Seating::MustWait => return Err(Fault::Start(NeverFits::Quota.to_string())),
+            }
+            let _ = tokio::time::timeout(LOOK_EVERY, changed).await;
+        }
+    }
+
+    pub(super) async fn keep_claiming(self: &Arc<Self>, fleet: &Fleet) {
+        loop {
+            let mut work = pin!(fleet.work.notified());
+            let pause = self.claim_next(fleet).await.unwrap_or_else(|error| {
+                tracing::warn!(%error, "cannot take a task from the queue");
+                LOOK_EVERY
+            });
+            if !pause.is_zero() {
+                tokio::select! {
+                    () = &mut work => {}
+                    () = self.queue.until_room_is_freed() => {}
+                    () = tokio::time::sleep(pause) => {}
+                }
+            }
+        }
+    }
+
+    /// Returns how long to wait before the next try, unless something happens.
+    async fn claim_next(self: &Arc<Self>, fleet: &Fleet) -> Result<Duration, Error> {
+        let config = self.config();
+        let has_room = config.sizes.values().any(|size| self.has_room_for(*size));
+        if !has_room || self.draining.is_cancelled() || fleet.membership.is_drained() {
+            return Ok(LOOK_EVERY);
+        }
+        let heads = self.store.heads().await?;
+        if heads.is_empty() {
+            return Ok(LOOK_EVERY);
+        }
+        let _handover = self.handover.lock().await;
+        let (report, room) = (fleet.membership.report(), self.queue.prospects());
+        match choose(&heads, config.quotas, &report, room, |shape| self.pools.is_warm(shape)) {
+            Choice::Wait(time) => Ok(time.unwrap_or(LOOK_EVERY)),
+            Choice::End(task) => {
+                self.store.pin_here(task).await?;
+                fleet.chores.notify_one();
+                Ok(AFTER_A_MISS)
+            }
+            Choice::Take(claim) => {
+                let head = heads.iter().find(|head| head.line == claim.line);
+                let Some(claimed) = self.store.claim(claim).await? else { return Ok(AFTER_A_MISS) };
+                head.inspect(|head| self.queue.set_quotas(&head.tenant, &head.quotas.or(config.quotas)));
+                self.take_up(claimed).map(|()| Duration::ZERO)
+            }
+        }
+    }
+
+    /// For a task that the store says is this node's. The caller holds `handover`.
+    pub(super) fn take_up(self: &Arc<Self>, mut row: Unfinished) -> Result<(), Error> {
+        // Then it is either running here, or on its way out, after which it is found again.
+        if lock(&self.live).contains_key(&row.task.id) {
+            return Ok(());
+        }
+        self.fit_to_this_node(&mut row);
+        let Unfinished { task, plan, cancel_requested, is_seated, is_forsaken } = row;
+        let (ticket, beginning): (Ticket, _) = match is_forsaken || task.state == State::Running {
+            true => (self.queue.stand_aside(&task.tenant, task.resources), Beginning::Forsaken),
+            false if is_seated => (self.queue.enter(&task.tenant, task.resources), Beginning::Queued(None)),
+            false => (self.queue.stand_aside(&task.tenant, task.resources), Beginning::Queued(None)),
+        };
+        let live = Live { is_seated, ..self.enliven(task, plan, None)? };
+        // A build's import is with the daemon that admitted it.
+        if cancel_requested || (live.plan.purpose != Purpose::Command && !is_forsaken) {
+            live.cancel.cancel();
+        }
+        self.take_charge(live, ticket, beginning);
+        Ok(())
+    }
+
+    /// The node that admitted it may have a weaker runtime for its tier than this one has.
+    pub(in crate::task) fn fit_to_this_node(
+        &self,
+        Unfinished { task, plan, is_forsaken, .. }: &mut Unfinished,
+    ) {
+        let Some(fleet) = self.fleet.as_ref().filter(|_| !*is_forsaken) else { return };
+        let own = self.config().tiers.runtime(task.isolation.tier).filter(|_| task.state == State::Queued);
+        plan.profile.strengthen(own.unwrap_or(task.isolation.runtime));
+        (task.isolation.runtime, task.node) = (plan.profile.shape().runtime(), Some(fleet.id));
+    }
+}

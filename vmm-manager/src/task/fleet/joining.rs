@@ -1,0 +1,97 @@
+//! What a node checks and announces before it does anything else.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use embercell_images::error::{Doing, unless_missing};
+use tokio::net::TcpListener;
+use tokio::sync::{Notify, broadcast};
+use uuid::Uuid;
+
+use super::Fleet;
+use super::membership::Membership;
+use crate::bucket::Bucket;
+use crate::config::{Config, ObjectStoreUrl};
+use crate::node::Peer;
+use crate::peers::{Identity, Links};
+use crate::receipt::PublicKey;
+use crate::secrets::Secrets;
+use crate::store::Store;
+use crate::task::StartError;
+
+const USUAL_PORT: u16 = 7071;
+const MARK: &str = "fleet";
+const CHECKING: Duration = Duration::from_secs(15);
+
+impl Fleet {
+    /// Absent for a host with a database of its own.
+    pub async fn join(
+        config: &Config,
+        store: &Store,
+        receipt_key: &PublicKey,
+    ) -> Result<Option<Self>, StartError> {
+        let Some(url) = config.object_store_url.as_ref().filter(|_| store.is_shared()) else {
+            return Ok(None);
+        };
+        check_bucket(url, store).await?;
+        Secrets::new(store, config).check_key().await.map_err(StartError::SecretsKey)?;
+        let address = match config.fleet.address {
+            Some(address) => address,
+            None => SocketAddr::new(address_towards_database(config).await?, USUAL_PORT),
+        };
+        let listener =
+            TcpListener::bind(address).await.doing(format_args!("listen on {address} (fleet.address)"))?;
+        let host_name = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let (identity, name) =
+            (Identity::generate()?, config.fleet.node_name.clone().unwrap_or_else(host_name));
+        let (address, certificate) = (listener.local_addr()?, identity.certificate.to_vec());
+        let own = Peer { id: store.node().to_owned(), term: 0, name, address, certificate };
+        store.add_receipt_key(&receipt_key.id(), &receipt_key.pem()).await?;
+        let membership = Membership::begin(store, &own, config.fleet.lease()).await?;
+        tracing::info!(node_id = own.id, name = own.name, %address, "joined the fleet");
+        Ok(Some(Self {
+            id: own.id.parse().map_err(io::Error::other)?,
+            bucket: Bucket::open(url, config.fleet.lease())?,
+            links: Links::new(identity),
+            membership,
+            listener: Mutex::new(Some(listener)),
+            work: Notify::new(),
+            chores: Notify::new(),
+            claimed: broadcast::Sender::new(1024),
+        }))
+    }
+}
+
+/// Connecting a UDP socket sends nothing, and makes the kernel choose a source.
+async fn address_towards_database(config: &Config) -> io::Result<IpAddr> {
+    let host = config.database_url.as_ref().and_then(|url| url.host()).unwrap_or_default();
+    let database = tokio::net::lookup_host((host, USUAL_PORT)).await.ok().and_then(|mut found| found.next());
+    let source = database.and_then(|database| {
+        let socket = UdpSocket::bind(if database.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" }).ok()?;
+        socket.connect(database).and_then(|()| socket.local_addr()).ok()
+    });
+    let why = "set fleet.address: the way to the database does not show where other nodes can reach this one";
+    source.map(|source| source.ip()).filter(|source| !source.is_loopback()).ok_or(io::Error::other(why))
+}
+
+/// That it can be read and written, and goes with this database. A node with another bucket would lose files,
+/// and a fleet with another's bucket would sweep them away.
+pub async fn check_bucket(url: &ObjectStoreUrl, store: &Store) -> Result<(), StartError> {
+    let (bucket, id) =
+        (Bucket::open(url, CHECKING / 5)?, store.settle("id", &Uuid::now_v7().to_string()).await?);
+    let has_bucket = store.setting("has_bucket").await?.is_some();
+    let checking = async {
+        match unless_missing(bucket.range(MARK, 0..id.len() as u64).await)? {
+            Some(mark) if mark != id => Err(io::Error::other("it belongs to a fleet with another database")),
+            None if has_bucket => {
+                Err(io::Error::other("it is not the one that this fleet's other nodes use"))
+            }
+            _ => bucket.put(MARK, id.as_bytes(), async { Ok(()) }).await,
+        }
+    };
+    let checked = tokio::time::timeout(CHECKING, checking).await;
+    checked.unwrap_or(Err(io::Error::other("it does not answer"))).map_err(StartError::Bucket)?;
+    Ok(store.settle("has_bucket", "").await.map(drop)?)
+}

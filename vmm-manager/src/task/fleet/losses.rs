@@ -1,0 +1,75 @@
+//! Finds the work that nobody is looking after: a lost node's, a cancelled task in the queue, and what became
+//! this node's by a commit whose answer never came.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+use super::{Fleet, LOOK_EVERY};
+use crate::policy::Caller;
+use crate::task::{Error, Service};
+use crate::util::lock;
+
+const AT_ONCE: u32 = 100;
+
+impl Service {
+    pub(super) async fn keep_taking_over(self: &Arc<Self>, fleet: &Fleet) {
+        loop {
+            match self.take_over_some(fleet).await {
+                Ok(true) => continue,
+                Ok(false) => {}
+                Err(error) => tracing::warn!(%error, "cannot look for work that has no node"),
+            }
+            let _ = tokio::time::timeout(LOOK_EVERY, fleet.chores.notified()).await;
+        }
+    }
+
+    /// Returns whether there may be more.
+    async fn take_over_some(self: &Arc<Self>, fleet: &Fleet) -> Result<bool, Error> {
+        for id in self.store.to_cancel(false, u32::MAX).await? {
+            lock(&self.live).get(&id).inspect(|live| live.cancel.cancel());
+        }
+        if self.draining.is_cancelled() {
+            return Ok(false);
+        }
+        for name in self.store.mark_lapsed().await? {
+            tracing::warn!(node = name, "a node is lost: its lease has run out");
+        }
+        let lost = self.store.places_on_lost_nodes(AT_ONCE).await?;
+        for id in lost {
+            if !self.store.take_from_lost_node(id).await?
+                && let Some((record, charter)) = self.store.sandbox(Caller::host().scope(), id).await?
+            {
+                self.nodes().write_off(record, &charter).await?;
+            }
+        }
+        let cancelled = self.store.to_cancel(true, AT_ONCE).await?;
+        for id in &cancelled {
+            self.store.pin_here(*id).await?;
+        }
+        self.take_up_strays().await?;
+        self.end_forsaken_imports().await?;
+        fleet.links.review(&self.store).await?;
+        Ok(cancelled.len() == AT_ONCE as usize)
+    }
+
+    async fn take_up_strays(self: &Arc<Self>) -> Result<(), Error> {
+        let is_stray = |id: &Uuid| !lock(&self.live).contains_key(id) && !self.lasting.keeps(*id);
+        for id in BTreeSet::from_iter(self.store.places_here().await?.into_iter().filter(is_stray)) {
+            // Its row is read again, since it may have ended, or been handed over, after the first look.
+            let _handover = self.handover.lock().await;
+            if !is_stray(&id) {
+                continue;
+            }
+            match self.store.placed_here(Some(id)).await?.pop() {
+                Some(row) => {
+                    self.load_quotas(&row.task.tenant).await?;
+                    self.take_up(row)?;
+                }
+                None => self.end_stray_sandbox(id).await?,
+            }
+        }
+        Ok(())
+    }
+}

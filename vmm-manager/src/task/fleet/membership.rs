@@ -1,0 +1,132 @@
+//! Keeps the node's lease, and ends its work in time if it cannot.
+//!
+//! The node counts from before it asks for a renewal, and the database from when it grants one, plus a margin.
+//! So the node has halted its sandboxes before any other may take over, with no need for their clocks to agree.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout, timeout_at};
+use tokio_util::sync::CancellationToken;
+
+use super::{Fleet, LOOK_EVERY};
+use crate::node::{Peer, ProvedTier, Report};
+use crate::room::Room;
+use crate::store::{Lease, Store, StoreError};
+use crate::task::{Service, StartError};
+use crate::util::lock;
+
+/// For halting sandboxes on a busy host.
+const MARGIN: Duration = Duration::from_secs(3);
+const ONE_TRY: Duration = Duration::from_secs(3);
+
+pub struct Membership {
+    lease: Lease,
+    /// With the keys of the shapes that it is warm for.
+    report: Mutex<(Report, Vec<String>)>,
+    is_drained: AtomicBool,
+    /// The service stops with it.
+    pub lost: CancellationToken,
+    ended: CancellationToken,
+}
+
+impl Membership {
+    pub async fn begin(store: &Store, own: &Peer, length: Duration) -> Result<Arc<Self>, StartError> {
+        let deadline = Instant::now() + length;
+        let lease = store.join(own, crate::runtime::this_boot()?, length + MARGIN).await?;
+        let report = Report { version: env!("CARGO_PKG_VERSION").into(), ..Report::default() };
+        let (is_drained, lost, ended) = Default::default();
+        let membership =
+            Arc::new(Self { lease, report: Mutex::new((report, Vec::new())), is_drained, lost, ended });
+        let keeper = Arc::clone(&membership);
+        tokio::spawn(async move { keeper.ended.run_until_cancelled(keeper.keep(deadline, length)).await });
+        Ok(membership)
+    }
+
+    async fn renew(&self) -> Result<(), StoreError> {
+        let (report, warm) = lock(&self.report).clone();
+        let is_drained =
+            timeout(ONE_TRY, self.lease.renew(&report, &warm)).await.map_err(|_| StoreError::Silent)??;
+        self.is_drained.store(is_drained, Relaxed);
+        Ok(())
+    }
+
+    async fn keep(&self, mut deadline: Instant, length: Duration) {
+        let mut is_failing = false;
+        // A process that was frozen past its deadline must not save itself with one more renewal.
+        while Instant::now() < deadline {
+            let asked = Instant::now();
+            match timeout_at(deadline, self.renew()).await {
+                Err(_) | Ok(Err(StoreError::Fenced)) => break,
+                Ok(Ok(())) if is_failing => {
+                    tracing::info!("the lease is renewed again");
+                    (deadline, is_failing) = (asked + length, false);
+                }
+                Ok(Ok(())) => deadline = asked + length,
+                Ok(Err(_)) if is_failing => {}
+                Ok(Err(error)) => {
+                    tracing::warn!(%error, "cannot renew the lease; sandboxes are stopped if it runs out");
+                    is_failing = true;
+                }
+            }
+            let pause = if is_failing { LOOK_EVERY / 4 } else { LOOK_EVERY };
+            tokio::time::sleep_until(deadline.min(asked + pause)).await;
+        }
+        self.lease.give_up();
+        self.lost.cancel();
+    }
+
+    /// A node that leaves sandboxes running has one whole lease to come back in.
+    pub async fn end(&self, is_coming_back: bool) {
+        if self.ended.is_cancelled() {
+            return;
+        }
+        self.ended.cancel();
+        {
+            let (report, warm) = &mut *lock(&self.report);
+            (report.tiers, *warm) = (Vec::new(), Vec::new());
+        }
+        let _ = match is_coming_back {
+            true => self.renew().await,
+            false => timeout(ONE_TRY, self.lease.surrender()).await.unwrap_or(Ok(())),
+        };
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.is_drained.load(Relaxed)
+    }
+
+    pub fn report(&self) -> Report {
+        lock(&self.report).0.clone()
+    }
+}
+
+impl Service {
+    pub(in crate::task) async fn update_report(&self, fleet: &Fleet) {
+        let is_fit = !self.draining.is_cancelled() && self.disk.check().is_ok() && !self.gateway.is_down();
+        let proved = self.tier_statuses().await.into_iter().filter(|status| is_fit && status.error.is_none());
+        let tiers = proved
+            .filter_map(|status| Some(ProvedTier { tier: status.tier, runtime: status.runtime? }))
+            .collect();
+        let (prospects, version) = (self.queue.prospects(), env!("CARGO_PKG_VERSION").into());
+        let warm = self.pools.warm_shapes().into_iter();
+        let warm = warm
+            .filter(|shape| is_fit && prospects.now.holds(Room::for_one(shape.size())))
+            .map(|shape| shape.key());
+        let report = Report {
+            version,
+            tiers,
+            capacity: self.queue.room_when_idle().into(),
+            free: prospects.now.into(),
+        };
+        *lock(&fleet.membership.report) = (report, warm.collect());
+    }
+
+    pub(super) async fn keep_reporting(&self, fleet: &Fleet) {
+        loop {
+            tokio::time::sleep(LOOK_EVERY / 2).await;
+            self.update_report(fleet).await;
+        }
+    }
+}
