@@ -16,6 +16,13 @@ groups:
         annotations:
           summary: It cannot take tasks. /readyz says why.
 
+      - alert: EmbercellNodeDown
+        expr: max without (instance) (embercell_fleet_nodes{state="down"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A node of the fleet is down. `embercell nodes` says which.
+
       - alert: EmbercellTasksFailing
         expr: >
           sum without (state) (rate(embercell_task_attempts_total{state="error"}[10m]))
