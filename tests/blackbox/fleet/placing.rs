@@ -60,6 +60,11 @@ fn draining_lets_work_finish(cold: &Daemon, warm: &Daemon) {
     };
     assert_mentions(&nodes(&["drain", "warm", "--wait", "1"]).stderr, &["still has 1"]);
     assert_mentions(&nodes(&[]).stdout, &["draining", "untrusted:gvisor"]);
+    let metrics = Daemon::ok(cold.http.get(format!("{}/metrics", cold.url)).bearer_auth(&operator));
+    assert_mentions(
+        &metrics.text().unwrap(),
+        &["embercell_fleet_nodes{state=\"draining\"} 1", "embercell_fleet_queued 0"],
+    );
     assert_eq!(warm.run(json!({"command": "true"}))["node"], cold.node_id());
     eventually("it tells its balancer", || {
         warm.http.get(format!("{}/readyz", warm.url)).send().unwrap().status() == 503

@@ -116,7 +116,8 @@ fn prometheus_takes_the_example_config_and_finds_all_that_the_alerts_name() {
             words.filter(|word| word.starts_with("embercell_")).map(String::from).collect()
         };
         let scraped = names_in(&ask("label/__name__/values").to_string());
-        assert_eq!(&names_in(&read("deploy/alerts.yml")) - &scraped, BTreeSet::new());
+        // `fleet::placing` finds that one.
+        assert_eq!(&names_in(&read("deploy/alerts.yml")) - &scraped, names_in("embercell_fleet_nodes"));
         let manual = read("docs/monitoring.md");
         for name in &scraped {
             let family = ["_bucket", "_sum", "_count"]
