@@ -55,13 +55,17 @@ fn pool_of(options: PgConnectOptions, connections: u32) -> PgPool {
     pool.test_before_acquire(false).connect_lazy_with(options)
 }
 
-pub async fn within<T>(
+pub fn within<T>(
     deadline: Duration,
     given_up: &CancellationToken,
     step: impl Future<Output = sqlx::Result<T>>,
-) -> Result<T> {
-    let outcome = given_up.run_until_cancelled(timeout(deadline, step)).await.and_then(Result::ok);
-    Ok(outcome.ok_or(StoreError::Silent)??)
+) -> impl Future<Output = Result<T>> {
+    // sqlx's futures are large, and every caller's would hold several copies.
+    let step = Box::pin(step);
+    async move {
+        let outcome = given_up.run_until_cancelled(timeout(deadline, step)).await.and_then(Result::ok);
+        Ok(outcome.ok_or(StoreError::Silent)??)
+    }
 }
 
 impl Server {

@@ -245,7 +245,7 @@ impl Service {
                 service.provider.runtimes.keep_collecting()
             )
         };
-        self.workers.spawn(self.stopping.clone().run_until_cancelled_owned(keep_ready));
+        self.workers.spawn(self.stopping.clone().run_until_cancelled_owned(Box::pin(keep_ready)));
         Ok(())
     }
 
