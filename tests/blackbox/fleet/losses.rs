@@ -95,7 +95,7 @@ fn a_short_outage_and_a_rolling_upgrade_lose_nothing() {
 
         fleet.stop_postgres(Signal::SIGQUIT);
         assert_eq!(
-            Daemon::refused(front.http.get(format!("{}/readyz", front.url))).1["code"],
+            Daemon::refused(worker.http.get(format!("{}/readyz", worker.url))).1["code"],
             "store_unavailable"
         );
         let late = std::thread::scope(|scope| {

@@ -76,7 +76,9 @@ fn live_output_and_input_are_relayed(front: &Daemon, worker: &Daemon) {
     output.read_exact(&mut echoed).unwrap();
     assert!(echoed == sent);
     front.post(&task, "/stdin?close=true", "");
-    assert_eq!(output.bytes().unwrap(), &b"\xff"[..]);
+    echoed.clear();
+    output.read_to_end(&mut echoed).unwrap();
+    assert_eq!(echoed, b"\xff");
     assert_mentions(&events.text().unwrap(), &["first", "event: done", "succeeded"]);
 }
 
