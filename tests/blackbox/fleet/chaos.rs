@@ -29,6 +29,26 @@ fn submit(http: &reqwest::blocking::Client, urls: &[String], key: &str, number: 
     });
 }
 
+fn runs_of(fleet: &Fleet, name: &str) -> usize {
+    fleet.visits().iter().filter(|visit| visit.name == name).count()
+}
+
+/// Puts two endless tasks on a node, so that its fault is sure to hit one that may retry and one that may not.
+fn take_hostages(fleet: &Fleet, node: &Daemon, name: &str) {
+    fleet.sql(&format!("UPDATE nodes SET is_drained = 1 WHERE name <> '{name}'"));
+    for retries in [0, 3] {
+        // A tenant that holds nothing has the next turn.
+        let hostage = format!("hostage-{name}-{retries}");
+        let key = node.install.create_key(&format!("--tenant {hostage}"));
+        let mut request = visiting(&hostage, 0);
+        request["command"] = json!(format!("wget -qO- {}; sleep 999", text(&request["command"][2])));
+        request["retries"] = retries.into();
+        Daemon::ok(node.http.post(format!("{}/v1/tasks", node.url)).bearer_auth(&key).json(&request));
+        eventually("it runs", || runs_of(fleet, &hostage) == 1);
+    }
+    fleet.sql("UPDATE nodes SET is_drained = 0");
+}
+
 #[test]
 fn no_task_is_lost_or_run_twice_while_nodes_and_the_database_fail() {
     with_fleet(|fleet| {
@@ -46,30 +66,6 @@ fn no_task_is_lost_or_run_twice_while_nodes_and_the_database_fail() {
         let (urls, http) = ([&killed, &severed, &steady].map(|node| node.url.clone()), steady.http.clone());
         let until_run =
             |tenths: usize| eventually("more tasks have run", || fleet.visits().len() >= count * tenths / 10);
-        // So that each fault is sure to hit one of each kind.
-        let hostages = |node: &Daemon, name: &str| {
-            ["killed", "severed", "steady"]
-                .iter()
-                .filter(|other| **other != name)
-                .for_each(|other| _ = node.install.manage(&format!("nodes drain {other}")));
-            let key = node.install.create_key("--tenant hostage");
-            for retries in [0, 1] {
-                let mut request = visiting(&format!("hostage-{name}-{retries}"), 0);
-                request["command"] =
-                    json!(format!("wget -qO- {}; echo; sleep 20", text(&request["command"][2])));
-                request["retries"] = retries.into();
-                Daemon::ok(node.http.post(format!("{}/v1/tasks", node.url)).bearer_auth(&key).json(&request));
-            }
-            eventually("they run", || {
-                fleet
-                    .visits()
-                    .iter()
-                    .filter(|visit| visit.name.starts_with(&format!("hostage-{name}")))
-                    .count()
-                    == 2
-            });
-            fleet.sql("UPDATE nodes SET is_drained = 0");
-        };
 
         std::thread::scope(|scope| {
             for lane in 0..4 {
@@ -83,10 +79,10 @@ fn no_task_is_lost_or_run_twice_while_nodes_and_the_database_fail() {
                 });
             }
             until_run(1);
-            hostages(&killed, "killed");
+            take_hostages(fleet, &killed, "killed");
             killed.stop(Signal::SIGKILL);
             until_run(2);
-            hostages(&severed, "severed");
+            take_hostages(fleet, &severed, "severed");
             severed.cut_off("oifname uplink drop");
             eventually("both are lost", || {
                 ["killed", "severed"].map(|name| steady.state_of(name)) == ["down"; 2]
@@ -98,13 +94,19 @@ fn no_task_is_lost_or_run_twice_while_nodes_and_the_database_fail() {
             fleet.stop_postgres(Signal::SIGQUIT);
             fleet.start_postgres_again();
         });
-        eventually("all are done", || fleet.sql("SELECT COUNT(*) FROM tasks WHERE ended_at IS NULL") == "0");
+        eventually("only the two hostages that could retry are left", || {
+            let left = "SELECT string_agg(left(tenant, 8) || state, ' ') FROM tasks WHERE ended_at IS NULL";
+            fleet.sql(left) == "hostage-running hostage-running"
+        });
         judge(fleet, &steady, count);
     });
 }
 
 fn judge(fleet: &Fleet, node: &Daemon, count: usize) {
     let operator = node.install.create_key("--tenant ops --role operator");
+    let cancel = node.http.post(format!("{}/v1/tasks/cancel?state=running", node.url));
+    Daemon::ok(cancel.bearer_auth(&operator));
+    eventually("all are done", || fleet.sql("SELECT COUNT(*) FROM tasks WHERE ended_at IS NULL") == "0");
     let listing =
         run(node.cli(&["tasks", "list", "--json", "--limit", "100000"]).env("EMBERCELL_KEY", operator))
             .stdout;
@@ -117,12 +119,13 @@ fn judge(fleet: &Fleet, node: &Daemon, count: usize) {
             visits.iter().filter(|visit| command.contains(&format!("/{}/", visit.name))).count() as u64;
         let may_retry = match task["labels"]["number"].as_str() {
             Some(number) => number.parse::<usize>().unwrap() % 4 >= 2,
-            None => command.contains("-1/0"),
+            None => command.contains("-3/0"),
         };
         let (state, attempts) = (text(&task["state"]), task["attempt"].as_u64().unwrap());
         assert!(runs <= attempts && (may_retry || attempts == 1), "{runs} runs: {task:#}");
         match state {
             "succeeded" => assert!(runs >= 1, "{task:#}"),
+            "cancelled" => assert!(command.contains("hostage") && attempts >= 2, "{task:#}"),
             // Its node was cut off from the witness as well.
             "failed" => assert_eq!(runs, 0, "{task:#}"),
             _ => assert!(!may_retry && task["error"]["code"] == "node_lost", "{task:#}"),
@@ -130,11 +133,7 @@ fn judge(fleet: &Fleet, node: &Daemon, count: usize) {
         *tally.entry(format!("{state} in attempt {attempts}")).or_default() += 1;
     }
     println!("{tally:?}");
-    assert!(
-        tally["error in attempt 1"] >= 2
-            && tally["succeeded in attempt 2"] >= 2
-            && tally["succeeded in attempt 1"] > count * 9 / 10
-    );
+    assert!(tally["error in attempt 1"] >= 2 && tally["succeeded in attempt 1"] > count * 9 / 10);
     for (tenant, quota) in QUOTAS {
         let own = Vec::from_iter(visits.iter().filter(|visit| visit.name.starts_with(tenant)).cloned());
         assert!(most_at_once(&own) <= quota, "{tenant}");
