@@ -17,6 +17,7 @@ use serde_json::json;
 
 async fn join(mut config: Config, number: usize) -> Store {
     config.state_dir.push(format!("simulated-{number}"));
+    config.fleet.database_connections = 1;
     let store = Store::named_by(&config).await.unwrap();
     let (name, address) = (format!("simulated-{number}"), "127.0.0.1:1".parse().unwrap());
     let own = Peer { id: store.node().into(), term: 0, name, address, certificate: Vec::new() };
