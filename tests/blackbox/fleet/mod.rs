@@ -7,6 +7,7 @@ mod microvm;
 mod placing;
 mod sandboxes;
 mod sharing;
+mod sweeping;
 mod tasks;
 
 use crate::fixture::*;

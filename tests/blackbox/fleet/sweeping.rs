@@ -1,0 +1,75 @@
+//! What is removed from the bucket when nobody asks.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+
+use nix::sys::signal::Signal;
+
+use super::drained_node;
+use crate::fixture::*;
+
+/// Relays to the bucket, and makes each object in a listing a century older. Returns its URL.
+fn ageing_relay() -> String {
+    let listener = TcpListener::bind((HUB, 8334)).unwrap();
+    std::thread::spawn(move || {
+        for mut client in listener.incoming().flatten() {
+            let mut bucket = TcpStream::connect((HUB, 8333)).unwrap();
+            let (mut from, mut to) = (client.try_clone().unwrap(), bucket.try_clone().unwrap());
+            std::thread::spawn(move || (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write)));
+            std::thread::spawn(move || {
+                let (mut piece, mut seen) = ([0; 8192], Vec::new());
+                while let Ok(length @ 1..) = bucket.read(&mut piece) {
+                    for byte in &mut piece[..length] {
+                        if seen.ends_with(b"<LastModified>") {
+                            *byte = b'1';
+                        } else if seen.ends_with(b"<LastModified>1") {
+                            *byte = b'9';
+                        }
+                        seen.push(*byte);
+                    }
+                    let _ = client.write_all(&piece[..length]);
+                }
+            });
+        }
+    });
+    BUCKET_URL.replace("8333", "8334")
+}
+
+#[test]
+fn old_objects_go_only_if_nothing_needs_them() {
+    with_fleet(|fleet| {
+        let mut node = drained_node(fleet, "only", "");
+        let [kept, held] =
+            [std::fs::read(fleet.root_tarball()).unwrap(), "held".into()].map(|bytes| node.upload(bytes));
+        for name in ["named", "unnamed"] {
+            let config = json!({"env": {"FROM": name}});
+            imported(&node.import(json!({"name": name, "upload": kept["id"], "config": config})));
+        }
+        let files = json!([{"path": "/tmp/in", "upload": held["id"]}]);
+        let task = node.submit(
+            json!({"image": "unnamed", "command": "cat /tmp/in -", "stdin": " input", "files": files}),
+        );
+        Daemon::ok(node.request(Method::DELETE, &format!("/v1/uploads/{}", text(&held["id"]))));
+        Daemon::ok(node.request(Method::DELETE, "/v1/images/unnamed"));
+        fleet.put_object("images/of-a-later-release");
+
+        let (needed, nobodys) = (fleet.objects(""), "00000000-0000-7000-8000-000000000000");
+        assert_eq!(fleet.objects("images/").len(), 4);
+        for litter in [
+            format!("inputs/{nobodys}/stdin"),
+            format!("uploads/{nobodys}"),
+            format!("images/{}", "f".repeat(64)),
+        ] {
+            fleet.put_object(&litter);
+        }
+        node.stop(Signal::SIGTERM);
+        fleet.sql("DELETE FROM fleet_settings WHERE name = 'next_sweep'");
+        node.install.configure(&format!("object_store_url = '{}'", ageing_relay()));
+        node.start_again();
+        // It is the last that a sweep comes to.
+        eventually("the litter is gone", || fleet.objects("images/ffffffff").is_empty());
+        assert_eq!(fleet.objects(""), needed);
+        node.install.manage("nodes resume only");
+        assert_eq!(stdout(&node.wait(&task)), "held input");
+    });
+}
