@@ -38,8 +38,10 @@ pub async fn move_in(config: &Config) -> Result<(), StartError> {
     if let Some(name) = shared_tenant(&own, &fleet).await? {
         return refused(&format!("the fleet has a tenant called {name} already, and so has this host"));
     }
-    copy_files(config, &own, &fleet, &Bucket::open(url, config.fleet.lease())?).await?;
-    fleet.copy_from(&own).await?;
+    if !fleet.has_copy_of(&own).await? {
+        copy_files(config, &own, &fleet, &Bucket::open(url, config.fleet.lease())?).await?;
+        fleet.copy_from(&own).await?;
+    }
     fleet.close().await;
     Ok(own.set_aside(state_dir).await?)
 }

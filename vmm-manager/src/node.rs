@@ -18,8 +18,8 @@ pub struct Node {
     /// Where other nodes reach it.
     pub address: String,
     pub state: NodeState,
-    /// False from `drain` until `resume`, also while it is down.
-    pub takes_work: bool,
+    /// From `drain` until `resume`, also while it is down.
+    pub drained: bool,
     #[schemars(with = "DateTime")]
     pub seen_at: Timestamp,
     /// Its tasks, and its sandboxes that are not paused.

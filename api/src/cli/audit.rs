@@ -70,7 +70,7 @@ struct Filter {
     action: Option<String>,
     /// The id of one node of a fleet
     #[arg(long, value_name = "ID")]
-    node: Option<String>,
+    node: Option<uuid::Uuid>,
     /// A date, or a time with its zone
     #[arg(long, value_name = "TIME", value_parser = moment::parse)]
     since: Option<Timestamp>,
@@ -79,7 +79,7 @@ struct Filter {
 impl Filter {
     async fn page(&self, admin: &Admin, oldest_first: bool, cursor: Option<String>) -> Result<Page<Value>> {
         let (tenant, action, node, since) =
-            (self.tenant.clone(), self.action.clone(), self.node.clone(), self.since);
+            (self.tenant.clone(), self.action.clone(), self.node.map(|node| node.to_string()), self.since);
         match admin {
             Admin::Host(store, _) => {
                 let (selection, cursor) = (

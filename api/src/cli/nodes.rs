@@ -155,7 +155,11 @@ fn print(nodes: &[Node]) -> io::Result<()> {
         let is_down = *state == NodeState::Down;
         [
             name.clone(),
-            if is_down { format!("down since {}", time(*seen_at)) } else { state.to_string() },
+            match is_down {
+                true if address.is_empty() => "not yet started".into(),
+                true => format!("down since {}", time(*seen_at)),
+                false => state.to_string(),
+            },
             running.to_string(),
             table::or_dash((!is_down).then(|| format!("{} of {}", report.free.cpus, report.capacity.cpus))),
             table::joined(if is_down { &[] } else { &tiers[..] }),

@@ -92,9 +92,6 @@ async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> 
         }
         not_started => {
             service.stop(Parting::Leave).await;
-            if not_started.is_err() {
-                service.leave_fleet().await;
-            }
             service.close().await;
             not_started?;
         }

@@ -53,7 +53,7 @@ enum Command {
     },
     /// Print a task's signed receipt
     Receipt { id: Uuid },
-    /// Print the public key that checks this server's receipts
+    /// Print the public key that checks this server's receipts, or in a fleet each node's
     ReceiptKey,
     /// Cancel tasks, by id or by filter, and print their ids
     Cancel {

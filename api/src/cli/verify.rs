@@ -4,9 +4,9 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use embercell_images::digest;
-use embercell_vmm_manager::receipt::{ARTIFACT_PREFIX, Envelope, PublicKey, Statement};
+use embercell_vmm_manager::receipt::{ARTIFACT_PREFIX, Envelope, Invalid, PublicKey, Statement};
 use serde_json::Value;
 
 use super::table;
@@ -18,7 +18,7 @@ const MAX_BYTES: u64 = 256 << 20;
 pub struct Args {
     /// As `embercell tasks receipt` printed it, or - for standard input
     receipt: PathBuf,
-    /// The public key, as `embercell tasks receipt-key` printed it
+    /// The public key, or a fleet's keys, as `embercell tasks receipt-key` printed them
     #[arg(long, value_name = "FILE")]
     key: PathBuf,
     /// Check that this file is the task's standard output
@@ -42,12 +42,22 @@ fn read(path: &Path) -> Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
+fn open<'a>(keys: &'a [PublicKey], envelope: &Envelope) -> Result<(&'a PublicKey, Statement)> {
+    for key in keys {
+        match key.open(envelope) {
+            Err(Invalid::Signature(_)) if keys.len() > 1 => {}
+            opened => return Ok((key, opened?)),
+        }
+    }
+    bail!("it has no valid signature by any of the {} keys", keys.len())
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let key =
-        PublicKey::from_pem(&read(&args.key)?).map_err(|why| anyhow!("{}: {why}", args.key.display()))?;
+    let keys =
+        PublicKey::all_from_pem(&read(&args.key)?).map_err(|why| anyhow!("{}: {why}", args.key.display()))?;
     let envelope: Envelope =
         serde_json::from_str(&read(&args.receipt)?).context("the receipt is no DSSE envelope")?;
-    let statement = key.open(&envelope).context("the receipt is not valid")?;
+    let (key, statement) = open(&keys, &envelope).context("the receipt is not valid")?;
     let mut checked = 0;
     for subject in &statement.subject {
         let file = match (subject.name.as_str(), subject.name.strip_prefix(ARTIFACT_PREFIX)) {
@@ -64,7 +74,7 @@ pub fn run(args: &Args) -> Result<()> {
             checked += 1;
         }
     }
-    Ok(if args.json { table::print_json(&statement) } else { summarize(&statement, &key, checked) }?)
+    Ok(if args.json { table::print_json(&statement) } else { summarize(&statement, key, checked) }?)
 }
 
 fn summarize(statement: &Statement, key: &PublicKey, checked: usize) -> std::io::Result<()> {

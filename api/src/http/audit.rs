@@ -21,7 +21,7 @@ pub async fn list(
     mut query: Query,
 ) -> Result<Json<Page<Value>>, Problem> {
     let selection = Selection {
-        node: query.take("node")?,
+        node: query.take::<uuid::Uuid>("node")?.map(|node| node.to_string()),
         tenant: query.take("tenant")?,
         action: query.take("action")?,
         since: query.time("since")?,

@@ -115,6 +115,7 @@ fn parameter(parameter: Parameter, generator: &mut SchemaGenerator) -> Value {
         }
         Parameter::Path => ("path", json!({"type": "string", "minLength": 1})),
         Parameter::Text(name) => (name, json!({"type": "string"})),
+        Parameter::Id(name) => (name, json!({"type": "string", "format": "uuid"})),
         Parameter::Number(name) => (name, json!({"type": "integer", "minimum": 0})),
         Parameter::Flag(name) => (name, json!({"type": "boolean"})),
         Parameter::Time(name) => {

@@ -60,6 +60,7 @@ pub enum Parameter {
     /// The only one that is required.
     Path,
     Text(&'static str),
+    Id(&'static str),
     Number(&'static str),
     Flag(&'static str),
     Time(&'static str),

@@ -144,9 +144,9 @@ impl From<Error> for Problem {
                 (StatusCode::BAD_GATEWAY, "sandbox_failed")
             }
             Error::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
-            Error::NotReady(_) => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
+            Error::NotReady(_) | Error::NoNode => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
             Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
-            Error::Elsewhere(_) | Error::NodeUnavailable | Error::NoNode => {
+            Error::Elsewhere(_) | Error::NodeUnavailable => {
                 (StatusCode::SERVICE_UNAVAILABLE, "node_unavailable")
             }
             Error::NodeInUse => (StatusCode::CONFLICT, "node_in_use"),

@@ -233,7 +233,7 @@ fn of_oversight() -> Vec<Operation> {
             .lists(json::<Page<receipts::ReceiptKey>>()),
         Operation::new("list_audit_entries", Get, "/v1/audit", audit::list)
             .does("Read the audit log, newest first")
-            .takes(&[TENANT, Text("action"), Text("node"), Time("since"), Flag("oldest_first")])
+            .takes(&[TENANT, Text("action"), Id("node"), Time("since"), Flag("oldest_first")])
             .lists(json::<Page<Entry>>()),
         Operation::new("get_usage", Get, "/v1/tenants/{name}/usage", tenants::usage)
             .does("Add up what a tenant's tasks have used")

@@ -39,8 +39,15 @@ fn a_host_moves_in_with_all_it_has_and_never_falls_back_to_its_own_database() {
         first.install.configure("");
         first.install.manage("nodes move-in");
         assert_eq!(first.install.manage("tenants show acme --json"), usage);
+        let own_database = first.install.state_dir().join("embercell.db");
+        let put_back = || fs::rename(own_database.with_extension("db.moved"), &own_database).unwrap();
+        put_back();
+        first.install.manage("nodes move-in");
         first.start_again();
         first.stop(Signal::SIGTERM);
+        put_back();
+        assert_mentions(&complaint(&first.install, &["nodes", "move-in"]), &["in the fleet already"]);
+        fs::remove_file(&own_database).unwrap();
 
         let mut second = fleet.host();
         fleet.enlist(&mut second, "second", "");

@@ -108,9 +108,14 @@ fn a_short_outage_and_a_rolling_upgrade_lose_nothing() {
 
         worker.cut_off("tcp dport 8333 reject with tcp reset");
         front.post(&first, "/stdin?close=true", "kept");
-        assert_eq!(front.get(&first, "?wait=2").json::<Value>().unwrap()["done"], false);
+        eventually("it has ended", || worker.log().matches("task ended").count() == 3);
+        assert_eq!(front.current(&first)["done"], false);
+        worker.stop(Signal::SIGTERM);
         worker.reconnect();
-        assert_eq!(front.bytes(&front.wait(&first), "/artifacts/out"), b"kept");
+        worker.start_again();
+        let first = front.wait(&first);
+        assert_eq!((stdout(&first), &front.bytes(&first, "/artifacts/out")[..]), ("\nkept", &b"kept"[..]));
+        front.get(&first, "/receipt");
 
         // As a later release would: it adds to the tables, and queues a task that this one must leave alone.
         for table in
@@ -125,6 +130,9 @@ fn a_short_outage_and_a_rolling_upgrade_lose_nothing() {
                 .map(|request| front.submit(request));
         fleet.sql(&format!("UPDATE places SET format = 2 WHERE id = '{}'", text(&newer["id"])));
         assert_eq!(front.refusal_at(Method::GET, &sandbox, "/commands", json!({})), "503 node_unavailable");
+        worker.install.configure("listen = '192.0.2.99:7070'");
+        assert_mentions(&run(&mut worker.install.embercell(&["serve"])).stderr, &["cannot listen"]);
+        worker.install.configure("");
         worker.start_again();
         front.post(&second, "/stdin?close=true", "across\n");
         assert_eq!([first_line(&mut output), first_line(&mut output)], ["\n", "across\n"]);
@@ -132,5 +140,33 @@ fn a_short_outage_and_a_rolling_upgrade_lose_nothing() {
         stdout(&front.tell(&sandbox, "/commands?wait=200", json!({"command": "true"})));
         stdout(&front.wait(&meanwhile));
         assert_eq!(front.current(&newer)["state"], "queued");
+    });
+}
+
+#[test]
+fn a_node_without_its_bucket_leaves_tasks_to_the_others() {
+    with_fleet(|fleet| {
+        let (worker, front) =
+            (fleet.node("worker", &with_short_lease("worker")), drained_node(fleet, "front", ""));
+        worker.cut_off("tcp dport 8333 reject with tcp reset");
+        // Nor does an image that it cannot fetch hold up those that it has.
+        front
+            .install
+            .manage(&format!("images import {} --name new --env A=b", fleet.root_tarball().display()));
+        assert_eq!(stdout(&worker.run(json!({"command": "echo plain"}))), "plain\n");
+
+        let task = front.submit(json!({"command": "cat", "stdin": "input"}));
+        let readiness = || worker.http.get(format!("{}/readyz", worker.url)).send().unwrap().status();
+        eventually("it tells its balancer", || readiness() == 503);
+        front.install.manage("nodes resume front");
+        let task = front.wait(&task);
+        assert_includes(
+            &task,
+            &json!({"attempt": 1, "node": front.node_id(), "stdout": {"preview": "input"}}),
+        );
+        worker.reconnect();
+        eventually("it is back", || readiness() == 200);
+        front.install.manage("nodes drain front");
+        assert_eq!(stdout(&front.run(json!({"image": "new", "command": "echo $A"}))), "b\n");
     });
 }

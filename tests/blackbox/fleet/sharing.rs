@@ -53,6 +53,8 @@ fn what_one_node_is_told_holds_at_the_others() {
 
         let chains = front.install.manage("audit verify");
         assert_mentions(&chains, &[&worker.node_id(), &front.node_id()]);
+        let by_name = run(&mut front.install.embercell(&["audit", "list", "--node", "worker"]));
+        assert_mentions(&by_name.stderr, &["--node"]);
         let own = front.install.manage(&format!("audit export --node {}", worker.node_id()));
         assert!(own.contains("server.started") && !own.contains("node.drained"));
     });

@@ -29,11 +29,16 @@ pub enum Choice {
     Remote(Reference),
 }
 
+fn may_mean(text: &str, named: &NamedImage) -> bool {
+    text.contains(named.digest.hex())
+        || matches!(Lookup::parse(text), Ok(Lookup::Name(name)) if name == named.name)
+}
+
 impl Library {
     /// The catalog comes first, so that no tenant can put an image of its own in the place of one there.
     /// With no tenant, it is for a build for the catalog, which no tenant's image may get into.
     pub(crate) async fn choose(&self, tenant: Option<&str>, text: &str) -> Result<Choice, Error> {
-        self.catch_up().await?;
+        self.catch_up(|named| may_mean(text, named)).await?;
         if let Some((named, image)) = self.catalog.open(text)? {
             return Ok(Choice::Here(Box::new(named), image));
         }
@@ -118,7 +123,7 @@ impl Library {
         cursor: Option<&str>,
         limit: u32,
     ) -> Result<Page<NamedImage>, Error> {
-        self.catch_up().await?;
+        self.catch_up(|_| true).await?;
         let after = cursor.map_or(Some(("", "")), |cursor| cursor.split_once('/'));
         let after = after.ok_or_else(|| Refusal::invalid("cursor", "is not one that a page gave"))?;
         let tenant = tenant_of(caller, shelf)?.or(caller.scope().tenant);
@@ -135,7 +140,7 @@ impl Library {
     pub async fn show(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<NamedImage, Error> {
         let lookup = Lookup::parse(name).map_err(|_| Error::NotFound("image"))?;
         let tenant = tenant_of(caller, shelf)?;
-        self.catch_up().await?;
+        self.catch_up(|named| may_mean(name, named)).await?;
         let found = match self.catalog.find(&lookup)?.filter(|_| tenant.is_none()) {
             None if !shelf.catalog => self.store.image(tenant.unwrap_or(&caller.key.tenant), &lookup).await?,
             found => found,
@@ -185,7 +190,7 @@ impl Library {
     ) -> Result<(), Error> {
         if self.sharing.is_some() {
             self.store.put_in_catalog(name, named, event).await?;
-            return self.mirror_catalog().await;
+            return self.catch_up(|other| other.name == name).await;
         }
         // The catalog is files, so no commit has both. An entry too many is the lesser harm.
         self.store.audit(event).await?;

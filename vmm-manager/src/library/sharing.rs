@@ -102,20 +102,21 @@ impl Library {
 
     /// For a task that another node admitted.
     pub(crate) async fn fetch_any(&self, digest: &Digest) -> Result<Option<Image>, Error> {
-        self.catch_up().await?;
+        self.catch_up(|named| named.digest == *digest).await?;
         match image_in(&self.catalog.depot, digest)? {
             None => self.fetch(&self.depot, digest).await,
             found => Ok(found),
         }
     }
 
-    /// So that a change at one node holds for the next request at any.
-    pub(crate) async fn catch_up(&self) -> Result<(), Error> {
+    /// So that a change at one node holds for the next request at any. It waits for the download of a new image
+    /// only if that `is_wanted`.
+    pub(crate) async fn catch_up(&self, is_wanted: impl Fn(&NamedImage) -> bool) -> Result<(), Error> {
         match &self.sharing {
             Some(sharing)
                 if self.store.catalog_revision().await? != sharing.mirrored_revision.load(Relaxed) =>
             {
-                self.mirror_catalog().await
+                self.mirror(sharing, is_wanted).await
             }
             _ => Ok(()),
         }
@@ -125,33 +126,59 @@ impl Library {
     /// that `setup` has made since the fleet's.
     pub(crate) async fn mirror_catalog(&self) -> Result<(), Error> {
         let Some(sharing) = &self.sharing else { return Ok(()) };
-        let _alone = sharing.mirroring.lock().await;
-        let (revision, mut shared) = (self.store.catalog_revision().await?, self.store.catalog().await?);
-        let own =
-            BTreeMap::from_iter(self.catalog.all()?.into_iter().map(|named| (named.name.clone(), named)));
-        let news = Vec::from_iter(own.values().filter(|named| is_news(named, shared.get(&named.name))));
-        for named in news {
-            let Some(image) = image_in(&self.catalog.depot, &named.digest)? else { continue };
-            self.share(&image).await?;
-            self.store
-                .put_in_catalog(&named.name, Some(named), Event::image_named(Actor::Host, named))
-                .await?;
-            shared.insert(named.name.clone(), Some(named.clone()));
+        let shared = self.store.catalog().await?;
+        for named in self.catalog.all()? {
+            if is_news(&named, shared.get(&named.name))
+                && let Some(image) = image_in(&self.catalog.depot, &named.digest)?
+            {
+                self.share(&image).await?;
+                // The upload may have taken long.
+                if is_news(&named, self.store.catalog().await?.get(&named.name)) {
+                    let event = Event::image_named(Actor::Host, &named);
+                    self.store.put_in_catalog(&named.name, Some(&named), event).await?;
+                }
+            }
         }
-        // Removals first: a fetch may take long, or fail.
-        for (name, _) in shared.iter().filter(|(name, named)| named.is_none() && own.contains_key(*name)) {
-            self.catalog.remove(name)?;
-        }
-        for named in shared.into_values().flatten() {
-            if own.get(&named.name).is_none_or(|own| serde_json::json!(own) != serde_json::json!(named)) {
+        self.mirror(sharing, |_| true).await
+    }
+
+    async fn mirror(&self, sharing: &Sharing, is_wanted: impl Fn(&NamedImage) -> bool) -> Result<(), Error> {
+        for named in self.copy_names(sharing).await? {
+            if is_wanted(&named) {
                 let missing =
                     || io::Error::other(format!("the bucket lacks the catalog's image {}", named.name));
                 let _held = self.fetch(&self.catalog.depot, &named.digest).await?.ok_or_else(missing)?;
-                self.catalog.put(&named)?;
+                self.copy_names(sharing).await?;
             }
         }
-        sharing.mirrored_revision.store(revision, Relaxed);
         Ok(())
+    }
+
+    /// Returns those that must wait for their images.
+    async fn copy_names(&self, sharing: &Sharing) -> Result<Vec<NamedImage>, Error> {
+        let _alone = sharing.mirroring.lock().await;
+        let (revision, mut waiting) = (self.store.catalog_revision().await?, Vec::new());
+        let own =
+            BTreeMap::from_iter(self.catalog.all()?.into_iter().map(|named| (named.name.clone(), named)));
+        for (name, shared) in self.store.catalog().await? {
+            let own = own.get(&name);
+            if serde_json::json!(own) == serde_json::json!(shared)
+                || own.is_some_and(|own| is_news(own, Some(&shared)))
+            {
+                continue;
+            }
+            match shared {
+                None => self.catalog.remove(&name)?,
+                Some(named) => match image_in(&self.catalog.depot, &named.digest)? {
+                    Some(_held) => self.catalog.put(&named)?,
+                    None => waiting.push(named),
+                },
+            }
+        }
+        if waiting.is_empty() {
+            sharing.mirrored_revision.store(revision, Relaxed);
+        }
+        Ok(waiting)
     }
 }
 

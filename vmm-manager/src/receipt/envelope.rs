@@ -51,6 +51,13 @@ impl PublicKey {
         key.map(Self).ok_or("it is not an Ed25519 public key in PEM form")
     }
 
+    /// A fleet has one for each node.
+    pub fn all_from_pem(text: &str) -> Result<Vec<Self>, &'static str> {
+        let starts = Vec::from_iter(text.match_indices("-----BEGIN PUBLIC KEY-----").map(|(start, _)| start));
+        let starts = if starts.is_empty() { vec![0] } else { starts };
+        starts.into_iter().map(|start| Self::from_pem(&text[start..])).collect()
+    }
+
     fn der(&self) -> Vec<u8> {
         [DER_PREFIX, &self.0].concat()
     }

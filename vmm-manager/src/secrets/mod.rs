@@ -123,6 +123,9 @@ impl<'a> Secrets<'a> {
     }
 
     async fn vault(&self) -> io::Result<Vault> {
+        if self.store.is_shared() && !self.key_file.exists() {
+            return Err(io::Error::other(Error::NoSecretsKey.to_string()));
+        }
         let key_file = self.key_file.clone();
         blocking(move || Vault::open(&key_file)).await
     }

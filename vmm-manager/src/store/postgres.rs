@@ -1,18 +1,22 @@
 //! Connections to PostgreSQL. Each wait has a deadline, and an outage is waited out.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use sqlx::pool::PoolConnection;
-use sqlx::postgres::{PgConnectOptions, PgPoolOptions};
-use sqlx::{AssertSqlSafe, ConnectOptions, PgPool, Postgres};
+use sqlx::postgres::{PgConnectOptions, PgListener, PgPoolOptions};
+use sqlx::{AssertSqlSafe, ConnectOptions, PgConnection};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::sql::{Row, Sql};
 use super::{Result, StoreError};
+use crate::util::lock;
 
 const CONNECTING: Duration = Duration::from_secs(5);
 const ANSWERING: Duration = Duration::from_secs(20);
+/// A firewall may have forgotten a connection that has been idle for longer.
+const MAX_IDLE: Duration = Duration::from_secs(120);
 /// Nothing signals that a database is back.
 const TRY_AGAIN_AFTER: Duration = Duration::from_millis(200);
 
@@ -29,30 +33,41 @@ const SESSION: [(&str, &str); 6] = [
 
 #[derive(Clone)]
 pub struct Server {
-    pub pool: PgPool,
+    pool: Arc<Pool>,
     patience: Duration,
     /// From then on, nothing waits for the database.
     pub given_up: CancellationToken,
 }
 
+/// sqlx's pool pings each connection that comes back, which would double the round trips of the queue.
+struct Pool {
+    options: PgConnectOptions,
+    places: Arc<Semaphore>,
+    /// Each with the time of its release, the latest last.
+    idle: Mutex<Vec<(PgConnection, Instant)>>,
+}
+
 /// Unless it is released, it is closed, which also rolls its transaction back.
 pub struct Connection {
-    inner: PoolConnection<Postgres>,
-    is_released: bool,
-    given_up: CancellationToken,
+    inner: Box<PgConnection>,
+    server: Server,
+    _place: OwnedSemaphorePermit,
 }
 
-impl Drop for Connection {
-    fn drop(&mut self) {
-        if !self.is_released {
-            self.inner.close_on_drop();
-        }
+impl Pool {
+    fn new(options: PgConnectOptions, connections: u32) -> Arc<Self> {
+        Arc::new(Self {
+            options,
+            places: Semaphore::new(connections as usize).into(),
+            idle: Mutex::default(),
+        })
     }
-}
 
-fn pool_of(options: PgConnectOptions, connections: u32) -> PgPool {
-    let pool = PgPoolOptions::new().max_connections(connections).acquire_timeout(CONNECTING);
-    pool.test_before_acquire(false).connect_lazy_with(options)
+    fn take_idle(&self) -> Option<PgConnection> {
+        let mut idle = lock(&self.idle);
+        idle.retain(|(_, since)| since.elapsed() < MAX_IDLE);
+        idle.pop().map(|(connection, _)| connection)
+    }
 }
 
 pub fn within<T>(
@@ -75,18 +90,32 @@ impl Server {
         let options = options.application_name("embercell").options(SESSION).disable_statement_logging();
         let given_up = CancellationToken::new();
         let first = within(CONNECTING, &given_up, options.connect()).await?;
-        let _ = within(CONNECTING, &given_up, sqlx::Connection::close(first)).await;
-        Ok(Self { pool: pool_of(options, connections), patience, given_up })
+        let pool = Pool::new(options, connections);
+        lock(&pool.idle).push((first, Instant::now()));
+        Ok(Self { pool, patience, given_up })
     }
 
     /// With one connection of its own, which no other work can hold up.
     pub fn apart(&self) -> Self {
-        Self { pool: pool_of((*self.pool.connect_options()).clone(), 1), ..self.clone() }
+        Self { pool: Pool::new(self.pool.options.clone(), 1), ..self.clone() }
+    }
+
+    pub async fn listener(&self) -> sqlx::Result<PgListener> {
+        let pool = PgPoolOptions::new().max_connections(1).acquire_timeout(CONNECTING);
+        PgListener::connect_with(&pool.connect_lazy_with(self.pool.options.clone())).await
     }
 
     pub async fn connection(&self) -> Result<Connection> {
-        let inner = within(2 * CONNECTING, &self.given_up, self.pool.acquire()).await?;
-        Ok(Connection { inner, is_released: false, given_up: self.given_up.clone() })
+        let acquire = async {
+            let place =
+                Arc::clone(&self.pool.places).acquire_owned().await.map_err(|_| sqlx::Error::PoolClosed)?;
+            let inner = match self.pool.take_idle() {
+                Some(idle) => idle,
+                None => self.pool.options.connect().await?,
+            };
+            Ok(Connection { inner: inner.into(), server: self.clone(), _place: place })
+        };
+        within(CONNECTING, &self.given_up, acquire).await
     }
 
     /// One try, in a transaction of its own.
@@ -117,27 +146,33 @@ impl Server {
     }
 
     pub async fn close(&self) {
-        let _ = timeout(Duration::from_secs(1), self.pool.close()).await;
+        self.pool.places.close();
+        while let Some(idle) = self.pool.take_idle() {
+            let _ = timeout(Duration::from_millis(100), sqlx::Connection::close(idle)).await;
+        }
     }
 }
 
 impl Connection {
-    pub fn release(mut self) {
-        self.is_released = true;
+    pub fn release(self) {
+        lock(&self.server.pool.idle).push((*self.inner, Instant::now()));
     }
 
     pub async fn rows(&mut self, statement: &Sql) -> Result<Vec<Row>> {
-        let rows = within(ANSWERING, &self.given_up, statement.query().fetch_all(&mut *self.inner)).await?;
+        let rows =
+            within(ANSWERING, &self.server.given_up, statement.query().fetch_all(&mut *self.inner)).await?;
         Ok(rows.into_iter().map(Row::Postgres).collect())
     }
 
     pub async fn run(&mut self, statement: &Sql) -> Result<u64> {
         let running = statement.query().execute(&mut *self.inner);
-        Ok(within(ANSWERING, &self.given_up, running).await?.rows_affected())
+        Ok(within(ANSWERING, &self.server.given_up, running).await?.rows_affected())
     }
 
     pub async fn command(&mut self, text: &'static str) -> Result<()> {
-        within(ANSWERING, &self.given_up, sqlx::raw_sql(text).execute(&mut *self.inner)).await.map(drop)
+        within(ANSWERING, &self.server.given_up, sqlx::raw_sql(text).execute(&mut *self.inner))
+            .await
+            .map(drop)
     }
 
     /// It may have a large table to index.
@@ -145,6 +180,6 @@ impl Connection {
         // Text sorts by its bytes, as in SQLite, whatever the database's locale is.
         let script = AssertSqlSafe(script.replace(" TEXT", " TEXT COLLATE \"C\""));
         let running = sqlx::raw_sql(script).execute(&mut *self.inner);
-        within(Duration::from_secs(3600), &self.given_up, running).await.map(drop)
+        within(Duration::from_secs(3600), &self.server.given_up, running).await.map(drop)
     }
 }

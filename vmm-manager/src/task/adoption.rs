@@ -11,6 +11,7 @@ use super::ending::Ending;
 use super::folders::remove_orphans;
 use super::lifecycle::{Beginning, Claimed};
 use super::live::Live;
+use super::outcome::Outcome;
 use super::permits::Pass;
 use super::revocation::Standing;
 use super::{Error, Service, output};
@@ -41,8 +42,9 @@ impl Service {
         }
         let ids = BTreeSet::from_iter(self.store.lasting_ids().await?);
         self.lasting.homes.remove_orphans(|id| ids.contains(id))?;
-        if self.fleet.is_some() {
+        if let Some(fleet) = &self.fleet {
             self.clear_out_written_off(ids, &sandboxes).await?;
+            fleet.membership.finish_start().await?;
         }
         // Those that run have their room before any other is called.
         let (running, others) =
@@ -54,6 +56,8 @@ impl Service {
             let Unfinished { mut task, plan, cancel_requested, is_forsaken, .. } = row;
             let (ticket, beginning) = if is_forsaken {
                 (self.ticket_for(&task.tenant, &plan), Beginning::Forsaken)
+            } else if let Some(outcome) = Outcome::find(&self.folders, &task) {
+                (self.ticket_for(&task.tenant, &plan), Beginning::Concluded(outcome.into()))
             } else if task.state == State::Running {
                 // At once, so that a reader who comes back finds its offset.
                 for channel in [Channel::Stdout, Channel::Stderr] {

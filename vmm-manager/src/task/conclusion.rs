@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::ending::{Ending, Verdict};
 use super::live::Live;
+use super::outcome::Outcome;
 use super::{Error, Service};
 use crate::receipt::Envelope;
 use crate::record::{Output, State, Task, TaskError, Timings, Usage};
@@ -31,8 +32,10 @@ impl Service {
             return Next::Nothing;
         }
         if task.state == State::Queued && matches!(ending, Ending::Interrupted) {
-            let is_handed_back = can_move && self.store.hand_back(task.id).await.is_ok();
-            return if is_handed_back { self.let_go_of(&task).await } else { Next::Nothing };
+            // One that is still this node's afterwards is taken up again, as a stray.
+            let is_let_go =
+                can_move && (self.store.hand_back(task.id).await.is_ok() || !self.draining.is_cancelled());
+            return if is_let_go { self.let_go_of(&task).await } else { Next::Nothing };
         }
         let has_lost_input = matches!(ending, Ending::NodeLost) && !can_move;
         let (folders, synced) = (self.folders.clone(), task.clone());
@@ -54,15 +57,30 @@ impl Service {
         }
 
         self.metrics.note_attempt(&task);
-        let again = task.state == State::Error && task.attempt <= live.plan.job.retries && !has_lost_input;
+        if task.state == State::Error && task.attempt <= live.plan.job.retries && !has_lost_input {
+            return self.deliver(live, Outcome { task: Task { done: false, ..task }, receipt: None }).await;
+        }
+        let gathering = self.despite_outages(|| self.gather_for_receipt(live));
+        let Some(gathered) = self.unless_leaving(gathering).await else { return Next::Nothing };
+        let receipt = async { Ok::<_, Error>(self.sign_receipt(live, gathered.map(|()| &task)?).await?) };
+        let receipt =
+            receipt.await.inspect_err(|error| tracing::error!(%error, "a task gets no receipt")).ok();
+        let outcome = Outcome { task, receipt };
+        if self.fleet.is_some()
+            && let Err(error) = outcome.save(&self.folders)
+        {
+            tracing::warn!(%error, "cannot keep a result for the next start");
+        }
+        self.deliver(live, outcome).await
+    }
+
+    /// A task that is not done gets another attempt.
+    pub(super) async fn deliver(&self, live: &Live, Outcome { mut task, receipt }: Outcome) -> Next {
+        let (again, can_move) = (!task.done, self.fleet.is_some() && live.plan.is_movable());
         let obsolete = if again { self.folders.attempt_of(&task) } else { self.folders.inputs_of(task.id) };
         let used = Consumption::of(&task, live.plan.input_bytes() + live.stdin.appended_bytes(), !again);
-        let mut receipt = None;
         if again {
             requeue(&mut task);
-        } else {
-            let failed = |error: &std::io::Error| tracing::error!(%error, "a task gets no receipt");
-            receipt = self.sign_receipt(live, &task).await.inspect_err(failed).ok();
         }
         match self.store_result(&task, receipt.as_ref(), &used).await {
             None => return Next::Nothing,
@@ -78,7 +96,7 @@ impl Service {
         let id = task.id;
         live.task.send_replace(task);
         if !again {
-            self.erase_shared_inputs(id, &live.plan).await;
+            self.unless_leaving(self.erase_shared_inputs(id, &live.plan)).await;
         }
         next
     }
@@ -91,8 +109,9 @@ impl Service {
         used: &Consumption,
     ) -> Option<bool> {
         loop {
+            let shared = self.note_outage(self.unless_leaving(self.share_results(task)).await?);
             let store = async {
-                self.share_results(task).await?;
+                shared?;
                 Ok(self.store.end_attempt(task, receipt, used).await?)
             };
             match store.await {

@@ -22,6 +22,7 @@ use super::conclusion::Next;
 use super::custody::Custody;
 use super::ending::Ending;
 use super::live::Live;
+use super::outcome::Outcome;
 use super::permits::{Pass, Tokens};
 use super::queue::Ticket;
 use super::revocation::Standing;
@@ -48,6 +49,8 @@ pub(super) enum Beginning {
     Lost,
     /// It was another node's, which was lost.
     Forsaken,
+    /// It had ended, and its result is not yet stored.
+    Concluded(Box<Outcome>),
 }
 
 impl Service {
@@ -77,12 +80,15 @@ impl Service {
 
     /// Sees one attempt through.
     async fn advance(&self, live: &Live, mut ticket: Ticket, beginning: Beginning) -> Next {
+        if let Beginning::Concluded(outcome) = beginning {
+            return self.deliver(live, *outcome).await;
+        }
         let (mut claimed, is_orphaned) = (None, matches!(beginning, Beginning::Orphaned(_)));
         let attempt = async {
             match beginning {
                 Beginning::Queued(standing) => self.attempt(live, &mut ticket, standing, &mut claimed).await,
                 Beginning::Orphaned(found) => self.adopt(live, *found, &mut claimed).await,
-                Beginning::Lost => Ok(Ending::Interrupted),
+                Beginning::Lost | Beginning::Concluded(_) => Ok(Ending::Interrupted),
                 Beginning::Forsaken => Ok(Ending::NodeLost),
             }
         };
@@ -146,7 +152,10 @@ impl Service {
         };
         if self.fleet.is_some() {
             match self.unless_stopped(live, arrive).await {
-                Ok(arrived) => arrived?,
+                Ok(Ok(true)) => {}
+                // That hands it back to the fleet's queue.
+                Ok(Ok(false)) => return Ok(Ending::Interrupted),
+                Ok(Err(fault)) => return Err(fault),
                 Err(ending) => return Ok(ending),
             }
         }

@@ -17,6 +17,7 @@ mod imports;
 mod lasting;
 mod lifecycle;
 mod live;
+mod outcome;
 mod output;
 mod permits;
 mod proof;

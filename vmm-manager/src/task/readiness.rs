@@ -22,6 +22,9 @@ impl Service {
         }
         self.disk.check()?;
         self.store.check().await?;
+        if self.is_bucket_down() {
+            return Err(Error::Outage("the bucket does not answer".into()));
+        }
         if self.gateway.is_down() {
             return Err(Error::NotReady("the egress gateway does not start".into()));
         }

@@ -35,7 +35,6 @@ async fn hash(path: &Path, size_bytes: u64) -> io::Result<Hashed> {
 
 impl Service {
     pub(super) async fn sign_receipt(&self, live: &Live, task: &Task) -> io::Result<Envelope> {
-        self.gather_for_receipt(live).await?;
         let (id, folders, attempt) = (task.id, self.folders.clone(), self.folders.attempt_of(task));
         let inputs = blocking_if_there(folders.inputs_of(id), move |_| folders.load_inputs(id)).await?;
         let describe = |(file, Hashed { sha256, size_bytes }): (&InputFile, Hashed)| match file {

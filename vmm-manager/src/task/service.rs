@@ -20,6 +20,7 @@ use super::folders::Folders;
 use super::imports::Imports;
 use super::lasting::Lasting;
 use super::live::Live;
+use super::outcome::Outcome;
 use super::queue::{Queue, Ticket};
 use super::quotas::{Intake, Rates};
 use super::refusals::Refusals;
@@ -180,7 +181,9 @@ impl Service {
         let library = Library::open(&config, store.clone(), &records)?;
         let fleet = Fleet::join(&config, &store, &signer.public_key()).await?;
         let access_changes = watch::Sender::new(store.access_changes().await?);
-        let custodies = Custody::find_all(state_dir, &store.unfinished_tasks().await?)?;
+        let mut unfinished = store.unfinished_tasks().await?;
+        unfinished.retain(|row| Outcome::find(&folders, &row.task).is_none());
+        let custodies = Custody::find_all(state_dir, &unfinished)?;
         let lasting = Lasting::open(state_dir, &records, &store.unfinished_sandboxes().await?)?;
         let spared = custodies.values().map(|one| one.machine.clone()).chain(lasting.machines());
         let sites = Sites::open(state_dir, cgroups, &Vec::from_iter(spared)).await?;
@@ -348,13 +351,6 @@ impl Service {
     pub fn check_lease(&self) -> Result<(), StartError> {
         let is_lost = self.fleet.as_ref().is_some_and(|fleet| fleet.membership.lost.is_cancelled());
         if is_lost { Err(StartError::LeaseLost) } else { Ok(()) }
-    }
-
-    /// For a start that failed. Were it to keep its lease, each further try would keep its work from the others.
-    pub async fn leave_fleet(&self) {
-        if let Some(fleet) = &self.fleet {
-            fleet.membership.end(false).await;
-        }
     }
 
     pub fn secrets(&self) -> Secrets<'_> {

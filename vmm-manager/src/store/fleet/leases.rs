@@ -23,7 +23,9 @@ impl Store {
             "INSERT INTO nodes (id, name, address, certificate, boot, term, seen_at, lease_until, is_down) \
              VALUES ($1, $2, $3, $4, $5, 1, now_ms(), now_ms() + $6, 0) ON CONFLICT (id) DO UPDATE \
              SET name = $2, address = $3, certificate = $4, boot = $5, term = nodes.term + 1, seen_at = now_ms(), \
-             lease_until = now_ms() + $6, is_down = 0, warm = '', report = '{}' \
+             lease_until = CASE WHEN nodes.is_down = 0 AND nodes.unfinished_starts > 0 \
+             THEN nodes.lease_until ELSE now_ms() + $6 END, \
+             unfinished_starts = 1 + (1 - nodes.is_down) * nodes.unfinished_starts, is_down = 0, warm = '', report = '{}' \
              WHERE nodes.boot = $5 OR nodes.lease_until < now_ms() RETURNING term",
             &self.node,
             &own.name,
@@ -64,7 +66,8 @@ impl Lease {
     /// One try. Returns whether the node is drained.
     pub async fn renew(&self, report: &Report, warm: &[String]) -> Result<bool> {
         let renew = sql!(
-            "UPDATE nodes SET seen_at = now_ms(), lease_until = now_ms() + $3, report = $4, warm = $5 \
+            "UPDATE nodes SET seen_at = now_ms(), report = $4, warm = $5, \
+             lease_until = CASE WHEN unfinished_starts > 1 THEN lease_until ELSE now_ms() + $3 END \
              WHERE id = $1 AND term = $2 AND is_down = 0 RETURNING is_drained",
             &self.store.node,
             self.store.term(),
@@ -73,6 +76,18 @@ impl Lease {
             warm.join(" "),
         );
         self.server.once(&renew).await?.first().ok_or(StoreError::Fenced)?.flag("is_drained")
+    }
+
+    /// No sandbox may be adopted before this. Without it, a daemon that fails at each start would keep its work for ever.
+    pub async fn finish_start(&self) -> Result<()> {
+        let finish = sql!(
+            "UPDATE nodes SET unfinished_starts = 0, lease_until = now_ms() + $3 \
+             WHERE id = $1 AND term = $2 AND is_down = 0 RETURNING id",
+            &self.store.node,
+            self.store.term(),
+            self.milliseconds,
+        );
+        self.store.database.write(&finish).await?.first().map(drop).ok_or(StoreError::Fenced)
     }
 
     /// For a node that has nothing left running. Others take over at once.

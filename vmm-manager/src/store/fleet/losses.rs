@@ -4,6 +4,7 @@
 
 use uuid::Uuid;
 
+use super::places::PLAN_FORMAT;
 use crate::audit::Event;
 use crate::lasting::SandboxRecord;
 use crate::policy::lasting::Charter;
@@ -36,12 +37,13 @@ impl Store {
         Ok(names)
     }
 
-    /// Of tasks and sandboxes.
+    /// Of the tasks and sandboxes that this release can read.
     pub async fn places_on_lost_nodes(&self, limit: u32) -> Result<Vec<Uuid>> {
         let query = sql!(
-            "SELECT place.id FROM nodes, LATERAL (SELECT id FROM places WHERE node = nodes.id LIMIT $1) AS place \
-             WHERE is_down = 1 LIMIT $1",
-            limit
+            "SELECT place.id FROM nodes, LATERAL (SELECT id FROM places WHERE node = nodes.id AND format <= $2 LIMIT $1) \
+             AS place WHERE is_down = 1 LIMIT $1",
+            limit,
+            PLAN_FORMAT,
         );
         self.database.all(&query, id).await
     }

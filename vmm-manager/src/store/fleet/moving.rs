@@ -6,7 +6,7 @@ use std::path::Path;
 use embercell_images::error::Doing;
 
 use crate::config::Config;
-use crate::store::sql::{Sql, sql};
+use crate::store::sql::{Row, Sql, sql};
 use crate::store::{FILE, Result, Store, StoreError};
 use crate::util::sync;
 
@@ -39,12 +39,25 @@ impl Store {
         }
     }
 
-    /// All or nothing. It does nothing if `own` was copied before.
+    /// It fails if `own` has been used since, or the node joined without it: the two cannot be merged.
+    pub async fn has_copy_of(&self, own: &Self) -> Result<bool> {
+        let Some((node, _)) = self.nodes(self.node.parse().ok(), None, 1).await?.pop() else {
+            return Ok(false);
+        };
+        let newest = sql!("SELECT sha256 FROM audit WHERE node = $1 ORDER BY number DESC LIMIT 1", node.id);
+        let hash = |row: &Row| row.get::<String>("sha256");
+        match own.database.first(&newest, hash).await? == self.database.first(&newest, hash).await? {
+            true => Ok(true),
+            false => Err(StoreError::Misplaced(
+                "this host is in the fleet already, and its own database has gone another way since; \
+                 nothing was moved, so take embercell.db out of state_dir",
+            )),
+        }
+    }
+
+    /// All or nothing.
     pub async fn copy_from(&self, own: &Self) -> Result<()> {
         let mut transaction = self.database.begin().await?;
-        if !transaction.rows(&sql!("SELECT id FROM nodes WHERE id = $1", &self.node)).await?.is_empty() {
-            return Ok(());
-        }
         for table in TABLES {
             let mut after = Some(0);
             while let Some(rowid) = after {

@@ -33,7 +33,7 @@ fn node(row: &Row) -> Result<(Node, Option<Peer>)> {
         name: row.get("name")?,
         address: row.get("address")?,
         state,
-        takes_work: !row.flag("is_drained")?,
+        drained: row.flag("is_drained")?,
         seen_at: row.time("seen_at")?.unwrap_or_default(),
         running,
         report: row.json("report")?,

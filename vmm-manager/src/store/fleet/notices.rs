@@ -30,9 +30,9 @@ pub struct Notices {
 
 impl Store {
     pub async fn listen(&self) -> Result<Notices> {
-        let server = self.server()?.apart();
+        let server = self.server()?.clone();
         let listening = async {
-            let mut listener = PgListener::connect_with(&server.pool).await?;
+            let mut listener = server.listener().await?;
             listener.listen_all([TO_ALL, &self.node]).await.map(|()| listener)
         };
         Ok(Notices { listener: within(LISTENING, &server.given_up, listening).await?, server })

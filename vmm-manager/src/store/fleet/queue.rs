@@ -108,9 +108,11 @@ impl Store {
     /// This node's tasks that are to be cancelled, or else those in the queue.
     pub async fn to_cancel(&self, is_queued: bool, limit: u32) -> Result<Vec<Uuid>> {
         let query = sql!(
-            "SELECT id FROM tasks WHERE cancel_requested = 1 AND ended_at IS NULL AND node = $1 LIMIT $2",
+            "SELECT id FROM tasks WHERE cancel_requested = 1 AND ended_at IS NULL AND node = $1 \
+             AND (SELECT format FROM places WHERE places.id = tasks.id) <= $3 LIMIT $2",
             if is_queued { "" } else { &self.node },
             limit,
+            PLAN_FORMAT,
         );
         self.database.all(&query, id).await
     }

@@ -16,6 +16,8 @@ ALTER TABLE nodes
     ADD boot TEXT NOT NULL DEFAULT '',
     -- Raised by each start. A write under an earlier term is refused.
     ADD term BIGINT NOT NULL DEFAULT 0,
+    -- Since the last that went through. From the second on, they do not extend the lease.
+    ADD unfinished_starts BIGINT NOT NULL DEFAULT 1,
     ADD seen_at BIGINT NOT NULL DEFAULT 0,
     ADD lease_until BIGINT NOT NULL DEFAULT 0,
     ADD is_down BIGINT NOT NULL DEFAULT 1,

@@ -107,3 +107,36 @@ async fn a_warm_node_is_first_and_one_node_takes_each_chore() {
 
     assert!(cold.take_chore("sweep", LONG).await.unwrap() && !warm.take_chore("sweep", LONG).await.unwrap());
 }
+
+#[tokio::test]
+async fn starts_that_fail_extend_a_lease_only_once() {
+    let mut postgres = Postgres::start();
+    let (heir, _) = postgres.node("heir", LONG).await;
+    postgres.node("failing", Duration::ZERO).await;
+    let (_, second) = postgres.node("failing", LONG).await;
+    second.renew(&Report::default(), &[]).await.unwrap();
+    assert_eq!(heir.mark_lapsed().await.unwrap(), ["failing"]);
+    assert!(matches!(second.finish_start().await, Err(StoreError::Fenced)));
+
+    postgres.node("failing", Duration::ZERO).await;
+    postgres.node("failing", LONG).await.1.finish_start().await.unwrap();
+    assert!(heir.mark_lapsed().await.unwrap().is_empty());
+}
+
+#[tokio::test]
+async fn what_a_later_release_has_admitted_is_left_alone() {
+    let mut postgres = Postgres::start();
+    let ((lost, _), (old, _)) =
+        (postgres.node("lost", Duration::ZERO).await, postgres.node("old", LONG).await);
+    add_tenant(&old, "acme").await;
+    add_task(&lost, "acme", json!({})).await;
+    enqueue(&old, "acme", Quotas::default()).await;
+    old.database.write(&sql!("UPDATE tasks SET cancel_requested = 1")).await.unwrap();
+    old.mark_lapsed().await.unwrap();
+    for (format, found) in [(1u32, 1), (2, 0)] {
+        old.database.write(&sql!("UPDATE places SET format = $1", format)).await.unwrap();
+        assert_eq!(old.heads().await.unwrap().len(), found);
+        assert_eq!(old.to_cancel(true, 9).await.unwrap().len(), found);
+        assert_eq!(old.places_on_lost_nodes(9).await.unwrap().len(), found);
+    }
+}

@@ -103,7 +103,8 @@ impl Service {
     async fn claim_next(self: &Arc<Self>, fleet: &Fleet) -> Result<Duration, Error> {
         let config = self.config();
         let has_room = config.sizes.values().any(|size| self.has_room_for(*size));
-        if !has_room || self.draining.is_cancelled() || fleet.membership.is_drained() {
+        if !has_room || self.draining.is_cancelled() || fleet.membership.is_drained() || self.is_bucket_down()
+        {
             return Ok(LOOK_EVERY);
         }
         let heads = self.store.heads().await?;

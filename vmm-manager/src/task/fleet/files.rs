@@ -88,21 +88,37 @@ impl Service {
     }
 
     /// For a task that ends on a node where it never ran.
-    pub(in crate::task) async fn gather_for_receipt(&self, live: &Live) -> io::Result<()> {
+    pub(in crate::task) async fn gather_for_receipt(&self, live: &Live) -> Result<(), Error> {
         let inputs =
             live.plan.shared_inputs.iter().filter(|input| [MANIFEST, STDIN].contains(&input.name.as_str()));
         let (id, inputs) = (live.task.borrow().id, Vec::from_iter(inputs.cloned()));
         if live.has_inputs.initialized() || inputs.is_empty() {
             return Ok(());
         }
-        self.gather_inputs(id, &inputs).await.and_then(|()| live.stdin.look_again())
+        Ok(self.gather_inputs(id, &inputs).await.and_then(|()| live.stdin.look_again())?)
     }
 
-    /// All that a task needs before it can start, if another node admitted it.
-    pub(in crate::task) async fn gather_for(&self, live: &Live) -> Result<(), Fault> {
-        if self.fleet.is_none() {
-            return Ok(());
+    /// All that a task needs before it can start, if another node admitted it. Returns false if the bucket is
+    /// away, and another node might do better.
+    pub(in crate::task) async fn gather_for(&self, live: &Live) -> Result<bool, Fault> {
+        let gathered = match live.plan.is_movable() {
+            true => self.note_outage(self.try_to_gather_for(live).await),
+            false => self.despite_outages(|| self.try_to_gather_for(live)).await,
+        };
+        match gathered {
+            Ok(()) => Ok(true),
+            Err(Error::Outage(_)) => Ok(false),
+            Err(error) => {
+                // The cause names the bucket.
+                tracing::error!(%error, "cannot fetch what a task needs");
+                Err(Fault::Host(
+                    "its image or its inputs could not be fetched; the server's log says why".into(),
+                ))
+            }
         }
+    }
+
+    async fn try_to_gather_for(&self, live: &Live) -> Result<(), Error> {
         let image = async {
             if live.plan.pull.is_none() && live.image.get().is_none() {
                 let image = self.library().fetch_any(live.plan.profile.shape().image_digest()).await?;
@@ -111,13 +127,12 @@ impl Service {
             Ok(())
         };
         let inputs = async { Ok::<_, Error>(self.until_inputs_are_here(live).await?) };
-        tokio::try_join!(image, inputs).map(drop).map_err(|error| Fault::Host(error.to_string()))
+        tokio::try_join!(image, inputs).map(drop)
     }
 
-    pub(in crate::task) async fn share_results(&self, task: &Task) -> io::Result<()> {
+    pub(in crate::task) async fn share_results(&self, task: &Task) -> Result<(), Error> {
         let Some(fleet) = self.fleet.as_ref().filter(|_| task.done) else { return Ok(()) };
-        let sharing = fleet.put_all(result_files(&self.folders, task));
-        fleet.membership.lost.run_until_cancelled(sharing).await.unwrap_or(Ok(()))
+        Ok(fleet.put_all(result_files(&self.folders, task)).await?)
     }
 
     /// What is left is swept later.

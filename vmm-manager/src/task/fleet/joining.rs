@@ -22,7 +22,7 @@ use crate::store::Store;
 use crate::task::StartError;
 
 const USUAL_PORT: u16 = 7071;
-const MARK: &str = "fleet";
+pub(super) const MARK: &str = "fleet";
 const CHECKING: Duration = Duration::from_secs(15);
 
 impl Fleet {
@@ -54,6 +54,7 @@ impl Fleet {
         Ok(Some(Self {
             id: own.id.parse().map_err(io::Error::other)?,
             bucket: Bucket::open(url, config.fleet.lease())?,
+            is_bucket_down: false.into(),
             links: Links::new(identity),
             membership,
             listener: Mutex::new(Some(listener)),

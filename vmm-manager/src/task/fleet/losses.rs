@@ -62,14 +62,20 @@ impl Service {
             if !is_stray(&id) {
                 continue;
             }
-            match self.store.placed_here(Some(id)).await?.pop() {
-                Some(row) => {
-                    self.load_quotas(&row.task.tenant).await?;
-                    self.take_up(row)?;
-                }
-                None => self.end_stray_sandbox(id).await?,
+            match self.take_up_stray(id).await {
+                Ok(()) => {}
+                Err(error @ Error::Outage(_)) => return Err(error),
+                Err(error) => tracing::error!(%error, %id, "cannot take up a task or a sandbox"),
             }
         }
         Ok(())
+    }
+
+    async fn take_up_stray(self: &Arc<Self>, id: Uuid) -> Result<(), Error> {
+        let Some(row) = self.store.placed_here(Some(id)).await?.pop() else {
+            return self.end_stray_sandbox(id).await;
+        };
+        self.load_quotas(&row.task.tenant).await?;
+        self.take_up(row)
     }
 }

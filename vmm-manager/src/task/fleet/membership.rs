@@ -77,6 +77,10 @@ impl Membership {
         self.lost.cancel();
     }
 
+    pub async fn finish_start(&self) -> Result<(), StoreError> {
+        self.lease.finish_start().await
+    }
+
     /// A node that leaves sandboxes running has one whole lease to come back in.
     pub async fn end(&self, is_coming_back: bool) {
         if self.ended.is_cancelled() {
@@ -104,7 +108,10 @@ impl Membership {
 
 impl Service {
     pub(in crate::task) async fn update_report(&self, fleet: &Fleet) {
-        let is_fit = !self.draining.is_cancelled() && self.disk.check().is_ok() && !self.gateway.is_down();
+        let is_fit = !self.draining.is_cancelled()
+            && self.disk.check().is_ok()
+            && !self.gateway.is_down()
+            && !self.is_bucket_down();
         let proved = self.tier_statuses().await.into_iter().filter(|status| is_fit && status.error.is_none());
         let tiers = proved
             .filter_map(|status| Some(ProvedTier { tier: status.tier, runtime: status.runtime? }))

@@ -7,9 +7,11 @@ mod following;
 mod joining;
 mod losses;
 mod membership;
+mod outages;
 mod routing;
 mod sweeping;
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -32,6 +34,8 @@ const LOOK_EVERY: Duration = Duration::from_secs(1);
 pub struct Fleet {
     pub id: Uuid,
     pub bucket: Bucket,
+    /// From when it fails a task until it answers again.
+    is_bucket_down: AtomicBool,
     pub links: Links,
     pub membership: Arc<Membership>,
     /// For other nodes, until the HTTP server takes it.
@@ -52,6 +56,7 @@ impl Service {
             self.keep_reporting(fleet),
             self.keep_claiming(fleet),
             self.keep_taking_over(fleet),
+            self.keep_asking_the_bucket(fleet),
             self.keep_mirroring(),
             self.keep_sweeping(fleet)
         );
@@ -78,8 +83,11 @@ impl Service {
             tokio::time::sleep(2 * LOOK_EVERY).await;
             // Nothing tells of what `setup` has done on this host.
             let library = self.library();
-            let outcome =
-                if round % 30 == 29 { library.mirror_catalog().await } else { library.catch_up().await };
+            let outcome = if round % 30 == 29 {
+                library.mirror_catalog().await
+            } else {
+                library.catch_up(|_| true).await
+            };
             if let Err(error) = outcome {
                 tracing::warn!(%error, "cannot bring the catalog up to date");
             }

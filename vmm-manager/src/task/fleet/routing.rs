@@ -131,8 +131,7 @@ impl Service {
         shape: &Shape,
     ) -> Result<(), Error> {
         let Some(fleet) = &self.fleet else { return Ok(()) };
-        let is_drained =
-            self.store.nodes(Some(fleet.id), None, 1).await?.iter().any(|(own, _)| !own.takes_work);
+        let is_drained = self.store.nodes(Some(fleet.id), None, 1).await?.iter().any(|(own, _)| own.drained);
         let is_fit = !is_drained && fleet.membership.report().runtime_for(shape.tier(), None).is_some();
         let has_room = is_fit && self.has_room_for(shape.size());
         let own_rank = is_fit.then_some((has_room, has_room && self.pools.is_warm(shape)));
