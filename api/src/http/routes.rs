@@ -13,7 +13,7 @@ use embercell_vmm_manager::usage::TenantUsage;
 
 use super::operation::Content::{Bytes, Events, Metrics, Nothing};
 use super::operation::Parameter::{
-    self, Flag, IdempotencyKey, Labels, LastEventId, Number, States, Text, Time, Wait,
+    self, Flag, Id, IdempotencyKey, Labels, LastEventId, Number, States, Text, Time, Wait,
 };
 use super::operation::Verb::{Delete, Get, Patch, Post, Put};
 use super::operation::{Operation, json};
