@@ -60,7 +60,8 @@ fn fill(fleet: &Fleet, count: u64) {
         INSERT INTO places SELECT new, whose, NULL, origin, line || whose, shape, format, cpus, memory_mib, 0, 0, 0, 1 FROM ids, model_place;
         INSERT INTO holdings (tenant, waiting) SELECT whose, COUNT(*) FROM ids GROUP BY whose"
     ));
-    fleet.sql("CHECKPOINT");
+    // Or the clearing up after this load would run beside the measurement.
+    ["VACUUM ANALYZE", "CHECKPOINT"].into_iter().for_each(|statement| drop(fleet.sql(statement)));
 }
 
 fn queue(fleet: &Fleet, mut front: Daemon, program: &str) {

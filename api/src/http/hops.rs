@@ -1,7 +1,9 @@
-//! The headers that a proxy does not pass on.
+//! What ends at a proxy: the headers of one connection, and an upgrade.
 
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
 
 use super::query::header;
 
@@ -26,4 +28,9 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, may_upgrade: bool) -> bool {
     let Some(protocol) = upgrade else { return false };
     headers.extend([(UPGRADE, protocol), (CONNECTION, HeaderValue::from_static("upgrade"))]);
     true
+}
+
+pub async fn carry_between(ours: OnUpgrade, theirs: OnUpgrade) {
+    let Ok((ours, theirs)) = tokio::try_join!(ours, theirs) else { return };
+    let _ = tokio::io::copy_bidirectional(&mut TokioIo::new(ours), &mut TokioIo::new(theirs)).await;
 }

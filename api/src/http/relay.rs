@@ -21,10 +21,9 @@ use futures_util::{StreamExt, stream};
 use http_body_util::BodyExt;
 use hyper::body::{Frame, SizeHint};
 use hyper::upgrade::OnUpgrade;
-use hyper_util::rt::TokioIo;
 use uuid::Uuid;
 
-use super::hops::strip_hop_by_hop;
+use super::hops::{carry_between, strip_hop_by_hop};
 use super::ports::GuestHost;
 use super::query::header;
 use super::seat::Seat;
@@ -144,11 +143,7 @@ async fn pass_on(
     let is_upgraded = wants_upgrade && response.status() == StatusCode::SWITCHING_PROTOCOLS;
     strip_hop_by_hop(response.headers_mut(), is_upgraded);
     if let Some(ours) = ours.filter(|_| is_upgraded) {
-        let theirs = hyper::upgrade::on(&mut response);
-        let carry = async move {
-            let (ours, theirs) = tokio::try_join!(ours, theirs).ok()?;
-            tokio::io::copy_bidirectional(&mut TokioIo::new(ours), &mut TokioIo::new(theirs)).await.ok()
-        };
+        let carry = carry_between(ours, hyper::upgrade::on(&mut response));
         tokio::spawn(async move {
             tokio::select! {
                 _ = carry => {}

@@ -14,7 +14,7 @@ use hyper_util::rt::TokioIo;
 
 use super::credential::{TOKEN_NAME, is_from_own_origin};
 use crate::http::Problem;
-use crate::http::hops::strip_hop_by_hop;
+use crate::http::hops::{carry_between, strip_hop_by_hop};
 use crate::http::query::header;
 use crate::http::seat::Seat;
 
@@ -103,11 +103,7 @@ pub async fn forward(
     confine_to_origin(response.headers_mut(), port);
     *response.version_mut() = Version::HTTP_11;
     if is_upgraded {
-        let theirs = hyper::upgrade::on(&mut response);
-        let carry = async move {
-            let (ours, theirs) = tokio::try_join!(ours, theirs).ok()?;
-            tokio::io::copy_bidirectional(&mut TokioIo::new(ours), &mut TokioIo::new(theirs)).await.ok()
-        };
+        let carry = carry_between(ours, hyper::upgrade::on(&mut response));
         tokio::spawn(async move {
             tokio::select! {
                 _ = carry => {}
