@@ -34,7 +34,8 @@ fn what_one_node_is_told_holds_at_the_others() {
         let give_key = |node: &Daemon, digit: &str| {
             fs::write(node.install.state_dir().join("secrets.key"), digit.repeat(64)).unwrap()
         };
-        (give_key(&front, "1"), give_key(&worker, "2"));
+        give_key(&front, "1");
+        give_key(&worker, "2");
         assert_eq!(secret().code, Some(0));
         worker.stop(Signal::SIGTERM);
         assert_mentions(
