@@ -37,7 +37,7 @@ pub fn choose<'a>(
 ) -> Choice<'a> {
     let allowed = |head: &Head| Room::allowed_by(&head.quotas.or(usual));
     let need = |head: &Head| Room::for_one(head.shape.size());
-    let (mut firsts, mut look_again) = (BTreeMap::<&str, (&Head, bool)>::new(), None::<Duration>);
+    let mut firsts = BTreeMap::<&str, (&Head, bool)>::new();
     for head in heads {
         if !allowed(head).holds(need(head)) {
             return Choice::End(head.task);
@@ -45,9 +45,7 @@ pub fn choose<'a>(
         let runtime = report.runtime_for(head.shape.tier(), Some(head.shape.runtime()));
         let Some(runtime) = runtime.filter(|_| room.in_time.holds(need(head))) else { continue };
         let is_warm = is_warm(&head.shape.clone().strengthened(runtime));
-        if !is_warm && !head.reserved_for.is_zero() {
-            look_again = Some(look_again.map_or(head.reserved_for, |soonest| soonest.min(head.reserved_for)));
-        } else if firsts.get(head.tenant.as_str()).is_none_or(|(first, _)| head.task < first.task) {
+        if firsts.get(head.tenant.as_str()).is_none_or(|(first, _)| head.task < first.task) {
             firsts.insert(&head.tenant, (head, is_warm));
         }
     }
@@ -55,10 +53,11 @@ pub fn choose<'a>(
         firsts.into_values().filter(|(head, _)| allowed(head).holds(head.held.plus(need(head))));
     match within_quotas.min_by_key(|(head, _)| (head.held.cpus, head.last_served)) {
         // Nobody overtakes the tenant whose turn it is, so small tasks cannot starve a large one.
+        Some((head, false)) if !head.reserved_for.is_zero() => Choice::Wait(Some(head.reserved_for)),
         Some((head, is_warm)) if room.now.holds(need(head)) => {
             Choice::Take(Claim { line: &head.line, allowed: allowed(head), is_warm })
         }
-        _ => Choice::Wait(look_again),
+        _ => Choice::Wait(None),
     }
 }
 
@@ -142,7 +141,11 @@ mod tests {
 
     #[test]
     fn a_cold_node_leaves_a_task_to_the_warm_ones_for_a_while() {
-        let heads = [Head { reserved_for: Duration::from_millis(9), ..head(1, "a", "gvisor", 1) }];
+        // The warm ones may have no room after all, so its turn is kept for it.
+        let heads = [
+            Head { reserved_for: Duration::from_millis(9), ..head(1, "a", "gvisor", 1) },
+            Head { last_served: 1, ..head(2, "b", "gvisor", 1) },
+        ];
         assert_eq!(
             [true, false].map(|is_warm| chosen(&heads, "untrusted", "gvisor", is_warm)),
             ["1", "wait Some(9ms)"]
