@@ -82,7 +82,8 @@ fn a_stranger_is_not_heard(fleet: &Fleet, worker: &Daemon) {
         format!("/tasks/{}/1/stdout/0/10", text(&task["id"])),
     );
     let (mut plain, mut answer) = (TcpStream::connect(&address).unwrap(), Vec::new());
-    write!(plain, "GET {path} HTTP/1.1\r\n\r\n").unwrap();
+    // In one write, since the node hangs up at the first byte.
+    plain.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes()).unwrap();
     let _ = plain.read_to_end(&mut answer);
     assert!(!String::from_utf8_lossy(&answer).contains("HTTP"));
 
