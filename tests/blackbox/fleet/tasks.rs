@@ -52,12 +52,16 @@ fn files_go_in_and_out_through_the_bucket(fleet: &Fleet, front: &Daemon, worker:
     assert_eq!(front.bytes(&task, "/artifacts/out"), b"small input");
     assert_eq!(front.list("/v1/tasks?label=kind=files")[0]["id"], task["id"]);
 
-    let keys = Vec::from_iter(
-        front.list("/v1/receipt-keys").iter().map(|key| text(&key["public_key_pem"]).to_owned()),
-    );
-    fs::write(front.install.path("receipt"), front.bytes(&task, "/receipt")).unwrap();
+    let (receipt, keys): (Value, _) =
+        (front.get(&task, "/receipt").json().unwrap(), front.list("/v1/receipt-keys"));
+    assert!(keys.len() == 2 && keys.iter().any(|key| key["id"] == receipt["signatures"][0]["keyid"]));
+    fs::write(front.install.path("receipt"), receipt.to_string()).unwrap();
     for order in [[0, 1], [1, 0]] {
-        fs::write(front.install.path("keys"), order.map(|index| keys[index].as_str()).concat()).unwrap();
+        fs::write(
+            front.install.path("keys"),
+            order.map(|index| text(&keys[index]["public_key_pem"])).concat(),
+        )
+        .unwrap();
         front.install.manage("verify receipt --key keys");
     }
     eventually("its inputs are erased", || fleet.objects("inputs/").is_empty());
