@@ -74,7 +74,7 @@ impl<W: Write> Exporter<W> {
         }
     }
 
-    /// gVisor has next to none, and says so with errors.
+    /// gVisor has only those that the build has set, and may answer with an error.
     fn xattrs(&mut self, path: &Path) -> Vec<(String, Vec<u8>)> {
         let [names, value] = &mut self.buffers;
         let length = rustix::fs::llistxattr(path, &mut names[..]).unwrap_or(0);

@@ -11,11 +11,13 @@ use super::entries::{Entry, Kind};
 use crate::rejection::Cause;
 
 pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
+pub const CAPABILITY: &[u8] = b"security.capability";
+/// The kernel's limit, on a value and on a list of names.
+pub const XATTR_BYTES: usize = 64 << 10;
 
 /// The others are for the host's kernel: they steer overlays and security modules.
 fn is_kept(name: &[u8]) -> bool {
-    name.starts_with(b"user.")
-        || [DEFAULT_ACL, b"system.posix_acl_access", b"security.capability"].contains(&name)
+    name.starts_with(b"user.") || [DEFAULT_ACL, b"system.posix_acl_access", CAPABILITY].contains(&name)
 }
 
 pub fn apply(path: &Path, entry: &Entry) -> io::Result<()> {
@@ -36,13 +38,17 @@ pub fn apply(path: &Path, entry: &Entry) -> io::Result<()> {
 
 /// Those that a folder had in a lower layer, or that a new file took from its folder.
 pub fn clear_xattrs(path: &Path) -> io::Result<()> {
-    let mut names = vec![0; 64 << 10];
+    Ok(xattr_names(path)?.iter().try_for_each(|name| rustix::fs::lremovexattr(path, name.as_slice()))?)
+}
+
+/// Those that an image keeps.
+pub fn xattr_names(path: &Path) -> io::Result<Vec<Vec<u8>>> {
+    let mut names = vec![0; XATTR_BYTES];
     let length = match rustix::fs::llistxattr(path, &mut names[..]) {
         Err(rustix::io::Errno::NOTSUP) => 0,
         length => length?,
     };
-    let mut kept = names[..length].split(|byte| *byte == 0).filter(|name| is_kept(name));
-    Ok(kept.try_for_each(|name| rustix::fs::lremovexattr(path, name))?)
+    Ok(names[..length].split(|byte| *byte == 0).filter(|name| is_kept(name)).map(Vec::from).collect())
 }
 
 pub fn time_of(path: &Path) -> io::Result<(i64, u32)> {

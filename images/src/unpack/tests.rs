@@ -164,6 +164,19 @@ fn an_attribute_is_kept_exactly_unless_it_would_steer_the_hosts_kernel() {
 }
 
 #[test]
+fn a_bases_attributes_are_not_put_back_through_a_link() {
+    let (jail, gauge) = (Jail::new(), Gauge::new(Limits::NONE, Default::default()));
+    fs::create_dir_all(jail.path("base/folder")).unwrap();
+    fs::copy(jail.path("host/a"), jail.path("base/folder/a")).unwrap();
+    for name in ["base/folder", "base/folder/a"] {
+        rustix::fs::setxattr(jail.path(name), "user.a", b"x", rustix::fs::XattrFlags::empty()).unwrap();
+    }
+    jail.unpack(&[layer(&["folder -> ../host"])], Style::Root).unwrap();
+    assert!(!super::inherit_xattrs(&jail.path("base"), &jail.path("root"), &gauge).unwrap());
+    assert!(super::attributes::xattr_names(&jail.path("host/a")).unwrap().is_empty());
+}
+
+#[test]
 fn what_cannot_be_unpacked_is_blamed_on_the_image() {
     let whole = layer(&["a"]);
     for (archive, cause, words) in [

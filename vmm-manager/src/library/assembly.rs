@@ -10,6 +10,7 @@ use std::time::Duration;
 use embercell_images::archive::{Archive, Found};
 use embercell_images::digest::Digest;
 use embercell_images::gauge::{Gauge, Limits, Stage};
+use embercell_images::import::Maker;
 use embercell_images::oci::Pinned;
 use embercell_images::reference::Reference;
 use embercell_images::source::Source;
@@ -22,6 +23,7 @@ use crate::config::mib_to_bytes;
 use crate::error::Error;
 use crate::image::{Credentials, NamedImage, Origin, Provenance, Pull};
 use crate::policy::{Caller, Order, Refusal, Scope, Supply};
+use crate::record::Runtime;
 use crate::registry::Registry;
 
 /// What an import needs beside its order.
@@ -30,8 +32,8 @@ pub enum Material {
     File(File),
     /// An OCI layout on the host.
     Folder(PathBuf),
-    /// What a build left, and the image that it began with.
-    Built(File, Image),
+    /// What a build left, the image that it began with, and what ran it.
+    Built(File, Image, Runtime),
 }
 
 /// An image that is held, and the record that is to name it.
@@ -85,15 +87,21 @@ impl Library {
                         return Err(Refusal::invalid("tag", "a root tarball has no tags").into());
                     }
                     None => {
-                        self.import_root(order, file, ImageConfig::default(), Origin::Archive.into(), gauge)
+                        let config = ImageConfig::default();
+                        self.import_root(order, file, Maker::Unknown, config, Origin::Archive.into(), gauge)
                             .await?
                     }
                 }
             }
-            (Supply::Build(_), Material::Built(file, base)) => {
+            (Supply::Build(_), Material::Built(file, base, runtime)) => {
                 let provenance =
                     Provenance { base_digest: Some(base.digest().clone()), ..Origin::Build.into() };
-                self.import_root(order, file, base.config().clone(), provenance, gauge).await?
+                let config = base.config().clone();
+                let maker = match runtime {
+                    Runtime::Gvisor => Maker::BuildWithoutXattrs(base),
+                    Runtime::Firecracker => Maker::Build,
+                };
+                self.import_root(order, file, maker, config, provenance, gauge).await?
             }
             _ => return Err(io::Error::other("an import lacks its material").into()),
         };
@@ -158,16 +166,15 @@ impl Library {
         &self,
         order: &Order,
         file: File,
+        maker: Maker,
         base: ImageConfig,
         provenance: Provenance,
         gauge: &Arc<Gauge>,
     ) -> Result<(String, Image, Provenance), Error> {
         let (name, depot) = (order.name_or(None)?, self.depot_of(order.tenant.as_deref()));
         let config = order.config.over(base).map_err(|problem| Refusal::invalid("config", problem))?;
-        let is_built = provenance.origin == Origin::Build;
-        let image = self
-            .apart(gauge, move |gauge| import::root_tarball(&depot, file, config, is_built, gauge))
-            .await?;
+        let image =
+            self.apart(gauge, move |gauge| import::root_tarball(&depot, file, config, &maker, gauge)).await?;
         if order
             .config
             .user

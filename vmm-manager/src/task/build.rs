@@ -94,9 +94,9 @@ impl Service {
         }
         let failed = |why: String| Ok(Err(TaskError::new("build_failed", why)));
         match view.current() {
-            Task { state: State::Succeeded, .. } => {
+            Task { state: State::Succeeded, isolation, .. } => {
                 let base = export.base.get().cloned().ok_or(io::Error::other("a build has no base"))?;
-                Ok(Ok(Material::Built(export.file.try_clone()?, base)))
+                Ok(Ok(Material::Built(export.file.try_clone()?, base, isolation.runtime)))
             }
             Task { error: Some(error), .. } if error.code == "command_not_found" => {
                 failed("the image has no /bin/sh to run the build's commands".into())
