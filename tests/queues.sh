@@ -40,11 +40,11 @@ fill_queues() {
   on_gvisor=$(sed -E "/$needs_firecracker/d" <<<"$all")
   on_firecracker=$(sed -E -e "/$needs_firecracker/b" -e "/$needs_no_runtime/d" <<<"$all")
   emulated=$on_firecracker
-  of_cgroups=$(sed -En '/^egress::memory::|^limits::|^isolation::the_runtime_|^restarts::a_running_|^pools::(a_member_that_dies_|the_default_)/p' <<<"$all")
+  of_cgroups=$(sed -En '/^(egress|gvisor)::memory::|^limits::|^isolation::the_runtime_|^restarts::a_running_|^pools::(a_member_that_dies_|the_default_)/p' <<<"$all")
   # Emulation is slow. With no filter, the lab gets all that gVisor cannot run, and of the rest only some.
   if [ $# -eq 1 ]; then
     emulated=$({ grep -E "$needs_firecracker" <<<"$all" && listed_in tests/lab/usual <<<"$on_firecracker"; } | sort -u)
-    of_cgroups=$(grep -E '^egress::memory::|^limits::allocating_' <<<"$of_cgroups")
+    of_cgroups=$(grep -E '^egress::memory::|^gvisor::memory::many_|^limits::allocating_' <<<"$of_cgroups")
   fi
   # `gvisor` covers this machine's own version.
   [ ! -e /sys/fs/cgroup/cgroup.procs ] || other_version=v1
@@ -54,7 +54,7 @@ fill_queues() {
   if is_asked_for lab && [ -n "$emulated" ]; then enqueue lab-firecracker-v2 <<<"$emulated"; fi
   if is_asked_for cgroups && [ -n "$of_cgroups" ]; then
     enqueue "lab-gvisor-$other_version" <<<"$of_cgroups"
-    [ $# -eq 1 ] || enqueue lab-firecracker-v1 <<<"$of_cgroups"
+    [ $# -eq 1 ] || sed '/^gvisor::/d' <<<"$of_cgroups" | enqueue lab-firecracker-v1
   fi
   if is_asked_for systemd; then
     for version in v2 ${2:+v1}; do

@@ -86,13 +86,7 @@ fn kernel_keeps_the_disk_rate() -> bool {
 
 /// Writes `big` in large blocks. Under emulation, small ones would be slower than the rate by themselves.
 fn fast_writer(mib: u32) -> String {
-    if kernel_keeps_the_disk_rate() {
-        // One burst can fill the memory before the kernel holds it back, as docs/limits.md warns.
-        let each_mib = "os.write(1, bytes(1 << 20)); time.sleep(0.04)";
-        format!("python3 -c 'import os, time\nfor _ in range({mib}): {each_mib}' >big")
-    } else {
-        format!("dd if=/dev/zero of=big bs=1M count={mib}")
-    }
+    format!("dd if=/dev/zero of=big bs=1M count={mib}")
 }
 
 #[test]

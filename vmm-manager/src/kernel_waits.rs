@@ -23,12 +23,17 @@ pub async fn until_readable(handle: impl AsFd) -> io::Result<()> {
 
 /// Returns once a cgroup's events file has `line` in it.
 pub async fn until_line(path: &Path, line: &str) -> io::Result<()> {
+    until_content(path, |text| text.lines().any(|found| found == line)).await
+}
+
+/// Asks `is_awaited` now, and after each change of a cgroup's events file.
+pub async fn until_content(path: &Path, is_awaited: impl Fn(&str) -> bool) -> io::Result<()> {
     let file = File::open(path)?;
     let changes = register(&file, Interest::PRIORITY)?;
     let mut text = [0; 256];
     loop {
         let length = file.read_at(&mut text, 0)?;
-        if String::from_utf8_lossy(&text[..length]).lines().any(|found| found == line) {
+        if is_awaited(&String::from_utf8_lossy(&text[..length])) {
             return Ok(());
         }
         changes.ready(Interest::PRIORITY).await?.clear_ready();

@@ -5,6 +5,7 @@
 
 mod candidates;
 mod files;
+mod victims;
 
 use std::fs::File;
 use std::io;
@@ -14,15 +15,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use embercell_protocol::{HANDOVER_FOLDER, MEMORY_COUNTERS};
-use nix::sys::signal::{Signal, kill};
 
-use self::candidates::{Candidate, candidates};
 use self::files::FileGuard;
+use self::victims::Victims;
 use crate::cgroup::number_after;
 use crate::processes::Processes;
 
 const MIB: u64 = 1 << 20;
-/// After a kill, the use must grow by this much before the next. Memory comes free slowly, and files keep theirs.
+/// After a kill, the use must grow by this much before the next, because files keep their memory.
 const STEP_BYTES: u64 = 24 * MIB;
 /// More than one CPU can fill in a millisecond. The use has no event, so it is read often enough for this rate.
 const FILL_BYTES_PER_MILLISECOND: u64 = 3 * MIB / 2;
@@ -75,6 +75,7 @@ impl MemoryGuard {
     pub async fn keep(&self, processes: &Processes) {
         let cpus = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
         let (mut threshold, mut now, mut files) = (self.soft_limit, Reading::default(), FileGuard::default());
+        let mut victims = Victims::new(self.hard_limit);
         loop {
             processes.reaper.until_any_child().await;
             let margin = self.hard_limit.saturating_sub(threshold) / 3;
@@ -83,24 +84,17 @@ impl MemoryGuard {
             tokio::time::sleep(Duration::from_millis(milliseconds.max(SHORTEST_INTERVAL_MILLISECONDS))).await;
 
             now = self.read().unwrap_or(now);
-            let next_threshold = now.used + STEP_BYTES.min(self.hard_limit.saturating_sub(now.used) / 2);
+            let used = victims.deduct_from(now.used);
+            let step = STEP_BYTES.min(self.hard_limit.saturating_sub(now.used) / 2);
+            let next_threshold = (now.used + step).clamp(self.soft_limit, self.hard_limit);
             // The two counters are not read at one moment, so a single reading can be too high.
-            if now.used > threshold && self.read().is_ok_and(|again| again.used > threshold) {
-                kill_largest(processes);
+            if used > threshold && self.read().is_ok_and(|again| again.used > threshold) {
+                victims.kill(used, processes);
                 threshold = next_threshold;
             }
-            threshold = next_threshold.clamp(self.soft_limit, threshold);
+            threshold = threshold.min(next_threshold);
             // Go collects garbage when its heap has doubled, so files must leave room for as much again.
             files.check(now.heap, self.hard_limit / 2 - 2 * STEP_BYTES, processes).await;
         }
     }
-}
-
-/// As Linux does.
-fn kill_largest(processes: &Processes) {
-    let Some(Candidate { pid, .. }) = candidates().max_by_key(|candidate| candidate.resident_pages) else {
-        return;
-    };
-    processes.ancestor_of(pid).inspect(|process| process.ran_out_of_memory.set(true));
-    let _ = kill(pid, Signal::SIGKILL);
 }

@@ -1,5 +1,7 @@
 //! What is particular to gVisor, and the tiers that it serves.
 
+mod memory;
+
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 

@@ -73,13 +73,15 @@ fn a_command_that_runs_out_of_memory_is_stopped_and_the_sandbox_goes_on() {
     };
     assert_eq!(python("x = []\nwhile 1: x.append(b'x' * 50_000_000)"), (true, false));
     assert_eq!(python("b = b'x' * (1 << 30)"), (!on_gvisor(), on_gvisor()));
+    daemon.exec(&sandbox, "head -c 400M /dev/zero >big");
+    assert_eq!(python("a = open('big', 'rb').read(); b = open('big', 'rb').read()"), (true, false));
     // A microVM keeps its files on its disk, and runs out of inodes.
     if on_gvisor() {
         assert_eq!(python("open('/dev/zero', 'rb').read(1 << 30)"), (false, true));
         (0..3).for_each(|_| assert_eq!(python(many_files), (true, false)));
         daemon.exec(&sandbox, "du -s many");
     }
-    assert_eq!(daemon.exec(&sandbox, "rm -rf many; ls"), "note\n");
+    assert_eq!(daemon.exec(&sandbox, "rm -rf big many; ls"), "note\n");
     assert_eq!(daemon.ask(&sandbox, &server, "alive"), "alive");
 }
 

@@ -43,6 +43,7 @@ impl Config {
             ("log_format", self.log_format != new.log_format),
             ("[http]", self.http != new.http),
             ("ports.domain", self.ports.domain != new.ports.domain),
+            ("capacity.burst_memory_mib", self.capacity.burst_memory_mib != new.capacity.burst_memory_mib),
             ("capacity.snapshots_mib", self.capacity.snapshots_mib != new.capacity.snapshots_mib),
         ];
         differences.into_iter().filter(|(_, differs)| *differs).map(|(key, _)| key).collect()

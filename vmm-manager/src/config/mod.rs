@@ -242,6 +242,8 @@ pub struct Capacity {
     pub queued_tasks: u32,
     /// For sandboxes that wait for a task.
     pub pool_memory_mib: Option<u32>,
+    /// For a gVisor sandbox that is over its limit, until a process has been killed.
+    pub burst_memory_mib: Option<u32>,
     pub snapshots_mib: u32,
 }
 
@@ -253,6 +255,7 @@ impl Default for Capacity {
             disk_mib: None,
             queued_tasks: 10_000,
             pool_memory_mib: None,
+            burst_memory_mib: None,
             snapshots_mib: 8192,
         }
     }

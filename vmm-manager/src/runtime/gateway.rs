@@ -46,6 +46,7 @@ impl GatewayProcess {
         let limits = Limits {
             cpus: host::cpus().min(gateway::MAX_THREADS as u32),
             memory_bytes: mib_to_bytes((host::memory_mib() / 8).max(LEAST_MEMORY_MIB)),
+            burst_bytes: None,
             threads: gateway::MAX_THREADS as u32 + 1,
         };
         let sites = Arc::clone(sites);

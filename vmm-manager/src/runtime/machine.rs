@@ -80,15 +80,17 @@ impl Machine {
 
     /// For once the agent answers: a runtime confines itself in steps until its guest runs.
     pub async fn check_boundary(&self) -> io::Result<()> {
-        let pid = match &self.guest {
+        let check = |pid| boundary::check(&self.processes.site, pid, boundary::ALL);
+        match &self.guest {
             Guest::Firecracker(_) => {
-                self.vmm().ok_or_else(|| io::Error::other("the VMM is not alone in its cgroup"))?
+                check(self.vmm().ok_or_else(|| io::Error::other("the VMM is not alone in its cgroup"))?)
             }
             Guest::Gvisor(guest) => {
-                self.within_deadline(guest.kernel_among(|| self.processes.site.cgroup.members())).await?
+                let members = || self.processes.site.cgroup.members();
+                let kernel = self.within_deadline(guest.kernel_among(members)).await?;
+                guest.bursts.between(|| check(kernel)).await
             }
-        };
-        boundary::check(&self.processes.site, pid, boundary::ALL)
+        }
     }
 
     fn vmm(&self) -> Option<u32> {
@@ -195,7 +197,8 @@ impl Machine {
 
     /// Whether the host killed for a workload that passed its memory limit. A microVM's own kernel does that.
     pub fn workload_ran_out_of_memory(&self) -> bool {
-        matches!(self.guest, Guest::Gvisor(_)) && self.processes.site.cgroup.saw_oom_kill()
+        let Guest::Gvisor(guest) = &self.guest else { return false };
+        guest.bursts.ended_the_sandbox() || self.processes.site.cgroup.saw_oom_kill()
     }
 
     fn governor(&self) -> Option<&gvisor::Governor> {

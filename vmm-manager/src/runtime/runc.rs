@@ -19,7 +19,12 @@ const DEADLINE: Duration = Duration::from_secs(60);
 
 /// With runc's own default spec. Absent if runc is not installed.
 pub async fn time_run(sites: &Arc<Sites>, tree: &Path, argv: &[String]) -> io::Result<Option<Duration>> {
-    let limits = Limits { cpus: crate::host::cpus(), memory_bytes: mib_to_bytes(512), threads: 512 };
+    let limits = Limits {
+        cpus: crate::host::cpus(),
+        memory_bytes: mib_to_bytes(512),
+        burst_bytes: None,
+        threads: 512,
+    };
     let site = sites.create(limits, Priority::high())?;
     let runc = async |arguments: &[&str]| {
         let mut command = Command::new("runc");

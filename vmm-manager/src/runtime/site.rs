@@ -11,6 +11,7 @@ use std::time::Duration;
 use embercell_images::digest;
 use embercell_images::error::Doing;
 use serde::de::DeserializeOwned;
+use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -41,6 +42,8 @@ pub struct Sites {
     uids: Uids,
     /// The daemon is ending, and the next one is to have the sites that are kept.
     is_leaving: AtomicBool,
+    /// Held while one of them has more than its memory limit.
+    burst_turn: Arc<Mutex<()>>,
     teardowns: TaskTracker,
     executor: tokio::runtime::Handle,
 }
@@ -55,6 +58,7 @@ impl Sites {
             cgroup: Cgroup::make_for_instance(cgroups, &instance(&state_dir)?)?,
             uids: Uids::claim_block(uids::REGISTRY.as_ref(), &state_dir)?,
             is_leaving: AtomicBool::new(false),
+            burst_turn: Arc::default(),
             teardowns: TaskTracker::new(),
             executor: tokio::runtime::Handle::current(),
         };
@@ -186,12 +190,20 @@ impl Site {
         self.gone.clone().cancelled_owned()
     }
 
+    pub fn burst_turn(&self) -> Arc<Mutex<()>> {
+        Arc::clone(&self.sites.burst_turn)
+    }
+
     pub fn set_kept(&self, is_kept: bool) {
         self.is_kept.store(is_kept, SeqCst);
     }
 
+    pub fn is_kept(&self) -> bool {
+        self.is_kept.load(SeqCst)
+    }
+
     pub fn will_be_left(&self) -> bool {
-        self.is_kept.load(SeqCst) && self.sites.is_leaving()
+        self.is_kept() && self.sites.is_leaving()
     }
 
     /// Older kernels put a thread of KVM's own in the group. It has no program.

@@ -2,7 +2,6 @@
 
 use std::io;
 
-use embercell_images::error::unless_missing;
 use serde::{Deserialize, Serialize};
 
 use super::Cgroup;
@@ -15,6 +14,9 @@ const CPU_PERIOD_MICROS: u64 = 100_000;
 pub struct Limits {
     pub cpus: u32,
     pub memory_bytes: u64,
+    /// If present, the group stalls at its memory limit and nothing is killed. The server may then add this much.
+    #[serde(default)]
+    pub burst_bytes: Option<u64>,
     pub threads: u32,
 }
 
@@ -26,31 +28,7 @@ impl Cgroup {
             return Err(io::Error::other("this kernel cannot kill a cgroup; Linux 5.14 or later is needed"));
         }
         self.settings(limits).iter().try_for_each(|(file, value)| self.write(file, value))?;
-        // Swap would put a guest's memory on the host's disk. These files are absent where there can be none.
-        match self.version {
-            CgroupVersion::V2 => unless_missing(self.write("memory.swap.max", 0)),
-            CgroupVersion::V1 => {
-                unless_missing(self.write("memory.memsw.limit_in_bytes", limits.memory_bytes))
-            }
-        }
-        .map(drop)
-    }
-
-    pub fn raise_memory(&self, bytes: u64) -> io::Result<()> {
-        self.memory_files()
-            .iter()
-            .rev()
-            .try_for_each(|file| unless_missing(self.write(file, bytes)).map(drop))
-    }
-
-    /// This blocks while the kernel takes back what is over the limit.
-    pub fn lower_memory(&self, bytes: u64) -> io::Result<()> {
-        self.memory_files().iter().try_for_each(|file| unless_missing(self.write(file, bytes)).map(drop))
-    }
-
-    /// On v1 the second counts swap too, and may never be below the first.
-    fn memory_files(&self) -> &'static [&'static str] {
-        self.version.choose(&["memory.max"][..], &["memory.limit_in_bytes", "memory.memsw.limit_in_bytes"])
+        self.prepare_memory(limits)
     }
 
     /// The first limit that is no longer as it was set.
@@ -62,10 +40,8 @@ impl Cgroup {
 
     fn settings(&self, limits: &Limits) -> Vec<(&'static str, String)> {
         let quota = u64::from(limits.cpus) * CPU_PERIOD_MICROS;
-        let mut settings = vec![
-            (self.version.choose("memory.max", "memory.limit_in_bytes"), limits.memory_bytes.to_string()),
-            ("pids.max", limits.threads.to_string()),
-        ];
+        let memory = self.memory_settings(limits).into_iter().map(|(file, bytes)| (file, bytes.to_string()));
+        let mut settings = Vec::from_iter(memory.chain([("pids.max", limits.threads.to_string())]));
         settings.extend(match self.version {
             CgroupVersion::V2 => vec![("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}"))],
             CgroupVersion::V1 => {

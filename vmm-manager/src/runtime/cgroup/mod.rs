@@ -2,6 +2,7 @@
 
 mod limits;
 mod members;
+mod memory;
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -67,6 +68,7 @@ impl Cgroup {
     fn file(&self, name: &str) -> PathBuf {
         let controller = match (self.version, name.split('.').next()) {
             (CgroupVersion::V2, _) | (_, None) => "",
+            (CgroupVersion::V1, _) if name == "cgroup.event_control" => "memory",
             (CgroupVersion::V1, Some("cgroup" | "tasks")) => "pids",
             (CgroupVersion::V1, Some(controller)) => controller,
         };
@@ -114,29 +116,6 @@ impl Cgroup {
             CgroupVersion::V2 => self.counter("cpu.stat", "usage_usec").map(Duration::from_micros),
             CgroupVersion::V1 => self.number("cpuacct.usage").map(Duration::from_nanos),
         }
-    }
-
-    /// With what the kernel spends on the group.
-    pub fn memory_bytes(&self) -> Option<u64> {
-        self.number(self.version.choose("memory.current", "memory.usage_in_bytes"))
-    }
-
-    pub fn peak_memory_bytes(&self) -> Option<u64> {
-        self.number(self.version.choose("memory.peak", "memory.max_usage_in_bytes"))
-    }
-
-    pub fn oom_kills(&self) -> u64 {
-        self.counter(self.version.choose("memory.events", "memory.oom_control"), "oom_kill").unwrap_or(0)
-    }
-
-    pub fn saw_oom_kill(&self) -> bool {
-        self.oom_kills() > 0
-    }
-
-    /// The files with its use of memory, and with what makes that up.
-    pub fn memory_counters(&self) -> [PathBuf; 2] {
-        [self.version.choose("memory.current", "memory.usage_in_bytes"), "memory.stat"]
-            .map(|name| self.file(name))
     }
 
     /// From every hierarchy there is, because on v1 runsc adds the group to those that Embercell does not use.

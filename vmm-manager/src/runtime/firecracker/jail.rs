@@ -47,6 +47,7 @@ impl Jail {
         let limits = Limits {
             cpus: size.cpus,
             memory_bytes: mib_to_bytes(size.memory_mib + page_tables + OVERHEAD_MIB),
+            burst_bytes: None,
             threads: size.cpus + OVERHEAD_THREADS,
         };
         let site = parts.sites.create(limits, priority)?;

@@ -54,7 +54,7 @@ pub async fn snapshot(processes: &Processes, with_memory: bool) -> io::Result<()
             return Ok(());
         }
         // The VMM is charged for caching both the file that it reads and the one that it writes.
-        site.cgroup.raise_memory(3 * site.limits.memory_bytes)?;
+        site.cgroup.raise_memory(&site.limits, 3 * site.limits.memory_bytes)?;
         let [state, memory] = NEW_FILES;
         let files = json!({"snapshot_type": "Full", "snapshot_path": state, "mem_file_path": memory});
         api.put("/snapshot/create", files).await
@@ -142,12 +142,12 @@ pub async fn carry_on(processes: &Processes) -> io::Result<()> {
         return Ok(());
     }
     resume(processes).await?;
-    let (root, cgroup, bytes) = (jail::root_of(site), site.cgroup.clone(), site.limits.memory_bytes);
+    let (root, cgroup, limits) = (jail::root_of(site), site.cgroup.clone(), site.limits);
     blocking(move || {
         for path in NEW_FILES.map(|name| root.join(name)) {
             unless_missing(fs::remove_file(&path)).at("remove", &path)?;
         }
-        cgroup.lower_memory(bytes)?;
+        cgroup.lower_memory(&limits)?;
         fs::remove_file(&marker).at("remove", &marker)
     })
     .await

@@ -12,6 +12,7 @@
 //! network     the namespace with the packet rules, which this keeps alive if the daemon dies
 //! ```
 
+mod burst;
 mod governor;
 mod loop_device;
 mod peak_memory;
@@ -54,7 +55,7 @@ pub const DISK: &str = "disk.ext4";
 
 /// gVisor's kernel, its file server and runsc itself. Beyond this, the agent kills a process.
 const OVERHEAD_MIB: u32 = 32;
-/// What the workload may allocate before that takes effect. Beyond this, the host kills the sandbox.
+/// What the workload may allocate before that takes effect. Beyond this, the host stalls the sandbox.
 const HEADROOM_MIB: u32 = 96;
 /// On the host, gVisor spends several threads on each process of the guest, and more of its own.
 const THREADS_PER_PROCESS: u32 = 8;
@@ -102,10 +103,12 @@ impl Gvisor {
         let size = shape.size();
         let page_tables_mib = size.memory_mib / 128;
         let soft_limit_mib = size.memory_mib + page_tables_mib + OVERHEAD_MIB;
+        let burst_mib = self.config.get().capacity.burst_memory_mib;
         let site = self.sites.create(
             Limits {
                 cpus: size.cpus,
                 memory_bytes: mib_to_bytes(soft_limit_mib + HEADROOM_MIB),
+                burst_bytes: Some(mib_to_bytes(burst_mib.unwrap_or(u32::MAX))),
                 threads: shape.max_processes() * THREADS_PER_PROCESS + OVERHEAD_THREADS,
             },
             priority,

@@ -14,6 +14,7 @@ use nix::sched::{CloneFlags, unshare};
 use tokio::net::UnixStream;
 use tokio::process::Command;
 
+use super::burst::MemoryBursts;
 use super::loop_device::LoopDevice;
 use super::peak_memory::PeakMemory;
 use super::{BASE, Governor};
@@ -99,6 +100,7 @@ pub struct Guest {
     pub trace: RunscTrace,
     pub governor: Option<Governor>,
     pub peak_memory: PeakMemory,
+    pub bursts: MemoryBursts,
 }
 
 impl Guest {
@@ -110,6 +112,7 @@ impl Guest {
             trace,
             governor: (site.cgroup.version == CgroupVersion::V1).then(start_governor),
             peak_memory: PeakMemory::watch(site),
+            bursts: MemoryBursts::watch(site),
         })
     }
 

@@ -1,0 +1,116 @@
+//! System calls that take a sandbox past its memory limit, inside which gVisor can kill nothing.
+
+use std::fs;
+
+use nix::sys::signal::Signal;
+
+use crate::fixture::*;
+use crate::limits::TINY;
+
+/// Of a tiny sandbox, on the host.
+const LIMIT_MIB: u64 = 257;
+
+/// Each of six processes fills 120 MiB with one call, at the same moment. It exits when five have been killed.
+const READERS: &str = "
+import os, time
+wait, go = os.pipe()
+def read():
+    os.close(go); os.read(wait, 1)
+    held = open('/dev/zero', 'rb').read(120 << 20)
+    time.sleep(3000)
+children = {os.fork() or read() for _ in range(6)}
+os.close(go)
+while len(children) > 1:
+    children.remove(os.wait()[0])
+os.kill(children.pop(), 9)
+raise SystemExit(1)
+";
+
+fn tiny_sandbox(settings: &str) -> (Daemon, Value, Sandbox) {
+    let daemon =
+        Daemon::with(&format!("{TINY}\ndrain_seconds = 0\ncapacity.pool_memory_mib = 0\n{settings}"));
+    let sandbox = daemon.create(json!({"files": [{"path": "note", "content": "kept"}]}));
+    let on_host = daemon.sandboxes().remove(0);
+    (daemon, sandbox, on_host)
+}
+
+fn python(daemon: &Daemon, sandbox: &Value, program: &str) -> Value {
+    daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["python3", "-c", program]}))
+}
+
+#[test]
+fn many_large_reads_at_once_cost_their_processes_and_nothing_else() {
+    let (daemon, sandbox, on_host) = tiny_sandbox("");
+    let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
+    for _ in 0..2 {
+        assert_eq!(python(&daemon, &sandbox, READERS)["state"], "out_of_memory");
+        assert_eq!(daemon.exec(&sandbox, "cat note"), "kept");
+        eventually("it has its usual limit", || on_host.memory_limit_mib() == LIMIT_MIB);
+    }
+    assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
+}
+
+#[test]
+fn a_task_keeps_its_artifacts_through_such_reads() {
+    let daemon = Daemon::with(TINY);
+    let command = ["python3", "-c", &format!("print('kept', file=open('note', 'w'), flush=True){READERS}")];
+    let task = daemon.run(json!({"command": command, "artifacts": ["note"]}));
+    assert_eq!(task["state"], "out_of_memory");
+    assert_eq!(daemon.bytes(&task, "/artifacts/note"), b"kept\n");
+}
+
+#[test]
+fn a_sandbox_waits_at_its_limit_for_a_server_that_is_away() {
+    let (mut daemon, sandbox, on_host) = tiny_sandbox("");
+    let program = format!("import time; print('up', flush=True); time.sleep(5){READERS}");
+    let readers = daemon.background(&sandbox, "python3", &program);
+    daemon.stop(Signal::SIGKILL);
+    let used_mib = || on_host.cgroup_number("memory.current", "memory.usage_in_bytes") >> 20;
+    eventually("it is at its limit", || used_mib() >= LIMIT_MIB - 1);
+    daemon.start_again();
+    assert_eq!(daemon.look(&sandbox, &format!("{readers}?wait=290"))["state"], "out_of_memory");
+
+    // As if the server had died while the limit was raised.
+    daemon.stop(Signal::SIGKILL);
+    for (on_v2, on_v1) in
+        [("memory.max", "memory.memsw.limit_in_bytes"), ("memory.high", "memory.limit_in_bytes")]
+    {
+        let _ = fs::write(on_host.cgroup_file(on_v2, on_v1), "1G");
+    }
+    assert_eq!(on_host.memory_limit_mib(), 1024);
+    daemon.start_again();
+    assert_eq!(daemon.exec(&sandbox, "cat note"), "kept");
+    assert_eq!(on_host.memory_limit_mib(), LIMIT_MIB);
+}
+
+#[test]
+fn a_sandbox_gets_no_more_than_the_operator_allows() {
+    let (daemon, sandbox, _) = tiny_sandbox("capacity.burst_memory_mib = 64");
+    python(&daemon, &sandbox, &shared_memory_of(600));
+    daemon.until_state(&sandbox, "out_of_memory");
+    assert_mentions(&daemon.log(), &["more than the host can spare"]);
+}
+
+/// Fills a System V segment with one call. It outlives its process, so no kill frees it.
+fn shared_memory_of(mib: u32) -> String {
+    format!(
+        "
+import ctypes, os
+libc, size = ctypes.CDLL(None), ctypes.c_size_t({mib} << 20)
+libc.shmat.restype = ctypes.c_void_p
+segment = ctypes.c_void_p(libc.shmat(libc.shmget(0, size, 0o600), None, 0))
+libc.read(os.open('/dev/zero', os.O_RDONLY), segment, size)"
+    )
+}
+
+#[test]
+fn a_sandbox_that_stays_over_its_limit_is_ended_and_only_then_does_another_pass_its_own() {
+    let (daemon, first, first_on_host) = tiny_sandbox("");
+    let second = daemon.create(json!({}));
+    python(&daemon, &first, &shared_memory_of(300));
+    assert!(first_on_host.memory_limit_mib() > LIMIT_MIB);
+    assert_eq!(python(&daemon, &second, READERS)["state"], "out_of_memory");
+    assert!(!first_on_host.proc("root").exists());
+    daemon.until_state(&first, "out_of_memory");
+    assert_eq!(daemon.exec(&second, "echo on"), "on\n");
+}
