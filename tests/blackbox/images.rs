@@ -153,15 +153,17 @@ fn a_build_keeps_the_extended_attributes_of_its_base() {
         let digest = text(&imported(&import)["digest"]).trim_start_matches("sha256:").to_owned();
         let tree = daemon.install.state_dir().join("images/roots").join(digest).join("root");
         let listing = run(std::process::Command::new(sample("list-tree")).arg(tree.join("odd"))).stdout;
-        let line_of = |file| listing.lines().find(|line| line.starts_with(file)).unwrap().to_owned();
-        ["\"labelled\"", "\"listed\""].map(line_of)
+        move |file: &str| {
+            assert!(!listing.contains("user.embercell"));
+            listing.lines().find(|line| line.starts_with(&format!("{file:?}"))).unwrap().to_owned()
+        }
     };
-    let [labelled, listed] = attributes_after("kept", "chmod 600 /odd/listed");
-    assert_mentions(&labelled, &["user.note=a", "security.capability"]);
-    assert_mentions(&listed, &["100600", "system.posix_acl_access"]);
+    let kept = attributes_after("kept", "cd /odd; chmod 600 listed; mv labelled moved");
+    assert_mentions(&kept("moved"), &["user.note=a", "security.capability"]);
+    assert_mentions(&kept("listed"), &["100600", "system.posix_acl_access"]);
 
-    let [labelled, listed] =
-        attributes_after("changed", "cd /odd; chown 5 labelled; rm listed; echo new >listed");
+    let changed = attributes_after("changed", "cd /odd; echo more >>labelled; rm listed; echo >listed");
+    let (labelled, listed) = (changed("labelled"), changed("listed"));
     assert!(labelled.contains("user.note=a") && !labelled.contains("capability"), "{labelled}");
     assert!(!listed.contains("acl"), "{listed}");
 }

@@ -26,7 +26,7 @@ fn the_runtime_is_unprivileged_chrooted_under_seccomp_and_in_its_own_namespaces(
         );
         assert!(!sandbox.proc("root/usr").exists() && !sandbox.proc("root/var").exists());
         assert_eq!(sandbox.cgroup_number("cpu.max", "cpu.cfs_quota_us"), 100_000);
-        assert_eq!(sandbox.memory_limit_mib(), if on_gvisor() { 644 } else { 612 });
+        assert_eq!(sandbox.memory_limit_mib(), if on_gvisor() { 676 } else { 612 });
         assert_eq!(sandbox.cgroup_number("pids.max", "pids.max"), if on_gvisor() { 8704 } else { 17 });
     }
     for namespace in ["ns/pid", "ns/net", "ns/mnt", "ns/ipc"] {

@@ -75,7 +75,7 @@ impl MemoryGuard {
     pub async fn keep(&self, processes: &Processes) {
         let cpus = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
         let (mut threshold, mut now, mut files) = (self.soft_limit, Reading::default(), FileGuard::default());
-        let mut victims = Victims::new(self.hard_limit);
+        let mut victims = Victims::new(self.soft_limit, self.hard_limit);
         loop {
             processes.reaper.until_any_child().await;
             let margin = self.hard_limit.saturating_sub(threshold) / 3;
@@ -84,12 +84,14 @@ impl MemoryGuard {
             tokio::time::sleep(Duration::from_millis(milliseconds.max(SHORTEST_INTERVAL_MILLISECONDS))).await;
 
             now = self.read().unwrap_or(now);
-            let used = victims.deduct_from(now.used);
+            let used = victims.deduct_from(now.used, threshold);
             let step = STEP_BYTES.min(self.hard_limit.saturating_sub(now.used) / 2);
             let next_threshold = (now.used + step).clamp(self.soft_limit, self.hard_limit);
             // The two counters are not read at one moment, so a single reading can be too high.
-            if used > threshold && self.read().is_ok_and(|again| again.used > threshold) {
-                victims.kill(used, processes);
+            if used > threshold
+                && self.read().is_ok_and(|again| again.used > threshold)
+                && victims.kill(used, processes)
+            {
                 threshold = next_threshold;
             }
             threshold = threshold.min(next_threshold);

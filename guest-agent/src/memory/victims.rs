@@ -1,72 +1,105 @@
 //! Kills the largest processes, as Linux does, and no others for memory that is about to come free.
 //!
-//! A process dies only when its system call returns, and gVisor then takes its time to give the memory to the host.
+//! A process dies only when its system call returns, and gVisor gives its memory back to the host some time later.
 
 use std::cmp::Reverse;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::MIB;
+use super::STEP_BYTES;
 use super::candidates::{Candidate, candidates};
 use crate::processes::Processes;
 
-/// Once the victims are gone and this many readings in a row are no lower, no more memory is coming free.
-/// What is left was shared, or is a file's.
-const QUIET_READINGS: u32 = 100;
+/// If the use falls by less than a step in this long, no more memory is coming free.
+const SETTLING_TIME: Duration = Duration::from_millis(500);
+/// It also takes this many readings, because on a busy host gVisor may hardly have run in that time.
+const SETTLING_READINGS: u32 = 10;
 
 #[derive(Default)]
 pub struct Victims {
+    soft_limit: u64,
     hard_limit: u64,
+    /// Killed, and not yet gone.
     pids: Vec<Pid>,
-    /// What they held, less what has come free since.
+    /// What the victims held, less what has come free since.
     pending_bytes: u64,
     last_used: u64,
-    quiet_readings: u32,
+    settling: Option<Settling>,
+    /// How many rounds of kills in a row have left the sandbox over the hard limit.
+    failed_rounds: u32,
+}
+
+/// The time since the use last fell by a step.
+struct Settling {
+    since: Instant,
+    used: u64,
+    readings: u32,
 }
 
 impl Victims {
-    pub fn new(hard_limit: u64) -> Self {
-        Self { hard_limit, ..Self::default() }
+    pub fn new(soft_limit: u64, hard_limit: u64) -> Self {
+        Self { soft_limit, hard_limit, ..Self::default() }
     }
 
     /// Takes a reading, and returns what will be in use once the victims' memory is free.
-    pub fn deduct_from(&mut self, used: u64) -> u64 {
+    pub fn deduct_from(&mut self, used: u64, threshold: u64) -> u64 {
         let freed = std::mem::replace(&mut self.last_used, used).saturating_sub(used);
         self.pids.retain(|pid| Candidate::read(*pid).is_some_and(|victim| victim.resident_bytes > 0));
-        let is_waiting = self.pending_bytes > 0 || used > self.hard_limit;
-        let is_quiet = is_waiting && self.pids.is_empty() && freed < MIB;
-        self.quiet_readings = if is_quiet { self.quiet_readings.saturating_add(1) } else { 0 };
+        let is_waiting = self.pids.is_empty() && (self.pending_bytes > 0 || used > threshold);
+        self.settling = match self.settling.take() {
+            _ if !is_waiting => None,
+            Some(Settling { since, used: most, readings }) if used + STEP_BYTES > most => {
+                Some(Settling { since, used: most.max(used), readings: readings.saturating_add(1) })
+            }
+            _ => Some(Settling { since: Instant::now(), used, readings: 0 }),
+        };
         self.pending_bytes = if self.has_settled() { 0 } else { self.pending_bytes.saturating_sub(freed) };
+        if used <= self.hard_limit {
+            self.failed_rounds = 0;
+        }
         used.saturating_sub(self.pending_bytes)
     }
 
     fn has_settled(&self) -> bool {
-        self.quiet_readings >= QUIET_READINGS
+        self.settling.as_ref().is_some_and(|settling| {
+            settling.readings >= SETTLING_READINGS && settling.since.elapsed() >= SETTLING_TIME
+        })
     }
 
-    /// Below the hard limit, it kills one. Above it, it kills as many as make up the difference.
-    pub fn kill(&mut self, used: u64, processes: &Processes) {
+    /// Below the hard limit it kills one process, and above it as many as make up the difference.
+    /// Returns false if it is too early to tell whether any must die.
+    pub fn kill(&mut self, used: u64, processes: &Processes) -> bool {
         let is_alive = |process: &Candidate| process.resident_bytes > 0 && !self.pids.contains(&process.pid);
         let mut alive = Vec::from_iter(candidates().filter(is_alive));
         alive.sort_by_key(|process| Reverse(process.resident_bytes));
-        let held: u64 = alive.iter().map(|process| process.resident_bytes).sum();
-        let mut wanted = match used.saturating_sub(self.hard_limit) {
-            0 => 1,
-            excess if self.has_settled() => excess,
-            // The excess may have been that of processes which have exited.
-            excess => excess.min(held.saturating_sub(self.hard_limit / 2)),
-        };
+        // Forked processes each count the pages that they share, so a kill can free far less than it promised.
+        let factor = 4_u64.saturating_pow(self.failed_rounds);
+        let mut wanted = used.saturating_sub(self.hard_limit).saturating_mul(factor).max(1);
+        if self.has_settled() {
+            (self.settling, self.failed_rounds) = (None, self.failed_rounds.saturating_add(1));
+        } else {
+            // If the living hold little, the memory may be that of a process which has just exited.
+            let held: u64 = alive.iter().map(|process| process.resident_bytes).sum();
+            wanted = wanted.min(held.saturating_sub(self.soft_limit / 2));
+        }
+        if wanted == 0 {
+            return false;
+        }
+        // Much smaller ones are left for another round, which may not be needed.
+        let least = alive.first().map_or(0, |largest| largest.resident_bytes / 4);
         for Candidate { pid, resident_bytes, .. } in alive {
-            if wanted == 0 {
+            if wanted == 0 || resident_bytes < least {
                 break;
             }
             processes.ancestor_of(pid).inspect(|process| process.ran_out_of_memory.set(true));
             let _ = kill(pid, Signal::SIGKILL);
             self.pids.push(pid);
             self.pending_bytes += resident_bytes;
-            self.quiet_readings = 0;
+            self.settling = None;
             wanted = wanted.saturating_sub(resident_bytes);
         }
+        true
     }
 }

@@ -3,13 +3,14 @@
 mod attributes;
 mod compression;
 mod entries;
-mod inherit;
+mod labels;
 mod paths;
 mod tree;
 
 pub(crate) use compression::Expander;
 pub(crate) use entries::{Entries, Kind};
-pub(crate) use inherit::inherit_xattrs;
+pub(crate) use labels::exchange_labels;
+pub use labels::{LABEL, list_paths_to_label};
 pub(crate) use paths::parts;
 pub(crate) use tree::{Style, Tree};
 

@@ -164,16 +164,15 @@ fn an_attribute_is_kept_exactly_unless_it_would_steer_the_hosts_kernel() {
 }
 
 #[test]
-fn a_bases_attributes_are_not_put_back_through_a_link() {
+fn a_label_leads_to_no_attribute_outside_the_base() {
     let (jail, gauge) = (Jail::new(), Gauge::new(Limits::NONE, Default::default()));
-    fs::create_dir_all(jail.path("base/folder")).unwrap();
-    fs::copy(jail.path("host/a"), jail.path("base/folder/a")).unwrap();
-    for name in ["base/folder", "base/folder/a"] {
-        rustix::fs::setxattr(jail.path(name), "user.a", b"x", rustix::fs::XattrFlags::empty()).unwrap();
-    }
-    jail.unpack(&[layer(&["folder -> ../host"])], Style::Root).unwrap();
-    assert!(!super::inherit_xattrs(&jail.path("base"), &jail.path("root"), &gauge).unwrap());
-    assert!(super::attributes::xattr_names(&jail.path("host/a")).unwrap().is_empty());
+    rustix::fs::setxattr(jail.path("host/a"), "user.a", b"x", rustix::fs::XattrFlags::empty()).unwrap();
+    fs::create_dir(jail.path("base")).unwrap();
+    std::os::unix::fs::symlink(jail.path("host"), jail.path("base/link")).unwrap();
+    let record = format!("SCHILY.xattr.{}", super::LABEL);
+    jail.unpack(&[file_with(&[(&record, b"/link/a")])], Style::Root).unwrap();
+    assert!(super::exchange_labels(&jail.path("base"), &jail.path("root"), &gauge).unwrap());
+    assert!(super::attributes::xattr_names(&jail.path("root/file")).unwrap().is_empty());
 }
 
 #[test]

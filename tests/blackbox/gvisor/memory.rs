@@ -8,7 +8,7 @@ use crate::fixture::*;
 use crate::limits::TINY;
 
 /// Of a tiny sandbox, on the host.
-const LIMIT_MIB: u64 = 257;
+const LIMIT_MIB: u64 = 289;
 
 /// Each of six processes fills 120 MiB with one call, at the same moment. It exits when five have been killed.
 const READERS: &str = "
@@ -51,6 +51,40 @@ fn many_large_reads_at_once_cost_their_processes_and_nothing_else() {
 }
 
 #[test]
+fn nothing_is_killed_for_the_memory_of_a_process_that_has_exited() {
+    let (daemon, sandbox, _) = tiny_sandbox("");
+    let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
+    // From a size that fits to one that does not. Some exit before they are seen.
+    let script = "for mib in $(seq 120 158); do dd if=/dev/zero of=/dev/null bs=${mib}M count=1; done; true";
+    daemon.exec(&sandbox, script);
+    assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
+}
+
+#[test]
+fn forked_workers_that_share_most_of_their_memory_are_killed_until_the_sandbox_fits() {
+    let (daemon, sandbox, on_host) = tiny_sandbox("");
+    let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
+    let workers = "
+import os, time
+shared = b'x' * (90 << 20)
+wait, go = os.pipe()
+for _ in range(100):
+    if not os.fork():
+        os.close(go); os.read(wait, 1)
+        own = b'y' * (3 << 20)
+        time.sleep(3000)
+os.close(go); os.wait()
+raise SystemExit(1)";
+    assert_eq!(python(&daemon, &sandbox, workers)["state"], "out_of_memory");
+    let mut in_a_row = 0;
+    eventually("it keeps its usual limit", || {
+        in_a_row = if on_host.memory_limit_mib() == LIMIT_MIB { in_a_row + 1 } else { 0 };
+        in_a_row == 30
+    });
+    assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
+}
+
+#[test]
 fn a_task_keeps_its_artifacts_through_such_reads() {
     let daemon = Daemon::with(TINY);
     let command = ["python3", "-c", &format!("print('kept', file=open('note', 'w'), flush=True){READERS}")];
@@ -70,17 +104,18 @@ fn a_sandbox_waits_at_its_limit_for_a_server_that_is_away() {
     daemon.start_again();
     assert_eq!(daemon.look(&sandbox, &format!("{readers}?wait=290"))["state"], "out_of_memory");
 
-    // As if the server had died while the limit was raised.
+    // As if the server had died while the limit was raised, to more than the next one would grant.
     daemon.stop(Signal::SIGKILL);
     for (on_v2, on_v1) in
         [("memory.max", "memory.memsw.limit_in_bytes"), ("memory.high", "memory.limit_in_bytes")]
     {
-        let _ = fs::write(on_host.cgroup_file(on_v2, on_v1), "1G");
+        let _ = fs::write(on_host.cgroup_file(on_v2, on_v1), "1T");
     }
-    assert_eq!(on_host.memory_limit_mib(), 1024);
+    assert_eq!(on_host.memory_limit_mib(), 1 << 20);
     daemon.start_again();
     assert_eq!(daemon.exec(&sandbox, "cat note"), "kept");
-    assert_eq!(on_host.memory_limit_mib(), LIMIT_MIB);
+    eventually("it has its usual limit", || on_host.memory_limit_mib() == LIMIT_MIB);
+    assert_eq!(daemon.exec(&sandbox, "cat note"), "kept");
 }
 
 #[test]

@@ -141,6 +141,10 @@ fn a_host_whose_disk_fills_up_refuses_a_write_and_loses_nothing() {
     // Its own disk was set aside at its start.
     let script = "yes | head -c 100M >big; sync; tr -d 'y\\n' <big | wc -c; cat note";
     assert_eq!(daemon.exec(&sandbox, script), "0\nkept");
+    if on_gvisor() {
+        // A guest's `sync` leaves its files in the host's cache.
+        shell(&format!("sync --file-system {:?}", daemon.sandboxes()[0].of_runsc("overlay")));
+    }
     assert!(disk.free_mib() >= 60);
     daemon.stop(Signal::SIGINT);
 }

@@ -80,17 +80,15 @@ impl Machine {
 
     /// For once the agent answers: a runtime confines itself in steps until its guest runs.
     pub async fn check_boundary(&self) -> io::Result<()> {
-        let check = |pid| boundary::check(&self.processes.site, pid, boundary::ALL);
-        match &self.guest {
+        let pid = match &self.guest {
             Guest::Firecracker(_) => {
-                check(self.vmm().ok_or_else(|| io::Error::other("the VMM is not alone in its cgroup"))?)
+                self.vmm().ok_or_else(|| io::Error::other("the VMM is not alone in its cgroup"))?
             }
             Guest::Gvisor(guest) => {
-                let members = || self.processes.site.cgroup.members();
-                let kernel = self.within_deadline(guest.kernel_among(members)).await?;
-                guest.bursts.between(|| check(kernel)).await
+                self.within_deadline(guest.kernel_among(|| self.processes.site.cgroup.members())).await?
             }
-        }
+        };
+        boundary::check(&self.processes.site, pid, boundary::ALL)
     }
 
     fn vmm(&self) -> Option<u32> {
@@ -197,8 +195,7 @@ impl Machine {
 
     /// Whether the host killed for a workload that passed its memory limit. A microVM's own kernel does that.
     pub fn workload_ran_out_of_memory(&self) -> bool {
-        let Guest::Gvisor(guest) = &self.guest else { return false };
-        guest.bursts.ended_the_sandbox() || self.processes.site.cgroup.saw_oom_kill()
+        matches!(self.guest, Guest::Gvisor(_)) && self.processes.site.ran_out_of_memory()
     }
 
     fn governor(&self) -> Option<&gvisor::Governor> {

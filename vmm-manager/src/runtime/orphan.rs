@@ -34,7 +34,7 @@ impl Orphan {
 
     /// Whether the host killed for a workload that passed its memory limit, as only gVisor has it do.
     pub fn ran_out_of_memory(&self) -> bool {
-        matches!(self.trace.guest, GuestTrace::Gvisor(_)) && self.site.cgroup.saw_oom_kill()
+        matches!(self.trace.guest, GuestTrace::Gvisor(_)) && self.site.ran_out_of_memory()
     }
 
     pub async fn adopt(self, config: &Config) -> io::Result<Machine> {

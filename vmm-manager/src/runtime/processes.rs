@@ -61,7 +61,7 @@ impl Processes {
             return error;
         }
         self.console.until_closed().await;
-        io::Error::other(match self.site.cgroup.saw_oom_kill() {
+        io::Error::other(match self.site.ran_out_of_memory() {
             true => "its process ran out of memory on the host".to_owned(),
             false => format!("its process exited; the console said: {}", self.console.last_words()),
         })

@@ -25,6 +25,8 @@ use crate::host::CgroupVersion;
 use crate::util::{blocking, make_private_folder, names_in, remove_folder};
 
 const FOLDER: &str = "sandboxes";
+/// In a site's folder, once the server has ended it for its use of memory. The next server can read that too.
+pub(super) const OUT_OF_MEMORY: &str = "out-of-memory";
 
 /// A killed process lingers only if it is stuck in the kernel.
 const DEATH_DEADLINE: Duration = Duration::from_secs(60);
@@ -188,6 +190,11 @@ impl Site {
     /// Resolves once the site has been dropped and torn down.
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         self.gone.clone().cancelled_owned()
+    }
+
+    /// Whether the kernel or the server has killed there for want of memory.
+    pub fn ran_out_of_memory(&self) -> bool {
+        self.cgroup.oom_kills() > 0 || self.folder.join(OUT_OF_MEMORY).exists()
     }
 
     pub fn burst_turn(&self) -> Arc<Mutex<()>> {

@@ -31,11 +31,11 @@ impl Cgroup {
         self.prepare_memory(limits)
     }
 
-    /// The first limit that is no longer as it was set.
-    pub fn altered_limit(&self, limits: &Limits) -> Option<&'static str> {
+    /// The files of the limits that are no longer as they were set.
+    pub fn altered_limits(&self, limits: &Limits) -> Vec<&'static str> {
         let is_altered =
             |(file, value): &(&str, String)| self.read(file).is_none_or(|found| found.trim() != value);
-        self.settings(limits).into_iter().find(is_altered).map(|(file, _)| file)
+        self.settings(limits).into_iter().filter(is_altered).map(|(file, _)| file).collect()
     }
 
     fn settings(&self, limits: &Limits) -> Vec<(&'static str, String)> {

@@ -1,4 +1,4 @@
-//! A cgroup's memory: its limit, its use, and the kernel's word that the two have met.
+//! A cgroup's memory: its limit, its use, and the wait for the use to reach the limit.
 
 use std::fs::File;
 use std::io;
@@ -15,7 +15,7 @@ use crate::util::blocking;
 
 /// A group that is this near to its limit has reached it. On v1, what the kernel allocates for a stalled group's
 /// system calls fails, so it is better not to wait for the stall.
-const MARGIN_BYTES: u64 = 32 << 20;
+pub const STALL_MARGIN_BYTES: u64 = 32 << 20;
 
 /// On v1, the limit on memory and swap together. It may never be below the one on memory.
 const V1_WITH_SWAP: &str = "memory.memsw.limit_in_bytes";
@@ -45,6 +45,12 @@ impl Cgroup {
         }
     }
 
+    /// The limit as it is now.
+    pub fn memory_limit_bytes(&self, limits: &Limits) -> Option<u64> {
+        self.number(self.memory_settings(limits).first()?.0)
+    }
+
+    /// `memory_bytes` must be no less than the limit is now.
     pub fn raise_memory(&self, limits: &Limits, memory_bytes: u64) -> io::Result<()> {
         let settings = self.memory_settings(&Limits { memory_bytes, ..*limits });
         settings.into_iter().rev().try_for_each(|(file, bytes)| self.write(file, bytes))
@@ -62,7 +68,7 @@ impl Cgroup {
     }
 
     /// All but the cache of files on disk.
-    pub fn unreclaimable_bytes(&self) -> Option<u64> {
+    fn unreclaimable_bytes(&self) -> Option<u64> {
         let [cache, shared] = [self.version.choose("file", "cache"), "shmem"];
         let on_disk =
             self.counter("memory.stat", cache)?.saturating_sub(self.counter("memory.stat", shared)?);
@@ -76,7 +82,7 @@ impl Cgroup {
             Some(1) => self.memory_bytes(),
             _ => self.unreclaimable_bytes(),
         };
-        used > Some(limit_bytes.saturating_sub(MARGIN_BYTES))
+        used > Some(limit_bytes.saturating_sub(STALL_MARGIN_BYTES))
     }
 
     /// Returns once [`Self::has_reached`].
@@ -87,7 +93,7 @@ impl Cgroup {
             return kernel_waits::until_content(&path, |_| has_reached()).await.at("watch", &path);
         }
         let this = self.clone();
-        let events = blocking(move || this.subscribe(limit_bytes.saturating_sub(MARGIN_BYTES))).await?;
+        let events = blocking(move || this.subscribe(limit_bytes.saturating_sub(STALL_MARGIN_BYTES))).await?;
         while !has_reached() {
             kernel_waits::until_readable(&events).await?;
             events.read()?;
@@ -121,10 +127,6 @@ impl Cgroup {
 
     pub fn oom_kills(&self) -> u64 {
         self.counter(self.version.choose("memory.events", "memory.oom_control"), "oom_kill").unwrap_or(0)
-    }
-
-    pub fn saw_oom_kill(&self) -> bool {
-        self.oom_kills() > 0
     }
 
     /// The files with its use of memory, and with what makes that up.

@@ -13,6 +13,7 @@ use std::time::Duration;
 use embercell_images::error::{Doing, unless_missing};
 
 pub use self::limits::Limits;
+pub use self::memory::STALL_MARGIN_BYTES;
 use crate::host::{CGROUP_ROOT, CgroupVersion};
 use crate::util::names_in;
 

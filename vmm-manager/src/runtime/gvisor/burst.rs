@@ -7,96 +7,77 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::mib_to_bytes;
 use crate::host;
 use crate::runtime::Monitor;
 use crate::runtime::cgroup::{Cgroup, Limits};
-use crate::runtime::site::Site;
+use crate::runtime::site::{OUT_OF_MEMORY, Site};
 use crate::util::blocking;
 
-/// It leaves out the time in which the sandbox waits for the host.
+/// The time in which the sandbox waits for the host's CPU or disk does not count.
 const LONGEST_BURST: Duration = Duration::from_secs(30);
 /// That a cgroup's use of memory has fallen has no event.
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 
-pub struct MemoryBursts {
-    watcher: Arc<Watcher>,
-    _task: Option<AbortOnDropHandle<()>>,
-}
-
 struct Watcher {
     cgroup: Cgroup,
     limits: Limits,
+    burst_bytes: u64,
     /// Shared by all of the host's sandboxes.
     turn: Arc<Mutex<()>>,
-    /// Held while this sandbox's limit is raised.
-    raised: Arc<Mutex<()>>,
-    ended_the_sandbox: AtomicBool,
 }
 
-impl MemoryBursts {
-    /// It begins at the claim, because a sandbox that waits for one does nothing.
-    pub fn watch(site: &Site) -> Self {
-        let watcher = Arc::new(Watcher {
-            cgroup: site.cgroup.clone(),
-            limits: site.limits,
-            turn: site.burst_turn(),
-            raised: Arc::default(),
-            ended_the_sandbox: AtomicBool::new(false),
-        });
-        let start = |burst_bytes| {
-            // An earlier server may have died during a burst.
-            let unfinished = site.cgroup.altered_limit(&site.limits).filter(|_| site.is_kept());
-            let raised = unfinished.and_then(|_| Arc::clone(&watcher.raised).try_lock_owned().ok());
-            let (watcher, priority, id) = (Arc::clone(&watcher), site.priority.clone(), site.id.clone());
-            AbortOnDropHandle::new(tokio::spawn(async move {
-                priority.until_raised().await;
-                let Err(error) = watcher.run(burst_bytes, raised).await;
-                tracing::warn!(machine_id = id, %error, "ending a sandbox that cannot be kept to its memory limit");
-                watcher.ended_the_sandbox.store(error.kind() == io::ErrorKind::OutOfMemory, SeqCst);
-                let _ = watcher.cgroup.kill();
-            }))
-        };
-        Self { _task: site.limits.burst_bytes.map(start), watcher }
-    }
-
-    /// Calls `check` at a moment when the sandbox has its usual limit.
-    pub async fn between<T>(&self, check: impl FnOnce() -> T) -> T {
-        let _usual = self.watcher.raised.lock().await;
-        check()
-    }
-
-    pub fn ended_the_sandbox(&self) -> bool {
-        self.watcher.ended_the_sandbox.load(SeqCst)
-    }
+/// Watches from the sandbox's claim on, because one that waits in a pool does nothing.
+pub fn watch(site: &Site) -> Option<AbortOnDropHandle<()>> {
+    let Site { cgroup, limits, .. } = site;
+    let watcher = Watcher {
+        cgroup: cgroup.clone(),
+        limits: *limits,
+        burst_bytes: limits.burst_bytes?,
+        turn: site.burst_turn(),
+    };
+    // An earlier server may have stopped during a burst.
+    let is_raised = site.is_kept() && !cgroup.altered_limits(limits).is_empty();
+    let (priority, id, marker) = (site.priority.clone(), site.id.clone(), site.folder.join(OUT_OF_MEMORY));
+    Some(AbortOnDropHandle::new(tokio::spawn(async move {
+        priority.until_raised().await;
+        let Err(error) = watcher.run(is_raised).await;
+        tracing::warn!(machine_id = id, %error, "ending a sandbox that cannot be kept to its memory limit");
+        if error.kind() == io::ErrorKind::OutOfMemory {
+            let _ = tokio::fs::write(marker, "").await;
+        }
+        let _ = watcher.cgroup.kill();
+    })))
 }
 
 impl Watcher {
-    async fn run(&self, burst_bytes: u64, mut raised: Option<OwnedMutexGuard<()>>) -> io::Result<Infallible> {
+    async fn run(&self, is_raised: bool) -> io::Result<Infallible> {
+        if is_raised {
+            self.burst().await?;
+        }
         loop {
-            let _raised = match raised.take() {
-                Some(raised) => raised,
-                None => {
-                    self.cgroup.until_reached(self.limits.memory_bytes).await?;
-                    Arc::clone(&self.raised).lock_owned().await
-                }
-            };
-            let _turn = self.turn.lock().await;
-            let extra_bytes = burst_bytes.min(mib_to_bytes(host::available_memory_mib() / 2));
-            let burst = self.burst(self.limits.memory_bytes + extra_bytes);
-            let overdue = || out_of_memory("it stayed over its limit");
-            Monitor::of(&self.cgroup).timeout(LONGEST_BURST, burst).await.ok_or_else(overdue)??;
+            self.cgroup.until_reached(self.limits.memory_bytes).await?;
+            self.burst().await?;
         }
     }
 
+    async fn burst(&self) -> io::Result<()> {
+        let _turn = self.turn.lock().await;
+        let extra_bytes = self.burst_bytes.min(mib_to_bytes(host::available_memory_mib() / 2));
+        // An earlier server's ceiling stands. Less is available now, because the sandbox has taken some.
+        let present_bytes = self.cgroup.memory_limit_bytes(&self.limits).unwrap_or(0);
+        let raised = self.raise_until_it_fits(present_bytes.max(self.limits.memory_bytes + extra_bytes));
+        let overdue = || out_of_memory("it stayed over its limit");
+        Monitor::of(&self.cgroup).timeout(LONGEST_BURST, raised).await.ok_or_else(overdue)?
+    }
+
     /// Returns once the sandbox has its usual limit again.
-    async fn burst(&self, ceiling_bytes: u64) -> io::Result<()> {
+    async fn raise_until_it_fits(&self, ceiling_bytes: u64) -> io::Result<()> {
         loop {
             // Each time, because an attempt to lower it may have failed half way.
             self.cgroup.raise_memory(&self.limits, ceiling_bytes)?;
@@ -105,7 +86,7 @@ impl Watcher {
                 return Err(out_of_memory("it needs more than the host can spare"));
             }
             let (cgroup, limits) = (self.cgroup.clone(), self.limits);
-            if cgroup.unreclaimable_bytes() < Some(limits.memory_bytes)
+            if !cgroup.has_reached(limits.memory_bytes)
                 && blocking(move || cgroup.lower_memory(&limits)).await.is_ok()
             {
                 return Ok(());

@@ -35,7 +35,7 @@ use embercell_protocol::MEMORY_COUNTERS;
 pub use self::governor::Governor;
 use self::loop_device::LoopDevice;
 pub use self::runsc::{Guest, Shell};
-use super::cgroup::Limits;
+use super::cgroup::{Limits, STALL_MARGIN_BYTES};
 use super::launch::Mounts;
 use super::{Priority, Sites, ext4};
 use crate::assets::gvisor::Release;
@@ -55,7 +55,7 @@ pub const DISK: &str = "disk.ext4";
 
 /// gVisor's kernel, its file server and runsc itself. Beyond this, the agent kills a process.
 const OVERHEAD_MIB: u32 = 32;
-/// What the workload may allocate before that takes effect. Beyond this, the host stalls the sandbox.
+/// What the workload may allocate before that takes effect. Beyond this, it needs a [`burst`].
 const HEADROOM_MIB: u32 = 96;
 /// On the host, gVisor spends several threads on each process of the guest, and more of its own.
 const THREADS_PER_PROCESS: u32 = 8;
@@ -103,11 +103,12 @@ impl Gvisor {
         let size = shape.size();
         let page_tables_mib = size.memory_mib / 128;
         let soft_limit_mib = size.memory_mib + page_tables_mib + OVERHEAD_MIB;
+        let [soft_limit, hard_limit] = [soft_limit_mib, soft_limit_mib + HEADROOM_MIB].map(mib_to_bytes);
         let burst_mib = self.config.get().capacity.burst_memory_mib;
         let site = self.sites.create(
             Limits {
                 cpus: size.cpus,
-                memory_bytes: mib_to_bytes(soft_limit_mib + HEADROOM_MIB),
+                memory_bytes: hard_limit + STALL_MARGIN_BYTES,
                 burst_bytes: Some(mib_to_bytes(burst_mib.unwrap_or(u32::MAX))),
                 threads: shape.max_processes() * THREADS_PER_PROCESS + OVERHEAD_THREADS,
             },
@@ -115,7 +116,7 @@ impl Gvisor {
         )?;
         fs::write(
             site.folder.join("config.json"),
-            spec::render(&site, size, mib_to_bytes(soft_limit_mib)).to_string(),
+            spec::render(&site, size, [soft_limit, hard_limit]).to_string(),
         )
         .at("write in", &site.folder)?;
         // Mounted while it is empty. The sandbox never sees the device, only one file on it.

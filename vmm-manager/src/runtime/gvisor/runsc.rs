@@ -13,8 +13,9 @@ use embercell_protocol::{AGENT_SOCKET, READY_LINE};
 use nix::sched::{CloneFlags, unshare};
 use tokio::net::UnixStream;
 use tokio::process::Command;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::burst::MemoryBursts;
+use super::burst;
 use super::loop_device::LoopDevice;
 use super::peak_memory::PeakMemory;
 use super::{BASE, Governor};
@@ -100,7 +101,7 @@ pub struct Guest {
     pub trace: RunscTrace,
     pub governor: Option<Governor>,
     pub peak_memory: PeakMemory,
-    pub bursts: MemoryBursts,
+    _bursts: Option<AbortOnDropHandle<()>>,
 }
 
 impl Guest {
@@ -112,7 +113,7 @@ impl Guest {
             trace,
             governor: (site.cgroup.version == CgroupVersion::V1).then(start_governor),
             peak_memory: PeakMemory::watch(site),
-            bursts: MemoryBursts::watch(site),
+            _bursts: burst::watch(site),
         })
     }
 

@@ -26,10 +26,10 @@ const CAPABILITIES: [&str; 10] = [
     "CAP_SYS_RESOURCE",
 ];
 
-pub fn render(site: &Site, size: Size, soft_limit_bytes: u64) -> Value {
+/// The agent kills from the first of `memory_limits` on, and until the sandbox is within the second.
+pub fn render(site: &Site, size: Size, memory_limits: [u64; 2]) -> Value {
     let shared_memory = format!("size={}", mib_to_bytes(size.memory_mib) / 2);
-    let [soft_limit, hard_limit] =
-        [soft_limit_bytes, site.limits.memory_bytes].map(|bytes| bytes.to_string());
+    let [soft_limit, hard_limit] = memory_limits.map(|bytes| bytes.to_string());
     let mut namespaces = Vec::from(["pid", "ipc", "uts", "mount"].map(|kind| json!({"type": kind})));
     // runsc is already in the one with the sandbox's device, as the first process of its PID namespace.
     namespaces.push(json!({"type": "network", "path": "/proc/1/ns/net"}));
