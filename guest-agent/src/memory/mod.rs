@@ -5,18 +5,21 @@
 
 mod candidates;
 mod files;
+mod stop;
 mod victims;
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use embercell_protocol::{HANDOVER_FOLDER, MEMORY_COUNTERS};
 
+use self::candidates::candidates;
 use self::files::FileGuard;
+use self::stop::EmergencyStop;
 use self::victims::Victims;
 use crate::cgroup::number_after;
 use crate::processes::Processes;
@@ -71,30 +74,42 @@ impl MemoryGuard {
         Ok(Reading { used: usage.saturating_sub(reclaimable), heap: counter("anon", "rss")? })
     }
 
+    fn threshold_above(&self, used: u64) -> u64 {
+        let step = STEP_BYTES.min(self.hard_limit.saturating_sub(used) / 2);
+        (used + step).clamp(self.soft_limit, self.hard_limit)
+    }
+
     /// Never returns.
     pub async fn keep(&self, processes: &Processes) {
         let cpus = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
         let (mut threshold, mut now, mut files) = (self.soft_limit, Reading::default(), FileGuard::default());
         let mut victims = Victims::new(self.soft_limit, self.hard_limit);
+        let mut stop = EmergencyStop::default();
         loop {
             processes.reaper.until_any_child().await;
             let margin = self.hard_limit.saturating_sub(threshold) / 3;
             let milliseconds =
                 (threshold + margin).saturating_sub(now.used) / (cpus * FILL_BYTES_PER_MILLISECOND);
-            tokio::time::sleep(Duration::from_millis(milliseconds.max(SHORTEST_INTERVAL_MILLISECONDS))).await;
+            let due =
+                Instant::now() + Duration::from_millis(milliseconds.max(SHORTEST_INTERVAL_MILLISECONDS));
+            tokio::time::sleep_until(due.into()).await;
 
             now = self.read().unwrap_or(now);
-            let used = victims.deduct_from(now.used, threshold);
-            let step = STEP_BYTES.min(self.hard_limit.saturating_sub(now.used) / 2);
-            let next_threshold = (now.used + step).clamp(self.soft_limit, self.hard_limit);
-            // The two counters are not read at one moment, so a single reading can be too high.
-            if used > threshold
-                && self.read().is_ok_and(|again| again.used > threshold)
-                && victims.kill(used, processes)
-            {
-                threshold = next_threshold;
+            match now.used > self.hard_limit {
+                true => stop.stop_if_slow(due, || true),
+                false => stop.release(),
             }
-            threshold = threshold.min(next_threshold);
+            if victims.deduct_from(now.used, threshold) > threshold {
+                let is_over_limit = || self.read().is_ok_and(|now| now.used > self.hard_limit);
+                let all = candidates().inspect(|_| stop.stop_if_slow(due, is_over_limit)).collect();
+                // The listing takes time. And the counters are not read at one moment, so one reading can be too high.
+                now = self.read().unwrap_or(now);
+                let used = victims.deduct_from(now.used, threshold);
+                if used > threshold && victims.kill(used, all, processes) {
+                    threshold = self.threshold_above(now.used);
+                }
+            }
+            threshold = threshold.min(self.threshold_above(now.used));
             // Go collects garbage when its heap has doubled, so files must leave room for as much again.
             files.check(now.heap, self.hard_limit / 2 - 2 * STEP_BYTES, processes).await;
         }

@@ -9,13 +9,15 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::STEP_BYTES;
-use super::candidates::{Candidate, candidates};
+use super::candidates::Candidate;
 use crate::processes::Processes;
 
 /// If the use falls by less than a step in this long, no more memory is coming free.
 const SETTLING_TIME: Duration = Duration::from_millis(500);
 /// It also takes this many readings, because on a busy host gVisor may hardly have run in that time.
 const SETTLING_READINGS: u32 = 10;
+/// The victims that were not looked at in this time are left for later, so that the next reading is not held up.
+const LONGEST_CHECK: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
 pub struct Victims {
@@ -46,7 +48,9 @@ impl Victims {
     /// Takes a reading, and returns what will be in use once the victims' memory is free.
     pub fn deduct_from(&mut self, used: u64, threshold: u64) -> u64 {
         let freed = std::mem::replace(&mut self.last_used, used).saturating_sub(used);
-        self.pids.retain(|pid| Candidate::read(*pid).is_some_and(|victim| victim.resident_bytes > 0));
+        let holds_memory = |pid| Candidate::read(pid).is_some_and(|victim| victim.resident_bytes > 0);
+        let began = Instant::now();
+        self.pids.retain(|pid| began.elapsed() > LONGEST_CHECK || holds_memory(*pid));
         let is_waiting = self.pids.is_empty() && (self.pending_bytes > 0 || used > threshold);
         self.settling = match self.settling.take() {
             _ if !is_waiting => None,
@@ -70,9 +74,8 @@ impl Victims {
 
     /// Below the hard limit it kills one process, and above it as many as make up the difference.
     /// Returns false if it is too early to tell whether any must die.
-    pub fn kill(&mut self, used: u64, processes: &Processes) -> bool {
-        let is_alive = |process: &Candidate| process.resident_bytes > 0 && !self.pids.contains(&process.pid);
-        let mut alive = Vec::from_iter(candidates().filter(is_alive));
+    pub fn kill(&mut self, used: u64, mut alive: Vec<Candidate>, processes: &Processes) -> bool {
+        alive.retain(|process| process.resident_bytes > 0 && !self.pids.contains(&process.pid));
         alive.sort_by_key(|process| Reverse(process.resident_bytes));
         // Forked processes each count the pages that they share, so a kill can free far less than it promised.
         let factor = 4_u64.saturating_pow(self.failed_rounds);

@@ -85,6 +85,25 @@ raise SystemExit(1)";
 }
 
 #[test]
+fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some() {
+    let daemon = Daemon::unpooled();
+    let sandbox = daemon.create(json!({}));
+    let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
+    let spinners = "
+        pipe WAIT, GO;
+        for (1..250) {
+            if ($child = fork) { push @children, $child; next }
+            close GO; <WAIT>;
+            $held = 'x'; $held x= 10 << 20;
+            1 while 1;
+        }
+        close GO; wait for 1..150; kill KILL, @children; exit 1";
+    let command = daemon.tell(&sandbox, "/commands?wait=290", json!({"command": ["perl", "-e", spinners]}));
+    assert_eq!(command["state"], "out_of_memory");
+    assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
+}
+
+#[test]
 fn a_task_keeps_its_artifacts_through_such_reads() {
     let daemon = Daemon::with(TINY);
     let command = ["python3", "-c", &format!("print('kept', file=open('note', 'w'), flush=True){READERS}")];
