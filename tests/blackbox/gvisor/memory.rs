@@ -62,23 +62,26 @@ fn nothing_is_killed_for_the_memory_of_a_process_that_has_exited() {
 
 #[test]
 fn forked_workers_that_share_most_of_their_memory_are_killed_until_the_sandbox_fits() {
-    let (daemon, sandbox, on_host) = tiny_sandbox("");
+    let daemon = Daemon::unpooled();
+    let sandbox = daemon.create(json!({}));
+    let on_host = daemon.sandboxes().remove(0);
+    let usual_limit_mib = on_host.memory_limit_mib();
     let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
     let workers = "
 import os, time
-shared = b'x' * (90 << 20)
+shared = b'x' * (280 << 20)
 wait, go = os.pipe()
-for _ in range(100):
+for _ in range(150):
     if not os.fork():
         os.close(go); os.read(wait, 1)
-        own = b'y' * (3 << 20)
+        own = b'y' * (4 << 20)
         time.sleep(3000)
 os.close(go); os.wait()
 raise SystemExit(1)";
     assert_eq!(python(&daemon, &sandbox, workers)["state"], "out_of_memory");
     let mut in_a_row = 0;
     eventually("it keeps its usual limit", || {
-        in_a_row = if on_host.memory_limit_mib() == LIMIT_MIB { in_a_row + 1 } else { 0 };
+        in_a_row = if on_host.memory_limit_mib() == usual_limit_mib { in_a_row + 1 } else { 0 };
         in_a_row == 30
     });
     assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
