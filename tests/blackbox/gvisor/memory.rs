@@ -69,12 +69,12 @@ fn forked_workers_that_share_most_of_their_memory_are_killed_until_the_sandbox_f
     let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
     let workers = "
 import os, time
-shared = b'x' * (280 << 20)
+shared = b'x' * (200 << 20)
 wait, go = os.pipe()
-for _ in range(150):
+for _ in range(200):
     if not os.fork():
         os.close(go); os.read(wait, 1)
-        own = b'y' * (4 << 20)
+        own = b'y' * (3 << 20)
         time.sleep(3000)
 os.close(go); os.wait()
 raise SystemExit(1)";
