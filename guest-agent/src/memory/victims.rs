@@ -72,9 +72,18 @@ impl Victims {
         })
     }
 
-    /// Below the hard limit it kills one process, and above it as many as make up the difference.
-    /// Returns false if it is too early to tell whether any must die.
-    pub fn kill(&mut self, used: u64, mut alive: Vec<Candidate>, processes: &Processes) -> bool {
+    /// Returns false if it is too early to tell whether any process must die.
+    pub fn kill(&mut self, used: u64, alive: Vec<Candidate>, processes: &Processes) -> bool {
+        let Some(chosen) = self.choose(used, alive) else { return false };
+        for pid in chosen {
+            processes.ancestor_of(pid).inspect(|process| process.ran_out_of_memory.set(true));
+            let _ = kill(pid, Signal::SIGKILL);
+        }
+        true
+    }
+
+    /// Below the hard limit it takes one process, and above it as many as make up the difference.
+    fn choose(&mut self, used: u64, mut alive: Vec<Candidate>) -> Option<Vec<Pid>> {
         alive.retain(|process| process.resident_bytes > 0 && !self.pids.contains(&process.pid));
         alive.sort_by_key(|process| Reverse(process.resident_bytes));
         // Forked processes each count the pages that they share, so a kill can free far less than it promised.
@@ -88,21 +97,59 @@ impl Victims {
             wanted = wanted.min(held.saturating_sub(self.soft_limit / 2));
         }
         if wanted == 0 {
-            return false;
+            return None;
         }
         // Much smaller ones are left for another round, which may not be needed.
         let least = alive.first().map_or(0, |largest| largest.resident_bytes / 4);
+        let mut chosen = Vec::new();
         for Candidate { pid, resident_bytes, .. } in alive {
             if wanted == 0 || resident_bytes < least {
                 break;
             }
-            processes.ancestor_of(pid).inspect(|process| process.ran_out_of_memory.set(true));
-            let _ = kill(pid, Signal::SIGKILL);
-            self.pids.push(pid);
+            chosen.push(pid);
             self.pending_bytes += resident_bytes;
             self.settling = None;
             wanted = wanted.saturating_sub(resident_bytes);
         }
-        true
+        self.pids.extend(&chosen);
+        Some(chosen)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::memory::MIB;
+
+    /// How many processes of these sizes are chosen.
+    fn round(victims: &mut Victims, has_settled: bool, used_mib: u64, sizes_mib: &[u64]) -> Option<usize> {
+        let since = Instant::now() - SETTLING_TIME;
+        victims.settling = has_settled.then_some(Settling { since, used: 0, readings: SETTLING_READINGS });
+        victims.pids.clear();
+        let process =
+            |(pid, mib)| Candidate { pid: Pid::from_raw(pid), resident_bytes: mib * MIB, is_running: true };
+        victims
+            .choose(used_mib * MIB, (2..).zip(sizes_mib.iter().copied()).map(process).collect())
+            .map(|pids| pids.len())
+    }
+
+    fn victims() -> Victims {
+        Victims::new(500 * MIB, 600 * MIB)
+    }
+
+    #[test]
+    fn each_round_that_frees_too_little_is_followed_by_a_larger_one_that_spares_small_processes() {
+        let (mut victims, sizes) = (victims(), [[300; 20].as_slice(), &[5]].concat());
+        let counts = [(); 4].map(|()| round(&mut victims, true, 900, &sizes));
+        assert_eq!(counts, [1, 4, 16, 20].map(Some));
+    }
+
+    #[test]
+    fn small_processes_die_only_once_no_more_memory_comes_free() {
+        for used_mib in [550, 5000] {
+            assert_eq!(round(&mut victims(), false, used_mib, &[20, 1]), None);
+            assert_eq!(round(&mut victims(), true, used_mib, &[20, 1]), Some(1));
+            assert_eq!(round(&mut victims(), false, used_mib, &[520, 20]), Some(1));
+        }
     }
 }
