@@ -14,7 +14,7 @@ use crate::oci::{Blob, Layer, Pinned};
 use crate::rejection::Cause;
 use crate::rejection::concerning;
 use crate::source::{self, Kind, Source};
-use crate::unpack::{Expander, Style, Tree, exchange_labels};
+use crate::unpack::{Expander, Style, Tree, inherit_xattrs};
 use crate::{Depot, Image, ImageConfig};
 
 const FETCHES_AT_ONCE: usize = 3;
@@ -124,8 +124,8 @@ pub enum Maker {
     /// It must show that it is a root, or come with a command.
     Unknown,
     Build,
-    /// A build that began with this image, and had [labels](crate::LABEL) in place of its extended attributes.
-    BuildWithLabels(Image),
+    /// A build that could not see the extended attributes of this image, which it began with.
+    BuildWithoutXattrs(Image),
 }
 
 pub fn root_tarball(
@@ -147,8 +147,8 @@ pub fn root_tarball(
         tree.finish().and_then(|()| tar.finish())
     };
     let mut content = unpack().map_err(concerning("the tarball"))?;
-    if let Maker::BuildWithLabels(base) = maker
-        && exchange_labels(&base.tree(), &staging.tree(), gauge)?
+    if let Maker::BuildWithoutXattrs(base) = maker
+        && inherit_xattrs(&base.tree(), &staging.tree(), gauge)?
     {
         content = Digest::of([content.hex(), base.digest().hex()].concat());
     }

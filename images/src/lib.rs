@@ -26,4 +26,3 @@ mod unpack;
 pub use accounts::{Account, Accounts};
 pub use config::ImageConfig;
 pub use depot::{Depot, Image};
-pub use unpack::{LABEL, list_paths_to_label};

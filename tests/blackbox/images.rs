@@ -147,27 +147,21 @@ fn a_build_runs_as_root_under_the_egress_policy_and_keeps_what_it_leaves() {
 fn a_build_keeps_the_extended_attributes_of_its_base() {
     let (registry, daemon) = (Registry::start(), daemon());
     daemon.install.manage("tenants update acme --allow-root true");
-    let attributes_after = |name: &str, base: &str, command: &str| {
-        let build = json!({"image": base, "commands": [command]});
+    let attributes_after = |name: &str, command: &str| {
+        let build = json!({"image": registry.of("busybox"), "commands": [command]});
         let import = daemon.import(json!({"name": name, "build": build}));
         let digest = text(&imported(&import)["digest"]).trim_start_matches("sha256:").to_owned();
         let tree = daemon.install.state_dir().join("images/roots").join(digest).join("root");
         let listing = run(std::process::Command::new(sample("list-tree")).arg(tree.join("odd"))).stdout;
-        move |file: &str| {
-            assert!(!listing.contains("user.embercell"));
-            listing.lines().find(|line| line.starts_with(&format!("{file:?}"))).unwrap().to_owned()
-        }
+        let line_of = |file| listing.lines().find(|line| line.starts_with(file)).unwrap().to_owned();
+        ["\"labelled\"", "\"listed\""].map(line_of)
     };
-    let kept = attributes_after(
-        "kept",
-        &registry.of("busybox"),
-        "cd /odd; chmod 600 listed; mv labelled moved; ln moved twin",
-    );
-    assert_mentions(&kept("moved"), &["user.note=a", "security.capability"]);
-    assert_mentions(&kept("listed"), &["100600", "system.posix_acl_access"]);
+    let [labelled, listed] = attributes_after("kept", "chmod 600 /odd/listed");
+    assert_mentions(&labelled, &["user.note=a", "security.capability"]);
+    assert_mentions(&listed, &["100600", "system.posix_acl_access"]);
 
-    let changed = attributes_after("changed", "kept", "cd /odd; echo more >>twin; rm listed; echo >listed");
-    let (twin, listed) = (changed("twin"), changed("listed"));
-    assert_mentions(&twin, &["user.note=a", "2 of \"moved\""]);
-    assert!(!twin.contains("capability") && !listed.contains("acl"), "{twin}\n{listed}");
+    let [labelled, listed] =
+        attributes_after("changed", "cd /odd; chown 5 labelled; rm listed; echo >listed");
+    assert!(labelled.contains("user.note=a") && !labelled.contains("capability"), "{labelled}");
+    assert!(!listed.contains("acl"), "{listed}");
 }

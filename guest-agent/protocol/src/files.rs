@@ -7,20 +7,8 @@ use serde::{Deserialize, Serialize};
 /// To the guest. Each record is followed by exactly `size` raw bytes.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Incoming {
-    File {
-        path: String,
-        mode: u32,
-        size: u64,
-    },
-    Tar {
-        folder: String,
-        size: u64,
-    },
-    /// The bytes are paths, each ended by a NUL. Each is stored in this extended attribute of the file that it names.
-    Labels {
-        attribute: String,
-        size: u64,
-    },
+    File { path: String, mode: u32, size: u64 },
+    Tar { folder: String, size: u64 },
 }
 
 /// What to bring out. The host enforces the limits; they are here so the guest can skip what will not fit.

@@ -98,7 +98,7 @@ impl Library {
                     Provenance { base_digest: Some(base.digest().clone()), ..Origin::Build.into() };
                 let config = base.config().clone();
                 let maker = match runtime {
-                    Runtime::Gvisor => Maker::BuildWithLabels(base),
+                    Runtime::Gvisor => Maker::BuildWithoutXattrs(base),
                     Runtime::Firecracker => Maker::Build,
                 };
                 self.import_root(order, file, maker, config, provenance, gauge).await?

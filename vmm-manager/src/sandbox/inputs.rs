@@ -20,24 +20,6 @@ impl Sandbox {
         files: &[InputFile],
         open: impl Fn(usize) -> std::io::Result<(R, u64)>,
     ) -> Result<Result<(), String>, Fault> {
-        let announce = |index: usize| {
-            let (content, size) = open(index)?;
-            let record = match files[index].clone() {
-                InputFile::Plain { path, mode } => Incoming::File { path, mode, size },
-                InputFile::Tar { folder } => Incoming::Tar { folder, size },
-            };
-            Ok((record, content))
-        };
-        self.send_records(workdir, files.len(), announce).await
-    }
-
-    /// `open` gives each of `count` records in turn, and the bytes that follow it.
-    pub async fn send_records<R: AsyncRead + Unpin>(
-        &self,
-        workdir: &str,
-        count: usize,
-        open: impl Fn(usize) -> std::io::Result<(Incoming, R)>,
-    ) -> Result<Result<(), String>, Fault> {
         let Process { control, stdin, mut stderr, .. } =
             match self.spawn(Program::WriteFiles, workdir).await? {
                 Ok(helper) => helper,
@@ -45,9 +27,9 @@ impl Sandbox {
             };
         let send = async {
             let mut pace = Pace::start(&self.agent);
-            for index in 0..count {
-                let (record, content) = open(index)?;
-                send_record(&record, content, &stdin, &mut pace).await?;
+            for (index, file) in files.iter().enumerate() {
+                let (content, size) = open(index)?;
+                send_file(file, content, size, &stdin, &mut pace).await?;
             }
             stdin.end();
             pace.step(std::future::pending()).await
@@ -64,14 +46,19 @@ impl Sandbox {
     }
 }
 
-async fn send_record(
-    record: &Incoming,
+async fn send_file(
+    file: &InputFile,
     mut content: impl AsyncRead + Unpin,
+    size: u64,
     stream: &Writer,
     pace: &mut Pace,
 ) -> Result<(), Fault> {
+    let record = match file.clone() {
+        InputFile::Plain { path, mode } => Incoming::File { path, mode, size },
+        InputFile::Tar { folder } => Incoming::Tar { folder, size },
+    };
     let mut chunk = Vec::with_capacity(4 * CHUNK_BYTES);
-    frame::encode(record, &mut chunk).map_err(std::io::Error::other)?;
+    frame::encode(&record, &mut chunk).map_err(std::io::Error::other)?;
     while !chunk.is_empty() {
         pace.credit(chunk.len());
         pace.step(stream.write(&chunk)).await?;

@@ -18,7 +18,7 @@ use super::service::Service;
 use crate::config::mib_to_bytes;
 use crate::egress::Session;
 use crate::policy::{Plan, Purpose};
-use crate::record::{Channel, Runtime, State};
+use crate::record::{Channel, State};
 use crate::sandbox::{Collection, Control, Fault, Pipes, Process, Sandbox};
 use crate::util::{blocking_if_there, now};
 
@@ -77,15 +77,7 @@ impl Attempt<'_> {
     pub async fn run(&self, called: Instant) -> Result<Ending, Fault> {
         let (job, id) = (&self.plan.job, self.live.task.borrow().id);
         let inputs = self.service.inputs_of(id).await?;
-        let furnishing = async {
-            if let Some(export) = &self.live.export
-                && self.plan.profile.shape().runtime() == Runtime::Gvisor
-                && let Err(why) = export.label_base(self.sandbox).await?
-            {
-                return Ok(Err(why));
-            }
-            self.service.furnish(self.sandbox, id, self.plan, &self.pass.tokens, &inputs).await
-        };
+        let furnishing = self.service.furnish(self.sandbox, id, self.plan, &self.pass.tokens, &inputs);
         if let Some(Err(why)) = self.live.cancel.run_until_cancelled(furnishing).await.transpose()? {
             return Ok(Ending::FilesNotWritten(why));
         }

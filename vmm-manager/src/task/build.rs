@@ -1,14 +1,13 @@
 //! A build is a task like any other, whose root is brought out when its commands have succeeded.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Seek, Write};
+use std::io::{self, Write};
 use std::sync::{Arc, OnceLock};
 
+use embercell_images::Image;
 use embercell_images::depot::Staging;
 use embercell_images::gauge::{Gauge, Stage};
 use embercell_images::rejection::Cause;
-use embercell_images::{Image, LABEL, list_paths_to_label};
-use embercell_protocol::files::Incoming;
 use uuid::Uuid;
 
 use super::ending::Ending;
@@ -31,24 +30,6 @@ pub struct Export {
 }
 
 impl Export {
-    /// Under gVisor, for before anything changes the base's files. The inner error says why one was not labelled.
-    pub(super) async fn label_base(self: &Arc<Self>, sandbox: &Sandbox) -> Result<Result<(), String>, Fault> {
-        let tree = sandbox.image().ok_or(io::Error::other("a build has no base"))?.tree();
-        let this = Arc::clone(self);
-        let (list, size) = blocking(move || {
-            let mut list = tempfile::tempfile_in(this.staging.path())?;
-            list_paths_to_label(&tree, BufWriter::new(&list), &this.gauge)?;
-            let size = list.stream_position()?;
-            list.rewind().map(|()| (list, size))
-        })
-        .await?;
-        if size == 0 {
-            return Ok(Ok(()));
-        }
-        let record = || Incoming::Labels { attribute: LABEL.into(), size };
-        sandbox.send_records("/", 1, |_| Ok((record(), tokio::fs::File::from_std(list.try_clone()?)))).await
-    }
-
     /// Returns how the task ends, if that is not with its commands' success.
     pub(super) async fn receive(self: &Arc<Self>, sandbox: &Sandbox) -> Result<Option<Ending>, Fault> {
         let mut size = 0;

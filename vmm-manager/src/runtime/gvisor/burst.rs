@@ -21,6 +21,8 @@ use crate::util::blocking;
 
 /// The time in which the sandbox waits for the host's CPU or disk does not count.
 const LONGEST_BURST: Duration = Duration::from_secs(30);
+/// With that time, because other sandboxes may be waiting for their turn.
+const LONGEST_TURN: Duration = Duration::from_secs(600);
 /// That a cgroup's use of memory has fallen has no event.
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 
@@ -72,8 +74,9 @@ impl Watcher {
         // An earlier server's ceiling stands. Less is available now, because the sandbox has taken some.
         let present_bytes = self.cgroup.memory_limit_bytes(&self.limits).unwrap_or(0);
         let raised = self.raise_until_it_fits(present_bytes.max(self.limits.memory_bytes + extra_bytes));
-        let overdue = || out_of_memory("it stayed over its limit");
-        Monitor::of(&self.cgroup).timeout(LONGEST_BURST, raised).await.ok_or_else(overdue)?
+        let monitor = Monitor::of(&self.cgroup);
+        let outcome = tokio::time::timeout(LONGEST_TURN, monitor.timeout(LONGEST_BURST, raised)).await;
+        outcome.ok().flatten().ok_or_else(|| out_of_memory("it stayed over its limit"))?
     }
 
     /// Returns once the sandbox has its usual limit again.
