@@ -59,7 +59,12 @@ impl Victims {
             }
             _ => Some(Settling { since: Instant::now(), used, readings: 0 }),
         };
-        self.pending_bytes = if self.has_settled() { 0 } else { self.pending_bytes.saturating_sub(freed) };
+        if self.pending_bytes > 0 && (self.has_settled() || freed >= self.pending_bytes) {
+            // Nobody looked at the living meanwhile, and a large one may have come and gone. So the wait begins anew.
+            self.failed_rounds = self.failed_rounds.saturating_add(self.has_settled().into());
+            (self.pending_bytes, self.settling) = (0, None);
+        }
+        self.pending_bytes = self.pending_bytes.saturating_sub(freed);
         if used <= self.hard_limit {
             self.failed_rounds = 0;
         }
@@ -142,6 +147,16 @@ mod tests {
         let (mut victims, sizes) = (victims(), [[300; 20].as_slice(), &[5]].concat());
         let counts = [(); 4].map(|()| round(&mut victims, true, 900, &sizes));
         assert_eq!(counts, [1, 4, 16, 20].map(Some));
+    }
+
+    #[test]
+    fn the_wait_for_a_victims_memory_does_not_count_against_small_processes() {
+        let (mut victims, used) = (victims(), 550 * MIB);
+        let since = Instant::now() - SETTLING_TIME;
+        victims.pending_bytes = 500 * MIB;
+        victims.settling = Some(Settling { since, used, readings: SETTLING_READINGS });
+        assert_eq!(victims.deduct_from(used, 500 * MIB), used);
+        assert!(!victims.has_settled());
     }
 
     #[test]
