@@ -12,7 +12,7 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::signal::{Signal, kill};
 
 use super::STEP_BYTES;
-use super::candidates::candidates;
+use super::candidates::{State, candidates, pids};
 use crate::process::Kind;
 use crate::processes::Processes;
 
@@ -69,7 +69,7 @@ fn next_inode() -> io::Result<u64> {
 async fn activity() -> io::Result<Activity> {
     let (inotify, first) = (Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?, next_inode()?);
     for look in 1..=LOOKS {
-        for process in candidates().map(|candidate| PathBuf::from(format!("/proc/{}", candidate.pid))) {
+        for process in pids().map(|pid| PathBuf::from(format!("/proc/{pid}"))) {
             if fs::read(process.join("comm")).is_ok_and(|name| name == b"rm\n") {
                 return Ok(Activity::Deleting);
             }
@@ -96,7 +96,7 @@ async fn activity() -> io::Result<Activity> {
 /// All of the newest one that is on a CPU, since a script makes each file with another process. A task has no
 /// files to keep for a later command, and may go on to the limit. Returns whether it is a long-lived sandbox's.
 fn kill_newest_command(processes: &Processes) -> bool {
-    let running = candidates().filter(|candidate| candidate.is_running);
+    let running = candidates().filter(|candidate| candidate.state == State::Running);
     // The maker may be between two system calls. The next check finds it.
     let Some(pid) = running.map(|candidate| candidate.pid).max() else { return true };
     match processes.ancestor_of(pid) {

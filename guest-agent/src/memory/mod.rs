@@ -6,6 +6,7 @@
 mod candidates;
 mod files;
 mod stop;
+mod suspended;
 mod victims;
 
 use std::fs::File;
@@ -97,14 +98,15 @@ impl MemoryGuard {
             now = self.read().unwrap_or(now);
             match now.used > self.hard_limit {
                 true => stop.stop_if_slow(due, || true),
-                false => stop.release(),
+                false => stop.release(due),
             }
-            if victims.deduct_from(now.used, threshold) > threshold {
+            victims.take_reading(now.used, threshold);
+            if victims.deduct_from(now.used) > threshold {
                 let is_over_limit = || self.read().is_ok_and(|now| now.used > self.hard_limit);
                 let all = candidates().inspect(|_| stop.stop_if_slow(due, is_over_limit)).collect();
                 // The listing takes time. And the counters are not read at one moment, so one reading can be too high.
                 now = self.read().unwrap_or(now);
-                let used = victims.deduct_from(now.used, threshold);
+                let used = victims.deduct_from(now.used);
                 if used > threshold && victims.kill(used, all, processes) {
                     threshold = self.threshold_above(now.used);
                 }

@@ -3,10 +3,14 @@
 //! gVisor has no priorities, so beside hundreds of busy processes each system call takes a second. Stopping is for
 //! that case alone, because a shell with job control may notice it.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+
+use super::candidates::{Candidate, candidates};
+use super::suspended::Suspended;
 
 const ALL_PROCESSES: Pid = Pid::from_raw(-1);
 /// A few system calls take this long only when the agent is kept from the CPU.
@@ -15,6 +19,9 @@ const SLOW: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub struct EmergencyStop {
     is_stopped: bool,
+    suspended: Suspended,
+    /// What is still to get its SIGCONT, from the last. As for `kill`, a negative number is a process group.
+    to_resume: Vec<Pid>,
 }
 
 impl EmergencyStop {
@@ -25,9 +32,56 @@ impl EmergencyStop {
         }
     }
 
-    pub fn release(&mut self) {
+    /// For each reading within the limit, which was due at `due`. It leaves for the next what would hold that up.
+    pub fn release(&mut self, due: Instant) {
         if std::mem::take(&mut self.is_stopped) {
-            let _ = kill(ALL_PROCESSES, Signal::SIGCONT);
+            self.to_resume = targets(candidates().collect(), |process| self.suspended.contains(process));
         }
+        let began = Instant::now();
+        while let Some(target) = self.to_resume.pop() {
+            let _ = kill(target, Signal::SIGCONT);
+            if began.elapsed() > SLOW {
+                return;
+            }
+        }
+        if due.elapsed() < SLOW {
+            self.suspended.update();
+        }
+    }
+}
+
+/// Covers all but the suspended in few signals, since each makes the next slower. They are in the order of their
+/// age, so that a shell wakes after its jobs and does not see them stopped.
+fn targets(processes: Vec<Candidate>, is_suspended: impl Fn(&Candidate) -> bool) -> Vec<Pid> {
+    let (suspended, others): (Vec<_>, Vec<_>) = processes.into_iter().partition(is_suspended);
+    if suspended.is_empty() {
+        return vec![ALL_PROCESSES];
+    }
+    // The agent's own group has no negative number: -1 means all.
+    let split_groups: BTreeSet<i32> = suspended.iter().map(|process| process.group).chain([0, 1]).collect();
+    let target = |process: &Candidate| match split_groups.contains(&process.group) {
+        true => process.pid.as_raw(),
+        false => -process.group,
+    };
+    let mut targets: Vec<i32> = others.iter().map(target).collect();
+    targets.sort_by_key(|target| (target.abs(), *target));
+    targets.dedup();
+    targets.into_iter().map(Pid::from_raw).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn targets_without(suspended: i32) -> Vec<i32> {
+        let process = |(pid, group)| Candidate { group, ..Candidate::example(pid, 1) };
+        let all = [(9, 7), (2, 2), (3, 2), (4, 4), (5, 4), (6, 1), (7, 7)].map(process).into();
+        targets(all, |process| process.pid.as_raw() == suspended).into_iter().map(Pid::as_raw).collect()
+    }
+
+    #[test]
+    fn all_but_the_suspended_are_resumed_and_whole_groups_at_once() {
+        assert_eq!(targets_without(5), [-2, 4, 6, -7]);
+        assert_eq!(targets_without(100), [-1]);
     }
 }

@@ -45,8 +45,7 @@ impl Victims {
         Self { soft_limit, hard_limit, ..Self::default() }
     }
 
-    /// Takes a reading, and returns what will be in use once the victims' memory is free.
-    pub fn deduct_from(&mut self, used: u64, threshold: u64) -> u64 {
+    pub fn take_reading(&mut self, used: u64, threshold: u64) {
         let freed = std::mem::replace(&mut self.last_used, used).saturating_sub(used);
         let holds_memory = |pid| Candidate::read(pid).is_some_and(|victim| victim.resident_bytes > 0);
         let began = Instant::now();
@@ -68,7 +67,12 @@ impl Victims {
         if used <= self.hard_limit {
             self.failed_rounds = 0;
         }
-        used.saturating_sub(self.pending_bytes)
+    }
+
+    /// What will be in use once the victims' memory is free. `used` may be newer than the last reading.
+    pub fn deduct_from(&self, used: u64) -> u64 {
+        let freed = self.last_used.saturating_sub(used);
+        used.saturating_sub(self.pending_bytes.saturating_sub(freed))
     }
 
     fn has_settled(&self) -> bool {
@@ -131,8 +135,7 @@ mod tests {
         let since = Instant::now() - SETTLING_TIME;
         victims.settling = has_settled.then_some(Settling { since, used: 0, readings: SETTLING_READINGS });
         victims.pids.clear();
-        let process =
-            |(pid, mib)| Candidate { pid: Pid::from_raw(pid), resident_bytes: mib * MIB, is_running: true };
+        let process = |(pid, mib)| Candidate::example(pid, mib * MIB);
         victims
             .choose(used_mib * MIB, (2..).zip(sizes_mib.iter().copied()).map(process).collect())
             .map(|pids| pids.len())
@@ -155,8 +158,20 @@ mod tests {
         let since = Instant::now() - SETTLING_TIME;
         victims.pending_bytes = 500 * MIB;
         victims.settling = Some(Settling { since, used, readings: SETTLING_READINGS });
-        assert_eq!(victims.deduct_from(used, 500 * MIB), used);
+        victims.take_reading(used, 500 * MIB);
+        assert_eq!(victims.deduct_from(used), used);
         assert!(!victims.has_settled());
+    }
+
+    #[test]
+    fn victims_that_freed_less_than_they_held_make_the_next_round_larger() {
+        let (mut victims, used, sizes) = (victims(), 900 * MIB, [300; 20]);
+        assert_eq!(round(&mut victims, false, 900, &sizes), Some(1));
+        victims.pids.clear();
+        let since = Instant::now() - SETTLING_TIME;
+        victims.settling = Some(Settling { since, used, readings: SETTLING_READINGS });
+        victims.take_reading(used, 500 * MIB);
+        assert_eq!(round(&mut victims, false, 900, &sizes), Some(4));
     }
 
     #[test]

@@ -87,11 +87,9 @@ raise SystemExit(1)";
     assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
 }
 
-#[test]
-fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some() {
-    let daemon = Daemon::unpooled();
-    let sandbox = daemon.create(json!({}));
-    let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
+/// They take the sandbox past its limit while they keep the agent from the CPU.
+fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value) {
+    let bystander = daemon.background(sandbox, "sh", "echo up; exec cat");
     let spinners = "
         pipe WAIT, GO;
         for (1..250) {
@@ -101,9 +99,26 @@ fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some() {
             1 while 1;
         }
         close GO; wait for 1..150; kill KILL, @children; exit 1";
-    let command = daemon.tell(&sandbox, "/commands?wait=290", json!({"command": ["perl", "-e", spinners]}));
+    let command = daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["perl", "-e", spinners]}));
     assert_eq!(command["state"], "out_of_memory");
-    assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
+    assert_eq!(daemon.ask(sandbox, &bystander, "alive"), "alive");
+}
+
+#[test]
+fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some() {
+    let daemon = Daemon::unpooled();
+    run_hundreds_of_busy_processes(&daemon, &daemon.create(json!({})));
+}
+
+#[test]
+fn a_suspended_job_stays_suspended_meanwhile() {
+    let daemon = Daemon::unpooled();
+    let sandbox = daemon.create(json!({}));
+    daemon.background(&sandbox, "sh", "echo $$ >job; echo up; kill -STOP $$; exec sleep 3000");
+    let state = "cut -d ' ' -f 2,3 /proc/$(cat job)/stat";
+    assert_eq!(daemon.exec(&sandbox, &format!("sleep 3; {state}")), "(sh) T\n");
+    run_hundreds_of_busy_processes(&daemon, &sandbox);
+    assert_eq!(daemon.exec(&sandbox, state), "(sh) T\n");
 }
 
 #[test]
