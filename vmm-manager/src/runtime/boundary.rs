@@ -19,9 +19,7 @@ pub const ALL: &[Apart] = &[ROOT, ("ns/pid", "processes"), ("ns/net", "network")
 
 /// `pid` is a process that faces the guest: the VMM, gVisor's kernel, or the gateway.
 pub fn check(site: &Site, pid: u32, apart: &[Apart]) -> io::Result<()> {
-    // An adopted sandbox may be in a memory burst, at whose end the server sets that limit again.
-    let may_differ =
-        |file: &str| file.starts_with("memory.") && site.is_kept() && site.limits.burst_bytes.is_some();
+    let may_differ = |file: &str| file.starts_with("memory.") && site.may_be_in_burst();
     let altered = site.cgroup.altered_limits(&site.limits).into_iter().find(|file| !may_differ(file));
     let breach = if !site.cgroup.members().contains(&pid) {
         Some("is outside its cgroup".to_owned())

@@ -201,6 +201,11 @@ impl Site {
         Arc::clone(&self.sites.burst_turn)
     }
 
+    /// Whether an earlier server may have stopped while this sandbox's memory limit was raised.
+    pub fn may_be_in_burst(&self) -> bool {
+        self.is_kept() && self.limits.burst_bytes.is_some()
+    }
+
     pub fn set_kept(&self, is_kept: bool) {
         self.is_kept.store(is_kept, SeqCst);
     }

@@ -69,19 +69,16 @@ impl Cgroup {
 
     /// All but the cache of files on disk.
     fn unreclaimable_bytes(&self) -> Option<u64> {
-        let [cache, shared] = [self.version.choose("file", "cache"), "shmem"];
-        let on_disk =
-            self.counter("memory.stat", cache)?.saturating_sub(self.counter("memory.stat", shared)?);
-        Some(self.memory_bytes()?.saturating_sub(on_disk))
+        let [cache, shared] = self.counters("memory.stat", [self.version.choose("file", "cache"), "shmem"]);
+        Some(self.memory_bytes()?.saturating_sub(cache?.saturating_sub(shared?)))
     }
 
     /// Whether the kernel has next to nothing left to take back from a group that stalls at `limit_bytes`.
     pub fn has_reached(&self, limit_bytes: u64) -> bool {
         // On v1, a group that has stalled keeps the last of its cache.
-        let used = match self.counter("memory.oom_control", "under_oom") {
-            Some(1) => self.memory_bytes(),
-            _ => self.unreclaimable_bytes(),
-        };
+        let has_stalled =
+            self.version == CgroupVersion::V1 && self.counter("memory.oom_control", "under_oom") == Some(1);
+        let used = if has_stalled { self.memory_bytes() } else { self.unreclaimable_bytes() };
         used > Some(limit_bytes.saturating_sub(STALL_MARGIN_BYTES))
     }
 

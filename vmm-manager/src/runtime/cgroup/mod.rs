@@ -109,7 +109,13 @@ impl Cgroup {
     }
 
     fn counter(&self, file: &str, key: &str) -> Option<u64> {
-        self.read(file)?.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok())
+        self.counters(file, [key])[0]
+    }
+
+    /// From one reading of the file.
+    fn counters<const N: usize>(&self, file: &str, keys: [&str; N]) -> [Option<u64>; N] {
+        let text = self.read(file).unwrap_or_default();
+        keys.map(|key| text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()))
     }
 
     pub fn cpu_time(&self) -> Option<Duration> {

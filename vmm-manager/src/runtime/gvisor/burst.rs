@@ -43,8 +43,7 @@ pub fn watch(site: &Site) -> Option<AbortOnDropHandle<()>> {
         burst_bytes: limits.burst_bytes?,
         turn: site.burst_turn(),
     };
-    // An earlier server may have stopped during a burst.
-    let is_raised = site.is_kept() && !cgroup.altered_limits(limits).is_empty();
+    let is_raised = site.may_be_in_burst() && !cgroup.altered_limits(limits).is_empty();
     let (priority, id, marker) = (site.priority.clone(), site.id.clone(), site.folder.join(OUT_OF_MEMORY));
     Some(AbortOnDropHandle::new(tokio::spawn(async move {
         priority.until_raised().await;
