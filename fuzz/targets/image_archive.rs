@@ -24,7 +24,7 @@ fn bring(file: File, depot: &Depot) -> io::Result<Image> {
     let gauge = Gauge::new(Limits { bytes: 4 << 20, files: 200, ..Limits::NONE }, Default::default());
     match Archive::in_file(&file, depot, &gauge)? {
         Some(archive) => import::layers(depot, &archive.find(None)?.image, &archive, &|_| false, &gauge),
-        None => import::root_tarball(depot, file, ImageConfig::default(), &import::Maker::Build, &gauge),
+        None => import::root_tarball(depot, file, ImageConfig::default(), import::Maker::Build, &gauge),
     }
 }
 

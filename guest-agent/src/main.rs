@@ -24,6 +24,7 @@ mod reaper;
 mod seccomp;
 mod server;
 mod spawner;
+mod special_files;
 mod stdio;
 mod terminal;
 mod trust;

@@ -16,6 +16,7 @@ use crate::group::Group;
 use crate::process::{Child, Kind, Process};
 use crate::reaper::Reaper;
 use crate::spawner::Spawner;
+use crate::special_files::SpecialFiles;
 use crate::terminal::Terminal;
 use crate::{launch, stdio};
 
@@ -37,6 +38,7 @@ pub struct Processes {
     spawner: Spawner,
     /// Under gVisor, until the first command of a long-lived sandbox puts it in force. A task has no files to lose.
     pub largest_allocation: Cell<Option<u64>>,
+    pub special_files: SpecialFiles,
     /// Failures are kept too, so that a repeated start gets the same answer.
     started: RefCell<BTreeMap<ProcessId, Result<Rc<Process>, Failure>>>,
     /// Of forgotten processes whose descendants live on.
@@ -52,6 +54,7 @@ impl Processes {
             reaper: Reaper::start()?,
             spawner: Spawner::start()?,
             largest_allocation: Cell::default(),
+            special_files: SpecialFiles::default(),
             started,
             lingering,
         })
@@ -125,7 +128,10 @@ impl Processes {
             }
             _ => stdio::open(user).map(|(pipes, ends)| (None, pipes, ends)),
         };
-        let (terminal, pipes, child_ends) = opened.map_err(internal)?;
+        let (terminal, pipes, mut child_ends) = opened.map_err(internal)?;
+        if launch.program == Program::ExportRoot {
+            child_ends[0] = self.special_files.xattrs_to_export().map_err(internal)?.into();
+        }
         let group = Group::create(id, &launch.program, self.kernel, is_one_of_many, &self.reaper)
             .map_err(internal)?;
         let starting = self.reaper.watch_new(launch::spawn(&self.spawner, launch, &group, child_ends));

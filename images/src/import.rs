@@ -14,7 +14,7 @@ use crate::oci::{Blob, Layer, Pinned};
 use crate::rejection::Cause;
 use crate::rejection::concerning;
 use crate::source::{self, Kind, Source};
-use crate::unpack::{Expander, Style, Tree, inherit_xattrs};
+use crate::unpack::{Expander, Style, Tree};
 use crate::{Depot, Image, ImageConfig};
 
 const FETCHES_AT_ONCE: usize = 3;
@@ -120,19 +120,18 @@ fn apply(tree: &mut Tree, layer: &Layer, staging: &Staging, gauge: &Gauge) -> io
 }
 
 /// Where a root tarball comes from.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Maker {
     /// It must show that it is a root, or come with a command.
     Unknown,
     Build,
-    /// A build that could not see the extended attributes of this image, which it began with.
-    BuildWithoutXattrs(Image),
 }
 
 pub fn root_tarball(
     depot: &Depot,
     mut file: File,
     config: ImageConfig,
-    maker: &Maker,
+    maker: Maker,
     gauge: &Gauge,
 ) -> io::Result<Image> {
     let (staging, size) = (depot.stage()?, file.metadata()?.len());
@@ -141,17 +140,12 @@ pub fn root_tarball(
     let unpack = || {
         let (mut tree, mut tar) = (Tree::create(staging.tree(), gauge)?, Expander::open(file, gauge)?);
         tree.apply(&mut tar, Style::Root)?;
-        if matches!(maker, Maker::Unknown) && config.command().is_empty() && !tree.has_system_folders() {
+        if maker == Maker::Unknown && config.command().is_empty() && !tree.has_system_folders() {
             return Err(Cause::Malformed.because(NO_ROOT));
         }
         tree.finish().and_then(|()| tar.finish())
     };
-    let mut content = unpack().map_err(concerning("the tarball"))?;
-    if let Maker::BuildWithoutXattrs(base) = maker
-        && inherit_xattrs(&base.tree(), &staging.tree(), gauge)?
-    {
-        content = Digest::of([content.hex(), base.digest().hex()].concat());
-    }
+    let content = unpack().map_err(concerning("the tarball"))?;
     let digest = digest_of_root(content.hex(), &config)?;
     if let Some(image) = depot.get(&digest)? {
         return Ok(image);

@@ -1,8 +1,8 @@
 //! An OCI image in, a content-addressed, read-only root out. `docs/images.md` describes the whole.
 //!
 //! Each module imports only those before it in this list: `error`, `rejection`, `digest`, `reference`,
-//! `config`, `accounts`, `gauge`, `oci`, `source`, `signature`, `unpack`, `erofs`, `shelf`, `depot`,
-//! `archive`, `import`, `recipe`, `base`.
+//! `config`, `accounts`, `gauge`, `oci`, `source`, `signature`, `unpack`, `special_files`, `erofs`,
+//! `shelf`, `depot`, `archive`, `import`, `recipe`, `base`.
 
 mod accounts;
 pub mod archive;
@@ -21,6 +21,7 @@ pub mod rejection;
 pub mod shelf;
 pub mod signature;
 pub mod source;
+pub mod special_files;
 mod unpack;
 
 pub use accounts::{Account, Accounts};

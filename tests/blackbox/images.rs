@@ -143,25 +143,52 @@ fn a_build_runs_as_root_under_the_egress_policy_and_keeps_what_it_leaves() {
     });
 }
 
+/// Builds an image, and returns how `list-tree` describes each file in its `/odd`.
+fn built_files(daemon: &Daemon, name: &str, base: &str, command: &str) -> impl Fn(&str) -> String + use<> {
+    let build = json!({"image": base, "commands": [format!("set -e; cd /odd; {command}")]});
+    let import = daemon.import(json!({"name": name, "build": build}));
+    let digest = text(&imported(&import)["digest"]).trim_start_matches("sha256:").to_owned();
+    let tree = daemon.install.state_dir().join("images/roots").join(digest).join("root");
+    let listing = run(std::process::Command::new(sample("list-tree")).arg(tree.join("odd"))).stdout;
+    move |file| listing.lines().find(|line| line.starts_with(&format!("{file:?}"))).unwrap().to_owned()
+}
+
 #[test]
 fn a_build_keeps_the_extended_attributes_of_its_base() {
     let (registry, daemon) = (Registry::start(), daemon());
     daemon.install.manage("tenants update acme --allow-root true");
-    let attributes_after = |name: &str, command: &str| {
-        let build = json!({"image": registry.of("busybox"), "commands": [command]});
-        let import = daemon.import(json!({"name": name, "build": build}));
-        let digest = text(&imported(&import)["digest"]).trim_start_matches("sha256:").to_owned();
-        let tree = daemon.install.state_dir().join("images/roots").join(digest).join("root");
-        let listing = run(std::process::Command::new(sample("list-tree")).arg(tree.join("odd"))).stdout;
-        let line_of = |file| listing.lines().find(|line| line.starts_with(file)).unwrap().to_owned();
-        ["\"labelled\"", "\"listed\""].map(line_of)
-    };
-    let [labelled, listed] = attributes_after("kept", "chmod 600 /odd/listed");
-    assert_mentions(&labelled, &["user.note=a", "security.capability"]);
-    assert_mentions(&listed, &["100600", "system.posix_acl_access"]);
+    let script = "mv labelled moved; ln moved twin; touch moved; echo more >>listed; chmod 600 listed";
+    let kept = built_files(&daemon, "kept", &registry.of("busybox"), script);
+    assert_mentions(&kept("moved"), &["user.note=a", "security.capability"]);
+    // The ACL's mask is now 0, and user 1234's entry is as it was.
+    assert_mentions(&kept("listed"), &["100600", r"\\x04\\x00\\xd2\\x04", r"\\x10\\x00\\x00\\x00"]);
 
-    let [labelled, listed] =
-        attributes_after("changed", "cd /odd; chown 5 labelled; rm listed; echo >listed");
-    assert!(labelled.contains("user.note=a") && !labelled.contains("capability"), "{labelled}");
-    assert!(!listed.contains("acl"), "{listed}");
+    let written = built_files(&daemon, "written", "kept", "echo more >>moved; rm listed; echo >listed");
+    let given = built_files(&daemon, "given", "kept", "chown 5 moved");
+    for changed in [written("moved"), given("moved")] {
+        assert!(changed.contains("user.note=a") && !changed.contains("capability"), "{changed}");
+    }
+    assert!(!written("listed").contains("acl"));
+}
+
+#[test]
+fn a_build_keeps_the_setuid_and_setgid_bits_of_its_base_unless_it_clears_them() {
+    let (registry, daemon) = (Registry::start(), daemon());
+    daemon.install.manage("tenants update acme --allow-root true");
+    let script = "mkdir old; mv setuid old; touch setgid/new; mkdir setgid/plain; chmod 00755 setgid/plain
+        echo >old/one; ln old/one old/two; chown 5:6 old/one; chmod 6755 old/one; touch -d 2001-02-03 old";
+    let changed = built_files(&daemon, "changed", &registry.of("busybox"), script);
+    assert_mentions(&changed("old/setuid"), &[" 104755 "]);
+    assert_mentions(&changed("old/two"), &[" 106755 5:6 ", "2 of \"old/one\""]);
+    assert_mentions(&changed("setgid"), &[" 42775 "]);
+    assert_mentions(&changed("setgid/new"), &[" 0:99 "]);
+
+    let next = built_files(&daemon, "next", "changed", "touch setgid/plain/new");
+    for file in ["old", "old/setuid", "old/one", "old/two"] {
+        assert_eq!(next(file), changed(file));
+    }
+    assert_mentions(&next("setgid/plain"), &[" 40755 "]);
+    let cleared = built_files(&daemon, "cleared", "changed", "chmod a-s old/setuid setgid");
+    assert_mentions(&cleared("old/setuid"), &[" 100755 "]);
+    assert_mentions(&cleared("setgid"), &[" 40775 "]);
 }

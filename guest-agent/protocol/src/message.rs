@@ -109,7 +109,20 @@ pub enum Request {
     // From version 3 on.
     /// Answered once the agent is the only process.
     KillAll,
+    /// Keeps what gVisor would lose of a build's base, for [`Program::ExportRoot`]. It comes before anything runs.
+    Preserve(Vec<SpecialFile>),
 }
+
+/// A file or folder whose extended attributes or mode gVisor would lose.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SpecialFile {
+    pub path: Vec<u8>,
+    pub mode: Option<u32>,
+    pub xattrs: Vec<Xattr>,
+}
+
+/// A name and a value.
+pub type Xattr = (Vec<u8>, Vec<u8>);
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Window {

@@ -3,12 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::mem::MaybeUninit;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
 use embercell_archive::ExactLength;
+use embercell_protocol::message::Xattr;
 use tar::{Builder, EntryType, Header};
 use walkdir::{DirEntry, WalkDir};
 
@@ -18,17 +20,20 @@ use crate::etc::{MOUNTS, OWN_FILES};
 /// The kernel's limit, on a value and on a list of names.
 const XATTR_BYTES: usize = 64 << 10;
 
+/// The numbers of the device and of the inode.
+pub type Inode = (u64, u64);
+
 struct Exporter<W: Write> {
     archive: Builder<W>,
     /// The first name of each file that has several.
-    first_names: BTreeMap<(u64, u64), Vec<u8>>,
-    buffers: [Vec<u8>; 2],
+    first_names: BTreeMap<Inode, Vec<u8>>,
+    hidden_xattrs: BTreeMap<Inode, Vec<Xattr>>,
 }
 
-pub fn send() -> Result<()> {
-    let buffers = [(); 2].map(|()| vec![0; XATTR_BYTES]);
+/// `hidden_xattrs` are those that files have though the kernel does not show them.
+pub fn send(hidden_xattrs: BTreeMap<Inode, Vec<Xattr>>) -> Result<()> {
     let mut exporter =
-        Exporter { archive: Builder::new(binary_stdout()?), first_names: BTreeMap::new(), buffers };
+        Exporter { archive: Builder::new(binary_stdout()?), first_names: BTreeMap::new(), hidden_xattrs };
     let is_kept =
         |entry: &DirEntry| !MOUNTS.iter().chain(&OWN_FILES).any(|path| entry.path() == Path::new(path));
     for entry in WalkDir::new("/").sort_by_file_name().into_iter().filter_entry(is_kept) {
@@ -41,8 +46,9 @@ pub fn send() -> Result<()> {
 impl<W: Write> Exporter<W> {
     fn add(&mut self, path: &Path) -> io::Result<()> {
         let (metadata, name) = (path.symlink_metadata()?, path.as_os_str().as_bytes());
+        let inode = (metadata.dev(), metadata.ino());
         let first_name = (!metadata.is_dir() && metadata.nlink() > 1)
-            .then(|| self.first_names.entry((metadata.dev(), metadata.ino())).or_insert(name.into()).clone());
+            .then(|| self.first_names.entry(inode).or_insert(name.into()).clone());
         let (kind, target) = match (metadata.file_type(), first_name.filter(|first| first != name)) {
             (kind, _) if kind.is_socket() || kind.is_block_device() || kind.is_char_device() => return Ok(()),
             (_, Some(first)) => (EntryType::Link, first),
@@ -54,7 +60,7 @@ impl<W: Write> Exporter<W> {
             _ => (EntryType::Regular, Vec::new()),
         };
         // In PAX records, a name of any length passes exactly as it is.
-        let mut records = self.xattrs(path);
+        let mut records = self.xattr_records(path, inode)?;
         records.push(("path".into(), name.into()));
         records.extend((!target.is_empty()).then(|| ("linkpath".into(), target)));
         self.archive
@@ -74,15 +80,25 @@ impl<W: Write> Exporter<W> {
         }
     }
 
-    /// gVisor has only those that the build has set, and may answer with an error.
-    fn xattrs(&mut self, path: &Path) -> Vec<(String, Vec<u8>)> {
-        let [names, value] = &mut self.buffers;
-        let length = rustix::fs::llistxattr(path, &mut names[..]).unwrap_or(0);
-        let read = |name: &[u8]| {
-            let name = str::from_utf8(name).ok().filter(|name| !name.is_empty())?;
-            let length = rustix::fs::lgetxattr(path, name, &mut value[..]).ok()?;
-            Some((format!("SCHILY.xattr.{name}"), value[..length].to_vec()))
+    fn xattr_records(&self, path: &Path, inode: Inode) -> io::Result<Vec<(String, Vec<u8>)>> {
+        let mut xattrs: BTreeMap<_, _> =
+            self.hidden_xattrs.get(&inode).into_iter().flatten().cloned().collect();
+        let mut buffer = [MaybeUninit::uninit(); XATTR_BYTES];
+        for name in xattr_names(path) {
+            let (value, _) = rustix::fs::lgetxattr(path, name.as_slice(), &mut buffer)?;
+            xattrs.insert(name, value.to_vec());
+        }
+        let record = |(name, value)| match String::from_utf8(name) {
+            Ok(name) if !name.contains('=') => Ok((format!("SCHILY.xattr.{name}"), value)),
+            _ => Err(io::Error::other("the name of an extended attribute is not UTF-8, or has a =")),
         };
-        names[..length].split(|byte| *byte == 0).filter_map(read).collect()
+        xattrs.into_iter().map(record).collect()
     }
+}
+
+/// For a file of the image, gVisor may answer with an error.
+pub fn xattr_names(path: &Path) -> Vec<Vec<u8>> {
+    let mut buffer = [MaybeUninit::uninit(); XATTR_BYTES];
+    let Ok((names, _)) = rustix::fs::llistxattr(path, &mut buffer) else { return Vec::new() };
+    names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(Vec::from).collect()
 }

@@ -20,6 +20,8 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::BytesMut;
 use embercell_protocol::frame::{self, CHUNK_BYTES, MAX_FRAME_BYTES};
 
+pub use self::export::{Inode, xattr_names};
+
 pub const WRITE_HELPER: &str = "write-files";
 pub const READ_HELPER: &str = "read-files";
 pub const EXPORT_HELPER: &str = "export-root";
@@ -38,7 +40,13 @@ pub fn run_helper() -> Result<()> {
             let selection = frame::decode(&mut next_frame(input)?.unwrap_or_default())?;
             read::send(&selection.context("no files were named")?, BufWriter::new(io::stdout()))
         }
-        Some(EXPORT_HELPER) => export::send(),
+        Some(EXPORT_HELPER) => {
+            let mut hidden_xattrs = Vec::new();
+            while let Some(mut record) = next_frame(input)? {
+                hidden_xattrs.push(frame::decode(&mut record)?.context("a record is cut short")?);
+            }
+            export::send(hidden_xattrs.into_iter().collect())
+        }
         Some(CALL_HELPER) => {
             let call = frame::decode(&mut next_frame(input)?.unwrap_or_default())?;
             Ok(call::carry_out(call.context("no call was made")?, input)?)

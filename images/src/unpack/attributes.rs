@@ -2,6 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io;
+use std::mem::MaybeUninit;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::Path;
 
@@ -11,13 +12,16 @@ use super::entries::{Entry, Kind};
 use crate::rejection::Cause;
 
 pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
-pub const CAPABILITY: &[u8] = b"security.capability";
 /// The kernel's limit, on a value and on a list of names.
-pub const XATTR_BYTES: usize = 64 << 10;
+const XATTR_BYTES: usize = 64 << 10;
+
+/// A name and a value.
+pub type Xattr = (Vec<u8>, Vec<u8>);
 
 /// The others are for the host's kernel: they steer overlays and security modules.
 fn is_kept(name: &[u8]) -> bool {
-    name.starts_with(b"user.") || [DEFAULT_ACL, b"system.posix_acl_access", CAPABILITY].contains(&name)
+    name.starts_with(b"user.")
+        || [DEFAULT_ACL, b"system.posix_acl_access", b"security.capability"].contains(&name)
 }
 
 pub fn apply(path: &Path, entry: &Entry) -> io::Result<()> {
@@ -42,13 +46,22 @@ pub fn clear_xattrs(path: &Path) -> io::Result<()> {
 }
 
 /// Those that an image keeps.
-pub fn xattr_names(path: &Path) -> io::Result<Vec<Vec<u8>>> {
-    let mut names = vec![0; XATTR_BYTES];
-    let length = match rustix::fs::llistxattr(path, &mut names[..]) {
-        Err(rustix::io::Errno::NOTSUP) => 0,
-        length => length?,
+fn xattr_names(path: &Path) -> io::Result<Vec<Vec<u8>>> {
+    let mut buffer = [MaybeUninit::uninit(); XATTR_BYTES];
+    let names: &[u8] = match rustix::fs::llistxattr(path, &mut buffer) {
+        Err(rustix::io::Errno::NOTSUP) => &[],
+        listed => listed?.0,
     };
-    Ok(names[..length].split(|byte| *byte == 0).filter(|name| is_kept(name)).map(Vec::from).collect())
+    Ok(names.split(|byte| *byte == 0).filter(|name| is_kept(name)).map(Vec::from).collect())
+}
+
+pub fn read_xattrs(path: &Path) -> io::Result<Vec<Xattr>> {
+    let mut buffer = [MaybeUninit::uninit(); XATTR_BYTES];
+    let read = |name: Vec<u8>| {
+        let (value, _) = rustix::fs::lgetxattr(path, name.as_slice(), &mut buffer)?;
+        Ok((name, value.to_vec()))
+    };
+    xattr_names(path)?.into_iter().map(read).collect()
 }
 
 pub fn time_of(path: &Path) -> io::Result<(i64, u32)> {

@@ -3,13 +3,12 @@
 mod attributes;
 mod compression;
 mod entries;
-mod inherit;
 mod paths;
 mod tree;
 
+pub(crate) use attributes::{Xattr, read_xattrs};
 pub(crate) use compression::Expander;
 pub(crate) use entries::{Entries, Kind};
-pub(crate) use inherit::inherit_xattrs;
 pub(crate) use paths::parts;
 pub(crate) use tree::{Style, Tree};
 

@@ -164,38 +164,6 @@ fn an_attribute_is_kept_exactly_unless_it_would_steer_the_hosts_kernel() {
 }
 
 #[test]
-fn a_bases_attributes_are_not_put_back_through_a_link() {
-    let (jail, gauge) = (Jail::new(), Gauge::new(Limits::NONE, Default::default()));
-    fs::create_dir_all(jail.path("base/folder")).unwrap();
-    fs::copy(jail.path("host/a"), jail.path("base/folder/a")).unwrap();
-    let time = super::attributes::time_of(&jail.path("host/a")).unwrap();
-    super::attributes::set_time(&jail.path("base/folder/a"), time).unwrap();
-    for name in ["base/folder", "base/folder/a"] {
-        rustix::fs::setxattr(jail.path(name), "user.a", b"x", rustix::fs::XattrFlags::empty()).unwrap();
-    }
-    jail.unpack(&[layer(&["folder -> ../host"])], Style::Root).unwrap();
-    assert!(!super::inherit_xattrs(&jail.path("base"), &jail.path("root"), &gauge).unwrap());
-    assert!(super::attributes::xattr_names(&jail.path("host/a")).unwrap().is_empty());
-}
-
-#[test]
-fn a_folder_gets_its_attributes_back_unless_it_was_made_anew() {
-    let (jail, gauge) = (Jail::new(), Gauge::new(Limits::NONE, Default::default()));
-    jail.unpack(&[layer(&["same/", "added-to/", "added-to/a", "anew/", "anew/a"])], Style::Root).unwrap();
-    fs::rename(jail.path("root"), jail.path("base")).unwrap();
-    jail.unpack(&[layer(&["same/", "added-to/", "added-to/a", "anew/"])], Style::Root).unwrap();
-    let folders = ["same", "added-to", "anew"];
-    for folder in folders {
-        let flags = rustix::fs::XattrFlags::empty();
-        rustix::fs::setxattr(jail.path("base").join(folder), "user.a", b"x", flags).unwrap();
-    }
-    ["root/added-to/new", "root/anew/a"].iter().for_each(|file| fs::write(jail.path(file), "").unwrap());
-    assert!(super::inherit_xattrs(&jail.path("base"), &jail.path("root"), &gauge).unwrap());
-    let count = |folder| super::attributes::xattr_names(&jail.path("root").join(folder)).unwrap().len();
-    assert_eq!(folders.map(count), [1, 1, 0]);
-}
-
-#[test]
 fn what_cannot_be_unpacked_is_blamed_on_the_image() {
     let whole = layer(&["a"]);
     for (archive, cause, words) in [

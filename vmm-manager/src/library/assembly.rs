@@ -23,7 +23,6 @@ use crate::config::mib_to_bytes;
 use crate::error::Error;
 use crate::image::{Credentials, NamedImage, Origin, Provenance, Pull};
 use crate::policy::{Caller, Order, Refusal, Scope, Supply};
-use crate::record::Runtime;
 use crate::registry::Registry;
 
 /// What an import needs beside its order.
@@ -32,8 +31,8 @@ pub enum Material {
     File(File),
     /// An OCI layout on the host.
     Folder(PathBuf),
-    /// What a build left, the image that it began with, and what ran it.
-    Built(File, Image, Runtime),
+    /// What a build left, and the image that it began with.
+    Built(File, Image),
 }
 
 /// An image that is held, and the record that is to name it.
@@ -88,20 +87,14 @@ impl Library {
                     }
                     None => {
                         let config = ImageConfig::default();
-                        self.import_root(order, file, Maker::Unknown, config, Origin::Archive.into(), gauge)
-                            .await?
+                        self.import_root(order, file, config, Origin::Archive.into(), gauge).await?
                     }
                 }
             }
-            (Supply::Build(_), Material::Built(file, base, runtime)) => {
+            (Supply::Build(_), Material::Built(file, base)) => {
                 let provenance =
                     Provenance { base_digest: Some(base.digest().clone()), ..Origin::Build.into() };
-                let config = base.config().clone();
-                let maker = match runtime {
-                    Runtime::Gvisor => Maker::BuildWithoutXattrs(base),
-                    Runtime::Firecracker => Maker::Build,
-                };
-                self.import_root(order, file, maker, config, provenance, gauge).await?
+                self.import_root(order, file, base.config().clone(), provenance, gauge).await?
             }
             _ => return Err(io::Error::other("an import lacks its material").into()),
         };
@@ -166,15 +159,15 @@ impl Library {
         &self,
         order: &Order,
         file: File,
-        maker: Maker,
         base: ImageConfig,
         provenance: Provenance,
         gauge: &Arc<Gauge>,
     ) -> Result<(String, Image, Provenance), Error> {
         let (name, depot) = (order.name_or(None)?, self.depot_of(order.tenant.as_deref()));
         let config = order.config.over(base).map_err(|problem| Refusal::invalid("config", problem))?;
+        let maker = if provenance.origin == Origin::Build { Maker::Build } else { Maker::Unknown };
         let image =
-            self.apart(gauge, move |gauge| import::root_tarball(&depot, file, config, &maker, gauge)).await?;
+            self.apart(gauge, move |gauge| import::root_tarball(&depot, file, config, maker, gauge)).await?;
         if order
             .config
             .user

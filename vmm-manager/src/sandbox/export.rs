@@ -1,15 +1,40 @@
 //! Brings a sandbox's whole root out as a tar archive, which the host only stores.
 
 use std::io;
+use std::os::unix::ffi::OsStringExt;
 
 use bytes::Bytes;
-use embercell_protocol::message::{Program, Status};
+use embercell_images::special_files::SpecialFile;
+use embercell_protocol::message::{self, Program, Request, Status};
 
+use super::handle::answered;
 use super::pace::Pace;
 use super::process::complaint;
-use super::{Fault, Process, Sandbox};
+use super::{Answered, Fault, Process, Sandbox, line};
+
+/// The agent answers no ping while it works on one call.
+const FILES_PER_CALL: usize = 100;
+/// One more file must fit in the call's frame, with up to 1 MiB of attributes.
+const BYTES_PER_CALL: usize = 256 << 10;
 
 impl Sandbox {
+    /// Has the agent keep what gVisor would lose of these files, for [`Self::export_root`].
+    pub async fn preserve(&self, files: Vec<SpecialFile>) -> Answered<()> {
+        let mut files = files.into_iter().peekable();
+        while files.peek().is_some() {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            while let Some(file) = files.next_if(|_| batch.len() < FILES_PER_CALL && bytes < BYTES_PER_CALL) {
+                bytes += file.bytes();
+                let SpecialFile { path, mode, xattrs } = file;
+                batch.push(message::SpecialFile { path: path.into_os_string().into_vec(), mode, xattrs });
+            }
+            if let Err(failure) = answered(self.agent.ask(Request::Preserve(batch)).await?, line::done)? {
+                return Ok(Err(failure));
+            }
+        }
+        Ok(Ok(()))
+    }
+
     /// The inner error is that of `store`, which sets the size limit.
     pub async fn export_root<Stored: Future<Output = io::Result<()>>>(
         &self,

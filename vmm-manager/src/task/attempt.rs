@@ -18,7 +18,7 @@ use super::service::Service;
 use crate::config::mib_to_bytes;
 use crate::egress::Session;
 use crate::policy::{Plan, Purpose};
-use crate::record::{Channel, State};
+use crate::record::{Channel, Runtime, State};
 use crate::sandbox::{Collection, Control, Fault, Pipes, Process, Sandbox};
 use crate::util::{blocking_if_there, now};
 
@@ -77,6 +77,14 @@ impl Attempt<'_> {
     pub async fn run(&self, called: Instant) -> Result<Ending, Fault> {
         let (job, id) = (&self.plan.job, self.live.task.borrow().id);
         let inputs = self.service.inputs_of(id).await?;
+        if let Some(export) = &self.live.export
+            && self.plan.profile.shape().runtime() == Runtime::Gvisor
+        {
+            let preserving = self.live.cancel.run_until_cancelled(export.preserve_base(self.sandbox));
+            if let Some(Some(failure)) = preserving.await.transpose()? {
+                return Ok(failure);
+            }
+        }
         let furnishing = self.service.furnish(self.sandbox, id, self.plan, &self.pass.tokens, &inputs);
         if let Some(Err(why)) = self.live.cancel.run_until_cancelled(furnishing).await.transpose()? {
             return Ok(Ending::FilesNotWritten(why));

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::sync::{Arc, OnceLock};
 
-use embercell_images::Image;
 use embercell_images::depot::Staging;
 use embercell_images::gauge::{Gauge, Stage};
 use embercell_images::rejection::Cause;
+use embercell_images::{Image, special_files};
 use uuid::Uuid;
 
 use super::ending::Ending;
@@ -30,6 +30,20 @@ pub struct Export {
 }
 
 impl Export {
+    /// Under gVisor, for before anything changes the base's files. Returns how the task ends, if it cannot go on.
+    pub(super) async fn preserve_base(&self, sandbox: &Sandbox) -> Result<Option<Ending>, Fault> {
+        let tree = sandbox.image().ok_or(io::Error::other("a build has no base"))?.tree();
+        let gauge = Arc::clone(&self.gauge);
+        let files = match blocking(move || special_files::list(&tree, &gauge)).await {
+            Ok(files) => files,
+            Err(error) => return Ok(Some(Ending::of_import(&error.into()))),
+        };
+        Ok(sandbox.preserve(files).await?.err().map(|failure| Ending::ImportFailed {
+            error: TaskError::new("build_failed", failure.message),
+            may_pass: false,
+        }))
+    }
+
     /// Returns how the task ends, if that is not with its commands' success.
     pub(super) async fn receive(self: &Arc<Self>, sandbox: &Sandbox) -> Result<Option<Ending>, Fault> {
         let mut size = 0;
@@ -94,9 +108,9 @@ impl Service {
         }
         let failed = |why: String| Ok(Err(TaskError::new("build_failed", why)));
         match view.current() {
-            Task { state: State::Succeeded, isolation, .. } => {
+            Task { state: State::Succeeded, .. } => {
                 let base = export.base.get().cloned().ok_or(io::Error::other("a build has no base"))?;
-                Ok(Ok(Material::Built(export.file.try_clone()?, base, isolation.runtime)))
+                Ok(Ok(Material::Built(export.file.try_clone()?, base)))
             }
             Task { error: Some(error), .. } if error.code == "command_not_found" => {
                 failed("the image has no /bin/sh to run the build's commands".into())

@@ -1,0 +1,108 @@
+//! Lists the files and folders of a tree whose extended attributes or mode gVisor would not keep through a build.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use walkdir::{DirEntry, WalkDir};
+
+use crate::gauge::Gauge;
+use crate::rejection::Cause;
+use crate::unpack::{Xattr, read_xattrs};
+
+const SETUID: u32 = 0o4000;
+const SETGID: u32 = 0o2000;
+const GROUP_EXECUTE: u32 = 0o010;
+/// Files with attributes, and the folders above them. A sandbox keeps each open, at two descriptors of the host's.
+const MAX_KEPT_OPEN: usize = 5000;
+const MAX_BYTES: usize = 16 << 20;
+
+pub struct SpecialFile {
+    /// As it is inside a sandbox.
+    pub path: PathBuf,
+    /// Only where the overlay's copy would have another.
+    pub mode: Option<u32>,
+    pub xattrs: Vec<Xattr>,
+}
+
+impl SpecialFile {
+    /// The size of its path and its attributes.
+    pub fn bytes(&self) -> usize {
+        let xattrs = self.xattrs.iter().map(|(name, value)| name.len() + value.len());
+        self.path.as_os_str().len() + xattrs.sum::<usize>()
+    }
+}
+
+/// A folder comes before what is in it.
+pub fn list(tree: &Path, gauge: &Gauge) -> io::Result<Vec<SpecialFile>> {
+    let (mut files, mut kept_open, mut bytes) = (Vec::new(), BTreeSet::new(), 0);
+    for entry in WalkDir::new(tree) {
+        gauge.check()?;
+        let entry = entry?;
+        if !entry.file_type().is_file() && !entry.file_type().is_dir() {
+            continue;
+        }
+        let (mode, xattrs) = (fragile_mode(&entry)?, read_xattrs(entry.path())?);
+        if mode.is_none() && xattrs.is_empty() {
+            continue;
+        }
+        let path = Path::new("/").join(entry.path().strip_prefix(tree).map_err(io::Error::other)?);
+        if !xattrs.is_empty() {
+            kept_open.extend(path.ancestors().map(Path::to_owned));
+        }
+        let file = SpecialFile { path, mode, xattrs };
+        bytes += file.bytes();
+        if kept_open.len() > MAX_KEPT_OPEN {
+            return Err(too_large(format!(
+                "{MAX_KEPT_OPEN} files with extended attributes, with their folders"
+            )));
+        }
+        if bytes > MAX_BYTES {
+            let mib = MAX_BYTES >> 20;
+            return Err(too_large(format!("{mib} MiB of attributes and of setuid and setgid files' names")));
+        }
+        files.push(file);
+    }
+    Ok(files)
+}
+
+fn too_large(limit: String) -> io::Error {
+    Cause::TooLarge
+        .because(format_args!("the base has over {limit}, which only a build in a microVM can keep"))
+}
+
+/// gVisor's overlay copies a file as a `chown` leaves it, and a folder with the setgid bit of the one that it is in.
+fn fragile_mode(entry: &DirEntry) -> io::Result<Option<u32>> {
+    let mode = entry.metadata()?.mode() & 0o7777;
+    let copy_differs = match entry.path().parent().filter(|_| entry.file_type().is_dir()) {
+        Some(parent) => mode & (SETUID | SETGID) != 0 || parent.metadata()?.mode() & SETGID != 0,
+        None => mode & SETUID != 0 || mode & (SETGID | GROUP_EXECUTE) == SETGID | GROUP_EXECUTE,
+    };
+    Ok(copy_differs.then_some(mode))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+    use crate::gauge::Limits;
+    use crate::rejection::Rejection;
+
+    #[test]
+    fn a_tree_with_too_many_attributes_is_refused() {
+        let (tree, gauge) = (tempfile::tempdir().unwrap(), Gauge::new(Limits::NONE, Default::default()));
+        let add = |number: usize| {
+            let path = tree.path().join(number.to_string());
+            fs::write(&path, "").unwrap();
+            rustix::fs::setxattr(&path, "user.a", b"x", rustix::fs::XattrFlags::empty()).unwrap();
+        };
+        // The root counts too.
+        (1..MAX_KEPT_OPEN).for_each(add);
+        assert_eq!(list(tree.path(), &gauge).unwrap().len(), MAX_KEPT_OPEN - 1);
+        add(MAX_KEPT_OPEN);
+        let error = list(tree.path(), &gauge).err().unwrap();
+        assert_eq!(Rejection::cause_of(&error), Some(Cause::TooLarge));
+    }
+}
