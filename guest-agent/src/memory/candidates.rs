@@ -1,6 +1,7 @@
 //! The workload's processes, as `/proc` shows them.
 
-use std::fs;
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 
 use nix::unistd::Pid;
 
@@ -17,31 +18,46 @@ pub struct Candidate {
     pub pid: Pid,
     pub group: i32,
     pub state: State,
-    pub cpu_ticks: u64,
     /// With all of a buffer that a system call has begun to fill.
     pub resident_bytes: u64,
 }
 
 impl Candidate {
     pub fn read(pid: Pid) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        // The fields from the third on follow the program's name, which can hold anything.
-        let fields = str::from_utf8(stat.rsplit(|byte| *byte == b')').next()?).ok()?;
-        let fields: Vec<&str> = fields.split_whitespace().collect();
-        // By its number in proc_pid_stat(5).
-        let field = |number: usize| fields.get(number - 3)?.parse::<u64>().ok();
-        let state = match *fields.first()? {
-            "R" => State::Running,
-            "T" => State::Stopped,
-            _ => State::Other,
-        };
-        let (group, cpu_ticks) = (field(5)?.try_into().ok()?, field(14)? + field(15)?);
-        Some(Self { pid, group, state, cpu_ticks, resident_bytes: field(24)? * PAGE_BYTES })
+        Stat::open(pid)?.read()
     }
 
     #[cfg(test)]
     pub fn example(pid: i32, resident_bytes: u64) -> Self {
-        Self { pid: Pid::from_raw(pid), group: pid, state: State::Running, cpu_ticks: 0, resident_bytes }
+        Self { pid: Pid::from_raw(pid), group: pid, state: State::Running, resident_bytes }
+    }
+}
+
+/// A process's `stat` file.
+pub struct Stat {
+    pid: Pid,
+    file: File,
+}
+
+impl Stat {
+    pub fn open(pid: Pid) -> Option<Self> {
+        Some(Self { pid, file: File::open(format!("/proc/{pid}/stat")).ok()? })
+    }
+
+    pub fn read(&self) -> Option<Candidate> {
+        let mut line = [0; 1024];
+        let length = self.file.read_at(&mut line, 0).ok()?;
+        // The fields from the third on follow the program's name, which can hold anything.
+        let fields = str::from_utf8(line[..length].rsplit(|byte| *byte == b')').next()?).ok()?;
+        // By its number in proc_pid_stat(5).
+        let field = |number: usize| fields.split_whitespace().nth(number - 3);
+        let state = match field(3)? {
+            "R" => State::Running,
+            "T" => State::Stopped,
+            _ => State::Other,
+        };
+        let (group, resident_pages) = (field(5)?.parse().ok()?, field(24)?.parse::<u64>().ok()?);
+        Some(Candidate { pid: self.pid, group, state, resident_bytes: resident_pages * PAGE_BYTES })
     }
 }
 

@@ -98,7 +98,7 @@ impl MemoryGuard {
             now = self.read().unwrap_or(now);
             match now.used > self.hard_limit {
                 true => stop.stop_if_slow(due, || true),
-                false => stop.release(due),
+                false => stop.release(),
             }
             victims.take_reading(now.used, threshold);
             if victims.deduct_from(now.used) > threshold {
@@ -112,6 +112,7 @@ impl MemoryGuard {
                 }
             }
             threshold = threshold.min(self.threshold_above(now.used));
+            stop.look_for_suspended(due);
             // Go collects garbage when its heap has doubled, so files must leave room for as much again.
             files.check(now.heap, self.hard_limit / 2 - 2 * STEP_BYTES, processes).await;
         }

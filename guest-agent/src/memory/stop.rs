@@ -28,14 +28,15 @@ impl EmergencyStop {
     /// `since` is when the agent began a short piece of work, which it has now done.
     pub fn stop_if_slow(&mut self, since: Instant, is_over_limit: impl FnOnce() -> bool) {
         if !self.is_stopped && since.elapsed() > SLOW && is_over_limit() {
+            self.suspended.confirm();
             self.is_stopped = kill(ALL_PROCESSES, Signal::SIGSTOP).is_ok();
         }
     }
 
-    /// For each reading within the limit, which was due at `due`. It leaves for the next what would hold that up.
-    pub fn release(&mut self, due: Instant) {
+    /// For each reading within the limit. If the signals take long, the next call sends the rest.
+    pub fn release(&mut self) {
         if std::mem::take(&mut self.is_stopped) {
-            self.to_resume = targets(candidates().collect(), |process| self.suspended.contains(process));
+            self.to_resume = targets(candidates().collect(), |process| self.suspended.contains(process.pid));
         }
         let began = Instant::now();
         while let Some(target) = self.to_resume.pop() {
@@ -44,7 +45,11 @@ impl EmergencyStop {
                 return;
             }
         }
-        if due.elapsed() < SLOW {
+    }
+
+    /// Does nothing if the agent is slow, which it is if `due` is long past.
+    pub fn look_for_suspended(&mut self, due: Instant) {
+        if !self.is_stopped && self.to_resume.is_empty() && due.elapsed() < SLOW {
             self.suspended.update();
         }
     }

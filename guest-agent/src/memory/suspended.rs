@@ -1,25 +1,30 @@
 //! Keeps track of the processes that the workload itself has stopped.
 //!
-//! An emergency stop has no time to look first, and afterwards gVisor shows no difference. Only a process's parent
-//! gets an event when it stops. So the agent looks beforehand, a little at each reading of the memory.
+//! An emergency stop has no time to look at every process, and afterwards gVisor shows no difference. Only a process's
+//! parent gets an event when it stops. So the agent looks beforehand, a little at each reading of the memory.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
 
-use super::candidates::{Candidate, State, pids};
+use super::candidates::{Stat, State, pids};
 
 const BETWEEN_LISTINGS: Duration = Duration::from_secs(1);
 const LONGEST_UPDATE: Duration = Duration::from_millis(3);
+const LONGEST_CONFIRMATION: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub struct Suspended {
-    /// The CPU time that each had used. One that has used more has been resumed since.
-    cpu_ticks: BTreeMap<Pid, u64>,
+    /// Open, so that confirming one takes a single system call.
+    stats: BTreeMap<Pid, Stat>,
     /// What is left of the last listing.
     unread: Vec<Pid>,
     listed_at: Option<Instant>,
+}
+
+fn is_stopped(stat: &Stat) -> bool {
+    stat.read().is_some_and(|process| process.state == State::Stopped)
 }
 
 impl Suspended {
@@ -27,20 +32,26 @@ impl Suspended {
     pub fn update(&mut self) {
         if self.unread.is_empty() && self.listed_at.is_none_or(|time| time.elapsed() > BETWEEN_LISTINGS) {
             (self.unread, self.listed_at) = (pids().collect(), Some(Instant::now()));
-            self.cpu_ticks.retain(|pid, _| self.unread.contains(pid));
+            self.stats.retain(|pid, _| self.unread.contains(pid));
         }
         let began = Instant::now();
         while began.elapsed() < LONGEST_UPDATE
             && let Some(pid) = self.unread.pop()
         {
-            match Candidate::read(pid).filter(|process| process.state == State::Stopped) {
-                Some(process) => self.cpu_ticks.insert(pid, process.cpu_ticks),
-                None => self.cpu_ticks.remove(&pid),
+            match Stat::open(pid).filter(is_stopped) {
+                Some(stat) => self.stats.insert(pid, stat),
+                None => self.stats.remove(&pid),
             };
         }
     }
 
-    pub fn contains(&self, process: &Candidate) -> bool {
-        self.cpu_ticks.get(&process.pid) == Some(&process.cpu_ticks)
+    /// Forgets those that have been resumed, and those that there is no time for: one left stopped by mistake would hang.
+    pub fn confirm(&mut self) {
+        let began = Instant::now();
+        self.stats.retain(|_, stat| began.elapsed() < LONGEST_CONFIRMATION && is_stopped(stat));
+    }
+
+    pub fn contains(&self, pid: Pid) -> bool {
+        self.stats.contains_key(&pid)
     }
 }

@@ -87,8 +87,8 @@ raise SystemExit(1)";
     assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
 }
 
-/// They take the sandbox past its limit while they keep the agent from the CPU.
-fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value) {
+/// They take the sandbox past its limit while they keep the agent from the CPU. `last_step` is Perl, for just before.
+fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value, last_step: &str) {
     let bystander = daemon.background(sandbox, "sh", "echo up; exec cat");
     let spinners = "
         pipe WAIT, GO;
@@ -98,8 +98,9 @@ fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value) {
             $held = 'x'; $held x= 10 << 20;
             1 while 1;
         }
-        close GO; wait for 1..150; kill KILL, @children; exit 1";
-    let command = daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["perl", "-e", spinners]}));
+        eval $ARGV[0]; close GO; wait for 1..150; kill KILL, @children; exit 1";
+    let command =
+        daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["perl", "-e", spinners, last_step]}));
     assert_eq!(command["state"], "out_of_memory");
     assert_eq!(daemon.ask(sandbox, &bystander, "alive"), "alive");
 }
@@ -107,18 +108,21 @@ fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value) {
 #[test]
 fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some() {
     let daemon = Daemon::unpooled();
-    run_hundreds_of_busy_processes(&daemon, &daemon.create(json!({})));
+    run_hundreds_of_busy_processes(&daemon, &daemon.create(json!({})), "");
 }
 
 #[test]
-fn a_suspended_job_stays_suspended_meanwhile() {
+fn a_suspended_job_stays_suspended_meanwhile_and_one_that_was_just_resumed_goes_on() {
     let daemon = Daemon::unpooled();
     let sandbox = daemon.create(json!({}));
-    daemon.background(&sandbox, "sh", "echo $$ >job; echo up; kill -STOP $$; exec sleep 3000");
-    let state = "cut -d ' ' -f 2,3 /proc/$(cat job)/stat";
-    assert_eq!(daemon.exec(&sandbox, &format!("sleep 3; {state}")), "(sh) T\n");
-    run_hundreds_of_busy_processes(&daemon, &sandbox);
-    assert_eq!(daemon.exec(&sandbox, state), "(sh) T\n");
+    for job in ["suspended", "resumed"] {
+        daemon.background(&sandbox, "sh", &format!("echo $$ >{job}; echo up; exec sleep 3000"));
+    }
+    let states = "for pid in $(cat suspended resumed); do cut -d ' ' -f 3 /proc/$pid/stat; done";
+    let suspend = format!("kill -STOP $(cat suspended resumed); sleep 3; {states}");
+    assert_eq!(daemon.exec(&sandbox, &suspend), "T\nT\n");
+    run_hundreds_of_busy_processes(&daemon, &sandbox, "kill CONT, `cat resumed` + 0");
+    assert_eq!(daemon.exec(&sandbox, states), "T\nS\n");
 }
 
 #[test]
