@@ -58,6 +58,8 @@ pub enum Error {
     SnapshotIncompatible(String),
     #[error("the command has ended")]
     CommandEnded,
+    #[error("a command with this Idempotency-Key has run already, and its result is no longer kept")]
+    CommandForgotten,
     #[error("that part of the output is no longer kept; what is kept begins at offset {first_offset}")]
     OutputDropped { first_offset: u64 },
     #[error("the sandbox has {most} {what} already, which is the most")]

@@ -130,6 +130,7 @@ impl From<Error> for Problem {
             Error::NotRunning(_) => (StatusCode::CONFLICT, "sandbox_ended"),
             Error::SnapshotIncompatible(_) => (StatusCode::CONFLICT, SNAPSHOT_INCOMPATIBLE),
             Error::CommandEnded => (StatusCode::CONFLICT, "command_ended"),
+            Error::CommandForgotten => (StatusCode::GONE, "command_forgotten"),
             Error::OutputDropped { .. } => (StatusCode::GONE, "output_dropped"),
             Error::TooMany { .. } => (StatusCode::TOO_MANY_REQUESTS, "sandbox_busy"),
             Error::File(problem, _) => match problem {

@@ -153,7 +153,11 @@ fn a_server_and_its_streams_outlast_restarts_of_the_daemon() {
 fn endless_output_keeps_its_newest_part_and_old_commands_are_forgotten() {
     let daemon = Daemon::with("limits.output_mib = 1");
     let sandbox = daemon.create(json!({}));
-    let small = daemon.tell(&sandbox, "/commands?wait=290", json!({"command": "echo small"}));
+    let once = || {
+        let request = daemon.at(Method::POST, &sandbox, "/commands?wait=290");
+        request.header("idempotency-key", "k").json(&json!({"command": "echo small"}))
+    };
+    let small: Value = Daemon::ok(once()).json().unwrap();
     let flood = daemon.tell(&sandbox, "/commands?wait=290", json!({"command": "seq -w 1000000 1999999"}));
     let (route, first) =
         (format!("/commands/{}", text(&flood["id"])), flood["stdout"]["first_offset"].as_u64().unwrap());
@@ -183,6 +187,7 @@ fn endless_output_keeps_its_newest_part_and_old_commands_are_forgotten() {
             daemon.look(&sandbox, "/commands")["items"].as_array().unwrap().len() == 256
         });
         assert_eq!(daemon.refusal_at(Method::GET, &sandbox, &small, json!({})), "404 not_found");
+        assert_eq!(once().send().unwrap().json::<Value>().unwrap()["code"], "command_forgotten");
         (0..256).for_each(|_| {
             drop(daemon.tell(
                 &sandbox,

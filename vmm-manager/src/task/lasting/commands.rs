@@ -14,6 +14,7 @@ use uuid::Uuid;
 
 use super::command::{CHANNELS, Command};
 use super::supervision::Attached;
+use super::used_keys::UsedKeys;
 use crate::record::Channel;
 use crate::sandbox::{Fault, Line};
 use crate::task::Error;
@@ -53,6 +54,8 @@ pub struct Commands {
     held_bytes: AtomicU64,
     /// Read from disk when it is first needed.
     table: OnceLock<Mutex<Table>>,
+    /// Used only with the table locked.
+    used_keys: UsedKeys,
 }
 
 fn bytes_of(table: &Table) -> u64 {
@@ -61,7 +64,8 @@ fn bytes_of(table: &Table) -> u64 {
 
 impl Commands {
     pub fn new(folder: PathBuf, budget_bytes: u64) -> Self {
-        Self { folder, budget_bytes, held_bytes: AtomicU64::new(0), table: OnceLock::new() }
+        let used_keys = UsedKeys::in_folder(&folder);
+        Self { folder, budget_bytes, held_bytes: AtomicU64::new(0), table: OnceLock::new(), used_keys }
     }
 
     fn table(&self) -> MutexGuard<'_, Table> {
@@ -116,6 +120,9 @@ impl Commands {
             if earlier.is_some() {
                 return same_request(earlier, given);
             }
+            if self.used_keys.contains(&given.key)? {
+                return Err(Error::CommandForgotten);
+            }
         }
         if table.values().filter(|other| !other.record.borrow().done).count() >= MAX_RUNNING {
             return Err(Error::TooMany { what: "running commands", most: MAX_RUNNING });
@@ -139,6 +146,11 @@ impl Commands {
         let mut ends: Vec<_> = ends.collect();
         ends.sort_unstable();
         for (.., id) in ends.iter().rev().skip(MAX_FINISHED) {
+            if let Some(idempotency) = table.get(id).and_then(|command| command.idempotency.as_ref())
+                && let Err(error) = self.used_keys.add(&idempotency.key)
+            {
+                return tracing::warn!(%error, "keeping an old command, because its key cannot be stored");
+            }
             table.remove(id).inspect(|command| self.erase(command));
         }
     }

@@ -18,6 +18,7 @@ mod snapshots;
 mod starting;
 mod supervision;
 mod tenure;
+mod used_keys;
 mod visit;
 mod warrant;
 
