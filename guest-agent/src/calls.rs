@@ -63,7 +63,7 @@ impl Guest {
             Request::Personalize(new) => done(self.identity.assume(&new)),
             Request::Trust { certificate } => done(trust::add(&certificate)),
             Request::Accommodate(who) => done(newcomer::accommodate(&who)),
-            Request::Preserve(files) => done(self.processes.special_files.preserve(files)),
+            Request::Preserve(files) => done(self.processes.special_files.borrow_mut().preserve(files)),
             Request::MakeFolder { path, owner } => {
                 launch::make_workdir(&path, &owner).map(|()| Progress::Now(Reply::Done))
             }

@@ -4,9 +4,14 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 /// What the kernel shows. All else is the image's, or the workload's.
-pub const MOUNTS: [&str; 3] = ["/dev", "/proc", "/sys"];
+const MOUNTS: [&str; 3] = ["/dev", "/proc", "/sys"];
 /// They are written at each start.
-pub const OWN_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
+const OWN_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
+
+/// Whether it is the machine's, and so no part of an image.
+pub fn is_machines_own(path: &Path) -> bool {
+    MOUNTS.iter().chain(&OWN_FILES).any(|own| path.starts_with(own))
+}
 
 /// Where `path` leads, unless that is nowhere or out of the image: its links must not steer root.
 pub fn within_image(path: impl AsRef<Path>) -> Option<PathBuf> {

@@ -38,7 +38,7 @@ pub struct Processes {
     spawner: Spawner,
     /// Under gVisor, until the first command of a long-lived sandbox puts it in force. A task has no files to lose.
     pub largest_allocation: Cell<Option<u64>>,
-    pub special_files: SpecialFiles,
+    pub special_files: RefCell<SpecialFiles>,
     /// Failures are kept too, so that a repeated start gets the same answer.
     started: RefCell<BTreeMap<ProcessId, Result<Rc<Process>, Failure>>>,
     /// Of forgotten processes whose descendants live on.
@@ -54,7 +54,7 @@ impl Processes {
             reaper: Reaper::start()?,
             spawner: Spawner::start()?,
             largest_allocation: Cell::default(),
-            special_files: SpecialFiles::default(),
+            special_files: RefCell::default(),
             started,
             lingering,
         })
@@ -130,7 +130,7 @@ impl Processes {
         };
         let (terminal, pipes, mut child_ends) = opened.map_err(internal)?;
         if launch.program == Program::ExportRoot {
-            child_ends[0] = self.special_files.xattrs_to_export().map_err(internal)?.into();
+            child_ends[0] = self.special_files.borrow_mut().xattrs_to_export().map_err(internal)?.into();
         }
         let group = Group::create(id, &launch.program, self.kernel, is_one_of_many, &self.reaper)
             .map_err(internal)?;

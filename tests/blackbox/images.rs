@@ -169,6 +169,17 @@ fn a_build_keeps_the_extended_attributes_of_its_base() {
         assert!(changed.contains("user.note=a") && !changed.contains("capability"), "{changed}");
     }
     assert!(!written("listed").contains("acl"));
+
+    let setuid = built_files(&daemon, "setuid", "kept", "chmod 4755 moved");
+    assert_mentions(&setuid("moved"), &[" 104755 "]);
+    let given = built_files(
+        &daemon,
+        "setuid-given",
+        "setuid",
+        "chown 5 moved; chmod g+w moved; chmod 4755 listed; chown 5 listed",
+    );
+    assert_mentions(&given("moved"), &[" 100775 ", "user.note=a"]);
+    assert_mentions(&given("listed"), &[" 100755 ", "acl"]);
 }
 
 #[test]

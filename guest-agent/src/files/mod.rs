@@ -20,8 +20,6 @@ use anyhow::{Context, Result, bail, ensure};
 use bytes::BytesMut;
 use embercell_protocol::frame::{self, CHUNK_BYTES, MAX_FRAME_BYTES};
 
-pub use self::export::{Inode, xattr_names};
-
 pub const WRITE_HELPER: &str = "write-files";
 pub const READ_HELPER: &str = "read-files";
 pub const EXPORT_HELPER: &str = "export-root";

@@ -1,59 +1,66 @@
 //! Under gVisor, keeps a build from losing the setuid and setgid bits and the extended attributes of its base.
 
+mod identity;
 mod setid;
 mod xattrs;
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::{Seek, Write};
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use embercell_protocol::frame;
-use embercell_protocol::message::SpecialFile;
+use embercell_protocol::message::{SpecialFile, Xattr};
 use rustix::fs::MemfdFlags;
 
+use self::identity::Identity;
+pub use self::identity::{Inode, inode_of};
 use self::setid::SetidFiles;
-use self::xattrs::HiddenXattrs;
-use crate::etc::{MOUNTS, OWN_FILES};
+pub use self::xattrs::{HiddenXattrs, visible_xattrs};
+use crate::etc;
 
 #[derive(Default)]
 pub struct SpecialFiles {
-    setid: RefCell<SetidFiles>,
+    setid: SetidFiles,
     /// By the name in the base, since a call may be repeated.
-    hidden: RefCell<BTreeMap<PathBuf, HiddenXattrs>>,
+    hidden: BTreeMap<PathBuf, (Identity, HiddenXattrs)>,
 }
 
 impl SpecialFiles {
-    pub fn preserve(&self, files: Vec<SpecialFile>) -> Result<()> {
-        let mut setid = self.setid.borrow_mut();
+    pub fn preserve(&mut self, files: Vec<SpecialFile>) -> Result<()> {
         for SpecialFile { path, mode, xattrs } in files {
             let path = PathBuf::from(OsString::from_vec(path));
-            if MOUNTS.iter().chain(&OWN_FILES).any(|own| path.starts_with(own)) {
-                continue;
-            }
-            if let Some(mode) = mode {
-                setid
-                    .preserve(&path, mode)
-                    .with_context(|| format!("cannot keep the mode of {}", path.display()))?;
-            }
-            if !xattrs.is_empty() {
-                let hidden = HiddenXattrs::follow(&path, xattrs)
-                    .with_context(|| format!("cannot keep the attributes of {}", path.display()))?;
-                self.hidden.borrow_mut().insert(path, hidden);
+            if !etc::is_machines_own(&path) {
+                self.preserve_one(&path, mode, xattrs)
+                    .with_context(|| format!("cannot keep the mode and attributes of {}", path.display()))?;
             }
         }
-        setid.restore_times().context("cannot restore a folder's time")
+        self.setid.restore_times().context("cannot restore a folder's time")
     }
 
-    /// The input of the helper that exports the root: a frame with each file's inode, and the attributes to add to it.
-    pub fn xattrs_to_export(&self) -> Result<File> {
+    fn preserve_one(&mut self, path: &Path, mode: Option<u32>, xattrs: Vec<Xattr>) -> Result<()> {
+        if let Some(mode) = mode {
+            self.setid.preserve(path, mode)?;
+        }
+        if !xattrs.is_empty() {
+            let found = path.symlink_metadata()?;
+            let is_copied_file = mode.is_some() && found.is_file();
+            let identity =
+                if is_copied_file { Identity::Fixed(inode_of(&found)) } else { Identity::follow(path)? };
+            self.hidden
+                .insert(path.to_owned(), (identity, HiddenXattrs::before_build(path, &found, xattrs)?));
+        }
+        Ok(())
+    }
+
+    /// The input of the helper that exports the root: a frame with each file's [`Inode`] and [`HiddenXattrs`].
+    pub fn xattrs_to_export(&mut self) -> Result<File> {
         let mut frames = Vec::new();
-        for hidden in self.hidden.borrow().values() {
-            frame::encode(&hidden.now()?, &mut frames)?;
+        for (identity, xattrs) in self.hidden.values_mut() {
+            frame::encode(&(identity.finish()?, xattrs), &mut frames)?;
         }
         let mut file = File::from(rustix::fs::memfd_create("xattrs", MemfdFlags::CLOEXEC)?);
         file.write_all(&frames).and_then(|()| file.rewind())?;

@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use crate::files::Inode;
+use super::identity::{Inode, inode_of};
 
 #[derive(Default)]
 pub struct SetidFiles {
@@ -27,7 +27,7 @@ impl SetidFiles {
         }
         let found = path.symlink_metadata()?;
         if found.is_file() && found.nlink() > 1 {
-            let copy = self.copies.entry((found.dev(), found.ino())).or_insert_with(|| path.to_owned());
+            let copy = self.copies.entry(inode_of(&found)).or_insert_with(|| path.to_owned());
             if copy != path {
                 // This name still leads to the original.
                 fs::remove_file(path).and_then(|()| fs::hard_link(copy, path))?;

@@ -1,58 +1,69 @@
-//! The extended attributes of one file, which gVisor does not show. The agent keeps the file open, so they stay with
-//! it under any name, and a new file that takes its name has none.
+//! Reads a file's extended attributes, and works out those that gVisor does not show.
 
+use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::{self, Read};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::mem::MaybeUninit;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use embercell_protocol::message::Xattr;
-
-use crate::files::{Inode, xattr_names};
+use serde::{Deserialize, Serialize};
 
 const CAPABILITY: &[u8] = b"security.capability";
 const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
+/// The kernel's limit, on a value and on a list of names.
+const XATTR_BYTES: usize = 64 << 10;
 
+/// By their names.
+pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
+
+/// Those that the kernel shows. For a file of the image, gVisor may refuse to list them.
+pub fn visible_xattrs(path: &Path) -> io::Result<Xattrs> {
+    let [mut names, mut value] = [[MaybeUninit::uninit(); XATTR_BYTES]; 2];
+    let Ok((names, _)) = rustix::fs::llistxattr(path, &mut names) else { return Ok(Xattrs::new()) };
+    let read = |name: &[u8]| Ok((name.to_vec(), rustix::fs::lgetxattr(path, name, &mut value)?.0.to_vec()));
+    names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(read).collect()
+}
+
+/// Those that a file had in the base, and that gVisor does not show.
+#[derive(Serialize, Deserialize)]
 pub struct HiddenXattrs {
-    file: File,
-    xattrs: Vec<Xattr>,
+    xattrs: Xattrs,
     /// Of a file with capabilities, which Linux clears at a write or a change of owner.
     fingerprint: Option<u64>,
 }
 
 impl HiddenXattrs {
-    pub fn follow(path: &Path, mut xattrs: Vec<Xattr>) -> io::Result<Self> {
-        // Those that this gVisor does show are the build's to change.
-        let shown = xattr_names(path);
-        xattrs.retain(|(name, _)| !shown.contains(name));
-        let file = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path)?;
-        let has_capability = xattrs.iter().any(|(name, _)| name == CAPABILITY);
-        let fingerprint = has_capability.then(|| fingerprint(&file, &file.metadata()?)).transpose()?;
-        Ok(Self { file, xattrs, fingerprint })
+    /// `all` are the file's attributes on the host.
+    pub fn before_build(path: &Path, found: &Metadata, all: Vec<Xattr>) -> io::Result<Self> {
+        let visible = visible_xattrs(path)?;
+        let xattrs: Xattrs = all.into_iter().filter(|(name, _)| !visible.contains_key(name)).collect();
+        let fingerprint = xattrs.contains_key(CAPABILITY).then(|| fingerprint(path, found)).transpose()?;
+        Ok(Self { xattrs, fingerprint })
     }
 
-    /// As Linux would have them after what the build did. A file's inode changes when the overlay copies it.
-    pub fn now(&self) -> io::Result<(Inode, Vec<Xattr>)> {
-        let (found, mut xattrs) = (self.file.metadata()?, self.xattrs.clone());
-        if self.fingerprint.is_some() && self.fingerprint != Some(fingerprint(&self.file, &found)?) {
-            xattrs.retain(|(name, _)| name != CAPABILITY);
+    /// As Linux would have them after what the build did.
+    pub fn after_build(&self, path: &Path, found: &Metadata) -> io::Result<Xattrs> {
+        let mut xattrs = self.xattrs.clone();
+        if self.fingerprint.is_some() && self.fingerprint != Some(fingerprint(path, found)?) {
+            xattrs.remove(CAPABILITY);
         }
-        for (_, acl) in xattrs.iter_mut().filter(|(name, _)| name == ACCESS_ACL) {
+        if let Some(acl) = xattrs.get_mut(ACCESS_ACL) {
             apply_mode(acl, found.mode());
         }
-        Ok(((found.dev(), found.ino()), xattrs))
+        Ok(xattrs)
     }
 }
 
 /// Of the owner and the content.
-fn fingerprint(file: &File, found: &Metadata) -> io::Result<u64> {
+fn fingerprint(path: &Path, found: &Metadata) -> io::Result<u64> {
     let (mut hasher, mut chunk) = (DefaultHasher::new(), Vec::new());
     hasher.write_u32(found.uid());
     hasher.write_u32(found.gid());
     if found.is_file() {
-        let content = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        let content = File::open(path)?;
         while (&content).take(1 << 20).read_to_end(&mut chunk)? > 0 {
             hasher.write(&chunk);
             chunk.clear();
