@@ -3,7 +3,7 @@
 //! An emergency stop has no time to look at every process, and afterwards gVisor shows no difference. Only a process's
 //! parent gets an event when it stops. So the agent looks beforehand, a little at each reading of the memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use nix::unistd::Pid;
@@ -12,7 +12,7 @@ use super::candidates::{Stat, State, pids};
 
 const BETWEEN_LISTINGS: Duration = Duration::from_secs(1);
 const LONGEST_UPDATE: Duration = Duration::from_millis(3);
-const LONGEST_CONFIRMATION: Duration = Duration::from_secs(3);
+const LONGEST_CONFIRMATION: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct Suspended {
@@ -45,13 +45,10 @@ impl Suspended {
         }
     }
 
-    /// Forgets those that have been resumed, and those that there is no time for: one left stopped by mistake would hang.
-    pub fn confirm(&mut self) {
+    /// Those that are still stopped. It leaves out what it has no time for, since one left stopped by mistake would hang.
+    pub fn confirmed(&self) -> BTreeSet<Pid> {
         let began = Instant::now();
-        self.stats.retain(|_, stat| began.elapsed() < LONGEST_CONFIRMATION && is_stopped(stat));
-    }
-
-    pub fn contains(&self, pid: Pid) -> bool {
-        self.stats.contains_key(&pid)
+        let in_time = self.stats.iter().take_while(|_| began.elapsed() < LONGEST_CONFIRMATION);
+        in_time.filter(|(_, stat)| is_stopped(stat)).map(|(pid, _)| *pid).collect()
     }
 }
