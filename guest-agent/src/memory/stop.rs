@@ -20,8 +20,6 @@ const SLOW: Duration = Duration::from_millis(250);
 pub struct EmergencyStop {
     is_stopped: bool,
     suspended: Suspended,
-    /// Those that were suspended when the agent stopped the others.
-    to_leave: BTreeSet<Pid>,
     /// What is still to get its SIGCONT, from the last. As for `kill`, a negative number is a process group.
     to_resume: Vec<Pid>,
 }
@@ -30,15 +28,16 @@ impl EmergencyStop {
     /// `since` is when the agent began a short piece of work, which it has now done.
     pub fn stop_if_slow(&mut self, since: Instant, is_over_limit: impl FnOnce() -> bool) {
         if !self.is_stopped && since.elapsed() > SLOW && is_over_limit() {
-            self.to_leave = self.suspended.confirmed();
+            let confirmed = self.suspended.confirmed();
             self.is_stopped = kill(ALL_PROCESSES, Signal::SIGSTOP).is_ok();
+            self.suspended.keep_only(&confirmed);
         }
     }
 
     /// For each reading within the limit. If the signals take long, the next call sends the rest.
     pub fn release(&mut self) {
         if std::mem::take(&mut self.is_stopped) {
-            self.to_resume = targets(candidates().collect(), |process| self.to_leave.contains(&process.pid));
+            self.to_resume = targets(candidates().collect(), |process| self.suspended.contains(process.pid));
         }
         let began = Instant::now();
         while let Some(target) = self.to_resume.pop() {

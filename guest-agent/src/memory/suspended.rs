@@ -51,4 +51,14 @@ impl Suspended {
         let in_time = self.stats.iter().take_while(|_| began.elapsed() < LONGEST_CONFIRMATION);
         in_time.filter(|(_, stat)| is_stopped(stat)).map(|(pid, _)| *pid).collect()
     }
+
+    /// For once the agent has stopped the others, which would look suspended at a second stop. It closes files, which
+    /// there is no time for before.
+    pub fn keep_only(&mut self, confirmed: &BTreeSet<Pid>) {
+        self.stats.retain(|pid, _| confirmed.contains(pid));
+    }
+
+    pub fn contains(&self, pid: Pid) -> bool {
+        self.stats.contains_key(&pid)
+    }
 }

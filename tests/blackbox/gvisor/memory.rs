@@ -122,6 +122,7 @@ fn a_suspended_job_stays_suspended_meanwhile_and_one_that_was_just_resumed_goes_
     let suspend = format!("kill -STOP $(cat suspended resumed); sleep 3; {states}");
     assert_eq!(daemon.exec(&sandbox, &suspend), "T\nT\n");
     run_hundreds_of_busy_processes(&daemon, &sandbox, "kill CONT, `cat resumed` + 0");
+    eventually("the resumed one goes on", || daemon.exec(&sandbox, states).ends_with("S\n"));
     assert_eq!(daemon.exec(&sandbox, states), "T\nS\n");
 }
 
