@@ -14,11 +14,13 @@ mod write;
 
 use std::fs::File;
 use std::io::{self, BufRead, BufWriter, Read};
+use std::iter;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::BytesMut;
 use embercell_protocol::frame::{self, CHUNK_BYTES, MAX_FRAME_BYTES};
+use serde::de::DeserializeOwned;
 
 pub const WRITE_HELPER: &str = "write-files";
 pub const READ_HELPER: &str = "read-files";
@@ -29,26 +31,18 @@ pub fn run_helper() -> Result<()> {
     let input = &mut io::BufReader::with_capacity(CHUNK_BYTES, io::stdin());
     match std::env::args().nth(1).as_deref() {
         Some(WRITE_HELPER) => {
-            while let Some(mut record) = next_frame(input)? {
-                write::store(frame::decode(&mut record)?.context("a record is cut short")?, input)?;
+            while let Some(record) = next_record(input)? {
+                write::store(record, input)?;
             }
             Ok(())
         }
         Some(READ_HELPER) => {
-            let selection = frame::decode(&mut next_frame(input)?.unwrap_or_default())?;
-            read::send(&selection.context("no files were named")?, BufWriter::new(io::stdout()))
+            read::send(&next_record(input)?.context("no files were named")?, BufWriter::new(io::stdout()))
         }
         Some(EXPORT_HELPER) => {
-            let mut hidden_xattrs = Vec::new();
-            while let Some(mut record) = next_frame(input)? {
-                hidden_xattrs.push(frame::decode(&mut record)?.context("a record is cut short")?);
-            }
-            export::send(hidden_xattrs.into_iter().collect())
+            export::send(iter::from_fn(|| next_record(input).transpose()).collect::<Result<_>>()?)
         }
-        Some(CALL_HELPER) => {
-            let call = frame::decode(&mut next_frame(input)?.unwrap_or_default())?;
-            Ok(call::carry_out(call.context("no call was made")?, input)?)
-        }
+        Some(CALL_HELPER) => Ok(call::carry_out(next_record(input)?.context("no call was made")?, input)?),
         _ => bail!("this program runs as PID 1 of an Embercell sandbox"),
     }
 }
@@ -58,8 +52,8 @@ fn binary_stdout() -> io::Result<BufWriter<File>> {
     Ok(BufWriter::with_capacity(CHUNK_BYTES, File::from(io::stdout().as_fd().try_clone_to_owned()?)))
 }
 
-/// Reads one frame and no further, because raw bytes may follow it.
-fn next_frame(input: &mut impl BufRead) -> Result<Option<BytesMut>> {
+/// Reads one record and no further, because raw bytes may follow it.
+fn next_record<T: DeserializeOwned>(input: &mut impl BufRead) -> Result<Option<T>> {
     if input.fill_buf()?.is_empty() {
         return Ok(None);
     }
@@ -69,5 +63,5 @@ fn next_frame(input: &mut impl BufRead) -> Result<Option<BytesMut>> {
     ensure!(length as usize <= MAX_FRAME_BYTES, "a record is too long");
     let mut frame = prefix.to_vec();
     input.take(length.into()).read_to_end(&mut frame)?;
-    Ok(Some(frame.as_slice().into()))
+    frame::decode(&mut BytesMut::from(frame.as_slice()))?.context("a record is cut short").map(Some)
 }
