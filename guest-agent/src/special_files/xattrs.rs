@@ -9,6 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use embercell_protocol::message::Xattr;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 const CAPABILITY: &[u8] = b"security.capability";
@@ -19,12 +20,18 @@ const XATTR_BYTES: usize = 64 << 10;
 /// By their names.
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// Those that the kernel shows. For a file of the image, gVisor may refuse to list them.
+/// Those that the kernel shows. For a file of the image, gVisor may refuse to list them, or to read an ACL.
 pub fn visible_xattrs(path: &Path) -> io::Result<Xattrs> {
     let [mut names, mut value] = [[MaybeUninit::uninit(); XATTR_BYTES]; 2];
     let Ok((names, _)) = rustix::fs::llistxattr(path, &mut names) else { return Ok(Xattrs::new()) };
-    let read = |name: &[u8]| Ok((name.to_vec(), rustix::fs::lgetxattr(path, name, &mut value)?.0.to_vec()));
-    names.split(|byte| *byte == 0).filter(|name| !name.is_empty()).map(read).collect()
+    let mut xattrs = Xattrs::new();
+    for name in names.split(|byte| *byte == 0).filter(|name| !name.is_empty()) {
+        match rustix::fs::lgetxattr(path, name, &mut value) {
+            Err(Errno::NOTSUP | Errno::NODATA) => {}
+            read => _ = xattrs.insert(name.to_vec(), read?.0.to_vec()),
+        }
+    }
+    Ok(xattrs)
 }
 
 /// Those that a file had in the base, and that gVisor does not show.
