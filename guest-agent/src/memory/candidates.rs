@@ -1,7 +1,7 @@
 //! The workload's processes, as `/proc` shows them.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::io::Read;
 
 use nix::unistd::Pid;
 
@@ -24,29 +24,8 @@ pub struct Candidate {
 
 impl Candidate {
     pub fn read(pid: Pid) -> Option<Self> {
-        Stat::open(pid)?.read()
-    }
-
-    #[cfg(test)]
-    pub fn example(pid: i32, resident_bytes: u64) -> Self {
-        Self { pid: Pid::from_raw(pid), group: pid, state: State::Running, resident_bytes }
-    }
-}
-
-/// A process's `stat` file.
-pub struct Stat {
-    pid: Pid,
-    file: File,
-}
-
-impl Stat {
-    pub fn open(pid: Pid) -> Option<Self> {
-        Some(Self { pid, file: File::open(format!("/proc/{pid}/stat")).ok()? })
-    }
-
-    pub fn read(&self) -> Option<Candidate> {
         let mut line = [0; 1024];
-        let length = self.file.read_at(&mut line, 0).ok()?;
+        let length = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut line).ok()?;
         // The fields from the third on follow the program's name, which can hold anything.
         let fields = str::from_utf8(line[..length].rsplit(|byte| *byte == b')').next()?).ok()?;
         // By its number in proc_pid_stat(5).
@@ -57,7 +36,12 @@ impl Stat {
             _ => State::Other,
         };
         let (group, resident_pages) = (field(5)?.parse().ok()?, field(24)?.parse::<u64>().ok()?);
-        Some(Candidate { pid: self.pid, group, state, resident_bytes: resident_pages * PAGE_BYTES })
+        Some(Self { pid, group, state, resident_bytes: resident_pages * PAGE_BYTES })
+    }
+
+    #[cfg(test)]
+    pub fn example(pid: i32, resident_bytes: u64) -> Self {
+        Self { pid: Pid::from_raw(pid), group: pid, state: State::Running, resident_bytes }
     }
 }
 

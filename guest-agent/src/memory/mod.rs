@@ -112,7 +112,6 @@ impl MemoryGuard {
                 }
             }
             threshold = threshold.min(self.threshold_above(now.used));
-            stop.look_for_suspended(due);
             // Go collects garbage when its heap has doubled, so files must leave room for as much again.
             files.check(now.heap, self.hard_limit / 2 - 2 * STEP_BYTES, processes).await;
         }

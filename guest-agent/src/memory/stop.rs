@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::candidates::{Candidate, candidates};
-use super::suspended::Suspended;
+use super::candidates::{Candidate, State, candidates};
+use super::suspended::was_suspended;
 
 const ALL_PROCESSES: Pid = Pid::from_raw(-1);
 /// A few system calls take this long only when the agent is kept from the CPU.
@@ -19,7 +19,6 @@ const SLOW: Duration = Duration::from_millis(250);
 #[derive(Default)]
 pub struct EmergencyStop {
     is_stopped: bool,
-    suspended: Suspended,
     /// What is still to get its SIGCONT, from the last. As for `kill`, a negative number is a process group.
     to_resume: Vec<Pid>,
 }
@@ -28,16 +27,20 @@ impl EmergencyStop {
     /// `since` is when the agent began a short piece of work, which it has now done.
     pub fn stop_if_slow(&mut self, since: Instant, is_over_limit: impl FnOnce() -> bool) {
         if !self.is_stopped && since.elapsed() > SLOW && is_over_limit() {
-            let confirmed = self.suspended.confirmed();
             self.is_stopped = kill(ALL_PROCESSES, Signal::SIGSTOP).is_ok();
-            self.suspended.keep_only(&confirmed);
         }
     }
 
     /// For each reading within the limit. If the signals take long, the next call sends the rest.
     pub fn release(&mut self) {
         if std::mem::take(&mut self.is_stopped) {
-            self.to_resume = targets(candidates().collect(), |process| self.suspended.contains(process.pid));
+            // What an earlier stop has not yet resumed would look suspended.
+            let is_suspended = |process: &Candidate| {
+                process.state == State::Stopped
+                    && !covers(&self.to_resume, process)
+                    && was_suspended(process.pid)
+            };
+            self.to_resume = targets(candidates().collect(), is_suspended);
         }
         let began = Instant::now();
         while let Some(target) = self.to_resume.pop() {
@@ -47,13 +50,10 @@ impl EmergencyStop {
             }
         }
     }
+}
 
-    /// Does nothing if the agent is slow, which it is if `due` is long past.
-    pub fn look_for_suspended(&mut self, due: Instant) {
-        if !self.is_stopped && self.to_resume.is_empty() && due.elapsed() < SLOW {
-            self.suspended.update();
-        }
-    }
+fn covers(targets: &[Pid], process: &Candidate) -> bool {
+    targets.contains(&process.pid) || targets.contains(&Pid::from_raw(-process.group))
 }
 
 /// Covers all but the suspended in few signals, since each makes the next slower. They are in the order of their
@@ -89,5 +89,12 @@ mod tests {
     fn all_but_the_suspended_are_resumed_and_whole_groups_at_once() {
         assert_eq!(targets_without(5), [-2, 4, 6, -7]);
         assert_eq!(targets_without(100), [-1]);
+    }
+
+    #[test]
+    fn a_process_is_covered_by_its_own_signal_or_its_groups() {
+        let targets = [-2, 4].map(Pid::from_raw);
+        let is_covered = |(pid, group)| covers(&targets, &Candidate { group, ..Candidate::example(pid, 1) });
+        assert_eq!([(3, 2), (4, 4), (5, 4)].map(is_covered), [true, true, false]);
     }
 }

@@ -112,18 +112,27 @@ fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some() {
 }
 
 #[test]
-fn a_suspended_job_stays_suspended_meanwhile_and_one_that_was_just_resumed_goes_on() {
+fn a_suspended_job_stays_suspended_meanwhile_however_new_and_one_that_was_just_resumed_goes_on() {
     let daemon = Daemon::unpooled();
     let sandbox = daemon.create(json!({}));
-    for job in ["suspended", "resumed"] {
-        daemon.background(&sandbox, "sh", &format!("echo $$ >{job}; echo up; exec sleep 3000"));
+    for job in ["early", "late", "resumed"] {
+        let script = format!("echo $$ >{job}; trap ': >{job}.got; exit' USR1; echo up; read line");
+        daemon.background(&sandbox, "sh", &script);
     }
-    let states = "for pid in $(cat suspended resumed); do cut -d ' ' -f 3 /proc/$pid/stat; done";
-    let suspend = format!("kill -STOP $(cat suspended resumed); sleep 3; {states}");
-    assert_eq!(daemon.exec(&sandbox, &suspend), "T\nT\n");
-    run_hundreds_of_busy_processes(&daemon, &sandbox, "kill CONT, `cat resumed` + 0");
-    eventually("the resumed one goes on", || daemon.exec(&sandbox, states).ends_with("S\n"));
-    assert_eq!(daemon.exec(&sandbox, states), "T\nS\n");
+    let stopped =
+        "for job in early late resumed; do grep -q ') T' /proc/$(cat $job)/stat && echo $job; done; true";
+    daemon.exec(&sandbox, "kill -STOP $(cat early resumed)");
+    eventually("two are suspended", || daemon.exec(&sandbox, stopped) == "early\nresumed\n");
+    daemon.exec(&sandbox, "kill -USR1 $(cat early)");
+    let last_step =
+        "($late, $resumed) = map $_ + 0, `cat late resumed`; kill STOP, $late; kill CONT, $resumed";
+    run_hundreds_of_busy_processes(&daemon, &sandbox, last_step);
+    eventually("the resumed one goes on", || !daemon.exec(&sandbox, stopped).contains("resumed"));
+    assert_eq!(daemon.exec(&sandbox, &format!("{stopped}; find -name '*.got'")), "early\nlate\n");
+
+    // None has lost a signal, or is left with signals blocked.
+    daemon.exec(&sandbox, "kill -CONT $(cat early late); kill -USR1 $(cat late resumed)");
+    eventually("each has handled its signal", || daemon.exec(&sandbox, "ls | grep -c got; true") == "3\n");
 }
 
 #[test]

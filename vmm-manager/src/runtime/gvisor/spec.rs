@@ -13,7 +13,7 @@ use crate::record::Size;
 use crate::runtime::site::Site;
 
 /// The agent's. They hold inside gVisor's kernel, and mean nothing to the host's.
-const CAPABILITIES: [&str; 10] = [
+const CAPABILITIES: [&str; 11] = [
     "CAP_CHOWN",
     "CAP_DAC_OVERRIDE",
     "CAP_FOWNER",
@@ -23,6 +23,7 @@ const CAPABILITIES: [&str; 10] = [
     "CAP_SETPCAP",
     "CAP_SETUID",
     "CAP_SYS_ADMIN",
+    "CAP_SYS_PTRACE",
     "CAP_SYS_RESOURCE",
 ];
 
