@@ -183,6 +183,18 @@ fn a_build_keeps_the_extended_attributes_of_its_base() {
 }
 
 #[test]
+fn a_build_fails_rather_than_lose_an_attribute_whose_name_a_layer_cannot_hold() {
+    let daemon = daemon();
+    daemon.install.manage("tenants update acme --allow-root true");
+    for name in ["user.a=b", r"user.\xff"] {
+        let command =
+            format!(r#"touch /file; python3 -c 'import os; os.setxattr("/file", b"{name}", b"c")'"#);
+        let import = daemon.import(json!({"name": "built", "build": {"commands": [command]}}));
+        assert_failed(&import, "build_failed", &["file", "the name of an extended attribute"]);
+    }
+}
+
+#[test]
 fn a_build_keeps_the_setuid_and_setgid_bits_of_its_base_unless_it_clears_them() {
     let (registry, daemon) = (Registry::start(), daemon());
     daemon.install.manage("tenants update acme --allow-root true");

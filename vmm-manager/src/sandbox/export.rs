@@ -17,6 +17,13 @@ const FILES_PER_CALL: usize = 100;
 /// One more file must fit in the call's frame, with up to 1 MiB of attributes.
 const BYTES_PER_CALL: usize = 256 << 10;
 
+pub enum ExportError {
+    /// The error of `store`, which sets the size limit.
+    Store(io::Error),
+    /// The root has a file that cannot be exported, and this says which.
+    File(String),
+}
+
 impl Sandbox {
     /// Has the agent keep what gVisor would lose of these files, for [`Self::export_root`].
     pub async fn preserve(&self, files: Vec<SpecialFile>) -> Answered<()> {
@@ -35,11 +42,10 @@ impl Sandbox {
         Ok(Ok(()))
     }
 
-    /// The inner error is that of `store`, which sets the size limit.
     pub async fn export_root<Stored: Future<Output = io::Result<()>>>(
         &self,
         mut store: impl FnMut(Bytes) -> Stored,
-    ) -> Result<io::Result<()>, Fault> {
+    ) -> Result<Result<(), ExportError>, Fault> {
         let Process { control, mut stdout, mut stderr, .. } =
             match self.spawn(Program::ExportRoot, "/").await? {
                 Ok(helper) => helper,
@@ -49,12 +55,17 @@ impl Sandbox {
         while let Some(bytes) = self.guard(pace.step(stdout.next())).await? {
             pace.credit(bytes.len());
             if let Err(error) = store(bytes).await {
-                return Ok(Err(error));
+                return Ok(Err(ExportError::Store(error)));
             }
         }
-        match pace.step(control.wait()).await??.status {
-            Status::Code(0) => Ok(Ok(())),
-            _ => Err(Fault::Agent(self.guard(pace.step(complaint(&mut stderr))).await?)),
+        let status = pace.step(control.wait()).await??.status;
+        if status == Status::Code(0) {
+            return Ok(Ok(()));
+        }
+        let why = self.guard(pace.step(complaint(&mut stderr))).await?;
+        match status {
+            Status::Code(_) => Ok(Err(ExportError::File(why))),
+            Status::Signal(_) => Err(Fault::Agent(why)),
         }
     }
 }

@@ -30,6 +30,7 @@ use uuid::Uuid;
 use self::agent::Agent;
 pub use self::artifacts::Collection;
 pub use self::blank::Blank;
+pub use self::export::ExportError;
 pub use self::fault::Fault;
 pub(crate) use self::fault::not_started;
 pub use self::file_call::FileHelper;

@@ -16,7 +16,7 @@ use crate::library::Material;
 use crate::policy::{Caller, Order, Purpose, Refusal};
 use crate::record::{State, Task, TaskError};
 use crate::request::TaskRequest;
-use crate::sandbox::{Fault, Sandbox};
+use crate::sandbox::{ExportError, Fault, Sandbox};
 use crate::store::Filter;
 use crate::util::blocking;
 
@@ -38,10 +38,7 @@ impl Export {
             Ok(files) => files,
             Err(error) => return Ok(Some(Ending::of_import(&error.into()))),
         };
-        Ok(sandbox.preserve(files).await?.err().map(|failure| Ending::ImportFailed {
-            error: TaskError::new("build_failed", failure.message),
-            may_pass: false,
-        }))
+        Ok(sandbox.preserve(files).await?.err().map(|failure| build_failed(failure.message)))
     }
 
     /// Returns how the task ends, if that is not with its commands' success.
@@ -58,8 +55,15 @@ impl Export {
                 (&this.file).write_all(&bytes)
             })
         };
-        Ok(sandbox.export_root(store).await?.err().map(|error| Ending::of_import(&error.into())))
+        Ok(sandbox.export_root(store).await?.err().map(|error| match error {
+            ExportError::Store(error) => Ending::of_import(&error.into()),
+            ExportError::File(why) => build_failed(why),
+        }))
     }
+}
+
+fn build_failed(why: String) -> Ending {
+    Ending::ImportFailed { error: TaskError::new("build_failed", why), may_pass: false }
 }
 
 pub struct Build {
