@@ -7,6 +7,7 @@ use std::rc::Rc;
 
 use embercell_protocol::message::Status;
 use nix::errno::Errno;
+use nix::sys::ptrace;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
@@ -85,8 +86,15 @@ fn has_children() -> bool {
 #[allow(unsafe_code)]
 fn reap_one() -> Option<(Pid, Status)> {
     let mut raw = 0;
-    // SAFETY: the pointer is to a local that outlives the call.
-    let pid = unsafe { libc::waitpid(-1, &mut raw, libc::WNOHANG | libc::__WALL) };
+    let pid = loop {
+        // SAFETY: the pointer is to a local that outlives the call.
+        let pid = unsafe { libc::waitpid(-1, &mut raw, libc::WNOHANG | libc::__WALL) };
+        if pid <= 0 || !libc::WIFSTOPPED(raw) {
+            break pid;
+        }
+        // A process that the agent traces has trapped, which is no exit.
+        let _ = ptrace::detach(Pid::from_raw(pid), None);
+    };
     let status = match libc::WIFSIGNALED(raw) {
         true => Status::Signal(libc::WTERMSIG(raw) as u8),
         false => Status::Code(libc::WEXITSTATUS(raw) as u8),

@@ -10,7 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::candidates::{Candidate, State, candidates};
-use super::suspended::was_suspended;
+use super::suspended::take_pending_stop;
 
 const ALL_PROCESSES: Pid = Pid::from_raw(-1);
 /// A few system calls take this long only when the agent is kept from the CPU.
@@ -21,6 +21,8 @@ pub struct EmergencyStop {
     is_stopped: bool,
     /// What is still to get its SIGCONT, from the last. As for `kill`, a negative number is a process group.
     to_resume: Vec<Pid>,
+    /// These had a SIGTSTP pending, as after Ctrl-Z. SIGCONT discards that, so they get it again.
+    to_suspend: Vec<Pid>,
 }
 
 impl EmergencyStop {
@@ -34,19 +36,26 @@ impl EmergencyStop {
     /// For each reading within the limit. If the signals take long, the next call sends the rest.
     pub fn release(&mut self) {
         if std::mem::take(&mut self.is_stopped) {
-            // What an earlier stop has not yet resumed would look suspended.
             let is_suspended = |process: &Candidate| {
-                process.state == State::Stopped
-                    && !covers(&self.to_resume, process)
-                    && was_suspended(process.pid)
+                // What an earlier stop has not yet resumed would look suspended.
+                let is_stopped = process.state == State::Stopped && !covers(&self.to_resume, process);
+                let pending = is_stopped.then(|| take_pending_stop(process.pid)).flatten();
+                if pending == Some(Signal::SIGTSTP) {
+                    self.to_suspend.push(process.pid);
+                }
+                pending == Some(Signal::SIGSTOP)
             };
             self.to_resume = targets(candidates().collect(), is_suspended);
         }
         let began = Instant::now();
-        while let Some(target) = self.to_resume.pop() {
-            let _ = kill(target, Signal::SIGCONT);
-            if began.elapsed() > SLOW {
-                return;
+        for (targets, signal) in
+            [(&mut self.to_resume, Signal::SIGCONT), (&mut self.to_suspend, Signal::SIGTSTP)]
+        {
+            while let Some(target) = targets.pop() {
+                let _ = kill(target, signal);
+                if began.elapsed() > SLOW {
+                    return;
+                }
             }
         }
     }
@@ -58,7 +67,7 @@ fn covers(targets: &[Pid], process: &Candidate) -> bool {
 
 /// Covers all but the suspended in few signals, since each makes the next slower. They are in the order of their
 /// age, so that a shell wakes after its jobs and does not see them stopped.
-fn targets(processes: Vec<Candidate>, is_suspended: impl Fn(&Candidate) -> bool) -> Vec<Pid> {
+fn targets(processes: Vec<Candidate>, is_suspended: impl FnMut(&Candidate) -> bool) -> Vec<Pid> {
     let (suspended, others): (Vec<_>, Vec<_>) = processes.into_iter().partition(is_suspended);
     if suspended.is_empty() {
         return vec![ALL_PROCESSES];

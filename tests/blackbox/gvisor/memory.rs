@@ -136,6 +136,32 @@ fn a_suspended_job_stays_suspended_meanwhile_however_new_and_one_that_was_just_r
 }
 
 #[test]
+fn a_suspended_job_that_timers_keep_resuming_holds_nothing_up_and_a_pending_ctrl_z_is_kept() {
+    let daemon = Daemon::unpooled();
+    let sandbox = daemon.create(json!({}));
+    // One job blocks SIGTSTP with system call 14, so that it is sure to be pending at the stop. The others each
+    // make a timer that sends SIGCONT, with 222, and start it, with 223.
+    let jobs = "
+        unless ($job = fork) {
+            close GO; setpgrp;
+            syscall(14, 0, $set = pack('q', 1 << 19), 0, 8); kill TSTP, $$;
+            sleep 1 until -e 'unblock';
+            syscall(14, 1, $set, 0, 8); sleep 3000;
+        }
+        symlink qq(/proc/$job), 'job';
+        for $nanoseconds (map 8e6 + 1e5 * $_, 1..40) {
+            next if fork;
+            close GO;
+            ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, $nanoseconds) x 2));
+            syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
+            kill STOP, $$ while 1;
+        }";
+    run_hundreds_of_busy_processes(&daemon, &sandbox, jobs);
+    let state = "touch unblock; cut -d ' ' -f 3 job/stat";
+    eventually("it has taken the signal", || daemon.exec(&sandbox, state) == "T\n");
+}
+
+#[test]
 fn a_task_keeps_its_artifacts_through_such_reads() {
     let daemon = Daemon::with(TINY);
     let command = ["python3", "-c", &format!("print('kept', file=open('note', 'w'), flush=True){READERS}")];
