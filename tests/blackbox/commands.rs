@@ -170,3 +170,11 @@ print("bytecode is fresh:", int.from_bytes(cached[8:], "little") == int(os.stat(
     let expected = "[1, 2]\n/dev/pts/0\nTrue True True\nbytecode is fresh: True\n";
     assert_eq!(stdout(&Daemon::shared().python(program)), expected);
 }
+
+#[test]
+fn a_trap_of_a_command_that_asked_to_be_traced_is_not_taken_for_its_exit() {
+    // System call 101 is `ptrace`, and its request 0 makes the parent the tracer.
+    let command = ["perl", "-e", "syscall(101, 0, 0, 0, 0) == 0 or die; kill USR1, $$"];
+    let task = Daemon::unpooled().run(json!({"command": command, "timeout_seconds": 2}));
+    assert_eq!(task["state"], "timed_out", "{task:#}");
+}
