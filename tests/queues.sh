@@ -41,7 +41,7 @@ fill_queues() {
   on_firecracker=$(sed -E -e "/$needs_firecracker/b" -e "/$needs_no_runtime/d" <<<"$all")
   emulated=$on_firecracker
   of_cgroups=$(sed -En '/^(egress|gvisor)::memory::|^limits::|^isolation::the_runtime_|^restarts::a_running_|^pools::(a_member_that_dies_|the_default_)/p' <<<"$all")
-  # These two ask for 2.5 GiB, which is more than a lab can add to a sandbox's limit. And beside their
+  # These ask for 2.5 GiB, which is more than a lab can add to a sandbox's limit. And beside their
   # 250 busy processes, an emulated agent can need longer than a burst may last.
   of_cgroups=$(sed -E '/^gvisor::memory::(hundreds_of_busy_|a_suspended_job_)/d' <<<"$of_cgroups")
   # Emulation is slow. With no filter, the lab gets all that gVisor cannot run, and of the rest only some.
