@@ -64,11 +64,16 @@ fn old_objects_go_only_if_nothing_needs_them() {
         }
         node.stop(Signal::SIGTERM);
         fleet.sql("DELETE FROM fleet_settings WHERE name = 'next_sweep'");
+        fleet.sql("INSERT INTO commit_counts VALUES ('old', 1, 0), ('recent', 1, now_ms() - 7200000)");
         node.install.configure(&format!("object_store_url = '{}'", ageing_relay()));
         node.start_again();
         // It is the last that a sweep comes to.
         eventually("the litter is gone", || fleet.objects("images/ffffffff").is_empty());
         assert_eq!(fleet.objects(""), needed);
+        assert_eq!(
+            fleet.sql("SELECT connection FROM commit_counts WHERE connection IN ('old', 'recent')"),
+            "recent"
+        );
         node.install.manage("nodes resume only");
         assert_eq!(stdout(&node.wait(&task)), "held input");
     });

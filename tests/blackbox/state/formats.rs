@@ -21,12 +21,21 @@ fn a_state_dir_of_the_third_format_opens_whole_with_what_was_shared() {
 
 #[test]
 fn a_fleets_database_and_bucket_of_the_first_format_open_whole() {
+    open_in_a_fleet("fleet-1", 16);
+}
+
+#[test]
+fn a_fleets_database_and_bucket_of_the_second_format_open_whole() {
+    open_in_a_fleet("fleet-2", 17);
+}
+
+fn open_in_a_fleet(format: &str, answer_count: usize) {
     with_fleet(|fleet| {
         let mut install = fleet.host();
-        unpack("fleet-1", &install);
+        unpack(format, &install);
         fleet.restore(&install.path("database.sql"), &install.path("bucket"));
         fleet.enlist(&mut install, "recorded", "capacity.pool_memory_mib = 0\negress.allow = ['ok.test']");
-        check(&mut Daemon::keyless("true", install), 16, check_queued_sandbox);
+        check(&mut Daemon::keyless("true", install), answer_count, check_queued_sandbox);
     });
 }
 

@@ -7,7 +7,7 @@ use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, S
 use sqlx::{Sqlite, SqlitePool};
 
 use super::Result;
-use super::postgres::{Connection, Server};
+use super::postgres::{Connection, Server, TransactionKind};
 use super::sql::{Row, Sql};
 
 #[derive(Clone)]
@@ -78,13 +78,7 @@ impl Database {
             Self::Sqlite { writer, .. } => {
                 Ok(Transaction::Sqlite(writer.begin_with("BEGIN IMMEDIATE").await?))
             }
-            Self::Postgres(server) => {
-                begin_on(
-                    server,
-                    "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT CAST(pg_current_xact_id() AS TEXT) AS id",
-                )
-                .await
-            }
+            Self::Postgres(server) => begin_on(server, TransactionKind::Counted).await,
         }
     }
 
@@ -92,9 +86,7 @@ impl Database {
     pub async fn snapshot(&self) -> Result<Transaction> {
         match self {
             Self::Sqlite { readers, .. } => Ok(Transaction::Sqlite(readers.begin().await?)),
-            Self::Postgres(server) => {
-                begin_on(server, "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await
-            }
+            Self::Postgres(server) => begin_on(server, TransactionKind::Snapshot).await,
         }
     }
 
@@ -120,10 +112,10 @@ impl Database {
     }
 }
 
-async fn begin_on(server: &Server, command: &'static str) -> Result<Transaction> {
+pub async fn begin_on(server: &Server, kind: TransactionKind) -> Result<Transaction> {
     let begin = || async {
         let mut connection = server.connection().await?;
-        connection.begin(command).await.map(|()| connection)
+        connection.begin(kind).await.map(|()| connection)
     };
     server.persist(begin).await.map(Transaction::Postgres)
 }

@@ -23,8 +23,10 @@ pub const COMMON: Formats = Formats {
 };
 
 /// What PostgreSQL has besides.
-pub const OF_FLEET: Formats =
-    Formats { table: "fleet_migrations", scripts: &[include_str!("migrations/fleet-0001.sql")] };
+pub const OF_FLEET: Formats = Formats {
+    table: "fleet_migrations",
+    scripts: &[include_str!("migrations/fleet-0001.sql"), include_str!("migrations/fleet-0002.sql")],
+};
 
 impl Formats {
     pub async fn apply(&self, transaction: &mut Transaction) -> Result<()> {

@@ -30,9 +30,10 @@ use embercell_images::error::{Doing, unless_missing};
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
-use self::database::Database;
+use self::database::{Database, begin_on};
 pub use self::fleet::{Arrival, Claim, Head, Lease, Notice, Notices, Placed, Seating};
 pub use self::idempotency::Idempotency;
+use self::postgres::TransactionKind;
 pub use self::sandboxes::{SandboxFilter, SandboxRow};
 pub use self::secrets::StoredSecret;
 use self::sql::{Row, sql};
@@ -151,11 +152,15 @@ impl Store {
         // It outlasts every outage that the lease does.
         let patience = config.fleet.lease() + Duration::from_secs(5);
         let server = postgres::Server::open(url, config.fleet.database_connections, patience).await;
-        let database = Database::Postgres(server.map_err(|error| StoreError::Unreachable(error.into()))?);
-        let mut transaction = database.begin().await?;
-        formats::COMMON.apply(&mut transaction).await?;
-        formats::OF_FLEET.apply(&mut transaction).await?;
-        transaction.commit().await?;
+        let server = server.map_err(|error| StoreError::Unreachable(error.into()))?;
+        let migrate = || async {
+            let mut transaction = begin_on(&server, TransactionKind::Migration).await?;
+            formats::COMMON.apply(&mut transaction).await?;
+            formats::OF_FLEET.apply(&mut transaction).await?;
+            transaction.commit().await
+        };
+        server.persist(migrate).await?;
+        let database = Database::Postgres(server);
         Ok(Self { database, node: node_id(&config.state_dir, new_id)?, term: Arc::default() })
     }
 

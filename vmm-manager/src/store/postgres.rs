@@ -8,9 +8,10 @@ use sqlx::{AssertSqlSafe, PgConnection};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
 
 use super::postgres_session::{connect, connect_options};
-use super::sql::{Row, Sql, sql};
+use super::sql::{Row, Sql};
 use super::{Result, StoreError};
 use crate::config::DatabaseUrl;
 use crate::util::lock;
@@ -34,17 +35,29 @@ pub struct Server {
 struct Pool {
     options: PgConnectOptions,
     places: Arc<Semaphore>,
-    /// Each with the time of its release, the latest last.
-    idle: Mutex<Vec<(PgConnection, Instant)>>,
+    /// Each with its id and the time of its release, the latest last.
+    idle: Mutex<Vec<(PgConnection, Uuid, Instant)>>,
 }
 
 /// Unless it is released, it is closed, which also rolls its transaction back.
 pub struct Connection {
     inner: Box<PgConnection>,
     server: Server,
-    /// Of the open transaction, if that may write.
-    transaction_id: Option<String>,
+    /// Its key in `commit_counts`.
+    id: Uuid,
+    /// What its count will be if the open transaction commits. Absent if that one is not counted.
+    commits: Option<u64>,
     _place: OwnedSemaphorePermit,
+}
+
+#[derive(Clone, Copy)]
+pub enum TransactionKind {
+    /// It only reads, and sees one moment.
+    Snapshot,
+    /// If the reply to its commit is lost, the outcome is looked up.
+    Counted,
+    /// It cannot be counted, because it may be the one that makes the table of counts.
+    Migration,
 }
 
 impl Pool {
@@ -56,11 +69,21 @@ impl Pool {
         })
     }
 
-    fn take_idle(&self) -> Option<PgConnection> {
+    fn take_idle(&self) -> Option<(PgConnection, Uuid)> {
         let mut idle = lock(&self.idle);
-        idle.retain(|(_, since)| since.elapsed() < MAX_IDLE);
-        idle.pop().map(|(connection, _)| connection)
+        idle.retain(|(_, _, since)| since.elapsed() < MAX_IDLE);
+        idle.pop().map(|(connection, id, _)| (connection, id))
     }
+}
+
+/// Adds to a connection's count, and returns it. The row stays locked until the transaction ends.
+///
+/// It is plain text, so that it can go out with `BEGIN` in one round trip.
+fn add_commits(connection: Uuid, more: u8) -> String {
+    format!(
+        "INSERT INTO commit_counts VALUES ('{connection}', {more}, now_ms()) ON CONFLICT (connection) DO UPDATE \
+         SET commits = commit_counts.commits + excluded.commits, used_at = excluded.used_at RETURNING commits"
+    )
 }
 
 pub fn within<T>(
@@ -83,7 +106,7 @@ impl Server {
         let given_up = CancellationToken::new();
         let first = within(CONNECTING, &given_up, connect(&options)).await?;
         let pool = Pool::new(options, connections);
-        lock(&pool.idle).push((first, Instant::now()));
+        lock(&pool.idle).push((first, Uuid::now_v7(), Instant::now()));
         Ok(Self { pool, patience, given_up })
     }
 
@@ -101,11 +124,11 @@ impl Server {
         let acquire = async {
             let place =
                 Arc::clone(&self.pool.places).acquire_owned().await.map_err(|_| sqlx::Error::PoolClosed)?;
-            let inner = match self.pool.take_idle() {
+            let (inner, id) = match self.pool.take_idle() {
                 Some(idle) => idle,
-                None => connect(&self.pool.options).await?,
+                None => (connect(&self.pool.options).await?, Uuid::now_v7()),
             };
-            Ok(Connection { inner: inner.into(), server: self.clone(), transaction_id: None, _place: place })
+            Ok(Connection { inner: inner.into(), server: self.clone(), id, commits: None, _place: place })
         };
         within(CONNECTING, &self.given_up, acquire).await
     }
@@ -137,22 +160,20 @@ impl Server {
         }
     }
 
-    /// For a commit whose reply was lost. One that is still in progress ends when its session times out.
-    async fn was_committed(&self, transaction_id: &str) -> Result<bool> {
-        let query = sql!("SELECT pg_xact_status(CAST($1 AS xid8)) AS status", transaction_id);
+    /// It waits for a transaction that is still open there, which ends when its session times out.
+    async fn commits_of(&self, id: Uuid) -> Result<u64> {
         let ask = || async {
-            let rows = self.once(&query).await?;
-            match rows.first().ok_or(sqlx::Error::RowNotFound)?.get::<&str>("status")? {
-                "in progress" => Err(StoreError::Silent),
-                status => Ok(status == "committed"),
-            }
+            let mut connection = self.connection().await?;
+            let commits = connection.count(add_commits(id, 0)).await?;
+            connection.release();
+            Ok(commits)
         };
         self.persist(ask).await
     }
 
     pub async fn close(&self) {
         self.pool.places.close();
-        while let Some(idle) = self.pool.take_idle() {
+        while let Some((idle, _)) = self.pool.take_idle() {
             let _ = timeout(Duration::from_millis(100), sqlx::Connection::close(idle)).await;
         }
     }
@@ -160,7 +181,7 @@ impl Server {
 
 impl Connection {
     pub fn release(self) {
-        lock(&self.server.pool.idle).push((*self.inner, Instant::now()));
+        lock(&self.server.pool.idle).push((*self.inner, self.id, Instant::now()));
     }
 
     pub async fn rows(&mut self, statement: &Sql) -> Result<Vec<Row>> {
@@ -174,26 +195,39 @@ impl Connection {
         Ok(within(ANSWERING, &self.server.given_up, running).await?.rows_affected())
     }
 
-    /// `text` may end in a query for the transaction's `id`.
-    pub async fn begin(&mut self, text: &'static str) -> Result<()> {
-        let rows =
-            within(ANSWERING, &self.server.given_up, sqlx::raw_sql(text).fetch_all(&mut *self.inner)).await?;
-        self.transaction_id = rows.into_iter().next().map(|row| Row::Postgres(row).get("id")).transpose()?;
-        Ok(())
+    /// Runs statements that end in [`add_commits`].
+    async fn count(&mut self, text: String) -> Result<u64> {
+        let running = sqlx::raw_sql(AssertSqlSafe(text)).fetch_all(&mut *self.inner);
+        let row = within(ANSWERING, &self.server.given_up, running).await?.pop();
+        Row::Postgres(row.ok_or(sqlx::Error::RowNotFound)?).amount("commits")
     }
 
-    /// After any error but [`StoreError::Uncertain`], nothing was committed.
+    pub async fn begin(&mut self, kind: TransactionKind) -> Result<()> {
+        const TO_WRITE: &str = "BEGIN ISOLATION LEVEL READ COMMITTED";
+        match kind {
+            TransactionKind::Snapshot => {
+                self.command("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY").await
+            }
+            TransactionKind::Migration => self.command(TO_WRITE).await,
+            TransactionKind::Counted => {
+                self.commits = Some(self.count(format!("{TO_WRITE}; {}", add_commits(self.id, 1))).await?);
+                Ok(())
+            }
+        }
+    }
+
+    /// After any error but [`StoreError::Uncertain`], a counted transaction has not committed.
     pub async fn commit(mut self) -> Result<()> {
         let Err(error) = self.command("COMMIT").await else {
             self.release();
             return Ok(());
         };
-        let (server, transaction_id) = (self.server.clone(), self.transaction_id.take());
+        let (server, id, commits) = (self.server.clone(), self.id, self.commits);
         drop(self);
-        let Some(transaction_id) = transaction_id else { return Err(error) };
-        match server.was_committed(&transaction_id).await {
-            Ok(true) => Ok(()),
-            Ok(false) => Err(error),
+        let Some(commits) = commits else { return Err(error) };
+        match server.commits_of(id).await {
+            Ok(found) if found == commits => Ok(()),
+            Ok(_) => Err(error),
             Err(_) => Err(StoreError::Uncertain(error.into())),
         }
     }

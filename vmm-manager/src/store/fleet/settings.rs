@@ -1,4 +1,4 @@
-//! Small facts that all nodes share: settings, whose turn a chore is, and tenants' rates.
+//! Small facts that all nodes share: settings, whose turn a chore is, tenants' rates and connections' counts.
 
 use std::time::Duration;
 
@@ -29,6 +29,12 @@ impl Store {
             period.as_millis() as u64,
         );
         Ok(!self.database.write(&take).await?.is_empty())
+    }
+
+    /// A node looks a count up for at most a lease after its use, and no lease is as long as a day.
+    pub async fn forget_old_commit_counts(&self) -> Result<()> {
+        let delete = sql!("DELETE FROM commit_counts WHERE used_at < now_ms() - 24 * 3600 * 1000");
+        self.database.write(&delete).await.map(drop)
     }
 
     /// Returns false if the tenant would be more than `burst` ahead of its rate, with a request that takes `cost`.

@@ -30,10 +30,11 @@ impl Service {
                 if round % 60 == 59 {
                     self.sweep_homes().await?;
                 }
-                match self.store.take_chore("next_sweep", LITTER_AFTER).await? {
-                    true => self.sweep_bucket(fleet).await,
-                    false => Ok(()),
+                if self.store.take_chore("next_sweep", LITTER_AFTER).await? {
+                    self.store.forget_old_commit_counts().await?;
+                    self.sweep_bucket(fleet).await?;
                 }
+                Ok::<(), Error>(())
             };
             if let Err(error) = sweep.await {
                 tracing::warn!(%error, "cannot sweep");
