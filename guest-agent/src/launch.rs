@@ -12,17 +12,40 @@ use anyhow::Context;
 use embercell_protocol::message::{Credentials, Failure, FailureKind, Launch, Program};
 use nix::errno::Errno;
 use nix::unistd::Pid;
+use rustix::process::{ioctl_tiocsctty, setpgid, setsid};
 
+use crate::boot::Kernel;
 use crate::failure::{failure, internal};
 use crate::files;
 use crate::group::Group;
 use crate::profile::Confinement;
 use crate::spawner::Spawner;
+use crate::start_gate::StartGate;
 
 /// A child can report only one number to its parent, so the step that failed is added to the errno.
 const STEP: i32 = 1 << 16;
 const CONFINING: i32 = STEP;
 const ENTERING_WORKDIR: i32 = 2 * STEP;
+
+/// How a child is set apart from the agent. In each case it leads a process group.
+#[derive(Clone, Copy)]
+enum Session {
+    Own,
+    OwnWithTerminal,
+    /// A session leader's group counts as orphaned. gVisor sends such a group SIGHUP whenever a member leaves it while
+    /// another is stopped, and not, as Linux does, only when it becomes orphaned.
+    OfAgent,
+}
+
+impl Session {
+    fn enter(self) -> io::Result<()> {
+        match self {
+            Self::Own => Ok(setsid().map(drop)?),
+            Self::OwnWithTerminal => Ok(setsid().and_then(|_| ioctl_tiocsctty(rustix::stdio::stdin()))?),
+            Self::OfAgent => Ok(setpgid(None, None)?),
+        }
+    }
+}
 
 fn unusable_workdir(path: &str, cause: impl std::fmt::Display) -> Failure {
     failure(FailureKind::WorkdirUnusable, format_args!("cannot work in {path}: {cause}"))
@@ -30,16 +53,24 @@ fn unusable_workdir(path: &str, cause: impl std::fmt::Display) -> Failure {
 
 pub async fn spawn(
     spawner: &Spawner,
+    gate: &StartGate,
+    kernel: Kernel,
     launch: &Launch,
     group: &Group,
     stdio: [OwnedFd; 3],
 ) -> Result<Pid, Failure> {
-    let has_terminal = stdio[0].is_terminal();
+    let session = match kernel {
+        _ if stdio[0].is_terminal() => Session::OwnWithTerminal,
+        Kernel::Linux => Session::Own,
+        Kernel::Gvisor => Session::OfAgent,
+    };
     let mut command = command_for(&launch.program).map_err(internal)?;
     let [stdin, stdout, stderr] = stdio;
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let confinement = Confinement::new(&launch.profile).map_err(internal)?;
-    confine(&mut command, confinement, group, &launch.workdir, has_terminal).map_err(internal)?;
+    // A helper never suspends itself, and may have files to save from a sandbox that is about to end.
+    let gate = matches!(launch.program, Program::Command { .. }).then(|| gate.clone());
+    confine(&mut command, gate, confinement, group, &launch.workdir, session).map_err(internal)?;
 
     let program = command.get_program().to_owned();
     let code = match spawner.spawn(command).await {
@@ -88,23 +119,20 @@ fn command_for(program: &Program) -> anyhow::Result<Command> {
 #[allow(unsafe_code)]
 fn confine(
     command: &mut Command,
+    gate: Option<StartGate>,
     confinement: Confinement,
     group: &Group,
     workdir: &str,
-    has_terminal: bool,
+    session: Session,
 ) -> anyhow::Result<()> {
     let (mut entrance, workdir) = (group.entrance()?, CString::new(workdir)?);
     let during = |step: i32| {
         move |error: io::Error| io::Error::from_raw_os_error(step + error.raw_os_error().unwrap_or(libc::EIO))
     };
     let in_child = move || {
+        gate.iter().try_for_each(StartGate::wait_until_open).map_err(during(CONFINING))?;
         entrance.iter_mut().try_for_each(|file| file.write_all(b"0")).map_err(during(CONFINING))?;
-        nix::unistd::setsid().map_err(io::Error::from).map_err(during(CONFINING))?;
-        if has_terminal {
-            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())
-                .map_err(io::Error::from)
-                .map_err(during(CONFINING))?;
-        }
+        session.enter().map_err(during(CONFINING))?;
         confinement.enter().map_err(during(CONFINING))?;
         // Last, so that it is the user's permissions that count.
         nix::unistd::chdir(workdir.as_c_str()).map_err(io::Error::from).map_err(during(ENTERING_WORKDIR))

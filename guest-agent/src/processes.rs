@@ -17,6 +17,7 @@ use crate::process::{Child, Kind, Process};
 use crate::reaper::Reaper;
 use crate::spawner::Spawner;
 use crate::special_files::SpecialFiles;
+use crate::start_gate::StartGate;
 use crate::terminal::Terminal;
 use crate::{launch, stdio};
 
@@ -36,6 +37,7 @@ pub struct Processes {
     kernel: Kernel,
     pub reaper: Rc<Reaper>,
     spawner: Spawner,
+    pub start_gate: StartGate,
     /// Under gVisor, until the first command of a long-lived sandbox puts it in force. A task has no files to lose.
     pub largest_allocation: Cell<Option<u64>>,
     pub special_files: RefCell<SpecialFiles>,
@@ -53,6 +55,7 @@ impl Processes {
             kernel,
             reaper: Reaper::start()?,
             spawner: Spawner::start()?,
+            start_gate: StartGate::new()?,
             largest_allocation: Cell::default(),
             special_files: RefCell::default(),
             started,
@@ -134,7 +137,14 @@ impl Processes {
         }
         let group = Group::create(id, &launch.program, self.kernel, is_one_of_many, &self.reaper)
             .map_err(internal)?;
-        let starting = self.reaper.watch_new(launch::spawn(&self.spawner, launch, &group, child_ends));
+        let starting = self.reaper.watch_new(launch::spawn(
+            &self.spawner,
+            &self.start_gate,
+            self.kernel,
+            launch,
+            &group,
+            child_ends,
+        ));
         let (pid, status) = starting.await.inspect_err(|_| _ = group.remove())?;
         Ok(Child { pid, status, group, pipes, terminal })
     }

@@ -7,16 +7,19 @@ use std::rc::Rc;
 
 use embercell_protocol::message::Status;
 use nix::errno::Errno;
-use nix::sys::ptrace;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid};
 use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, Notify, oneshot};
 
+use crate::ptrace::{detach, set_signal_mask};
+
 #[derive(Default)]
 pub struct Reaper {
     watched: RefCell<BTreeMap<Pid, oneshot::Sender<Status>>>,
+    /// The own signal masks of processes that the agent still traces.
+    masks: RefCell<BTreeMap<Pid, u64>>,
     reaped: Notify,
     started: Notify,
     /// Held while a child is started, so that it cannot be reaped before it is watched.
@@ -44,7 +47,26 @@ impl Reaper {
 
     async fn reap_between_starts(&self) -> Option<(Pid, Status)> {
         let _no_start = self.starting.lock().await;
-        reap_one()
+        loop {
+            let (pid, raw) = wait_for_any()?;
+            let mask = self.masks.borrow_mut().remove(&pid);
+            if libc::WIFSIGNALED(raw) {
+                return Some((pid, Status::Signal(libc::WTERMSIG(raw) as u8)));
+            }
+            if libc::WIFEXITED(raw) {
+                return Some((pid, Status::Code(libc::WEXITSTATUS(raw) as u8)));
+            }
+            // A process that the agent traces has trapped, which is no exit.
+            if let Some(mask) = mask {
+                let _ = set_signal_mask(pid, mask);
+            }
+            let _ = detach(pid, signal_after_trap(raw));
+        }
+    }
+
+    /// For a traced process whose mask the agent has changed, and which was too slow to trap.
+    pub fn restore_mask_at_trap(&self, pid: Pid, mask: u64) {
+        self.masks.borrow_mut().insert(pid, mask);
     }
 
     /// Returns the child that `start` makes, and how it will have ended.
@@ -78,26 +100,38 @@ impl Reaper {
     }
 }
 
-fn has_children() -> bool {
+pub fn has_children() -> bool {
     waitid(Id::All, WaitPidFlag::WEXITED | WaitPidFlag::WNOHANG | WaitPidFlag::WNOWAIT) != Err(Errno::ECHILD)
 }
 
-/// nix's `waitpid` loses the status of a child that a real-time signal killed.
+/// A child that has ended or trapped, with its raw status. nix's `waitpid` loses that of a real-time signal.
 #[allow(unsafe_code)]
-fn reap_one() -> Option<(Pid, Status)> {
+fn wait_for_any() -> Option<(Pid, i32)> {
     let mut raw = 0;
-    let pid = loop {
-        // SAFETY: the pointer is to a local that outlives the call.
-        let pid = unsafe { libc::waitpid(-1, &mut raw, libc::WNOHANG | libc::__WALL) };
-        if pid <= 0 || !libc::WIFSTOPPED(raw) {
-            break pid;
-        }
-        // A process that the agent traces has trapped, which is no exit.
-        let _ = ptrace::detach(Pid::from_raw(pid), None);
-    };
-    let status = match libc::WIFSIGNALED(raw) {
-        true => Status::Signal(libc::WTERMSIG(raw) as u8),
-        false => Status::Code(libc::WEXITSTATUS(raw) as u8),
-    };
-    (pid > 0).then_some((Pid::from_raw(pid), status))
+    // SAFETY: the pointer is to a local that outlives the call.
+    let pid = unsafe { libc::waitpid(-1, &mut raw, libc::WNOHANG | libc::__WALL) };
+    (pid > 0).then_some((Pid::from_raw(pid), raw))
+}
+
+/// What a process that trapped with this status must still get, or 0.
+fn signal_after_trap(raw: i32) -> i32 {
+    match libc::WSTOPSIG(raw) {
+        // Tracing itself causes these. A stop that was passed on now could come after the SIGCONT that was to end it.
+        libc::SIGTRAP | libc::SIGSTOP | libc::SIGTSTP => 0,
+        // An event, and no signal.
+        _ if raw >> 16 != 0 => 0,
+        signal => signal,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_late_trap_passes_on_its_signal_but_no_stop_and_no_event() {
+        let after = |(signal, event): (i32, i32)| signal_after_trap(libc::W_STOPCODE(signal) | event << 16);
+        assert_eq!([(libc::SIGUSR1, 0), (40, 0)].map(after), [libc::SIGUSR1, 40]);
+        assert_eq!([(libc::SIGSTOP, 0), (libc::SIGTTIN, libc::PTRACE_EVENT_STOP)].map(after), [0, 0]);
+    }
 }

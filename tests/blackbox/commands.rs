@@ -178,3 +178,9 @@ fn a_trap_of_a_command_that_asked_to_be_traced_is_not_taken_for_its_exit() {
     let task = Daemon::unpooled().run(json!({"command": command, "timeout_seconds": 2}));
     assert_eq!(task["state"], "timed_out", "{task:#}");
 }
+
+#[test]
+fn a_command_goes_on_when_one_child_exits_while_another_is_suspended() {
+    let script = "sleep 3000 & kill -STOP $!; until grep -q ') T' /proc/$!/stat; do :; done; grep -c ') T' /proc/$!/stat";
+    assert_eq!(stdout(&Daemon::shared().run(json!({"command": format!("{script}; echo on")}))), "1\non\n");
+}

@@ -24,6 +24,7 @@ use self::stop::EmergencyStop;
 use self::victims::Victims;
 use crate::cgroup::number_after;
 use crate::processes::Processes;
+use crate::reaper::has_children;
 
 const MIB: u64 = 1 << 20;
 /// After a kill, the use must grow by this much before the next, because files keep their memory.
@@ -85,9 +86,13 @@ impl MemoryGuard {
         let cpus = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
         let (mut threshold, mut now, mut files) = (self.soft_limit, Reading::default(), FileGuard::default());
         let mut victims = Victims::new(self.soft_limit, self.hard_limit);
-        let mut stop = EmergencyStop::default();
+        let mut stop = EmergencyStop::new(processes);
         loop {
-            processes.reaper.until_any_child().await;
+            if !has_children() {
+                // Otherwise the next command would wait for the release, and the release for that command.
+                stop.release();
+                processes.reaper.until_any_child().await;
+            }
             let margin = self.hard_limit.saturating_sub(threshold) / 3;
             let milliseconds =
                 (threshold + margin).saturating_sub(now.used) / (cpus * FILL_BYTES_PER_MILLISECOND);

@@ -10,14 +10,15 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::candidates::{Candidate, State, candidates};
-use super::suspended::take_pending_stop;
+use super::suspended::{Suspension, suspension_of};
+use crate::processes::Processes;
 
 const ALL_PROCESSES: Pid = Pid::from_raw(-1);
 /// A few system calls take this long only when the agent is kept from the CPU.
 const SLOW: Duration = Duration::from_millis(250);
 
-#[derive(Default)]
-pub struct EmergencyStop {
+pub struct EmergencyStop<'a> {
+    processes: &'a Processes,
     is_stopped: bool,
     /// What is still to get its SIGCONT, from the last. As for `kill`, a negative number is a process group.
     to_resume: Vec<Pid>,
@@ -25,28 +26,51 @@ pub struct EmergencyStop {
     to_suspend: Vec<Pid>,
 }
 
-impl EmergencyStop {
+impl<'a> EmergencyStop<'a> {
+    pub fn new(processes: &'a Processes) -> Self {
+        Self { processes, is_stopped: false, to_resume: Vec::new(), to_suspend: Vec::new() }
+    }
+
     /// `since` is when the agent began a short piece of work, which it has now done.
     pub fn stop_if_slow(&mut self, since: Instant, is_over_limit: impl FnOnce() -> bool) {
         if !self.is_stopped && since.elapsed() > SLOW && is_over_limit() {
-            self.is_stopped = kill(ALL_PROCESSES, Signal::SIGSTOP).is_ok();
+            // A command that began later would miss the SIGSTOP, and one of its own would be taken for the agent's.
+            self.processes.start_gate.close();
+            let _ = kill(ALL_PROCESSES, Signal::SIGSTOP);
+            self.is_stopped = true;
         }
     }
 
     /// For each reading within the limit. If the signals take long, the next call sends the rest.
     pub fn release(&mut self) {
         if std::mem::take(&mut self.is_stopped) {
-            let is_suspended = |process: &Candidate| {
-                // What an earlier stop has not yet resumed would look suspended.
-                let is_stopped = process.state == State::Stopped && !covers(&self.to_resume, process);
-                let pending = is_stopped.then(|| take_pending_stop(process.pid)).flatten();
-                if pending == Some(Signal::SIGTSTP) {
-                    self.to_suspend.push(process.pid);
-                }
-                pending == Some(Signal::SIGSTOP)
-            };
-            self.to_resume = targets(candidates().collect(), is_suspended);
+            self.choose_signals();
+            self.send_signals();
+            // A signal to all is always among those sent by now, and the rest cannot reach a new command.
+            self.processes.start_gate.open();
+        } else {
+            self.send_signals();
         }
+    }
+
+    fn choose_signals(&mut self) {
+        let (mut suspended, mut others) = (Vec::new(), Vec::new());
+        for process in candidates().collect::<Vec<_>>() {
+            // What an earlier stop has not yet resumed would look suspended.
+            let is_stopped = process.state == State::Stopped && !covers(&self.to_resume, &process);
+            match is_stopped.then(|| suspension_of(process.pid, &self.processes.reaper)).flatten() {
+                Some(Suspension::Done) => suspended.push(process),
+                Some(Suspension::Pending) => {
+                    self.to_suspend.push(process.pid);
+                    others.push(process);
+                }
+                None => others.push(process),
+            }
+        }
+        self.to_resume = targets(&others, &suspended);
+    }
+
+    fn send_signals(&mut self) {
         let began = Instant::now();
         for (targets, signal) in
             [(&mut self.to_resume, Signal::SIGCONT), (&mut self.to_suspend, Signal::SIGTSTP)]
@@ -67,8 +91,7 @@ fn covers(targets: &[Pid], process: &Candidate) -> bool {
 
 /// Covers all but the suspended in few signals, since each makes the next slower. They are in the order of their
 /// age, so that a shell wakes after its jobs and does not see them stopped.
-fn targets(processes: Vec<Candidate>, is_suspended: impl FnMut(&Candidate) -> bool) -> Vec<Pid> {
-    let (suspended, others): (Vec<_>, Vec<_>) = processes.into_iter().partition(is_suspended);
+fn targets(others: &[Candidate], suspended: &[Candidate]) -> Vec<Pid> {
     if suspended.is_empty() {
         return vec![ALL_PROCESSES];
     }
@@ -90,8 +113,10 @@ mod tests {
 
     fn targets_without(suspended: i32) -> Vec<i32> {
         let process = |(pid, group)| Candidate { group, ..Candidate::example(pid, 1) };
-        let all = [(9, 7), (2, 2), (3, 2), (4, 4), (5, 4), (6, 1), (7, 7)].map(process).into();
-        targets(all, |process| process.pid.as_raw() == suspended).into_iter().map(Pid::as_raw).collect()
+        let all = [(9, 7), (2, 2), (3, 2), (4, 4), (5, 4), (6, 1), (7, 7)].map(process).into_iter();
+        let (suspended, others): (Vec<_>, Vec<_>) =
+            all.partition(|process| process.pid.as_raw() == suspended);
+        targets(&others, &suspended).into_iter().map(Pid::as_raw).collect()
     }
 
     #[test]

@@ -1,4 +1,4 @@
-//! Finds the stop signals that a SIGCONT would discard, so that an emergency stop leaves job control as it was.
+//! Finds the jobs that a SIGCONT would disturb, so that an emergency stop leaves job control as it was.
 //!
 //! A process that was suspended already leaves the agent's SIGSTOP pending. gVisor does not show pending signals, so
 //! the agent attaches as a debugger, and has the process take them without running its own code.
@@ -12,53 +12,63 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
+use crate::ptrace::{detach, set_signal_mask, signal_mask};
+use crate::reaper::Reaper;
+
 /// A process traps at once, unless a SIGCONT has just discarded the signal that it was to take.
 const TRAP_DEADLINE: Duration = Duration::from_secs(2);
 
-/// The first of SIGSTOP and SIGTSTP that is pending for a stopped process. That takes the signal away, and leaves the
-/// process stopped. In doubt there is none, because a process that is left stopped by mistake would hang.
-pub fn take_pending_stop(pid: Pid) -> Option<Signal> {
-    let mut tracee = Tracee::attach(pid).ok()?;
-    for signal in [Signal::SIGSTOP, Signal::SIGTSTP] {
-        if tracee.take(signal).ok()? {
-            return Some(signal);
-        }
-    }
-    None
+pub enum Suspension {
+    /// Something other than the agent stopped it.
+    Done,
+    /// It had a SIGTSTP pending, as after Ctrl-Z. The look has taken that away.
+    Pending,
 }
 
-struct Tracee {
+/// For a stopped process, which stays stopped. In doubt there is none, because a process that is left stopped by
+/// mistake would hang.
+pub fn suspension_of(pid: Pid, reaper: &Reaper) -> Option<Suspension> {
+    ptrace::seize(pid, ptrace::Options::empty()).ok()?;
+    let mut tracee = Tracee { pid, reaper, is_trapped: false, mask: None, signal: 0 };
+    if tracee.stop_signal().ok()? != libc::SIGSTOP || tracee.take(Signal::SIGSTOP).ok()? {
+        return Some(Suspension::Done);
+    }
+    tracee.take(Signal::SIGTSTP).ok()?.then_some(Suspension::Pending)
+}
+
+struct Tracee<'a> {
     pid: Pid,
+    reaper: &'a Reaper,
+    /// Whether the agent saw it trap. If not, the reaper detaches when it does.
+    is_trapped: bool,
     /// Its own mask, once the agent may have changed it.
     mask: Option<u64>,
     /// What it must still get when the agent detaches, or 0.
     signal: i32,
 }
 
-impl Tracee {
-    /// Fails if something has just resumed it.
-    fn attach(pid: Pid) -> nix::Result<Self> {
-        ptrace::seize(pid, ptrace::Options::empty())?;
-        let mut tracee = Self { pid, mask: None, signal: 0 };
+impl Tracee<'_> {
+    /// The signal that stopped it. Fails if something has just resumed it.
+    fn stop_signal(&mut self) -> nix::Result<i32> {
         // One that runs traps only for a signal.
-        tracee.queue(Signal::SIGSTOP)?;
-        let trap = tracee.until_trapped()?;
+        self.queue(Signal::SIGSTOP)?;
+        let trap = self.until_trapped()?;
         if !is_event(&trap) {
-            tracee.signal = trap.si_signo;
+            self.signal = trap.si_signo;
         }
         // Only while its group is stopped does the event name a stop signal, and does a SIGCONT make it trap again.
-        if !is_event(&trap) || trap.si_signo == libc::SIGTRAP {
-            return Err(Errno::EAGAIN);
+        match !is_event(&trap) || trap.si_signo == libc::SIGTRAP {
+            true => Err(Errno::EAGAIN),
+            false => Ok(trap.si_signo),
         }
-        let mut mask = 0;
-        tracee.request_mask(libc::PTRACE_GETSIGMASK, &mut mask)?;
-        tracee.mask = Some(mask);
-        Ok(tracee)
     }
 
     /// Returns whether `signal` was pending.
     fn take(&mut self, signal: Signal) -> nix::Result<bool> {
-        self.request_mask(libc::PTRACE_SETSIGMASK, &mut !(1 << (signal as i32 - 1)))?;
+        if self.mask.is_none() {
+            self.mask = Some(signal_mask(self.pid)?);
+        }
+        set_signal_mask(self.pid, !(1 << (signal as i32 - 1)))?;
         // So that there is one to take. The kernel drops it if another is pending, and `si_code` shows which came.
         self.queue(signal)?;
         ptrace::cont(self.pid, None)?;
@@ -69,7 +79,7 @@ impl Tracee {
         }
     }
 
-    fn until_trapped(&self) -> nix::Result<libc::siginfo_t> {
+    fn until_trapped(&mut self) -> nix::Result<libc::siginfo_t> {
         // `waitid` takes no deadline, so it polls. An exit is left for the reaper.
         let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG | WaitPidFlag::__WALL;
         let poll = || {
@@ -81,7 +91,9 @@ impl Tracee {
             }
             ptrace::getsiginfo(self.pid)
         };
-        poll().or_else(|_| ptrace::interrupt(self.pid).and_then(|()| poll()))
+        let trap = poll().or_else(|_| ptrace::interrupt(self.pid).and_then(|()| poll()));
+        self.is_trapped = trap.is_ok();
+        trap
     }
 
     #[allow(unsafe_code)]
@@ -90,14 +102,6 @@ impl Tracee {
         // SAFETY: the pointer is only a value, and nothing reads through it.
         Errno::result(unsafe { libc::sigqueue(self.pid.as_raw(), signal as i32, value) }).map(drop)
     }
-
-    #[allow(unsafe_code)]
-    fn request_mask(&self, request: libc::c_uint, mask: &mut u64) -> nix::Result<()> {
-        // SAFETY: the kernel reads or writes only the given number of bytes of `mask`.
-        let outcome =
-            unsafe { libc::ptrace(request, self.pid.as_raw(), size_of::<u64>(), ptr::from_mut(mask)) };
-        Errno::result(outcome).map(drop)
-    }
 }
 
 /// Otherwise the process has trapped as it took a signal.
@@ -105,14 +109,15 @@ fn is_event(trap: &libc::siginfo_t) -> bool {
     trap.si_code >> 8 == libc::PTRACE_EVENT_STOP
 }
 
-impl Drop for Tracee {
-    /// If it has not trapped yet, the reaper detaches when it does.
-    #[allow(unsafe_code)]
+impl Drop for Tracee<'_> {
     fn drop(&mut self) {
-        if let Some(mut mask) = self.mask {
-            let _ = self.request_mask(libc::PTRACE_SETSIGMASK, &mut mask);
+        if self.is_trapped {
+            if let Some(mask) = self.mask {
+                let _ = set_signal_mask(self.pid, mask);
+            }
+            let _ = detach(self.pid, self.signal);
+        } else if let Some(mask) = self.mask {
+            self.reaper.restore_mask_at_trap(self.pid, mask);
         }
-        // SAFETY: this request takes numbers alone. nix's own cannot pass a real-time signal on.
-        unsafe { libc::ptrace(libc::PTRACE_DETACH, self.pid.as_raw(), 0_usize, self.signal as usize) };
     }
 }

@@ -101,7 +101,7 @@ fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value, last_step: &
         eval $ARGV[0]; close GO; wait for 1..150; kill KILL, @children; exit 1";
     let command =
         daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["perl", "-e", spinners, last_step]}));
-    assert_eq!(command["state"], "out_of_memory");
+    assert_eq!(command["state"], "out_of_memory", "{command:#}");
     assert_eq!(daemon.ask(sandbox, &bystander, "alive"), "alive");
 }
 
@@ -159,6 +159,35 @@ fn a_suspended_job_that_timers_keep_resuming_holds_nothing_up_and_a_pending_ctrl
     run_hundreds_of_busy_processes(&daemon, &sandbox, jobs);
     let state = "touch unblock; cut -d ' ' -f 3 job/stat";
     eventually("it has taken the signal", || daemon.exec(&sandbox, state) == "T\n");
+}
+
+#[test]
+fn a_suspended_job_stays_suspended_even_if_it_was_started_or_resumed_during_the_stop() {
+    let daemon = Daemon::unpooled();
+    let sandbox = daemon.create(json!({}));
+    // A timer resumes this job until it sees the load stopped. System call 226 deletes the timer.
+    // A stop that ends just as the job suspends itself does not count.
+    let resumed_job = "
+        symlink qq(/proc/$$), 'load';
+        unless (fork) {
+            close GO;
+            ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, 5e7) x 2));
+            syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
+            select undef, undef, undef, 0.05 until open(STAT, 'load/stat') && <STAT> =~ /\\) T/;
+            syscall(226, unpack('i', $timer));
+            $since = time; kill TSTP, $$;
+            open MARK, '>resumed.woke' if time - $since > 1;
+            exit;
+        }";
+    let started_job = "read line <load/stat; case $line in *') T'*) kill -STOP $$; : >started.woke; esac";
+    std::thread::scope(|scope| {
+        let load = scope.spawn(|| run_hundreds_of_busy_processes(&daemon, &sandbox, resumed_job));
+        eventually("the load has ended", || {
+            daemon.tell(&sandbox, "/commands?wait=1", json!({"command": ["sh", "-c", started_job]}));
+            load.is_finished()
+        });
+    });
+    assert_eq!(daemon.exec(&sandbox, "find -name '*.woke'"), "");
 }
 
 #[test]
