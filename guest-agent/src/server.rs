@@ -26,8 +26,9 @@ type QueuedCall = (Call, mpsc::UnboundedSender<Answer>);
 pub async fn serve(kernel: Kernel) -> Result<()> {
     let guest = Rc::new(Guest::new(kernel)?);
     if kernel == Kernel::Gvisor {
-        let (guard, guest) =
-            (MemoryGuard::open().context("cannot read the memory's counters")?, Rc::clone(&guest));
+        let guard =
+            MemoryGuard::open(guest.processes.start_gate.clone()).context("cannot guard the memory")?;
+        let guest = Rc::clone(&guest);
         guest.processes.largest_allocation.set(Some(guard.largest_allocation()));
         tokio::task::spawn_local(async move { guard.keep(&guest.processes).await });
     }

@@ -1,134 +1,106 @@
 //! Stops the workload while the sandbox is over its hard limit, if the agent gets too little of the CPU to kill.
 //!
 //! gVisor has no priorities, so beside hundreds of busy processes each system call takes a second. Stopping is for
-//! that case alone, because a shell with job control may notice it.
+//! that case alone, because a shell with job control may notice it. It has a thread of its own, because the main
+//! thread may then need half a minute to start one command.
 
-use std::collections::BTreeSet;
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 
-use super::candidates::{Candidate, State, candidates};
-use super::suspended::{Suspension, suspension_of};
-use crate::processes::Processes;
+use super::resume::Resumption;
+use super::{ALL_PROCESSES, SLOW};
+use crate::reaper::Reaper;
+use crate::start_gate::StartGate;
 
-const ALL_PROCESSES: Pid = Pid::from_raw(-1);
-/// A few system calls take this long only when the agent is kept from the CPU.
-const SLOW: Duration = Duration::from_millis(250);
+/// While the guard is late and the sandbox is still within its limit.
+const BETWEEN_READINGS: Duration = Duration::from_millis(50);
 
-pub struct EmergencyStop<'a> {
-    processes: &'a Processes,
-    is_stopped: bool,
-    /// What is still to get its SIGCONT, from the last. As for `kill`, a negative number is a process group.
-    to_resume: Vec<Pid>,
-    /// These had a SIGTSTP pending, as after Ctrl-Z. SIGCONT discards that, so they get it again.
-    to_suspend: Vec<Pid>,
+pub struct EmergencyStop {
+    shared: Arc<Shared>,
+    watchdog: Thread,
+    resumption: Resumption,
 }
 
-impl<'a> EmergencyStop<'a> {
-    pub fn new(processes: &'a Processes) -> Self {
-        Self { processes, is_stopped: false, to_resume: Vec::new(), to_suspend: Vec::new() }
+struct Shared {
+    state: Mutex<State>,
+    gate: StartGate,
+}
+
+#[derive(Default)]
+struct State {
+    /// When the guard's present round was to begin. Absent while there is no process to guard.
+    due: Option<Instant>,
+    is_stopped: bool,
+}
+
+impl EmergencyStop {
+    pub fn start(gate: StartGate, is_over_limit: impl Fn() -> bool + Send + 'static) -> io::Result<Self> {
+        let shared = Arc::new(Shared { state: Mutex::default(), gate });
+        let for_thread = Arc::clone(&shared);
+        let watchdog = thread::Builder::new().spawn(move || for_thread.watch(is_over_limit))?;
+        Ok(Self { shared, watchdog: watchdog.thread().clone(), resumption: Resumption::default() })
     }
 
-    /// `since` is when the agent began a short piece of work, which it has now done.
-    pub fn stop_if_slow(&mut self, since: Instant, is_over_limit: impl FnOnce() -> bool) {
-        if !self.is_stopped && since.elapsed() > SLOW && is_over_limit() {
-            // A command that began later would miss the SIGSTOP, and one of its own would be taken for the agent's.
-            self.processes.start_gate.close();
-            let _ = kill(ALL_PROCESSES, Signal::SIGSTOP);
-            self.is_stopped = true;
-        }
+    /// The guard has ended a round, and begins the next at `due`.
+    pub fn expect_round(&self, due: Instant) {
+        self.shared.state().due = Some(due);
+        self.watchdog.unpark();
+    }
+
+    /// For when no process is left. Otherwise the next command would wait for the release, and the guard for it.
+    pub fn expect_no_round(&mut self, reaper: &Reaper) {
+        self.shared.state().due = None;
+        self.release(reaper);
     }
 
     /// For each reading within the limit. If the signals take long, the next call sends the rest.
-    pub fn release(&mut self) {
-        if std::mem::take(&mut self.is_stopped) {
-            self.choose_signals();
-            self.send_signals();
+    pub fn release(&mut self, reaper: &Reaper) {
+        // Held to the end, so that no SIGCONT of this release undoes the next stop.
+        let mut state = self.shared.state();
+        if std::mem::take(&mut state.is_stopped) {
+            self.resumption.choose_signals(reaper);
+            self.resumption.send_signals();
             // A signal to all is always among those sent by now, and the rest cannot reach a new command.
-            self.processes.start_gate.open();
+            self.shared.gate.open();
         } else {
-            self.send_signals();
+            self.resumption.send_signals();
         }
     }
+}
 
-    fn choose_signals(&mut self) {
-        let (mut suspended, mut others) = (Vec::new(), Vec::new());
-        for process in candidates().collect::<Vec<_>>() {
-            // What an earlier stop has not yet resumed would look suspended.
-            let is_stopped = process.state == State::Stopped && !covers(&self.to_resume, &process);
-            match is_stopped.then(|| suspension_of(process.pid, &self.processes.reaper)).flatten() {
-                Some(Suspension::Done) => suspended.push(process),
-                Some(Suspension::Pending) => {
-                    self.to_suspend.push(process.pid);
-                    others.push(process);
-                }
-                None => others.push(process),
-            }
-        }
-        self.to_resume = targets(&others, &suspended);
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn send_signals(&mut self) {
-        let began = Instant::now();
-        for (targets, signal) in
-            [(&mut self.to_resume, Signal::SIGCONT), (&mut self.to_suspend, Signal::SIGTSTP)]
-        {
-            while let Some(target) = targets.pop() {
-                let _ = kill(target, signal);
-                if began.elapsed() > SLOW {
-                    return;
-                }
+    /// From when the guard counts as late, if there is anything to stop.
+    fn deadline(&self) -> Option<Instant> {
+        let state = self.state();
+        state.due.filter(|_| !state.is_stopped).map(|due| due + SLOW)
+    }
+
+    fn watch(&self, is_over_limit: impl Fn() -> bool) {
+        loop {
+            match self.deadline().map(|deadline| deadline.checked_duration_since(Instant::now())) {
+                None => thread::park(),
+                Some(Some(time_left)) => thread::sleep(time_left),
+                Some(None) if is_over_limit() => self.stop(),
+                Some(None) => thread::sleep(BETWEEN_READINGS),
             }
         }
     }
-}
 
-fn covers(targets: &[Pid], process: &Candidate) -> bool {
-    targets.contains(&process.pid) || targets.contains(&Pid::from_raw(-process.group))
-}
-
-/// Covers all but the suspended in few signals, since each makes the next slower. They are in the order of their
-/// age, so that a shell wakes after its jobs and does not see them stopped.
-fn targets(others: &[Candidate], suspended: &[Candidate]) -> Vec<Pid> {
-    if suspended.is_empty() {
-        return vec![ALL_PROCESSES];
-    }
-    // The agent's own group has no negative number: -1 means all.
-    let split_groups: BTreeSet<i32> = suspended.iter().map(|process| process.group).chain([0, 1]).collect();
-    let target = |process: &Candidate| match split_groups.contains(&process.group) {
-        true => process.pid.as_raw(),
-        false => -process.group,
-    };
-    let mut targets: Vec<i32> = others.iter().map(target).collect();
-    targets.sort_by_key(|target| (target.abs(), *target));
-    targets.dedup();
-    targets.into_iter().map(Pid::from_raw).collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn targets_without(suspended: i32) -> Vec<i32> {
-        let process = |(pid, group)| Candidate { group, ..Candidate::example(pid, 1) };
-        let all = [(9, 7), (2, 2), (3, 2), (4, 4), (5, 4), (6, 1), (7, 7)].map(process).into_iter();
-        let (suspended, others): (Vec<_>, Vec<_>) =
-            all.partition(|process| process.pid.as_raw() == suspended);
-        targets(&others, &suspended).into_iter().map(Pid::as_raw).collect()
-    }
-
-    #[test]
-    fn all_but_the_suspended_are_resumed_and_whole_groups_at_once() {
-        assert_eq!(targets_without(5), [-2, 4, 6, -7]);
-        assert_eq!(targets_without(100), [-1]);
-    }
-
-    #[test]
-    fn a_process_is_covered_by_its_own_signal_or_its_groups() {
-        let targets = [-2, 4].map(Pid::from_raw);
-        let is_covered = |(pid, group)| covers(&targets, &Candidate { group, ..Candidate::example(pid, 1) });
-        assert_eq!([(3, 2), (4, 4), (5, 4)].map(is_covered), [true, true, false]);
+    fn stop(&self) {
+        let mut state = self.state();
+        if state.due.is_some() {
+            // A command that began later would miss the SIGSTOP, and one of its own would be taken for the agent's.
+            self.gate.close();
+            let _ = kill(ALL_PROCESSES, Signal::SIGSTOP);
+            state.is_stopped = true;
+        }
     }
 }
