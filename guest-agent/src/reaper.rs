@@ -18,8 +18,8 @@ use crate::ptrace::{detach, set_signal_mask};
 #[derive(Default)]
 pub struct Reaper {
     watched: RefCell<BTreeMap<Pid, oneshot::Sender<Status>>>,
-    /// The own signal masks of processes that the agent still traces.
-    masks: RefCell<BTreeMap<Pid, u64>>,
+    /// The processes that the agent still traces, each with the signal mask that it must get back.
+    tracees: RefCell<BTreeMap<Pid, Option<u64>>>,
     reaped: Notify,
     started: Notify,
     /// Held while a child is started, so that it cannot be reaped before it is watched.
@@ -49,7 +49,7 @@ impl Reaper {
         let _no_start = self.starting.lock().await;
         loop {
             let (pid, raw) = wait_for_any()?;
-            let mask = self.masks.borrow_mut().remove(&pid);
+            let mask = self.tracees.borrow_mut().remove(&pid).flatten();
             if libc::WIFSIGNALED(raw) {
                 return Some((pid, Status::Signal(libc::WTERMSIG(raw) as u8)));
             }
@@ -64,9 +64,13 @@ impl Reaper {
         }
     }
 
-    /// For a traced process whose mask the agent has changed, and which was too slow to trap.
-    pub fn restore_mask_at_trap(&self, pid: Pid, mask: u64) {
-        self.masks.borrow_mut().insert(pid, mask);
+    /// For a traced process that was too slow to trap. `mask` is its own, if the agent has changed that.
+    pub fn detach_at_trap(&self, pid: Pid, mask: Option<u64>) {
+        self.tracees.borrow_mut().insert(pid, mask);
+    }
+
+    pub fn awaits_trap(&self, pid: Pid) -> bool {
+        self.tracees.borrow().contains_key(&pid)
     }
 
     /// Returns the child that `start` makes, and how it will have ended.

@@ -7,7 +7,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use super::candidates::{Candidate, State, candidates};
-use super::suspended::{Suspension, suspension_of};
+use super::suspended::{Suspension, end_false_stop, suspension_of};
 use super::{ALL_PROCESSES, SLOW};
 use crate::reaper::Reaper;
 
@@ -17,6 +17,8 @@ pub struct Resumption {
     to_resume: Vec<Pid>,
     /// These had a SIGTSTP pending, as after Ctrl-Z. SIGCONT discards that, so they get it again.
     to_suspend: Vec<Pid>,
+    /// The agent has traced these, which may have left them falsely stopped.
+    to_check: BTreeSet<Pid>,
 }
 
 impl Resumption {
@@ -25,6 +27,7 @@ impl Resumption {
         for process in candidates().collect::<Vec<_>>() {
             // What an earlier stop has not yet resumed would look suspended.
             let is_stopped = process.state == State::Stopped && !covers(&self.to_resume, &process);
+            self.to_check.extend(is_stopped.then_some(process.pid));
             match is_stopped.then(|| suspension_of(process.pid, reaper)).flatten() {
                 Some(Suspension::Done) => suspended.push(process),
                 Some(Suspension::Pending) => {
@@ -48,6 +51,20 @@ impl Resumption {
                 if began.elapsed() > SLOW {
                     return;
                 }
+            }
+        }
+    }
+
+    /// For after the signals. If it takes long, it leaves the rest for the next call.
+    pub fn end_false_stops(&mut self, reaper: &Reaper) {
+        if !self.to_resume.is_empty() {
+            return;
+        }
+        let began = Instant::now();
+        let is_ready = |pid: &Pid| began.elapsed() < SLOW && !reaper.awaits_trap(*pid);
+        for process in self.to_check.extract_if(.., is_ready).filter_map(Candidate::read) {
+            if process.state == State::Stopped {
+                let _ = end_false_stop(process.pid, reaper);
             }
         }
     }

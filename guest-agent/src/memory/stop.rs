@@ -59,7 +59,7 @@ impl EmergencyStop {
 
     /// For each reading within the limit. If the signals take long, the next call sends the rest.
     pub fn release(&mut self, reaper: &Reaper) {
-        // Held to the end, so that no SIGCONT of this release undoes the next stop.
+        // Held while the signals are sent, so that no SIGCONT of this release undoes the next stop.
         let mut state = self.shared.state();
         if std::mem::take(&mut state.is_stopped) {
             self.resumption.choose_signals(reaper);
@@ -69,6 +69,8 @@ impl EmergencyStop {
         } else {
             self.resumption.send_signals();
         }
+        drop(state);
+        self.resumption.end_false_stops(reaper);
     }
 }
 

@@ -28,12 +28,19 @@ pub enum Suspension {
 /// For a stopped process, which stays stopped. In doubt there is none, because a process that is left stopped by
 /// mistake would hang.
 pub fn suspension_of(pid: Pid, reaper: &Reaper) -> Option<Suspension> {
-    ptrace::seize(pid, ptrace::Options::empty()).ok()?;
-    let mut tracee = Tracee { pid, reaper, is_trapped: false, mask: None, signal: 0 };
+    let mut tracee = Tracee::attach(pid, reaper).ok()?;
     if tracee.stop_signal().ok()? != libc::SIGSTOP || tracee.take(Signal::SIGSTOP).ok()? {
         return Some(Suspension::Done);
     }
     tracee.take(Signal::SIGTSTP).ok()?.then_some(Suspension::Pending)
+}
+
+/// If a SIGCONT comes just before the agent detaches, gVisor stops the process in a way that no signal ends.
+/// Attaching and detaching once more ends that, and leaves a process that is really stopped as it is.
+pub fn end_false_stop(pid: Pid, reaper: &Reaper) -> nix::Result<()> {
+    let mut tracee = Tracee::attach(pid, reaper)?;
+    ptrace::interrupt(pid)?;
+    tracee.first_trap().map(drop)
 }
 
 struct Tracee<'a> {
@@ -47,15 +54,26 @@ struct Tracee<'a> {
     signal: i32,
 }
 
-impl Tracee<'_> {
-    /// The signal that stopped it. Fails if something has just resumed it.
-    fn stop_signal(&mut self) -> nix::Result<i32> {
-        // One that runs traps only for a signal.
-        self.queue(Signal::SIGSTOP)?;
+impl<'a> Tracee<'a> {
+    fn attach(pid: Pid, reaper: &'a Reaper) -> nix::Result<Self> {
+        ptrace::seize(pid, ptrace::Options::empty())?;
+        Ok(Self { pid, reaper, is_trapped: false, mask: None, signal: 0 })
+    }
+
+    /// If it traps on a signal, it still gets that.
+    fn first_trap(&mut self) -> nix::Result<libc::siginfo_t> {
         let trap = self.until_trapped()?;
         if !is_event(&trap) {
             self.signal = trap.si_signo;
         }
+        Ok(trap)
+    }
+
+    /// The signal that stopped it. Fails if something has just resumed it.
+    fn stop_signal(&mut self) -> nix::Result<i32> {
+        // One that runs traps only for a signal.
+        self.queue(Signal::SIGSTOP)?;
+        let trap = self.first_trap()?;
         // Only while its group is stopped does the event name a stop signal, and does a SIGCONT make it trap again.
         match !is_event(&trap) || trap.si_signo == libc::SIGTRAP {
             true => Err(Errno::EAGAIN),
@@ -116,8 +134,8 @@ impl Drop for Tracee<'_> {
                 let _ = set_signal_mask(self.pid, mask);
             }
             let _ = detach(self.pid, self.signal);
-        } else if let Some(mask) = self.mask {
-            self.reaper.restore_mask_at_trap(self.pid, mask);
+        } else {
+            self.reaper.detach_at_trap(self.pid, self.mask);
         }
     }
 }
