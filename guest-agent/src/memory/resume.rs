@@ -17,7 +17,7 @@ pub struct Resumption {
     to_resume: Vec<Pid>,
     /// These had a SIGTSTP pending, as after Ctrl-Z. SIGCONT discards that, so they get it again.
     to_suspend: Vec<Pid>,
-    /// The agent has traced these, which may have left them falsely stopped.
+    /// A SIGCONT may have left any of these falsely stopped: see [`end_false_stop`].
     to_check: BTreeSet<Pid>,
 }
 
@@ -27,7 +27,7 @@ impl Resumption {
         for process in candidates().collect::<Vec<_>>() {
             // What an earlier stop has not yet resumed would look suspended.
             let is_stopped = process.state == State::Stopped && !covers(&self.to_resume, &process);
-            self.to_check.extend(is_stopped.then_some(process.pid));
+            self.to_check.insert(process.pid);
             match is_stopped.then(|| suspension_of(process.pid, reaper)).flatten() {
                 Some(Suspension::Done) => suspended.push(process),
                 Some(Suspension::Pending) => {

@@ -35,8 +35,8 @@ pub fn suspension_of(pid: Pid, reaper: &Reaper) -> Option<Suspension> {
     tracee.take(Signal::SIGTSTP).ok()?.then_some(Suspension::Pending)
 }
 
-/// If a SIGCONT comes just before the agent detaches, gVisor stops the process in a way that no signal ends.
-/// Attaching and detaching once more ends that, and leaves a process that is really stopped as it is.
+/// If a SIGCONT comes just as a process stops, or while it is traced, gVisor can stop it in a way that no signal ends.
+/// Attaching and detaching ends that, and leaves a process that is really stopped as it is.
 pub fn end_false_stop(pid: Pid, reaper: &Reaper) -> nix::Result<()> {
     let mut tracee = Tracee::attach(pid, reaper)?;
     ptrace::interrupt(pid)?;

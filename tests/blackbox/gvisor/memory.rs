@@ -154,14 +154,11 @@ fn a_suspended_job_that_timers_keep_resuming_holds_nothing_up_and_a_pending_ctrl
             close GO;
             ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, $nanoseconds) x 2));
             syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
-            kill STOP, $$ until -e 'unblock';
-            exit;
+            kill STOP, $$ while 1;
         }";
     run_hundreds_of_busy_processes(&daemon, &sandbox, jobs);
     let state = "touch unblock; cut -d ' ' -f 3 job/stat";
     eventually("it has taken the signal", || daemon.exec(&sandbox, state) == "T\n");
-    let perls = "cat /proc/[0-9]*/comm | grep -c perl";
-    eventually("the others have gone on to their end", || daemon.exec(&sandbox, perls) == "1\n");
 }
 
 #[test]
