@@ -68,7 +68,7 @@ pub async fn spawn(
     let [stdin, stdout, stderr] = stdio;
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let confinement = Confinement::new(&launch.profile).map_err(internal)?;
-    // A helper never suspends itself, and may have files to save from a sandbox that is about to end.
+    // A helper never suspends itself, so it waits only if a command does that was started before it.
     let gate = matches!(launch.program, Program::Command { .. }).then(|| gate.clone());
     confine(&mut command, gate, confinement, group, &launch.workdir, session).map_err(internal)?;
 

@@ -17,6 +17,7 @@ pub enum State {
 pub struct Candidate {
     pub pid: Pid,
     pub group: i32,
+    pub session: i32,
     pub state: State,
     /// With all of a buffer that a system call has begun to fill.
     pub resident_bytes: u64,
@@ -35,13 +36,14 @@ impl Candidate {
             "T" => State::Stopped,
             _ => State::Other,
         };
-        let (group, resident_pages) = (field(5)?.parse().ok()?, field(24)?.parse::<u64>().ok()?);
-        Some(Self { pid, group, state, resident_bytes: resident_pages * PAGE_BYTES })
+        let (group, session) = (field(5)?.parse().ok()?, field(6)?.parse().ok()?);
+        let resident_pages: u64 = field(24)?.parse().ok()?;
+        Some(Self { pid, group, session, state, resident_bytes: resident_pages * PAGE_BYTES })
     }
 
     #[cfg(test)]
     pub fn example(pid: i32, resident_bytes: u64) -> Self {
-        Self { pid: Pid::from_raw(pid), group: pid, state: State::Running, resident_bytes }
+        Self { pid: Pid::from_raw(pid), group: pid, session: 1, state: State::Running, resident_bytes }
     }
 }
 

@@ -93,7 +93,7 @@ impl MemoryGuard {
                 // The listing takes time. And the counters are not read at one moment, so one reading can be too high.
                 now = self.counters.read().unwrap_or(now);
                 let used = victims.deduct_from(now.used);
-                if used > threshold && victims.kill(used, all, processes) {
+                if used > threshold && victims.kill(used, all, processes, &self.stop) {
                     threshold = self.threshold_above(now.used);
                 }
             }

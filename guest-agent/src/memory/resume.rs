@@ -22,13 +22,13 @@ pub struct Resumption {
 }
 
 impl Resumption {
-    pub fn choose_signals(&mut self, reaper: &Reaper) {
+    pub fn choose_signals(&mut self, was_repeated: bool, reaper: &Reaper) {
         let (mut suspended, mut others) = (Vec::new(), Vec::new());
         for process in candidates().collect::<Vec<_>>() {
             // What an earlier stop has not yet resumed would look suspended.
             let is_stopped = process.state == State::Stopped && !covers(&self.to_resume, &process);
             self.to_check.insert(process.pid);
-            match is_stopped.then(|| suspension_of(process.pid, reaper)).flatten() {
+            match is_stopped.then(|| suspension_of(process.pid, was_repeated, reaper)).flatten() {
                 Some(Suspension::Done) => suspended.push(process),
                 Some(Suspension::Pending) => {
                     self.to_suspend.push(process.pid);

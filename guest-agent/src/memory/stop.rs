@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 
+use super::candidates::Candidate;
 use super::resume::Resumption;
 use super::{ALL_PROCESSES, SLOW};
 use crate::reaper::Reaper;
 use crate::start_gate::StartGate;
 
-/// While the guard is late and the sandbox is still within its limit.
+/// During a stop, and while the guard is late but the sandbox is still within its limit.
 const BETWEEN_READINGS: Duration = Duration::from_millis(50);
 
 pub struct EmergencyStop {
@@ -30,11 +31,12 @@ struct Shared {
     gate: StartGate,
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct State {
     /// When the guard's present round was to begin. Absent while there is no process to guard.
     due: Option<Instant>,
-    is_stopped: bool,
+    /// How often the SIGSTOP was sent since the last release. It is sent again if something resumes the workload.
+    stops: u32,
 }
 
 impl EmergencyStop {
@@ -57,12 +59,20 @@ impl EmergencyStop {
         self.release(reaper);
     }
 
+    /// gVisor sends SIGHUP and SIGCONT to a stopped, orphaned process group when a member dies. A session leader's
+    /// group is always orphaned, and after a stop that did not hold, any group is suspected.
+    pub fn could_be_undone_by_death_of(&self, process: &Candidate) -> bool {
+        let stops = self.shared.state().stops;
+        stops > 1 || (stops == 1 && process.group == process.session)
+    }
+
     /// For each reading within the limit. If the signals take long, the next call sends the rest.
     pub fn release(&mut self, reaper: &Reaper) {
         // Held while the signals are sent, so that no SIGCONT of this release undoes the next stop.
         let mut state = self.shared.state();
-        if std::mem::take(&mut state.is_stopped) {
-            self.resumption.choose_signals(reaper);
+        let stops = std::mem::take(&mut state.stops);
+        if stops > 0 {
+            self.resumption.choose_signals(stops > 1, reaper);
             self.resumption.send_signals();
             // A signal to all is always among those sent by now, and the rest cannot reach a new command.
             self.shared.gate.open();
@@ -79,16 +89,23 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// From when the guard counts as late, if there is anything to stop.
-    fn deadline(&self) -> Option<Instant> {
-        let state = self.state();
-        state.due.filter(|_| !state.is_stopped).map(|due| due + SLOW)
-    }
-
     fn watch(&self, is_over_limit: impl Fn() -> bool) {
+        // The guard has much to do during a stop, so this thread's own pace shows whether the workload runs again.
+        let is_still_starved = || {
+            let began = Instant::now();
+            thread::sleep(BETWEEN_READINGS);
+            is_over_limit() && began.elapsed() > SLOW
+        };
         loop {
-            match self.deadline().map(|deadline| deadline.checked_duration_since(Instant::now())) {
+            let State { due, stops } = *self.state();
+            match due.map(|due| (due + SLOW).checked_duration_since(Instant::now())) {
                 None => thread::park(),
+                // Twice, because a busy host can cause one slow reading.
+                Some(_) if stops > 0 => {
+                    if is_still_starved() && is_still_starved() {
+                        self.stop();
+                    }
+                }
                 Some(Some(time_left)) => thread::sleep(time_left),
                 Some(None) if is_over_limit() => self.stop(),
                 Some(None) => thread::sleep(BETWEEN_READINGS),
@@ -102,7 +119,7 @@ impl Shared {
             // A command that began later would miss the SIGSTOP, and one of its own would be taken for the agent's.
             self.gate.close();
             let _ = kill(ALL_PROCESSES, Signal::SIGSTOP);
-            state.is_stopped = true;
+            state.stops += 1;
         }
     }
 }

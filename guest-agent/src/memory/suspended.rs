@@ -26,10 +26,10 @@ pub enum Suspension {
 }
 
 /// For a stopped process, which stays stopped. In doubt there is none, because a process that is left stopped by
-/// mistake would hang.
-pub fn suspension_of(pid: Pid, reaper: &Reaper) -> Option<Suspension> {
+/// mistake would hang. A stop that `was_repeated` has left a SIGSTOP pending in any process.
+pub fn suspension_of(pid: Pid, was_repeated: bool, reaper: &Reaper) -> Option<Suspension> {
     let mut tracee = Tracee::attach(pid, reaper).ok()?;
-    if tracee.stop_signal().ok()? != libc::SIGSTOP || tracee.take(Signal::SIGSTOP).ok()? {
+    if tracee.stop_signal().ok()? != libc::SIGSTOP || (tracee.take(Signal::SIGSTOP).ok()? && !was_repeated) {
         return Some(Suspension::Done);
     }
     tracee.take(Signal::SIGTSTP).ok()?.then_some(Suspension::Pending)

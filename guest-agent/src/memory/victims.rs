@@ -10,6 +10,7 @@ use nix::unistd::Pid;
 
 use super::STEP_BYTES;
 use super::candidates::Candidate;
+use super::stop::EmergencyStop;
 use crate::processes::Processes;
 
 /// If the use falls by less than a step in this long, no more memory is coming free.
@@ -82,17 +83,27 @@ impl Victims {
     }
 
     /// Returns false if it is too early to tell whether any process must die.
-    pub fn kill(&mut self, used: u64, alive: Vec<Candidate>, processes: &Processes) -> bool {
+    pub fn kill(
+        &mut self,
+        used: u64,
+        alive: Vec<Candidate>,
+        processes: &Processes,
+        stop: &EmergencyStop,
+    ) -> bool {
         let Some(chosen) = self.choose(used, alive) else { return false };
-        for pid in chosen {
-            processes.ancestor_of(pid).inspect(|process| process.ran_out_of_memory.set(true));
-            let _ = kill(pid, Signal::SIGKILL);
+        for victim in chosen {
+            processes.ancestor_of(victim.pid).inspect(|process| process.ran_out_of_memory.set(true));
+            // The agent's own group has no negative number: -1 means all.
+            if victim.group > 1 && stop.could_be_undone_by_death_of(&victim) {
+                let _ = kill(Pid::from_raw(-victim.group), Signal::SIGKILL);
+            }
+            let _ = kill(victim.pid, Signal::SIGKILL);
         }
         true
     }
 
     /// Below the hard limit it takes one process, and above it as many as make up the difference.
-    fn choose(&mut self, used: u64, mut alive: Vec<Candidate>) -> Option<Vec<Pid>> {
+    fn choose(&mut self, used: u64, mut alive: Vec<Candidate>) -> Option<Vec<Candidate>> {
         alive.retain(|process| process.resident_bytes > 0 && !self.pids.contains(&process.pid));
         alive.sort_by_key(|process| Reverse(process.resident_bytes));
         // Forked processes each count the pages that they share, so a kill can free far less than it promised.
@@ -111,16 +122,17 @@ impl Victims {
         // Much smaller ones are left for another round, which may not be needed.
         let least = alive.first().map_or(0, |largest| largest.resident_bytes / 4);
         let mut chosen = Vec::new();
-        for Candidate { pid, resident_bytes, .. } in alive {
+        for process in alive {
+            let resident_bytes = process.resident_bytes;
             if wanted == 0 || resident_bytes < least {
                 break;
             }
-            chosen.push(pid);
+            self.pids.push(process.pid);
+            chosen.push(process);
             self.pending_bytes += resident_bytes;
             self.settling = None;
             wanted = wanted.saturating_sub(resident_bytes);
         }
-        self.pids.extend(&chosen);
         Some(chosen)
     }
 }
@@ -138,7 +150,7 @@ mod tests {
         let process = |(pid, mib)| Candidate::example(pid, mib * MIB);
         victims
             .choose(used_mib * MIB, (2..).zip(sizes_mib.iter().copied()).map(process).collect())
-            .map(|pids| pids.len())
+            .map(|chosen| chosen.len())
     }
 
     fn victims() -> Victims {

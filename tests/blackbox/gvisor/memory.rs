@@ -112,6 +112,49 @@ fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some() {
 }
 
 #[test]
+fn hundreds_of_busy_processes_in_an_orphaned_group_do_not_end_the_sandbox() {
+    let daemon = Daemon::unpooled();
+    let sandbox = daemon.create(json!({}));
+    let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
+    // gVisor would resume them all when one dies. They outlast the time that a sandbox may be over its limit.
+    let spinners = "
+        pipe WAIT, GO;
+        for (1..250) {
+            next if fork;
+            close GO; <WAIT>;
+            $held = 'x'; $held x= 10 << 20;
+            1 until time - $^T > 50;
+            exit;
+        }";
+    let command = ["sh", "-c", "setsid nohup perl -e \"$0\" | cat", spinners];
+    daemon.tell(&sandbox, "/commands?wait=290", json!({"command": command}));
+    assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
+}
+
+/// Perl for a child of the load. A timer keeps resuming it, and it does `action` once it sees the load stopped.
+fn during_the_stop(action: &str) -> String {
+    // System calls 222, 223 and 226 make, start and delete the timer.
+    format!(
+        "symlink qq(/proc/$$), 'load';
+        unless (fork) {{
+            close GO;
+            ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, 5e7) x 2));
+            syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
+            select undef, undef, undef, 0.05 until open(STAT, 'load/stat') && <STAT> =~ /\\) T/;
+            syscall(226, unpack('i', $timer));
+            {action};
+            exit;
+        }}"
+    )
+}
+
+#[test]
+fn hundreds_of_busy_processes_are_stopped_again_if_something_resumes_them() {
+    let daemon = Daemon::unpooled();
+    run_hundreds_of_busy_processes(&daemon, &daemon.create(json!({})), &during_the_stop("kill CONT, 0"));
+}
+
+#[test]
 fn a_suspended_job_stays_suspended_meanwhile_however_new_and_one_that_was_just_resumed_goes_on() {
     let daemon = Daemon::unpooled();
     let sandbox = daemon.create(json!({}));
@@ -165,23 +208,12 @@ fn a_suspended_job_that_timers_keep_resuming_holds_nothing_up_and_a_pending_ctrl
 fn a_suspended_job_stays_suspended_even_if_it_was_started_or_resumed_during_the_stop() {
     let daemon = Daemon::unpooled();
     let sandbox = daemon.create(json!({}));
-    // A timer resumes this job until it sees the load stopped. System call 226 deletes the timer.
     // A stop that ends just as the job suspends itself does not count.
-    let resumed_job = "
-        symlink qq(/proc/$$), 'load';
-        unless (fork) {
-            close GO;
-            ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, 5e7) x 2));
-            syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
-            select undef, undef, undef, 0.05 until open(STAT, 'load/stat') && <STAT> =~ /\\) T/;
-            syscall(226, unpack('i', $timer));
-            $since = time; kill TSTP, $$;
-            open MARK, '>resumed.woke' if time - $since > 1;
-            exit;
-        }";
+    let resumed_job =
+        during_the_stop("$since = time; kill TSTP, $$; open MARK, '>resumed.woke' if time - $since > 1");
     let started_job = "read line <load/stat; case $line in *') T'*) kill -STOP $$; : >started.woke; esac";
     std::thread::scope(|scope| {
-        let load = scope.spawn(|| run_hundreds_of_busy_processes(&daemon, &sandbox, resumed_job));
+        let load = scope.spawn(|| run_hundreds_of_busy_processes(&daemon, &sandbox, &resumed_job));
         eventually("the load has ended", || {
             daemon.tell(&sandbox, "/commands?wait=1", json!({"command": ["sh", "-c", started_job]}));
             load.is_finished()

@@ -31,7 +31,7 @@ impl Store {
         Ok(!self.database.write(&take).await?.is_empty())
     }
 
-    /// A node looks a count up for at most a lease after its use, and no lease is as long as a day.
+    /// A node looks a count up for about as long as its lease, which is an hour at most.
     pub async fn forget_old_commit_counts(&self) -> Result<()> {
         let delete = sql!("DELETE FROM commit_counts WHERE used_at < now_ms() - 24 * 3600 * 1000");
         self.database.write(&delete).await.map(drop)
