@@ -49,9 +49,7 @@ impl MemoryGuard {
         let counters = Arc::new(Counters::open().context("cannot read the counters")?);
         let limit = |position| std::env::args().nth(position)?.parse().ok();
         let (soft_limit, hard_limit) = limit(2).zip(limit(3)).context("the limits are missing")?;
-        let for_stop = Arc::clone(&counters);
-        let stop =
-            EmergencyStop::start(gate, move || for_stop.read().is_ok_and(|now| now.used > hard_limit))?;
+        let stop = EmergencyStop::start(gate, Arc::clone(&counters), hard_limit)?;
         Ok(Self { counters, stop, soft_limit, hard_limit })
     }
 

@@ -12,13 +12,16 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 
 use super::candidates::Candidate;
+use super::counters::Counters;
 use super::resume::Resumption;
-use super::{ALL_PROCESSES, SLOW};
+use super::{ALL_PROCESSES, SLOW, STEP_BYTES};
 use crate::reaper::Reaper;
 use crate::start_gate::StartGate;
 
 /// During a stop, and while the guard is late but the sandbox is still within its limit.
 const BETWEEN_READINGS: Duration = Duration::from_millis(50);
+/// A stop counts as undone once every reading has been slow for this long. A busy host can slow a few.
+const STARVED_FOR: Duration = Duration::from_secs(3);
 
 pub struct EmergencyStop {
     shared: Arc<Shared>,
@@ -29,6 +32,8 @@ pub struct EmergencyStop {
 struct Shared {
     state: Mutex<State>,
     gate: StartGate,
+    counters: Arc<Counters>,
+    hard_limit: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -40,10 +45,10 @@ struct State {
 }
 
 impl EmergencyStop {
-    pub fn start(gate: StartGate, is_over_limit: impl Fn() -> bool + Send + 'static) -> io::Result<Self> {
-        let shared = Arc::new(Shared { state: Mutex::default(), gate });
+    pub fn start(gate: StartGate, counters: Arc<Counters>, hard_limit: u64) -> io::Result<Self> {
+        let shared = Arc::new(Shared { state: Mutex::default(), gate, counters, hard_limit });
         let for_thread = Arc::clone(&shared);
-        let watchdog = thread::Builder::new().spawn(move || for_thread.watch(is_over_limit))?;
+        let watchdog = thread::Builder::new().spawn(move || for_thread.watch())?;
         Ok(Self { shared, watchdog: watchdog.thread().clone(), resumption: Resumption::default() })
     }
 
@@ -89,25 +94,38 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn watch(&self, is_over_limit: impl Fn() -> bool) {
-        // The guard has much to do during a stop, so this thread's own pace shows whether the workload runs again.
-        let is_still_starved = || {
-            let began = Instant::now();
+    /// It takes a while. The guard has much to do during a stop, so this thread's own pace is the measure.
+    fn is_undone(&self) -> bool {
+        let first = self.use_over_limit().unwrap_or(u64::MAX);
+        let began = Instant::now();
+        while began.elapsed() < STARVED_FOR {
+            let since = Instant::now();
             thread::sleep(BETWEEN_READINGS);
-            is_over_limit() && began.elapsed() > SLOW
-        };
+            // Hundreds of victims that exit take the CPU too, but their memory comes free.
+            let is_falling = self.use_over_limit().is_none_or(|used| used + STEP_BYTES < first);
+            if is_falling || since.elapsed() < SLOW {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn use_over_limit(&self) -> Option<u64> {
+        self.counters.read().ok().map(|now| now.used).filter(|used| *used > self.hard_limit)
+    }
+
+    fn watch(&self) {
         loop {
             let State { due, stops } = *self.state();
             match due.map(|due| (due + SLOW).checked_duration_since(Instant::now())) {
                 None => thread::park(),
-                // Twice, because a busy host can cause one slow reading.
                 Some(_) if stops > 0 => {
-                    if is_still_starved() && is_still_starved() {
+                    if self.is_undone() {
                         self.stop();
                     }
                 }
                 Some(Some(time_left)) => thread::sleep(time_left),
-                Some(None) if is_over_limit() => self.stop(),
+                Some(None) if self.use_over_limit().is_some() => self.stop(),
                 Some(None) => thread::sleep(BETWEEN_READINGS),
             }
         }

@@ -135,16 +135,17 @@ fn hundreds_of_busy_processes_in_an_orphaned_group_do_not_end_the_sandbox() {
 fn during_the_stop(action: &str) -> String {
     // System calls 222, 223 and 226 make, start and delete the timer.
     format!(
-        "symlink qq(/proc/$$), 'load';
-        unless (fork) {{
+        "unless (fork) {{
             close GO;
             ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, 5e7) x 2));
             syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
+            symlink '/proc/' . getppid, 'load';
             select undef, undef, undef, 0.05 until open(STAT, 'load/stat') && <STAT> =~ /\\) T/;
             syscall(226, unpack('i', $timer));
             {action};
             exit;
-        }}"
+        }}
+        select undef, undef, undef, 0.05 until -l 'load'"
     )
 }
 
