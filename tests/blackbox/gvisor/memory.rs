@@ -182,7 +182,6 @@ fn a_suspended_job_stays_suspended_meanwhile_however_new_and_one_that_was_just_r
 #[test]
 fn a_suspended_job_that_timers_keep_resuming_holds_nothing_up_and_a_pending_ctrl_z_is_kept() {
     let daemon = Daemon::unpooled();
-    let sandbox = daemon.create(json!({}));
     // One job blocks SIGTSTP with system call 14, so that it is sure to be pending at the stop. The others each
     // make a timer that sends SIGCONT, with 222, and start it, with 223.
     let jobs = "
@@ -200,7 +199,17 @@ fn a_suspended_job_that_timers_keep_resuming_holds_nothing_up_and_a_pending_ctrl
             syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
             kill STOP, $$ while 1;
         }";
-    run_hundreds_of_busy_processes(&daemon, &sandbox, jobs);
+    // The job is not much smaller than the busy ones, so the agent sometimes kills it too.
+    let with_job_alive = |_| {
+        let sandbox = daemon.create(json!({}));
+        run_hundreds_of_busy_processes(&daemon, &sandbox, jobs);
+        let is_alive = daemon.exec(&sandbox, "grep -c ') [RST]' job/stat; true") == "1\n";
+        if !is_alive {
+            daemon.tell(&sandbox, "/stop", json!({}));
+        }
+        is_alive.then_some(sandbox)
+    };
+    let sandbox = (0..8).find_map(with_job_alive).expect("the job was killed each time");
     let state = "touch unblock; cut -d ' ' -f 3 job/stat";
     eventually("it has taken the signal", || daemon.exec(&sandbox, state) == "T\n");
 }
