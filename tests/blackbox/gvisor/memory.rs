@@ -106,9 +106,20 @@ fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value, last_step: &
 }
 
 #[test]
-fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some() {
+fn hundreds_of_busy_processes_do_not_keep_the_agent_from_killing_some_and_new_commands_wait() {
     let daemon = Daemon::unpooled();
-    run_hundreds_of_busy_processes(&daemon, &daemon.create(json!({})), "");
+    let sandbox = daemon.create(json!({}));
+    // A command that is being stopped itself may see the load stopped once, but not again and again.
+    let look = "for i in 1 2 3 4 5 6 7 8; do read line <load/stat; case $line in *') T'*) ;; *) exit; esac; done; : >ran";
+    std::thread::scope(|scope| {
+        let load =
+            scope.spawn(|| run_hundreds_of_busy_processes(&daemon, &sandbox, "symlink qq(/proc/$$), 'load'"));
+        eventually("the load has ended", || {
+            daemon.tell(&sandbox, "/commands?wait=1", json!({"command": ["sh", "-c", look]}));
+            load.is_finished()
+        });
+    });
+    assert_eq!(daemon.exec(&sandbox, "find -name ran"), "");
 }
 
 #[test]
@@ -215,21 +226,13 @@ fn a_suspended_job_that_timers_keep_resuming_holds_nothing_up_and_a_pending_ctrl
 }
 
 #[test]
-fn a_suspended_job_stays_suspended_even_if_it_was_started_or_resumed_during_the_stop() {
+fn a_suspended_job_stays_suspended_even_if_a_timer_resumed_it_during_the_stop() {
     let daemon = Daemon::unpooled();
     let sandbox = daemon.create(json!({}));
     // A stop that ends just as the job suspends itself does not count.
-    let resumed_job =
-        during_the_stop("$since = time; kill TSTP, $$; open MARK, '>resumed.woke' if time - $since > 1");
-    let started_job = "read line <load/stat; case $line in *') T'*) kill -STOP $$; : >started.woke; esac";
-    std::thread::scope(|scope| {
-        let load = scope.spawn(|| run_hundreds_of_busy_processes(&daemon, &sandbox, &resumed_job));
-        eventually("the load has ended", || {
-            daemon.tell(&sandbox, "/commands?wait=1", json!({"command": ["sh", "-c", started_job]}));
-            load.is_finished()
-        });
-    });
-    assert_eq!(daemon.exec(&sandbox, "find -name '*.woke'"), "");
+    let job = during_the_stop("$since = time; kill TSTP, $$; open MARK, '>woke' if time - $since > 1");
+    run_hundreds_of_busy_processes(&daemon, &sandbox, &job);
+    assert_eq!(daemon.exec(&sandbox, "find -name woke"), "");
 }
 
 #[test]
