@@ -41,6 +41,16 @@ pub fn number_after(key: &str, text: &str) -> io::Result<u64> {
     words.nth(1).and_then(|word| word.parse().ok()).ok_or_else(|| io::Error::other(format!("no {key} entry")))
 }
 
+pub fn read_of_workload(file: &str) -> io::Result<String> {
+    fs::read_to_string(Path::new(WORKLOAD).join(file))
+}
+
+/// The processes of every command, those that have outlived theirs included.
+pub fn workload_members() -> impl Iterator<Item = Pid> {
+    let entries = fs::read_dir(WORKLOAD).into_iter().flatten().flatten();
+    entries.flat_map(|entry| Cgroup(entry.path()).members().unwrap_or_default())
+}
+
 /// Stops all but the agent, or lets it go on.
 pub fn set_frozen(frozen: bool) -> io::Result<()> {
     let write = |group| fs::write(Path::new(group).join("cgroup.freeze"), if frozen { "1" } else { "0" });

@@ -50,7 +50,7 @@ impl Group {
         self.cgroup().map(Cgroup::entrance).transpose()
     }
 
-    /// Under gVisor it is the agent that kills: see [`crate::memory`].
+    /// Only the kernel's own kills count here. For the agent's, see [`crate::memory`] and [`crate::thrashing`].
     pub fn saw_oom_kill(&self) -> bool {
         matches!(self, Self::Cgroup(cgroup) if cgroup.saw_oom_kill())
     }

@@ -29,6 +29,7 @@ mod special_files;
 mod start_gate;
 mod stdio;
 mod terminal;
+mod thrashing;
 mod trust;
 mod tunnel;
 

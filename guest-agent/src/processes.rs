@@ -98,6 +98,11 @@ impl Processes {
         running.find(|process| process.group.contains(pid)).cloned()
     }
 
+    /// For before the agent kills `victim` for want of memory, so that its command ends with that reason.
+    pub fn blame_memory_for(&self, victim: Pid) {
+        self.ancestor_of(victim).inspect(|process| process.ran_out_of_memory.set(true));
+    }
+
     pub fn forget_those(&self, which: impl Fn(ProcessId) -> bool) {
         let mut started = self.started.borrow_mut();
         for process in started.extract_if(.., |id, _| which(*id)).filter_map(|(_, process)| process.ok()) {

@@ -16,6 +16,7 @@ use crate::boot::Kernel;
 use crate::calls::{Guest, Progress};
 use crate::listener::{Connection, Listener};
 use crate::memory::MemoryGuard;
+use crate::thrashing::ThrashingGuard;
 
 /// A connection that a restore broke never closes by itself.
 const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
@@ -25,13 +26,7 @@ type QueuedCall = (Call, mpsc::UnboundedSender<Answer>);
 
 pub async fn serve(kernel: Kernel) -> Result<()> {
     let guest = Rc::new(Guest::new(kernel)?);
-    if kernel == Kernel::Gvisor {
-        let guard =
-            MemoryGuard::open(guest.processes.start_gate.clone()).context("cannot guard the memory")?;
-        let guest = Rc::clone(&guest);
-        guest.processes.largest_allocation.set(Some(guard.largest_allocation()));
-        tokio::task::spawn_local(async move { guard.keep(&guest.processes).await });
-    }
+    guard_memory(kernel, Rc::clone(&guest)).context("cannot guard the memory")?;
     let listener = Listener::open(kernel).context("cannot listen")?;
     if std::env::var_os(REHEARSE_VARIABLE).is_some() {
         guest.processes.rehearse().await.context("cannot rehearse")?;
@@ -57,6 +52,21 @@ pub async fn serve(kernel: Kernel) -> Result<()> {
             },
         }
     }
+}
+
+fn guard_memory(kernel: Kernel, guest: Rc<Guest>) -> Result<()> {
+    match kernel {
+        Kernel::Gvisor => {
+            let guard = MemoryGuard::open(guest.processes.start_gate.clone())?;
+            guest.processes.largest_allocation.set(Some(guard.largest_allocation()));
+            tokio::task::spawn_local(async move { guard.keep(&guest.processes).await });
+        }
+        Kernel::Linux => {
+            let guard = ThrashingGuard::open()?;
+            tokio::task::spawn_local(async move { guard.keep(&guest.processes).await });
+        }
+    }
+    Ok(())
 }
 
 /// The host races connections, and attaches to the first one that answers its greeting.

@@ -27,3 +27,39 @@ while True:
     assert_eq!(task["state"], "out_of_memory");
     assert_eq!(daemon.bytes(&task, "/artifacts/note"), b"kept");
 }
+
+fn python(daemon: &Daemon, sandbox: &Value, program: &str) -> Value {
+    daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["python3", "-c", program]}))
+}
+
+#[test]
+fn a_program_that_grows_in_small_steps_is_killed_and_does_not_hang() {
+    let daemon = Daemon::with(TINY);
+    let sandbox = daemon.create(json!({}));
+    let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
+    let growing = "x = []\nwhile True: x.append(str(len(x)) * 10)";
+    assert_eq!(python(&daemon, &sandbox, growing)["state"], "out_of_memory");
+
+    // An upload is not charged to the workload, so now the whole guest runs out before the workload's limit.
+    for route in ["a", "b", "c"].map(|name| format!("/files?path=/dev/shm/{name}")) {
+        Daemon::ok(daemon.at(Method::PUT, &sandbox, &route).body(vec![1; 12 << 20]));
+    }
+    assert_eq!(python(&daemon, &sandbox, growing)["state"], "out_of_memory");
+    assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
+}
+
+#[test]
+fn a_program_may_keep_scanning_a_mapped_file_that_does_not_fit_in_memory() {
+    let daemon = Daemon::with(TINY);
+    let scanning = "
+import mmap, os, time
+file = open('data', 'w+b')
+for _ in range(24): file.write(b'x' * (1 << 20))
+file.flush(); os.fsync(file.fileno())
+held, data, began = b'x' * (62 << 20), mmap.mmap(file.fileno(), 0), time.time()
+while time.time() < began + 10: data[::4096]
+print(open('/sys/fs/cgroup/workload/memory.stat').read().split('workingset_refault_file')[1].split()[0])";
+    let task = daemon.run(json!({"command": ["python3", "-c", scanning]}));
+    let pages_read_again: u64 = stdout(&task).trim().parse().unwrap();
+    assert!(pages_read_again > 10_000, "{pages_read_again}");
+}
