@@ -69,7 +69,8 @@ pub async fn spawn(
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let confinement = Confinement::new(&launch.profile).map_err(internal)?;
     // A helper never suspends itself, so it waits only if a command does that was started before it.
-    let gate = matches!(launch.program, Program::Command { .. }).then(|| gate.clone());
+    let may_wait = kernel == Kernel::Gvisor && matches!(launch.program, Program::Command { .. });
+    let gate = may_wait.then(|| gate.clone());
     confine(&mut command, gate, confinement, group, &launch.workdir, session).map_err(internal)?;
 
     let program = command.get_program().to_owned();

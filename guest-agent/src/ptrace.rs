@@ -21,10 +21,11 @@ fn request_mask(request: libc::c_uint, pid: Pid, mask: &mut u64) -> nix::Result<
     Errno::result(outcome).map(drop)
 }
 
-/// The process then gets `signal`, unless that is 0. nix's own cannot pass a real-time signal on.
+/// The process gets `mask` back, and then `signal` unless that is 0. nix's own cannot pass a real-time signal on.
 #[allow(unsafe_code)]
-pub fn detach(pid: Pid, signal: i32) -> nix::Result<()> {
+pub fn detach(pid: Pid, mask: Option<u64>, signal: i32) -> nix::Result<()> {
+    let restored = mask.map_or(Ok(()), |mask| set_signal_mask(pid, mask));
     // SAFETY: this request takes numbers alone.
     let outcome = unsafe { libc::ptrace(libc::PTRACE_DETACH, pid.as_raw(), 0_usize, signal as usize) };
-    Errno::result(outcome).map(drop)
+    Errno::result(outcome).and(restored)
 }

@@ -13,7 +13,10 @@ use nix::unistd::Pid;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, Notify, oneshot};
 
-use crate::ptrace::{detach, set_signal_mask};
+use crate::ptrace::detach;
+
+/// For `kill`, which leaves the agent out.
+pub const ALL_PROCESSES: Pid = Pid::from_raw(-1);
 
 #[derive(Default)]
 pub struct Reaper {
@@ -57,10 +60,7 @@ impl Reaper {
                 return Some((pid, Status::Code(libc::WEXITSTATUS(raw) as u8)));
             }
             // A process that the agent traces has trapped, which is no exit.
-            if let Some(mask) = mask {
-                let _ = set_signal_mask(pid, mask);
-            }
-            let _ = detach(pid, signal_after_trap(raw));
+            let _ = detach(pid, mask, signal_after_trap(raw));
         }
     }
 
@@ -98,7 +98,7 @@ impl Reaper {
     /// Returns once the agent is the only process. Every other descends from it.
     pub async fn kill_all(&self) {
         while has_children() {
-            let _ = kill(Pid::from_raw(-1), Signal::SIGKILL);
+            let _ = kill(ALL_PROCESSES, Signal::SIGKILL);
             self.until_reaping().await;
         }
     }

@@ -41,6 +41,11 @@ impl Candidate {
         Some(Self { pid, group, session, state, resident_bytes: resident_pages * PAGE_BYTES })
     }
 
+    /// Its process group, as `kill` names it. The agent's own has no such name, because -1 means all.
+    pub fn whole_group(&self) -> Option<Pid> {
+        (self.group > 1).then(|| Pid::from_raw(-self.group))
+    }
+
     #[cfg(test)]
     pub fn example(pid: i32, resident_bytes: u64) -> Self {
         Self { pid: Pid::from_raw(pid), group: pid, session: 1, state: State::Running, resident_bytes }

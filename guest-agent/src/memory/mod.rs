@@ -15,7 +15,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::unistd::Pid;
 
 use self::candidates::candidates;
 use self::counters::{Counters, Reading};
@@ -34,7 +33,6 @@ const FILL_BYTES_PER_MILLISECOND: u64 = 3 * MIB / 2;
 const SHORTEST_INTERVAL_MILLISECONDS: u64 = 5;
 /// A few system calls take this long only when the agent is kept from the CPU.
 const SLOW: Duration = Duration::from_millis(250);
-const ALL_PROCESSES: Pid = Pid::from_raw(-1);
 
 pub struct MemoryGuard {
     counters: Arc<Counters>,

@@ -6,10 +6,10 @@ use std::time::Instant;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
+use super::SLOW;
 use super::candidates::{Candidate, State, candidates};
 use super::suspended::{Suspension, end_false_stop, suspension_of};
-use super::{ALL_PROCESSES, SLOW};
-use crate::reaper::Reaper;
+use crate::reaper::{ALL_PROCESSES, Reaper};
 
 #[derive(Default)]
 pub struct Resumption {
@@ -71,7 +71,7 @@ impl Resumption {
 }
 
 fn covers(targets: &[Pid], process: &Candidate) -> bool {
-    targets.contains(&process.pid) || targets.contains(&Pid::from_raw(-process.group))
+    targets.contains(&process.pid) || process.whole_group().is_some_and(|group| targets.contains(&group))
 }
 
 /// Covers all but the suspended in few signals, since each makes the next slower. They are in the order of their
@@ -80,16 +80,14 @@ fn targets(others: &[Candidate], suspended: &[Candidate]) -> Vec<Pid> {
     if suspended.is_empty() {
         return vec![ALL_PROCESSES];
     }
-    // The agent's own group has no negative number: -1 means all.
-    let split_groups: BTreeSet<i32> = suspended.iter().map(|process| process.group).chain([0, 1]).collect();
-    let target = |process: &Candidate| match split_groups.contains(&process.group) {
-        true => process.pid.as_raw(),
-        false => -process.group,
+    let split_groups: BTreeSet<i32> = suspended.iter().map(|process| process.group).collect();
+    let target = |process: &Candidate| {
+        process.whole_group().filter(|_| !split_groups.contains(&process.group)).unwrap_or(process.pid)
     };
-    let mut targets: Vec<i32> = others.iter().map(target).collect();
-    targets.sort_by_key(|target| (target.abs(), *target));
+    let mut targets: Vec<Pid> = others.iter().map(target).collect();
+    targets.sort_by_key(|target| (target.as_raw().abs(), *target));
     targets.dedup();
-    targets.into_iter().map(Pid::from_raw).collect()
+    targets
 }
 
 #[cfg(test)]

@@ -14,8 +14,8 @@ use nix::sys::signal::{Signal, kill};
 use super::candidates::Candidate;
 use super::counters::Counters;
 use super::resume::Resumption;
-use super::{ALL_PROCESSES, SLOW, STEP_BYTES};
-use crate::reaper::Reaper;
+use super::{SLOW, STEP_BYTES};
+use crate::reaper::{ALL_PROCESSES, Reaper};
 use crate::start_gate::StartGate;
 
 /// During a stop, and while the guard is late but the sandbox is still within its limit.

@@ -130,10 +130,7 @@ fn is_event(trap: &libc::siginfo_t) -> bool {
 impl Drop for Tracee<'_> {
     fn drop(&mut self) {
         if self.is_trapped {
-            if let Some(mask) = self.mask {
-                let _ = set_signal_mask(self.pid, mask);
-            }
-            let _ = detach(self.pid, self.signal);
+            let _ = detach(self.pid, self.mask, self.signal);
         } else {
             self.reaper.detach_at_trap(self.pid, self.mask);
         }

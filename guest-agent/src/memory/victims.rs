@@ -92,10 +92,11 @@ impl Victims {
     ) -> bool {
         let Some(chosen) = self.choose(used, alive) else { return false };
         for victim in chosen {
-            processes.ancestor_of(victim.pid).inspect(|process| process.ran_out_of_memory.set(true));
-            // The agent's own group has no negative number: -1 means all.
-            if victim.group > 1 && stop.could_be_undone_by_death_of(&victim) {
-                let _ = kill(Pid::from_raw(-victim.group), Signal::SIGKILL);
+            processes.blame_memory_for(victim.pid);
+            if let Some(group) = victim.whole_group()
+                && stop.could_be_undone_by_death_of(&victim)
+            {
+                let _ = kill(group, Signal::SIGKILL);
             }
             let _ = kill(victim.pid, Signal::SIGKILL);
         }

@@ -87,18 +87,31 @@ raise SystemExit(1)";
     assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
 }
 
-/// They take the sandbox past its limit while they keep the agent from the CPU. `last_step` is Perl, for just before.
-fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value, last_step: &str) {
-    let bystander = daemon.background(sandbox, "sh", "echo up; exec cat");
-    let spinners = "
-        pipe WAIT, GO;
-        for (1..250) {
-            if ($child = fork) { push @children, $child; next }
+/// Perl that forks 250 processes. At `close GO` they take the sandbox past its limit, and keep the agent from the CPU
+/// until the condition holds.
+fn fork_spinners(condition: &str) -> String {
+    format!(
+        "pipe WAIT, GO;
+        for (1..250) {{
+            if ($child = fork) {{ push @children, $child; next }}
             close GO; <WAIT>;
             $held = 'x'; $held x= 10 << 20;
-            1 while 1;
-        }
-        eval $ARGV[0]; close GO; wait for 1..150; kill KILL, @children; exit 1";
+            1 until {condition};
+            exit;
+        }}"
+    )
+}
+
+/// Perl that has `$timer` send SIGCONT every `$nanoseconds`. System calls 222 and 223 make and start a timer.
+const START_TIMER: &str = "
+    ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, $nanoseconds) x 2));
+    syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die";
+
+/// `last_step` is Perl, for just before they begin.
+fn run_hundreds_of_busy_processes(daemon: &Daemon, sandbox: &Value, last_step: &str) {
+    let bystander = daemon.background(sandbox, "sh", "echo up; exec cat");
+    let spinners =
+        fork_spinners("0") + "eval $ARGV[0]; close GO; wait for 1..150; kill KILL, @children; exit 1";
     let command =
         daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["perl", "-e", spinners, last_step]}));
     assert_eq!(command["state"], "out_of_memory", "{command:#}");
@@ -128,28 +141,18 @@ fn hundreds_of_busy_processes_in_an_orphaned_group_do_not_end_the_sandbox() {
     let sandbox = daemon.create(json!({}));
     let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
     // gVisor would resume them all when one dies. They outlast the time that a sandbox may be over its limit.
-    let spinners = "
-        pipe WAIT, GO;
-        for (1..250) {
-            next if fork;
-            close GO; <WAIT>;
-            $held = 'x'; $held x= 10 << 20;
-            1 until time - $^T > 50;
-            exit;
-        }";
-    let command = ["sh", "-c", "setsid nohup perl -e \"$0\" | cat", spinners];
+    let spinners = fork_spinners("time - $^T > 50");
+    let command = ["sh", "-c", "setsid nohup perl -e \"$0\" | cat", &spinners];
     daemon.tell(&sandbox, "/commands?wait=290", json!({"command": command}));
     assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
 }
 
 /// Perl for a child of the load. A timer keeps resuming it, and it does `action` once it sees the load stopped.
 fn during_the_stop(action: &str) -> String {
-    // System calls 222, 223 and 226 make, start and delete the timer.
+    // System call 226 deletes the timer.
     format!(
         "unless (fork) {{
-            close GO;
-            ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, 5e7) x 2));
-            syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
+            close GO; $nanoseconds = 5e7; {START_TIMER};
             symlink '/proc/' . getppid, 'load';
             select undef, undef, undef, 0.05 until open(STAT, 'load/stat') && <STAT> =~ /\\) T/;
             syscall(226, unpack('i', $timer));
@@ -193,27 +196,28 @@ fn a_suspended_job_stays_suspended_meanwhile_however_new_and_one_that_was_just_r
 #[test]
 fn a_suspended_job_that_timers_keep_resuming_holds_nothing_up_and_a_pending_ctrl_z_is_kept() {
     let daemon = Daemon::unpooled();
-    // One job blocks SIGTSTP with system call 14, so that it is sure to be pending at the stop. The others each
-    // make a timer that sends SIGCONT, with 222, and start it, with 223.
-    let jobs = "
-        unless ($job = fork) {
+    // One job blocks SIGTSTP with system call 14, so that it is sure to be pending at the stop.
+    let jobs = format!(
+        "
+        unless ($job = fork) {{
             close GO; setpgrp;
+            $SIG{{HUP}} = sub {{ open MARK, '>hung-up' }};
             syscall(14, 0, $set = pack('q', 1 << 19), 0, 8); kill TSTP, $$;
             sleep 1 until -e 'unblock';
             syscall(14, 1, $set, 0, 8); sleep 3000;
-        }
+        }}
         symlink qq(/proc/$job), 'job';
-        for $nanoseconds (map 8e6 + 1e5 * $_, 1..40) {
+        for $nanoseconds (map 8e6 + 1e5 * $_, 1..40) {{
             next if fork;
-            close GO;
-            ($event, $timer, $times) = (pack('qiix48', 0, 18, 0), pack('i', 0), pack('q4', (0, $nanoseconds) x 2));
-            syscall(222, 1, $event, $timer) == 0 && syscall(223, unpack('i', $timer), 0, $times, 0) == 0 or die;
+            close GO; {START_TIMER};
             kill STOP, $$ while 1;
-        }";
-    // The job is not much smaller than the busy ones, so the agent sometimes kills it too.
+        }}"
+    );
+    // The job is not much smaller than the busy ones, so the agent sometimes kills it too. A hang-up would not end it.
     let with_job_alive = |_| {
         let sandbox = daemon.create(json!({}));
-        run_hundreds_of_busy_processes(&daemon, &sandbox, jobs);
+        run_hundreds_of_busy_processes(&daemon, &sandbox, &jobs);
+        assert_eq!(daemon.exec(&sandbox, "find -name hung-up"), "");
         let is_alive = daemon.exec(&sandbox, "grep -c ') [RST]' job/stat; true") == "1\n";
         if !is_alive {
             daemon.tell(&sandbox, "/stop", json!({}));

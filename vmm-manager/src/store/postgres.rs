@@ -35,8 +35,14 @@ pub struct Server {
 struct Pool {
     options: PgConnectOptions,
     places: Arc<Semaphore>,
-    /// Each with its id and the time of its release, the latest last.
-    idle: Mutex<Vec<(PgConnection, Uuid, Instant)>>,
+    /// The one released latest is last.
+    idle: Mutex<Vec<IdleConnection>>,
+}
+
+struct IdleConnection {
+    inner: PgConnection,
+    id: Uuid,
+    since: Instant,
 }
 
 /// Unless it is released, it is closed, which also rolls its transaction back.
@@ -69,10 +75,14 @@ impl Pool {
         })
     }
 
-    fn take_idle(&self) -> Option<(PgConnection, Uuid)> {
+    fn put_idle(&self, inner: PgConnection, id: Uuid) {
+        lock(&self.idle).push(IdleConnection { inner, id, since: Instant::now() });
+    }
+
+    fn take_idle(&self) -> Option<IdleConnection> {
         let mut idle = lock(&self.idle);
-        idle.retain(|(_, _, since)| since.elapsed() < MAX_IDLE);
-        idle.pop().map(|(connection, id, _)| (connection, id))
+        idle.retain(|connection| connection.since.elapsed() < MAX_IDLE);
+        idle.pop()
     }
 }
 
@@ -106,7 +116,7 @@ impl Server {
         let given_up = CancellationToken::new();
         let first = within(CONNECTING, &given_up, connect(&options)).await?;
         let pool = Pool::new(options, connections);
-        lock(&pool.idle).push((first, Uuid::now_v7(), Instant::now()));
+        pool.put_idle(first, Uuid::now_v7());
         Ok(Self { pool, patience, given_up })
     }
 
@@ -125,7 +135,7 @@ impl Server {
             let place =
                 Arc::clone(&self.pool.places).acquire_owned().await.map_err(|_| sqlx::Error::PoolClosed)?;
             let (inner, id) = match self.pool.take_idle() {
-                Some(idle) => idle,
+                Some(idle) => (idle.inner, idle.id),
                 None => (connect(&self.pool.options).await?, Uuid::now_v7()),
             };
             Ok(Connection { inner: inner.into(), server: self.clone(), id, commits: None, _place: place })
@@ -173,15 +183,15 @@ impl Server {
 
     pub async fn close(&self) {
         self.pool.places.close();
-        while let Some((idle, _)) = self.pool.take_idle() {
-            let _ = timeout(Duration::from_millis(100), sqlx::Connection::close(idle)).await;
+        while let Some(idle) = self.pool.take_idle() {
+            let _ = timeout(Duration::from_millis(100), sqlx::Connection::close(idle.inner)).await;
         }
     }
 }
 
 impl Connection {
     pub fn release(self) {
-        lock(&self.server.pool.idle).push((*self.inner, self.id, Instant::now()));
+        self.server.pool.put_idle(*self.inner, self.id);
     }
 
     pub async fn rows(&mut self, statement: &Sql) -> Result<Vec<Row>> {
