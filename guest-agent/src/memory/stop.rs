@@ -20,7 +20,7 @@ use crate::start_gate::StartGate;
 
 /// During a stop, and while the guard is late but the sandbox is still within its limit.
 const BETWEEN_READINGS: Duration = Duration::from_millis(50);
-/// A stop counts as undone once every reading has been slow for this long. A busy host can slow a few.
+/// A stop counts as undone once slow readings have taken this long in all. A busy host can slow a few.
 const STARVED_FOR: Duration = Duration::from_secs(3);
 
 pub struct EmergencyStop {
@@ -94,17 +94,22 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// It takes a while. The guard has much to do during a stop, so this thread's own pace is the measure.
+    /// Returns false once the stop is released. The guard has much to do during a stop, so this thread's own pace is
+    /// the measure.
     fn is_undone(&self) -> bool {
-        let first = self.use_over_limit().unwrap_or(u64::MAX);
-        let began = Instant::now();
-        while began.elapsed() < STARVED_FOR {
+        let (mut most_used, mut starved_for) = (0, Duration::ZERO);
+        while starved_for < STARVED_FOR {
             let since = Instant::now();
             thread::sleep(BETWEEN_READINGS);
-            // Hundreds of victims that exit take the CPU too, but their memory comes free.
-            let is_falling = self.use_over_limit().is_none_or(|used| used + STEP_BYTES < first);
-            if is_falling || since.elapsed() < SLOW {
-                return false;
+            match self.use_over_limit() {
+                _ if self.state().stops == 0 => return false,
+                Some(used) if used + STEP_BYTES >= most_used => {
+                    most_used = most_used.max(used);
+                    // A starved thread gets a quick turn now and then, so a quick reading shows nothing.
+                    starved_for += Some(since.elapsed()).filter(|time| *time > SLOW).unwrap_or_default();
+                }
+                // Hundreds of victims that exit take the CPU too, but their memory comes free.
+                used => (most_used, starved_for) = (used.unwrap_or(0), Duration::ZERO),
             }
         }
         true
