@@ -140,7 +140,9 @@ impl Shared {
         let mut state = self.state();
         if state.due.is_some() {
             // A command that began later would miss the SIGSTOP, and one of its own would be taken for the agent's.
-            self.gate.close();
+            if state.stops == 0 {
+                self.gate.close();
+            }
             let _ = kill(ALL_PROCESSES, Signal::SIGSTOP);
             state.stops += 1;
         }

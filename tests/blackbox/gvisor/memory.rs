@@ -1,6 +1,7 @@
 //! System calls that take a sandbox past its memory limit, inside which gVisor can kill nothing.
 
 use std::fs;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 
@@ -141,7 +142,7 @@ fn hundreds_of_busy_processes_in_an_orphaned_group_do_not_end_the_sandbox() {
     let sandbox = daemon.create(json!({}));
     let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
     // gVisor would resume them all when one dies. They outlast the time that a sandbox may be over its limit.
-    let spinners = fork_spinners("time - $^T > 50");
+    let spinners = fork_spinners("time - $^T > 150");
     let command = ["sh", "-c", "setsid nohup perl -e \"$0\" | cat", &spinners];
     daemon.tell(&sandbox, "/commands?wait=290", json!({"command": command}));
     assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
@@ -281,14 +282,14 @@ fn a_sandbox_gets_no_more_than_the_operator_allows() {
     assert_mentions(&daemon.log(), &["more than the host can spare"]);
 }
 
-/// Fills a System V segment with one call. It outlives its process, so no kill frees it.
+/// Fills the System V segment of key 7 with one call. It outlives its process, so no kill frees it.
 fn shared_memory_of(mib: u32) -> String {
     format!(
         "
 import ctypes, os
 libc, size = ctypes.CDLL(None), ctypes.c_size_t({mib} << 20)
 libc.shmat.restype = ctypes.c_void_p
-segment = ctypes.c_void_p(libc.shmat(libc.shmget(0, size, 0o600), None, 0))
+segment = ctypes.c_void_p(libc.shmat(libc.shmget(7, size, 0o1600), None, 0))
 libc.read(os.open('/dev/zero', os.O_RDONLY), segment, size)"
     )
 }
@@ -303,4 +304,21 @@ fn a_sandbox_that_stays_over_its_limit_is_ended_and_only_then_does_another_pass_
     assert!(!first_on_host.proc("root").exists());
     daemon.until_state(&first, "out_of_memory");
     assert_eq!(daemon.exec(&second, "echo on"), "on\n");
+}
+
+#[test]
+fn a_busy_sandbox_may_stay_over_its_limit_for_longer_than_an_idle_one() {
+    let (daemon, sandbox, on_host) = tiny_sandbox("");
+    python(&daemon, &sandbox, &shared_memory_of(300));
+    let began = Instant::now();
+    // The agent kills each of these, and that frees nothing.
+    while began.elapsed() < Duration::from_secs(45) {
+        daemon.tell(&sandbox, "/commands?wait=5", json!({"command": ["sh", "-c", "while :; do :; done"]}));
+    }
+    assert!(on_host.memory_limit_mib() > LIMIT_MIB);
+    eventually("it has its usual limit", || {
+        daemon.tell(&sandbox, "/commands?wait=5", json!({"command": ["ipcrm", "--shmem-key", "7"]}));
+        on_host.memory_limit_mib() == LIMIT_MIB
+    });
+    assert_eq!(daemon.exec(&sandbox, "cat note"), "kept");
 }

@@ -19,8 +19,11 @@ use crate::runtime::cgroup::{Cgroup, Limits};
 use crate::runtime::site::{OUT_OF_MEMORY, Site};
 use crate::util::blocking;
 
-/// The time in which the sandbox waits for the host's CPU or disk does not count.
-const LONGEST_BURST: Duration = Duration::from_secs(30);
+/// Only the time in which the sandbox does nothing counts.
+const LONGEST_IDLE_BURST: Duration = Duration::from_secs(30);
+/// Beside hundreds of busy processes, the agent can need 20 s for a few system calls. The time in which the sandbox
+/// waits for the host's CPU or disk does not count.
+const LONGEST_BURST: Duration = Duration::from_secs(120);
 /// With that time, because other sandboxes may be waiting for their turn.
 const LONGEST_TURN: Duration = Duration::from_secs(600);
 /// That a cgroup's use of memory has fallen has no event.
@@ -74,8 +77,14 @@ impl Watcher {
         let present_bytes = self.cgroup.memory_limit_bytes(&self.limits).unwrap_or(0);
         let raised = self.raise_until_it_fits(present_bytes.max(self.limits.memory_bytes + extra_bytes));
         let monitor = Monitor::of(&self.cgroup);
-        let outcome = tokio::time::timeout(LONGEST_TURN, monitor.timeout(LONGEST_BURST, raised)).await;
-        outcome.ok().flatten().ok_or_else(|| out_of_memory("it stayed over its limit"))?
+        let mut idle_timer = monitor.idle_timer();
+        let outcome = tokio::select! {
+            biased;
+            outcome = monitor.timeout(LONGEST_BURST, raised) => outcome,
+            () = idle_timer.reach(LONGEST_IDLE_BURST) => None,
+            () = tokio::time::sleep(LONGEST_TURN) => None,
+        };
+        outcome.ok_or_else(|| out_of_memory("it stayed over its limit"))?
     }
 
     /// Returns once the sandbox has its usual limit again.
