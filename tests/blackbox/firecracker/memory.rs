@@ -56,8 +56,8 @@ import mmap, os, time
 file = open('data', 'w+b')
 for _ in range(24): file.write(b'x' * (1 << 20))
 file.flush(); os.fsync(file.fileno())
-held, data, began = b'x' * (62 << 20), mmap.mmap(file.fileno(), 0), time.time()
-while time.time() < began + 10: data[::4096]
+held, data, began = b'x' * (69 << 20), mmap.mmap(file.fileno(), 0), time.time()
+while time.time() < began + 12: data[::4096]
 print(open('/sys/fs/cgroup/workload/memory.stat').read().split('workingset_refault_file')[1].split()[0])";
     let task = daemon.run(json!({"command": ["python3", "-c", scanning]}));
     let pages_read_again: u64 = stdout(&task).trim().parse().unwrap();
