@@ -41,8 +41,8 @@ pub fn number_after(key: &str, text: &str) -> io::Result<u64> {
     words.nth(1).and_then(|word| word.parse().ok()).ok_or_else(|| io::Error::other(format!("no {key} entry")))
 }
 
-pub fn read_of_workload(file: &str) -> io::Result<String> {
-    fs::read_to_string(Path::new(WORKLOAD).join(file))
+pub fn workload_memory_stat() -> io::Result<String> {
+    fs::read_to_string(Path::new(WORKLOAD).join("memory.stat"))
 }
 
 /// The processes of every command, those that have outlived theirs included.

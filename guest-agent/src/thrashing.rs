@@ -15,66 +15,69 @@ use crate::cgroup::{self, number_after};
 use crate::processes::Processes;
 
 const BETWEEN_READINGS: Duration = Duration::from_secs(2);
+/// With more page cache than this a program still gets on, however slowly. One that hangs has about 200 KiB.
+const MIN_CACHE_BYTES: u64 = 2 << 20;
+/// A sum and not a rate, because a process with little of the CPU, or on a slow disk, thrashes slowly.
+const PAGES_BEFORE_KILL: u64 = 2048;
 const INTERVALS_BEFORE_KILL: u32 = 3;
-const PAGE_BYTES: u64 = 4096;
-/// A page cache of this size holds the busy code of any ordinary program.
-const AMPLE_CACHE_BYTES: u64 = 32 << 20;
-/// A program that only streams a large file with `read` has fewer in an interval.
-const MIN_MAJOR_FAULTS: u64 = 20;
 
 #[derive(Clone, Copy, Default)]
 struct Reading {
     /// Without shared memory, which cannot be evicted.
     cache_bytes: u64,
-    /// The sum of all that was evicted and read again.
-    reread_bytes: u64,
-    major_faults: u64,
+    evicted_pages: u64,
+    /// Those that were read again after their eviction.
+    refaulted_pages: u64,
 }
 
 impl Reading {
     fn take() -> io::Result<Self> {
-        let stat = cgroup::read_of_workload("memory.stat")?;
+        let stat = cgroup::workload_memory_stat()?;
         Ok(Self {
             cache_bytes: number_after("active_file", &stat)? + number_after("inactive_file", &stat)?,
-            reread_bytes: number_after("workingset_refault_file", &stat)? * PAGE_BYTES,
-            major_faults: number_after("pgmajfault", &stat)?,
+            evicted_pages: number_after("pgsteal", &stat)?,
+            refaulted_pages: number_after("workingset_refault_file", &stat)?,
         })
-    }
-
-    fn shows_thrashing_since(&self, earlier: &Self, memory_bytes: u64) -> bool {
-        self.cache_bytes < AMPLE_CACHE_BYTES.min(memory_bytes / 32)
-            && self.reread_bytes > earlier.reread_bytes + 2 * self.cache_bytes
-            && self.major_faults >= earlier.major_faults + MIN_MAJOR_FAULTS
     }
 }
 
+#[derive(Default)]
 pub struct ThrashingGuard {
-    /// The workload's limit.
-    memory_bytes: u64,
+    last: Reading,
+    /// How much has thrashed, and in how many intervals, since the cache was last large enough.
+    pages: u64,
+    intervals: u32,
 }
 
 impl ThrashingGuard {
+    /// Fails if the kernel lacks a counter.
     pub fn open() -> io::Result<Self> {
-        let memory_bytes =
-            cgroup::read_of_workload("memory.max")?.trim().parse().map_err(io::Error::other)?;
-        Reading::take().map(|_| Self { memory_bytes })
+        Ok(Self { last: Reading::take()?, ..Self::default() })
     }
 
     /// Never returns.
-    pub async fn keep(self, processes: &Processes) {
-        let (mut earlier, mut intervals) = (Reading::default(), 0);
+    pub async fn keep(mut self, processes: &Processes) {
         loop {
             processes.reaper.until_any_child().await;
             tokio::time::sleep(BETWEEN_READINGS).await;
-            let now = Reading::take().unwrap_or(earlier);
-            intervals =
-                if now.shows_thrashing_since(&earlier, self.memory_bytes) { intervals + 1 } else { 0 };
-            earlier = now;
-            if intervals == INTERVALS_BEFORE_KILL {
+            if Reading::take().is_ok_and(|now| self.calls_for_kill(now)) {
                 kill_largest(processes);
-                intervals = 0;
             }
         }
+    }
+
+    fn calls_for_kill(&mut self, now: Reading) -> bool {
+        let last = std::mem::replace(&mut self.last, now);
+        let evicted = now.evicted_pages.saturating_sub(last.evicted_pages);
+        let pages = evicted.min(now.refaulted_pages.saturating_sub(last.refaulted_pages));
+        self.pages += pages;
+        self.intervals += u32::from(pages > 0);
+        let has_cache = now.cache_bytes >= MIN_CACHE_BYTES;
+        let is_due = !has_cache && self.pages >= PAGES_BEFORE_KILL && self.intervals >= INTERVALS_BEFORE_KILL;
+        if has_cache || is_due {
+            (self.pages, self.intervals) = (0, 0);
+        }
+        is_due
     }
 }
 
@@ -94,17 +97,35 @@ fn kill_largest(processes: &Processes) {
 mod tests {
     use super::*;
 
-    fn thrashes(memory_mib: u64, cache_mib: u64, reread_mib: u64, major_faults: u64) -> bool {
-        let now = Reading { cache_bytes: cache_mib << 20, reread_bytes: reread_mib << 20, major_faults };
-        now.shows_thrashing_since(&Reading::default(), memory_mib << 20)
+    /// Each interval has the cache in KiB, and the pages that were evicted and read again. Counts from 1.
+    fn intervals_with_kill(intervals: &[(u64, u64, u64)]) -> Vec<usize> {
+        let mut guard = ThrashingGuard::default();
+        let mut kills = |(cache_kib, evicted, refaulted): (u64, u64, u64)| {
+            guard.calls_for_kill(Reading {
+                cache_bytes: cache_kib << 10,
+                evicted_pages: guard.last.evicted_pages + evicted,
+                refaulted_pages: guard.last.refaulted_pages + refaulted,
+            })
+        };
+        (1..=intervals.len()).filter(|number| kills(intervals[number - 1])).collect()
     }
 
     #[test]
-    fn only_a_small_cache_that_page_faults_keep_reading_again_is_thrashing() {
-        assert!(thrashes(512, 10, 100, 500));
-        assert!(!thrashes(512, 20, 100, 500), "a mapped file that is larger than the cache");
-        assert!(!thrashes(8192, 40, 100, 500), "the same in a large guest");
-        assert!(!thrashes(512, 10, 15, 500), "a program that has just started");
-        assert!(!thrashes(512, 10, 100, 0), "a file that is streamed again and again");
+    fn fast_thrashing_kills_in_every_third_interval() {
+        assert_eq!(intervals_with_kill(&[(200, 40_000, 40_000); 7]), [3, 6]);
+    }
+
+    #[test]
+    fn slow_thrashing_adds_up_across_quiet_intervals() {
+        assert_eq!(intervals_with_kill(&[(200, 128, 128), (200, 0, 0)].repeat(16)), [31]);
+    }
+
+    #[test]
+    fn nothing_is_killed_unless_a_small_cache_keeps_being_evicted_and_read_again() {
+        let (fast, with_cache) = ((200, 40_000, 40_000), (4096, 40_000, 40_000));
+        for intervals in [[with_cache; 3], [fast, fast, with_cache], [(200, 0, 9000); 3], [(200, 9000, 0); 3]]
+        {
+            assert!(intervals_with_kill(&intervals.repeat(3)).is_empty(), "{intervals:?}");
+        }
     }
 }
