@@ -90,12 +90,12 @@ impl Victims {
         processes: &Processes,
         stop: &EmergencyStop,
     ) -> bool {
-        let Some(chosen) = self.choose(used, alive) else { return false };
+        let takes_group =
+            |victim: &Candidate| victim.whole_group().is_some() && stop.could_be_undone_by_death_of(victim);
+        let Some(chosen) = self.choose(used, alive, takes_group) else { return false };
         for victim in chosen {
             processes.blame_memory_for(victim.pid);
-            if let Some(group) = victim.whole_group()
-                && stop.could_be_undone_by_death_of(&victim)
-            {
+            if let Some(group) = victim.whole_group().filter(|_| takes_group(&victim)) {
                 let _ = kill(group, Signal::SIGKILL);
             }
             let _ = kill(victim.pid, Signal::SIGKILL);
@@ -104,7 +104,14 @@ impl Victims {
     }
 
     /// Below the hard limit it takes one process, and above it as many as make up the difference.
-    fn choose(&mut self, used: u64, mut alive: Vec<Candidate>) -> Option<Vec<Candidate>> {
+    ///
+    /// If a victim `takes_group` along, the other members count as victims, and are not returned.
+    fn choose(
+        &mut self,
+        used: u64,
+        mut alive: Vec<Candidate>,
+        takes_group: impl Fn(&Candidate) -> bool,
+    ) -> Option<Vec<Candidate>> {
         alive.retain(|process| process.resident_bytes > 0 && !self.pids.contains(&process.pid));
         alive.sort_by_key(|process| Reverse(process.resident_bytes));
         // Forked processes each count the pages that they share, so a kill can free far less than it promised.
@@ -123,16 +130,17 @@ impl Victims {
         // Much smaller ones are left for another round, which may not be needed.
         let least = alive.first().map_or(0, |largest| largest.resident_bytes / 4);
         let mut chosen = Vec::new();
-        for process in alive {
-            let resident_bytes = process.resident_bytes;
-            if wanted == 0 || resident_bytes < least {
-                break;
+        while wanted > 0 && alive.first().is_some_and(|largest| largest.resident_bytes >= least) {
+            let victim = alive.remove(0);
+            let group = takes_group(&victim).then_some(victim.group);
+            let members: Vec<Candidate> = alive.extract_if(.., |other| Some(other.group) == group).collect();
+            for process in members.iter().chain([&victim]) {
+                self.pids.push(process.pid);
+                self.pending_bytes += process.resident_bytes;
+                wanted = wanted.saturating_sub(process.resident_bytes);
             }
-            self.pids.push(process.pid);
-            chosen.push(process);
-            self.pending_bytes += resident_bytes;
             self.settling = None;
-            wanted = wanted.saturating_sub(resident_bytes);
+            chosen.push(victim);
         }
         Some(chosen)
     }
@@ -150,7 +158,7 @@ mod tests {
         victims.pids.clear();
         let process = |(pid, mib)| Candidate::example(pid, mib * MIB);
         victims
-            .choose(used_mib * MIB, (2..).zip(sizes_mib.iter().copied()).map(process).collect())
+            .choose(used_mib * MIB, (2..).zip(sizes_mib.iter().copied()).map(process).collect(), |_| false)
             .map(|chosen| chosen.len())
     }
 
@@ -163,6 +171,14 @@ mod tests {
         let (mut victims, sizes) = (victims(), [[300; 20].as_slice(), &[5]].concat());
         let counts = [(); 4].map(|()| round(&mut victims, true, 900, &sizes));
         assert_eq!(counts, [1, 4, 16, 20].map(Some));
+    }
+
+    #[test]
+    fn a_group_that_dies_with_its_victim_counts_and_so_spares_others() {
+        let process = |(pid, group, mib)| Candidate { group, ..Candidate::example(pid, mib * MIB) };
+        let alive = [(2, 2, 300), (3, 3, 200), (4, 2, 150), (5, 2, 150)].map(process).into();
+        let chosen = victims().choose(1100 * MIB, alive, |_| true).unwrap();
+        assert_eq!(chosen.iter().map(|victim| victim.pid.as_raw()).collect::<Vec<_>>(), [2]);
     }
 
     #[test]
