@@ -307,15 +307,14 @@ fn a_sandbox_that_stays_over_its_limit_is_ended_and_only_then_does_another_pass_
 }
 
 #[test]
-fn a_busy_sandbox_may_stay_over_its_limit_for_longer_than_an_idle_one() {
+fn a_sandbox_may_stay_over_its_limit_for_longer_while_no_other_waits() {
     let (daemon, sandbox, on_host) = tiny_sandbox("");
     python(&daemon, &sandbox, &shared_memory_of(300));
     let began = Instant::now();
-    // The agent kills each of these, and that frees nothing.
-    while began.elapsed() < Duration::from_secs(45) {
-        daemon.tell(&sandbox, "/commands?wait=5", json!({"command": ["sh", "-c", "while :; do :; done"]}));
-    }
-    assert!(on_host.memory_limit_mib() > LIMIT_MIB);
+    eventually("the shorter time has passed", || {
+        assert!(on_host.memory_limit_mib() > LIMIT_MIB);
+        began.elapsed() > Duration::from_secs(40)
+    });
     eventually("it has its usual limit", || {
         daemon.tell(&sandbox, "/commands?wait=5", json!({"command": ["ipcrm", "--shmem-key", "7"]}));
         on_host.memory_limit_mib() == LIMIT_MIB

@@ -1,6 +1,7 @@
 //! Starts, confines and destroys the machines that sandboxes run in, and their gateway.
 
 mod boundary;
+mod burst_turn;
 pub mod census;
 mod cgroup;
 mod console;

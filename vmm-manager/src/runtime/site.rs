@@ -11,12 +11,12 @@ use std::time::Duration;
 use embercell_images::digest;
 use embercell_images::error::Doing;
 use serde::de::DeserializeOwned;
-use tokio::sync::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use uuid::Uuid;
 
+use super::burst_turn::BurstTurn;
 use super::cgroup::{Cgroup, Limits};
 use super::priority::Priority;
 use super::trace::Trace;
@@ -45,7 +45,7 @@ pub struct Sites {
     /// The daemon is ending, and the next one is to have the sites that are kept.
     is_leaving: AtomicBool,
     /// Held while one of them has more than its memory limit.
-    burst_turn: Arc<Mutex<()>>,
+    burst_turn: Arc<BurstTurn>,
     teardowns: TaskTracker,
     executor: tokio::runtime::Handle,
 }
@@ -197,7 +197,7 @@ impl Site {
         self.cgroup.oom_kills() > 0 || self.folder.join(OUT_OF_MEMORY).exists()
     }
 
-    pub fn burst_turn(&self) -> Arc<Mutex<()>> {
+    pub fn burst_turn(&self) -> Arc<BurstTurn> {
         Arc::clone(&self.sites.burst_turn)
     }
 

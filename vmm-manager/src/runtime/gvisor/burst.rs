@@ -9,22 +9,22 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::mib_to_bytes;
 use crate::host;
 use crate::runtime::Monitor;
+use crate::runtime::burst_turn::BurstTurn;
 use crate::runtime::cgroup::{Cgroup, Limits};
 use crate::runtime::site::{OUT_OF_MEMORY, Site};
 use crate::util::blocking;
 
-/// Only the time in which the sandbox does nothing counts.
-const LONGEST_IDLE_BURST: Duration = Duration::from_secs(30);
 /// Beside hundreds of busy processes, the agent can need 20 s for a few system calls. The time in which the sandbox
 /// waits for the host's CPU or disk does not count.
 const LONGEST_BURST: Duration = Duration::from_secs(120);
-/// With that time, because other sandboxes may be waiting for their turn.
+/// Another sandbox is stalled meanwhile.
+const LONGEST_BURST_WHILE_WANTED: Duration = Duration::from_secs(30);
+/// With the waits for the host's CPU and disk.
 const LONGEST_TURN: Duration = Duration::from_secs(600);
 /// That a cgroup's use of memory has fallen has no event.
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
@@ -34,7 +34,7 @@ struct Watcher {
     limits: Limits,
     burst_bytes: u64,
     /// Shared by all of the host's sandboxes.
-    turn: Arc<Mutex<()>>,
+    turn: Arc<BurstTurn>,
 }
 
 /// Watches from the sandbox's claim on, because one that waits in a pool does nothing.
@@ -71,20 +71,25 @@ impl Watcher {
     }
 
     async fn burst(&self) -> io::Result<()> {
-        let _turn = self.turn.lock().await;
+        let _turn = self.turn.take().await;
         let extra_bytes = self.burst_bytes.min(mib_to_bytes(host::available_memory_mib() / 2));
         // An earlier server's ceiling stands. Less is available now, because the sandbox has taken some.
         let present_bytes = self.cgroup.memory_limit_bytes(&self.limits).unwrap_or(0);
         let raised = self.raise_until_it_fits(present_bytes.max(self.limits.memory_bytes + extra_bytes));
-        let monitor = Monitor::of(&self.cgroup);
-        let mut idle_timer = monitor.idle_timer();
-        let outcome = tokio::select! {
+        tokio::select! {
             biased;
-            outcome = monitor.timeout(LONGEST_BURST, raised) => outcome,
-            () = idle_timer.reach(LONGEST_IDLE_BURST) => None,
-            () = tokio::time::sleep(LONGEST_TURN) => None,
-        };
-        outcome.ok_or_else(|| out_of_memory("it stayed over its limit"))?
+            outcome = raised => outcome,
+            _ = tokio::time::timeout(LONGEST_TURN, self.until_overdue()) => Err(out_of_memory("it stayed over its limit")),
+        }
+    }
+
+    async fn until_overdue(&self) {
+        let mut timer = Monitor::of(&self.cgroup).timer();
+        timer.reach(LONGEST_BURST_WHILE_WANTED).await;
+        tokio::select! {
+            () = timer.reach(LONGEST_BURST) => {}
+            () = self.turn.until_wanted() => {}
+        }
     }
 
     /// Returns once the sandbox has its usual limit again.
