@@ -313,7 +313,7 @@ fn a_sandbox_may_stay_over_its_limit_for_longer_while_no_other_waits() {
     let began = Instant::now();
     eventually("the shorter time has passed", || {
         assert!(on_host.memory_limit_mib() > LIMIT_MIB);
-        began.elapsed() > Duration::from_secs(40)
+        began.elapsed() > Duration::from_secs(70)
     });
     eventually("it has its usual limit", || {
         daemon.tell(&sandbox, "/commands?wait=5", json!({"command": ["ipcrm", "--shmem-key", "7"]}));
