@@ -28,23 +28,19 @@ while True:
     assert_eq!(daemon.bytes(&task, "/artifacts/note"), b"kept");
 }
 
-fn python(daemon: &Daemon, sandbox: &Value, program: &str) -> Value {
-    daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["python3", "-c", program]}))
-}
-
 #[test]
 fn a_program_that_grows_in_small_steps_is_killed_and_does_not_hang() {
     let daemon = Daemon::with(TINY);
     let sandbox = daemon.create(json!({}));
     let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
     let growing = "x = []\nwhile True: x.append(str(len(x)) * 10)";
-    assert_eq!(python(&daemon, &sandbox, growing)["state"], "out_of_memory");
+    assert_eq!(daemon.python_in(&sandbox, growing)["state"], "out_of_memory");
 
     // An upload is not charged to the workload, so now the whole guest runs out before the workload's limit.
     for route in ["a", "b", "c"].map(|name| format!("/files?path=/dev/shm/{name}")) {
         Daemon::ok(daemon.at(Method::PUT, &sandbox, &route).body(vec![1; 12 << 20]));
     }
-    assert_eq!(python(&daemon, &sandbox, growing)["state"], "out_of_memory");
+    assert_eq!(daemon.python_in(&sandbox, growing)["state"], "out_of_memory");
     assert_eq!(daemon.ask(&sandbox, &bystander, "alive"), "alive");
 }
 

@@ -35,16 +35,12 @@ fn tiny_sandbox(settings: &str) -> (Daemon, Value, Sandbox) {
     (daemon, sandbox, on_host)
 }
 
-fn python(daemon: &Daemon, sandbox: &Value, program: &str) -> Value {
-    daemon.tell(sandbox, "/commands?wait=290", json!({"command": ["python3", "-c", program]}))
-}
-
 #[test]
 fn many_large_reads_at_once_cost_their_processes_and_nothing_else() {
     let (daemon, sandbox, on_host) = tiny_sandbox("");
     let bystander = daemon.background(&sandbox, "sh", "echo up; exec cat");
     for _ in 0..2 {
-        assert_eq!(python(&daemon, &sandbox, READERS)["state"], "out_of_memory");
+        assert_eq!(daemon.python_in(&sandbox, READERS)["state"], "out_of_memory");
         assert_eq!(daemon.exec(&sandbox, "cat note"), "kept");
         eventually("it has its usual limit", || on_host.memory_limit_mib() == LIMIT_MIB);
     }
@@ -79,7 +75,7 @@ for _ in range(200):
         time.sleep(3000)
 os.close(go); os.wait()
 raise SystemExit(1)";
-    assert_eq!(python(&daemon, &sandbox, workers)["state"], "out_of_memory");
+    assert_eq!(daemon.python_in(&sandbox, workers)["state"], "out_of_memory");
     let mut in_a_row = 0;
     eventually("it keeps its usual limit", || {
         in_a_row = if on_host.memory_limit_mib() == usual_limit_mib { in_a_row + 1 } else { 0 };
@@ -277,7 +273,7 @@ fn a_sandbox_waits_at_its_limit_for_a_server_that_is_away() {
 #[test]
 fn a_sandbox_gets_no_more_than_the_operator_allows() {
     let (daemon, sandbox, _) = tiny_sandbox("capacity.burst_memory_mib = 64");
-    python(&daemon, &sandbox, &shared_memory_of(600));
+    daemon.python_in(&sandbox, &shared_memory_of(600));
     daemon.until_state(&sandbox, "out_of_memory");
     assert_mentions(&daemon.log(), &["more than the host can spare"]);
 }
@@ -298,9 +294,9 @@ libc.read(os.open('/dev/zero', os.O_RDONLY), segment, size)"
 fn a_sandbox_that_stays_over_its_limit_is_ended_and_only_then_does_another_pass_its_own() {
     let (daemon, first, first_on_host) = tiny_sandbox("");
     let second = daemon.create(json!({}));
-    python(&daemon, &first, &shared_memory_of(300));
+    daemon.python_in(&first, &shared_memory_of(300));
     assert!(first_on_host.memory_limit_mib() > LIMIT_MIB);
-    assert_eq!(python(&daemon, &second, READERS)["state"], "out_of_memory");
+    assert_eq!(daemon.python_in(&second, READERS)["state"], "out_of_memory");
     assert!(!first_on_host.proc("root").exists());
     daemon.until_state(&first, "out_of_memory");
     assert_eq!(daemon.exec(&second, "echo on"), "on\n");
@@ -309,7 +305,7 @@ fn a_sandbox_that_stays_over_its_limit_is_ended_and_only_then_does_another_pass_
 #[test]
 fn a_sandbox_may_stay_over_its_limit_for_longer_while_no_other_waits() {
     let (daemon, sandbox, on_host) = tiny_sandbox("");
-    python(&daemon, &sandbox, &shared_memory_of(300));
+    daemon.python_in(&sandbox, &shared_memory_of(300));
     let began = Instant::now();
     eventually("the shorter time has passed", || {
         assert!(on_host.memory_limit_mib() > LIMIT_MIB);

@@ -66,8 +66,7 @@ fn a_command_that_runs_out_of_memory_is_stopped_and_the_sandbox_goes_on() {
     let server = daemon.background(&sandbox, "sh", "echo up; exec cat");
     let many_files = "import os\nos.makedirs(d := f'many/{os.getpid()}')\nfor name in range(250_000): open(f'{d}/{name}', 'w')";
     let python = |program| {
-        let command =
-            daemon.tell(&sandbox, "/commands?wait=290", json!({"command": ["python3", "-c", program]}));
+        let command = daemon.python_in(&sandbox, program);
         assert_eq!(daemon.exec(&sandbox, "cat note"), "kept");
         (command["state"] == "out_of_memory", text(&command["stderr"]["preview"]).contains("MemoryError"))
     };
