@@ -17,6 +17,20 @@ for _ in range(400):
     streams.append(stream)
 print(len(streams), flush=True); input()";
 
+/// Three fifths of what the gateway's 256 MiB leave for connections.
+const SHARE_KIB: u64 = (192 << 10) * 3 / 5;
+
+/// What servers on a port have sent to a process, and it has not read.
+fn unread_kib(pid: impl std::fmt::Display, port: u16) -> u64 {
+    let sockets = std::fs::read_to_string(format!("/proc/{pid}/net/tcp")).unwrap();
+    let rows = sockets.lines().map(|line| Vec::from_iter(line.split_whitespace()));
+    let queues = rows.filter(|row| row[2].ends_with(&format!(":{port:04X}"))).map(|row| row[4]);
+    let bytes: u64 =
+        queues.map(|both| u64::from_str_radix(both.split_once(':').unwrap().1, 16).unwrap()).sum();
+    assert!(bytes > 0, "no connection is full");
+    bytes >> 10
+}
+
 #[test]
 fn a_tenant_that_fills_every_buffer_keeps_to_its_share_and_cuts_nobody_else_off() {
     sealed(|world| {
@@ -33,6 +47,9 @@ fn a_tenant_that_fills_every_buffer_keeps_to_its_share_and_cuts_nobody_else_off(
         let opened: u32 = first_line(daemon.get(&hog, "/stdout")).trim().parse().unwrap();
         assert!((20..=153).contains(&opened), "it opened {opened}");
         let gateway = daemon.gateway().unwrap();
+        // Of each connection's 768 KiB, 128 are for what its server sends, and one packet can pass that.
+        let needed_kib = unread_kib(gateway.pid, 5002) + u64::from(opened) * (768 - 128 - 64);
+        assert!(needed_kib <= SHARE_KIB, "its {opened} connections need {needed_kib} KiB");
         let held_mib = gateway.cgroup_number("memory.current", "memory.usage_in_bytes") >> 20;
         assert!(held_mib < 128, "the gateway holds {held_mib} MiB");
 

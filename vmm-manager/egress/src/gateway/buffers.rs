@@ -1,9 +1,13 @@
 //! Keeps one connection's buffers, the kernel's included, within the memory that it has reserved.
 //!
-//! The kernel enlarges a socket's buffers only as bytes pass. Each such growth is reserved, or else undone.
+//! The kernel enlarges a socket's buffers by itself. A send buffer holds only what the gateway writes, so its growth
+//! can be reserved afterwards, or else undone. A receive buffer is filled by the server at once, and shrinking it
+//! frees nothing. So its size is locked, except during a read for which the budget has room.
 
+use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::SockRef;
 use tokio::net::TcpStream;
 
@@ -16,7 +20,16 @@ const FIRST_SIZE_BYTES: usize = 128 << 10;
 const TLS_BYTES: u64 = 256 << 10;
 /// The most that the pages in a pipe can hold.
 const SPLICE_BYTES: u64 = 1 << 20;
+/// A receive buffer may grow only while the budget has this much to spare, which covers a usual step.
+const GROWTH_MARGIN_BYTES: u64 = 4 << 20;
 const CHECK_EVERY_BYTES: usize = 64 << 10;
+
+/// `SO_BUF_LOCK`, which says which of a socket's buffers the kernel must not resize.
+#[derive(Clone)]
+struct BufferLocks;
+nix::setsockopt_impl!(BufferLocks, libc::SOL_SOCKET, libc::SO_BUF_LOCK, usize, sockopt::SetUsize);
+const SEND_LOCK: usize = 1;
+const RECEIVE_LOCK: usize = 2;
 
 pub struct Buffers<'a> {
     guest: SockRef<'a>,
@@ -26,20 +39,29 @@ pub struct Buffers<'a> {
 
 struct State {
     reservation: Reservation,
-    /// For receiving from the server, sending to it, and sending to the guest. The fourth is fixed.
-    reserved_sizes: [usize; 3],
+    /// For receiving from the server. The one for receiving from the guest is fixed.
+    receive_size: usize,
+    /// For sending to the server, and to the guest.
+    send_sizes: [usize; 2],
     unchecked_bytes: usize,
-    is_fixed: bool,
+    are_send_sizes_locked: bool,
     may_splice: bool,
 }
 
 impl<'a> Buffers<'a> {
     /// `reservation` has [`CONNECTION_BYTES`].
-    pub fn new(guest: &'a TcpStream, server: &'a TcpStream, reservation: Reservation) -> Self {
-        let reserved_sizes = [FIRST_SIZE_BYTES; 3];
-        let state =
-            State { reservation, reserved_sizes, unchecked_bytes: 0, is_fixed: false, may_splice: false };
-        Self { guest: guest.into(), server: server.into(), state: Mutex::new(state) }
+    pub fn new(guest: &'a TcpStream, server: &'a TcpStream, reservation: Reservation) -> io::Result<Self> {
+        // The kernel doubles a size that it is given, and locks it.
+        SockRef::from(server).set_recv_buffer_size(FIRST_SIZE_BYTES / 2)?;
+        let state = State {
+            reservation,
+            receive_size: FIRST_SIZE_BYTES,
+            send_sizes: [FIRST_SIZE_BYTES; 2],
+            unchecked_bytes: 0,
+            are_send_sizes_locked: false,
+            may_splice: false,
+        };
+        Ok(Self { guest: guest.into(), server: server.into(), state: Mutex::new(state) })
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -56,25 +78,43 @@ impl<'a> Buffers<'a> {
         state.may_splice
     }
 
+    /// Runs one read from the server, which is when the kernel decides whether to enlarge the receive buffer.
+    pub fn receive(&self, read: impl FnOnce() -> io::Result<usize>) -> io::Result<usize> {
+        let mut state = self.state();
+        let send_lock = if state.are_send_sizes_locked { SEND_LOCK } else { 0 };
+        if !state.reservation.could_add(GROWTH_MARGIN_BYTES, Purpose::Speed)
+            || setsockopt(&*self.server, BufferLocks, &send_lock).is_err()
+        {
+            return read();
+        }
+        let outcome = read();
+        setsockopt(&*self.server, BufferLocks, &(send_lock | RECEIVE_LOCK))?;
+        let growth = self.server.recv_buffer_size()?.saturating_sub(state.receive_size);
+        if growth > 0 {
+            state.reservation.add_taken(growth as u64);
+            state.receive_size += growth;
+        }
+        outcome
+    }
+
+    /// Now and then, reserves what the send buffers have grown by.
     pub fn note_passed(&self, bytes: usize) {
         let mut state = self.state();
         state.unchecked_bytes = state.unchecked_bytes.saturating_add(bytes);
-        if state.is_fixed || state.unchecked_bytes < CHECK_EVERY_BYTES {
+        if state.are_send_sizes_locked || state.unchecked_bytes < CHECK_EVERY_BYTES {
             return;
         }
         state.unchecked_bytes = 0;
-        let (Self { guest, server, .. }, reserved) = (self, state.reserved_sizes);
-        let found = [server.recv_buffer_size(), server.send_buffer_size(), guest.send_buffer_size()];
-        let sizes = [0, 1, 2].map(|index| reserved[index].max(*found[index].as_ref().unwrap_or(&0)));
+        let (sockets, reserved) = ([&self.server, &self.guest], state.send_sizes);
+        let sizes = [0, 1].map(|index| reserved[index].max(sockets[index].send_buffer_size().unwrap_or(0)));
         let growth = sizes.iter().sum::<usize>() - reserved.iter().sum::<usize>();
         if growth == 0 || state.reservation.add(growth as u64, Purpose::Speed) {
-            state.reserved_sizes = sizes;
+            state.send_sizes = sizes;
             return;
         }
-        // The kernel doubles what it is given, and from then on leaves the size alone.
-        let _ = server.set_recv_buffer_size(reserved[0] / 2);
-        let _ = server.set_send_buffer_size(reserved[1] / 2);
-        let _ = guest.set_send_buffer_size(reserved[2] / 2);
-        state.is_fixed = true;
+        for (socket, size) in sockets.into_iter().zip(reserved) {
+            let _ = socket.set_send_buffer_size(size / 2);
+        }
+        state.are_send_sizes_locked = true;
     }
 }

@@ -15,7 +15,7 @@ use super::http::Exchange;
 use super::memory::Reservation;
 use super::opening::{self, Opening};
 use super::sandbox::Sandbox;
-use super::socket::Shared;
+use super::server::{self, Server};
 use super::splice::Splice;
 use super::upstream::Outside;
 use super::{dns, relay, socket, tls};
@@ -53,7 +53,7 @@ pub async fn serve(
             () = async { sandbox.draining.cancelled().await; tokio::time::sleep(LAST_CONNECT).await } => return true,
         };
         let Some((server, address)) = connected else { return false };
-        let buffers = Buffers::new(&stream, &server, reservation);
+        let Ok(buffers) = Buffers::new(&stream, &server, reservation) else { return false };
         let mut guest = Guest::new(&stream, &buffers, sandbox, destination);
         let outcome = tokio::select! {
             biased;
@@ -132,8 +132,9 @@ async fn pass_on(
 ) -> io::Result<()> {
     let splice = Splice { server, guest: guest.stream, buffers: guest.buffers, sandbox, destination };
     let exchange = Exchange { destination, sandbox, is_terminated: false, splice: Some(splice) };
+    let mut server = server::open(server, guest.buffers);
     let Listened { opening, is_untouched, server_spoke } =
-        listen(guest, Shared(server), destination.port).await?;
+        listen(guest, &mut server, destination.port).await?;
     let (guest_gone, refused) = (guest.gone(), Err(io::ErrorKind::PermissionDenied.into()));
     match opening {
         Opening::Tls(Some(name)) if !sandbox.agrees(destination, &name) => refused,
@@ -147,12 +148,12 @@ async fn pass_on(
                         sandbox.refuse(destination, Reason::ConnectionLimit);
                         return refused;
                     }
-                    tls::terminate(guest, Shared(server), name, authority, &outside.tls, exchange).await
+                    tls::terminate(guest, server, name, authority, &outside.tls, exchange).await
                 }
                 _ => relay::run(guest, splice).await,
             }
         }
-        Opening::Http if is_untouched => exchange.run(guest, Shared(server), guest_gone).await,
+        Opening::Http if is_untouched => exchange.run(guest, server, guest_gone).await,
         Opening::Tls(_) | Opening::Ssh => relay::run(guest, splice).await,
         // Web servers are shared among sites and forgive much, so there the gateway passes only what it can read.
         Opening::Other | Opening::Incomplete if server_spoke || !WEB_PORTS.contains(&destination.port) => {
@@ -177,7 +178,7 @@ struct Listened {
 
 /// Reads the client's opening, and puts back what has not been passed on. Meanwhile the server is heard,
 /// so one that speaks first needs no timer.
-async fn listen(guest: &mut Guest<'_>, mut server: Shared<'_>, port: u16) -> io::Result<Listened> {
+async fn listen(guest: &mut Guest<'_>, server: &mut Server<'_>, port: u16) -> io::Result<Listened> {
     let (mut heard, mut passed, mut server_spoke) = (Vec::new(), 0, false);
     let (mut from_guest, mut from_server) = (vec![0; 4096], vec![0; 4096]);
     let (mut opening, mut pieces) = (Opening::Incomplete, 0);

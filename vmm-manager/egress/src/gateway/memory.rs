@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// For the program itself, and for each sandbox's rules and record.
-const KEPT_BACK_BYTES: u64 = 64 << 20;
+pub(super) const KEPT_BACK_BYTES: u64 = 64 << 20;
 
 pub struct Budget {
     capacity: u64,
@@ -54,6 +54,11 @@ impl Budget {
         Arc::new(Share { budget: Arc::clone(self), tenant: tenant.into(), sandbox: held.last_sandbox })
     }
 
+    #[cfg(test)]
+    pub fn held_bytes(&self) -> u64 {
+        self.held().by_all
+    }
+
     fn held(&self) -> MutexGuard<'_, Held> {
         self.held.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -64,25 +69,41 @@ impl Share {
         let mut reservation = Reservation { share: Arc::clone(self), bytes: 0 };
         reservation.add(bytes, Purpose::Needed).then_some(reservation)
     }
+
+    fn allows(&self, held: &Held, bytes: u64, purpose: Purpose) -> bool {
+        let by_tenant = held.by_tenant.get(&self.tenant).unwrap_or(&0) + bytes;
+        let by_sandbox = held.by_sandbox.get(&self.sandbox).unwrap_or(&0) + bytes;
+        let weight = if let Purpose::Speed = purpose { 3 } else { 1 };
+        weight * (by_tenant + by_sandbox) <= 3 * self.budget.capacity.saturating_sub(held.by_all + bytes)
+    }
+
+    fn count(&self, held: &mut Held, bytes: u64) {
+        held.by_all += bytes;
+        *held.by_tenant.entry(self.tenant.clone()).or_default() += bytes;
+        *held.by_sandbox.entry(self.sandbox).or_default() += bytes;
+    }
 }
 
 impl Reservation {
     /// Returns false, and changes nothing, if that would be more than its share.
     pub fn add(&mut self, bytes: u64, purpose: Purpose) -> bool {
-        let Share { budget, tenant, sandbox } = &*self.share;
-        let mut held = budget.held();
-        let by_all = held.by_all + bytes;
-        let by_tenant = held.by_tenant.get(tenant).unwrap_or(&0) + bytes;
-        let by_sandbox = held.by_sandbox.get(sandbox).unwrap_or(&0) + bytes;
-        let weight = if let Purpose::Speed = purpose { 3 } else { 1 };
-        if weight * (by_tenant + by_sandbox) > 3 * budget.capacity.saturating_sub(by_all) {
-            return false;
+        let mut held = self.share.budget.held();
+        let is_allowed = self.share.allows(&held, bytes, purpose);
+        if is_allowed {
+            self.share.count(&mut held, bytes);
+            self.bytes += bytes;
         }
-        held.by_all = by_all;
-        held.by_tenant.insert(tenant.clone(), by_tenant);
-        held.by_sandbox.insert(*sandbox, by_sandbox);
+        is_allowed
+    }
+
+    pub fn could_add(&self, bytes: u64, purpose: Purpose) -> bool {
+        self.share.allows(&self.share.budget.held(), bytes, purpose)
+    }
+
+    /// Counts memory that the kernel has taken already, whatever the share.
+    pub fn add_taken(&mut self, bytes: u64) {
+        self.share.count(&mut self.share.budget.held(), bytes);
         self.bytes += bytes;
-        true
     }
 }
 

@@ -20,6 +20,7 @@ mod memory;
 mod opening;
 mod relay;
 mod sandbox;
+mod server;
 mod session;
 mod socket;
 mod splice;

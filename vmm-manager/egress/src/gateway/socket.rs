@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::{SockRef, TcpKeepalive};
-use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
+use tokio::io::{AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 /// What the kernel holds for a peer that does not read. Its default is megabytes for each connection.
@@ -53,7 +53,7 @@ fn poll_sent(stream: &TcpStream, context: &mut Context) -> Poll<io::Result<()>> 
 /// Reads and writes through a shared reference, which tokio's own stream does not.
 pub struct Shared<'a>(pub &'a TcpStream);
 
-fn poll_transfer(
+pub fn poll_transfer(
     mut is_ready: impl FnMut() -> Poll<io::Result<()>>,
     mut transfer: impl FnMut() -> io::Result<usize>,
 ) -> Poll<io::Result<usize>> {
@@ -69,12 +69,6 @@ fn poll_transfer(
 impl Shared<'_> {
     pub fn poll_read_some(&self, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<usize>> {
         poll_transfer(|| self.0.poll_read_ready(context), || self.0.try_read_buf(buffer))
-    }
-}
-
-impl AsyncRead for Shared<'_> {
-    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        self.poll_read_some(context, buffer).map_ok(drop)
     }
 }
 

@@ -37,10 +37,8 @@ impl Splice<'_> {
         };
         while passed < most {
             let wanted = (most - passed).min(STEP_BYTES.into()) as usize;
-            let mut held = self
-                .server
-                .async_io(Interest::READABLE, || step(self.server.as_fd(), inlet.as_fd(), wanted))
-                .await?;
+            let read = || self.buffers.receive(|| step(self.server.as_fd(), inlet.as_fd(), wanted));
+            let mut held = self.server.async_io(Interest::READABLE, read).await?;
             if held == 0 {
                 break;
             }

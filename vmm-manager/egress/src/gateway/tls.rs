@@ -15,7 +15,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 use super::guest::Guest;
 use super::http::Exchange;
 use super::relay;
-use super::socket::Shared;
+use super::server::Server;
 use crate::authority::Authority;
 use crate::destination::Name;
 use crate::ledger::Failure;
@@ -65,7 +65,7 @@ fn acceptor(name: &Name, authority: &Authority) -> Option<TlsAcceptor> {
 /// The guest's handshake comes second, so it never succeeds where the real one would not have.
 pub async fn terminate(
     guest: &mut Guest<'_>,
-    server: Shared<'_>,
+    server: Server<'_>,
     name: &Name,
     authority: &Authority,
     connector: &TlsConnector,

@@ -1,0 +1,72 @@
+//! The server's end of a connection. Every read from it goes through the connection's buffers.
+
+use std::io;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::io::{AsyncRead, Join, ReadBuf};
+use tokio::net::TcpStream;
+
+use super::buffers::Buffers;
+use super::socket::{Shared, poll_transfer};
+
+pub type Server<'a> = Join<Reader<'a>, Shared<'a>>;
+
+pub struct Reader<'a> {
+    stream: &'a TcpStream,
+    buffers: &'a Buffers<'a>,
+}
+
+pub fn open<'a>(stream: &'a TcpStream, buffers: &'a Buffers<'a>) -> Server<'a> {
+    tokio::io::join(Reader { stream, buffers }, Shared(stream))
+}
+
+impl AsyncRead for Reader<'_> {
+    fn poll_read(self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let read = || self.buffers.receive(|| self.stream.try_read_buf(buffer));
+        poll_transfer(|| self.stream.poll_read_ready(context), read).map_ok(drop)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use socket2::SockRef;
+    use tokio::io::AsyncReadExt;
+
+    use super::*;
+    use crate::gateway::buffers::CONNECTION_BYTES;
+    use crate::gateway::memory::{Budget, KEPT_BACK_BYTES};
+
+    /// Reads one byte, and the rest while another tenant holds some of 256 MiB. Returns by how much the
+    /// receive buffer grew meanwhile, and how much more the connection has reserved.
+    async fn download_beside(held_by_other: u64) -> (u64, u64) {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
+        std::thread::spawn(move || io::copy(&mut io::repeat(0), &mut listener.accept().unwrap().0));
+        let budget = Arc::new(Budget::within(KEPT_BACK_BYTES + (256 << 20)));
+        let reservation = budget.share_for("tenant").reserve(CONNECTION_BYTES).unwrap();
+        let buffers = Buffers::new(&stream, &stream, reservation).unwrap();
+        let mut server = open(&stream, &buffers);
+        server.read_u8().await.unwrap();
+
+        let mut other = budget.share_for("other").reserve(0).unwrap();
+        other.add_taken(held_by_other);
+        let size = || SockRef::from(&stream).recv_buffer_size().unwrap() as u64;
+        let (size_before, held_before) = (size(), budget.held_bytes());
+        let mut piece = vec![0; 1 << 20];
+        for _ in 0..64 {
+            server.read_exact(&mut piece).await.unwrap();
+        }
+        (size() - size_before, budget.held_bytes() - held_before)
+    }
+
+    #[tokio::test]
+    async fn a_receive_buffer_grows_only_while_there_is_memory_to_spare_and_all_of_it_is_reserved() {
+        assert_eq!(download_beside(250 << 20).await, (0, 0));
+        let (growth, reserved) = download_beside(0).await;
+        assert!(growth > 0);
+        assert_eq!(reserved, growth);
+    }
+}
