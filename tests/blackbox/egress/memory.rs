@@ -19,6 +19,8 @@ print(len(streams), flush=True); input()";
 
 /// Three fifths of what the gateway's 256 MiB leave for connections.
 const SHARE_KIB: u64 = (192 << 10) * 3 / 5;
+/// A connection reserves 768 KiB. Of that, 128 are for what its server sends, which one packet of 64 can exceed.
+const BESIDE_UNREAD_KIB: u64 = 768 - 128 - 64;
 
 /// What servers on a port have sent to a process, and it has not read.
 fn unread_kib(pid: impl std::fmt::Display, port: u16) -> u64 {
@@ -47,8 +49,7 @@ fn a_tenant_that_fills_every_buffer_keeps_to_its_share_and_cuts_nobody_else_off(
         let opened: u32 = first_line(daemon.get(&hog, "/stdout")).trim().parse().unwrap();
         assert!((20..=153).contains(&opened), "it opened {opened}");
         let gateway = daemon.gateway().unwrap();
-        // Of each connection's 768 KiB, 128 are for what its server sends, and one packet can pass that.
-        let needed_kib = unread_kib(gateway.pid, 5002) + u64::from(opened) * (768 - 128 - 64);
+        let needed_kib = unread_kib(gateway.pid, 5002) + u64::from(opened) * BESIDE_UNREAD_KIB;
         assert!(needed_kib <= SHARE_KIB, "its {opened} connections need {needed_kib} KiB");
         let held_mib = gateway.cgroup_number("memory.current", "memory.usage_in_bytes") >> 20;
         assert!(held_mib < 128, "the gateway holds {held_mib} MiB");

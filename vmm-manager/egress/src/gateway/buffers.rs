@@ -20,7 +20,8 @@ const FIRST_SIZE_BYTES: usize = 128 << 10;
 const TLS_BYTES: u64 = 256 << 10;
 /// The most that the pages in a pipe can hold.
 const SPLICE_BYTES: u64 = 1 << 20;
-/// A receive buffer may grow only while the budget has this much to spare, which covers a usual step.
+/// A receive buffer may grow only while the budget has this much to spare. One read can add more. That is counted
+/// all the same, and fits in the memory that [`Purpose::Speed`] leaves for new connections.
 const GROWTH_MARGIN_BYTES: u64 = 4 << 20;
 const CHECK_EVERY_BYTES: usize = 64 << 10;
 
@@ -39,7 +40,7 @@ pub struct Buffers<'a> {
 
 struct State {
     reservation: Reservation,
-    /// For receiving from the server. The one for receiving from the guest is fixed.
+    /// For receiving from the server.
     receive_size: usize,
     /// For sending to the server, and to the guest.
     send_sizes: [usize; 2],
@@ -50,12 +51,24 @@ struct State {
 
 impl<'a> Buffers<'a> {
     /// `reservation` has [`CONNECTION_BYTES`].
-    pub fn new(guest: &'a TcpStream, server: &'a TcpStream, reservation: Reservation) -> io::Result<Self> {
-        // The kernel doubles a size that it is given, and locks it.
-        SockRef::from(server).set_recv_buffer_size(FIRST_SIZE_BYTES / 2)?;
+    pub fn new(
+        guest: &'a TcpStream,
+        server: &'a TcpStream,
+        mut reservation: Reservation,
+    ) -> io::Result<Self> {
+        // A host may start its sockets with more, and never enlarge them.
+        let mut receive_size = SockRef::from(server).recv_buffer_size()?;
+        let is_kept = receive_size > FIRST_SIZE_BYTES
+            && setsockopt(server, BufferLocks, &RECEIVE_LOCK).is_ok()
+            && reservation.add((receive_size - FIRST_SIZE_BYTES) as u64, Purpose::Speed);
+        if !is_kept {
+            // The kernel doubles a size that it is given, and locks it.
+            SockRef::from(server).set_recv_buffer_size(FIRST_SIZE_BYTES / 2)?;
+            receive_size = FIRST_SIZE_BYTES;
+        }
         let state = State {
             reservation,
-            receive_size: FIRST_SIZE_BYTES,
+            receive_size,
             send_sizes: [FIRST_SIZE_BYTES; 2],
             unchecked_bytes: 0,
             are_send_sizes_locked: false,

@@ -53,7 +53,10 @@ pub async fn serve(
             () = async { sandbox.draining.cancelled().await; tokio::time::sleep(LAST_CONNECT).await } => return true,
         };
         let Some((server, address)) = connected else { return false };
-        let Ok(buffers) = Buffers::new(&stream, &server, reservation) else { return false };
+        let Ok(buffers) = Buffers::new(&stream, &server, reservation) else {
+            sandbox.note(destination, |row| row.fail(Failure::Unreachable));
+            return false;
+        };
         let mut guest = Guest::new(&stream, &buffers, sandbox, destination);
         let outcome = tokio::select! {
             biased;

@@ -1,4 +1,4 @@
-//! The server's end of a connection. Every read from it goes through the connection's buffers.
+//! The server's end of a connection. What is read from it can enlarge its buffer, so each read goes through [`Buffers`].
 
 use std::io;
 use std::pin::Pin;
@@ -39,12 +39,17 @@ mod tests {
     use crate::gateway::buffers::CONNECTION_BYTES;
     use crate::gateway::memory::{Budget, KEPT_BACK_BYTES};
 
-    /// Reads one byte, and the rest while another tenant holds some of 256 MiB. Returns by how much the
-    /// receive buffer grew meanwhile, and how much more the connection has reserved.
-    async fn download_beside(held_by_other: u64) -> (u64, u64) {
+    async fn connect_to_flood() -> TcpStream {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let stream = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
         std::thread::spawn(move || io::copy(&mut io::repeat(0), &mut listener.accept().unwrap().0));
+        stream
+    }
+
+    /// After the first byte, another tenant takes `held_by_other` of a budget of 256 MiB. Returns by how much
+    /// the receive buffer grew from then on, and how much more the connection has reserved.
+    async fn download_beside(held_by_other: u64) -> (u64, u64) {
+        let stream = connect_to_flood().await;
         let budget = Arc::new(Budget::within(KEPT_BACK_BYTES + (256 << 20)));
         let reservation = budget.share_for("tenant").reserve(CONNECTION_BYTES).unwrap();
         let buffers = Buffers::new(&stream, &stream, reservation).unwrap();
@@ -68,5 +73,18 @@ mod tests {
         let (growth, reserved) = download_beside(0).await;
         assert!(growth > 0);
         assert_eq!(reserved, growth);
+    }
+
+    #[tokio::test]
+    async fn a_receive_buffer_that_starts_large_stays_so_only_if_that_can_be_reserved() {
+        for (capacity, kept_kib) in [(256 << 20, 200), (2 << 20, 128)] {
+            let stream = connect_to_flood().await;
+            SockRef::from(&stream).set_recv_buffer_size(100 << 10).unwrap();
+            let budget = Arc::new(Budget::within(KEPT_BACK_BYTES + capacity));
+            let reservation = budget.share_for("tenant").reserve(CONNECTION_BYTES).unwrap();
+            let _buffers = Buffers::new(&stream, &stream, reservation).unwrap();
+            assert_eq!(SockRef::from(&stream).recv_buffer_size().unwrap() as u64, kept_kib << 10);
+            assert_eq!(budget.held_bytes(), CONNECTION_BYTES + ((kept_kib - 128) << 10));
+        }
     }
 }
