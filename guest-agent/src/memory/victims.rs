@@ -17,6 +17,9 @@ use crate::processes::Processes;
 const SETTLING_TIME: Duration = Duration::from_millis(500);
 /// It also takes this many readings, because on a busy host gVisor may hardly have run in that time.
 const SETTLING_READINGS: u32 = 10;
+/// On a busy host, a process that has exited can keep all of its memory for longer than that. So small processes
+/// die only after this long, unless the use is growing.
+const WAIT_BEFORE_SMALL_VICTIMS: Duration = Duration::from_secs(5);
 /// The victims that were not looked at in this time are left for later, so that the next reading is not held up.
 const LONGEST_CHECK: Duration = Duration::from_millis(50);
 
@@ -32,13 +35,26 @@ pub struct Victims {
     settling: Option<Settling>,
     /// How many rounds of kills in a row have left the sandbox over the hard limit.
     failed_rounds: u32,
+    /// The wait before small victims has passed once, and the use has been too high ever since.
+    has_waited: bool,
 }
 
 /// The time since the use last fell by a step.
 struct Settling {
     since: Instant,
-    used: u64,
+    first_used: u64,
+    most_used: u64,
     readings: u32,
+}
+
+impl Settling {
+    fn new(used: u64) -> Self {
+        Self { since: Instant::now(), first_used: used, most_used: used, readings: 0 }
+    }
+
+    fn rules_out_an_exit(&self) -> bool {
+        self.most_used >= self.first_used + STEP_BYTES || self.since.elapsed() >= WAIT_BEFORE_SMALL_VICTIMS
+    }
 }
 
 impl Victims {
@@ -54,10 +70,12 @@ impl Victims {
         let is_waiting = self.pids.is_empty() && (self.pending_bytes > 0 || used > threshold);
         self.settling = match self.settling.take() {
             _ if !is_waiting => None,
-            Some(Settling { since, used: most, readings }) if used + STEP_BYTES > most => {
-                Some(Settling { since, used: most.max(used), readings: readings.saturating_add(1) })
-            }
-            _ => Some(Settling { since: Instant::now(), used, readings: 0 }),
+            Some(so_far) if used + STEP_BYTES > so_far.most_used => Some(Settling {
+                most_used: so_far.most_used.max(used),
+                readings: so_far.readings.saturating_add(1),
+                ..so_far
+            }),
+            _ => Some(Settling::new(used)),
         };
         if self.pending_bytes > 0 && (self.has_settled() || freed >= self.pending_bytes) {
             // Nobody looked at the living meanwhile, and a large one may have come and gone. So the wait begins anew.
@@ -68,6 +86,7 @@ impl Victims {
         if used <= self.hard_limit {
             self.failed_rounds = 0;
         }
+        self.has_waited &= used > threshold;
     }
 
     /// What will be in use once the victims' memory is free. `used` may be newer than the last reading.
@@ -117,12 +136,15 @@ impl Victims {
         // Forked processes each count the pages that they share, so a kill can free far less than it promised.
         let factor = 4_u64.saturating_pow(self.failed_rounds);
         let mut wanted = used.saturating_sub(self.hard_limit).saturating_mul(factor).max(1);
-        if self.has_settled() {
+        // If the living hold little, the memory may be that of a process which has just exited.
+        let held: u64 = alive.iter().map(|process| process.resident_bytes).sum();
+        let surely_held = held.saturating_sub(self.soft_limit / 2);
+        let is_no_exit = self.has_waited || self.settling.as_ref().is_some_and(Settling::rules_out_an_exit);
+        if self.has_settled() && (surely_held > 0 || is_no_exit) {
             (self.settling, self.failed_rounds) = (None, self.failed_rounds.saturating_add(1));
+            self.has_waited = is_no_exit;
         } else {
-            // If the living hold little, the memory may be that of a process which has just exited.
-            let held: u64 = alive.iter().map(|process| process.resident_bytes).sum();
-            wanted = wanted.min(held.saturating_sub(self.soft_limit / 2));
+            wanted = wanted.min(surely_held);
         }
         if wanted == 0 {
             return None;
@@ -151,10 +173,17 @@ mod tests {
     use super::*;
     use crate::memory::MIB;
 
-    /// How many processes of these sizes are chosen.
+    fn steady_for(time: Duration, used: u64) -> Option<Settling> {
+        Some(Settling { since: Instant::now() - time, readings: SETTLING_READINGS, ..Settling::new(used) })
+    }
+
     fn round(victims: &mut Victims, has_settled: bool, used_mib: u64, sizes_mib: &[u64]) -> Option<usize> {
-        let since = Instant::now() - SETTLING_TIME;
-        victims.settling = has_settled.then_some(Settling { since, used: 0, readings: SETTLING_READINGS });
+        victims.settling = steady_for(SETTLING_TIME, used_mib * MIB).filter(|_| has_settled);
+        count_chosen(victims, used_mib, sizes_mib)
+    }
+
+    /// How many processes of these sizes are chosen.
+    fn count_chosen(victims: &mut Victims, used_mib: u64, sizes_mib: &[u64]) -> Option<usize> {
         victims.pids.clear();
         let process = |(pid, mib)| Candidate::example(pid, mib * MIB);
         victims
@@ -184,9 +213,8 @@ mod tests {
     #[test]
     fn the_wait_for_a_victims_memory_does_not_count_against_small_processes() {
         let (mut victims, used) = (victims(), 550 * MIB);
-        let since = Instant::now() - SETTLING_TIME;
         victims.pending_bytes = 500 * MIB;
-        victims.settling = Some(Settling { since, used, readings: SETTLING_READINGS });
+        victims.settling = steady_for(SETTLING_TIME, used);
         victims.take_reading(used, 500 * MIB);
         assert_eq!(victims.deduct_from(used), used);
         assert!(!victims.has_settled());
@@ -197,8 +225,7 @@ mod tests {
         let (mut victims, used, sizes) = (victims(), 900 * MIB, [300; 20]);
         assert_eq!(round(&mut victims, false, 900, &sizes), Some(1));
         victims.pids.clear();
-        let since = Instant::now() - SETTLING_TIME;
-        victims.settling = Some(Settling { since, used, readings: SETTLING_READINGS });
+        victims.settling = steady_for(SETTLING_TIME, used);
         victims.take_reading(used, 500 * MIB);
         assert_eq!(round(&mut victims, false, 900, &sizes), Some(4));
     }
@@ -207,8 +234,24 @@ mod tests {
     fn small_processes_die_only_once_no_more_memory_comes_free() {
         for used_mib in [550, 5000] {
             assert_eq!(round(&mut victims(), false, used_mib, &[20, 1]), None);
-            assert_eq!(round(&mut victims(), true, used_mib, &[20, 1]), Some(1));
+            assert_eq!(round(&mut victims(), true, used_mib, &[20, 1]), None);
             assert_eq!(round(&mut victims(), false, used_mib, &[520, 20]), Some(1));
+
+            let mut victims = victims();
+            victims.settling = steady_for(WAIT_BEFORE_SMALL_VICTIMS, used_mib * MIB);
+            assert_eq!(count_chosen(&mut victims, used_mib, &[20, 1]), Some(1));
+            // The long wait comes once for each time that the use is too high.
+            assert_eq!(round(&mut victims, true, used_mib, &[1]), Some(1));
+            victims.take_reading(400 * MIB, 500 * MIB);
+            assert_eq!(round(&mut victims, true, used_mib, &[1]), None);
         }
+    }
+
+    #[test]
+    fn small_processes_get_no_long_wait_while_the_use_grows() {
+        let mut victims = victims();
+        victims.settling = steady_for(SETTLING_TIME, 510 * MIB);
+        victims.take_reading(550 * MIB, 500 * MIB);
+        assert_eq!(count_chosen(&mut victims, 550, &[20, 1]), Some(1));
     }
 }
