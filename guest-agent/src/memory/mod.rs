@@ -69,6 +69,7 @@ impl MemoryGuard {
         loop {
             if !has_children() {
                 self.stop.expect_no_round(&processes.reaper);
+                victims.stop_waiting();
                 processes.reaper.until_any_child().await;
             }
             let margin = self.hard_limit.saturating_sub(threshold) / 3;

@@ -17,8 +17,8 @@ use crate::processes::Processes;
 const SETTLING_TIME: Duration = Duration::from_millis(500);
 /// It also takes this many readings, because on a busy host gVisor may hardly have run in that time.
 const SETTLING_READINGS: u32 = 10;
-/// On a busy host, a process that has exited can keep all of its memory for longer than that. So small processes
-/// die only after this long, unless the use is growing.
+/// On a busy host, a process that has exited can keep all of its memory for longer than [`SETTLING_TIME`].
+/// So small processes die only after this long, unless the use goes on growing.
 const WAIT_BEFORE_SMALL_VICTIMS: Duration = Duration::from_secs(5);
 /// The victims that were not looked at in this time are left for later, so that the next reading is not held up.
 const LONGEST_CHECK: Duration = Duration::from_millis(50);
@@ -35,25 +35,36 @@ pub struct Victims {
     settling: Option<Settling>,
     /// How many rounds of kills in a row have left the sandbox over the hard limit.
     failed_rounds: u32,
-    /// The wait before small victims has passed once, and the use has been too high ever since.
-    has_waited: bool,
 }
 
 /// The time since the use last fell by a step.
 struct Settling {
     since: Instant,
-    first_used: u64,
     most_used: u64,
     readings: u32,
+    /// `most_used` when it had settled. Earlier growth may have come from a process that has exited since.
+    used_once_settled: Option<u64>,
 }
 
 impl Settling {
     fn new(used: u64) -> Self {
-        Self { since: Instant::now(), first_used: used, most_used: used, readings: 0 }
+        Self { since: Instant::now(), most_used: used, readings: 0, used_once_settled: None }
     }
 
-    fn rules_out_an_exit(&self) -> bool {
-        self.most_used >= self.first_used + STEP_BYTES || self.since.elapsed() >= WAIT_BEFORE_SMALL_VICTIMS
+    fn after_reading(mut self, used: u64) -> Self {
+        self.most_used = self.most_used.max(used);
+        self.readings = self.readings.saturating_add(1);
+        self.used_once_settled = self.used_once_settled.or(self.is_over().then_some(self.most_used));
+        self
+    }
+
+    fn is_over(&self) -> bool {
+        self.readings >= SETTLING_READINGS && self.since.elapsed() >= SETTLING_TIME
+    }
+
+    fn allows_small_victims(&self) -> bool {
+        let is_growing = self.used_once_settled.is_some_and(|used| self.most_used >= used + STEP_BYTES);
+        is_growing || self.since.elapsed() >= WAIT_BEFORE_SMALL_VICTIMS
     }
 }
 
@@ -70,11 +81,7 @@ impl Victims {
         let is_waiting = self.pids.is_empty() && (self.pending_bytes > 0 || used > threshold);
         self.settling = match self.settling.take() {
             _ if !is_waiting => None,
-            Some(so_far) if used + STEP_BYTES > so_far.most_used => Some(Settling {
-                most_used: so_far.most_used.max(used),
-                readings: so_far.readings.saturating_add(1),
-                ..so_far
-            }),
+            Some(so_far) if used + STEP_BYTES > so_far.most_used => Some(so_far.after_reading(used)),
             _ => Some(Settling::new(used)),
         };
         if self.pending_bytes > 0 && (self.has_settled() || freed >= self.pending_bytes) {
@@ -86,7 +93,11 @@ impl Victims {
         if used <= self.hard_limit {
             self.failed_rounds = 0;
         }
-        self.has_waited &= used > threshold;
+    }
+
+    /// For when no process is left, because no readings are taken until the next one starts.
+    pub fn stop_waiting(&mut self) {
+        self.settling = None;
     }
 
     /// What will be in use once the victims' memory is free. `used` may be newer than the last reading.
@@ -96,9 +107,7 @@ impl Victims {
     }
 
     fn has_settled(&self) -> bool {
-        self.settling.as_ref().is_some_and(|settling| {
-            settling.readings >= SETTLING_READINGS && settling.since.elapsed() >= SETTLING_TIME
-        })
+        self.settling.as_ref().is_some_and(Settling::is_over)
     }
 
     /// Returns false if it is too early to tell whether any process must die.
@@ -139,10 +148,9 @@ impl Victims {
         // If the living hold little, the memory may be that of a process which has just exited.
         let held: u64 = alive.iter().map(|process| process.resident_bytes).sum();
         let surely_held = held.saturating_sub(self.soft_limit / 2);
-        let is_no_exit = self.has_waited || self.settling.as_ref().is_some_and(Settling::rules_out_an_exit);
-        if self.has_settled() && (surely_held > 0 || is_no_exit) {
+        let may_be_small = self.settling.as_ref().is_some_and(Settling::allows_small_victims);
+        if self.has_settled() && (surely_held > 0 || may_be_small) {
             (self.settling, self.failed_rounds) = (None, self.failed_rounds.saturating_add(1));
-            self.has_waited = is_no_exit;
         } else {
             wanted = wanted.min(surely_held);
         }
@@ -240,18 +248,27 @@ mod tests {
             let mut victims = victims();
             victims.settling = steady_for(WAIT_BEFORE_SMALL_VICTIMS, used_mib * MIB);
             assert_eq!(count_chosen(&mut victims, used_mib, &[20, 1]), Some(1));
-            // The long wait comes once for each time that the use is too high.
-            assert_eq!(round(&mut victims, true, used_mib, &[1]), Some(1));
-            victims.take_reading(400 * MIB, 500 * MIB);
             assert_eq!(round(&mut victims, true, used_mib, &[1]), None);
         }
     }
 
     #[test]
-    fn small_processes_get_no_long_wait_while_the_use_grows() {
+    fn small_processes_get_no_long_wait_if_the_use_grows_after_it_has_settled() {
         let mut victims = victims();
         victims.settling = steady_for(SETTLING_TIME, 510 * MIB);
+        let counts = [550, 550, 580].map(|used_mib| {
+            victims.take_reading(used_mib * MIB, 500 * MIB);
+            count_chosen(&mut victims, used_mib, &[20, 1])
+        });
+        assert_eq!(counts, [None, None, Some(1)]);
+    }
+
+    #[test]
+    fn time_without_any_process_does_not_count_as_waiting() {
+        let mut victims = victims();
+        victims.settling = steady_for(WAIT_BEFORE_SMALL_VICTIMS, 550 * MIB);
+        victims.stop_waiting();
         victims.take_reading(550 * MIB, 500 * MIB);
-        assert_eq!(count_chosen(&mut victims, 550, &[20, 1]), Some(1));
+        assert_eq!(count_chosen(&mut victims, 550, &[1]), None);
     }
 }
