@@ -20,6 +20,9 @@ const MIN_CACHE_BYTES: u64 = 2 << 20;
 /// A sum and not a rate, because a process with little of the CPU, or on a slow disk, thrashes slowly.
 const PAGES_BEFORE_KILL: u64 = 2048;
 const INTERVALS_BEFORE_KILL: u32 = 3;
+const CONFIRMATION_TIME: Duration = Duration::from_millis(250);
+/// Slow thrashing does not evict a page in each such time.
+const CONFIRMATION_TRIES: u32 = 8;
 
 #[derive(Clone, Copy, Default)]
 struct Reading {
@@ -60,8 +63,11 @@ impl ThrashingGuard {
         loop {
             processes.reaper.until_any_child().await;
             tokio::time::sleep(BETWEEN_READINGS).await;
-            if Reading::take().is_ok_and(|now| self.calls_for_kill(now)) {
-                kill_largest(processes);
+            if Reading::take().is_ok_and(|now| self.calls_for_kill(now))
+                && let Some(victim) = confirmed_victim().await
+            {
+                processes.blame_memory_for(victim);
+                let _ = kill(victim, Signal::SIGKILL);
             }
         }
     }
@@ -81,21 +87,44 @@ impl ThrashingGuard {
     }
 }
 
+/// The counts are of the past, and the process that caused them may have died since.
+async fn confirmed_victim() -> Option<Pid> {
+    let look = || Some((largest_process()?, Reading::take().ok()?));
+    for _ in 0..CONFIRMATION_TRIES {
+        let before = look()?;
+        tokio::time::sleep(CONFIRMATION_TIME).await;
+        if is_confirmed(before, look()?) {
+            return Some(before.0);
+        }
+    }
+    None
+}
+
+/// Each has the largest process, and a reading.
+fn is_confirmed(before: (Pid, Reading), after: (Pid, Reading)) -> bool {
+    before.0 == after.0 && after.1.evicted_pages > before.1.evicted_pages
+}
+
 /// It is the one that the kernel would choose. The score is coarse, and of equals the newest goes.
-fn kill_largest(processes: &Processes) {
+fn largest_process() -> Option<Pid> {
     let with_score = |pid: Pid| {
         let score: u32 = fs::read_to_string(format!("/proc/{pid}/oom_score")).ok()?.trim().parse().ok()?;
         Some((score, pid))
     };
-    if let Some((_, victim)) = cgroup::workload_members().filter_map(with_score).max() {
-        processes.blame_memory_for(victim);
-        let _ = kill(victim, Signal::SIGKILL);
-    }
+    cgroup::workload_members().filter_map(with_score).max().map(|(_, pid)| pid)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_kill_needs_further_evictions_beside_the_same_largest_process() {
+        let look = |pid, evicted_pages| (Pid::from_raw(pid), Reading { evicted_pages, ..Reading::default() });
+        assert!(is_confirmed(look(9, 100), look(9, 132)));
+        assert!(!is_confirmed(look(9, 100), look(5, 132)));
+        assert!(!is_confirmed(look(5, 132), look(5, 132)));
+    }
 
     /// Each interval has the cache in KiB, and the pages that were evicted and read again. Counts from 1.
     fn intervals_with_kill(intervals: &[(u64, u64, u64)]) -> Vec<usize> {
