@@ -102,7 +102,10 @@ async fn confirmed_victim() -> Option<Pid> {
 
 /// Each has the largest process, and a reading.
 fn is_confirmed(before: (Pid, Reading), after: (Pid, Reading)) -> bool {
-    before.0 == after.0 && after.1.evicted_pages > before.1.evicted_pages
+    let ((largest_before, before), (largest_after, after)) = (before, after);
+    largest_before == largest_after
+        && after.evicted_pages > before.evicted_pages
+        && after.cache_bytes < MIN_CACHE_BYTES
 }
 
 /// It is the one that the kernel would choose. The score is coarse, and of equals the newest goes.
@@ -124,6 +127,9 @@ mod tests {
         assert!(is_confirmed(look(9, 100), look(9, 132)));
         assert!(!is_confirmed(look(9, 100), look(5, 132)));
         assert!(!is_confirmed(look(5, 132), look(5, 132)));
+        // Reading a large file evicts too, once the cache has filled the memory that came free.
+        let with_cache = Reading { cache_bytes: MIN_CACHE_BYTES, ..look(5, 132).1 };
+        assert!(!is_confirmed(look(5, 100), (Pid::from_raw(5), with_cache)));
     }
 
     /// Each interval has the cache in KiB, and the pages that were evicted and read again. Counts from 1.
