@@ -153,14 +153,14 @@ async fn pass_on(
                     }
                     tls::terminate(guest, server, name, authority, &outside.tls, exchange).await
                 }
-                _ => relay::run(guest, splice).await,
+                _ => relay::run(guest, server, splice).await,
             }
         }
         Opening::Http if is_untouched => exchange.run(guest, server, guest_gone).await,
-        Opening::Tls(_) | Opening::Ssh => relay::run(guest, splice).await,
+        Opening::Tls(_) | Opening::Ssh => relay::run(guest, server, splice).await,
         // Web servers are shared among sites and forgive much, so there the gateway passes only what it can read.
         Opening::Other | Opening::Incomplete if server_spoke || !WEB_PORTS.contains(&destination.port) => {
-            relay::run(guest, splice).await
+            relay::run(guest, server, splice).await
         }
         // One side closed before a word was said.
         Opening::Incomplete => Ok(()),

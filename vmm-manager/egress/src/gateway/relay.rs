@@ -8,7 +8,7 @@ use tokio::io::{
 };
 
 use super::guest::Guest;
-use super::server;
+use super::server::Server;
 use super::splice::Splice;
 
 /// For [`pump`] to go on to the end.
@@ -72,10 +72,10 @@ pub async fn pump(
 }
 
 /// Passes bytes both ways, unread.
-pub async fn run(guest: &mut Guest<'_>, splice: Splice<'_>) -> io::Result<()> {
+pub async fn run(guest: &mut Guest<'_>, server: Server<'_>, splice: Splice<'_>) -> io::Result<()> {
     let guest_gone = guest.gone();
     let ((mut from_guest, mut to_guest), (mut from_server, mut to_server)) =
-        (halves(guest, UP_BYTES), halves(server::open(splice.server, splice.buffers), DOWN_BYTES));
+        (halves(guest, UP_BYTES), halves(server, DOWN_BYTES));
     let up = async { pump(&mut from_guest, &mut to_server, ALL, None).await.map(|_| to_server) };
     let down = async { pump(&mut from_server, &mut to_guest, ALL, Some(splice)).await.map(|_| to_guest) };
     both_ways(up, down, guest_gone).await
