@@ -17,6 +17,7 @@ mod memory;
 mod network;
 mod newcomer;
 mod personality;
+mod proc_stat;
 mod process;
 mod processes;
 mod profile;

@@ -1,9 +1,10 @@
 //! The workload's processes, as `/proc` shows them.
 
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 
 use nix::unistd::Pid;
+
+use crate::proc_stat::ProcStat;
 
 const PAGE_BYTES: u64 = 4096;
 
@@ -25,19 +26,14 @@ pub struct Candidate {
 
 impl Candidate {
     pub fn read(pid: Pid) -> Option<Self> {
-        let mut line = [0; 1024];
-        let length = File::open(format!("/proc/{pid}/stat")).ok()?.read(&mut line).ok()?;
-        // The fields from the third on follow the program's name, which can hold anything.
-        let fields = str::from_utf8(line[..length].rsplit(|byte| *byte == b')').next()?).ok()?;
-        // By its number in proc_pid_stat(5).
-        let field = |number: usize| fields.split_whitespace().nth(number - 3);
-        let state = match field(3)? {
-            "R" => State::Running,
-            "T" => State::Stopped,
+        let stat = ProcStat::read(format!("/proc/{pid}/stat"))?;
+        let state = match stat.state()? {
+            'R' => State::Running,
+            'T' => State::Stopped,
             _ => State::Other,
         };
-        let (group, session) = (field(5)?.parse().ok()?, field(6)?.parse().ok()?);
-        let resident_pages: u64 = field(24)?.parse().ok()?;
+        let (group, session) = (stat.field(5)?, stat.field(6)?);
+        let resident_pages: u64 = stat.field(24)?;
         Some(Self { pid, group, session, state, resident_bytes: resident_pages * PAGE_BYTES })
     }
 

@@ -45,6 +45,29 @@ fn a_program_that_grows_in_small_steps_is_killed_and_does_not_hang() {
 }
 
 #[test]
+fn a_program_that_only_just_fits_survives_short_commands_beside_it() {
+    let daemon = Daemon::with(TINY);
+    let sandbox = daemon.create(json!({}));
+    let holding = "
+def read(name): return open('/sys/fs/cgroup/workload/memory.' + name).read()
+def counter(key): return int(dict(line.split() for line in read('stat').splitlines())[key])
+def spare(): return int(read('max')) - int(read('current')) + counter('file')
+held = []
+while spare() > 10 << 20: held.append(b'x' * (4 << 20))
+while spare() > 1900 << 10: held.append(b'x' * (128 << 10))
+print('full', flush=True)
+while True: print(counter(input()), flush=True)";
+    let holder = daemon.background(&sandbox, "python3", holding);
+    let pages_read_again =
+        || daemon.ask(&sandbox, &holder, "workingset_refault_file").parse::<u64>().unwrap();
+    let before = pages_read_again();
+    let commands = "until [ $SECONDS -ge 16 ]; do ls / && date && perl -e 1 || exit; done >/dev/null";
+    stdout(&daemon.tell(&sandbox, "/commands?wait=290", json!({"command": ["bash", "-c", commands]})));
+    assert_eq!(daemon.look(&sandbox, &holder)["state"], "running");
+    assert!(pages_read_again() > before + 2048, "the commands had room enough");
+}
+
+#[test]
 fn a_program_may_keep_scanning_a_mapped_file_that_does_not_fit_in_memory() {
     let daemon = Daemon::with(TINY);
     let scanning = "
