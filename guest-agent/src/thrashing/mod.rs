@@ -17,10 +17,16 @@ use crate::processes::Processes;
 use reading::{MIN_CACHE_BYTES, ProcessCounters, Reading, WorkloadCounters};
 
 const BETWEEN_READINGS: Duration = Duration::from_secs(2);
-const INTERVALS_BEFORE_KILL: u32 = 5;
+/// A program that has grown until it hangs is left with 100 to 250 KiB of page cache.
+const HANGING_CACHE_BYTES: u64 = 400 << 10;
+const HANGING_INTERVALS_BEFORE_KILL: u32 = 5;
+/// With more cache a small program may be only slow, by a factor of hundreds, so it gets time to finish.
+const INTERVALS_BEFORE_KILL: u32 = 30;
 /// A sum and not a rate, because a process with little of the CPU, or on a slow disk, thrashes slowly.
 const FAULTS_BEFORE_KILL: u64 = 64;
-/// Ticks are sampled, so this few say nothing. And no fault costs more, even under emulation.
+/// The kernel samples CPU time, so it can put this much on the wrong side of user and system time.
+const SAMPLING_ERROR_TICKS: u64 = 10;
+/// Ten times what a fault costs under emulation.
 const MAX_TICKS_PER_FAULT: u64 = 10;
 /// Four times what the kernel reads around a fault.
 const MAX_PAGES_PER_FAULT: u64 = 128;
@@ -30,8 +36,10 @@ const EVICTION_SLACK_PAGES: u64 = 1024;
 /// The time in which a process has shown no progress.
 #[derive(Clone, Copy)]
 struct Stall {
-    /// Only those with a major fault count.
+    /// Counts only intervals with a major fault.
     intervals: u32,
+    /// How many of the latest, in a row, ended with less than [`HANGING_CACHE_BYTES`].
+    hanging_intervals: u32,
     major_faults: u64,
     /// The counters at the end of the last such interval.
     process: ProcessCounters,
@@ -40,18 +48,22 @@ struct Stall {
 
 impl Stall {
     fn beginning(process: ProcessCounters, workload: WorkloadCounters) -> Self {
-        Self { intervals: 0, major_faults: 0, process, workload }
+        Self { intervals: 0, hanging_intervals: 0, major_faults: 0, process, workload }
     }
 
     fn advance(self, process: ProcessCounters, workload: WorkloadCounters) -> Self {
         let faults = process.major_faults.saturating_sub(self.process.major_faults);
-        if has_computed(self.process, process) || has_moved_data(self.workload, workload) {
+        let has_reaped_child = process.children_faults > self.process.children_faults;
+        if has_reaped_child || has_computed(self.process, process) || has_moved_data(self.workload, workload)
+        {
             Self::beginning(process, workload)
         } else if faults == 0 {
             self
         } else {
+            let has_hanging_cache = workload.cache_bytes < HANGING_CACHE_BYTES;
             Self {
                 intervals: self.intervals + 1,
+                hanging_intervals: if has_hanging_cache { self.hanging_intervals + 1 } else { 0 },
                 major_faults: self.major_faults + faults,
                 process,
                 workload,
@@ -60,7 +72,9 @@ impl Stall {
     }
 
     fn is_long(&self) -> bool {
-        self.intervals >= INTERVALS_BEFORE_KILL && self.major_faults >= FAULTS_BEFORE_KILL
+        self.major_faults >= FAULTS_BEFORE_KILL
+            && (self.hanging_intervals >= HANGING_INTERVALS_BEFORE_KILL
+                || self.intervals >= INTERVALS_BEFORE_KILL)
     }
 }
 
@@ -69,7 +83,7 @@ fn has_computed(before: ProcessCounters, after: ProcessCounters) -> bool {
     let faults = after.major_faults.saturating_sub(before.major_faults);
     let user = after.user_ticks.saturating_sub(before.user_ticks);
     let system = after.system_ticks.saturating_sub(before.system_ticks);
-    user > system.max(MAX_TICKS_PER_FAULT) || user + system > (faults + 1) * MAX_TICKS_PER_FAULT
+    user > system.max(SAMPLING_ERROR_TICKS) || user + system > (faults + 1) * MAX_TICKS_PER_FAULT
 }
 
 /// True if more went through the cache than faults can have brought in, as when a large file is copied.
@@ -122,10 +136,10 @@ impl ThrashingGuard {
             one_hangs |= stall.is_long() && stall.intervals > earlier.intervals;
             self.stalls.insert(pid, stall);
         }
+        let still_evicts = now.workload.evicted_pages > last.workload.evicted_pages;
         // A process that is exiting has lost its score, but may not have freed its memory yet.
-        let is_unchanged =
-            now.largest == last.largest && now.workload.evicted_pages > last.workload.evicted_pages;
-        if one_hangs && is_unchanged {
+        let has_same_largest = now.largest == last.largest;
+        if one_hangs && still_evicts && has_same_largest {
             self.stalls.clear();
             return now.largest;
         }
@@ -146,6 +160,7 @@ mod tests {
         faults: u64,
         user: u64,
         system: u64,
+        children_faults: u64,
         evicted: u64,
         cache_kib: u64,
         held_mib: u64,
@@ -158,6 +173,7 @@ mod tests {
         faults: 277,
         user: 36,
         system: 147,
+        children_faults: 0,
         evicted: 8000,
         cache_kib: 200,
         held_mib: 78,
@@ -175,6 +191,7 @@ mod tests {
             process.major_faults += interval.faults;
             process.user_ticks += interval.user;
             process.system_ticks += interval.system;
+            process.children_faults += interval.children_faults;
             workload.major_faults += interval.faults;
             workload.evicted_pages += interval.evicted;
             (workload.cache_bytes, workload.held_bytes) = (interval.cache_kib << 10, interval.held_mib << 20);
@@ -197,6 +214,14 @@ mod tests {
     }
 
     #[test]
+    fn a_process_that_thrashes_with_some_cache_left_gets_a_minute() {
+        let slow = Interval { cache_kib: 450, ..HANGING };
+        assert_eq!(readings_with_kill(&[slow; 31]), [31]);
+        assert_eq!(readings_with_kill(&[slow, HANGING].repeat(16)), [31]);
+        assert_eq!(readings_with_kill(&[[slow; 10], [HANGING; 10]].concat()), [15]);
+    }
+
+    #[test]
     fn slow_thrashing_adds_up_across_intervals_without_a_fault() {
         assert_eq!(readings_with_kill(&[HANGING_AT_NICE_19, WAITING_FOR_CPU].repeat(17)), [33]);
     }
@@ -211,6 +236,7 @@ mod tests {
     fn any_sign_of_progress_or_of_room_ends_a_stall() {
         for sign in [
             Interval { awake: None, ..HANGING },
+            Interval { children_faults: 70, ..HANGING },
             Interval { user: 120, system: 80, ..HANGING },
             Interval { faults: 5, evicted: 150, ..HANGING },
             Interval { evicted: 100_000, ..HANGING },

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use crate::cgroup::{self, number_after};
 use crate::proc_stat::ProcStat;
 
-/// With more page cache than this a program still gets on, however slowly. One that hangs has about 200 KiB.
+/// While the workload has this much page cache, nothing is killed for thrashing.
 pub const MIN_CACHE_BYTES: u64 = 2 << 20;
 
 /// Of all the workload's processes together.
@@ -46,6 +46,8 @@ pub struct ProcessCounters {
     pub major_faults: u64,
     pub user_ticks: u64,
     pub system_ticks: u64,
+    /// The minor faults of the children that it has reaped. Every child has some.
+    pub children_faults: u64,
 }
 
 impl ProcessCounters {
@@ -55,6 +57,7 @@ impl ProcessCounters {
             major_faults: stat.field(12)?,
             user_ticks: stat.field(14)?,
             system_ticks: stat.field(15)?,
+            children_faults: stat.field(11)?,
         })
     }
 }
