@@ -17,7 +17,7 @@ use crate::processes::Processes;
 use reading::{MIN_CACHE_BYTES, ProcessCounters, Reading, WorkloadCounters};
 
 const BETWEEN_READINGS: Duration = Duration::from_secs(2);
-/// A program that has grown until it hangs is left with 100 to 250 KiB of page cache.
+/// A program that has grown until it hangs is usually left with 100 to 250 KiB of page cache.
 const HANGING_CACHE_BYTES: u64 = 400 << 10;
 const HANGING_INTERVALS_BEFORE_KILL: u32 = 5;
 /// With more cache a small program may be only slow, by a factor of hundreds, so it gets time to finish.
@@ -41,7 +41,7 @@ struct Stall {
     /// How many of the latest, in a row, ended with less than [`HANGING_CACHE_BYTES`].
     hanging_intervals: u32,
     major_faults: u64,
-    /// The counters at the end of the last such interval.
+    /// The counters at its beginning, or at the end of the last interval that counted.
     process: ProcessCounters,
     workload: WorkloadCounters,
 }
