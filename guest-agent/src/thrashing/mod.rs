@@ -20,7 +20,7 @@ const BETWEEN_READINGS: Duration = Duration::from_secs(2);
 /// A program that has grown until it hangs is usually left with 100 to 250 KiB of page cache.
 const HANGING_CACHE_BYTES: u64 = 400 << 10;
 const HANGING_INTERVALS_BEFORE_KILL: u32 = 5;
-/// With more cache a small program may be only slow, by a factor of hundreds, so it gets time to finish.
+/// With more cache a small program may be only very slow, so it gets time to finish.
 const INTERVALS_BEFORE_KILL: u32 = 30;
 /// A sum and not a rate, because a process with little of the CPU, or on a slow disk, thrashes slowly.
 const FAULTS_BEFORE_KILL: u64 = 64;
