@@ -167,7 +167,7 @@ mod tests {
         largest: i32,
     }
 
-    /// This and the next two have figures that were measured under emulation.
+    /// In this and the next two, the faults and ticks are as seen under emulation. The evictions are estimates.
     const HANGING: Interval = Interval {
         awake: Some(9),
         faults: 277,

@@ -24,7 +24,7 @@ pub struct WorkloadCounters {
 }
 
 impl WorkloadCounters {
-    pub fn read() -> io::Result<Self> {
+    fn read() -> io::Result<Self> {
         let stat = cgroup::workload_memory_stat()?;
         Ok(Self {
             cache_bytes: number_after("active_file", &stat)? + number_after("inactive_file", &stat)?,
@@ -62,7 +62,7 @@ impl ProcessCounters {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub struct Reading {
     pub workload: WorkloadCounters,
     /// The processes that run or wait for the disk.
