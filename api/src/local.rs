@@ -10,7 +10,7 @@ use anyhow::{Context, Result};
 use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::request::Tier;
-use embercell_vmm_manager::task::{Options, Parting, Service, StartError};
+use embercell_vmm_manager::task::{Options, Service, ShutdownMode, StartError};
 use embercell_vmm_manager::tenancy::{KeyRequest, Role, TenantRequest};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
@@ -83,7 +83,7 @@ pub async fn with_server<T>(
     let (finished, end) = oneshot::channel::<()>();
     let stop = async {
         let _ = end.await;
-        Parting::End
+        ShutdownMode::End
     };
     let work = async {
         let (_finished, accounts, name) = (finished, service.accounts(), Some("local".to_owned()));

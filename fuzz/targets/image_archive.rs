@@ -6,8 +6,8 @@ use std::fs::{self, File};
 use std::io;
 
 use embercell_images::archive::Archive;
-use embercell_images::gauge::{Gauge, Limits};
-use embercell_images::{Depot, Image, ImageConfig, import};
+use embercell_images::progress::{ImportProgress, Limits};
+use embercell_images::{Image, ImageConfig, ImageStore, import};
 
 /// A fuzzer would not get past a header's checksum.
 fn with_checksums(data: &[u8]) -> Vec<u8> {
@@ -20,11 +20,16 @@ fn with_checksums(data: &[u8]) -> Vec<u8> {
     tar
 }
 
-fn bring(file: File, depot: &Depot) -> io::Result<Image> {
-    let gauge = Gauge::new(Limits { bytes: 4 << 20, files: 200, ..Limits::NONE }, Default::default());
-    match Archive::in_file(&file, depot, &gauge)? {
-        Some(archive) => import::layers(depot, &archive.find(None)?.image, &archive, &|_| false, &gauge),
-        None => import::root_tarball(depot, file, ImageConfig::default(), import::Maker::Build, &gauge),
+fn bring(file: File, image_store: &ImageStore) -> io::Result<Image> {
+    let progress =
+        ImportProgress::new(Limits { bytes: 4 << 20, files: 200, ..Limits::NONE }, Default::default());
+    match Archive::in_file(&file, image_store, &progress)? {
+        Some(archive) => {
+            import::layers(image_store, &archive.find(None)?.image, &archive, &|_| false, &progress)
+        }
+        None => {
+            import::root_tarball(image_store, file, ImageConfig::default(), import::Maker::Build, &progress)
+        }
     }
 }
 
@@ -32,11 +37,11 @@ embercell_fuzz::target!(check);
 
 fn check(data: &[u8]) {
     let folder = tempfile::tempdir().unwrap();
-    let (archive, depot) = (folder.path().join("archive"), folder.path().join("depot"));
+    let (archive, image_store) = (folder.path().join("archive"), folder.path().join("depot"));
     fs::write(&archive, with_checksums(data)).unwrap();
-    let is_imported = bring(File::open(archive).unwrap(), &Depot::new(depot.clone())).is_ok();
+    let is_imported = bring(File::open(archive).unwrap(), &ImageStore::new(image_store.clone())).is_ok();
 
-    let count = |path| fs::read_dir(depot.join(path)).map_or(0, Iterator::count);
+    let count = |path| fs::read_dir(image_store.join(path)).map_or(0, Iterator::count);
     assert_eq!([count(".."), count("staging"), count("roots")], [2, 0, is_imported.into()]);
     assert!(count(".") <= 4);
 }

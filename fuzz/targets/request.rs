@@ -49,8 +49,17 @@ fn check(data: &[u8]) {
     }
     let Ok(Object(command)) = serde_json::from_slice(data) else { return };
     let (plan, _) = admit(SandboxRequest::default().as_task().unwrap()).unwrap();
-    if let Ok(errand) = plan.errand(command, image.accounts.as_ref().unwrap(), Default::default(), &config) {
-        assert!(errand.user.uid != 0 && errand.user.gid != 0 && !errand.user.groups.contains(&0));
-        assert!(errand.workdir.starts_with('/') && !(errand.argv.concat() + &errand.workdir).contains('\0'));
+    if let Ok(command_spec) =
+        plan.command_spec(command, image.accounts.as_ref().unwrap(), Default::default(), &config)
+    {
+        assert!(
+            command_spec.user.uid != 0
+                && command_spec.user.gid != 0
+                && !command_spec.user.groups.contains(&0)
+        );
+        assert!(
+            command_spec.workdir.starts_with('/')
+                && !(command_spec.argv.concat() + &command_spec.workdir).contains('\0')
+        );
     }
 }

@@ -100,7 +100,7 @@ impl Guest {
             Request::Feed { process, offset, bytes, close } => {
                 let process = find(process)?;
                 later(async move {
-                    process.inlet.accept(offset, &bytes, close).await.map(|size| Reply::Fed { size })
+                    process.stdin_feed.accept(offset, &bytes, close).await.map(|size| Reply::Fed { size })
                 })
             }
             Request::Resize { process, window } => {

@@ -17,7 +17,7 @@ use tokio::task::{AbortHandle, spawn_local};
 
 use crate::failure::{failure, internal};
 use crate::group::Group;
-use crate::inlet::Inlet;
+use crate::stdin_feed::StdinFeed;
 use crate::stdio::{self, Drained, Pipes};
 use crate::terminal::Terminal;
 
@@ -51,7 +51,7 @@ pub struct Process {
     /// The agent killed it, or a descendant, for want of memory.
     pub ran_out_of_memory: Cell<bool>,
     pub exit: SetOnce<Exit>,
-    pub inlet: Inlet,
+    pub stdin_feed: StdinFeed,
     terminal: Option<Terminal>,
     /// They stay open after the exit, because the host may need their bytes again.
     outputs: [Writer; 2],
@@ -84,7 +84,7 @@ impl Process {
             is_stopped: Cell::new(false),
             ran_out_of_memory: Cell::new(false),
             exit: SetOnce::new(),
-            inlet: Inlet::default(),
+            stdin_feed: StdinFeed::default(),
             terminal,
             outputs: outputs.map(|stream| link.writer(stream)),
             drained: Default::default(),
@@ -99,13 +99,12 @@ impl Process {
             }
         });
         let this = Rc::clone(&process);
-        let feeding =
-            match kind {
-                Kind::SandboxCommand => spawn_local(async move {
-                    this.inlet.pour(stdin, this.terminal.is_some(), this.exit.wait()).await
-                }),
-                _ => spawn_local(stdio::feed(link.reader(input), stdin)),
-            };
+        let feeding = match kind {
+            Kind::SandboxCommand => spawn_local(async move {
+                this.stdin_feed.pour(stdin, this.terminal.is_some(), this.exit.wait()).await
+            }),
+            _ => spawn_local(stdio::feed(link.reader(input), stdin)),
+        };
         process.feeding.replace(Some(feeding.abort_handle()));
         for (index, pipe) in [Some(stdout), stderr].into_iter().enumerate() {
             spawn_local(Rc::clone(&process).pass_on_output(index, pipe));
@@ -174,7 +173,7 @@ impl Process {
         }
         self.feeding.take().iter().for_each(AbortHandle::abort);
         let _ = self.forgotten.set(());
-        self.inlet.close();
+        self.stdin_feed.close();
         drop(self.kills.write().await);
     }
 

@@ -7,11 +7,11 @@ use std::process::Command;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::depot::Staging;
 use crate::error::Doing;
-use crate::gauge::{Gauge, Limits};
+use crate::image_store::Staging;
+use crate::progress::{ImportProgress, Limits};
 use crate::recipe::{APT_SOURCES, Recipe, Runner};
-use crate::{Depot, Image, ImageConfig, digest, import};
+use crate::{Image, ImageConfig, ImageStore, digest, import};
 
 pub const NAME: &str = "base";
 
@@ -34,8 +34,8 @@ pub fn is_current(image: &Image) -> bool {
 }
 
 /// Absent if it came out with just the packages that `current` has, in the same versions.
-pub fn build(depot: &Depot, run: Runner, current: Option<&Image>) -> io::Result<Option<Image>> {
-    let staging = depot.stage()?;
+pub fn build(image_store: &ImageStore, run: Runner, current: Option<&Image>) -> io::Result<Option<Image>> {
+    let staging = image_store.stage()?;
     let scripts = TempDir::new_in(staging.path())?;
     RECIPE.unpack(scripts.path())?;
     run(Command::new(scripts.path().join("images/base/build.sh")).arg(staging.tree()))?;
@@ -66,14 +66,14 @@ impl Label {
 }
 
 /// Moves `tree` in, which must be on the depot's file system. The operator vouches for it.
-pub fn adopt(depot: &Depot, tree: &Path, label: Label) -> io::Result<Image> {
-    let staging = depot.stage()?;
+pub fn adopt(image_store: &ImageStore, tree: &Path, label: Label) -> io::Result<Image> {
+    let staging = image_store.stage()?;
     std::fs::rename(tree, staging.tree()).at("move", tree)?;
     publish(staging, label)
 }
 
 fn publish(staging: Staging, Label { recipe_sha256, config }: Label) -> io::Result<Image> {
-    let disk = staging.pack(&Gauge::new(Limits::NONE, Default::default()))?;
+    let disk = staging.pack(&ImportProgress::new(Limits::NONE, Default::default()))?;
     let digest = import::digest_of_root(&format!("disk {}", digest::of_file(&disk)?), &config)?;
     staging.publish(&digest, config, Vec::new(), Some(recipe_sha256))
 }

@@ -6,16 +6,16 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError, mpsc};
 
-use crate::depot::Staging;
 use crate::digest::Digest;
 use crate::error::Doing;
-use crate::gauge::Gauge;
+use crate::image_store::Staging;
 use crate::oci::{Blob, Layer, Pinned};
+use crate::progress::ImportProgress;
 use crate::rejection::Cause;
 use crate::rejection::concerning;
 use crate::source::{self, Kind, Source};
 use crate::unpack::{Expander, Style, Tree};
-use crate::{Depot, Image, ImageConfig};
+use crate::{Image, ImageConfig, ImageStore};
 
 const FETCHES_AT_ONCE: usize = 3;
 const NO_ROOT: &str = "it is neither an image archive nor a root file system, which has a shell, or else \
@@ -23,24 +23,24 @@ const NO_ROOT: &str = "it is neither an image archive nor a root file system, wh
     give its `entrypoint` or `cmd`";
 
 /// Of the layers in the depot, only those in `own` are used. To know a digest is not to have its content, so
-/// every other layer must come from `source`. A failure cancels `gauge`.
+/// every other layer must come from `source`. A failure cancels `progress`.
 pub fn layers(
-    depot: &Depot,
+    image_store: &ImageStore,
     pinned: &Pinned,
     source: &dyn Source,
     own: &dyn Fn(&Digest) -> bool,
-    gauge: &Gauge,
+    progress: &ImportProgress,
 ) -> io::Result<Image> {
-    let (staging, existing) = (depot.stage()?, depot.get(&pinned.digest)?);
+    let (staging, existing) = (image_store.stage()?, image_store.get(&pinned.digest)?);
     let total = pinned.layers.iter().map(|layer| layer.blob.size).fold(0, u64::saturating_add);
-    gauge.begin_unpacking(total, 0)?;
+    progress.begin_unpacking(total, 0)?;
     let (mut wanted, mut seen) = (Vec::new(), BTreeSet::new());
     let mut arrivals = Vec::new();
     for Layer { blob, .. } in &pinned.layers {
         let is_here = !seen.insert(&blob.digest) || (own(&blob.digest) && staging.borrow_layer(blob));
         let (report, arrival) = mpsc::channel();
         if is_here {
-            gauge.note_fetched(blob.size);
+            progress.note_fetched(blob.size);
         } else {
             wanted.push((blob, report));
         }
@@ -51,7 +51,7 @@ pub fn layers(
     let next = || wanted.lock().unwrap_or_else(PoisonError::into_inner).next();
     let work = || {
         while let Some((blob, report)) = next() {
-            let _ = report.send(fetch(source, blob, &staging, gauge));
+            let _ = report.send(fetch(source, blob, &staging, progress));
         }
     };
     std::thread::scope(|scope| {
@@ -59,32 +59,32 @@ pub fn layers(
             for _ in 0..FETCHES_AT_ONCE {
                 std::thread::Builder::new().spawn_scoped(scope, work)?;
             }
-            let mut tree = existing.is_none().then(|| Tree::create(staging.tree(), gauge)).transpose()?;
+            let mut tree = existing.is_none().then(|| Tree::create(staging.tree(), progress)).transpose()?;
             for (number, (layer, arrival)) in (1..).zip(pinned.layers.iter().zip(arrivals)) {
                 let part =
                     format!("layer {number} of {} ({})", pinned.layers.len(), layer.blob.digest.short());
                 let arrived = arrival.map_or(Ok(()), |arrival| arrival.recv().map_err(io::Error::other)?);
-                let apply = |()| tree.iter_mut().try_for_each(|tree| apply(tree, layer, &staging, gauge));
+                let apply = |()| tree.iter_mut().try_for_each(|tree| apply(tree, layer, &staging, progress));
                 arrived.and_then(apply).map_err(concerning(part))?;
             }
             tree.map_or(Ok(()), |tree| tree.add_volumes(&pinned.volumes).and_then(|()| tree.finish()))
         };
         // So that the scope does not wait for the other layers.
-        apply_all().inspect_err(|_| gauge.cancel.cancel())
+        apply_all().inspect_err(|_| progress.cancel.cancel())
     })?;
     if let Some(image) = existing {
         return Ok(image);
     }
-    staging.pack(gauge)?;
+    staging.pack(progress)?;
     let blobs = pinned.layers.iter().map(|layer| layer.blob.clone()).collect();
     staging.publish(&pinned.digest, pinned.config.clone(), blobs, None)
 }
 
-fn fetch(source: &dyn Source, blob: &Blob, staging: &Staging, gauge: &Gauge) -> io::Result<()> {
-    gauge.check()?;
+fn fetch(source: &dyn Source, blob: &Blob, staging: &Staging, progress: &ImportProgress) -> io::Result<()> {
+    progress.check()?;
     let path = staging.layer(&blob.digest);
     if let Some(file) = source.checked_file(blob) {
-        gauge.note_fetched(blob.size);
+        progress.note_fetched(blob.size);
         return fs::hard_link(file, &path).at("link", &path);
     }
     let file = File::create_new(&path).at("make", &path)?;
@@ -92,20 +92,20 @@ fn fetch(source: &dyn Source, blob: &Blob, staging: &Staging, gauge: &Gauge) -> 
         source,
         Kind::Blob,
         blob,
-        BufWriter::with_capacity(256 << 10, Arriving { file, path: &path, gauge }),
+        BufWriter::with_capacity(256 << 10, Arriving { file, path: &path, progress }),
     )
 }
 
 struct Arriving<'a> {
     file: File,
     path: &'a Path,
-    gauge: &'a Gauge,
+    progress: &'a ImportProgress,
 }
 
 impl Write for Arriving<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.gauge.note_written(bytes.len() as u64, self.path)?;
-        self.file.write(bytes).inspect(|length| self.gauge.note_fetched(*length as u64))
+        self.progress.note_written(bytes.len() as u64, self.path)?;
+        self.file.write(bytes).inspect(|length| self.progress.note_fetched(*length as u64))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -113,8 +113,8 @@ impl Write for Arriving<'_> {
     }
 }
 
-fn apply(tree: &mut Tree, layer: &Layer, staging: &Staging, gauge: &Gauge) -> io::Result<()> {
-    let mut tar = Expander::open(File::open(staging.layer(&layer.blob.digest))?, gauge)?;
+fn apply(tree: &mut Tree, layer: &Layer, staging: &Staging, progress: &ImportProgress) -> io::Result<()> {
+    let mut tar = Expander::open(File::open(staging.layer(&layer.blob.digest))?, progress)?;
     tree.apply(&mut tar, Style::Layer)?;
     source::check_digest(&layer.diff_id, &tar.finish()?).map_err(concerning("its content"))
 }
@@ -128,17 +128,17 @@ pub enum Maker {
 }
 
 pub fn root_tarball(
-    depot: &Depot,
+    image_store: &ImageStore,
     mut file: File,
     config: ImageConfig,
     maker: Maker,
-    gauge: &Gauge,
+    progress: &ImportProgress,
 ) -> io::Result<Image> {
-    let (staging, size) = (depot.stage()?, file.metadata()?.len());
-    gauge.begin_unpacking(size, size)?;
+    let (staging, size) = (image_store.stage()?, file.metadata()?.len());
+    progress.begin_unpacking(size, size)?;
     file.rewind()?;
     let unpack = || {
-        let (mut tree, mut tar) = (Tree::create(staging.tree(), gauge)?, Expander::open(file, gauge)?);
+        let (mut tree, mut tar) = (Tree::create(staging.tree(), progress)?, Expander::open(file, progress)?);
         tree.apply(&mut tar, Style::Root)?;
         if maker == Maker::Unknown && config.command().is_empty() && !tree.has_system_folders() {
             return Err(Cause::Malformed.because(NO_ROOT));
@@ -147,10 +147,10 @@ pub fn root_tarball(
     };
     let content = unpack().map_err(concerning("the tarball"))?;
     let digest = digest_of_root(content.hex(), &config)?;
-    if let Some(image) = depot.get(&digest)? {
+    if let Some(image) = image_store.get(&digest)? {
         return Ok(image);
     }
-    staging.pack(gauge)?;
+    staging.pack(progress)?;
     staging.publish(&digest, config, Vec::new(), None)
 }
 

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
-use crate::gauge::Gauge;
+use crate::progress::ImportProgress;
 use crate::rejection::Cause;
 use crate::unpack::{Xattr, read_xattrs};
 
@@ -35,10 +35,10 @@ impl SpecialFile {
 }
 
 /// A folder comes before what is in it.
-pub fn list(tree: &Path, gauge: &Gauge) -> io::Result<Vec<SpecialFile>> {
+pub fn list(tree: &Path, progress: &ImportProgress) -> io::Result<Vec<SpecialFile>> {
     let (mut files, mut kept_open, mut bytes) = (Vec::new(), BTreeSet::new(), 0);
     for entry in WalkDir::new(tree) {
-        gauge.check()?;
+        progress.check()?;
         let entry = entry?;
         if !entry.file_type().is_file() && !entry.file_type().is_dir() {
             continue;
@@ -87,12 +87,13 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::gauge::Limits;
+    use crate::progress::Limits;
     use crate::rejection::Rejection;
 
     #[test]
     fn a_tree_with_too_many_attributes_is_refused() {
-        let (tree, gauge) = (tempfile::tempdir().unwrap(), Gauge::new(Limits::NONE, Default::default()));
+        let (tree, progress) =
+            (tempfile::tempdir().unwrap(), ImportProgress::new(Limits::NONE, Default::default()));
         let add = |number: usize| {
             let path = tree.path().join(number.to_string());
             fs::write(&path, "").unwrap();
@@ -100,9 +101,9 @@ mod tests {
         };
         // The root counts too.
         (1..MAX_KEPT_OPEN).for_each(add);
-        assert_eq!(list(tree.path(), &gauge).unwrap().len(), MAX_KEPT_OPEN - 1);
+        assert_eq!(list(tree.path(), &progress).unwrap().len(), MAX_KEPT_OPEN - 1);
         add(MAX_KEPT_OPEN);
-        let error = list(tree.path(), &gauge).err().unwrap();
+        let error = list(tree.path(), &progress).err().unwrap();
         assert_eq!(Rejection::cause_of(&error), Some(Cause::TooLarge));
     }
 }

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::node::Peer;
 use embercell_vmm_manager::record::{State, Task};
-use embercell_vmm_manager::room::Room;
+use embercell_vmm_manager::room::Resources;
 use embercell_vmm_manager::store::Store;
-use embercell_vmm_manager::task::{Choice, Prospects, choose};
+use embercell_vmm_manager::task::{Availability, Choice, choose};
 use serde_json::json;
 
 async fn join(mut config: Config, number: usize) -> Store {
@@ -30,14 +30,19 @@ async fn join(mut config: Config, number: usize) -> Store {
 async fn work(store: Store, left: Arc<AtomicUsize>, finishes: bool) -> Vec<Duration> {
     let report =
         serde_json::from_value(json!({"tiers": [{"tier": "untrusted", "runtime": "gvisor"}]})).unwrap();
-    let (room, mut times) = (Room::allowed_by(&Default::default()), Vec::new());
+    let (room, mut times) = (Resources::allowed_by(&Default::default()), Vec::new());
     while left.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok() {
         let began = Instant::now();
         let task = loop {
             assert!(began.elapsed().as_secs() < 60, "the queue has run dry");
             let heads = store.heads().await.unwrap();
-            let choice =
-                choose(&heads, Default::default(), &report, Prospects { now: room, in_time: room }, |_| true);
+            let choice = choose(
+                &heads,
+                Default::default(),
+                &report,
+                Availability { now: room, in_time: room },
+                |_| true,
+            );
             if let Choice::Take(claim) = choice
                 && let Some(claimed) = store.claim(claim).await.unwrap()
             {

@@ -8,7 +8,7 @@ use std::io;
 use std::path::Path;
 use std::process::Command;
 
-use embercell_images::Depot;
+use embercell_images::ImageStore;
 use embercell_images::error::{Doing, unless_missing};
 use serde::Serialize;
 use uuid::Uuid;
@@ -21,7 +21,7 @@ use crate::lasting::SandboxState;
 use crate::policy::Caller;
 use crate::record::{Channel, State, TaskError};
 use crate::store::{Filter, SandboxRow, Store, Unfinished};
-use crate::task::{Folders, Homes};
+use crate::task::{Folders, SandboxDirs};
 use crate::usage::Consumption;
 use crate::util::{make_private_folder, now, remove_folder, sync};
 
@@ -79,21 +79,21 @@ async fn copy_files(copy: &Store, state_dir: &Path, target: &Path) -> Result<Cop
             false => copy.delete_upload(id).await?,
         }
     }
-    let (depot, roots) = (Depot::new(state_dir.join("images")), target.join("images/roots"));
+    let (image_store, roots) = (ImageStore::new(state_dir.join("images")), target.join("images/roots"));
     for digest in copy.image_digests().await? {
-        match image_in(&depot, &digest)? {
+        match image_in(&image_store, &digest)? {
             Some(image) => copy_tree(image.folder(), &roots).map(|()| copied.images += 1)?,
             None => copy.delete_names_of(&digest).await?,
         }
     }
-    copy_lasting(copy, [Homes::open(state_dir)?, Homes::open(target)?], &mut copied).await?;
+    copy_lasting(copy, [SandboxDirs::open(state_dir)?, SandboxDirs::open(target)?], &mut copied).await?;
     Ok(copied)
 }
 
 /// Snapshots, and the sandboxes that are paused or have ended. One that is resumed meanwhile is written off.
-async fn copy_lasting(copy: &Store, [from, to]: [Homes; 2], copied: &mut Copied) -> Result<(), Error> {
+async fn copy_lasting(copy: &Store, [from, to]: [SandboxDirs; 2], copied: &mut Copied) -> Result<(), Error> {
     let host = Caller::host();
-    for id in copy.lasting_ids().await?.iter().filter_map(|id| id.parse().ok()) {
+    for id in copy.sandbox_and_snapshot_ids().await?.iter().filter_map(|id| id.parse().ok()) {
         let (source, target) = (from.of(id), to.of(id));
         // A hard link stays whole whatever the daemon does to the original.
         let copy_saved = || -> io::Result<bool> {
@@ -102,7 +102,7 @@ async fn copy_lasting(copy: &Store, [from, to]: [Homes; 2], copied: &mut Copied)
             let outcome = if is_whole { held.copy_to(&target) } else { Ok(()) };
             remove_folder(&held.0).and(outcome).map(|()| is_whole)
         };
-        let Some((mut record, charter)) = copy.sandbox(host.scope(), id).await? else {
+        let Some((mut record, spec)) = copy.sandbox(host.scope(), id).await? else {
             match copy.snapshot(id).await? {
                 Some((snapshot, _)) if !copy_saved()? => {
                     copy.delete_snapshot(id, Event::snapshot_deleted(&host, &snapshot)).await?;
@@ -125,8 +125,7 @@ async fn copy_lasting(copy: &Store, [from, to]: [Homes; 2], copied: &mut Copied)
             (record.state, record.error) = (SandboxState::Error, Some(TaskError::new("not_in_backup", why)));
             (record.done, record.ended_at, record.saved, record.expires_at) = (true, Some(now()), None, None);
         }
-        copy.update_sandbox(SandboxRow { record: &record, charter: &charter, output_bytes: 0 }, None, None)
-            .await?;
+        copy.update_sandbox(SandboxRow { record: &record, spec: &spec, output_bytes: 0 }, None, None).await?;
     }
     Ok(())
 }

@@ -12,12 +12,12 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use crate::policy::Plan;
-use crate::runtime::{BareJail, BareVm, EmptyJail, Outlook, Sites, runc};
-use crate::sandbox::{Fault, Provider, Sandbox, dial, process_profile};
+use crate::runtime::{BareJail, BareVm, EmptyJail, ExpectedUse, HostAllocator, runc};
+use crate::sandbox::{Fault, Guest, Provider, dial, process_profile};
 
 pub struct Baseline {
     pub(crate) provider: Arc<Provider>,
-    pub(crate) sites: Arc<Sites>,
+    pub(crate) allocator: Arc<HostAllocator>,
     pub(crate) image: Image,
     pub(crate) plan: Plan,
 }
@@ -71,13 +71,13 @@ impl Baseline {
     }
 
     /// For gVisor, where there is no way to an agent but through the runtime.
-    pub async fn sandbox(&self) -> Result<Sandbox, Fault> {
-        self.provider.start(&self.plan.profile, Outlook::Unknown).await
+    pub async fn sandbox(&self) -> Result<Guest, Fault> {
+        self.provider.start(&self.plan.profile, ExpectedUse::Unknown).await
     }
 
     /// Two calls to the agent, and nothing else.
-    pub async fn run_command_in(&self, sandbox: &Sandbox) -> Result<(), Fault> {
-        let (handle, _outputs) = sandbox.line().new_process();
+    pub async fn run_command_in(&self, sandbox: &Guest) -> Result<(), Fault> {
+        let (handle, _outputs) = sandbox.client().new_process();
         match tokio::try_join!(handle.open(Some(self.launch()), None), handle.wait())? {
             (Ok(_), (Exit { status: Status::Code(0), .. }, _)) => Ok(()),
             other => Err(Fault::Agent(format!("the bare command failed: {other:?}"))),
@@ -86,7 +86,7 @@ impl Baseline {
 
     /// How long `runc run` takes. Absent if runc is not installed.
     pub async fn time_container(&self) -> io::Result<Option<Duration>> {
-        runc::time_run(&self.sites, &self.image.tree(), &self.plan.job.argv).await
+        runc::time_run(&self.allocator, &self.image.tree(), &self.plan.job.argv).await
     }
 }
 

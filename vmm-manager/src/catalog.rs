@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use embercell_images::digest::{self, Digest};
 use embercell_images::error::{Doing, unless_missing};
 use embercell_images::reference::Reference;
-use embercell_images::{Depot, Image, base};
+use embercell_images::{Image, ImageStore, base};
 use tempfile::NamedTempFile;
 
 use crate::image::{NamedImage, Origin};
@@ -18,7 +18,7 @@ use crate::util::{make_private_folder, names_in, sync};
 
 #[derive(Debug, Clone)]
 pub struct Catalog {
-    pub depot: Depot,
+    pub image_store: ImageStore,
     names: PathBuf,
 }
 
@@ -46,9 +46,9 @@ impl Lookup {
 }
 
 /// The wait may be for a collection that needs this very executor to get on.
-pub(crate) fn image_in(depot: &Depot, digest: &Digest) -> io::Result<Option<Image>> {
-    match depot.get_held(digest) {
-        None => tokio::task::block_in_place(|| depot.get(digest)),
+pub(crate) fn image_in(image_store: &ImageStore, digest: &Digest) -> io::Result<Option<Image>> {
+    match image_store.get_held(digest) {
+        None => tokio::task::block_in_place(|| image_store.get(digest)),
         held => Ok(held),
     }
 }
@@ -61,7 +61,7 @@ fn read(path: &Path) -> io::Result<Option<NamedImage>> {
 impl Catalog {
     pub fn new(assets_dir: &Path) -> Self {
         let folder = assets_dir.join("images");
-        Self { names: folder.join("names"), depot: Depot::new(folder) }
+        Self { names: folder.join("names"), image_store: ImageStore::new(folder) }
     }
 
     fn file_of(&self, name: &str) -> PathBuf {
@@ -95,7 +95,7 @@ impl Catalog {
         // The name can move, and its old image be collected, between the two steps.
         for _ in 0..2 {
             let Some(named) = self.find(&lookup)? else { break };
-            if let Some(image) = image_in(&self.depot, &named.digest)? {
+            if let Some(image) = image_in(&self.image_store, &named.digest)? {
                 return Ok(Some((named, image)));
             }
         }

@@ -9,7 +9,7 @@ use crate::node::Peer;
 use crate::policy::Refusal;
 use crate::record::TaskError;
 use crate::sandbox::Fault;
-use crate::store::{Placed, StoreError};
+use crate::store::{Placement, StoreError};
 use crate::util::printable;
 
 #[derive(Debug, thiserror::Error)]
@@ -116,7 +116,7 @@ impl From<StoreError> for Error {
     }
 }
 
-impl Placed {
+impl Placement {
     /// Turns a full queue into its error.
     pub(crate) fn check(self) -> Result<(), Error> {
         match self {

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use embercell_images::digest::Digest;
-use embercell_images::gauge::Progress;
 use embercell_images::oci::{Blob, Pinned};
+use embercell_images::progress::Progress;
 use embercell_images::reference::Reference;
 use embercell_images::{Image, ImageConfig};
 use jiff::Timestamp;

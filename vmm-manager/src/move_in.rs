@@ -7,7 +7,7 @@ use crate::catalog::image_in;
 use crate::config::Config;
 use crate::error::Error;
 use crate::lasting::SandboxState;
-use crate::library::Library;
+use crate::library::ImageService;
 use crate::policy::Caller;
 use crate::store::{Filter, Store};
 use crate::task::{Folders, StartError, StateLock, check_bucket, result_files};
@@ -72,9 +72,9 @@ async fn copy_files(config: &Config, own: &Store, fleet: &Store, bucket: &Bucket
     for id in own.upload_ids(None).await? {
         bucket.put_file(&format!("uploads/{id}"), &folders.upload(id)).await?;
     }
-    let library = Library::open(config, fleet.clone(), &config.state_dir)?;
+    let library = ImageService::open(config, fleet.clone(), &config.state_dir)?;
     for digest in own.image_digests().await? {
-        if let Some(image) = image_in(&library.depot, &digest)? {
+        if let Some(image) = image_in(&library.image_store, &digest)? {
             library.share(&image).await?;
         }
     }

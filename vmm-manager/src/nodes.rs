@@ -9,7 +9,7 @@ use crate::error::Error;
 use crate::lasting::{SandboxRecord, SandboxState};
 use crate::node::{Node, NodeState};
 use crate::policy::Caller;
-use crate::policy::lasting::Charter;
+use crate::policy::lasting::SandboxSpec;
 use crate::record::{Page, TaskError};
 use crate::store::{SandboxRow, Store};
 use crate::tenancy::Role;
@@ -49,9 +49,9 @@ impl Nodes<'_> {
             return Err(Error::NodeInUse);
         }
         self.0.mark_lapsed().await?;
-        for (mut record, charter) in self.0.unfinished_sandboxes_on(id).await? {
+        for (mut record, spec) in self.0.unfinished_sandboxes_on(id).await? {
             record.end(SandboxState::Error, Some(TaskError::new("node_lost", "its node was removed")));
-            self.store(&record, &charter, Event::sandbox_ended(caller.into(), &record)).await?;
+            self.store(&record, &spec, Event::sandbox_ended(caller.into(), &record)).await?;
         }
         if self.0.delete_node(id, Event::node_removed(caller, &node)).await? {
             Ok(())
@@ -61,7 +61,7 @@ impl Nodes<'_> {
     }
 
     /// For a sandbox that was queued or running on a node that is down. What is saved there waits for the node.
-    pub(crate) async fn write_off(&self, mut record: SandboxRecord, charter: &Charter) -> Result<(), Error> {
+    pub(crate) async fn write_off(&self, mut record: SandboxRecord, spec: &SandboxSpec) -> Result<(), Error> {
         let error = Some(TaskError::node_lost());
         let event = if record.saved.is_some() && record.started_at.is_some() {
             record.mark_paused();
@@ -72,14 +72,10 @@ impl Nodes<'_> {
             record.end(SandboxState::Error, error);
             Event::sandbox_ended(Actor::Host, &record)
         };
-        self.store(&record, charter, event).await
+        self.store(&record, spec, event).await
     }
 
-    async fn store(&self, record: &SandboxRecord, charter: &Charter, event: Event) -> Result<(), Error> {
-        Ok(self
-            .0
-            .write_off_sandbox(SandboxRow { record, charter, output_bytes: 0 }, event)
-            .await
-            .map(drop)?)
+    async fn store(&self, record: &SandboxRecord, spec: &SandboxSpec, event: Event) -> Result<(), Error> {
+        Ok(self.0.write_off_sandbox(SandboxRow { record, spec, output_bytes: 0 }, event).await.map(drop)?)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use embercell_egress::ledger::Ledger;
 use embercell_egress::rules::Asked;
-use embercell_images::gauge::Progress;
+use embercell_images::progress::Progress;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

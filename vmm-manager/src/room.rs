@@ -10,7 +10,7 @@ const CPU_OVERCOMMIT: u32 = 4;
 
 /// An amount of what tasks share.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Room {
+pub struct Resources {
     pub tasks: u64,
     pub cpus: u64,
     pub memory_mib: u64,
@@ -24,7 +24,7 @@ pub fn has_place_in_queue(capacity: u32, all: u64, own: u64, has_quota: bool) ->
     all + 1 + left_for_others <= capacity.into()
 }
 
-impl Room {
+impl Resources {
     pub fn for_one(Size { cpus, memory_mib, disk_mib }: Size) -> Self {
         Self { tasks: 1, cpus: cpus.into(), memory_mib: memory_mib.into(), disk_mib: disk_mib.into() }
     }
@@ -70,13 +70,13 @@ impl Room {
     }
 }
 
-impl From<Room> for Amounts {
-    fn from(Room { cpus, memory_mib, disk_mib, .. }: Room) -> Self {
+impl From<Resources> for Amounts {
+    fn from(Resources { cpus, memory_mib, disk_mib, .. }: Resources) -> Self {
         Self { cpus, memory_mib, disk_mib }
     }
 }
 
-impl From<Amounts> for Room {
+impl From<Amounts> for Resources {
     fn from(Amounts { cpus, memory_mib, disk_mib }: Amounts) -> Self {
         Self { tasks: u64::MAX, cpus, memory_mib, disk_mib }
     }

@@ -7,12 +7,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::util::lock;
 
-pub struct Turns {
+pub struct KeyedSemaphore {
     at_once: usize,
     lines: Mutex<BTreeMap<String, Weak<Semaphore>>>,
 }
 
-impl Turns {
+impl KeyedSemaphore {
     pub fn new(at_once: usize) -> Self {
         Self { at_once, lines: Mutex::default() }
     }

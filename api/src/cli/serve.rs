@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use embercell_vmm_manager::config::{Config, LogFormat};
-use embercell_vmm_manager::task::{Parting, Service, StartError};
+use embercell_vmm_manager::task::{Service, ShutdownMode, StartError};
 use embercell_vmm_manager::{host, library};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
@@ -84,14 +84,14 @@ async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> 
             let (tls, acceptors) = watch::channel(tls);
             let stop = async {
                 tokio::select! {
-                    parting = until_stopped(&service, &mut signals) => parting,
+                    mode = until_stopped(&service, &mut signals) => mode,
                     never = keep_reloading(&service, file, &tls, hang_ups) => match never {},
                 }
             };
             http::serve(listener, acceptors, Arc::clone(&service), stop).await
         }
         not_started => {
-            service.stop(Parting::Leave).await;
+            service.stop(ShutdownMode::Leave).await;
             service.close().await;
             not_started?;
         }
@@ -126,7 +126,7 @@ async fn keep_reloading(
 }
 
 /// SIGTERM is how a service is restarted. Ctrl-C is a person who wants it all to stop.
-async fn until_stopped(service: &Service, signals: &mut StopSignals) -> Parting {
+async fn until_stopped(service: &Service, signals: &mut StopSignals) -> ShutdownMode {
     let mut signal = signals.next_but_hang_up().await;
     tell_systemd(NotifyState::Stopping);
     if signal == TERMINATED {
@@ -136,7 +136,7 @@ async fn until_stopped(service: &Service, signals: &mut StopSignals) -> Parting 
             second = signals.next_but_hang_up() => signal = second,
         }
     }
-    if signal == TERMINATED { Parting::Leave } else { Parting::End }
+    if signal == TERMINATED { ShutdownMode::Leave } else { ShutdownMode::End }
 }
 
 /// Does nothing unless systemd started this process.

@@ -6,7 +6,7 @@ use axum::http::{HeaderMap, StatusCode};
 use axum::response::IntoResponse;
 use axum::{Extension, Json};
 use embercell_vmm_manager::image::{Import, NamedImage, Pruned};
-use embercell_vmm_manager::library::Shelf;
+use embercell_vmm_manager::library::ImageScope;
 use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::record::Page;
 use embercell_vmm_manager::visibility::VisibilityRequest;
@@ -16,14 +16,15 @@ use super::tasks::done_or_accepted;
 use super::{App, Payload, Problem};
 
 /// The last of a query's parameters.
-fn shelf(mut query: Query) -> Result<Shelf, Problem> {
-    let shelf = Shelf { catalog: query.flag("catalog")?, tenant: query.take("tenant")?, owner: None };
-    query.finish().map(|()| shelf)
+fn image_scope(mut query: Query) -> Result<ImageScope, Problem> {
+    let image_scope =
+        ImageScope { catalog: query.flag("catalog")?, tenant: query.take("tenant")?, owner: None };
+    query.finish().map(|()| image_scope)
 }
 
 /// The same, on a route for one name.
-fn shelf_of_one(mut query: Query) -> Result<Shelf, Problem> {
-    Ok(Shelf { owner: query.take("owner")?, ..shelf(query)? })
+fn shelf_of_one(mut query: Query) -> Result<ImageScope, Problem> {
+    Ok(ImageScope { owner: query.take("owner")?, ..image_scope(query)? })
 }
 
 pub async fn import(
@@ -80,7 +81,7 @@ pub async fn list(
     mut query: Query,
 ) -> Result<Json<Page<NamedImage>>, Problem> {
     let (cursor, limit) = (query.take::<String>("cursor")?, query.limit()?);
-    Ok(Json(service.library().list(&caller, &shelf(query)?, cursor.as_deref(), limit).await?))
+    Ok(Json(service.library().list(&caller, &image_scope(query)?, cursor.as_deref(), limit).await?))
 }
 
 pub async fn show(
@@ -99,9 +100,9 @@ pub async fn set_visibility(
     query: Query,
     body: Payload,
 ) -> Result<Json<NamedImage>, Problem> {
-    let shelf = shelf_of_one(query)?;
+    let image_scope = shelf_of_one(query)?;
     let VisibilityRequest { visibility } = body.json().await?;
-    Ok(Json(service.library().set_visibility(&caller, &shelf, &name, visibility).await?))
+    Ok(Json(service.library().set_visibility(&caller, &image_scope, &name, visibility).await?))
 }
 
 pub async fn remove(
@@ -119,5 +120,5 @@ pub async fn prune(
     Extension(caller): Extension<Caller>,
     query: Query,
 ) -> Result<Json<Pruned>, Problem> {
-    Ok(Json(service.prune_images(&caller, &shelf(query)?).await?))
+    Ok(Json(service.prune_images(&caller, &image_scope(query)?).await?))
 }

@@ -18,8 +18,8 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
 use super::connection::{accept, converse, tune};
+use super::permit::ConnectionPermit;
 use super::relay::{RELAYED, Relayed};
-use super::seat::Seat;
 
 /// Of connections that have not yet proved to be a node's.
 const MAX_STRANGERS: usize = 256;
@@ -62,10 +62,11 @@ async fn serve_node(
     let greeted = timeout(GREETING, service.greet_node(stream)).await.ok()?;
     let stream =
         greeted.inspect_err(|error| tracing::debug!(%address, %error, "turned a stranger away")).ok()?;
-    let (seat, routes) = (Seat(Arc::new(room.try_acquire_owned().ok()?)), TowerToHyperService::new(routes));
+    let (permit, routes) =
+        (ConnectionPermit(Arc::new(room.try_acquire_owned().ok()?)), TowerToHyperService::new(routes));
     drop(stranger);
     let answer = service_fn(move |mut request: hyper::Request<Incoming>| {
-        let (service, routes, seat) = (Arc::clone(&service), routes.clone(), seat.clone());
+        let (service, routes, permit) = (Arc::clone(&service), routes.clone(), permit.clone());
         async move {
             let Some(mark) = request.headers_mut().remove(RELAYED) else {
                 return Ok(or_not_found(
@@ -75,7 +76,7 @@ async fn serve_node(
             let Some(relayed) = Relayed::parse(&mark) else { return Ok(or_not_found(None)) };
             request.extensions_mut().insert(relayed);
             request.extensions_mut().insert(relayed.caller);
-            request.extensions_mut().insert(seat);
+            request.extensions_mut().insert(permit);
             routes.call(request).await
         }
     });

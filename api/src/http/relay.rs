@@ -24,9 +24,9 @@ use hyper::upgrade::OnUpgrade;
 use uuid::Uuid;
 
 use super::hops::{carry_between, strip_hop_by_hop};
+use super::permit::ConnectionPermit;
 use super::ports::GuestHost;
 use super::query::header;
-use super::seat::Seat;
 use super::{App, Problem, e2b};
 
 /// `HOPS SENT_ON ADDRESS`. It counts only on a connection from a node, and a node always sets it anew.
@@ -132,7 +132,8 @@ async fn pass_on(
     if service.config().tls.is_some() {
         head.headers.insert("x-forwarded-proto", HeaderValue::from_static("https"));
     }
-    let (seat, ours) = (head.extensions.remove::<Seat>(), head.extensions.remove::<OnUpgrade>());
+    let (permit, ours) =
+        (head.extensions.remove::<ConnectionPermit>(), head.extensions.remove::<OnUpgrade>());
     if head.uri.host().is_none() {
         head.uri = head.uri.path_and_query().cloned().map(Uri::from).unwrap_or_default();
     }
@@ -149,7 +150,7 @@ async fn pass_on(
                 _ = carry => {}
                 () = gone => {}
             }
-            drop(seat);
+            drop(permit);
         });
     }
     Ok(response.map(Body::new))

@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use axum::{Router, middleware};
 use embercell_vmm_manager::config::Http;
-use embercell_vmm_manager::task::{Parting, Service};
+use embercell_vmm_manager::task::{Service, ShutdownMode};
 use hyper::service::{Service as _, service_fn};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use super::connection::{accept, converse, tune};
 use super::front::Front;
 use super::peers::serve_nodes;
-use super::seat::Seat;
+use super::permit::ConnectionPermit;
 use super::{Problem, access_log};
 
 /// Of the connections that are being told that there is no room. Any more are just closed.
@@ -32,7 +32,7 @@ pub async fn serve(
     listener: TcpListener,
     tls: watch::Receiver<Option<TlsAcceptor>>,
     service: Arc<Service>,
-    stop: impl Future<Output = Parting>,
+    stop: impl Future<Output = ShutdownMode>,
 ) {
     let (http, closing) = (service.config().http, CancellationToken::new());
     let routes = Front::router(&service);
@@ -54,7 +54,7 @@ pub async fn serve(
                     routes.clone(),
                     http,
                     closing.clone(),
-                    Seat(Arc::new(place)),
+                    ConnectionPermit(Arc::new(place)),
                 )
             };
             if let Ok(place) = Arc::clone(&room).try_acquire_owned() {
@@ -64,14 +64,14 @@ pub async fn serve(
             }
         }
     };
-    let parting = tokio::select! {
+    let mode = tokio::select! {
         never = serve_callers => never,
         never = serve_nodes(&service, &routes, &room, &closing) => match never {},
-        () = service.until_lease_is_lost() => Parting::End,
-        parting = stop => parting,
+        () = service.until_lease_is_lost() => ShutdownMode::End,
+        mode = stop => mode,
     };
     drop(listener);
-    service.stop(parting).await;
+    service.stop(mode).await;
     closing.cancel();
     let _ = timeout(LAST_RESPONSES, room.acquire_many(http.connections)).await;
     service.close().await;
@@ -83,7 +83,7 @@ async fn serve_caller(
     routes: Router,
     http: Http,
     closing: CancellationToken,
-    seat: Seat,
+    permit: ConnectionPermit,
 ) -> Option<()> {
     let (peer, routes) = (tune(&stream, http)?, TowerToHyperService::new(routes));
     let stream = match tls {
@@ -92,7 +92,7 @@ async fn serve_caller(
     };
     let with_peer = service_fn(move |mut request: hyper::Request<_>| {
         request.extensions_mut().insert(peer);
-        request.extensions_mut().insert(seat.clone());
+        request.extensions_mut().insert(permit.clone());
         routes.call(request)
     });
     converse(stream, with_peer, http.idle(), closing).await

@@ -5,12 +5,12 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::PathBuf;
 
-use crate::Depot;
-use crate::depot::Staging;
+use crate::ImageStore;
 use crate::digest::{Digest, Hasher};
-use crate::gauge::Gauge;
+use crate::image_store::Staging;
 use crate::oci::Blob;
 use crate::oci::MAX_DOCUMENT_BYTES;
+use crate::progress::ImportProgress;
 use crate::rejection::Cause;
 use crate::unpack::{Entries, Expander, Kind, parts};
 
@@ -49,12 +49,17 @@ fn has_usual_name(path: &str) -> bool {
 
 impl Members {
     /// Absent if the file is some other tar.
-    pub fn extract(mut file: &File, depot: &Depot, gauge: &Gauge) -> io::Result<Option<Self>> {
+    pub fn extract(
+        mut file: &File,
+        image_store: &ImageStore,
+        progress: &ImportProgress,
+    ) -> io::Result<Option<Self>> {
         let size = file.metadata()?.len();
-        gauge.begin_unpacking(size, size)?;
+        progress.begin_unpacking(size, size)?;
         file.rewind()?;
-        let mut entries = Entries::new(Expander::open(file.try_clone()?, gauge)?);
-        let mut members = Self { staging: depot.stage()?, files: BTreeMap::new(), links: BTreeMap::new() };
+        let mut entries = Entries::new(Expander::open(file.try_clone()?, progress)?);
+        let mut members =
+            Self { staging: image_store.stage()?, files: BTreeMap::new(), links: BTreeMap::new() };
         let mut strangers = 0;
         while let Some(entry) = entries.next()? {
             let path = plain(&entry.path);
@@ -73,8 +78,8 @@ impl Members {
             }
             let target = match entry.kind {
                 Kind::File => {
-                    gauge.note_file(entry.size, members.staging.path())?;
-                    let digest = members.store(&mut entries, gauge)?;
+                    progress.note_file(entry.size, members.staging.path())?;
+                    let digest = members.store(&mut entries, progress)?;
                     members.files.insert(path, Blob { digest, size: entry.size });
                     continue;
                 }
@@ -98,7 +103,7 @@ impl Members {
             .is_ok_and(|entries| !entries.is_empty()))
     }
 
-    fn store(&self, content: &mut impl Read, gauge: &Gauge) -> io::Result<Digest> {
+    fn store(&self, content: &mut impl Read, progress: &ImportProgress) -> io::Result<Digest> {
         let path = self.staging.path().join("member");
         let (mut file, mut hasher, mut buffer) =
             (File::create(&path)?, Hasher::default(), vec![0; 256 << 10]);
@@ -108,7 +113,7 @@ impl Members {
                 let digest = hasher.into_digest();
                 return fs::rename(path, self.staging.layer(&digest)).map(|()| digest);
             }
-            gauge.note_written(length as u64, self.staging.path())?;
+            progress.note_written(length as u64, self.staging.path())?;
             hasher.update(&buffer[..length]);
             file.write_all(&buffer[..length])?;
         }

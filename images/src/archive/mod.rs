@@ -10,11 +10,11 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use self::members::Members;
-use crate::Depot;
+use crate::ImageStore;
 use crate::digest::Digest;
 use crate::error::{Doing, unless_missing};
-use crate::gauge::Gauge;
 use crate::oci::{self, Blob, Descriptor, Document, MAX_DOCUMENT_BYTES, Pinned};
+use crate::progress::ImportProgress;
 use crate::rejection::{Cause, concerning};
 use crate::source::{self, Kind, Source};
 
@@ -98,8 +98,15 @@ impl Archive {
     }
 
     /// Absent if the file is some other tar.
-    pub fn in_file(file: &File, depot: &Depot, gauge: &Gauge) -> io::Result<Option<Self>> {
-        Ok(Members::extract(file, depot, gauge).map_err(concerning("the archive"))?.map(Place::Tar).map(Self))
+    pub fn in_file(
+        file: &File,
+        image_store: &ImageStore,
+        progress: &ImportProgress,
+    ) -> io::Result<Option<Self>> {
+        Ok(Members::extract(file, image_store, progress)
+            .map_err(concerning("the archive"))?
+            .map(Place::Tar)
+            .map(Self))
     }
 
     pub fn find(&self, tag: Option<&str>) -> io::Result<Found> {

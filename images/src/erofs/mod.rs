@@ -19,7 +19,7 @@ use rustix::fs::FileType;
 use self::format::{BLOCK, Entry, INODE_BYTES, Inode, SLOT, SUPERBLOCK_OFFSET};
 use self::space::Space;
 use crate::error::Doing;
-use crate::gauge::Gauge;
+use crate::progress::ImportProgress;
 
 /// Between two looks at the gauge.
 const COPY_BYTES: u64 = 8 << 20;
@@ -29,7 +29,7 @@ const XATTR_BYTES: usize = 64 << 10;
 struct Packer<'a> {
     disk: File,
     path: &'a Path,
-    gauge: &'a Gauge,
+    progress: &'a ImportProgress,
     space: Space,
     inodes: u32,
     /// The number on the disk of each of the tree's files that has several names.
@@ -38,10 +38,10 @@ struct Packer<'a> {
 }
 
 /// Nothing may change `tree` meanwhile.
-pub fn pack(tree: &Path, path: &Path, gauge: &Gauge) -> io::Result<()> {
+pub fn pack(tree: &Path, path: &Path, progress: &ImportProgress) -> io::Result<()> {
     let (disk, buffers) = (File::create_new(path).at("make", path)?, [(); 2].map(|()| vec![0; XATTR_BYTES]));
     let mut packer =
-        Packer { disk, path, gauge, space: Space::new(), inodes: 0, linked: HashMap::new(), buffers };
+        Packer { disk, path, progress, space: Space::new(), inodes: 0, linked: HashMap::new(), buffers };
     // It is placed first, so its number is small.
     let root =
         packer.add_folder(tree, tree.symlink_metadata()?, None)?.try_into().map_err(io::Error::other)?;
@@ -114,7 +114,7 @@ impl Packer<'_> {
         while left > 0 {
             let copied = io::copy(&mut (&mut content).take(left.min(COPY_BYTES)), &mut self.disk)?;
             left -= Some(copied).filter(|bytes| *bytes > 0).ok_or(io::ErrorKind::UnexpectedEof)?;
-            self.gauge.note_written(copied, self.path)?;
+            self.progress.note_written(copied, self.path)?;
         }
         let mut tail = vec![0; inode.tail_bytes as usize];
         content.read_exact(&mut tail)?;
@@ -126,7 +126,7 @@ impl Packer<'_> {
         let xattrs = format::xattrs(&self.xattrs_of(path)?)?;
         let head = INODE_BYTES + xattrs.len() as u64;
         let tail_bytes = if head + size % BLOCK <= BLOCK { size % BLOCK } else { 0 };
-        self.gauge.note_written(head + tail_bytes, self.path)?;
+        self.progress.note_written(head + tail_bytes, self.path)?;
         let number = self.space.take_inode(head + tail_bytes)? / SLOT;
         let (first_block, links) = (self.space.take_blocks(size - tail_bytes)?, metadata.nlink() as u32);
         self.inodes = self.inodes.wrapping_add(1);

@@ -8,7 +8,7 @@ use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
 use crate::digest::{Digest, Hasher};
-use crate::gauge::Gauge;
+use crate::progress::ImportProgress;
 use crate::rejection::{Cause, Rejection};
 
 const BUFFER_BYTES: usize = 256 << 10;
@@ -16,7 +16,7 @@ const BUFFER_BYTES: usize = 256 << 10;
 /// What comes out is counted against the limits, and hashed.
 pub struct Expander<'a> {
     decoder: Decoder<'a>,
-    gauge: &'a Gauge,
+    progress: &'a ImportProgress,
     hasher: Hasher,
 }
 
@@ -28,7 +28,7 @@ enum Decoder<'a> {
     Zstd(Box<FrameDecoder>, Input<'a>),
 }
 
-struct Metered<'a>(File, &'a Gauge);
+struct Metered<'a>(File, &'a ImportProgress);
 
 impl Read for Metered<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -38,8 +38,8 @@ impl Read for Metered<'_> {
 }
 
 impl<'a> Expander<'a> {
-    pub fn open(file: File, gauge: &'a Gauge) -> io::Result<Self> {
-        let mut input = BufReader::with_capacity(BUFFER_BYTES, Metered(file, gauge));
+    pub fn open(file: File, progress: &'a ImportProgress) -> io::Result<Self> {
+        let mut input = BufReader::with_capacity(BUFFER_BYTES, Metered(file, progress));
         let decoder = match input.fill_buf()? {
             [0x1f, 0x8b, 8, ..] => Decoder::Gzip(Box::new(MultiGzDecoder::new(input))),
             [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
@@ -50,7 +50,7 @@ impl<'a> Expander<'a> {
             }
             _ => Decoder::Plain(input),
         };
-        Ok(Self { decoder, gauge, hasher: Hasher::default() })
+        Ok(Self { decoder, progress, hasher: Hasher::default() })
     }
 
     /// Reads to the end, and returns the digest of all that came out.
@@ -67,11 +67,11 @@ impl Read for Expander<'_> {
             Decoder::Gzip(decoder) => decoder.read(buffer).map_err(|error| blame("gzip", error))?,
             Decoder::Zstd(decoder, input) => {
                 let outcome = read_zstd(decoder, input, buffer);
-                self.gauge.check()?;
+                self.progress.check()?;
                 outcome.map_err(|error| blame("zstd", error))?
             }
         };
-        self.gauge.note_expanded(length as u64)?;
+        self.progress.note_expanded(length as u64)?;
         self.hasher.update(&buffer[..length]);
         Ok(length)
     }

@@ -12,7 +12,7 @@ use tempfile::TempDir;
 
 use super::{Expander, Style, Tree};
 use crate::digest::Digest;
-use crate::gauge::{Gauge, Limits};
+use crate::progress::{ImportProgress, Limits};
 use crate::rejection::{Cause, Rejection};
 
 /// An entry is `FOLDER/`, `FILE`, `LINK -> TARGET`, `HARD => TARGET` or `DEVICE!`. A file holds its own name.
@@ -66,8 +66,8 @@ impl Jail {
     }
 
     fn unpack(&self, layers: &[Vec<u8>], style: Style) -> io::Result<()> {
-        let gauge = Gauge::new(Limits::NONE, Default::default());
-        let mut tree = Tree::create(self.path("root"), &gauge)?;
+        let progress = ImportProgress::new(Limits::NONE, Default::default());
+        let mut tree = Tree::create(self.path("root"), &progress)?;
         layers.iter().try_for_each(|layer| tree.apply(layer.as_slice(), style))
     }
 
@@ -190,9 +190,10 @@ fn what_cannot_be_unpacked_is_blamed_on_the_image() {
 }
 
 fn expand(bytes: &[u8]) -> Result<Digest, Option<Cause>> {
-    let (mut file, gauge) = (tempfile::tempfile().unwrap(), Gauge::new(Limits::NONE, Default::default()));
+    let (mut file, progress) =
+        (tempfile::tempfile().unwrap(), ImportProgress::new(Limits::NONE, Default::default()));
     file.write_all(bytes).and_then(|()| File::rewind(&mut file)).unwrap();
-    Expander::open(file, &gauge).and_then(Expander::finish).map_err(|error| Rejection::cause_of(&error))
+    Expander::open(file, &progress).and_then(Expander::finish).map_err(|error| Rejection::cause_of(&error))
 }
 
 #[test]

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::entries::{Entries, Entry, Kind};
 use super::{attributes, paths};
 use crate::error::unless_missing;
-use crate::gauge::Gauge;
+use crate::progress::ImportProgress;
 use crate::rejection::{Cause, concerning};
 
 const WHITEOUT: &[u8] = b".wh.";
@@ -31,7 +31,7 @@ pub enum Style {
 
 pub struct Tree<'a> {
     root: PathBuf,
-    gauge: &'a Gauge,
+    progress: &'a ImportProgress,
     /// Entries mostly come folder by folder.
     current: Option<Current>,
     /// What the present layer has made, which its own whiteouts spare.
@@ -89,12 +89,12 @@ fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
 }
 
 impl<'a> Tree<'a> {
-    pub fn create(root: PathBuf, gauge: &'a Gauge) -> io::Result<Self> {
+    pub fn create(root: PathBuf, progress: &'a ImportProgress) -> io::Result<Self> {
         make_folder(&root, 0o755)?;
         let (fresh, left_out) = Default::default();
         Ok(Self {
             root,
-            gauge,
+            progress,
             current: None,
             fresh,
             left_out,
@@ -108,7 +108,7 @@ impl<'a> Tree<'a> {
         self.fresh = PathSet::default();
         while let Some(entry) = entries.next()? {
             let shown = String::from_utf8_lossy(&entry.path[..entry.path.len().min(200)]);
-            self.gauge.note_file(entry.size, &self.root)?;
+            self.progress.note_file(entry.size, &self.root)?;
             self.add(&entry, &mut entries, style).map_err(concerning(format_args!("{shown:?}")))?;
         }
         self.leave()?;
@@ -130,7 +130,7 @@ impl<'a> Tree<'a> {
     pub fn add_volumes(&self, volumes: &[String]) -> io::Result<()> {
         for volume in volumes {
             let make = |path: &Path| {
-                self.gauge.note_file(0, &self.root).and_then(|()| make_folder(path, 0o755)).map(|()| true)
+                self.progress.note_file(0, &self.root).and_then(|()| make_folder(path, 0o755)).map(|()| true)
             };
             paths::folder(&self.root, &paths::parts(volume.as_bytes())?, make)?;
         }
@@ -204,7 +204,7 @@ impl<'a> Tree<'a> {
             if length == 0 {
                 return Ok(());
             }
-            self.gauge.note_written(length as u64, &self.root)?;
+            self.progress.note_written(length as u64, &self.root)?;
             file.write_all(&self.buffer[..length])?;
         }
     }
@@ -248,7 +248,7 @@ impl<'a> Tree<'a> {
     }
 
     fn remove_lower(&self, path: &Path) -> io::Result<()> {
-        self.gauge.check()?;
+        self.progress.check()?;
         match self.fresh.contains(path) {
             false => remove(path),
             true if path.symlink_metadata().is_ok_and(|found| found.is_dir()) => {
@@ -274,7 +274,7 @@ impl<'a> Tree<'a> {
         }
         self.leave()?;
         let make = |path: &Path| {
-            self.gauge.note_file(0, &self.root)?;
+            self.progress.note_file(0, &self.root)?;
             make_folder(path, 0o755).map(|()| true)
         };
         let path = paths::folder(&self.root, parts, make)?;

@@ -18,7 +18,7 @@ use std::process::Command;
 use embercell_images::base::{self, Label};
 use embercell_images::error::{Doing, unless_missing};
 use embercell_images::recipe::Runner;
-use embercell_images::{Depot, Image};
+use embercell_images::{Image, ImageStore};
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -61,14 +61,14 @@ fn tar(action: &str, archive: &Path, folder: &Path) -> Command {
 }
 
 /// Under the catalog, where only root can enter and from where a tree can be moved into it.
-fn scratch(depot: &Depot) -> io::Result<(embercell_images::depot::Staging, TempDir)> {
-    let staging = depot.stage()?;
+fn scratch(image_store: &ImageStore) -> io::Result<(embercell_images::image_store::Staging, TempDir)> {
+    let staging = image_store.stage()?;
     TempDir::new_in(staging.path()).map(|folder| (staging, folder))
 }
 
 /// `target` appears whole or not at all.
-pub fn write(parts: &Parts, depot: &Depot, target: &Path, run: Runner) -> io::Result<()> {
-    let (_staging, folder) = scratch(depot)?;
+pub fn write(parts: &Parts, image_store: &ImageStore, target: &Path, run: Runner) -> io::Result<()> {
+    let (_staging, folder) = scratch(image_store)?;
     let sources = [
         ("firecracker", parts.firecracker.as_ref().map(firecracker::Release::folder)),
         ("gvisor", parts.gvisor.as_ref().map(gvisor::Release::folder)),
@@ -102,11 +102,11 @@ pub fn write(parts: &Parts, depot: &Depot, target: &Path, run: Runner) -> io::Re
 pub fn install(
     bundle: &Path,
     assets_dir: &Path,
-    depot: &Depot,
+    image_store: &ImageStore,
     allow_outdated: bool,
     run: Runner,
 ) -> io::Result<Parts> {
-    let (_staging, folder) = scratch(depot)?;
+    let (_staging, folder) = scratch(image_store)?;
     run(&mut tar("--extract", &std::path::absolute(bundle)?, folder.path()))
         .doing("unpack the bundle, so nothing was installed")?;
     let at = |name: &str| folder.path().join(name);
@@ -122,7 +122,7 @@ pub fn install(
             .kernel
             .map(|manifest| Kernel::install(assets_dir, &at("vmlinux"), manifest))
             .transpose()?,
-        base: index.base.map(|label| base::adopt(depot, &at("base"), label)).transpose()?,
+        base: index.base.map(|label| base::adopt(image_store, &at("base"), label)).transpose()?,
     })
 }
 

@@ -6,9 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use embercell_images::content_dir::{ContentDir, Entry};
 use embercell_images::digest;
 use embercell_images::error::Doing;
-use embercell_images::shelf::{Entry, Shelf};
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
@@ -69,13 +69,13 @@ struct Manifest {
 #[derive(Debug, Clone)]
 pub struct Release(Entry<Manifest>);
 
-fn shelf(assets_dir: &Path) -> Shelf {
-    Shelf::new(assets_dir.join("firecracker"))
+fn content_dir(assets_dir: &Path) -> ContentDir {
+    ContentDir::new(assets_dir.join("firecracker"))
 }
 
 impl Release {
     pub fn installed(assets_dir: &Path) -> io::Result<Option<Self>> {
-        Ok(shelf(assets_dir).get(CURRENT)?.map(Self))
+        Ok(content_dir(assets_dir).get(CURRENT)?.map(Self))
     }
 
     pub fn require(assets_dir: &Path, allow_outdated: bool) -> io::Result<Self> {
@@ -86,7 +86,7 @@ impl Release {
 
     /// One that is or was the current one. `setup` removes none, because saved sandboxes need theirs.
     pub fn require_version(assets_dir: &Path, version: &str, allow_outdated: bool) -> io::Result<Self> {
-        let mut installed = shelf(assets_dir).entries()?.into_iter().map(Self);
+        let mut installed = content_dir(assets_dir).entries()?.into_iter().map(Self);
         let release =
             installed.find(|release| release.version().to_string() == version).ok_or_else(|| {
                 io::Error::other(format!("Firecracker {version}, which saved it, is no longer installed"))
@@ -103,7 +103,7 @@ impl Release {
 
     /// Installs the pair in `source`, a release archive or a folder. The operator vouches for it.
     pub fn install(assets_dir: &Path, source: &Path, allow_outdated: bool) -> io::Result<Self> {
-        let staging = shelf(assets_dir).stage()?;
+        let staging = content_dir(assets_dir).stage()?;
         extract(source, staging.path()).at("read Firecracker from", source)?;
         let [firecracker, jailer] = PROGRAMS.map(|name| staging.path().join(name));
         if let Some(name) = PROGRAMS.iter().find(|name| !staging.path().join(name).exists()) {
@@ -211,7 +211,7 @@ mod tests {
         let assets = tempfile::tempdir().unwrap();
         let (version, [firecracker_sha256, jailer_sha256]) = (Version::new(1, 14, 1), Default::default());
         let manifest = Manifest { version, firecracker_sha256, jailer_sha256 };
-        shelf(assets.path()).stage().unwrap().publish(CURRENT, manifest).unwrap();
+        content_dir(assets.path()).stage().unwrap().publish(CURRENT, manifest).unwrap();
         assert!(Release::require(assets.path(), true).unwrap_err().to_string().contains("3 GiB"));
         Release::require_version(assets.path(), "1.14.1", true).unwrap();
     }

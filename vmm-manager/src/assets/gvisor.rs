@@ -6,10 +6,10 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use embercell_images::content_dir::{ContentDir, Entry};
 use embercell_images::digest;
 use embercell_images::error::Doing;
 use embercell_images::recipe::{APT_SOURCES, Recipe, Runner};
-use embercell_images::shelf::{Entry, Shelf};
 use jiff::civil::Date;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
@@ -58,13 +58,13 @@ struct Manifest {
 #[derive(Debug, Clone)]
 pub struct Release(Entry<Manifest>);
 
-fn shelf(assets_dir: &Path) -> Shelf {
-    Shelf::new(assets_dir.join("gvisor"))
+fn content_dir(assets_dir: &Path) -> ContentDir {
+    ContentDir::new(assets_dir.join("gvisor"))
 }
 
 impl Release {
     pub fn installed(assets_dir: &Path) -> io::Result<Option<Self>> {
-        Ok(shelf(assets_dir).get(CURRENT)?.map(Self))
+        Ok(content_dir(assets_dir).get(CURRENT)?.map(Self))
     }
 
     pub fn require(assets_dir: &Path) -> io::Result<Self> {
@@ -82,7 +82,7 @@ impl Release {
         }
         let origin = runsc.with_file_name("");
         let helpers = helpers_in(&origin, released)?;
-        let staging = shelf(assets_dir).stage()?;
+        let staging = content_dir(assets_dir).stage()?;
         let mut copies = vec![(runsc.clone(), staging.path().join("runsc"))];
         copies.extend(helpers.iter().map(|helper| (origin.join(helper), staging.path().join(helper))));
         // runsc runs itself again as `nobody`.

@@ -6,9 +6,9 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use embercell_images::content_dir::{ContentDir, Entry};
 use embercell_images::digest;
 use embercell_images::recipe::{APT_SOURCES, Recipe, Runner};
-use embercell_images::shelf::{Entry, Shelf};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -51,13 +51,13 @@ pub(super) struct Manifest {
 #[derive(Debug, Clone)]
 pub struct Kernel(Entry<Manifest>);
 
-fn shelf(assets_dir: &Path) -> Shelf {
-    Shelf::new(assets_dir.join("kernels"))
+fn content_dir(assets_dir: &Path) -> ContentDir {
+    ContentDir::new(assets_dir.join("kernels"))
 }
 
 impl Kernel {
     pub fn installed(assets_dir: &Path) -> io::Result<Option<Self>> {
-        Ok(shelf(assets_dir).get(CURRENT)?.map(Self))
+        Ok(content_dir(assets_dir).get(CURRENT)?.map(Self))
     }
 
     pub fn require(assets_dir: &Path) -> io::Result<Self> {
@@ -74,7 +74,7 @@ impl Kernel {
     /// Builds from the tarball `source`, or else from the distribution's source package.
     /// One that was built from the same stays.
     pub fn build(assets_dir: &Path, source: Option<&Path>, run: Runner) -> io::Result<Self> {
-        let staging = shelf(assets_dir).stage()?;
+        let staging = content_dir(assets_dir).stage()?;
         let scratch = TempDir::new_in(staging.path())?;
         let (work, vmlinux) = (scratch.path(), staging.path().join(VMLINUX));
         RECIPE.unpack(work)?;
@@ -107,7 +107,7 @@ impl Kernel {
     /// For one that another host built.
     pub(super) fn install(assets_dir: &Path, vmlinux: &Path, manifest: Manifest) -> io::Result<Self> {
         super::check_download(&digest::of_file(vmlinux)?, &manifest.vmlinux_sha256)?;
-        let staging = shelf(assets_dir).stage()?;
+        let staging = content_dir(assets_dir).stage()?;
         fs::copy(vmlinux, staging.path().join(VMLINUX))?;
         staging.publish(CURRENT, manifest).map(Self)
     }

@@ -7,7 +7,7 @@ use uuid::Uuid;
 use super::events::{admission, event, reach};
 use super::{Actor, Event};
 use crate::lasting::{PortGrant, SandboxRecord, SnapshotRecord};
-use crate::policy::{Caller, Errand};
+use crate::policy::{Caller, CommandSpec};
 use crate::util::printable;
 
 fn of_sandbox(action: &str, actor: impl Into<Actor>, sandbox: &SandboxRecord, details: Value) -> Event {
@@ -23,10 +23,15 @@ impl Event {
         of_sandbox("sandbox.admitted", caller, sandbox, details)
     }
 
-    pub fn command_started(actor: Actor, sandbox: &SandboxRecord, id: Uuid, errand: &Errand) -> Self {
+    pub fn command_started(
+        actor: Actor,
+        sandbox: &SandboxRecord,
+        id: Uuid,
+        command_spec: &CommandSpec,
+    ) -> Self {
         let details = json!({
-            "command": id, "command_sha256": digest::of_bytes(errand.argv.join("\0")),
-            "user": printable(&errand.user.name, 64), "terminal": errand.terminal.is_some(),
+            "command": id, "command_sha256": digest::of_bytes(command_spec.argv.join("\0")),
+            "user": printable(&command_spec.user.name, 64), "terminal": command_spec.terminal.is_some(),
         });
         of_sandbox("sandbox.command_started", actor, sandbox, details)
     }

@@ -9,7 +9,7 @@ use tokio::sync::Mutex;
 
 use crate::config::{Config, Current};
 use crate::metrics::Metrics;
-use crate::runtime::{GatewayProcess, Sites};
+use crate::runtime::{GatewayProcess, HostAllocator};
 
 /// So that a gateway which dies as it starts is not started in a tight loop.
 const RESTART_EVERY: Duration = Duration::from_secs(1);
@@ -17,15 +17,15 @@ const RESTART_EVERY: Duration = Duration::from_secs(1);
 pub struct Gateway {
     pub(super) config: Current,
     pub(super) metrics: Arc<Metrics>,
-    sites: Arc<Sites>,
+    allocator: Arc<HostAllocator>,
     current: Mutex<Option<Arc<GatewayProcess>>>,
     failed_to_start: AtomicBool,
 }
 
 impl Gateway {
-    pub fn new(config: &Current, sites: Arc<Sites>, metrics: Arc<Metrics>) -> Arc<Self> {
+    pub fn new(config: &Current, allocator: Arc<HostAllocator>, metrics: Arc<Metrics>) -> Arc<Self> {
         let (current, failed_to_start) = Default::default();
-        Arc::new(Self { config: config.clone(), metrics, sites, current, failed_to_start })
+        Arc::new(Self { config: config.clone(), metrics, allocator, current, failed_to_start })
     }
 
     pub async fn running(&self) -> io::Result<Arc<GatewayProcess>> {
@@ -33,7 +33,7 @@ impl Gateway {
         let process = match current.take().filter(|process| process.is_alive()) {
             Some(process) => process,
             None => {
-                let started = GatewayProcess::start(&self.config.get(), &self.sites).await;
+                let started = GatewayProcess::start(&self.config.get(), &self.allocator).await;
                 self.failed_to_start.store(started.is_err(), Relaxed);
                 Arc::new(started?)
             }
@@ -51,7 +51,7 @@ impl Gateway {
         if self.current.lock().await.as_ref().is_some_and(|process| process.suits(config)) {
             return Ok(None);
         }
-        GatewayProcess::start(config, &self.sites).await.map(Some)
+        GatewayProcess::start(config, &self.allocator).await.map(Some)
     }
 
     /// The connections of the one before are reset, since they went a way that the operator has withdrawn.

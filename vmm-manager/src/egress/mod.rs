@@ -6,7 +6,7 @@ mod journal;
 mod session;
 mod tally;
 
-pub use self::tally::Tally;
+pub use self::tally::EgressCounters;
 pub use gateway::Gateway;
 pub use journal::{GivenAddresses, Journal};
-pub use session::Session;
+pub use session::EgressSession;

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Gateway, Journal, Tally};
+use super::{EgressCounters, Gateway, Journal};
 use crate::network::Network;
 use crate::runtime::{GatewayProcess, Monitor};
 use crate::util::lock;
@@ -20,12 +20,12 @@ use crate::util::lock;
 const RETRY_AFTER: Duration = Duration::from_millis(250);
 
 /// Dropping it cuts the sandbox off.
-pub struct Session {
+pub struct EgressSession {
     permit: watch::Sender<Permit>,
-    pub tally: Tally,
+    pub tally: EgressCounters,
     finishing: CancellationToken,
     drain: Drain,
-    keeper: AbortOnDropHandle<Keeper>,
+    driver: AbortOnDropHandle<Driver>,
 }
 
 /// Each is cancelled once it is so.
@@ -36,16 +36,16 @@ struct Drain {
     is_done: CancellationToken,
 }
 
-impl Session {
+impl EgressSession {
     pub fn begin(gateway: &Arc<Gateway>, network: Arc<Network>, permit: Permit, journal: Journal) -> Self {
         let ((permit, permits), finishing) = (watch::channel(permit), CancellationToken::new());
-        let tally = Tally {
+        let tally = EgressCounters {
             notes: Arc::clone(&journal.notes),
             network: Arc::downgrade(&network),
             permits: permits.clone(),
         };
         let drain = Drain::default();
-        let keeper = Keeper {
+        let driver = Driver {
             drain: drain.clone(),
             gateway: Arc::clone(gateway),
             network,
@@ -54,7 +54,7 @@ impl Session {
             journal,
             failures: 0,
         };
-        Self { permit, tally, finishing, drain, keeper: AbortOnDropHandle::new(tokio::spawn(keeper.run())) }
+        Self { permit, tally, finishing, drain, driver: AbortOnDropHandle::new(tokio::spawn(driver.run())) }
     }
 
     pub fn asked(&self) -> Asked {
@@ -81,17 +81,17 @@ impl Session {
     /// For once the guest is dead. On return the sandbox has no connection, and the gateway none of its secrets.
     pub async fn finish(self) -> Ledger {
         self.finishing.cancel();
-        let Ok(keeper) = self.keeper.await else { return Ledger { incomplete: true, ..Ledger::default() } };
+        let Ok(driver) = self.driver.await else { return Ledger { incomplete: true, ..Ledger::default() } };
         let rejected = self.tally.rejected();
-        keeper.gateway.metrics.note_denials(&rejected);
+        driver.gateway.metrics.note_denials(&rejected);
         self.tally.ledger_with(rejected)
     }
 
     /// For a sandbox that runs on. Its connections are closed, and its journal has all that was reported.
     pub async fn suspend(self) {
         self.finishing.cancel();
-        if let Ok(mut keeper) = self.keeper.await {
-            note_unsaved(keeper.journal.save().await);
+        if let Ok(mut driver) = self.driver.await {
+            note_unsaved(driver.journal.save().await);
         }
     }
 }
@@ -116,7 +116,7 @@ async fn unless_silent<T>(
     }
 }
 
-struct Keeper {
+struct Driver {
     gateway: Arc<Gateway>,
     network: Arc<Network>,
     permits: watch::Receiver<Permit>,
@@ -127,7 +127,7 @@ struct Keeper {
     failures: u32,
 }
 
-impl Keeper {
+impl Driver {
     async fn run(mut self) -> Self {
         loop {
             // A sandbox that never uses the network costs the gateway nothing.

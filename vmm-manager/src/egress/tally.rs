@@ -11,13 +11,13 @@ use crate::network::{Network, Rejected};
 use crate::util::lock;
 
 #[derive(Clone)]
-pub struct Tally {
+pub struct EgressCounters {
     pub(super) notes: Arc<Mutex<Notes>>,
     pub(super) network: Weak<Network>,
     pub(super) permits: watch::Receiver<Permit>,
 }
 
-impl Tally {
+impl EgressCounters {
     pub fn given_addresses(&self) -> GivenAddresses {
         lock(&self.notes).stand_ins.all()
     }

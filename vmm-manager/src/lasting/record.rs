@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use embercell_images::gauge::Progress;
+use embercell_images::progress::Progress;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -9,16 +9,16 @@ use std::time::Duration;
 
 use embercell_images::archive::{Archive, Found};
 use embercell_images::digest::Digest;
-use embercell_images::gauge::{Gauge, Limits, Stage};
 use embercell_images::import::Maker;
 use embercell_images::oci::Pinned;
+use embercell_images::progress::{ImportProgress, Limits, Stage};
 use embercell_images::reference::Reference;
 use embercell_images::source::Source;
-use embercell_images::{Depot, Image, ImageConfig, import};
+use embercell_images::{Image, ImageConfig, ImageStore, import};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-use super::Library;
+use super::ImageService;
 use crate::config::mib_to_bytes;
 use crate::error::Error;
 use crate::image::{Credentials, NamedImage, Origin, Provenance, Pull};
@@ -41,9 +41,9 @@ pub struct Assembled {
     pub image: Image,
 }
 
-impl Library {
+impl ImageService {
     /// `quota_mib` is the tenant's `stored_mib`.
-    pub fn gauge(&self, quota_mib: Option<u32>, cancel: CancellationToken) -> Arc<Gauge> {
+    pub fn import_progress(&self, quota_mib: Option<u32>, cancel: CancellationToken) -> Arc<ImportProgress> {
         let limits = &self.config.limits;
         let (mib, bytes_setting) = match quota_mib {
             Some(quota) if quota < limits.image_mib => (quota, "the tenant's quotas.stored_mib"),
@@ -56,7 +56,7 @@ impl Library {
             expansion: limits.image_expansion.into(),
             time: Duration::from_secs(limits.import_seconds.into()),
         };
-        Arc::new(Gauge::new(limits, cancel))
+        Arc::new(ImportProgress::new(limits, cancel))
     }
 
     /// Dropping the future stops the work, which then leaves nothing behind.
@@ -65,36 +65,41 @@ impl Library {
         caller: &Caller,
         order: &Order,
         material: Material,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<Assembled, Error> {
         let (tenant, owner) = (order.tenant.as_deref(), caller.key.owner.as_str());
         let (name, image, provenance) = match (&order.supply, material) {
             (Supply::Registry(reference, credentials), _) => {
-                let registry = self.registry(tenant, reference, credentials.clone(), gauge).await?;
-                let pull = self.resolve_with(Arc::clone(&registry), gauge).await?;
-                let image = self.import_layers(tenant, owner, pull.image.clone(), registry, gauge).await?;
+                let registry = self.registry(tenant, reference, credentials.clone(), progress).await?;
+                let pull = self.resolve_with(Arc::clone(&registry), progress).await?;
+                let image = self.import_layers(tenant, owner, pull.image.clone(), registry, progress).await?;
                 (order.name_or(None)?, image, pull.provenance(false))
             }
             (Supply::Archive { tag }, Material::Folder(path)) => {
-                self.import_archive(order, owner, Archive::in_folder(&path), tag.clone(), gauge).await?
+                self.import_archive(order, owner, Archive::in_folder(&path), tag.clone(), progress).await?
             }
             (Supply::Archive { tag }, Material::File(file)) => {
-                let (depot, copy) = (self.depot_of(tenant), file.try_clone()?);
-                match self.apart(gauge, move |gauge| Archive::in_file(&copy, &depot, gauge)).await? {
-                    Some(archive) => self.import_archive(order, owner, archive, tag.clone(), gauge).await?,
+                let (image_store, copy) = (self.image_store_of(tenant), file.try_clone()?);
+                match self
+                    .apart(progress, move |progress| Archive::in_file(&copy, &image_store, progress))
+                    .await?
+                {
+                    Some(archive) => {
+                        self.import_archive(order, owner, archive, tag.clone(), progress).await?
+                    }
                     None if tag.is_some() => {
                         return Err(Refusal::invalid("tag", "a root tarball has no tags").into());
                     }
                     None => {
                         let config = ImageConfig::default();
-                        self.import_root(order, file, config, Origin::Archive.into(), gauge).await?
+                        self.import_root(order, file, config, Origin::Archive.into(), progress).await?
                     }
                 }
             }
             (Supply::Build(_), Material::Built(file, base)) => {
                 let provenance =
                     Provenance { base_digest: Some(base.digest().clone()), ..Origin::Build.into() };
-                self.import_root(order, file, base.config().clone(), provenance, gauge).await?
+                self.import_root(order, file, base.config().clone(), provenance, progress).await?
             }
             _ => return Err(io::Error::other("an import lacks its material").into()),
         };
@@ -113,9 +118,9 @@ impl Library {
         &self,
         tenant: Option<&str>,
         reference: &Reference,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<Pull, Error> {
-        self.resolve_with(self.registry(tenant, reference, None, gauge).await?, gauge).await
+        self.resolve_with(self.registry(tenant, reference, None, progress).await?, progress).await
     }
 
     pub(crate) async fn pull(
@@ -123,16 +128,20 @@ impl Library {
         tenant: Option<&str>,
         owner: &str,
         pull: &Pull,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<Image, Error> {
-        let registry = self.registry(tenant, &pull.reference, None, gauge).await?;
-        self.import_layers(tenant, owner, pull.image.clone(), registry, gauge).await
+        let registry = self.registry(tenant, &pull.reference, None, progress).await?;
+        self.import_layers(tenant, owner, pull.image.clone(), registry, progress).await
     }
 
-    async fn resolve_with(&self, registry: Arc<Registry>, gauge: &Arc<Gauge>) -> Result<Pull, Error> {
+    async fn resolve_with(
+        &self,
+        registry: Arc<Registry>,
+        progress: &Arc<ImportProgress>,
+    ) -> Result<Pull, Error> {
         let keys = self.keys.clone();
-        gauge.enter(Stage::Resolving);
-        self.apart(gauge, move |_| registry.resolve(&keys)).await
+        progress.enter(Stage::Resolving);
+        self.apart(progress, move |_| registry.resolve(&keys)).await
     }
 
     async fn import_archive(
@@ -141,16 +150,16 @@ impl Library {
         owner: &str,
         archive: Archive,
         tag: Option<String>,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<(String, Image, Provenance), Error> {
         order.config.check_unused()?;
-        let find = move |_: &Gauge| archive.find(tag.as_deref()).map(|found| (found, archive));
-        let (Found { image, name }, archive) = self.apart(gauge, find).await?;
+        let find = move |_: &ImportProgress| archive.find(tag.as_deref()).map(|found| (found, archive));
+        let (Found { image, name }, archive) = self.apart(progress, find).await?;
         let name = order.name_or(name.as_deref())?;
         let provenance = Provenance { index_digest: image.index_digest.clone(), ..Origin::Archive.into() };
         Ok((
             name,
-            self.import_layers(order.tenant.as_deref(), owner, image, Arc::new(archive), gauge).await?,
+            self.import_layers(order.tenant.as_deref(), owner, image, Arc::new(archive), progress).await?,
             provenance,
         ))
     }
@@ -161,13 +170,16 @@ impl Library {
         file: File,
         base: ImageConfig,
         provenance: Provenance,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<(String, Image, Provenance), Error> {
-        let (name, depot) = (order.name_or(None)?, self.depot_of(order.tenant.as_deref()));
+        let (name, image_store) = (order.name_or(None)?, self.image_store_of(order.tenant.as_deref()));
         let config = order.config.over(base).map_err(|problem| Refusal::invalid("config", problem))?;
         let maker = if provenance.origin == Origin::Build { Maker::Build } else { Maker::Unknown };
-        let image =
-            self.apart(gauge, move |gauge| import::root_tarball(&depot, file, config, maker, gauge)).await?;
+        let image = self
+            .apart(progress, move |progress| {
+                import::root_tarball(&image_store, file, config, maker, progress)
+            })
+            .await?;
         if order
             .config
             .user
@@ -185,7 +197,7 @@ impl Library {
         owner: &str,
         pinned: Pinned,
         source: Arc<impl Source + Send + 'static>,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<Image, Error> {
         let own = match tenant {
             Some(tenant) => {
@@ -193,9 +205,12 @@ impl Library {
             }
             None => None,
         };
-        let depot = self.depot_of(tenant);
+        let image_store = self.image_store_of(tenant);
         let is_own = move |digest: &Digest| own.as_ref().is_none_or(|own| own.contains(digest));
-        self.apart(gauge, move |gauge| import::layers(&depot, &pinned, &*source, &is_own, gauge)).await
+        self.apart(progress, move |progress| {
+            import::layers(&image_store, &pinned, &*source, &is_own, progress)
+        })
+        .await
     }
 
     /// Those of `pinned` that are in an image which `scope` shows. For any other, a digest alone must not be enough.
@@ -211,8 +226,8 @@ impl Library {
         Ok(own)
     }
 
-    pub(crate) fn depot_of(&self, tenant: Option<&str>) -> Depot {
-        if tenant.is_some() { &self.depot } else { &self.catalog.depot }.clone()
+    pub(crate) fn image_store_of(&self, tenant: Option<&str>) -> ImageStore {
+        if tenant.is_some() { &self.image_store } else { &self.catalog.image_store }.clone()
     }
 
     async fn registry(
@@ -220,25 +235,31 @@ impl Library {
         tenant: Option<&str>,
         reference: &Reference,
         credentials: Option<Credentials>,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<Arc<Registry>, Error> {
         let open = || async { super::outside(&self.config).map(Arc::new) };
         let outside = Arc::clone(self.outside.get_or_try_init(open).await?);
-        let registry =
-            Registry::new(&self.config, tenant, reference.clone(), credentials, outside, Arc::clone(gauge));
+        let registry = Registry::new(
+            &self.config,
+            tenant,
+            reference.clone(),
+            credentials,
+            outside,
+            Arc::clone(progress),
+        );
         Ok(Arc::new(registry?))
     }
 
     /// On a thread of its own, so that slow registries cannot use up the threads that tasks need.
     async fn apart<T: Send + 'static>(
         &self,
-        gauge: &Arc<Gauge>,
-        work: impl FnOnce(&Gauge) -> io::Result<T> + Send + 'static,
+        progress: &Arc<ImportProgress>,
+        work: impl FnOnce(&ImportProgress) -> io::Result<T> + Send + 'static,
     ) -> Result<T, Error> {
         let ((report, outcome), token) = (oneshot::channel(), self.threads.token());
-        let (stop, gauge) = (gauge.cancel.clone().drop_guard(), Arc::clone(gauge));
+        let (stop, progress) = (progress.cancel.clone().drop_guard(), Arc::clone(progress));
         std::thread::Builder::new().spawn(move || {
-            drop(report.send(work(&gauge)));
+            drop(report.send(work(&progress)));
             drop(token);
         })?;
         let outcome = outcome.await.map_err(io::Error::other)?;

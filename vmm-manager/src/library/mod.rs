@@ -12,25 +12,25 @@ use std::path::Path;
 use std::sync::Arc;
 
 use embercell_egress::gateway::Outside;
-use embercell_images::Depot;
+use embercell_images::ImageStore;
 use embercell_images::error::Doing;
 use embercell_images::signature::PublicKey;
 use tokio::sync::OnceCell;
 use tokio_util::task::TaskTracker;
 
 pub use self::assembly::{Assembled, Material};
-pub use self::names::{Choice, Puller, Shelf};
+pub use self::names::{Choice, ImageScope, Puller};
 use self::sharing::Sharing;
 use crate::catalog::Catalog;
 use crate::config::{Config, Registries};
 use crate::store::Store;
 
-pub struct Library {
+pub struct ImageService {
     config: Config,
     store: Store,
     pub(crate) catalog: Catalog,
     /// The tenants'. They share it, and each can reach only what it has a name for.
-    pub(crate) depot: Depot,
+    pub(crate) image_store: ImageStore,
     keys: Vec<PublicKey>,
     outside: OnceCell<Arc<Outside>>,
     threads: TaskTracker,
@@ -58,7 +58,7 @@ fn outside(Config { egress, .. }: &Config) -> io::Result<Outside> {
     Outside::open(&egress.resolvers, egress.proxy.clone(), egress.ca_file.as_deref())
 }
 
-impl Library {
+impl ImageService {
     /// `records` is the folder that has `store`.
     pub fn open(config: &Config, store: Store, records: &Path) -> io::Result<Self> {
         Ok(Self {
@@ -66,7 +66,7 @@ impl Library {
             sharing: if store.is_shared() { Sharing::of(config)? } else { None },
             store,
             catalog: Catalog::new(&config.assets_dir),
-            depot: Depot::new(records.join("images")),
+            image_store: ImageStore::new(records.join("images")),
             keys: signature_keys(config)?,
             outside: OnceCell::new(),
             threads: TaskTracker::new(),
@@ -79,7 +79,7 @@ impl Library {
             config: config.clone(),
             store: self.store.clone(),
             catalog: self.catalog.clone(),
-            depot: self.depot.clone(),
+            image_store: self.image_store.clone(),
             keys: signature_keys(config)?,
             outside: OnceCell::new(),
             threads: self.threads.clone(),

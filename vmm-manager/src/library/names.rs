@@ -4,7 +4,7 @@ use embercell_images::Image;
 use embercell_images::digest::Digest;
 use embercell_images::reference::Reference;
 
-use super::Library;
+use super::ImageService;
 use crate::audit::{Actor, Event};
 use crate::catalog::Lookup;
 use crate::error::Error;
@@ -19,7 +19,7 @@ const MAX_NAMES_PER_TENANT: u32 = 1000;
 
 /// Where a caller looks. With neither, it is the catalog and then the caller's own tenant.
 #[derive(Debug, Clone, Default)]
-pub struct Shelf {
+pub struct ImageScope {
     pub catalog: bool,
     pub tenant: Option<String>,
     /// For a name that several owners have.
@@ -37,7 +37,7 @@ fn may_mean(text: &str, named: &NamedImage) -> bool {
         || matches!(Lookup::parse(text), Ok(Lookup::Name(name)) if name == named.name)
 }
 
-impl Library {
+impl ImageService {
     /// The catalog comes first, so that no tenant can put an image of its own in the place of one there.
     /// With no tenant, it is for a build for the catalog, which no tenant's image may get into.
     pub(crate) async fn choose(
@@ -63,7 +63,7 @@ impl Library {
         {
             let verdict =
                 policy::check_provenance(&named.provenance, &self.config.registries, &self.fingerprints());
-            match (verdict, self.fetch(&self.depot, &named.digest).await?) {
+            match (verdict, self.fetch(&self.image_store, &named.digest).await?) {
                 (Ok(()), Some(image)) => return Ok(Choice::Here(Box::new(named), image)),
                 // A second pull can mend only what came from there.
                 _ if remote.is_some() && named.provenance.reference == remote => {}
@@ -101,7 +101,7 @@ impl Library {
         let Some(named) = candidates.into_iter().find(|named| named.is_pinned_by(reference)) else {
             return Ok(None);
         };
-        let image = self.fetch(&self.depot_of(named.tenant.as_deref()), digest).await?;
+        let image = self.fetch(&self.image_store_of(named.tenant.as_deref()), digest).await?;
         Ok(image.map(|image| Choice::Here(Box::new(named), image)))
     }
 
@@ -145,7 +145,7 @@ impl Library {
     pub async fn list(
         &self,
         caller: &Caller,
-        shelf: &Shelf,
+        image_scope: &ImageScope,
         cursor: Option<&str>,
         limit: u32,
     ) -> Result<Page<NamedImage>, Error> {
@@ -154,42 +154,54 @@ impl Library {
         let after = cursor
             .split_once('/')
             .ok_or_else(|| Refusal::invalid("cursor", "is not one that a page gave"))?;
-        let scope = Scope { tenant: tenant_of(caller, shelf)?.or(caller.scope().tenant), ..caller.scope() };
-        let mut catalog = if shelf.tenant.is_none() { self.catalog.all()? } else { Vec::new() };
+        let scope =
+            Scope { tenant: tenant_of(caller, image_scope)?.or(caller.scope().tenant), ..caller.scope() };
+        let mut catalog = if image_scope.tenant.is_none() { self.catalog.all()? } else { Vec::new() };
         catalog.retain(|named| ("", named.name.as_str()) > after);
         let mut images = Vec::from_iter(catalog.into_iter().map(|named| (format!("/{}", named.name), named)));
-        if !shelf.catalog {
+        if !image_scope.catalog {
             images.extend(self.store.images(scope, cursor, limit + 1).await?);
         }
         Ok(Page::by_cursors(images, limit))
     }
 
-    pub async fn show(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<NamedImage, Error> {
+    pub async fn show(
+        &self,
+        caller: &Caller,
+        image_scope: &ImageScope,
+        name: &str,
+    ) -> Result<NamedImage, Error> {
         let lookup = Lookup::parse(name).map_err(|_| Error::NotFound("image"))?;
-        let tenant = tenant_of(caller, shelf)?;
+        let tenant = tenant_of(caller, image_scope)?;
         self.catch_up(|named| may_mean(name, named)).await?;
-        let found = match self.catalog.find(&lookup)?.filter(|_| tenant.is_none() && shelf.owner.is_none()) {
-            None if !shelf.catalog => {
-                let namesakes =
-                    self.store.images_named(tenant.unwrap_or(&caller.key.tenant), &lookup).await?;
-                caller.pick(namesakes, shelf.owner.as_deref())?
-            }
-            found => found,
-        };
+        let found =
+            match self.catalog.find(&lookup)?.filter(|_| tenant.is_none() && image_scope.owner.is_none()) {
+                None if !image_scope.catalog => {
+                    let namesakes =
+                        self.store.images_named(tenant.unwrap_or(&caller.key.tenant), &lookup).await?;
+                    caller.pick(namesakes, image_scope.owner.as_deref())?
+                }
+                found => found,
+            };
         found.ok_or(Error::NotFound("image"))
     }
 
     /// The image that is here, and that a task of the caller's would get for `name`.
     pub async fn find_to_run(&self, caller: &Caller, name: &str) -> Result<Option<NamedImage>, Error> {
-        match self.show(caller, &Shelf::default(), name).await {
+        match self.show(caller, &ImageScope::default(), name).await {
             Err(Error::NotFound(_) | Error::Refused(_)) => Ok(None),
             found => Ok(Some(found?).filter(|named| named.is_usable_by(&caller.key.owner))),
         }
     }
 
     /// Removes the name. The image stays for as long as it has another, or a task has it.
-    pub async fn remove(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<NamedImage, Error> {
-        let named = self.show(caller, shelf, name).await?;
+    pub async fn remove(
+        &self,
+        caller: &Caller,
+        image_scope: &ImageScope,
+        name: &str,
+    ) -> Result<NamedImage, Error> {
+        let named = self.show(caller, image_scope, name).await?;
         caller.require_role(role_over(&named, caller))?;
         let event = Event::image_removed(caller, &named);
         if named.tenant.is_some() {
@@ -203,11 +215,11 @@ impl Library {
     pub async fn set_visibility(
         &self,
         caller: &Caller,
-        shelf: &Shelf,
+        image_scope: &ImageScope,
         name: &str,
         visibility: Visibility,
     ) -> Result<NamedImage, Error> {
-        let old = self.show(caller, shelf, name).await?;
+        let old = self.show(caller, image_scope, name).await?;
         if old.tenant.is_none() {
             return Err(Refusal::invalid("visibility", "every tenant sees the catalog").into());
         }
@@ -328,9 +340,11 @@ pub struct Puller {
 }
 
 /// The tenant that the caller named, which must be one that it can see.
-pub(super) fn tenant_of<'a>(caller: &Caller, shelf: &'a Shelf) -> Result<Option<&'a str>, Error> {
-    match shelf.tenant.as_deref() {
-        Some(_) if shelf.catalog => Err(Refusal::invalid("tenant", "does not go with `catalog`").into()),
+pub(super) fn tenant_of<'a>(caller: &Caller, image_scope: &'a ImageScope) -> Result<Option<&'a str>, Error> {
+    match image_scope.tenant.as_deref() {
+        Some(_) if image_scope.catalog => {
+            Err(Refusal::invalid("tenant", "does not go with `catalog`").into())
+        }
         Some(name) if !caller.scope().has_tenant(name) => Err(Error::NotFound("tenant")),
         tenant => Ok(tenant),
     }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use embercell_images::Depot;
+use embercell_images::ImageStore;
 use embercell_images::digest::Digest;
 
 use super::names::tenant_of;
-use super::{Library, Shelf};
+use super::{ImageScope, ImageService};
 use crate::audit::Event;
 use crate::error::Error;
 use crate::image::{NamedImage, Pruned};
@@ -17,13 +17,18 @@ use crate::visibility::Owned;
 
 const PAGE: u32 = 100;
 
-impl Library {
+impl ImageService {
     /// Removes the names that tasks pulled, where no unfinished task has the image.
-    pub async fn forget_pulled(&self, caller: &Caller, shelf: &Shelf) -> Result<Vec<NamedImage>, Error> {
-        caller.require_role(if shelf.catalog { Role::Operator } else { Role::User })?;
-        let scope = Scope { tenant: tenant_of(caller, shelf)?.or(caller.scope().tenant), ..caller.scope() };
+    pub async fn forget_pulled(
+        &self,
+        caller: &Caller,
+        image_scope: &ImageScope,
+    ) -> Result<Vec<NamedImage>, Error> {
+        caller.require_role(if image_scope.catalog { Role::Operator } else { Role::User })?;
+        let scope =
+            Scope { tenant: tenant_of(caller, image_scope)?.or(caller.scope().tenant), ..caller.scope() };
         let (in_use, mut removed) = (self.in_use().await?, Vec::new());
-        let mut after = (!shelf.catalog).then(String::new);
+        let mut after = (!image_scope.catalog).then(String::new);
         while let Some(cursor) = after {
             let page = self.store.images(scope, &cursor, PAGE).await?;
             after = page.last().map(|(cursor, _)| cursor.clone());
@@ -60,28 +65,28 @@ impl Library {
         let sandboxes = sandboxes.filter(|(record, _)| record.saved.is_none());
         let plans = tasks
             .map(|row| (row.task.tenant, row.plan))
-            .chain(sandboxes.map(|(record, charter)| (record.tenant, charter.plan)));
+            .chain(sandboxes.map(|(record, spec)| (record.tenant, spec.plan)));
         Ok(plans.map(|(tenant, plan)| (tenant, plan.profile.shape().image_digest().clone())).collect())
     }
 
     /// Returns how many bytes came free.
     pub async fn collect_tenants(&self) -> Result<u64, Error> {
-        self.collect(&self.depot, || async { Ok(self.store.image_digests().await?) }).await
+        self.collect(&self.image_store, || async { Ok(self.store.image_digests().await?) }).await
     }
 
     pub async fn collect_catalog(&self) -> Result<u64, Error> {
         let named = || async { Ok(self.catalog.all()?.into_iter().map(|named| named.digest).collect()) };
-        self.collect(&self.catalog.depot, named).await
+        self.collect(&self.catalog.image_store, named).await
     }
 
     async fn collect<Named: Future<Output = Result<BTreeSet<Digest>, Error>>>(
         &self,
-        depot: &Depot,
+        image_store: &ImageStore,
         named: impl Fn() -> Named,
     ) -> Result<u64, Error> {
-        let (depot, mut kept) = (depot.clone(), named().await?);
+        let (image_store, mut kept) = (image_store.clone(), named().await?);
         let first = kept.clone();
-        let condemned = blocking(move || depot.condemn(&first)).await?;
+        let condemned = blocking(move || image_store.condemn(&first)).await?;
         if !condemned.is_empty() {
             kept = named().await?;
             kept.extend(self.in_use().await?.into_iter().map(|(_, digest)| digest));

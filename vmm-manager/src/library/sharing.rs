@@ -7,26 +7,26 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use embercell_images::depot::PORTABLE;
 use embercell_images::digest::Digest;
 use embercell_images::error::Doing;
-use embercell_images::{Depot, Image};
+use embercell_images::image_store::PORTABLE;
+use embercell_images::{Image, ImageStore};
 use tokio::process::{Child, Command};
 
-use super::Library;
+use super::ImageService;
 use crate::audit::{Actor, Event};
 use crate::bucket::Bucket;
 use crate::catalog::image_in;
 use crate::config::Config;
 use crate::error::Error;
 use crate::image::{NamedImage, Origin};
-use crate::turns::Turns;
+use crate::turns::KeyedSemaphore;
 use crate::util::blocking;
 
 pub struct Sharing {
     bucket: Bucket,
     /// By digest, so that of many who need one image, the first fetches it for all.
-    fetching: Turns,
+    fetching: KeyedSemaphore,
     mirroring: tokio::sync::Mutex<()>,
     /// The fleet's catalog, as this host's was last made to match it.
     mirrored_revision: AtomicU64,
@@ -35,7 +35,7 @@ pub struct Sharing {
 impl Sharing {
     pub fn of(config: &Config) -> io::Result<Option<Arc<Self>>> {
         let Some(url) = &config.object_store_url else { return Ok(None) };
-        let (bucket, fetching) = (Bucket::open(url, config.fleet.lease())?, Turns::new(1));
+        let (bucket, fetching) = (Bucket::open(url, config.fleet.lease())?, KeyedSemaphore::new(1));
         Ok(Some(Arc::new(Self {
             bucket,
             fetching,
@@ -63,7 +63,7 @@ async fn succeeded(mut tar: Child) -> io::Result<()> {
     if status.success() { Ok(()) } else { Err(io::Error::other(format!("tar failed with {status}"))) }
 }
 
-impl Library {
+impl ImageService {
     /// `image` must be held until it has its name.
     pub(crate) async fn share(&self, image: &Image) -> Result<(), Error> {
         let Some(sharing) = &self.sharing else { return Ok(()) };
@@ -77,18 +77,22 @@ impl Library {
         Ok(sharing.bucket.put(&key_of(image.digest()), archive, succeeded(tar)).await?)
     }
 
-    /// The image in `depot`, where it is fetched to if this is a fleet's node.
-    pub(crate) async fn fetch(&self, depot: &Depot, digest: &Digest) -> Result<Option<Image>, Error> {
-        let sharing = match (image_in(depot, digest)?, &self.sharing) {
+    /// The image in `image_store`, where it is fetched to if this is a fleet's node.
+    pub(crate) async fn fetch(
+        &self,
+        image_store: &ImageStore,
+        digest: &Digest,
+    ) -> Result<Option<Image>, Error> {
+        let sharing = match (image_in(image_store, digest)?, &self.sharing) {
             (None, Some(sharing)) => sharing,
             (found, _) => return Ok(found),
         };
         let _first = sharing.fetching.take(digest.hex()).await;
-        if let Some(image) = image_in(depot, digest)? {
+        if let Some(image) = image_in(image_store, digest)? {
             return Ok(Some(image));
         }
-        let (depot, wanted) = (depot.clone(), digest.clone());
-        let staging = blocking(move || depot.stage()).await?;
+        let (image_store, wanted) = (image_store.clone(), digest.clone());
+        let staging = blocking(move || image_store.stage()).await?;
         let mut tar = tar("--extract", staging.path()).stdin(Stdio::piped()).spawn().doing("run tar")?;
         let archive = tar.stdin.take().ok_or(io::Error::other("tar has no input"))?;
         match sharing.bucket.copy_into(&key_of(digest), archive).await {
@@ -103,8 +107,8 @@ impl Library {
     /// For a task that another node admitted.
     pub(crate) async fn fetch_any(&self, digest: &Digest) -> Result<Option<Image>, Error> {
         self.catch_up(|named| named.digest == *digest).await?;
-        match image_in(&self.catalog.depot, digest)? {
-            None => self.fetch(&self.depot, digest).await,
+        match image_in(&self.catalog.image_store, digest)? {
+            None => self.fetch(&self.image_store, digest).await,
             found => Ok(found),
         }
     }
@@ -129,7 +133,7 @@ impl Library {
         let shared = self.store.catalog().await?;
         for named in self.catalog.all()? {
             if is_news(&named, shared.get(&named.name))
-                && let Some(image) = image_in(&self.catalog.depot, &named.digest)?
+                && let Some(image) = image_in(&self.catalog.image_store, &named.digest)?
             {
                 self.share(&image).await?;
                 // The upload may have taken long.
@@ -147,7 +151,8 @@ impl Library {
             if is_wanted(&named) {
                 let missing =
                     || io::Error::other(format!("the bucket lacks the catalog's image {}", named.name));
-                let _held = self.fetch(&self.catalog.depot, &named.digest).await?.ok_or_else(missing)?;
+                let _held =
+                    self.fetch(&self.catalog.image_store, &named.digest).await?.ok_or_else(missing)?;
                 self.copy_names(sharing).await?;
             }
         }
@@ -169,7 +174,7 @@ impl Library {
             }
             match shared {
                 None => self.catalog.remove(&name)?,
-                Some(named) => match image_in(&self.catalog.depot, &named.digest)? {
+                Some(named) => match image_in(&self.catalog.image_store, &named.digest)? {
                     Some(_held) => self.catalog.put(&named)?,
                     None => waiting.push(named),
                 },

@@ -17,7 +17,7 @@ const MAX_PATH_BYTES: usize = 4095;
 const MAX_INLINE_STDIN_BYTES: usize = 1 << 20;
 
 /// A command that may run. No `Debug`: its variables and its input must never reach a log.
-pub struct Errand {
+pub struct CommandSpec {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
     pub user: Account,
@@ -45,13 +45,13 @@ impl Plan {
     }
 
     /// `shared_env` is what every command of the sandbox gets beside the image's variables.
-    pub fn errand(
+    pub fn command_spec(
         &self,
         request: CommandRequest,
         accounts: &Accounts,
         shared_env: BTreeMap<String, String>,
         config: &Config,
-    ) -> Result<Errand, Refusal> {
+    ) -> Result<CommandSpec, Refusal> {
         let argv = job::words(&request.command.ok_or_else(|| Refusal::invalid("command", "is required"))?)?;
         let (user, mut env) = (self.account(request.user.as_deref(), accounts)?, self.job.env.clone());
         if user != *self.profile.user() {
@@ -74,7 +74,7 @@ impl Plan {
         let background = request.background.unwrap_or(false);
         let has_timeout =
             request.timeout_seconds.map_or(!background && terminal.is_none(), |seconds| seconds != 0.0);
-        Ok(Errand {
+        Ok(CommandSpec {
             argv,
             env,
             user,

@@ -20,7 +20,7 @@ const MAX_FORKS: u32 = 100;
 
 /// What is kept of an admitted sandbox, or of a snapshot. Its job's command is the main one, if it has any.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Charter {
+pub struct SandboxSpec {
     pub plan: Plan,
     /// Its next start does without the memory that was saved.
     pub from_disk: bool,
@@ -74,7 +74,7 @@ impl SandboxRequest {
         }
         let tier = saved.profile.shape().tier();
         require(self.tier.is_none_or(|asked| asked == tier), "tier", format!("the snapshot's is `{tier}`"))?;
-        check_heir(&saved, caller, config)?;
+        check_clone(&saved, caller, config)?;
         self.env.iter().try_for_each(check_env)?;
         saved.access.asked = asked(self.egress.clone().unwrap_or_default().0, caller, config)?;
         saved.job.labels = job::labels(self.labels.clone())?;
@@ -122,7 +122,7 @@ pub fn check_renewal(plan: &Plan, caller: &Caller, config: &Config) -> Result<()
 }
 
 /// Whether this caller could have made a sandbox of this plan afresh.
-pub fn check_heir(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
+pub fn check_clone(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
     let shape = plan.profile.shape();
     caller.require_role(Role::User)?;
     caller.require_tier(shape.tier())?;

@@ -16,7 +16,7 @@ mod user;
 
 pub use access::Access;
 pub use caller::{Caller, Scope};
-pub use command::{Errand, absolute_path};
+pub use command::{CommandSpec, absolute_path};
 pub use facts::ImageFacts;
 pub use import::{Order, Supply, check_archives, check_provenance, check_reference, check_sharing};
 pub use inputs::{Content, InputFile, Inputs, file_mode};

@@ -10,7 +10,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 
 use super::Pools;
 use super::slot::Slot;
-use super::stock::{Need, Stock};
+use super::stock::{Need, ShapePool};
 use crate::config::{self, Config, mib_to_bytes};
 use crate::policy::{ImageFacts, Shape};
 use crate::util::lock;
@@ -47,8 +47,8 @@ impl Pools {
                     host_is_full = false;
                 }
                 () = self.changed.notified() => {}
-                () = self.rush.until_lull(due_since.unwrap_or_else(Instant::now)), if is_short && !host_is_full => {
-                    host_is_full = !self.host_has_room();
+                () = self.throttle.until_lull(due_since.unwrap_or_else(Instant::now)), if is_short && !host_is_full => {
+                    host_is_full = !self.host_has_capacity();
                     if !host_is_full {
                         self.refill();
                     }
@@ -57,7 +57,7 @@ impl Pools {
         }
     }
 
-    pub(super) fn host_has_room(&self) -> bool {
+    pub(super) fn host_has_capacity(&self) -> bool {
         host::available_memory_mib() > 2 * (host::memory_mib() / RESERVE_DIVISOR)
             && host::disk_for_sandboxes_mib(&self.config.get().state_dir) > 0
     }
@@ -67,14 +67,14 @@ impl Pools {
         mib_to_bytes(self.config.get().capacity.pool_memory_mib.unwrap_or(*USUAL_MIB))
     }
 
-    pub(super) fn budget_left(&self, stocks: &[Stock]) -> Option<u64> {
-        self.budget_bytes().checked_sub(stocks.iter().map(Stock::memory_bytes).sum())
+    pub(super) fn budget_left(&self, stocks: &[ShapePool]) -> Option<u64> {
+        self.budget_bytes().checked_sub(stocks.iter().map(ShapePool::memory_bytes).sum())
     }
 
     /// Returns whether some pool could be refilled, and whether one is being refilled.
     fn tend(&self) -> (bool, bool) {
         let stocks = &mut *lock(&self.stocks);
-        stocks.iter_mut().for_each(|stock| stock.tend(&self.doubts));
+        stocks.iter_mut().for_each(|stock| stock.tend(&self.tier_health));
         // A member can turn out larger than was expected.
         while self.budget_left(stocks).is_none()
             && stocks.iter().all(|stock| stock.under_way() == 0)
@@ -85,19 +85,19 @@ impl Pools {
     }
 
     /// At the cost of what others have beyond theirs.
-    fn make_room_for_a_minimum(&self, stocks: &mut [Stock]) {
+    fn make_room_for_a_minimum(&self, stocks: &mut [ShapePool]) {
         let short = stocks
             .iter()
             .filter(|stock| stock.need() == Some(Need::Minimum) && stock.may_refill(self.refills_at_once));
-        let Some(needed) = short.map(Stock::next_bytes).min() else { return };
-        let untouchable: u64 = stocks.iter().map(Stock::bytes_within_minimum).sum();
+        let Some(needed) = short.map(ShapePool::next_bytes).min() else { return };
+        let untouchable: u64 = stocks.iter().map(ShapePool::bytes_within_minimum).sum();
         while untouchable + needed <= self.budget_bytes()
             && self.budget_left(stocks) < Some(needed)
             && shed_one(stocks)
         {}
     }
 
-    fn neediest<'a>(&self, stocks: &'a mut [Stock]) -> Option<&'a mut Stock> {
+    fn neediest<'a>(&self, stocks: &'a mut [ShapePool]) -> Option<&'a mut ShapePool> {
         let left = self.budget_left(stocks)?;
         let needy = stocks
             .iter_mut()
@@ -119,7 +119,7 @@ impl Pools {
         let mut before = std::mem::take(stocks);
         for (pool, shape) in config.pools.iter().zip(shapes) {
             let same = before.iter().position(|stock| shape.is_some() && stock.shape == shape);
-            let mut stock = same.map_or_else(|| Stock::new(shape), |index| before.remove(index));
+            let mut stock = same.map_or_else(|| ShapePool::new(shape), |index| before.remove(index));
             stock.assign(pool);
             stocks.push(stock);
         }
@@ -145,15 +145,15 @@ impl Pools {
             }
         }
         let mut unpooled = stocks.split_off(pools.len());
-        let is_pooled = |other: &Stock| stocks.iter().any(|stock| stock.shape == other.shape);
+        let is_pooled = |other: &ShapePool| stocks.iter().any(|stock| stock.shape == other.shape);
         unpooled.retain(|stock| stock.last_claim.elapsed() < SPARE_LIFETIME && !is_pooled(stock));
         unpooled.sort_by_key(|stock| Reverse(stock.last_claim));
         stocks.extend(unpooled.into_iter().take(MOST_UNPOOLED));
 
         if readdressed {
-            stocks.iter_mut().for_each(Stock::drain);
+            stocks.iter_mut().for_each(ShapePool::drain);
         }
-        let held = |stocks: &[Stock]| stocks.iter().map(Stock::memory_bytes).sum::<u64>();
+        let held = |stocks: &[ShapePool]| stocks.iter().map(ShapePool::memory_bytes).sum::<u64>();
         let allowed = held(stocks).saturating_sub(shortfall_bytes);
         while held(stocks) > allowed && shed_one(stocks) {}
     }
@@ -170,7 +170,12 @@ impl Pools {
 }
 
 /// From the pool that is furthest above its minimum. Returns whether there was any.
-fn shed_one(stocks: &mut [Stock]) -> bool {
-    let surplus = |stock: &&mut Stock| i64::from(stock.count(|_| true)) - i64::from(stock.demand.min);
-    stocks.iter_mut().filter(|stock| stock.memory_bytes() > 0).max_by_key(surplus).map(Stock::shed).is_some()
+fn shed_one(stocks: &mut [ShapePool]) -> bool {
+    let surplus = |stock: &&mut ShapePool| i64::from(stock.count(|_| true)) - i64::from(stock.demand.min);
+    stocks
+        .iter_mut()
+        .filter(|stock| stock.memory_bytes() > 0)
+        .max_by_key(surplus)
+        .map(ShapePool::shed)
+        .is_some()
 }

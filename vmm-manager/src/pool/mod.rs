@@ -1,12 +1,12 @@
 //! Sandboxes that are made before a task asks for them. One that a task has claimed never comes back.
 
 mod demand;
-mod doubts;
 mod keeper;
-mod rush;
 mod slot;
 mod status;
 mod stock;
+mod throttle;
+mod tier_health;
 
 use std::sync::{Arc, Mutex};
 
@@ -14,27 +14,27 @@ use embercell_images::digest::Digest;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-pub use self::doubts::Doubts;
-pub use self::rush::Rush;
 use self::slot::{Slot, Stage};
 pub use self::status::{PoolState, PoolStatus};
-use self::stock::Stock;
+use self::stock::ShapePool;
+pub use self::throttle::RefillThrottle;
+pub use self::tier_health::TierHealth;
 use crate::config::Current;
 use crate::host;
 use crate::policy::{Profile, Shape};
-use crate::runtime::Outlook;
-use crate::sandbox::{Fault, Provider, Sandbox, not_started};
+use crate::runtime::ExpectedUse;
+use crate::sandbox::{Fault, Guest, Provider, not_started};
 use crate::util::lock;
 
 pub struct Pools {
     config: Current,
     provider: Arc<Provider>,
-    pub rush: Rush,
-    pub doubts: Doubts,
+    pub throttle: RefillThrottle,
+    pub tier_health: TierHealth,
     /// For each pool, so that one whose sandboxes hang as they start holds up no other.
     refills_at_once: u32,
     /// The configured pools, in order, and then the other shapes that were used lately.
-    stocks: Mutex<Vec<Stock>>,
+    stocks: Mutex<Vec<ShapePool>>,
     /// Wakes the keeper.
     changed: Arc<Notify>,
 }
@@ -46,8 +46,8 @@ impl Pools {
         let pools = Self {
             config: current.clone(),
             provider,
-            rush: Rush::new(host::cpus(), config.start_timeout()),
-            doubts: Doubts::default(),
+            throttle: RefillThrottle::new(host::cpus(), config.start_timeout()),
+            tier_health: TierHealth::default(),
             refills_at_once: host::cpus().div_ceil(2),
             stocks: Mutex::default(),
             changed: Arc::default(),
@@ -57,12 +57,12 @@ impl Pools {
     }
 
     /// The sandbox that is furthest along, or else a new one. Only the failure of a new one is the task's.
-    pub async fn claim(&self, profile: &Profile) -> Result<Sandbox, Fault> {
+    pub async fn claim(&self, profile: &Profile) -> Result<Guest, Fault> {
         self.provider.runtimes.check_fit(profile.shape()).await.map_err(not_started)?;
         let (began, mut next) = (Instant::now(), self.take(profile.shape(), true));
         while let Some(slot) = next {
             match slot.claim().await {
-                Ok(blank) => return Ok(blank.bind(profile)),
+                Ok(warm) => return Ok(warm.bind(profile)),
                 Err(fault) => tracing::warn!(%fault, "passing over a sandbox that waited for a task"),
             }
             // The dead are passed over at once. Where one has hung, the others may have too.
@@ -72,16 +72,16 @@ impl Pools {
             }
             next = self.take(profile.shape(), false);
         }
-        let started = self.provider.start(profile, Outlook::Unknown).await;
-        self.doubts.note_start(profile.shape().tier(), started.is_ok());
+        let started = self.provider.start(profile, ExpectedUse::Unknown).await;
+        self.tier_health.note_start(profile.shape().tier(), started.is_ok());
         started
     }
 
     fn take(&self, shape: &Shape, is_new_claim: bool) -> Option<Slot> {
         let mut stocks = lock(&self.stocks);
-        let fits = |stock: &Stock| stock.shape.as_ref() == Some(shape);
+        let fits = |stock: &ShapePool| stock.shape.as_ref() == Some(shape);
         if !stocks.iter().any(fits) {
-            stocks.push(Stock::new(Some(shape.clone())));
+            stocks.push(ShapePool::new(Some(shape.clone())));
         }
         // Two names can lead to one image.
         let stock =
@@ -110,7 +110,8 @@ impl Pools {
 
     /// Gives up the spares that are kept only because their image was used lately.
     pub fn forget(&self, image: &Digest) {
-        let has_it = |stock: &Stock| stock.shape.as_ref().is_some_and(|shape| shape.image_digest() == image);
+        let has_it =
+            |stock: &ShapePool| stock.shape.as_ref().is_some_and(|shape| shape.image_digest() == image);
         lock(&self.stocks).retain(|stock| stock.pool.is_some() || !has_it(stock));
     }
 
@@ -119,8 +120,8 @@ impl Pools {
         self.drain_those(|_| true);
     }
 
-    fn drain_those(&self, which: impl Fn(&Stock) -> bool) {
-        lock(&self.stocks).iter_mut().filter(|stock| which(stock)).for_each(Stock::drain);
+    fn drain_those(&self, which: impl Fn(&ShapePool) -> bool) {
+        lock(&self.stocks).iter_mut().filter(|stock| which(stock)).for_each(ShapePool::drain);
         self.changed.notify_one();
     }
 }

@@ -13,8 +13,8 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::policy::Shape;
-use crate::runtime::{Outlook, Priority};
-use crate::sandbox::{Blank, Fault, Provider, not_started};
+use crate::runtime::{ExpectedUse, Priority};
+use crate::sandbox::{Fault, Provider, WarmInstance, not_started};
 use crate::util::lock;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +37,7 @@ pub struct Progress {
 /// Dropping it destroys its sandbox.
 pub struct Slot {
     shared: Arc<Shared>,
-    task: AbortOnDropHandle<Result<Blank, Fault>>,
+    task: AbortOnDropHandle<Result<WarmInstance, Fault>>,
 }
 
 struct Shared {
@@ -81,7 +81,7 @@ impl Slot {
         self.stage() == if self.is_member() { Stage::Ready } else { Stage::Spare }
     }
 
-    pub async fn claim(self) -> Result<Blank, Fault> {
+    pub async fn claim(self) -> Result<WarmInstance, Fault> {
         self.shared.priority.raise()?;
         self.task.await.map_err(std::io::Error::from)?
     }
@@ -101,24 +101,24 @@ impl Shared {
         }
     }
 
-    async fn run(&self, provider: &Provider, shape: &Shape) -> Result<Blank, Fault> {
-        let shell = provider.prepare(shape, self.priority.clone(), Outlook::More).await?;
+    async fn run(&self, provider: &Provider, shape: &Shape) -> Result<WarmInstance, Fault> {
+        let prepared = provider.prepare(shape, self.priority.clone(), ExpectedUse::More).await?;
         if !self.promoted.is_cancelled() {
-            self.reach(Stage::Spare, || shell.memory_bytes());
+            self.reach(Stage::Spare, || prepared.memory_bytes());
             tokio::select! {
                 biased;
                 () = self.priority.until_raised() => {}
                 () = self.promoted.cancelled() => {}
-                cause = shell.death() => return Err(not_started(cause)),
+                cause = prepared.death() => return Err(not_started(cause)),
             }
         }
         self.reach(Stage::Starting, || 0);
-        let blank = Blank::start(shell).await?;
+        let warm = WarmInstance::start(prepared).await?;
         if !self.priority.is_low() {
-            return Ok(blank);
+            return Ok(warm);
         }
-        blank.rehearse().await?;
-        self.reach(Stage::Ready, || blank.memory_bytes());
-        blank.wait_for_claim().await
+        warm.rehearse().await?;
+        self.reach(Stage::Ready, || warm.memory_bytes());
+        warm.wait_for_claim().await
     }
 }

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::Pools;
 use super::slot::Stage;
-use super::stock::Stock;
+use super::stock::ShapePool;
 use crate::record::{Runtime, Size};
 use crate::request::Tier;
 use crate::util::lock;
@@ -62,12 +62,12 @@ impl PoolStatus {
 
 impl Pools {
     pub fn status(&self) -> Vec<PoolStatus> {
-        let (host_has_room, stocks) = (self.host_has_room(), lock(&self.stocks));
-        let left = self.budget_left(&stocks).filter(|_| host_has_room);
+        let (host_has_capacity, stocks) = (self.host_has_capacity(), lock(&self.stocks));
+        let left = self.budget_left(&stocks).filter(|_| host_has_capacity);
         stocks.iter().filter_map(|stock| self.status_of(stock, Some(stock.next_bytes()) <= left)).collect()
     }
 
-    fn status_of(&self, stock: &Stock, has_room: bool) -> Option<PoolStatus> {
+    fn status_of(&self, stock: &ShapePool, has_capacity: bool) -> Option<PoolStatus> {
         let (pool, config, starting) = (stock.pool.as_ref()?, &*self.config.get(), stock.under_way());
         Some(PoolStatus {
             image: pool.image(config).to_owned(),
@@ -80,7 +80,7 @@ impl Pools {
                 _ if stock.trouble.is_some() => PoolState::Failing,
                 _ if starting > 0 => PoolState::Filling,
                 None => PoolState::Full,
-                Some(_) if has_room => PoolState::Filling,
+                Some(_) if has_capacity => PoolState::Filling,
                 Some(_) => PoolState::Limited,
             },
             min: stock.demand.min,

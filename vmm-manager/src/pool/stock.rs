@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Doubts;
+use super::TierHealth;
 use super::demand::Demand;
 use super::slot::{Slot, Stage};
 use crate::config::{self, mib_to_bytes};
@@ -31,7 +31,7 @@ pub struct Trouble {
     pub failures: u32,
 }
 
-pub struct Stock {
+pub struct ShapePool {
     /// Absent for a shape that no pool is for. It gets a spare from its second use on, and no member.
     pub pool: Option<config::Pool>,
     /// Absent while its image cannot be had.
@@ -47,7 +47,7 @@ pub struct Stock {
     deaths_in_a_row: u32,
 }
 
-impl Stock {
+impl ShapePool {
     /// It is no pool's until it is assigned.
     pub fn new(shape: Option<Shape>) -> Self {
         Self {
@@ -128,9 +128,10 @@ impl Stock {
     }
 
     /// Takes note of the slots that have come to rest or failed, and drops the members beyond the target.
-    pub fn tend(&mut self, doubts: &Doubts) {
+    pub fn tend(&mut self, tier_health: &TierHealth) {
         let tier = self.shape.as_ref().map(Shape::tier);
-        let note_start = |has_started| tier.into_iter().for_each(|tier| doubts.note_start(tier, has_started));
+        let note_start =
+            |has_started| tier.into_iter().for_each(|tier| tier_health.note_start(tier, has_started));
         for (slot, was_at_rest) in std::mem::take(&mut self.slots) {
             let (is_at_rest, progress) = (slot.is_at_rest(), slot.progress());
             match progress.failure {

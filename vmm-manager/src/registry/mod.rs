@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use embercell_egress::gateway::Outside;
 use embercell_images::digest::Digest;
-use embercell_images::gauge::{Gauge, Stage};
 use embercell_images::oci::MAX_DOCUMENT_BYTES;
+use embercell_images::progress::{ImportProgress, Stage};
 use embercell_images::reference::{Reference, Version};
 use embercell_images::rejection::{Cause, Rejection, concerning};
 use embercell_images::signature::{self, PublicKey, Repository};
@@ -44,7 +44,7 @@ pub(crate) struct Registry {
     origin: Endpoint,
     mirror: Option<Endpoint>,
     mirror_state: Mutex<MirrorState>,
-    gauge: Arc<Gauge>,
+    progress: Arc<ImportProgress>,
     executor: Handle,
 }
 
@@ -64,7 +64,7 @@ impl Registry {
         reference: Reference,
         credentials: Option<Credentials>,
         outside: Arc<Outside>,
-        gauge: Arc<Gauge>,
+        progress: Arc<ImportProgress>,
     ) -> io::Result<Self> {
         let (host, is_operators) = (&reference.registry, tenant.is_none());
         let endpoint = |reference: Reference, reach, credentials: Option<Credentials>, silence| {
@@ -88,7 +88,7 @@ impl Registry {
             mirror: mirror.transpose()?,
             mirror_state: MirrorState::Untried.into(),
             reference,
-            gauge,
+            progress,
             executor: Handle::current(),
         })
     }
@@ -119,11 +119,13 @@ impl Registry {
     }
 
     fn download(&self, path: &str, sink: &mut dyn Write) -> io::Result<()> {
-        let (gauge, download) = (&self.gauge, self.ask_mirror_then_origin(path, sink));
+        let (progress, download) = (&self.progress, self.ask_mirror_then_origin(path, sink));
         self.executor.block_on(async {
-            match tokio::time::timeout(gauge.time_left(), gauge.cancel.run_until_cancelled(download)).await {
+            match tokio::time::timeout(progress.time_left(), progress.cancel.run_until_cancelled(download))
+                .await
+            {
                 Ok(Some(outcome)) => outcome,
-                _ => gauge.check().and(Err(Cause::Interrupted.because("the import took too long"))),
+                _ => progress.check().and(Err(Cause::Interrupted.because("the import took too long"))),
             }
         })
     }
@@ -166,7 +168,7 @@ impl Registry {
         sink: &mut dyn Write,
     ) -> io::Result<()> {
         let tries =
-            if self.gauge.progress().stage == Stage::Resolving { TRIES_TO_RESOLVE } else { TRIES_TO_FETCH };
+            if self.progress.current().stage == Stage::Resolving { TRIES_TO_RESOLVE } else { TRIES_TO_FETCH };
         let mut failures = 0;
         loop {
             let before = transfer.written;

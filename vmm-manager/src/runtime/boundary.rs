@@ -7,7 +7,7 @@ use std::path::Path;
 
 use embercell_images::error::{Doing, unless_missing};
 
-use super::site::Site;
+use super::resources::HostResources;
 use crate::host::proc_field;
 use crate::util::names_in;
 
@@ -18,10 +18,11 @@ pub const ROOT: Apart = ("root", "root folder");
 pub const ALL: &[Apart] = &[ROOT, ("ns/pid", "processes"), ("ns/net", "network"), ("ns/mnt", "mounts")];
 
 /// `pid` is a process that faces the guest: the VMM, gVisor's kernel, or the gateway.
-pub fn check(site: &Site, pid: u32, apart: &[Apart]) -> io::Result<()> {
-    let may_differ = |file: &str| file.starts_with("memory.") && site.may_be_in_burst();
-    let altered = site.cgroup.altered_limits(&site.limits).into_iter().find(|file| !may_differ(file));
-    let breach = if !site.cgroup.members().contains(&pid) {
+pub fn check(resources: &HostResources, pid: u32, apart: &[Apart]) -> io::Result<()> {
+    let may_differ = |file: &str| file.starts_with("memory.") && resources.may_be_in_burst();
+    let altered =
+        resources.cgroup.altered_limits(&resources.limits).into_iter().find(|file| !may_differ(file));
+    let breach = if !resources.cgroup.members().contains(&pid) {
         Some("is outside its cgroup".to_owned())
     } else if let Some(file) = altered {
         Some(format!("has lost its limit {file}"))

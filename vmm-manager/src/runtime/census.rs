@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::cgroup::Cgroup;
-use super::{gateway, site};
+use super::{gateway, resources};
 use crate::host;
 
 pub struct Footprint {
@@ -17,8 +17,10 @@ pub struct Footprint {
 }
 
 pub fn footprints(state_dir: &Path) -> io::Result<Vec<Footprint>> {
-    let all =
-        Cgroup::of_instance(host::cgroup_version().map_err(io::Error::other)?, &site::instance(state_dir)?);
+    let all = Cgroup::of_instance(
+        host::cgroup_version().map_err(io::Error::other)?,
+        &resources::instance(state_dir)?,
+    );
     let groups =
         all.children()?.into_iter().filter(|id| !id.starts_with(gateway::PREFIX)).map(|id| all.child(&id));
     let measure = |group: Cgroup| Footprint {

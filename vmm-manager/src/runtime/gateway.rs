@@ -17,7 +17,7 @@ use super::console::Console;
 use super::launch::{self, Mounts};
 use super::priority::Priority;
 use super::processes::Processes;
-use super::site::Sites;
+use super::resources::HostAllocator;
 use crate::config::{Config, Egress, mib_to_bytes};
 use crate::host;
 use crate::network::Network;
@@ -42,38 +42,38 @@ fn route_of(egress: &Egress) -> String {
 }
 
 impl GatewayProcess {
-    pub async fn start(config: &Config, sites: &Arc<Sites>) -> io::Result<Self> {
+    pub async fn start(config: &Config, allocator: &Arc<HostAllocator>) -> io::Result<Self> {
         let limits = Limits {
             cpus: host::cpus().min(gateway::MAX_THREADS as u32),
             memory_bytes: mib_to_bytes((host::memory_mib() / 8).max(LEAST_MEMORY_MIB)),
             burst_bytes: None,
             threads: gateway::MAX_THREADS as u32 + 1,
         };
-        let sites = Arc::clone(sites);
-        let site = blocking(move || sites.create_named(PREFIX, limits, Priority::high())).await?;
+        let allocator = Arc::clone(allocator);
+        let resources = blocking(move || allocator.create_named(PREFIX, limits, Priority::high())).await?;
         let ((console, output), (mut control, input)) = (Console::open()?, UnixStream::pair()?);
         let input = input.into_std()?;
         input.set_nonblocking(false)?;
         let mut command = Command::new("/proc/self/exe");
         command.arg0("embercell").arg(gateway::COMMAND).stdin(OwnedFd::from(input));
         // Not from a blocking thread. The kernel kills the gateway when its parent thread ends, as those do.
-        let child = launch::spawn(command, &site, None, Mounts::default(), output)?;
+        let child = launch::spawn(command, &resources, None, Mounts::default(), output)?;
         let pid = child.id().ok_or_else(|| io::Error::other("the gateway is gone"))?;
 
         let (egress, route) = (&config.egress, route_of(&config.egress));
         let settings = wire::Settings {
-            uid: site.uid,
-            root: site.folder.clone(),
+            uid: resources.uid,
+            root: resources.folder.clone(),
             memory_bytes: limits.memory_bytes,
             resolvers: egress.resolvers.clone(),
             proxy: egress.proxy.clone(),
             ca_file: egress.ca_file.clone(),
         };
         let start_timeout = config.start_timeout();
-        let processes = Processes { site, console, start_timeout };
+        let processes = Processes { resources, console, start_timeout };
         processes.within_deadline(wire::send(&mut control, &settings)).await?;
         processes.until_printed(wire::READY_LINE).await.doing("start the gateway")?;
-        boundary::check(&processes.site, pid, &[boundary::ROOT])?;
+        boundary::check(&processes.resources, pid, &[boundary::ROOT])?;
         Ok(Self { processes, control, route, _child: child })
     }
 
@@ -104,6 +104,6 @@ impl GatewayProcess {
     }
 
     pub fn kill(&self) -> io::Result<()> {
-        self.processes.site.cgroup.kill()
+        self.processes.resources.cgroup.kill()
     }
 }

@@ -13,7 +13,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::stat::Mode;
 use tokio::process::{Child, Command};
 
-use super::site::Site;
+use super::resources::HostResources;
 
 const INERT: MsFlags = MsFlags::MS_NOSUID.union(MsFlags::MS_NODEV);
 
@@ -99,14 +99,14 @@ impl Step {
 #[allow(unsafe_code)]
 pub fn spawn(
     mut launcher: Command,
-    site: &Site,
+    resources: &HostResources,
     network: Option<BorrowedFd>,
     mounts: Mounts,
     console: OwnedFd,
 ) -> io::Result<Child> {
     launcher.env_clear().stderr(console.try_clone()?).stdout(console);
     let network = network.map(|namespace| namespace.try_clone_to_owned()).transpose()?;
-    let mut entrances = site.cgroup.entrances()?;
+    let mut entrances = resources.cgroup.entrances()?;
     let flags = MsFlags::MS_REC | MsFlags::MS_PRIVATE;
     let make_private = Step::Mount { source: None, target: c"/".into(), kind: None, flags, data: None };
     let in_child = move || {

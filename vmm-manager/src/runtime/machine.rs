@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::net::UnixStream;
 
 use super::processes::Processes;
-use super::trace::{self, GuestTrace, Trace};
+use super::record::{self, GuestRecord, MachineRecord};
 use super::{Monitor, disk_space};
 use super::{Priority, Saved, boundary, firecracker, gvisor};
 use crate::config::mib_to_bytes;
@@ -32,7 +32,7 @@ pub(super) enum Guest {
 
 impl Machine {
     pub fn id(&self) -> &str {
-        &self.processes.site.id
+        &self.processes.resources.id
     }
 
     pub fn network(&self) -> Arc<Network> {
@@ -44,7 +44,7 @@ impl Machine {
     }
 
     pub fn priority(&self) -> &Priority {
-        &self.processes.site.priority
+        &self.processes.resources.priority
     }
 
     pub fn start_timeout(&self) -> Duration {
@@ -85,50 +85,50 @@ impl Machine {
                 self.vmm().ok_or_else(|| io::Error::other("the VMM is not alone in its cgroup"))?
             }
             Guest::Gvisor(guest) => {
-                self.within_deadline(guest.kernel_among(|| self.processes.site.cgroup.members())).await?
+                self.within_deadline(guest.kernel_among(|| self.processes.resources.cgroup.members())).await?
             }
         };
-        boundary::check(&self.processes.site, pid, boundary::ALL)
+        boundary::check(&self.processes.resources, pid, boundary::ALL)
     }
 
     fn vmm(&self) -> Option<u32> {
-        self.processes.site.only_process()
+        self.processes.resources.only_process()
     }
 
     /// Only root can enter it, and it goes with the machine.
     pub fn folder(&self) -> &Path {
-        &self.processes.site.folder
+        &self.processes.resources.folder
     }
 
     /// From now until it is halted, a daemon that leaves its machines leaves this one.
-    pub fn keep(&self) -> io::Result<Trace> {
-        let site = &self.processes.site;
-        site.set_kept(true);
-        Ok(Trace {
-            boot: trace::this_boot()?.to_owned(),
-            site: site.id.clone(),
-            uid: site.uid,
-            limits: site.limits,
+    pub fn keep(&self) -> io::Result<MachineRecord> {
+        let resources = &self.processes.resources;
+        resources.set_kept(true);
+        Ok(MachineRecord {
+            boot: record::this_boot()?.to_owned(),
+            resources: resources.id.clone(),
+            uid: resources.uid,
+            limits: resources.limits,
             network_inode: self.network.inode()?,
             start: self.start,
             guest: match &self.guest {
-                Guest::Firecracker(_) => GuestTrace::Firecracker,
-                Guest::Gvisor(guest) => GuestTrace::Gvisor(guest.trace),
+                Guest::Firecracker(_) => GuestRecord::Firecracker,
+                Guest::Gvisor(guest) => GuestRecord::Gvisor(guest.record),
             },
         })
     }
 
     /// Whether dropping it now would leave it running.
     pub fn will_be_left(&self) -> bool {
-        self.processes.site.will_be_left()
+        self.processes.resources.will_be_left()
     }
 
     pub fn cpu_time(&self) -> Option<Duration> {
-        self.processes.site.cgroup.cpu_time()
+        self.processes.resources.cgroup.cpu_time()
     }
 
     pub fn memory_bytes(&self) -> u64 {
-        self.processes.site.cgroup.memory_bytes().unwrap_or(0)
+        self.processes.resources.cgroup.memory_bytes().unwrap_or(0)
     }
 
     pub fn peak_memory_mib(&self) -> Option<u64> {
@@ -149,7 +149,7 @@ impl Machine {
 
     fn open_disk(&self) -> io::Result<File> {
         match &self.guest {
-            Guest::Firecracker(_) => firecracker::saving::open_disk(&self.processes.site),
+            Guest::Firecracker(_) => firecracker::saving::open_disk(&self.processes.resources),
             Guest::Gvisor(_) => File::options().read(true).write(true).open(self.folder().join(gvisor::DISK)),
         }
     }
@@ -166,14 +166,14 @@ impl Machine {
         blocking(move || disk_space::written_bytes(&disk)).await
     }
 
-    /// Gives the host back the rest. The microVM does not run again before [`Self::carry_on`].
+    /// Gives the host back the rest. The microVM does not run again before [`Self::resume`].
     pub async fn release_unwritten_disk(&self) -> io::Result<()> {
         firecracker::saving::snapshot(&self.processes, false).await?;
         let disk = self.open_disk()?;
         blocking(move || disk_space::release_unwritten(&disk)).await
     }
 
-    /// Whatever the outcome, it does not run again before [`Self::carry_on`].
+    /// Whatever the outcome, it does not run again before [`Self::resume`].
     pub async fn save(
         &self,
         folder: &Path,
@@ -189,13 +189,13 @@ impl Machine {
         }
     }
 
-    pub async fn carry_on(&self) -> io::Result<()> {
-        firecracker::saving::carry_on(&self.processes).await
+    pub async fn resume(&self) -> io::Result<()> {
+        firecracker::saving::resume(&self.processes).await
     }
 
     /// Whether the host killed for a workload that passed its memory limit. A microVM's own kernel does that.
     pub fn workload_ran_out_of_memory(&self) -> bool {
-        matches!(self.guest, Guest::Gvisor(_)) && self.processes.site.ran_out_of_memory()
+        matches!(self.guest, Guest::Gvisor(_)) && self.processes.resources.ran_out_of_memory()
     }
 
     fn governor(&self) -> Option<&gvisor::Governor> {
@@ -209,12 +209,12 @@ impl Machine {
 
     /// Whether the host has kept the guest from running since the last call.
     pub fn was_held(&self) -> bool {
-        self.governor().is_some_and(gvisor::Governor::has_held) || self.processes.site.cgroup.is_frozen()
+        self.governor().is_some_and(gvisor::Governor::has_held) || self.processes.resources.cgroup.is_frozen()
     }
 
     /// The guest has no say in this.
     pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
-        self.processes.site.cgroup.freeze(frozen)
+        self.processes.resources.cgroup.freeze(frozen)
     }
 
     /// A clone reads its snapshot's memory file for as long as it lives.
@@ -224,27 +224,27 @@ impl Machine {
 
     /// For one that is about to be destroyed, which it does on its own time.
     pub fn yield_cpu(&self) {
-        let _ = self.processes.site.cgroup.set_yielding(true);
+        let _ = self.processes.resources.cgroup.set_yielding(true);
     }
 
     /// For one that has nothing to do. An idle microVM sleeps by itself, but gVisor's kernel polls.
     pub fn set_dozing(&self, dozing: bool) -> io::Result<()> {
         match self.guest {
             Guest::Firecracker(_) => Ok(()),
-            Guest::Gvisor(_) => self.processes.site.cgroup.freeze(dozing),
+            Guest::Gvisor(_) => self.processes.resources.cgroup.freeze(dozing),
         }
     }
 
     /// Has the kernel stop the guest for good. A kill would set off the costly part of the teardown too.
     pub fn halt(&self) -> io::Result<()> {
-        let cgroup = &self.processes.site.cgroup;
-        self.processes.site.set_kept(false);
+        let cgroup = &self.processes.resources.cgroup;
+        self.processes.resources.set_kept(false);
         self.governor().inspect(|governor| governor.resign());
         cgroup.freeze(true).or_else(|_| cgroup.kill())
     }
 
     /// Resolves once the host is clear of this machine, which takes the drop of every handle to it.
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
-        self.processes.site.gone()
+        self.processes.resources.gone()
     }
 }

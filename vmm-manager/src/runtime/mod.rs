@@ -14,14 +14,14 @@ mod launch;
 mod machine;
 mod monitor;
 mod orphan;
+mod prepared;
 mod priority;
 mod processes;
+mod record;
+mod resources;
 pub(crate) mod runc;
-mod shell;
-mod site;
 mod socket;
 pub(crate) mod sparse;
-mod trace;
 mod uids;
 
 use std::io;
@@ -33,16 +33,16 @@ use embercell_images::Image;
 use tokio::sync::OnceCell;
 
 use self::firecracker::Firecracker;
-pub use self::firecracker::{BareJail, BareVm, EmptyJail, Incompatible, NotRevived, Revival, Saved};
+pub use self::firecracker::{BareJail, BareVm, EmptyJail, Incompatible, Restore, RestoreError, Saved};
 pub use self::gateway::GatewayProcess;
 use self::gvisor::Gvisor;
 pub use self::machine::Machine;
 pub use self::monitor::{Monitor, Timer};
 pub use self::orphan::Orphan;
+pub use self::prepared::PreparedInstance;
 pub use self::priority::Priority;
-pub use self::shell::Shell;
-pub use self::site::Sites;
-pub use self::trace::{Trace, this_boot};
+pub use self::record::{MachineRecord, this_boot};
+pub use self::resources::HostAllocator;
 use crate::config::Current;
 use crate::policy::Shape;
 use crate::record::{Runtime, Versions};
@@ -51,7 +51,7 @@ const COLLECT_EVERY: Duration = Duration::from_secs(60);
 
 /// Whether more sandboxes of a shape are expected, which is when a snapshot pays.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Outlook {
+pub enum ExpectedUse {
     Unknown,
     More,
 }
@@ -61,26 +61,39 @@ pub struct Runtimes {
     config: Current,
     snapshot_dir: Box<Path>,
     agent: &'static [u8],
-    sites: Arc<Sites>,
+    allocator: Arc<HostAllocator>,
     firecracker: OnceCell<Arc<Firecracker>>,
     gvisor: OnceCell<Gvisor>,
 }
 
 impl Runtimes {
-    pub fn new(config: &Current, snapshot_dir: &Path, agent: &'static [u8], sites: Arc<Sites>) -> Self {
+    pub fn new(
+        config: &Current,
+        snapshot_dir: &Path,
+        agent: &'static [u8],
+        allocator: Arc<HostAllocator>,
+    ) -> Self {
         let (firecracker, gvisor) = Default::default();
-        Self { config: config.clone(), snapshot_dir: snapshot_dir.into(), agent, sites, firecracker, gvisor }
+        Self {
+            config: config.clone(),
+            snapshot_dir: snapshot_dir.into(),
+            agent,
+            allocator,
+            firecracker,
+            gvisor,
+        }
     }
 
     async fn firecracker(&self) -> io::Result<&Arc<Firecracker>> {
-        let open =
-            async || Firecracker::open(&self.config, &self.snapshot_dir, self.agent, Arc::clone(&self.sites));
+        let open = async || {
+            Firecracker::open(&self.config, &self.snapshot_dir, self.agent, Arc::clone(&self.allocator))
+        };
         self.firecracker.get_or_try_init(open).await
     }
 
     async fn gvisor(&self) -> io::Result<&Gvisor> {
         self.gvisor
-            .get_or_try_init(async || Gvisor::open(&self.config, self.agent, Arc::clone(&self.sites)))
+            .get_or_try_init(async || Gvisor::open(&self.config, self.agent, Arc::clone(&self.allocator)))
             .await
     }
 
@@ -116,29 +129,34 @@ impl Runtimes {
         shape: &Shape,
         image: Image,
         priority: Priority,
-        outlook: Outlook,
-    ) -> io::Result<Shell> {
+        expected_use: ExpectedUse,
+    ) -> io::Result<PreparedInstance> {
         self.check_fit(shape).await?;
         match shape.runtime() {
             Runtime::Firecracker => {
                 let blueprint = firecracker::Blueprint::new(shape, image.clone());
-                let shell = self.firecracker().await?.prepare(blueprint, priority, outlook).await?;
-                Ok(Shell::of_firecracker(shell, image))
+                let prepared = self.firecracker().await?.prepare(blueprint, priority, expected_use).await?;
+                Ok(PreparedInstance::of_firecracker(prepared, image))
             }
-            Runtime::Gvisor => {
-                Ok(Shell::of_gvisor(self.gvisor().await?.prepare(shape, &image, priority).await?, image))
-            }
+            Runtime::Gvisor => Ok(PreparedInstance::of_gvisor(
+                self.gvisor().await?.prepare(shape, &image, priority).await?,
+                image,
+            )),
         }
     }
 
     /// Also returns the versions of what it now runs on.
-    pub async fn revive(&self, shape: &Shape, revival: Revival) -> Result<(Machine, Versions), NotRevived> {
+    pub async fn restore_saved(
+        &self,
+        shape: &Shape,
+        restore: Restore,
+    ) -> Result<(Machine, Versions), RestoreError> {
         let mut versions = self.versions(shape).await?;
-        if revival.with_memory {
-            let Versions { guest_kernel, guest_kernel_sha256, .. } = revival.saved.manifest.versions.clone();
+        if restore.with_memory {
+            let Versions { guest_kernel, guest_kernel_sha256, .. } = restore.saved.manifest.versions.clone();
             versions = Versions { guest_kernel, guest_kernel_sha256, ..versions };
         }
-        let (machine, runtime) = self.firecracker().await?.revive(shape, revival).await?;
+        let (machine, runtime) = self.firecracker().await?.restore_saved(shape, restore).await?;
         Ok((machine, Versions { runtime, ..versions }))
     }
 

@@ -5,17 +5,17 @@ use std::time::Duration;
 
 use super::console::Console;
 use super::monitor::{Monitor, Timer};
-use super::site::Site;
+use super::resources::HostResources;
 
 pub(super) struct Processes {
-    pub site: Site,
+    pub resources: HostResources,
     pub console: Console,
     pub start_timeout: Duration,
 }
 
 impl Processes {
     pub fn monitor(&self) -> Monitor {
-        Monitor::of(&self.site.cgroup)
+        Monitor::of(&self.resources.cgroup)
     }
 
     pub async fn within_deadline<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
@@ -57,11 +57,11 @@ impl Processes {
 
     /// Waits for the processes to die, and explains it.
     pub async fn death(&self) -> io::Error {
-        if let Err(error) = self.site.cgroup.until_empty().await {
+        if let Err(error) = self.resources.cgroup.until_empty().await {
             return error;
         }
         self.console.until_closed().await;
-        io::Error::other(match self.site.ran_out_of_memory() {
+        io::Error::other(match self.resources.ran_out_of_memory() {
             true => "its process ran out of memory on the host".to_owned(),
             false => format!("its process exited; the console said: {}", self.console.last_words()),
         })

@@ -11,24 +11,32 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::cgroup::Limits;
-use super::{Priority, Sites};
+use super::{HostAllocator, Priority};
 use crate::config::mib_to_bytes;
 use crate::util::printable;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
 /// With runc's own default spec. Absent if runc is not installed.
-pub async fn time_run(sites: &Arc<Sites>, tree: &Path, argv: &[String]) -> io::Result<Option<Duration>> {
+pub async fn time_run(
+    allocator: &Arc<HostAllocator>,
+    tree: &Path,
+    argv: &[String],
+) -> io::Result<Option<Duration>> {
     let limits = Limits {
         cpus: crate::host::cpus(),
         memory_bytes: mib_to_bytes(512),
         burst_bytes: None,
         threads: 512,
     };
-    let site = sites.create(limits, Priority::high())?;
+    let resources = allocator.create(limits, Priority::high())?;
     let runc = async |arguments: &[&str]| {
         let mut command = Command::new("runc");
-        command.arg("--root").arg(site.folder.join("state")).args(arguments).current_dir(&site.folder);
+        command
+            .arg("--root")
+            .arg(resources.folder.join("state"))
+            .args(arguments)
+            .current_dir(&resources.folder);
         let output = tokio::time::timeout(DEADLINE, command.stdin(Stdio::null()).kill_on_drop(true).output())
             .await??;
         let complaint = printable(&String::from_utf8_lossy(&output.stderr), 500);
@@ -39,17 +47,17 @@ pub async fn time_run(sites: &Arc<Sites>, tree: &Path, argv: &[String]) -> io::R
         }
     };
     let Some(()) = unless_missing(runc(&["spec"]).await)? else { return Ok(None) };
-    let path = site.folder.join("config.json");
+    let path = resources.folder.join("config.json");
     let mut spec: Value = serde_json::from_slice(&std::fs::read(&path).at("read", &path)?)?;
     spec["root"] = json!({"path": tree, "readonly": true});
     (spec["process"]["args"], spec["process"]["terminal"]) = (json!(argv), json!(false));
-    spec["linux"]["cgroupsPath"] = json!(Path::new("/").join(site.cgroup.name()));
+    spec["linux"]["cgroupsPath"] = json!(Path::new("/").join(resources.cgroup.name()));
     std::fs::write(&path, spec.to_string()).at("write", &path)?;
 
     let began = Instant::now();
-    runc(&["run", &site.id]).await?;
-    let (took, gone) = (began.elapsed(), site.gone());
-    drop(site);
+    runc(&["run", &resources.id]).await?;
+    let (took, gone) = (began.elapsed(), resources.gone());
+    drop(resources);
     gone.await;
     Ok(Some(took))
 }

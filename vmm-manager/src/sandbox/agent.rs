@@ -14,7 +14,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::dial::Connection;
-use super::{Fault, Line, dial};
+use super::{AgentClient, Fault, dial};
 use crate::runtime::Machine;
 
 /// A connection that is silent for one of these is pinged, and after one more it is replaced.
@@ -24,8 +24,8 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 const MAX_QUICK_DROPS: u32 = 8;
 
 /// Dropping it fails its line.
-pub struct Agent {
-    line: Line,
+pub struct AgentConnection {
+    client: AgentClient,
     breaks: mpsc::UnboundedSender<Break>,
     _driver: AbortOnDropHandle<()>,
 }
@@ -41,33 +41,35 @@ pub struct Silence {
     _end: oneshot::Sender<()>,
 }
 
-impl Deref for Agent {
-    type Target = Line;
+impl Deref for AgentConnection {
+    type Target = AgentClient;
 
-    fn deref(&self) -> &Line {
-        &self.line
+    fn deref(&self) -> &AgentClient {
+        &self.client
     }
 }
 
-impl Drop for Agent {
+impl Drop for AgentConnection {
     fn drop(&mut self) {
-        self.line.fail(Fault::Lost("it no longer runs".into()));
+        self.client.fail(Fault::Lost("it no longer runs".into()));
     }
 }
 
-impl Agent {
+impl AgentConnection {
     /// `has_work` says that a tenant's processes may be running in it.
-    pub async fn connect(machine: Arc<Machine>, line: Line, has_work: bool) -> io::Result<Self> {
+    pub async fn connect(machine: Arc<Machine>, client: AgentClient, has_work: bool) -> io::Result<Self> {
         let dialing = dial::first(|| machine.dial(), machine.until_reset());
         let (Connection { stream: first, version }, was_reset) = if has_work {
             machine.unless_idle(dialing).await
         } else {
             machine.within_deadline(dialing).await
         }?;
-        line.introduce(machine.monitor(), version);
-        let ((breaks, wanted), driver) = (mpsc::unbounded_channel(), Driver { machine, line: line.clone() });
-        let driving = async move { driver.line.fail(driver.stay_connected(first, was_reset, wanted).await) };
-        Ok(Self { line, breaks, _driver: AbortOnDropHandle::new(tokio::spawn(driving)) })
+        client.introduce(machine.monitor(), version);
+        let ((breaks, wanted), driver) =
+            (mpsc::unbounded_channel(), Driver { machine, client: client.clone() });
+        let driving =
+            async move { driver.client.fail(driver.stay_connected(first, was_reset, wanted).await) };
+        Ok(Self { client, breaks, _driver: AbortOnDropHandle::new(tokio::spawn(driving)) })
     }
 
     pub fn redial(&self) {
@@ -83,7 +85,7 @@ impl Agent {
 
 struct Driver {
     machine: Arc<Machine>,
-    line: Line,
+    client: AgentClient,
 }
 
 impl Driver {
@@ -141,10 +143,10 @@ impl Driver {
         let heard = AtomicBool::new(false);
         let on_frame = |answer: Option<Answer>| {
             heard.store(true, Ordering::Relaxed);
-            answer.into_iter().for_each(|answer| self.line.deliver(answer));
+            answer.into_iter().for_each(|answer| self.client.deliver(answer));
         };
         tokio::select! {
-            error = self.line.link().run(connection, self.line.reconnect(), on_frame) => error,
+            error = self.client.link().run(connection, self.client.reconnect(), on_frame) => error,
             () = self.until_silent(&heard) => Error::Io(io::ErrorKind::TimedOut.into()),
         }
     }
@@ -159,7 +161,7 @@ impl Driver {
                 (true, _) => pinged = false,
                 (false, true) => return,
                 (false, false) => {
-                    self.line.ping();
+                    self.client.ping();
                     pinged = true;
                 }
             }

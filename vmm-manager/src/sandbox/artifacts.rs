@@ -13,8 +13,8 @@ use embercell_protocol::pattern::{self, Pattern};
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 
-use super::pace::Pace;
-use super::{Fault, Process, Sandbox};
+use super::pace::TransferDeadline;
+use super::{Fault, Guest, Process};
 use crate::record::{Artifact, OmittedArtifact};
 use crate::util::make_private_folder;
 
@@ -40,7 +40,7 @@ fn broken(what: &str) -> Fault {
     Fault::Agent(format!("it sent {what}"))
 }
 
-impl Sandbox {
+impl Guest {
     pub async fn collect(&self, workdir: &str, collection: &mut Collection) -> Result<(), Fault> {
         let helper = self.spawn(Program::ReadFiles, workdir).await?;
         let Process { control, stdin, mut stdout, .. } =
@@ -48,7 +48,7 @@ impl Sandbox {
         let mut request = Vec::new();
         frame::encode(&collection.selection, &mut request).map_err(std::io::Error::other)?;
         self.guard(async {
-            let mut pace = Pace::start(&self.agent);
+            let mut pace = TransferDeadline::start(&self.agent);
             pace.step(stdin.write(&request)).await?;
             while let Some(bytes) = pace.step(stdout.next()).await? {
                 pace.credit(collection.receive(&bytes).await?);

@@ -8,9 +8,9 @@ use embercell_images::special_files::SpecialFile;
 use embercell_protocol::message::{self, Program, Request, Status};
 
 use super::handle::answered;
-use super::pace::Pace;
+use super::pace::TransferDeadline;
 use super::process::complaint;
-use super::{Answered, Fault, Process, Sandbox, line};
+use super::{Answered, Fault, Guest, Process, client};
 
 /// The agent answers no ping while it works on one call.
 const FILES_PER_CALL: usize = 100;
@@ -24,7 +24,7 @@ pub enum ExportError {
     File(String),
 }
 
-impl Sandbox {
+impl Guest {
     /// Has the agent keep what gVisor would lose of these files, for [`Self::export_root`].
     pub async fn preserve(&self, files: Vec<SpecialFile>) -> Answered<()> {
         let mut files = files.into_iter().peekable();
@@ -35,7 +35,7 @@ impl Sandbox {
                 let SpecialFile { path, mode, xattrs } = file;
                 batch.push(message::SpecialFile { path: path.into_os_string().into_vec(), mode, xattrs });
             }
-            if let Err(failure) = answered(self.agent.ask(Request::Preserve(batch)).await?, line::done)? {
+            if let Err(failure) = answered(self.agent.ask(Request::Preserve(batch)).await?, client::done)? {
                 return Ok(Err(failure));
             }
         }
@@ -51,7 +51,7 @@ impl Sandbox {
                 Ok(helper) => helper,
                 Err(failure) => return Err(Fault::Agent(failure.message)),
             };
-        let mut pace = Pace::start(&self.agent);
+        let mut pace = TransferDeadline::start(&self.agent);
         while let Some(bytes) = self.guard(pace.step(stdout.next())).await? {
             pace.credit(bytes.len());
             if let Err(error) = store(bytes).await {

@@ -11,8 +11,8 @@ use embercell_protocol::message::{Launch, Profile, Program, stdio_streams};
 use futures_util::{Stream, StreamExt};
 
 use super::handle::Lease;
-use super::pace::{PATIENCE, Pace};
-use super::{Fault, Line};
+use super::pace::{PATIENCE, TransferDeadline};
+use super::{AgentClient, Fault};
 
 /// Dropping it ends the helper.
 pub struct FileHelper {
@@ -26,14 +26,14 @@ struct Replies {
     buffer: BytesMut,
 }
 
-impl Line {
+impl AgentClient {
     pub async fn call_files(&self, mut profile: Profile, call: &FileCall) -> Result<FileHelper, Fault> {
         // It must start even while a command's processes fill the cap.
         profile.max_processes *= 2;
         let launch = Launch { program: Program::FileCall, profile, workdir: "/".into(), timeout: None };
         let (handle, [output, _]) = self.new_process();
         let (input, lease) = (self.link().writer(stdio_streams(handle.id)[0]), Lease(handle));
-        let mut pace = Pace::start(self);
+        let mut pace = TransferDeadline::start(self);
         pace.step(lease.0.open(Some(launch), None))
             .await??
             .map_err(|failure| Fault::Agent(failure.message))?;
@@ -56,7 +56,7 @@ impl Replies {
                 buffer.extend_from_slice(&output.next().await.ok_or_else(cut_short)?);
             }
         };
-        lease.0.line.guard(reading).await
+        lease.0.client.guard(reading).await
     }
 }
 
@@ -72,7 +72,7 @@ impl FileHelper {
         self.replies
             .lease
             .0
-            .line
+            .client
             .monitor()
             .timeout(5 * PATIENCE, self.replies.next())
             .await
@@ -84,11 +84,11 @@ impl FileHelper {
         &mut self,
         content: impl Stream<Item = Result<Bytes, E>>,
     ) -> Result<FileReply, E> {
-        let line = self.replies.lease.0.line.clone();
+        let client = self.replies.lease.0.client.clone();
         let sending = async {
             let mut content = pin!(content);
             while let Some(bytes) = content.next().await.transpose()? {
-                let mut pace = Pace::start(&line);
+                let mut pace = TransferDeadline::start(&client);
                 pace.credit(bytes.len());
                 pace.step(self.input.write(&bytes)).await?;
             }

@@ -6,8 +6,8 @@ use embercell_protocol::message::{
     Exit, Failure, FailureKind, Launch, ProcessId, Reply, Request, Window, stdio_streams,
 };
 
-use super::line::{done, unexpected};
-use super::{Fault, Line};
+use super::client::{done, unexpected};
+use super::{AgentClient, Fault};
 use crate::util::printable;
 
 /// The inner error is the process's own, such as not being found or having ended.
@@ -16,7 +16,7 @@ pub type Answered<T> = Result<Result<T, Failure>, Fault>;
 /// Each call is sent when it is made, so one need not wait for the answer to the one before.
 #[derive(Clone)]
 pub struct Handle {
-    pub(super) line: Line,
+    pub(super) client: AgentClient,
     pub id: ProcessId,
 }
 
@@ -42,9 +42,9 @@ fn pid(reply: Reply) -> Result<u32, Fault> {
     if let Reply::Opened { pid } = reply { Ok(pid) } else { Err(unexpected(reply)) }
 }
 
-impl Line {
+impl AgentClient {
     pub fn handle(&self, id: ProcessId) -> Handle {
-        Handle { line: self.clone(), id }
+        Handle { client: self.clone(), id }
     }
 
     /// With its two outputs, which may overtake the answer to its start.
@@ -64,8 +64,8 @@ impl Line {
 }
 
 impl Handle {
-    pub fn line(&self) -> &Line {
-        &self.line
+    pub fn client(&self) -> &AgentClient {
+        &self.client
     }
 
     /// Answered with its pid. With no `launch`, it only asks how an earlier start went.
@@ -77,13 +77,13 @@ impl Handle {
         let process = self.id;
         let request =
             launch.map_or(Request::Find { process }, |launch| Request::Open { process, launch, terminal });
-        let reply = self.line.call(request);
+        let reply = self.client.call(request);
         async move { answered(reply.await?, pid) }
     }
 
     /// If it left a process that has its output open, also returns the sizes within which its own output lies.
     pub fn wait(&self) -> impl Future<Output = Result<(Exit, Option<[u64; 2]>), Fault>> + use<> {
-        let reply = self.line.call(Request::Wait { process: self.id });
+        let reply = self.client.call(Request::Wait { process: self.id });
         async move {
             match reply.await? {
                 Reply::Exited(exit) => Ok((exit, None)),
@@ -100,22 +100,22 @@ impl Handle {
         bytes: Bytes,
         close: bool,
     ) -> impl Future<Output = Answered<u64>> + use<> {
-        let reply = self.line.call(Request::Feed { process: self.id, offset, bytes, close });
+        let reply = self.client.call(Request::Feed { process: self.id, offset, bytes, close });
         let size = |reply| if let Reply::Fed { size } = reply { Ok(size) } else { Err(unexpected(reply)) };
         async move { answered(reply.await?, size) }
     }
 
     pub async fn signal(&self, signal: u8) -> Answered<()> {
-        answered(self.line.ask(Request::Signal { process: self.id, signal }).await?, done)
+        answered(self.client.ask(Request::Signal { process: self.id, signal }).await?, done)
     }
 
     pub async fn resize(&self, window: Window) -> Answered<()> {
-        answered(self.line.ask(Request::Resize { process: self.id, window }).await?, done)
+        answered(self.client.ask(Request::Resize { process: self.id, window }).await?, done)
     }
 
     /// With all that descends from it.
     pub async fn kill(&self) -> Result<(), Fault> {
-        match self.line.ask(Request::Kill { process: self.id }).await? {
+        match self.client.ask(Request::Kill { process: self.id }).await? {
             Reply::Failed(Failure { kind: FailureKind::NeverStarted, .. }) => Ok(()),
             other => done(other),
         }
@@ -123,6 +123,6 @@ impl Handle {
 
     /// This kills it if it still runs.
     pub fn forget(&self) {
-        drop(self.line.call(Request::Forget { process: self.id }));
+        drop(self.client.call(Request::Forget { process: self.id }));
     }
 }

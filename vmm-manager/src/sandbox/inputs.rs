@@ -6,12 +6,12 @@ use embercell_protocol::link::Writer;
 use embercell_protocol::message::{Program, Status};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use super::pace::Pace;
+use super::pace::TransferDeadline;
 use super::process::complaint;
-use super::{Fault, Process, Sandbox};
+use super::{Fault, Guest, Process};
 use crate::policy::InputFile;
 
-impl Sandbox {
+impl Guest {
     /// `open` gives the content of each file in turn, and its size. The inner error says why the guest
     /// could not store one, such as a full disk.
     pub async fn write_files<R: AsyncRead + Unpin>(
@@ -26,7 +26,7 @@ impl Sandbox {
                 Err(failure) => return Ok(Err(failure.message)),
             };
         let send = async {
-            let mut pace = Pace::start(&self.agent);
+            let mut pace = TransferDeadline::start(&self.agent);
             for (index, file) in files.iter().enumerate() {
                 let (content, size) = open(index)?;
                 send_file(file, content, size, &stdin, &mut pace).await?;
@@ -41,7 +41,7 @@ impl Sandbox {
         };
         match exit.status {
             Status::Code(0) => Ok(Ok(())),
-            _ => self.guard(Pace::start(&self.agent).step(complaint(&mut stderr))).await.map(Err),
+            _ => self.guard(TransferDeadline::start(&self.agent).step(complaint(&mut stderr))).await.map(Err),
         }
     }
 }
@@ -51,7 +51,7 @@ async fn send_file(
     mut content: impl AsyncRead + Unpin,
     size: u64,
     stream: &Writer,
-    pace: &mut Pace,
+    pace: &mut TransferDeadline,
 ) -> Result<(), Fault> {
     let record = match file.clone() {
         InputFile::Plain { path, mode } => Incoming::File { path, mode, size },

@@ -2,14 +2,13 @@
 
 mod agent;
 mod artifacts;
-mod blank;
+mod client;
 pub(crate) mod dial;
 mod export;
 mod fault;
 mod file_call;
 mod handle;
 mod inputs;
-mod line;
 mod pace;
 mod personality;
 mod process;
@@ -17,6 +16,7 @@ mod profile;
 mod provider;
 mod saving;
 mod tunnel;
+mod warm;
 
 use std::io;
 use std::path::Path;
@@ -27,46 +27,46 @@ use embercell_images::{Account, Image};
 use embercell_protocol::message::{self, Failure, Launch, Measures, Newcomer, Program, Reply, Request};
 use uuid::Uuid;
 
-use self::agent::Agent;
+use self::agent::AgentConnection;
 pub use self::artifacts::Collection;
-pub use self::blank::Blank;
+pub use self::client::AgentClient;
 pub use self::export::ExportError;
 pub use self::fault::Fault;
 pub(crate) use self::fault::not_started;
 pub use self::file_call::FileHelper;
 pub use self::handle::{Answered, Handle};
-pub use self::line::Line;
 pub use self::process::{Control, Pipes, Process};
 pub(crate) use self::profile::{process_profile, process_profile_of};
 pub use self::provider::Provider;
-pub use self::saving::Stillness;
+pub use self::saving::Frozen;
 pub use self::tunnel::Tunnel;
+pub use self::warm::WarmInstance;
 use crate::network::Network;
 use crate::policy::{Profile, StandIn};
 use crate::record::Size;
 use crate::record::Start;
-use crate::runtime::{Machine, Trace};
+use crate::runtime::{Machine, MachineRecord};
 
 /// One tenant's. Dropping it destroys it.
-pub struct Sandbox {
+pub struct Guest {
     machine: Arc<Machine>,
-    agent: Agent,
+    agent: AgentConnection,
     profile: message::Profile,
     start: Start,
     /// Keeps it from being collected. A sandbox that was saved has a copy of its own.
     image: Option<Image>,
 }
 
-impl Sandbox {
-    /// For a machine whose agent has served another line. The streams that go on must be open on `line` already.
+impl Guest {
+    /// For a machine whose agent has served another line. The streams that go on must be open on `client` already.
     pub async fn adopt(
         machine: Machine,
         image: Option<Image>,
         profile: &Profile,
-        line: Line,
+        client: AgentClient,
     ) -> Result<Self, Fault> {
         let (machine, lost) = (Arc::new(machine), |error: io::Error| Fault::Lost(error.to_string()));
-        let agent = Agent::connect(Arc::clone(&machine), line, true).await.map_err(lost)?;
+        let agent = AgentConnection::connect(Arc::clone(&machine), client, true).await.map_err(lost)?;
         machine.check_boundary().await.map_err(lost)?;
         Ok(Self { start: machine.start(), machine, agent, profile: process_profile(profile), image })
     }
@@ -76,14 +76,14 @@ impl Sandbox {
         personality::personalize(&self.agent, &id.to_string()).await
     }
 
-    pub fn line(&self) -> &Line {
+    pub fn client(&self) -> &AgentClient {
         &self.agent
     }
 
     /// The inner error says why it could not be made.
     pub async fn make_folder(&self, path: &str) -> Answered<()> {
         let request = Request::MakeFolder { path: path.to_owned(), owner: self.profile.user.clone() };
-        handle::answered(self.agent.ask(request).await?, line::done)
+        handle::answered(self.agent.ask(request).await?, client::done)
     }
 
     /// As the guest tells it, but for what only the host can see.
@@ -94,7 +94,7 @@ impl Sandbox {
                 Reply::Measured(told) => {
                     Ok(Measures { disk_used_bytes: disk_used_bytes.unwrap_or(told.disk_used_bytes), ..told })
                 }
-                other => Err(line::unexpected(other)),
+                other => Err(client::unexpected(other)),
             }
         }
     }
@@ -105,7 +105,7 @@ impl Sandbox {
     }
 
     /// From now until it is halted, a daemon that leaves its sandboxes leaves this one.
-    pub fn keep(&self) -> io::Result<Trace> {
+    pub fn keep(&self) -> io::Result<MachineRecord> {
         self.machine.keep()
     }
 

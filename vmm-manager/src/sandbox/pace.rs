@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Fault, Line};
+use super::{AgentClient, Fault};
 use crate::runtime::Timer;
 
 /// How long the guest may take over something that should be quick.
@@ -11,14 +11,14 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 const SLOWEST_BYTES_PER_SECOND: f64 = 256.0 * 1024.0;
 
 /// A deadline that each byte moved puts off a little, so that a trickle cannot hold a sandbox for ever.
-pub struct Pace {
+pub struct TransferDeadline {
     timer: Timer,
     allowed: Duration,
 }
 
-impl Pace {
-    pub fn start(line: &Line) -> Self {
-        Self { timer: line.monitor().timer(), allowed: PATIENCE }
+impl TransferDeadline {
+    pub fn start(client: &AgentClient) -> Self {
+        Self { timer: client.monitor().timer(), allowed: PATIENCE }
     }
 
     pub fn credit(&mut self, bytes: usize) {
@@ -42,7 +42,7 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_trickle_runs_out_of_time_and_a_steady_flow_does_not() {
         for (bytes_per_second, finishes) in [(1000, false), (300_000, true)] {
-            let (mut pace, mut in_time) = (Pace::start(&Line::default()), true);
+            let (mut pace, mut in_time) = (TransferDeadline::start(&AgentClient::default()), true);
             for _ in 0..600 {
                 in_time &= pace.step(tokio::time::sleep(Duration::from_secs(1))).await.is_ok();
                 pace.credit(bytes_per_second);

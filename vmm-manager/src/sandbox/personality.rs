@@ -4,7 +4,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use embercell_protocol::message::{Personality, Request};
 
-use super::{Fault, Line};
+use super::{AgentClient, Fault};
 use crate::util::random_bytes;
 
 /// A guest's clock can be behind by as long as the call that set it took.
@@ -14,7 +14,7 @@ const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 const CLOCK_TRIES: u32 = 3;
 
 /// Names it after `id`.
-pub async fn personalize(agent: &Line, id: &str) -> Result<(), Fault> {
+pub async fn personalize(agent: &AgentClient, id: &str) -> Result<(), Fault> {
     // The end of an id is its random part.
     let hostname = format!("sandbox-{}", &id[id.len() - 8..]);
     for _ in 0..CLOCK_TRIES {

@@ -5,8 +5,8 @@ use embercell_protocol::message::{
     Exit, Failure, FailureKind, Launch, ProcessId, Reply, Request, stdio_streams,
 };
 
-use super::line::unexpected;
-use super::{Fault, Handle, Line};
+use super::client::unexpected;
+use super::{AgentClient, Fault, Handle};
 use crate::util::printable;
 
 pub struct Process<'a> {
@@ -17,7 +17,7 @@ pub struct Process<'a> {
 }
 
 pub struct Control<'a> {
-    agent: &'a Line,
+    agent: &'a AgentClient,
     process: ProcessId,
 }
 
@@ -30,26 +30,29 @@ pub struct Pipes {
 }
 
 impl Pipes {
-    pub(super) fn open(agent: &Line) -> Self {
+    pub(super) fn open(agent: &AgentClient) -> Self {
         let (Handle { id: process, .. }, [stdout, stderr]) = agent.new_process();
         Self { process, stdin: agent.link().writer(stdio_streams(process)[0]), stdout, stderr }
     }
 
     /// `stored` is how much of its output and of its errors an earlier daemon took.
-    pub fn resume(line: &Line, process: ProcessId, stored: [u64; 2]) -> Self {
-        let (_, [stdout, stderr]) = line.known_process(process, stored);
-        Self { process, stdin: line.link().resume_writer(stdio_streams(process)[0]), stdout, stderr }
+    pub fn resume(client: &AgentClient, process: ProcessId, stored: [u64; 2]) -> Self {
+        let (_, [stdout, stderr]) = client.known_process(process, stored);
+        Self { process, stdin: client.link().resume_writer(stdio_streams(process)[0]), stdout, stderr }
     }
 }
 
 impl<'a> Process<'a> {
-    pub(super) async fn spawn(agent: &'a Line, launch: Launch) -> Result<Result<Self, Failure>, Fault> {
+    pub(super) async fn spawn(
+        agent: &'a AgentClient,
+        launch: Launch,
+    ) -> Result<Result<Self, Failure>, Fault> {
         Self::start(agent, Pipes::open(agent), launch).await
     }
 
     /// One that has been started before is not started again.
     pub(super) async fn start(
-        agent: &'a Line,
+        agent: &'a AgentClient,
         pipes: Pipes,
         launch: Launch,
     ) -> Result<Result<Self, Failure>, Fault> {

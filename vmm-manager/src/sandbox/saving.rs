@@ -7,21 +7,21 @@ use std::pin::pin;
 use embercell_protocol::message::{ProcessId, Reply, Request};
 
 use super::agent::Silence;
-use super::line::{done, unexpected};
+use super::client::{done, unexpected};
 use super::pace::PATIENCE;
-use super::{Fault, Sandbox};
+use super::{Fault, Guest};
 use crate::record::{Size, Versions};
 use crate::runtime::Saved;
 
 /// The guest's processes are frozen, and nothing passes between it and the host.
-pub struct Stillness(Silence);
+pub struct Frozen(Silence);
 
-impl Sandbox {
-    /// Whatever the outcome, [`Self::carry_on`] or the sandbox's end must follow.
-    pub async fn hold_still(&self) -> Result<Stillness, Fault> {
+impl Guest {
+    /// Whatever the outcome, [`Self::resume`] or the sandbox's end must follow.
+    pub async fn freeze(&self) -> Result<Frozen, Fault> {
         self.agent.order(Request::Freeze).await?;
         // A snapshot with vsock traffic in flight can wedge its clones.
-        self.agent.hang_up().await.map(Stillness)
+        self.agent.hang_up().await.map(Frozen)
     }
 
     pub async fn disk_written_mib(&self) -> io::Result<u64> {
@@ -29,7 +29,7 @@ impl Sandbox {
     }
 
     /// Undoes [`Self::allocate_disk`], to make room for the saved state.
-    pub async fn release_unwritten_disk(&self, _: &Stillness) -> io::Result<()> {
+    pub async fn release_unwritten_disk(&self, _: &Frozen) -> io::Result<()> {
         self.machine.release_unwritten_disk().await
     }
 
@@ -42,7 +42,7 @@ impl Sandbox {
 
     pub async fn save(
         &self,
-        _: &Stillness,
+        _: &Frozen,
         folder: &Path,
         size: Size,
         versions: Versions,
@@ -52,11 +52,11 @@ impl Sandbox {
     }
 
     /// If it cannot, its line fails.
-    pub async fn carry_on(&self, stillness: Option<Stillness>) {
-        if let Err(error) = self.machine.carry_on().await {
+    pub async fn resume(&self, frozen: Option<Frozen>) {
+        if let Err(error) = self.machine.resume().await {
             return self.agent.fail(Fault::Lost(error.to_string()));
         }
-        drop(stillness.map(|Stillness(silence)| silence));
+        drop(frozen.map(|Frozen(silence)| silence));
         self.thaw().await;
     }
 

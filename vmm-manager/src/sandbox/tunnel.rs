@@ -10,9 +10,9 @@ use embercell_protocol::message::{Request, stdio_streams};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::Line;
+use super::AgentClient;
+use super::client::done;
 use super::handle::{Answered, Lease, answered};
-use super::line::done;
 
 /// Dropping it closes the connection.
 pub struct Tunnel {
@@ -20,7 +20,7 @@ pub struct Tunnel {
     _pump: AbortOnDropHandle<()>,
 }
 
-impl Line {
+impl AgentClient {
     /// `held` is dropped with the connection.
     pub async fn connect(&self, port: u16, held: impl Send + 'static) -> Answered<Tunnel> {
         let (handle, [output, _]) = self.new_process();
@@ -31,7 +31,7 @@ impl Line {
             let pumping = async move {
                 tokio::select! {
                     () = pump(far_end, input, output) => {}
-                    _ = lease.0.line.until_failed() => {}
+                    _ = lease.0.client.until_failed() => {}
                 }
                 drop(held);
             };

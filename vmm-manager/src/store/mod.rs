@@ -31,7 +31,7 @@ use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use self::database::{Database, begin_on};
-pub use self::fleet::{Arrival, Claim, Head, Lease, Notice, Notices, Placed, Seating};
+pub use self::fleet::{Arrival, Claim, Head, Lease, Notice, Notices, Placement, QuotaReservation};
 pub use self::idempotency::Idempotency;
 use self::postgres::TransactionKind;
 pub use self::sandboxes::{SandboxFilter, SandboxRow};
@@ -39,7 +39,7 @@ pub use self::secrets::StoredSecret;
 use self::sql::{Row, sql};
 pub use self::tasks::{Filter, Unfinished};
 use crate::config::Config;
-use crate::policy::lasting::Charter;
+use crate::policy::lasting::SandboxSpec;
 use crate::util::{make_private_folder, sync};
 
 const FILE: &str = "embercell.db";
@@ -208,8 +208,8 @@ fn node_id(state_dir: &Path, new_id: &str) -> io::Result<String> {
     id.map(String::from).ok_or(io::Error::other("it must hold a UUID")).at("read", &path)
 }
 
-/// A row's `record` and `charter`.
-fn chartered<T: DeserializeOwned>(row: &Row) -> Result<(T, Charter)> {
+/// A row's `record` and `spec`.
+fn with_spec<T: DeserializeOwned>(row: &Row) -> Result<(T, SandboxSpec)> {
     Ok((row.json("record")?, row.json("charter")?))
 }
 

@@ -5,11 +5,11 @@ use uuid::Uuid;
 use super::conditions::{push_labels, push_scope, push_states, shown_in};
 use super::database::Transaction;
 use super::sql::{Sql, id, sql};
-use super::{Arrival, Idempotency, Placed, Result, Store, StoreError, chartered, usage};
+use super::{Arrival, Idempotency, Placement, Result, Store, StoreError, usage, with_spec};
 use crate::audit::Event;
 use crate::lasting::{SandboxRecord, SandboxState};
 use crate::policy::Scope;
-use crate::policy::lasting::Charter;
+use crate::policy::lasting::SandboxSpec;
 use crate::usage::Consumption;
 
 /// A sandbox matches if it has every label and any of the states.
@@ -25,7 +25,7 @@ pub struct SandboxFilter {
 #[derive(Clone, Copy)]
 pub struct SandboxRow<'a> {
     pub record: &'a SandboxRecord,
-    pub charter: &'a Charter,
+    pub spec: &'a SandboxSpec,
     /// Of its commands.
     pub output_bytes: u64,
 }
@@ -33,21 +33,21 @@ pub struct SandboxRow<'a> {
 impl SandboxRow<'_> {
     /// The record, the charter, and all that the sandbox stores.
     fn texts(&self) -> Result<(String, String, u64)> {
-        let (record, charter) = (serde_json::to_string(self.record)?, serde_json::to_string(self.charter)?);
+        let (record, spec) = (serde_json::to_string(self.record)?, serde_json::to_string(self.spec)?);
         let saved = self.record.saved.as_ref().map_or(0, |saved| saved.size_bytes);
-        let bytes = (record.len() + charter.len()) as u64 + saved + self.output_bytes;
-        Ok((record, charter, bytes))
+        let bytes = (record.len() + spec.len()) as u64 + saved + self.output_bytes;
+        Ok((record, spec, bytes))
     }
 
     /// Further conditions can be added.
     pub(super) fn update(&self) -> Result<Sql> {
-        let (record, charter, bytes) = self.texts()?;
+        let (record, spec, bytes) = self.texts()?;
         Ok(sql!(
             "UPDATE sandboxes SET state = $1, ended_at = $2, stored_bytes = $3, charter = $4, record = $5 WHERE id = $6",
             self.record.state.to_string(),
             self.record.ended_at,
             bytes,
-            charter,
+            spec,
             record,
             self.record.id,
         ))
@@ -61,10 +61,10 @@ impl Store {
         rows: Vec<(SandboxRow<'_>, Event)>,
         idempotency: Option<&Idempotency>,
         arrival: Option<Arrival>,
-    ) -> Result<Placed> {
+    ) -> Result<Placement> {
         let mut transaction = self.database.begin().await?;
         for (row, admitted) in &rows {
-            let ((record, charter, bytes), id) = (row.texts()?, row.record.id);
+            let ((record, spec, bytes), id) = (row.texts()?, row.record.id);
             let insert = sql!(
                 "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, NULL, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
                 id,
@@ -75,12 +75,12 @@ impl Store {
                 bytes,
                 idempotency.map(|idempotency| &idempotency.key),
                 idempotency.map(|idempotency| &idempotency.request_sha256),
-                charter,
+                spec,
                 record,
                 row.record.visibility.to_string(),
             );
             if !transaction.run(&insert).await? {
-                return Ok(Placed::Twin);
+                return Ok(Placement::Duplicate);
             }
             for (name, value) in &row.record.labels {
                 transaction
@@ -89,16 +89,15 @@ impl Store {
             }
             self.append(&mut transaction, admitted.clone()).await?;
         }
-        for (SandboxRow { record, charter, .. }, _) in rows {
+        for (SandboxRow { record, spec, .. }, _) in rows {
             let Some(arrival) = &arrival else { break };
-            let placed =
-                self.place(&mut transaction, record.id, &record.tenant, &charter.plan, arrival).await?;
+            let placed = self.place(&mut transaction, record.id, &record.tenant, &spec.plan, arrival).await?;
             if placed.is_refusal() {
                 transaction.roll_back().await;
                 return Ok(placed);
             }
         }
-        transaction.commit().await.map(|()| Placed::Pinned)
+        transaction.commit().await.map(|()| Placement::Pinned)
     }
 
     /// `used` comes with the end of a run, and is added once however often this is tried.
@@ -140,16 +139,14 @@ impl Store {
         row: SandboxRow<'_>,
         event: Option<Event>,
     ) -> Result<()> {
-        let SandboxRow { record, charter, .. } = row;
+        let SandboxRow { record, spec, .. } = row;
         if let Some(event) = event {
             self.append(&mut transaction, event).await?;
         }
         match record.state {
             _ if !self.is_shared() => {}
             SandboxState::Running => {}
-            SandboxState::Queued => {
-                self.pin(&mut transaction, record.id, &record.tenant, &charter.plan).await?
-            }
+            SandboxState::Queued => self.pin(&mut transaction, record.id, &record.tenant, &spec.plan).await?,
             _ => self.vacate(&mut transaction, record.id).await?,
         }
         transaction.commit().await
@@ -175,9 +172,9 @@ impl Store {
         transaction.commit().await
     }
 
-    pub async fn sandbox(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<(SandboxRecord, Charter)>> {
+    pub async fn sandbox(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<(SandboxRecord, SandboxSpec)>> {
         let mut query = shown_in("SELECT record, charter FROM sandboxes", scope);
-        self.database.first(query.bind(" AND id = ", id), chartered).await
+        self.database.first(query.bind(" AND id = ", id), with_spec).await
     }
 
     /// From beyond `cursor`.
@@ -200,16 +197,16 @@ impl Store {
     }
 
     /// This node's, oldest first.
-    pub async fn unfinished_sandboxes(&self) -> Result<Vec<(SandboxRecord, Charter)>> {
+    pub async fn unfinished_sandboxes(&self) -> Result<Vec<(SandboxRecord, SandboxSpec)>> {
         let query = sql!(
             "SELECT record, charter FROM sandboxes WHERE ended_at IS NULL AND node = $1 ORDER BY id",
             &self.node
         );
-        self.database.all(&query, chartered).await
+        self.database.all(&query, with_spec).await
     }
 
     /// Of this node's sandboxes and snapshots.
-    pub async fn lasting_ids(&self) -> Result<Vec<String>> {
+    pub async fn sandbox_and_snapshot_ids(&self) -> Result<Vec<String>> {
         let query = sql!(
             "SELECT id FROM sandboxes WHERE node = $1 UNION ALL SELECT id FROM snapshots WHERE node = $1",
             &self.node

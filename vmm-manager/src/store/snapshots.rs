@@ -4,11 +4,11 @@ use uuid::Uuid;
 
 use super::names::{NamedRow, Namesakes};
 use super::sql::{Row, record, sql};
-use super::{Result, Store, chartered};
+use super::{Result, Store, with_spec};
 use crate::audit::Event;
 use crate::lasting::SnapshotRecord;
 use crate::policy::Scope;
-use crate::policy::lasting::Charter;
+use crate::policy::lasting::SandboxSpec;
 
 const PAGE: u32 = 200;
 
@@ -30,7 +30,7 @@ impl Store {
     pub async fn insert_snapshot(
         &self,
         snapshot: &SnapshotRecord,
-        charter: &Charter,
+        spec: &SandboxSpec,
         created: Event,
         replaces: Vec<(&SnapshotRecord, Event)>,
     ) -> Result<bool> {
@@ -52,7 +52,7 @@ impl Store {
             &self.node,
             key,
             snapshot.saved.size_bytes,
-            serde_json::to_string(charter)?,
+            serde_json::to_string(spec)?,
             serde_json::to_string(snapshot)?,
         );
         self.commit_if_changed(transaction, &insert, created).await
@@ -80,8 +80,8 @@ impl Store {
         self.change(&sql!("DELETE FROM snapshots WHERE id = $1", id), event).await.map(drop)
     }
 
-    pub async fn snapshot(&self, id: Uuid) -> Result<Option<(SnapshotRecord, Charter)>> {
-        self.database.first(&sql!("SELECT record, charter FROM snapshots WHERE id = $1", id), chartered).await
+    pub async fn snapshot(&self, id: Uuid) -> Result<Option<(SnapshotRecord, SandboxSpec)>> {
+        self.database.first(&sql!("SELECT record, charter FROM snapshots WHERE id = $1", id), with_spec).await
     }
 
     /// Of all owners.

@@ -8,7 +8,7 @@ use uuid::Uuid;
 use super::conditions::{push_labels, push_scope, push_states, shown_in, within};
 use super::database::Transaction;
 use super::sql::{Row, Sql, id, record, sql};
-use super::{Arrival, Idempotency, Placed, Result, Store, usage};
+use super::{Arrival, Idempotency, Placement, Result, Store, usage};
 use crate::audit::Event;
 use crate::policy::{Plan, Scope};
 use crate::receipt::Envelope;
@@ -30,9 +30,9 @@ pub struct Unfinished {
     pub plan: Plan,
     pub cancel_requested: bool,
     /// It is known to count against its tenant's quotas in a fleet.
-    pub is_seated: bool,
+    pub is_reserved: bool,
     /// The node that had it was lost.
-    pub is_forsaken: bool,
+    pub is_orphaned: bool,
 }
 
 pub(super) fn unfinished(row: &Row) -> Result<Unfinished> {
@@ -40,8 +40,8 @@ pub(super) fn unfinished(row: &Row) -> Result<Unfinished> {
         task: record(row)?,
         plan: row.json("plan")?,
         cancel_requested: row.flag("cancel_requested")?,
-        is_seated: row.flag("is_seated")?,
-        is_forsaken: row.flag("is_forsaken")?,
+        is_reserved: row.flag("is_seated")?,
+        is_orphaned: row.flag("is_forsaken")?,
     })
 }
 
@@ -54,7 +54,7 @@ impl Store {
         idempotency: Option<&Idempotency>,
         admitted: Event,
         arrival: Option<Arrival>,
-    ) -> Result<Placed> {
+    ) -> Result<Placement> {
         let insert = sql!(
             "INSERT INTO tasks (id, tenant, owner, node, state, idempotency_key, request_sha256, plan, record, \
              visibility) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING",
@@ -72,7 +72,7 @@ impl Store {
         let once = || async {
             let mut transaction = self.database.begin().await?;
             if !transaction.run(&insert).await? {
-                return Ok(Placed::Twin);
+                return Ok(Placement::Duplicate);
             }
             for (name, value) in &task.labels {
                 let label = sql!(
@@ -86,7 +86,7 @@ impl Store {
             self.append(&mut transaction, admitted.clone()).await?;
             let placed = match &arrival {
                 Some(arrival) => self.place(&mut transaction, task.id, &task.tenant, plan, arrival).await?,
-                None => Placed::Seated,
+                None => Placement::Reserved,
             };
             match placed.is_refusal() {
                 true => transaction.roll_back().await,

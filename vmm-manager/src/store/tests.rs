@@ -16,7 +16,7 @@ use crate::node::Peer;
 use crate::policy::{self, Caller, ImageFacts, Plan, Purpose};
 use crate::record::{State, Task};
 use crate::request::Tier;
-use crate::room::Room;
+use crate::room::Resources;
 use crate::tenancy::{Quotas, TenantSettings};
 use crate::usage::Consumption;
 use crate::util::now;
@@ -102,16 +102,23 @@ fn task_of(tenant: &str, request: Value) -> (Task, Plan) {
     (crate::task::queued_task(&caller, &plan, "base".into()), plan)
 }
 
-fn arrival(has_room: bool, quotas: Quotas) -> Arrival {
-    let (allowed, most_waiting) = (Room::allowed_by(&quotas), quotas.queued_tasks);
-    Arrival { allowed, most_waiting, most_waiting_in_fleet: 1000, has_room, is_warm: true, is_pinned: false }
+fn arrival(has_capacity: bool, quotas: Quotas) -> Arrival {
+    let (allowed, most_waiting) = (Resources::allowed_by(&quotas), quotas.queued_tasks);
+    Arrival {
+        allowed,
+        most_waiting,
+        most_waiting_in_fleet: 1000,
+        has_capacity,
+        is_warm: true,
+        is_pinned: false,
+    }
 }
 
 /// It is the store's own node's.
 async fn add_task(store: &Store, tenant: &str, request: Value) -> Task {
     let ((task, plan), arrival) =
         (task_of(tenant, request), store.is_shared().then(|| arrival(true, Quotas::default())));
-    assert_eq!(store.insert_task(&task, &plan, None, event(), arrival).await.unwrap(), Placed::Seated);
+    assert_eq!(store.insert_task(&task, &plan, None, event(), arrival).await.unwrap(), Placement::Reserved);
     task
 }
 

@@ -12,7 +12,7 @@ use crate::image::Pull;
 use crate::library::Choice;
 use crate::policy::{self, Caller, ImageFacts, Inputs, Plan, Purpose, Refusal};
 use crate::request::TaskRequest;
-use crate::room::Room;
+use crate::room::Resources;
 
 /// The caller waits through this for the answer to its request.
 const RESOLVE_DEADLINE: Duration = Duration::from_secs(90);
@@ -49,7 +49,7 @@ impl Service {
             }
             admitted => admitted?,
         };
-        if let Err(refusal) = check_fits(&plan, self.queue.room_when_idle()) {
+        if let Err(refusal) = check_fits(&plan, self.queue.capacity_when_idle()) {
             let shape = plan.profile.shape();
             return Err(self.elsewhere_or(caller, shape.tier(), Some(shape), refusal.into()).await);
         }
@@ -66,15 +66,15 @@ impl Service {
         let facts = ImageFacts::of(&named, &image);
         let (plan, _) = policy::admit(request, Purpose::Command, &Caller::host(), &facts, config)?;
         // They write next to nothing, and a server must start on a full disk, to adopt and to delete.
-        check_fits(&plan, Room::offered_by(&config.capacity))?;
+        check_fits(&plan, Resources::offered_by(&config.capacity))?;
         Ok((plan, image))
     }
 
     async fn resolve(&self, tenant: Option<&str>, reference: &Reference) -> Result<Pull, Error> {
-        let gauge = self.library().gauge(None, self.stopping.child_token());
+        let progress = self.library().import_progress(None, self.stopping.child_token());
         let resolve = async {
             let _turn = self.imports.resolving.take(tenant.unwrap_or_default()).await;
-            self.library().resolve(tenant, reference, &gauge).await
+            self.library().resolve(tenant, reference, &progress).await
         };
         let late =
             |_| Cause::Unreachable.because(format_args!("{} took too long to answer", reference.registry));
@@ -90,9 +90,9 @@ impl Service {
     }
 }
 
-pub(super) fn check_fits(plan: &Plan, room: Room) -> Result<(), Refusal> {
+pub(super) fn check_fits(plan: &Plan, room: Resources) -> Result<(), Refusal> {
     let size = plan.profile.shape().size();
-    if room.holds(Room::for_one(size)) {
+    if room.holds(Resources::for_one(size)) {
         return Ok(());
     }
     let disk = match room.disk_mib {

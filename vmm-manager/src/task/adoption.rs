@@ -12,15 +12,15 @@ use super::folders::remove_orphans;
 use super::lifecycle::{Beginning, Claimed};
 use super::live::Live;
 use super::outcome::Outcome;
-use super::permits::Pass;
+use super::permits::EgressGrant;
 use super::revocation::Standing;
 use super::{Error, Service, output};
-use crate::egress::{Journal, Session};
+use crate::egress::{EgressSession, Journal};
 use crate::lasting::SandboxState;
 use crate::policy::{ImageFacts, Purpose};
 use crate::record::{Channel, State};
 use crate::runtime::Orphan;
-use crate::sandbox::{Fault, Line, Pipes, Sandbox};
+use crate::sandbox::{AgentClient, Fault, Guest, Pipes};
 use crate::store::Unfinished;
 use crate::util::{blocking_if_there, lock, remove_folder};
 
@@ -40,8 +40,8 @@ impl Service {
         {
             self.load_quotas(tenant).await?;
         }
-        let ids = BTreeSet::from_iter(self.store.lasting_ids().await?);
-        self.lasting.homes.remove_orphans(|id| ids.contains(id))?;
+        let ids = BTreeSet::from_iter(self.store.sandbox_and_snapshot_ids().await?);
+        self.lasting.dirs.remove_orphans(|id| ids.contains(id))?;
         if let Some(fleet) = &self.fleet {
             self.clear_out_written_off(ids, &sandboxes).await?;
             fleet.membership.finish_start().await?;
@@ -53,8 +53,8 @@ impl Service {
         unfinished.sort_by_key(|row| row.task.state != State::Running);
         for mut row in unfinished {
             self.fit_to_this_node(&mut row);
-            let Unfinished { mut task, plan, cancel_requested, is_forsaken, .. } = row;
-            let (ticket, beginning) = if is_forsaken {
+            let Unfinished { mut task, plan, cancel_requested, is_orphaned, .. } = row;
+            let (reservation, beginning) = if is_orphaned {
                 (self.ticket_for(&task.tenant, &plan), Beginning::Forsaken)
             } else if let Some(outcome) = Outcome::find(&self.folders, &task) {
                 (self.ticket_for(&task.tenant, &plan), Beginning::Concluded(outcome.into()))
@@ -65,8 +65,9 @@ impl Service {
                 }
                 task.egress.ledger.incomplete = true;
                 let custody = lock(&self.custodies).remove(&task.id);
-                let found = custody
-                    .map(|custody| Box::new((Orphan::claim(&self.sites, custody.machine.clone()), custody)));
+                let found = custody.map(|custody| {
+                    Box::new((Orphan::claim(&self.allocator, custody.machine.clone()), custody))
+                });
                 (
                     self.queue.seat(&task.tenant, task.resources),
                     found.map_or(Beginning::Lost, Beginning::Orphaned),
@@ -76,12 +77,12 @@ impl Service {
             };
             let has_image = plan.pull.is_none() || task.state == State::Running;
             let image = self.provider.image_of(plan.profile.shape()).ok().filter(|_| has_image);
-            let live = self.enliven(task, plan, image)?;
+            let live = self.load(task, plan, image)?;
             // A build's import went with the daemon that had it.
             if cancel_requested || live.plan.purpose != Purpose::Command {
                 live.cancel.cancel();
             }
-            self.take_charge(live, ticket, beginning);
+            self.take_charge(live, reservation, beginning);
         }
         self.take_over_sandboxes(others);
         Ok(())
@@ -109,11 +110,11 @@ impl Service {
             blocking_if_there(self.folders.artifacts_of(&task), remove_folder).await?;
             let machine =
                 orphan.adopt(&self.config()).await.map_err(|error| Fault::Lost(error.to_string()))?;
-            let line = Line::default();
-            line.skip_process_ids_below(next_process);
+            let client = AgentClient::default();
+            client.skip_process_ids_below(next_process);
             let pipes =
-                Pipes::resume(&line, custody.run.process, [task.stdout.size_bytes, task.stderr.size_bytes]);
-            let sandbox = Sandbox::adopt(machine, Some(image), &plan.profile, line).await?;
+                Pipes::resume(&client, custody.run.process, [task.stdout.size_bytes, task.stderr.size_bytes]);
+            let sandbox = Guest::adopt(machine, Some(image), &plan.profile, client).await?;
             Ok((plan, sandbox, pipes, self.standing_of(&task.tenant).await.map_err(host)?))
         };
         let (plan, sandbox, pipes, Standing { mut changes, .. }) = match rejoin.await {
@@ -124,17 +125,18 @@ impl Service {
             }
         };
         tracing::info!("adopted a running task");
-        let pass = Pass {
+        let grant = EgressGrant {
             service: self,
             tenant: &task.tenant,
             owner: &task.owner,
             access: &plan.access,
             tokens: custody.tokens,
         };
-        let permit = pass.permit_to_rejoin(&mut changes).await;
-        let session = Session::begin(&self.gateway, sandbox.network(), permit, journal);
-        let Claimed { sandbox, session, .. } = claimed.insert(Claimed { sandbox, session, hurry: None });
-        let attempt = Attempt { service: self, live, plan, sandbox, session, pass: &pass };
-        pass.kept_current(session, changes, attempt.resume(pipes, custody.run)).await
+        let permit = grant.permit_to_rejoin(&mut changes).await;
+        let session = EgressSession::begin(&self.gateway, sandbox.network(), permit, journal);
+        let Claimed { sandbox, session, .. } =
+            claimed.insert(Claimed { sandbox, session, throttle_guard: None });
+        let attempt = Attempt { service: self, live, plan, sandbox, session, grant: &grant };
+        grant.kept_current(session, changes, attempt.resume(pipes, custody.run)).await
     }
 }

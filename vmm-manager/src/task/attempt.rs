@@ -13,13 +13,13 @@ use super::ending::Ending;
 use super::folders::Manifest;
 use super::live::Live;
 use super::output;
-use super::permits::{Pass, Tokens};
+use super::permits::{EgressGrant, Tokens};
 use super::service::Service;
 use crate::config::mib_to_bytes;
-use crate::egress::Session;
+use crate::egress::EgressSession;
 use crate::policy::{Plan, Purpose};
 use crate::record::{Channel, Runtime, State};
-use crate::sandbox::{Collection, Control, Fault, Pipes, Process, Sandbox};
+use crate::sandbox::{Collection, Control, Fault, Guest, Pipes, Process};
 use crate::util::{blocking_if_there, now};
 
 /// How long a guest gets to kill a command and hand over its last output. Then it is destroyed anyway.
@@ -37,9 +37,9 @@ pub struct Attempt<'a> {
     pub live: &'a Live,
     /// With all that was provisional in `live`'s settled.
     pub plan: &'a Plan,
-    pub sandbox: &'a Sandbox,
-    pub session: &'a Session,
-    pub pass: &'a Pass<'a>,
+    pub sandbox: &'a Guest,
+    pub session: &'a EgressSession,
+    pub grant: &'a EgressGrant<'a>,
 }
 
 impl Service {
@@ -49,9 +49,9 @@ impl Service {
     }
 
     /// Gives a new sandbox its user, its trust and its files. The inner error says why a file was not written.
-    pub(super) async fn furnish(
+    pub(super) async fn provision(
         &self,
-        sandbox: &Sandbox,
+        sandbox: &Guest,
         id: Uuid,
         plan: &Plan,
         tokens: &Tokens,
@@ -85,8 +85,8 @@ impl Attempt<'_> {
                 return Ok(failure);
             }
         }
-        let furnishing = self.service.furnish(self.sandbox, id, self.plan, &self.pass.tokens, &inputs);
-        if let Some(Err(why)) = self.live.cancel.run_until_cancelled(furnishing).await.transpose()? {
+        let provisioning = self.service.provision(self.sandbox, id, self.plan, &self.grant.tokens, &inputs);
+        if let Some(Err(why)) = self.live.cancel.run_until_cancelled(provisioning).await.transpose()? {
             return Ok(Ending::FilesNotWritten(why));
         }
         if self.live.cancel.is_cancelled() {
@@ -119,7 +119,7 @@ impl Attempt<'_> {
         time_left: Duration,
     ) -> Result<Ending, Fault> {
         let (job, mut env) = (&self.plan.job, self.plan.job.env.clone());
-        env.extend(self.pass.variables().into_iter().chain(inputs.env));
+        env.extend(self.grant.variables().into_iter().chain(inputs.env));
         let program = Program::Command { argv: job.argv.clone(), env: env.into_iter().collect() };
         let mut process = match self.sandbox.run(pipes, program, &job.workdir, job.timeout).await? {
             Ok(process) => process,
@@ -166,7 +166,7 @@ impl Attempt<'_> {
         let mut task = self.live.current();
         // Neither a build's import nor a private service outlasts its process.
         if self.plan.purpose == Purpose::Command && self.service.ephemeral.is_none() {
-            let (machine, tokens) = (self.sandbox.keep()?, self.pass.tokens.clone());
+            let (machine, tokens) = (self.sandbox.keep()?, self.grant.tokens.clone());
             Custody { task: task.id, attempt: task.attempt, machine, tokens, run, adoptions: 0 }
                 .save(self.sandbox.folder())?;
         }
@@ -221,7 +221,7 @@ impl Attempt<'_> {
         });
         let late = || Err(Fault::Agent("it held back the command's last output".into()));
         let last_output = match ending {
-            Ending::Exited(_) => self.sandbox.line().monitor().timeout(WIND_DOWN, wind_down).await,
+            Ending::Exited(_) => self.sandbox.client().monitor().timeout(WIND_DOWN, wind_down).await,
             // A command that is to end gets no longer because the host is busy.
             _ => tokio::time::timeout(WIND_DOWN, wind_down).await.ok(),
         };

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::sync::{Arc, OnceLock};
 
-use embercell_images::depot::Staging;
-use embercell_images::gauge::{Gauge, Stage};
+use embercell_images::image_store::Staging;
+use embercell_images::progress::{ImportProgress, Stage};
 use embercell_images::rejection::Cause;
 use embercell_images::{Image, special_files};
 use uuid::Uuid;
@@ -16,7 +16,7 @@ use crate::library::Material;
 use crate::policy::{Caller, Order, Purpose, Refusal};
 use crate::record::{State, Task, TaskError};
 use crate::request::TaskRequest;
-use crate::sandbox::{ExportError, Fault, Sandbox};
+use crate::sandbox::{ExportError, Fault, Guest};
 use crate::store::Filter;
 use crate::util::blocking;
 
@@ -24,17 +24,17 @@ use crate::util::blocking;
 pub struct Export {
     file: File,
     staging: Staging,
-    gauge: Arc<Gauge>,
+    progress: Arc<ImportProgress>,
     /// The image that the build began with.
     base: OnceLock<Image>,
 }
 
 impl Export {
     /// Under gVisor, for before anything changes the base's files. Returns how the task ends, if it cannot go on.
-    pub(super) async fn preserve_base(&self, sandbox: &Sandbox) -> Result<Option<Ending>, Fault> {
+    pub(super) async fn preserve_base(&self, sandbox: &Guest) -> Result<Option<Ending>, Fault> {
         let tree = sandbox.image().ok_or(io::Error::other("a build has no base"))?.tree();
-        let gauge = Arc::clone(&self.gauge);
-        let files = match blocking(move || special_files::list(&tree, &gauge)).await {
+        let progress = Arc::clone(&self.progress);
+        let files = match blocking(move || special_files::list(&tree, &progress)).await {
             Ok(files) => files,
             Err(error) => return Ok(Some(Ending::of_import(&error.into()))),
         };
@@ -42,16 +42,16 @@ impl Export {
     }
 
     /// Returns how the task ends, if that is not with its commands' success.
-    pub(super) async fn receive(self: &Arc<Self>, sandbox: &Sandbox) -> Result<Option<Ending>, Fault> {
+    pub(super) async fn receive(self: &Arc<Self>, sandbox: &Guest) -> Result<Option<Ending>, Fault> {
         let mut size = 0;
         sandbox.image().inspect(|image| _ = self.base.set((*image).clone()));
-        self.gauge.enter(Stage::Building);
+        self.progress.enter(Stage::Building);
         let store = |bytes: bytes::Bytes| {
             size += bytes.len() as u64;
             let (this, size) = (Arc::clone(self), size);
             blocking(move || {
-                this.gauge.check_size(size)?;
-                this.gauge.note_written(bytes.len() as u64, this.staging.path())?;
+                this.progress.check_size(size)?;
+                this.progress.note_written(bytes.len() as u64, this.staging.path())?;
                 (&this.file).write_all(&bytes)
             })
         };
@@ -77,12 +77,13 @@ impl Service {
         caller: &Caller,
         order: &Order,
         request: TaskRequest,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<Build, Error> {
-        let depot = self.library().depot_of(order.tenant.as_deref());
-        let staging = blocking(move || depot.stage()).await?;
+        let image_store = self.library().image_store_of(order.tenant.as_deref());
+        let staging = blocking(move || image_store.stage()).await?;
         let file = tempfile::tempfile_in(staging.path())?;
-        let export = Arc::new(Export { file, staging, gauge: Arc::clone(gauge), base: Default::default() });
+        let export =
+            Arc::new(Export { file, staging, progress: Arc::clone(progress), base: Default::default() });
         let purpose = if order.tenant.is_some() { Purpose::Build } else { Purpose::CatalogBuild };
         match Arc::clone(self)
             .accept(caller.clone(), request, None, Some((purpose, Arc::clone(&export))))
@@ -104,7 +105,7 @@ impl Service {
         tokio::select! {
             biased;
             () = self.stopping.cancelled() => return Err(Error::ShuttingDown),
-            () = export.gauge.cancel.cancelled() => {
+            () = export.progress.cancel.cancelled() => {
                 self.cancel(caller, Filter::default(), Some(build.task)).await?;
                 return Err(Cause::Interrupted.because("the build was stopped").into());
             }

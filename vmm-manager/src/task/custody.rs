@@ -15,7 +15,7 @@ use uuid::Uuid;
 
 use super::permits::Tokens;
 use crate::record::State;
-use crate::runtime::{Sites, Trace};
+use crate::runtime::{HostAllocator, MachineRecord};
 use crate::store::Unfinished;
 use crate::util::write_json;
 
@@ -27,7 +27,7 @@ const HELPERS_PER_DAEMON: ProcessId = 4;
 pub struct Custody {
     pub task: Uuid,
     pub attempt: u32,
-    pub machine: Trace,
+    pub machine: MachineRecord,
     pub tokens: Tokens,
     pub run: Stopwatch,
     /// How many daemons have taken it over.
@@ -62,7 +62,7 @@ impl Custody {
     pub fn find_all(state_dir: &Path, tasks: &[Unfinished]) -> io::Result<BTreeMap<Uuid, Self>> {
         let running = tasks.iter().map(|row| &row.task).filter(|task| task.state == State::Running);
         let attempts: BTreeMap<_, _> = running.map(|task| (task.id, task.attempt)).collect();
-        let found = Sites::files_in::<Self>(state_dir, FILE)?.into_iter();
+        let found = HostAllocator::files_in::<Self>(state_dir, FILE)?.into_iter();
         let current = found
             .filter(|one| attempts.get(&one.task) == Some(&one.attempt) && one.machine.is_of_this_boot());
         Ok(current.map(|custody| (custody.task, custody)).collect())

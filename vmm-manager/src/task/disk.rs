@@ -26,12 +26,12 @@ pub struct Disk {
 }
 
 /// Keep it until the files are written.
-pub struct Reservation {
+pub struct DiskReservation {
     mib: u64,
     all_mib: watch::Sender<u64>,
 }
 
-impl Drop for Reservation {
+impl Drop for DiskReservation {
     fn drop(&mut self) {
         self.all_mib.send_modify(|all| *all -= self.mib);
     }
@@ -65,7 +65,7 @@ impl Disk {
     }
 
     /// It waits for other saves, each of which has a deadline, and fails only if there is no room without them.
-    pub async fn reserve_for_saving(&self, mib: u64) -> Result<Reservation, Error> {
+    pub async fn reserve_for_saving(&self, mib: u64) -> Result<DiskReservation, Error> {
         let mut changes = self.reserved_mib.subscribe();
         loop {
             let (free_mib, mut others_mib) = (disk_for_sandboxes_mib(&self.state_dir), 0);
@@ -76,7 +76,7 @@ impl Disk {
                 fits
             });
             match others_mib {
-                _ if is_reserved => return Ok(Reservation { mib, all_mib: self.reserved_mib.clone() }),
+                _ if is_reserved => return Ok(DiskReservation { mib, all_mib: self.reserved_mib.clone() }),
                 0 => return Err(Error::DiskFull),
                 _ => drop(changes.wait_for(|all| *all < others_mib).await),
             }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::egress::Session;
-use crate::sandbox::Sandbox;
+use crate::egress::EgressSession;
+use crate::sandbox::Guest;
 
 /// After this, what has not left is cut, and the egress record says so.
 pub const DRAIN_LIMIT: Duration = Duration::from_secs(30);
@@ -11,7 +11,7 @@ pub const DRAIN_LIMIT: Duration = Duration::from_secs(30);
 pub const SHORT_DRAIN_LIMIT: Duration = Duration::from_secs(1);
 
 /// It kills all that still runs, since a socket sends its last bytes only for as long as its kernel lives.
-pub async fn drain_egress(sandbox: &Sandbox, session: &Session, limit: Duration) {
+pub async fn drain_egress(sandbox: &Guest, session: &EgressSession, limit: Duration) {
     if !session.has_been_used() {
         return;
     }
@@ -21,5 +21,5 @@ pub async fn drain_egress(sandbox: &Sandbox, session: &Session, limit: Duration)
         }
         Ok(())
     });
-    sandbox.line().monitor().timeout(limit, draining).await;
+    sandbox.client().monitor().timeout(limit, draining).await;
 }

@@ -7,23 +7,28 @@ use embercell_images::Image;
 use super::quotas::Allowance;
 use super::{Error, Service};
 use crate::image::Pruned;
-use crate::library::{Library, Shelf};
+use crate::library::{ImageScope, ImageService};
 use crate::policy::Caller;
 use crate::util::lock;
 
 impl Service {
-    pub fn library(&self) -> Arc<Library> {
+    pub fn library(&self) -> Arc<ImageService> {
         Arc::clone(&lock(&self.library))
     }
 
-    pub async fn remove_image(&self, caller: &Caller, shelf: &Shelf, name: &str) -> Result<(), Error> {
-        self.pools.forget(&self.library().remove(caller, shelf, name).await?.digest);
+    pub async fn remove_image(
+        &self,
+        caller: &Caller,
+        image_scope: &ImageScope,
+        name: &str,
+    ) -> Result<(), Error> {
+        self.pools.forget(&self.library().remove(caller, image_scope, name).await?.digest);
         self.collect_images().await;
         Ok(())
     }
 
-    pub async fn prune_images(&self, caller: &Caller, shelf: &Shelf) -> Result<Pruned, Error> {
-        let removed = self.library().forget_pulled(caller, shelf).await?;
+    pub async fn prune_images(&self, caller: &Caller, image_scope: &ImageScope) -> Result<Pruned, Error> {
+        let removed = self.library().forget_pulled(caller, image_scope).await?;
         removed.iter().for_each(|named| self.pools.forget(&named.digest));
         self.library().finish_pruning(caller, removed).await
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use embercell_images::error::unless_missing;
-use embercell_images::gauge::{Gauge, Stage};
+use embercell_images::progress::{ImportProgress, Stage};
 use embercell_images::rejection::Cause;
 use jiff::SignedDuration;
 use tokio::sync::watch;
@@ -23,7 +23,7 @@ use crate::policy::{Caller, Order, Refusal, Supply};
 use crate::record::{Page, TaskError};
 use crate::store::Idempotency;
 use crate::tenancy::Role;
-use crate::turns::Turns;
+use crate::turns::KeyedSemaphore;
 use crate::util::{lock, now};
 
 /// For each tenant.
@@ -34,23 +34,23 @@ const KEPT_FOR: SignedDuration = SignedDuration::from_hours(1);
 pub struct Imports {
     all: Mutex<BTreeMap<Uuid, Arc<Job>>>,
     /// These three are by tenant, so that one tenant's slow registry holds up no other.
-    accepting: Turns,
-    pub resolving: Turns,
-    pub unpacking: Turns,
+    accepting: KeyedSemaphore,
+    pub resolving: KeyedSemaphore,
+    pub unpacking: KeyedSemaphore,
     /// By tenant and digest.
-    pub pulling: Turns,
+    pub pulling: KeyedSemaphore,
 }
 
 impl Default for Imports {
     fn default() -> Self {
-        let [accepting, resolving, unpacking, pulling] = [1, 8, 2, 1].map(Turns::new);
+        let [accepting, resolving, unpacking, pulling] = [1, 8, 2, 1].map(KeyedSemaphore::new);
         Self { all: Mutex::default(), accepting, resolving, unpacking, pulling }
     }
 }
 
 struct Job {
     import: watch::Sender<Import>,
-    gauge: Arc<Gauge>,
+    progress: Arc<ImportProgress>,
     cancel: CancellationToken,
     made_with: Option<Idempotency>,
 }
@@ -62,7 +62,7 @@ impl Job {
     }
 
     fn current(&self) -> Import {
-        Import { progress: self.gauge.progress(), ..self.import.borrow().clone() }
+        Import { progress: self.progress.current(), ..self.import.borrow().clone() }
     }
 }
 
@@ -79,8 +79,8 @@ impl Service {
         if self.fleet.is_some() { Ok(self.store.expire_imports(now() - KEPT_FOR).await?) } else { Ok(()) }
     }
 
-    pub(super) async fn end_forsaken_imports(&self) -> Result<(), Error> {
-        for import in self.store.forsaken_imports().await? {
+    pub(super) async fn end_orphaned_imports(&self) -> Result<(), Error> {
+        for import in self.store.orphaned_imports().await? {
             let error = Some(TaskError::new("interrupted", "its node stopped"));
             let ended =
                 Import { state: ImportState::Failed, done: true, error, ended_at: Some(now()), ..import };
@@ -148,12 +148,12 @@ impl Service {
 
         let cancel = self.stopping.child_token();
         let quota = self.quotas_of(&caller).stored_mib.filter(|_| order.tenant.is_some());
-        let gauge = self.library().gauge(quota, cancel.child_token());
+        let progress = self.library().import_progress(quota, cancel.child_token());
         let (material, build) = match (upload, &order.supply) {
             (Some(id), _) => (Material::File(self.open_upload(&caller, &id).await?), None),
             (None, Supply::Build(request)) => {
-                gauge.enter(Stage::Building);
-                (Material::None, Some(self.begin_build(&caller, &order, *request.clone(), &gauge).await?))
+                progress.enter(Stage::Building);
+                (Material::None, Some(self.begin_build(&caller, &order, *request.clone(), &progress).await?))
             }
             (None, _) => (Material::None, None),
         };
@@ -163,7 +163,7 @@ impl Service {
             owner: caller.key.owner.clone(),
             state: ImportState::Running,
             done: false,
-            progress: gauge.progress(),
+            progress: progress.current(),
             task: build.as_ref().map(|build| build.task),
             image: None,
             error: None,
@@ -182,7 +182,7 @@ impl Service {
             }
         }
         let (id, job) =
-            (import.id, Arc::new(Job { import: watch::Sender::new(import), gauge, cancel, made_with }));
+            (import.id, Arc::new(Job { import: watch::Sender::new(import), progress, cancel, made_with }));
         let mut all = lock(&self.imports.all);
         done.iter().rev().skip(MAX_KEPT).for_each(|old| drop(all.remove(&old.import.borrow().id)));
         all.insert(id, Arc::clone(&job));
@@ -219,7 +219,8 @@ impl Service {
         }
         let turn = job.cancel.run_until_cancelled(self.imports.unpacking.take(&caller.key.tenant)).await;
         let _turn = turn.ok_or(Error::ShuttingDown)?;
-        let Assembled { named, image } = self.library().assemble(caller, order, material, &job.gauge).await?;
+        let Assembled { named, image } =
+            self.library().assemble(caller, order, material, &job.progress).await?;
         // Keys go with their tenant, so this also tells a new tenant of the same name from the old.
         if self.store.key(caller.key.id).await?.is_none_or(|key| key.revoked_at.is_some()) {
             return Err(Cause::Interrupted.because("its key was revoked").into());

@@ -23,21 +23,21 @@ use super::custody::Custody;
 use super::ending::Ending;
 use super::live::Live;
 use super::outcome::Outcome;
-use super::permits::{Pass, Tokens};
-use super::queue::Ticket;
+use super::permits::{EgressGrant, Tokens};
+use super::queue::Reservation;
 use super::revocation::Standing;
 use super::service::Service;
-use crate::egress::{Journal, Session};
+use crate::egress::{EgressSession, Journal};
 use crate::record::Task;
 use crate::runtime::Orphan;
-use crate::sandbox::{Fault, Sandbox};
+use crate::sandbox::{Fault, Guest};
 use crate::util::lock;
 
 /// What an attempt holds that outlasts it.
 pub(super) struct Claimed {
-    pub sandbox: Sandbox,
-    pub session: Session,
-    pub hurry: Option<AbortOnDropHandle<()>>,
+    pub sandbox: Guest,
+    pub session: EgressSession,
+    pub throttle_guard: Option<AbortOnDropHandle<()>>,
 }
 
 /// Where an attempt stands when this daemon gets it.
@@ -55,14 +55,19 @@ pub(super) enum Beginning {
 
 impl Service {
     /// For a task that the store holds as queued or running.
-    pub(super) fn take_charge(self: &Arc<Self>, live: Live, mut ticket: Ticket, mut beginning: Beginning) {
+    pub(super) fn take_charge(
+        self: &Arc<Self>,
+        live: Live,
+        mut reservation: Reservation,
+        mut beginning: Beginning,
+    ) {
         let (live, service) = (Arc::new(live), Arc::clone(self));
         let id = live.task.borrow().id;
         lock(&self.live).insert(id, Arc::clone(&live));
         let attempts = async move {
             let next = loop {
-                match service.advance(&live, ticket, beginning).await {
-                    Next::Again => ticket = service.ticket_for(&live.current().tenant, &live.plan),
+                match service.advance(&live, reservation, beginning).await {
+                    Next::Again => reservation = service.ticket_for(&live.current().tenant, &live.plan),
                     next => break next,
                 }
                 beginning = Beginning::Queued(None);
@@ -79,14 +84,16 @@ impl Service {
     }
 
     /// Sees one attempt through.
-    async fn advance(&self, live: &Live, mut ticket: Ticket, beginning: Beginning) -> Next {
+    async fn advance(&self, live: &Live, mut reservation: Reservation, beginning: Beginning) -> Next {
         if let Beginning::Concluded(outcome) = beginning {
             return self.deliver(live, *outcome).await;
         }
         let (mut claimed, is_orphaned) = (None, matches!(beginning, Beginning::Orphaned(_)));
         let attempt = async {
             match beginning {
-                Beginning::Queued(standing) => self.attempt(live, &mut ticket, standing, &mut claimed).await,
+                Beginning::Queued(standing) => {
+                    self.attempt(live, &mut reservation, standing, &mut claimed).await
+                }
                 Beginning::Orphaned(found) => self.adopt(live, *found, &mut claimed).await,
                 Beginning::Lost | Beginning::Concluded(_) => Ok(Ending::Interrupted),
                 Beginning::Forsaken => Ok(Ending::NodeLost),
@@ -95,9 +102,9 @@ impl Service {
         let ending = self.stopping.run_until_cancelled(attempt).await.unwrap_or(Ok(Ending::Interrupted));
         let ending = ending.unwrap_or_else(Ending::Faulted);
         let is_interrupted = matches!(ending, Ending::Interrupted);
-        let Some(Claimed { sandbox, session, hurry }) = claimed else {
-            ticket.wind_down();
-            let is_left = is_interrupted && is_orphaned && self.sites.is_leaving();
+        let Some(Claimed { sandbox, session, throttle_guard }) = claimed else {
+            reservation.wind_down();
+            let is_left = is_interrupted && is_orphaned && self.allocator.is_leaving();
             return if is_left { Next::Nothing } else { self.conclude(live, ending).await };
         };
         if is_interrupted && sandbox.will_be_left() {
@@ -112,15 +119,15 @@ impl Service {
         };
         // The guest is halted and cut off before anyone hears that the task is done. Clearing up after it can wait.
         sandbox.halt();
-        ticket.wind_down();
+        reservation.wind_down();
         let ledger = session.finish().await;
         live.task.send_modify(|task| task.egress.ledger.add(ledger));
         let next = self.conclude(live, ending).await;
-        drop(hurry);
+        drop(throttle_guard);
         // A task that waits may be waiting for this sandbox's memory.
         if next == Next::Nothing && self.queue.counts(None).queued == 0 {
             sandbox.yield_cpu();
-            self.pools.rush.until_lull(tokio::time::Instant::now()).await;
+            self.pools.throttle.until_lull(tokio::time::Instant::now()).await;
         }
         sandbox.destroy().await;
         next
@@ -139,14 +146,14 @@ impl Service {
     async fn attempt(
         &self,
         live: &Live,
-        ticket: &mut Ticket,
+        reservation: &mut Reservation,
         standing: Option<Standing>,
         claimed: &mut Option<Claimed>,
     ) -> Result<Ending, Fault> {
         let arrive = async {
             let Task { id, tenant, resources, .. } = live.current();
-            if !live.is_seated {
-                self.until_seated(id, &tenant, resources).await?;
+            if !live.is_reserved {
+                self.until_reserved(id, &tenant, resources).await?;
             }
             self.gather_for(live).await
         };
@@ -170,8 +177,8 @@ impl Service {
             (task.tenant.clone(), task.owner.clone(), task.image.clone())
         };
         let start = async {
-            ticket.until_called().await.map_err(|never| Fault::Start(never.to_string()))?;
-            let (called, hurry) = (Instant::now(), self.pools.rush.join());
+            reservation.until_granted().await.map_err(|never| Fault::Start(never.to_string()))?;
+            let (called, throttle_guard) = (Instant::now(), self.pools.throttle.join());
             live.task.send_modify(|task| {
                 let waited = jiff::Timestamp::now().duration_since(task.created_at);
                 task.timings.queued_ms = milliseconds(waited.try_into().unwrap_or_default());
@@ -181,20 +188,29 @@ impl Service {
                 None => self.standing_of(&tenant).await.map_err(|error| Fault::Host(error.to_string()))?,
             };
             self.check_still_granted(plan, &image, &settings)?;
-            let pass = Pass {
+            let grant = EgressGrant {
                 service: self,
                 tenant: &tenant,
                 owner: &owner,
                 access: &plan.access,
                 tokens: Tokens::issue(&plan.access)?,
             };
-            let permit = pass.first_permit(&settings).await?;
+            let permit = grant.first_permit(&settings).await?;
             let sandbox = self.pools.claim(&plan.profile).await?;
-            let session =
-                Session::begin(&self.gateway, sandbox.network(), permit, Journal::new(sandbox.folder()));
-            Ok::<_, Fault>((Claimed { sandbox, session, hurry: Some(hurry.fade()) }, pass, changes, called))
+            let session = EgressSession::begin(
+                &self.gateway,
+                sandbox.network(),
+                permit,
+                Journal::new(sandbox.folder()),
+            );
+            Ok::<_, Fault>((
+                Claimed { sandbox, session, throttle_guard: Some(throttle_guard.fade()) },
+                grant,
+                changes,
+                called,
+            ))
         };
-        let (started, pass, changes, called) = match self.unless_stopped(live, start).await {
+        let (started, grant, changes, called) = match self.unless_stopped(live, start).await {
             Ok(started) => started?,
             Err(ending) => return Ok(ending),
         };
@@ -203,7 +219,7 @@ impl Service {
         live.task.send_modify(|task| {
             (task.isolation.start, task.versions) = (Some(sandbox.start()), Some(versions))
         });
-        let attempt = Attempt { service: self, live, plan, sandbox, session, pass: &pass };
-        pass.kept_current(session, changes, attempt.run(called)).await
+        let attempt = Attempt { service: self, live, plan, sandbox, session, grant: &grant };
+        grant.kept_current(session, changes, attempt.run(called)).await
     }
 }

@@ -24,7 +24,7 @@ pub struct Live {
     /// For a build.
     pub export: Option<Arc<Export>>,
     /// These two are for a fleet. Whether it is known to count against its tenant's quotas there.
-    pub is_seated: bool,
+    pub is_reserved: bool,
     pub has_inputs: OnceCell<()>,
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Error, Service};
-use crate::egress::Session;
+use crate::egress::EgressSession;
 use crate::egress::check::{self, CheckRequest, Explanation};
 use crate::policy::{Access, Caller, Plan, Refusal};
 use crate::sandbox::Fault;
@@ -63,7 +63,7 @@ impl Tokens {
     }
 }
 
-pub struct Pass<'a> {
+pub struct EgressGrant<'a> {
     pub service: &'a Service,
     pub tenant: &'a str,
     pub owner: &'a str,
@@ -71,7 +71,7 @@ pub struct Pass<'a> {
     pub tokens: Tokens,
 }
 
-impl Pass<'_> {
+impl EgressGrant<'_> {
     pub fn variables(&self) -> BTreeMap<String, String> {
         self.tokens.variables(&self.access.secrets)
     }
@@ -112,7 +112,7 @@ impl Pass<'_> {
     /// Renews the session's permit for as long as `work` takes. `changes` must date from before the first permit.
     pub async fn kept_current<T>(
         &self,
-        session: &Session,
+        session: &EgressSession,
         changes: watch::Receiver<i64>,
         work: impl Future<Output = T>,
     ) -> T {
@@ -137,14 +137,14 @@ impl Pass<'_> {
     }
 
     /// Returns false if the session has been cut off instead.
-    pub async fn refresh(&self, session: &Session) -> bool {
+    pub async fn refresh(&self, session: &EgressSession) -> bool {
         let permit = self.permit_if_readable().await;
         let is_read = permit.is_some();
         session.replace(permit.unwrap_or_default());
         is_read
     }
 
-    async fn renew<Never>(&self, session: &Session, mut changes: watch::Receiver<i64>) -> Never {
+    async fn renew<Never>(&self, session: &EgressSession, mut changes: watch::Receiver<i64>) -> Never {
         while changes.changed().await.is_ok() {
             if !self.refresh(session).await {
                 tokio::time::sleep(READ_AGAIN_AFTER).await;

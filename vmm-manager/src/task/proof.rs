@@ -7,8 +7,8 @@ use crate::config::Config;
 use crate::policy::Plan;
 use crate::record::Runtime;
 use crate::request::{CommandLine, TaskRequest, Tier};
-use crate::room::Room;
-use crate::runtime::Outlook;
+use crate::room::Resources;
+use crate::runtime::ExpectedUse;
 use crate::sandbox::Fault;
 
 impl Service {
@@ -38,13 +38,13 @@ impl Service {
     pub async fn prove_tier(&self, config: &Config, tier: Tier, runtime: Runtime) -> Result<(), StartError> {
         crate::assets::check(config, tier, runtime).map_err(|error| StartError::Assets { tier, error })?;
         let (plan, _image) = self.admit_default(config, tier).map_err(StartError::Defaults)?;
-        if !self.queue.room_when_idle().holds(Room::for_one(plan.profile.shape().size())) {
+        if !self.queue.capacity_when_idle().holds(Resources::for_one(plan.profile.shape().size())) {
             tracing::warn!(
                 "too little disk is free for a task of the default size, so such tasks are refused"
             );
         }
         let failed = |fault| StartError::Unproven { tier, runtime, fault };
-        let sandbox = self.provider.start(&plan.profile, Outlook::More).await.map_err(failed)?;
+        let sandbox = self.provider.start(&plan.profile, ExpectedUse::More).await.map_err(failed)?;
         // The file helper is a process under the tier's profile that needs nothing of the image.
         let ran = sandbox.write_files::<&[u8]>("/", &[], |_| Err(std::io::ErrorKind::NotFound.into())).await;
         sandbox.destroy().await;

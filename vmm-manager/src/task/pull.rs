@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_images::Image;
-use embercell_images::gauge::{Gauge, Progress};
+use embercell_images::progress::{ImportProgress, Progress};
 use embercell_images::rejection::Cause;
 use tokio_util::sync::CancellationToken;
 
@@ -51,17 +51,18 @@ impl Service {
     ) -> Result<(Plan, Image), Error> {
         let tenant = plan.purpose.image_tenant(&puller.tenant);
         let quotas = self.quotas_of_tenant(&puller.tenant).await?;
-        let gauge =
-            self.library().gauge(quotas.stored_mib.filter(|_| tenant.is_some()), cancel.child_token());
+        let progress = self
+            .library()
+            .import_progress(quotas.stored_mib.filter(|_| tenant.is_some()), cancel.child_token());
         let reporting = async {
             let mut ticks = tokio::time::interval(REPORT_EVERY);
             loop {
                 ticks.tick().await;
-                report(gauge.progress());
+                report(progress.current());
             }
         };
         let image = tokio::select! {
-            image = self.obtain(tenant, puller, pull, &gauge) => image?,
+            image = self.obtain(tenant, puller, pull, &progress) => image?,
             never = reporting => never,
         };
         Ok((plan.clone().with_image(&ImageFacts::of_pulled(pull, &image))?, image))
@@ -72,7 +73,7 @@ impl Service {
         tenant: Option<&str>,
         puller: &Puller,
         pull: &Pull,
-        gauge: &Arc<Gauge>,
+        progress: &Arc<ImportProgress>,
     ) -> Result<Image, Error> {
         let digest = &pull.image.digest;
         // The daemon may have started again since, under other rules.
@@ -81,18 +82,20 @@ impl Service {
             &self.config().registries,
             &self.library().fingerprints(),
         )?;
-        let Some(tenant) = tenant else { return self.library().pull(None, &puller.owner, pull, gauge).await };
+        let Some(tenant) = tenant else {
+            return self.library().pull(None, &puller.owner, pull, progress).await;
+        };
         // Of many tasks that name one new image, the first imports it for all.
         let _first = self.imports.pulling.take(&format!("{tenant} {digest}")).await;
         let (library, mut own) = (self.library(), None);
         if library.has(tenant, Some(&puller.owner), digest).await? {
-            own = library.fetch(&library.depot, digest).await?;
+            own = library.fetch(&library.image_store, digest).await?;
         }
         let image = match own {
             Some(image) => image,
             None => {
                 let _turn = self.imports.unpacking.take(tenant).await;
-                self.library().pull(Some(tenant), &puller.owner, pull, gauge).await?
+                self.library().pull(Some(tenant), &puller.owner, pull, progress).await?
             }
         };
         let named = NamedImage::new(pull.reference.name(), &image, pull.provenance(true));

@@ -10,9 +10,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 
-use super::fleet::Prospects;
+use super::fleet::Availability;
 use crate::record::Size;
-use crate::room::Room;
+use crate::room::Resources;
 use crate::tenancy::Quotas;
 use crate::util::lock;
 
@@ -35,42 +35,42 @@ pub enum NeverFits {
 
 type Call = oneshot::Sender<Result<(), NeverFits>>;
 
-pub struct Queue(Mutex<Inner>, Notify);
+pub struct Scheduler(Mutex<Inner>, Notify);
 
 struct Inner {
-    capacity: Room,
+    capacity: Resources,
     free_disk_mib: Box<dyn Fn() -> u64 + Send>,
-    held: Room,
+    held: Resources,
     /// Numbers tickets, and the turns that tenants get.
     clock: u64,
-    lines: BTreeMap<String, Line>,
+    tenants: BTreeMap<String, TenantQueue>,
 }
 
 #[derive(Default)]
-struct Line {
-    allowed: Room,
-    held: Room,
+struct TenantQueue {
+    allowed: Resources,
+    held: Resources,
     last_served: u64,
-    waiting: BTreeMap<u64, (Room, Call)>,
+    waiting: BTreeMap<u64, (Resources, Call)>,
     /// They wait for something else first.
-    aside: BTreeMap<u64, (Room, Call)>,
-    running: BTreeMap<u64, Room>,
-    clearing: BTreeMap<u64, Room>,
+    aside: BTreeMap<u64, (Resources, Call)>,
+    running: BTreeMap<u64, Resources>,
+    clearing: BTreeMap<u64, Resources>,
     /// The tickets of long-lived sandboxes, whose room does not come free by waiting. Each has the MiB that its disk
     /// has taken from the free space ahead of its use.
     lasting: BTreeMap<u64, u64>,
 }
 
-impl Queue {
-    pub fn new(capacity: Room, free_disk_mib: impl Fn() -> u64 + Send + 'static) -> Arc<Self> {
+impl Scheduler {
+    pub fn new(capacity: Resources, free_disk_mib: impl Fn() -> u64 + Send + 'static) -> Arc<Self> {
         let free_disk_mib = Box::new(free_disk_mib);
         Arc::new(Self(
             Mutex::new(Inner {
                 capacity,
                 free_disk_mib,
-                held: Room::default(),
+                held: Resources::default(),
                 clock: 0,
-                lines: BTreeMap::new(),
+                tenants: BTreeMap::new(),
             }),
             Notify::new(),
         ))
@@ -78,50 +78,54 @@ impl Queue {
 
     /// How many tasks wait: the tenant's, and everyone's.
     pub fn waiting(&self, tenant: &str) -> (usize, usize) {
-        let lines = &lock(&self.0).lines;
-        (lines.get(tenant).map_or(0, Line::queued), lines.values().map(Line::queued).sum())
+        let tenants = &lock(&self.0).tenants;
+        (tenants.get(tenant).map_or(0, TenantQueue::queued), tenants.values().map(TenantQueue::queued).sum())
     }
 
     /// One tenant's, or everyone's.
     pub fn counts(&self, tenant: Option<&str>) -> TaskCounts {
         let mut counts = TaskCounts::default();
-        for (_, line) in
-            lock(&self.0).lines.iter().filter(|(name, _)| tenant.is_none_or(|only| only == *name))
+        for (_, queue) in
+            lock(&self.0).tenants.iter().filter(|(name, _)| tenant.is_none_or(|only| only == *name))
         {
-            counts.queued += line.queued();
-            counts.running += line.running.len();
-            counts.clearing += line.clearing.len();
+            counts.queued += queue.queued();
+            counts.running += queue.running.len();
+            counts.clearing += queue.clearing.len();
         }
         counts
     }
 
     /// What runs already keeps its room.
-    pub fn set_capacity(&self, capacity: Room) {
+    pub fn set_capacity(&self, capacity: Resources) {
         let mut inner = lock(&self.0);
         inner.capacity = capacity;
         inner.call_next();
     }
 
-    pub fn held(&self) -> Room {
+    pub fn held(&self) -> Resources {
         lock(&self.0).held
     }
 
     /// The most that one task could get, were all that run now to end.
-    pub fn room_when_idle(&self) -> Room {
+    pub fn capacity_when_idle(&self) -> Resources {
         let inner = lock(&self.0);
-        Room {
+        Resources {
             disk_mib: inner.capacity.disk_mib.min((inner.free_disk_mib)() + inner.held.disk_mib),
             ..inner.capacity
         }
     }
 
     /// What waits here already comes before anything new.
-    pub fn prospects(&self) -> Prospects {
+    pub fn availability(&self) -> Availability {
         let inner = lock(&self.0);
         let host = inner.host();
         let in_time = host.minus(inner.held_for_long());
-        let is_spoken_for = inner.lines.values().filter_map(Line::next_need).any(|need| in_time.holds(need));
-        Prospects { now: if is_spoken_for { Room::default() } else { host.minus(inner.held) }, in_time }
+        let is_spoken_for =
+            inner.tenants.values().filter_map(TenantQueue::next_need).any(|need| in_time.holds(need));
+        Availability {
+            now: if is_spoken_for { Resources::default() } else { host.minus(inner.held) },
+            in_time,
+        }
     }
 
     /// For one waiter.
@@ -135,60 +139,65 @@ impl Queue {
     }
 
     pub fn tenants(&self) -> Vec<String> {
-        lock(&self.0).lines.keys().cloned().collect()
+        lock(&self.0).tenants.keys().cloned().collect()
     }
 
     /// It holds for the tasks that already wait. A tenant with none set may run nothing.
     pub fn set_quotas(&self, tenant: &str, quotas: &Quotas) {
         let mut inner = lock(&self.0);
-        inner.lines.entry(tenant.to_owned()).or_default().allowed = Room::allowed_by(quotas);
+        inner.tenants.entry(tenant.to_owned()).or_default().allowed = Resources::allowed_by(quotas);
         inner.call_next();
     }
 
-    pub fn enter(self: &Arc<Self>, tenant: &str, size: Size) -> Ticket {
-        let ticket = self.stand_aside(tenant, size);
-        ticket.join_line();
-        ticket
+    pub fn enter(self: &Arc<Self>, tenant: &str, size: Size) -> Reservation {
+        let reservation = self.enter_blocked(tenant, size);
+        reservation.join_line();
+        reservation
     }
 
     /// For a task that is running already. It has its room, whether or not there is any.
-    pub fn seat(self: &Arc<Self>, tenant: &str, size: Size) -> Ticket {
-        let ticket = self.stand_aside(tenant, size);
+    pub fn seat(self: &Arc<Self>, tenant: &str, size: Size) -> Reservation {
+        let reservation = self.enter_blocked(tenant, size);
         let inner = &mut *lock(&self.0);
-        if let Some(line) = inner.lines.get_mut(tenant)
-            && let Some((need, _)) = line.aside.remove(&ticket.number)
+        if let Some(queue) = inner.tenants.get_mut(tenant)
+            && let Some((need, _)) = queue.aside.remove(&reservation.number)
         {
-            (inner.held, line.held) = (inner.held.plus(need), line.held.plus(need));
-            line.running.insert(ticket.number, need);
+            (inner.held, queue.held) = (inner.held.plus(need), queue.held.plus(need));
+            queue.running.insert(reservation.number, need);
         }
-        ticket
+        reservation
     }
 
     /// It counts as queued, and takes its place in line once it waits to be called.
-    pub fn stand_aside(self: &Arc<Self>, tenant: &str, size: Size) -> Ticket {
+    pub fn enter_blocked(self: &Arc<Self>, tenant: &str, size: Size) -> Reservation {
         let (call, called) = oneshot::channel();
         let mut inner = lock(&self.0);
         inner.clock += 1;
         let number = inner.clock;
-        inner.lines.entry(tenant.to_owned()).or_default().aside.insert(number, (Room::for_one(size), call));
-        Ticket { queue: Arc::clone(self), tenant: tenant.to_owned(), number, called }
+        inner
+            .tenants
+            .entry(tenant.to_owned())
+            .or_default()
+            .aside
+            .insert(number, (Resources::for_one(size), call));
+        Reservation { queue: Arc::clone(self), tenant: tenant.to_owned(), number, called }
     }
 }
 
-impl Line {
+impl TenantQueue {
     fn queued(&self) -> usize {
         self.waiting.len() + self.aside.len()
     }
 
-    fn held_for_long(&self) -> Room {
+    fn held_for_long(&self) -> Resources {
         self.lasting
             .keys()
             .filter_map(|number| self.running.get(number).copied())
-            .fold(Room::default(), Room::plus)
+            .fold(Resources::default(), Resources::plus)
     }
 
     /// What its first task needs, unless that must wait for the tenant's own tasks.
-    fn next_need(&self) -> Option<Room> {
+    fn next_need(&self) -> Option<Resources> {
         let (need, _) = self.waiting.values().next()?;
         (self.running.is_empty() || self.allowed.holds(self.held.plus(*need))).then_some(*need)
     }
@@ -196,45 +205,46 @@ impl Line {
 
 impl Inner {
     /// A task's disk is sparse, and may yet take its whole size from the free space. A sandbox's has taken it.
-    fn host(&self) -> Room {
-        let allocated_mib: u64 = self.lines.values().flat_map(|line| line.lasting.values()).sum();
-        Room {
+    fn host(&self) -> Resources {
+        let allocated_mib: u64 = self.tenants.values().flat_map(|queue| queue.lasting.values()).sum();
+        Resources {
             disk_mib: self.capacity.disk_mib.min((self.free_disk_mib)().saturating_add(allocated_mib)),
             ..self.capacity
         }
     }
 
-    fn held_for_long(&self) -> Room {
-        self.lines.values().map(Line::held_for_long).fold(Room::default(), Room::plus)
+    fn held_for_long(&self) -> Resources {
+        self.tenants.values().map(TenantQueue::held_for_long).fold(Resources::default(), Resources::plus)
     }
 
     fn call_next(&mut self) {
-        if self.lines.values().all(|line| line.waiting.is_empty()) {
+        if self.tenants.values().all(|queue| queue.waiting.is_empty()) {
             return;
         }
         let (free_disk_mib, host) = ((self.free_disk_mib)(), self.host());
         loop {
             let lasting = self.held_for_long();
-            let ready = self.lines.values_mut().filter_map(|line| Some((line.next_need()?, line)));
+            let ready = self.tenants.values_mut().filter_map(|queue| Some((queue.next_need()?, queue)));
             // One that would not fit even if every task ended may wait for days, and must not make others wait with it.
-            let is_hopeful = |need: Room| host.holds(lasting.plus(need)) || !self.capacity.holds(need);
+            let is_hopeful = |need: Resources| host.holds(lasting.plus(need)) || !self.capacity.holds(need);
             let ready = ready.filter(|(need, _)| need.disk_mib <= free_disk_mib && is_hopeful(*need));
-            let Some((need, line)) = ready.min_by_key(|(_, line)| (line.held.cpus, line.last_served)) else {
+            let Some((need, queue)) = ready.min_by_key(|(_, queue)| (queue.held.cpus, queue.last_served))
+            else {
                 return;
             };
             let verdict = match host.holds(self.held.plus(need)) {
-                _ if !line.allowed.holds(need) => Err(NeverFits::Quota),
+                _ if !queue.allowed.holds(need) => Err(NeverFits::Quota),
                 _ if !self.capacity.holds(need) => Err(NeverFits::Host),
                 true => Ok(()),
                 // Nobody overtakes the tenant whose turn it is, so small tasks cannot starve a large one.
                 false => return,
             };
-            let Some((number, (_, call))) = line.waiting.pop_first() else { return };
+            let Some((number, (_, call))) = queue.waiting.pop_first() else { return };
             if verdict.is_ok() {
                 self.clock += 1;
-                (self.held, line.held, line.last_served) =
-                    (self.held.plus(need), line.held.plus(need), self.clock);
-                line.running.insert(number, need);
+                (self.held, queue.held, queue.last_served) =
+                    (self.held.plus(need), queue.held.plus(need), self.clock);
+                queue.running.insert(number, need);
             }
             let _ = call.send(verdict);
         }
@@ -242,40 +252,45 @@ impl Inner {
 }
 
 /// A place in line, and then the room itself. Dropping it gives up either.
-pub struct Ticket {
-    queue: Arc<Queue>,
+pub struct Reservation {
+    queue: Arc<Scheduler>,
     tenant: String,
     number: u64,
     called: oneshot::Receiver<Result<(), NeverFits>>,
 }
 
-impl Ticket {
+impl Reservation {
     pub fn must_wait(&self) -> bool {
         self.called.is_empty()
     }
 
-    pub fn mark_lasting(&self, allocated_disk_mib: u64) {
+    pub fn mark_long_lived(&self, allocated_disk_mib: u64) {
         let inner = &mut *lock(&self.queue.0);
-        inner.lines.entry(self.tenant.clone()).or_default().lasting.insert(self.number, allocated_disk_mib);
+        inner.tenants.entry(self.tenant.clone()).or_default().lasting.insert(self.number, allocated_disk_mib);
         inner.call_next();
     }
 
     pub fn allocated_disk_mib(&self) -> u64 {
         let inner = lock(&self.queue.0);
-        inner.lines.get(&self.tenant).and_then(|line| line.lasting.get(&self.number)).copied().unwrap_or(0)
+        inner
+            .tenants
+            .get(&self.tenant)
+            .and_then(|queue| queue.lasting.get(&self.number))
+            .copied()
+            .unwrap_or(0)
     }
 
     fn join_line(&self) {
         let inner = &mut *lock(&self.queue.0);
-        if let Some(line) = inner.lines.get_mut(&self.tenant)
-            && let Some(place) = line.aside.remove(&self.number)
+        if let Some(queue) = inner.tenants.get_mut(&self.tenant)
+            && let Some(place) = queue.aside.remove(&self.number)
         {
-            line.waiting.insert(self.number, place);
+            queue.waiting.insert(self.number, place);
             inner.call_next();
         }
     }
 
-    pub async fn until_called(&mut self) -> Result<(), NeverFits> {
+    pub async fn until_granted(&mut self) -> Result<(), NeverFits> {
         self.join_line();
         (&mut self.called).await.unwrap_or(Err(NeverFits::Host))
     }
@@ -283,28 +298,28 @@ impl Ticket {
     /// For once its guest has stopped. It keeps only the host's memory and disk, which the sandbox still has.
     pub fn wind_down(&self) {
         let inner = &mut *lock(&self.queue.0);
-        if let Some(line) = inner.lines.get_mut(&self.tenant)
-            && let Some(room) = line.running.remove(&self.number)
+        if let Some(queue) = inner.tenants.get_mut(&self.tenant)
+            && let Some(room) = queue.running.remove(&self.number)
         {
-            let kept = Room { tasks: 0, cpus: 0, ..room };
-            (line.held, inner.held) = (line.held.minus(room), inner.held.minus(room).plus(kept));
-            line.clearing.insert(self.number, kept);
+            let kept = Resources { tasks: 0, cpus: 0, ..room };
+            (queue.held, inner.held) = (queue.held.minus(room), inner.held.minus(room).plus(kept));
+            queue.clearing.insert(self.number, kept);
             self.queue.1.notify_one();
             inner.call_next();
         }
     }
 }
 
-impl Drop for Ticket {
+impl Drop for Reservation {
     fn drop(&mut self) {
         let inner = &mut *lock(&self.queue.0);
-        if let Some(line) = inner.lines.get_mut(&self.tenant) {
-            line.waiting.remove(&self.number);
-            line.aside.remove(&self.number);
-            line.lasting.remove(&self.number);
-            let [running, clearing] = [&mut line.running, &mut line.clearing]
+        if let Some(queue) = inner.tenants.get_mut(&self.tenant) {
+            queue.waiting.remove(&self.number);
+            queue.aside.remove(&self.number);
+            queue.lasting.remove(&self.number);
+            let [running, clearing] = [&mut queue.running, &mut queue.clearing]
                 .map(|rooms| rooms.remove(&self.number).unwrap_or_default());
-            (line.held, inner.held) = (line.held.minus(running), inner.held.minus(running).minus(clearing));
+            (queue.held, inner.held) = (queue.held.minus(running), inner.held.minus(running).minus(clearing));
         }
         self.queue.1.notify_one();
         inner.call_next();
@@ -319,11 +334,11 @@ mod tests {
 
     const SMALL: Size = Size { cpus: 1, memory_mib: 100, disk_mib: 10 };
 
-    fn queue(cpus: u64, free_disk_mib: u64) -> Arc<Queue> {
-        let queue =
-            Queue::new(Room { tasks: u64::MAX, cpus, memory_mib: 1000, disk_mib: u64::MAX }, move || {
-                free_disk_mib
-            });
+    fn queue(cpus: u64, free_disk_mib: u64) -> Arc<Scheduler> {
+        let queue = Scheduler::new(
+            Resources { tasks: u64::MAX, cpus, memory_mib: 1000, disk_mib: u64::MAX },
+            move || free_disk_mib,
+        );
         ["a", "b", "c"].into_iter().for_each(|tenant| queue.set_quotas(tenant, &Quotas::default()));
         queue
     }
@@ -333,18 +348,18 @@ mod tests {
         let queue = queue(8, 1000);
         let [first, large, small, last] =
             [600, 900, 100, 100].map(|memory_mib| queue.enter("a", Size { memory_mib, ..SMALL }));
-        assert_eq!([&first, &large, &small].map(Ticket::must_wait), [false, true, true]);
+        assert_eq!([&first, &large, &small].map(Reservation::must_wait), [false, true, true]);
         drop(first);
-        assert_eq!([&large, &small, &last].map(Ticket::must_wait), [false, false, true]);
+        assert_eq!([&large, &small, &last].map(Reservation::must_wait), [false, false, true]);
     }
 
     #[tokio::test]
     async fn a_task_that_stands_aside_is_queued_and_holds_nobody_up() {
         let queue = queue(1, 1000);
-        let (mut aside, later) = (queue.stand_aside("a", SMALL), queue.enter("a", SMALL));
+        let (mut aside, later) = (queue.enter_blocked("a", SMALL), queue.enter("a", SMALL));
         assert_eq!((aside.must_wait(), later.must_wait(), queue.waiting("a")), (true, false, (1, 1)));
         drop(later);
-        assert_eq!((aside.until_called().await, queue.waiting("a")), (Ok(()), (0, 0)));
+        assert_eq!((aside.until_granted().await, queue.waiting("a")), (Ok(()), (0, 0)));
     }
 
     #[test]
@@ -353,8 +368,8 @@ mod tests {
         let [holder, large, small] = [("a", 500), ("b", 900), ("c", 100)]
             .map(|(tenant, memory_mib)| queue.enter(tenant, Size { memory_mib, ..SMALL }));
         assert!(small.must_wait());
-        holder.mark_lasting(0);
-        assert_eq!([&large, &small].map(Ticket::must_wait), [true, false]);
+        holder.mark_long_lived(0);
+        assert_eq!([&large, &small].map(Reservation::must_wait), [true, false]);
         drop(holder);
         assert!(!large.must_wait());
     }
@@ -369,7 +384,7 @@ mod tests {
             let queue = queue(8, 1000);
             queue.set_quotas("a", &quotas);
             let tickets = ["a", "a", "b"].map(|tenant| queue.enter(tenant, SMALL));
-            assert_eq!(tickets.each_ref().map(Ticket::must_wait), [false, true, false]);
+            assert_eq!(tickets.each_ref().map(Reservation::must_wait), [false, true, false]);
             queue.set_quotas("a", &Quotas::default());
             assert!(!tickets[1].must_wait());
         }
@@ -379,16 +394,16 @@ mod tests {
     async fn sparse_disks_count_in_full_and_what_can_never_fit_does_not_wait() {
         let queue = queue(8, 25);
         let tickets = [(); 3].map(|()| queue.enter("a", SMALL));
-        assert_eq!(tickets.each_ref().map(Ticket::must_wait), [false, false, true]);
+        assert_eq!(tickets.each_ref().map(Reservation::must_wait), [false, false, true]);
         drop(tickets);
         let [too_full, other] =
             [("b", 26), ("c", 10)].map(|(tenant, disk_mib)| queue.enter(tenant, Size { disk_mib, ..SMALL }));
-        assert_eq!([&too_full, &other].map(Ticket::must_wait), [true, false]);
+        assert_eq!([&too_full, &other].map(Reservation::must_wait), [true, false]);
         drop((too_full, other));
-        assert_eq!(queue.enter("a", Size { cpus: 9, ..SMALL }).until_called().await, Err(NeverFits::Host));
+        assert_eq!(queue.enter("a", Size { cpus: 9, ..SMALL }).until_granted().await, Err(NeverFits::Host));
         queue.set_quotas("a", &Quotas { memory_mib: Some(99), ..Quotas::default() });
-        assert_eq!(queue.enter("a", SMALL).until_called().await, Err(NeverFits::Quota));
-        assert_eq!(lock(&queue.0).held, Room::default());
+        assert_eq!(queue.enter("a", SMALL).until_granted().await, Err(NeverFits::Quota));
+        assert_eq!(lock(&queue.0).held, Resources::default());
     }
 
     #[test]
@@ -404,7 +419,7 @@ mod tests {
         drop(first);
         assert!(!third.must_wait());
         drop((second, third));
-        assert_eq!(lock(&queue.0).held, Room::default());
+        assert_eq!(lock(&queue.0).held, Resources::default());
     }
 
     #[test]
@@ -414,7 +429,7 @@ mod tests {
         drop(first);
         let [again, patient] = ["b", "a"].map(|tenant| queue.enter(tenant, SMALL));
         drop(second);
-        assert_eq!([&again, &patient].map(Ticket::must_wait), [true, false]);
+        assert_eq!([&again, &patient].map(Reservation::must_wait), [true, false]);
     }
 
     proptest! {

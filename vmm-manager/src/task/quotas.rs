@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::queue::Ticket;
+use super::queue::Reservation;
 use super::{Error, Service};
 use crate::config::mib_to_bytes;
 use crate::policy::Caller;
@@ -124,11 +124,11 @@ impl Service {
         &self,
         tenant: &str,
         quotas: Quotas,
-        ticket: &Ticket,
+        reservation: &Reservation,
     ) -> Result<(), Error> {
         let ((own, all), capacity) = (self.queue.waiting(tenant), self.config().capacity.queued_tasks);
         match quotas.queued_tasks {
-            _ if !ticket.must_wait() || self.fleet.is_some() => Ok(()),
+            _ if !reservation.must_wait() || self.fleet.is_some() => Ok(()),
             Some(quota) if own > quota as usize => Err(Error::OverQuota { name: "queued_tasks", quota }),
             quota
                 if !has_place_in_queue(
@@ -169,7 +169,7 @@ impl Service {
         };
         if self.fleet.is_some() {
             let ([.., requests], uploads) =
-                (self.store.holdings(Some(tenant)).await?, self.store.held_upload_bytes(tenant).await?);
+                (self.store.usage_of(Some(tenant)).await?, self.store.held_upload_bytes(tenant).await?);
             return Ok(on_record.await? + unfinished + requests + uploads);
         }
         if !held_uploads.is_empty() {

@@ -41,11 +41,11 @@ impl Service {
     pub(super) async fn condition_of(&self, config: &Config, tier: Tier) -> Result<Versions, String> {
         let (plan, _image) =
             self.admit_default(config, tier).map_err(|error| StartError::Defaults(error).to_string())?;
-        check_fits(&plan, self.queue.room_when_idle())
+        check_fits(&plan, self.queue.capacity_when_idle())
             .map_err(|refusal| format!("a task of the default size is refused: {refusal}"))?;
         let (runtimes, shape) = (&self.provider.runtimes, plan.profile.shape());
         runtimes.check_fit(shape).await.map_err(|error| error.to_string())?;
-        match self.pools.doubts.confirmed(tier) {
+        match self.pools.tier_health.confirmed(tier) {
             Some(cause) => Err(cause),
             None => runtimes.versions(shape).await.map_err(|error| error.to_string()),
         }
@@ -56,7 +56,7 @@ impl Service {
         loop {
             tokio::time::sleep(PROVE_AT_MOST_EVERY).await;
             let config = self.config();
-            for tier in self.pools.doubts.tiers() {
+            for tier in self.pools.tier_health.tiers() {
                 if let Some(runtime) = config.tiers.runtime(tier) {
                     self.settle_doubt(&config, tier, runtime).await;
                 }
@@ -65,19 +65,19 @@ impl Service {
     }
 
     async fn settle_doubt(&self, config: &Config, tier: Tier, runtime: Runtime) {
-        let doubts = &self.pools.doubts;
+        let tier_health = &self.pools.tier_health;
         match self.prove_tier(config, tier, runtime).await {
             Ok(()) => {
-                if doubts.confirmed(tier).is_some() {
+                if tier_health.confirmed(tier).is_some() {
                     tracing::info!(%tier, "the tier can start sandboxes again");
                 }
-                doubts.note_start(tier, true);
+                tier_health.note_start(tier, true);
             }
             Err(error) => {
-                if doubts.confirmed(tier).is_none() {
+                if tier_health.confirmed(tier).is_none() {
                     tracing::warn!(%error, "the server is not ready");
                 }
-                doubts.confirm(tier, error.to_string());
+                tier_health.confirm(tier, error.to_string());
             }
         }
     }

@@ -6,7 +6,7 @@ use super::{Service, StartError};
 use crate::audit::Event;
 use crate::config::Config;
 use crate::host;
-use crate::room::Room;
+use crate::room::Resources;
 use crate::secrets::Secrets;
 use crate::util::lock;
 
@@ -33,7 +33,7 @@ impl Service {
         // A waiting sandbox's packet rules were made from these two.
         let has_other_rules =
             (&old.egress.allow_private, &old.egress.deny) != (&new.egress.allow_private, &new.egress.deny);
-        self.queue.set_capacity(Room::offered_by(&new.capacity));
+        self.queue.set_capacity(Resources::offered_by(&new.capacity));
         *lock(&self.library) = Arc::new(library);
         self.config.send_replace(Arc::new(new));
         if has_other_rules {
@@ -59,7 +59,7 @@ impl Service {
             if old.tiers.runtime(tier) != Some(runtime) {
                 host::check(new).map_err(StartError::from)?;
                 self.prove_tier(new, tier, runtime).await?;
-                self.pools.doubts.note_start(tier, true);
+                self.pools.tier_health.note_start(tier, true);
             } else if self.admit_default(old, tier).is_ok() {
                 self.admit_default(new, tier).map_err(StartError::Defaults)?;
             }

@@ -10,7 +10,7 @@ use super::state_lock::StateLock;
 use crate::catalog::Catalog;
 use crate::config::Config;
 use crate::host;
-use crate::runtime::Sites;
+use crate::runtime::HostAllocator;
 use crate::store::Store;
 use crate::util::names_in;
 
@@ -41,7 +41,7 @@ const IN_STATE_DIR: [&str; 20] = [
 const IN_ASSETS_DIR: [&str; 5] = ["firecracker", "gvisor", "kernels", "images", "setup.log"];
 
 /// While it lives, no server or local command can use the `state_dir`.
-pub struct Vacated<'a> {
+pub struct Uninstall<'a> {
     config: &'a Config,
     locks: Vec<StateLock>,
 }
@@ -67,7 +67,7 @@ fn state_dirs_in(state_dir: &Path) -> io::Result<Vec<PathBuf>> {
     Ok(found)
 }
 
-impl<'a> Vacated<'a> {
+impl<'a> Uninstall<'a> {
     /// Ends the sandboxes that a stopped server left running. It is refused while a server runs.
     pub async fn end_sandboxes(config: &'a Config) -> Result<Self, StartError> {
         host::check_root()?;
@@ -78,7 +78,7 @@ impl<'a> Vacated<'a> {
         // A host that has no cgroups for them has never had a sandbox.
         if let Ok(cgroups) = host::cgroup_version() {
             for state_dir in &state_dirs {
-                Sites::clear(state_dir, cgroups).await?;
+                HostAllocator::clear(state_dir, cgroups).await?;
             }
         }
         Ok(Self { config, locks })
@@ -87,7 +87,7 @@ impl<'a> Vacated<'a> {
     /// Returns what the two folders hold that is not known to be Embercell's.
     pub fn erase(self) -> io::Result<Vec<PathBuf>> {
         let Config { state_dir, assets_dir, .. } = self.config;
-        if Catalog::new(assets_dir).depot.is_in_use()? {
+        if Catalog::new(assets_dir).image_store.is_in_use()? {
             let why = format!("a server with another state_dir is using {}", assets_dir.display());
             return Err(io::Error::other(why));
         }

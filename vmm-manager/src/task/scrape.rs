@@ -111,7 +111,7 @@ impl Service {
         gauges.of_pools(&self.pools.status());
         if self.fleet.is_some() {
             let ([waiting, ..], nodes) =
-                (self.store.holdings(None).await?, self.store.nodes(None, None, u32::MAX).await?);
+                (self.store.usage_of(None).await?, self.store.nodes(None, None, u32::MAX).await?);
             gauges.one("fleet_queued", "Tasks and sandboxes that wait, in the whole fleet", waiting);
             let count = |state| {
                 (label("state", state), nodes.iter().filter(|(node, _)| node.state == state).count() as u64)

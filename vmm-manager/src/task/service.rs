@@ -21,7 +21,7 @@ use super::imports::Imports;
 use super::lasting::Lasting;
 use super::live::Live;
 use super::outcome::Outcome;
-use super::queue::{Queue, Ticket};
+use super::queue::{Reservation, Scheduler};
 use super::quotas::{Intake, Rates};
 use super::refusals::Refusals;
 use super::state_lock::StateLock;
@@ -32,7 +32,7 @@ use crate::baseline::Baseline;
 use crate::config::{Config, Current};
 use crate::egress::Gateway;
 use crate::host::{self, Unfit};
-use crate::library::Library;
+use crate::library::ImageService;
 use crate::metrics::Metrics;
 use crate::nodes::Nodes;
 use crate::policy::Plan;
@@ -40,8 +40,8 @@ use crate::pool::Pools;
 use crate::receipt::Signer;
 use crate::record::{Runtime, Task};
 use crate::request::{TaskRequest, Tier};
-use crate::room::Room;
-use crate::runtime::{Runtimes, Sites};
+use crate::room::Resources;
+use crate::runtime::{HostAllocator, Runtimes};
 use crate::sandbox::{Fault, Provider};
 use crate::secrets::Secrets;
 use crate::store::{Store, StoreError};
@@ -103,7 +103,7 @@ pub struct Options {
 
 /// What becomes of the tasks that are running when the service stops.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Parting {
+pub enum ShutdownMode {
     /// They end as `error`, and no sandbox is left.
     End,
     /// They run on, for the next daemon to adopt.
@@ -122,7 +122,7 @@ pub struct Service {
     pub(super) folders: Folders,
     pub(super) disk: Disk,
     pub(super) signer: Signer,
-    pub(super) library: Mutex<Arc<Library>>,
+    pub(super) library: Mutex<Arc<ImageService>>,
     pub(super) imports: Imports,
     pub(super) provider: Arc<Provider>,
     pub(super) pools: Pools,
@@ -132,7 +132,7 @@ pub struct Service {
     pub(super) intake: Intake,
     /// The store's count of changes to keys, tenants and secrets, as last seen.
     pub(super) access_changes: watch::Sender<i64>,
-    pub(super) queue: Arc<Queue>,
+    pub(super) queue: Arc<Scheduler>,
     pub(super) live: Mutex<BTreeMap<Uuid, Arc<Live>>>,
     pub(super) lasting: Lasting,
     /// Held from storing a new task until it is in `live`.
@@ -145,7 +145,7 @@ pub struct Service {
     /// No task is accepted or leaves the queue. `stopping` implies it.
     pub(super) draining: CancellationToken,
     pub(super) stopping: CancellationToken,
-    pub(super) sites: Arc<Sites>,
+    pub(super) allocator: Arc<HostAllocator>,
     /// The folder to remove at the stop.
     pub(super) ephemeral: Option<PathBuf>,
     _lock: StateLock,
@@ -178,7 +178,7 @@ impl Service {
             tracing::warn!(%file, "the key that signed the stored receipts is missing, so a new one is made");
         }
         let signer = Signer::open(&key_file)?;
-        let library = Library::open(&config, store.clone(), &records)?;
+        let library = ImageService::open(&config, store.clone(), &records)?;
         let fleet = Fleet::join(&config, &store, &signer.public_key()).await?;
         let access_changes = watch::Sender::new(store.access_changes().await?);
         let mut unfinished = store.unfinished_tasks().await?;
@@ -186,21 +186,24 @@ impl Service {
         let custodies = Custody::find_all(state_dir, &unfinished)?;
         let lasting = Lasting::open(state_dir, &records, &store).await?;
         let spared = custodies.values().map(|one| one.machine.clone()).chain(lasting.machines());
-        let sites = Sites::open(state_dir, cgroups, &Vec::from_iter(spared)).await?;
+        let allocator = HostAllocator::open(state_dir, cgroups, &Vec::from_iter(spared)).await?;
         let stopping =
             fleet.as_ref().map_or_else(CancellationToken::new, |fleet| fleet.membership.lost.child_token());
-        let (room, measured) = (Room::offered_by(&config.capacity), disk.clone());
+        let (room, measured) = (Resources::offered_by(&config.capacity), disk.clone());
         let (config, metrics) = (watch::Sender::new(Arc::new(config)), Arc::<Metrics>::default());
         let current = Current::following(&config);
-        let runtimes = Runtimes::new(&current, &snapshot_dir, agent, Arc::clone(&sites));
-        let provider =
-            Arc::new(Provider { catalog: library.catalog.clone(), depot: library.depot.clone(), runtimes });
+        let runtimes = Runtimes::new(&current, &snapshot_dir, agent, Arc::clone(&allocator));
+        let provider = Arc::new(Provider {
+            catalog: library.catalog.clone(),
+            image_store: library.image_store.clone(),
+            runtimes,
+        });
         Ok(Arc::new_cyclic(|own| Self {
             own: own.clone(),
             fleet,
             pools: Pools::new(&current, Arc::clone(&provider)),
             provider,
-            gateway: Gateway::new(&current, Arc::clone(&sites), Arc::clone(&metrics)),
+            gateway: Gateway::new(&current, Arc::clone(&allocator), Arc::clone(&metrics)),
             disk,
             config,
             reload_error: Mutex::default(),
@@ -214,7 +217,7 @@ impl Service {
             refusals: Refusals::default(),
             intake: Intake::default(),
             access_changes,
-            queue: Queue::new(room, move || measured.for_sandboxes_mib()),
+            queue: Scheduler::new(room, move || measured.for_sandboxes_mib()),
             live: Mutex::default(),
             lasting,
             handover: tokio::sync::Mutex::default(),
@@ -223,7 +226,7 @@ impl Service {
             workers: TaskTracker::new(),
             draining: stopping.child_token(),
             stopping,
-            sites,
+            allocator,
             ephemeral,
             _lock: state_lock,
         }))
@@ -265,7 +268,7 @@ impl Service {
                 }
                 _ = minutes.tick() => {
                     self.note_skipped_refusals().await;
-                    self.lasting.homes.collect_images();
+                    self.lasting.dirs.collect_images();
                     // Apart, because removing a large tree takes longer than a revocation may.
                     let service = Arc::clone(&self);
                     self.workers.spawn(async move { service.collect_images().await });
@@ -291,7 +294,7 @@ impl Service {
         self.workers.spawn(work(Arc::clone(self)).in_current_span()).await.map_err(io::Error::from)?
     }
 
-    pub(super) fn enliven(&self, task: Task, plan: Plan, image: Option<Image>) -> io::Result<Live> {
+    pub(super) fn load(&self, task: Task, plan: Plan, image: Option<Image>) -> io::Result<Live> {
         let stdin = Stdin::open(&self.folders.inputs_of(task.id), plan.job.stdin_open)?;
         let image = image.map_or_else(OnceLock::new, OnceLock::from);
         Ok(Live {
@@ -302,17 +305,17 @@ impl Service {
             stdin,
             image,
             export: None,
-            is_seated: false,
+            is_reserved: false,
             has_inputs: Default::default(),
         })
     }
 
     /// A task that has its image to import holds no room meanwhile, and holds up no other. Nor does one that
     /// has yet to get its seat in a fleet.
-    pub(super) fn ticket_for(&self, tenant: &str, plan: &Plan) -> Ticket {
+    pub(super) fn ticket_for(&self, tenant: &str, plan: &Plan) -> Reservation {
         let size = plan.profile.shape().size();
         match plan.pull.is_some() || self.fleet.is_some() {
-            true => self.queue.stand_aside(tenant, size),
+            true => self.queue.enter_blocked(tenant, size),
             false => self.queue.enter(tenant, size),
         }
     }
@@ -320,7 +323,12 @@ impl Service {
     /// For the benchmark: runs what `request` asks for, outside the service.
     pub fn baseline(&self, request: TaskRequest) -> Result<Baseline, super::Error> {
         let (plan, image) = self.admit_own(request, &self.config())?;
-        Ok(Baseline { provider: Arc::clone(&self.provider), sites: Arc::clone(&self.sites), image, plan })
+        Ok(Baseline {
+            provider: Arc::clone(&self.provider),
+            allocator: Arc::clone(&self.allocator),
+            image,
+            plan,
+        })
     }
 
     /// As it is now. A reload may replace it.
@@ -366,9 +374,9 @@ impl Service {
     }
 
     /// Returns once no sandbox is left but those that are to run on.
-    pub async fn stop(&self, parting: Parting) {
-        if parting == Parting::Leave && self.check_lease().is_ok() {
-            self.sites.leave();
+    pub async fn stop(&self, mode: ShutdownMode) {
+        if mode == ShutdownMode::Leave && self.check_lease().is_ok() {
+            self.allocator.leave();
         }
         self.stopping.cancel();
         // In this order, because a worker may hand over one more task.
@@ -382,19 +390,19 @@ impl Service {
         self.lasting.clear();
         self.pools.drain();
         self.gateway.stop().await;
-        self.sites.close().await;
+        self.allocator.close().await;
     }
 
     /// The last step, once no caller is left to answer.
     pub async fn close(&self) {
-        self.stop(Parting::End).await;
+        self.stop(ShutdownMode::End).await;
         self.note_skipped_refusals().await;
         if let Err(error) = self.audit_commands().await {
             tracing::error!(%error, "cannot put the last commands in the audit log");
         }
         if let Some(fleet) = &self.fleet {
-            let has_work = async { !self.store.places_here().await.is_ok_and(|places| places.is_empty()) };
-            fleet.membership.end(self.sites.is_leaving() && has_work.await).await;
+            let has_work = async { !self.store.placed_ids().await.is_ok_and(|places| places.is_empty()) };
+            fleet.membership.end(self.allocator.is_leaving() && has_work.await).await;
         }
         self.store.close().await;
         if let Some(Err(error)) = self.ephemeral.as_deref().map(remove_folder) {
@@ -408,6 +416,6 @@ impl Service {
 
     /// Whether `state_dir` has any, be they in use or left by a crash.
     pub fn has_sandboxes(state_dir: &Path) -> bool {
-        Sites::folders_in(state_dir).is_ok_and(|folders| !folders.is_empty())
+        HostAllocator::folders_in(state_dir).is_ok_and(|folders| !folders.is_empty())
     }
 }

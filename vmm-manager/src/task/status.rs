@@ -59,7 +59,7 @@ impl Service {
         let tenant = caller.scope().tenant.filter(|_| !oversees);
         let mut tasks = self.queue.counts(tenant);
         if self.fleet.is_some() {
-            let [waiting, seated, _] = self.store.holdings(tenant).await?;
+            let [waiting, seated, _] = self.store.usage_of(tenant).await?;
             (tasks.queued, tasks.running) = (waiting as usize, seated as usize);
         }
         Ok(Status {
@@ -90,7 +90,7 @@ impl Service {
     pub(super) fn host_status(&self) -> HostStatus {
         HostStatus {
             node: self.fleet.as_ref().map(|fleet| fleet.id),
-            capacity: self.queue.room_when_idle().into(),
+            capacity: self.queue.capacity_when_idle().into(),
             reserved: self.queue.held().into(),
             reload_error: lock(&self.reload_error).clone(),
         }

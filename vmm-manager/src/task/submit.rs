@@ -16,7 +16,7 @@ use crate::audit::Event;
 use crate::policy::{self, Caller, Content, Inputs, Plan, Purpose, Refusal};
 use crate::record::{Egress, State, Task, Upload};
 use crate::request::TaskRequest;
-use crate::store::{Idempotency, Placed};
+use crate::store::{Idempotency, Placement};
 use crate::tenancy::Role;
 use crate::util::{blocking, blocking_if_there, now, remove_folder};
 
@@ -71,7 +71,7 @@ impl Service {
                     Some(_) => plan.shared_inputs = self.share_inputs(id, &files).await.map(|()| files)?,
                 }
             }
-            let live = Live { export, ..self.enliven(task.clone(), plan, image)? };
+            let live = Live { export, ..self.load(task.clone(), plan, image)? };
             self.enter(&caller, live, standing, idempotency.as_ref()).await
         };
         match keep.await {
@@ -101,34 +101,34 @@ impl Service {
             true => self.queue.set_quotas(&task.tenant, &quotas),
             false => self.load_quotas(&task.tenant).await?,
         }
-        let (mut ticket, arrival) = (
+        let (mut reservation, arrival) = (
             self.ticket_for(&task.tenant, &live.plan),
             self.arrival_of(&live.plan, quotas, live.export.is_some()),
         );
-        self.check_queue_length(&task.tenant, quotas, &ticket)?;
+        self.check_queue_length(&task.tenant, quotas, &reservation)?;
         let admitted = Event::task_admitted(caller, &task);
         let placed = self.store.insert_task(&task, &live.plan, idempotency, admitted, arrival).await?;
         match placed {
-            Placed::Seated | Placed::Pinned => {
+            Placement::Reserved | Placement::Pinned => {
                 if let Some(fleet) = &self.fleet {
                     live.task.send_modify(|task| task.node = Some(fleet.id));
-                    live.is_seated = placed == Placed::Seated;
+                    live.is_reserved = placed == Placement::Reserved;
                 }
-                if live.is_seated {
-                    ticket = self.queue.enter(&task.tenant, task.resources);
+                if live.is_reserved {
+                    reservation = self.queue.enter(&task.tenant, task.resources);
                 }
-                let standing = (!ticket.must_wait()).then_some(standing);
-                self.take_charge(live, ticket, Beginning::Queued(standing));
+                let standing = (!reservation.must_wait()).then_some(standing);
+                self.take_charge(live, reservation, Beginning::Queued(standing));
             }
             // Before this node can claim it. A failure costs only disk space, until the next start.
-            Placed::Queued => _ = blocking_if_there(self.folders.inputs_of(task.id), remove_folder).await,
+            Placement::Queued => _ = blocking_if_there(self.folders.inputs_of(task.id), remove_folder).await,
             _ => {
                 // The sweep would come to them, but only in an hour.
                 let service = Arc::clone(self);
                 self.workers.spawn(async move { service.erase_shared_inputs(task.id, &live.plan).await });
             }
         }
-        placed.check().map(|()| placed != Placed::Twin)
+        placed.check().map(|()| placed != Placement::Duplicate)
     }
 
     async fn made_before(

@@ -8,8 +8,8 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use embercell_images::content_dir::names_in;
 use embercell_images::error::{Doing, unless_missing};
-use embercell_images::shelf::names_in;
 use embercell_vmm_manager::accounts::Accounts;
 use embercell_vmm_manager::config::Config;
 use embercell_vmm_manager::host;

@@ -9,7 +9,7 @@ mod source;
 
 use anyhow::Result;
 use embercell_vmm_manager::image::{NamedImage, Pruned};
-use embercell_vmm_manager::library::Shelf;
+use embercell_vmm_manager::library::ImageScope;
 use embercell_vmm_manager::util::printable;
 use embercell_vmm_manager::visibility::Visibility;
 use indicatif::HumanBytes;
@@ -39,7 +39,7 @@ pub async fn run(args: Args) -> Result<u8> {
             let work = async |client: &Client| on_server::build(client, build, true, &mut signals).await;
             let outcome = local::with_server(&config, false, work).await;
             // What it replaced, and a base that it pulled.
-            let catalog = Shelf { catalog: true, ..Shelf::default() };
+            let catalog = ImageScope { catalog: true, ..ImageScope::default() };
             let collected = args.place.with(async |admin| Site::of(admin)?.prune(&catalog).await).await;
             Some(outcome.and_then(|outcome| collected.map(|_| outcome))?)
         }
@@ -55,7 +55,8 @@ pub async fn run(args: Args) -> Result<u8> {
 }
 
 async fn act(args: &Args, site: &Site<'_>, signals: &mut StopSignals) -> Result<Option<Outcome>> {
-    let shelf = Shelf { catalog: args.catalog, tenant: args.tenant.clone(), owner: args.owner.clone() };
+    let image_scope =
+        ImageScope { catalog: args.catalog, tenant: args.tenant.clone(), owner: args.owner.clone() };
     match (&args.command, site) {
         (Some(Command::Import(import)), Site::Host(library)) => {
             on_host::import(library, import, signals).await.map(Some)
@@ -67,32 +68,39 @@ async fn act(args: &Args, site: &Site<'_>, signals: &mut StopSignals) -> Result<
             on_server::build(client, build, args.catalog, signals).await.map(Some)
         }
         (command, _) => tokio::select! {
-            outcome = manage(command.as_ref(), site, &shelf, args.place.json) => outcome.map(|()| None),
+            outcome = manage(command.as_ref(), site, &image_scope, args.place.json) => outcome.map(|()| None),
             code = signals.next() => Ok(Some(Outcome::Stopped(code))),
         },
     }
 }
 
-async fn manage(command: Option<&Command>, site: &Site<'_>, shelf: &Shelf, json: bool) -> Result<()> {
+async fn manage(
+    command: Option<&Command>,
+    site: &Site<'_>,
+    image_scope: &ImageScope,
+    json: bool,
+) -> Result<()> {
     match command {
-        Some(Command::Show { name }) if json => table::print_json(&site.show(shelf, name).await?)?,
-        Some(Command::Show { name }) => print_details(site.show(shelf, name).await?)?,
+        Some(Command::Show { name }) if json => table::print_json(&site.show(image_scope, name).await?)?,
+        Some(Command::Show { name }) => print_details(site.show(image_scope, name).await?)?,
         Some(Command::Remove { names }) => {
             for name in names {
-                site.remove(shelf, name).await.map_err(|error| error.context(printable(name, 300)))?;
+                site.remove(image_scope, name).await.map_err(|error| error.context(printable(name, 300)))?;
             }
         }
-        Some(Command::Share { names }) => site.set_visibility(shelf, names, Visibility::Tenant).await?,
-        Some(Command::Unshare { names }) => site.set_visibility(shelf, names, Visibility::Owner).await?,
-        Some(Command::Prune) if json => table::print_json(&site.prune(shelf).await?)?,
+        Some(Command::Share { names }) => site.set_visibility(image_scope, names, Visibility::Tenant).await?,
+        Some(Command::Unshare { names }) => {
+            site.set_visibility(image_scope, names, Visibility::Owner).await?
+        }
+        Some(Command::Prune) if json => table::print_json(&site.prune(image_scope).await?)?,
         Some(Command::Prune) => {
-            let Pruned { removed, freed_bytes } = site.prune(shelf).await?;
+            let Pruned { removed, freed_bytes } = site.prune(image_scope).await?;
             table::print(removed.into_iter().map(|named| [named.name]), usize::MAX)?;
             eprintln!("Freed {}.", HumanBytes(freed_bytes));
         }
-        _ if json => table::print_json(&site.list(shelf).await?)?,
+        _ if json => table::print_json(&site.list(image_scope).await?)?,
         _ => {
-            let rows = site.list(shelf).await?.into_iter().map(|named| {
+            let rows = site.list(image_scope).await?.into_iter().map(|named| {
                 [
                     named.name,
                     named.tenant.unwrap_or("(catalog)".into()),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use embercell_vmm_manager::host;
-use embercell_vmm_manager::library::{Assembled, Library, Material};
+use embercell_vmm_manager::library::{Assembled, ImageService, Material};
 use embercell_vmm_manager::policy::{Caller, Order};
 use embercell_vmm_manager::request::Object;
 
@@ -14,7 +14,11 @@ use crate::cli::copy_in::rereadable;
 use crate::cli::import_bars::{ImportBars, POLL_SECONDS};
 use crate::signals::StopSignals;
 
-pub async fn import(library: &Library, args: &args::Import, signals: &mut StopSignals) -> Result<Outcome> {
+pub async fn import(
+    library: &ImageService,
+    args: &args::Import,
+    signals: &mut StopSignals,
+) -> Result<Outcome> {
     host::check_root()?;
     let outcome = tokio::select! {
         outcome = carry_out(library, args) => outcome,
@@ -26,7 +30,7 @@ pub async fn import(library: &Library, args: &args::Import, signals: &mut StopSi
     outcome.and_then(|outcome| Ok(collected.map(|_| outcome)?))
 }
 
-async fn carry_out(library: &Library, args: &args::Import) -> Result<Outcome> {
+async fn carry_out(library: &ImageService, args: &args::Import) -> Result<Outcome> {
     let (mut request, caller, rules) = (args.request(true)?, Caller::host(), library.registries());
     let material = match Source::parse(&args.source)? {
         Source::Registry(reference) => {
@@ -47,16 +51,16 @@ async fn carry_out(library: &Library, args: &args::Import) -> Result<Outcome> {
         }
     };
     let order = Order::admit(request, !matches!(material, Material::None), &caller, rules)?;
-    let (gauge, mut bars) = (library.gauge(None, Default::default()), ImportBars::new(true));
+    let (progress, mut bars) = (library.import_progress(None, Default::default()), ImportBars::new(true));
     let show = async {
         let mut ticks = tokio::time::interval(Duration::from_secs_f64(POLL_SECONDS));
         loop {
             ticks.tick().await;
-            bars.show(gauge.progress());
+            bars.show(progress.current());
         }
     };
     let Assembled { named, image } = tokio::select! {
-        assembled = library.assemble(&caller, &order, material, &gauge) => assembled?,
+        assembled = library.assemble(&caller, &order, material, &progress) => assembled?,
         never = show => never,
     };
     library.enroll(&caller, &named, &image).await?;

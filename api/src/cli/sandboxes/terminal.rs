@@ -115,7 +115,7 @@ async fn converse(sandbox: &Remote<'_>, command: &CommandRecord, mut offset: u64
     };
     let passing = async {
         loop {
-            if let Some(command) = pass(sandbox, command, &mut offset, &mut typed).await? {
+            if let Some(command) = grant(sandbox, command, &mut offset, &mut typed).await? {
                 return Ok(Parting::Done(command));
             }
             tokio::time::sleep(RECONNECT_PAUSE).await;
@@ -129,7 +129,7 @@ async fn converse(sandbox: &Remote<'_>, command: &CommandRecord, mut offset: u64
 }
 
 /// Over one connection. It returns nothing if that breaks.
-async fn pass(
+async fn grant(
     sandbox: &Remote<'_>,
     command: &CommandRecord,
     offset: &mut u64,

@@ -27,7 +27,7 @@ pub fn image(assets: &Path, refresh: bool, packages: &mut Packages) -> Result<()
     };
     packages.refresh()?;
     packages.install(base::RECIPE.packages)?;
-    let build = |run: &dyn Fn(&mut _) -> _| base::build(&catalog.depot, run, current.as_ref());
+    let build = |run: &dyn Fn(&mut _) -> _| base::build(&catalog.image_store, run, current.as_ref());
     match Step::around("Building the base image (a minute or two)", assets, build)? {
         Some(image) => catalog.put_base(&image)?,
         None => eprintln!("Its packages have had no update, so the base image stays."),

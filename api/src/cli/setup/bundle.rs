@@ -27,7 +27,9 @@ pub fn make(config: &Config, wanted: &[Part], target: &Path) -> Result<()> {
             },
         }
     }
-    Step::around("Writing the bundle", assets, |run| bundle::write(&parts, &catalog.depot, target, run))?;
+    Step::around("Writing the bundle", assets, |run| {
+        bundle::write(&parts, &catalog.image_store, target, run)
+    })?;
     println!("{}  {}", digest::of_file(target)?, target.display());
     Ok(())
 }
@@ -36,7 +38,7 @@ pub fn make(config: &Config, wanted: &[Part], target: &Path) -> Result<()> {
 pub fn install(config: &Config, wanted: &[Part], source: &Path) -> Result<()> {
     let (assets, catalog) = (&config.assets_dir, Catalog::new(&config.assets_dir));
     let parts = Step::around("Installing from the bundle", assets, |run| {
-        bundle::install(source, assets, &catalog.depot, config.allow_outdated_runtime, run)
+        bundle::install(source, assets, &catalog.image_store, config.allow_outdated_runtime, run)
     })?;
     match (parts.base, catalog.base()?) {
         (Some(_), Base::Imported) => eprintln!("The base image is one that you imported, and stays."),

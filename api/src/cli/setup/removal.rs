@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Result, ensure};
 use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::task::Vacated;
+use embercell_vmm_manager::task::Uninstall;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Extent {
@@ -18,7 +18,7 @@ pub async fn run(config: &Config, extent: Extent, is_confirmed: bool) -> Result<
     if extent == Extent::Everything && !is_confirmed {
         confirm(config)?;
     }
-    let vacated = Vacated::end_sandboxes(config).await?;
+    let vacated = Uninstall::end_sandboxes(config).await?;
     if extent == Extent::Sandboxes {
         eprintln!("No sandbox is running.");
         return Ok(());

@@ -12,7 +12,7 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::lasting::SandboxState;
 use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::task::{Bearer, Files, Reach, Service, Visit};
+use embercell_vmm_manager::task::{Bearer, Files, Reach, Service, Session};
 use jiff::Timestamp;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
@@ -81,7 +81,7 @@ async fn signer(service: &Service, sandbox: Option<Uuid>, parts: &mut Parts) -> 
 
 /// A call into a sandbox, as one of its users.
 pub struct Guest {
-    pub visit: Visit,
+    pub session: Session,
     pub sandbox: Uuid,
     pub user: Option<String>,
 }
@@ -102,14 +102,14 @@ impl FromRequestParts<Arc<Service>> for Guest {
         let basic = header(&parts.headers, "authorization").and_then(|value| value.strip_prefix("Basic "));
         let basic = basic.and_then(|encoded| String::from_utf8(STANDARD.decode(encoded).ok()?).ok());
         let user = basic.map(|pair| pair.split(':').next().unwrap_or_default().to_owned());
-        Ok(Self { visit: service.visit(caller, sandbox).await.map_err(gone_if_missing)?, sandbox, user })
+        Ok(Self { session: service.session(caller, sandbox).await.map_err(gone_if_missing)?, sandbox, user })
     }
 }
 
 impl Guest {
     /// `~` is the user's home. So is the start of a relative path, for a user who was named.
     pub fn resolve(&self, path: &str) -> Result<String, Problem> {
-        let home = || self.visit.account(self.user.as_deref()).map(|account| account.home);
+        let home = || self.session.account(self.user.as_deref()).map(|account| account.home);
         Ok(match path.strip_prefix('~') {
             Some(rest) if rest.is_empty() || rest.starts_with('/') => format!("{}/{rest}", home()?),
             _ if self.user.is_some() && !path.starts_with('/') => format!("{}/{path}", home()?),
@@ -119,7 +119,7 @@ impl Guest {
     }
 
     pub fn files(&self) -> Result<Files, Problem> {
-        Ok(self.visit.files(self.user.as_deref())?)
+        Ok(self.session.files(self.user.as_deref())?)
     }
 }
 

@@ -14,7 +14,7 @@ use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest, TerminalSize};
 use embercell_vmm_manager::record;
 use embercell_vmm_manager::request::{CommandLine, Object};
-use embercell_vmm_manager::task::{CommandName, CommandView, Visit};
+use embercell_vmm_manager::task::{CommandName, CommandView, Session};
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -97,22 +97,22 @@ impl From<Pty> for TerminalSize {
 }
 
 impl Selector {
-    fn find(&self, visit: &Visit) -> Result<(CommandName, CommandView), Problem> {
+    fn find(&self, session: &Session) -> Result<(CommandName, CommandView), Problem> {
         let is_it = |command: &CommandRecord| match (self.pid, &self.tag) {
             (Some(pid), _) => command.pid == Some(pid),
             (_, tag) => tag.is_some() && command.labels.get(TAG_LABEL) == tag.as_ref(),
         };
-        let found = visit.commands().find_map(|mut view| {
+        let found = session.commands().find_map(|mut view| {
             view.inspect(|command| is_it(command).then_some(command.id)).map(|id| (CommandName::Id(id), view))
         });
         Ok(found.ok_or(Error::NotFound("process"))?)
     }
 }
 
-async fn write(visit: &Visit, name: CommandName, Input { stdin }: Input) -> Result<(), Problem> {
+async fn write(session: &Session, name: CommandName, Input { stdin }: Input) -> Result<(), Problem> {
     let bytes =
         Bytes::from(STANDARD.decode(stdin).map_err(|_| Problem::invalid("input", "is not valid base64"))?);
-    Ok(visit.write_stdin(name, None, stream::iter([Ok(bytes)]), false).await.map(drop)?)
+    Ok(session.write_stdin(name, None, stream::iter([Ok(bytes)]), false).await.map(drop)?)
 }
 
 pub async fn start(
@@ -137,8 +137,8 @@ pub async fn start(
         labels: tag.map(|tag| [(TAG_LABEL.to_owned(), tag)].into()),
         ..CommandRequest::default()
     };
-    let mut view = guest.visit.run(request, None).await?;
-    let relay = Relay::new(guest.visit, view.clone(), [0, 0]);
+    let mut view = guest.session.run(request, None).await?;
+    let relay = Relay::new(guest.session, view.clone(), [0, 0]);
     // A busy guest may take long to start it.
     let patience = Duration::from_secs_f64(timeout_seconds.unwrap_or(longest));
     timeout(patience.max(service.config().start_timeout()), view.until(|command| command.pid.is_some()))
@@ -154,56 +154,60 @@ pub async fn start(
 
 /// As with E2B, what it wrote before is not sent again.
 pub async fn connect(
-    Guest { visit, .. }: Guest,
+    Guest { session, .. }: Guest,
     headers: HeaderMap,
     body: Payload,
 ) -> Result<Response, Problem> {
-    let (_, mut view) = rpc::only_message::<Request>(body).await?.process.find(&visit)?;
+    let (_, mut view) = rpc::only_message::<Request>(body).await?.process.find(&session)?;
     let offsets = view.inspect(|command| [command.stdout.size_bytes, command.stderr.size_bytes]);
-    Ok(Relay::new(visit, view, offsets).respond(&headers))
+    Ok(Relay::new(session, view, offsets).respond(&headers))
 }
 
 /// Variables are never shown again.
-pub async fn list(Guest { visit, .. }: Guest) -> Answer {
+pub async fn list(Guest { session, .. }: Guest) -> Answer {
     let describe = |command: &CommandRecord| {
         let (cmd, args) = command.command.split_first()?;
         let config = json!({"cmd": cmd, "args": args, "cwd": command.workdir});
         Some(json!({"pid": command.pid?, "tag": command.labels.get(TAG_LABEL), "config": config}))
     };
     Ok(Json(
-        json!({"processes": Vec::from_iter(visit.commands().filter_map(|mut view| view.inspect(describe)))}),
+        json!({"processes": Vec::from_iter(session.commands().filter_map(|mut view| view.inspect(describe)))}),
     ))
 }
 
-pub async fn update(Guest { visit, .. }: Guest, body: Payload) -> Answer {
+pub async fn update(Guest { session, .. }: Guest, body: Payload) -> Answer {
     let Request { process, pty, .. } = body.json().await?;
-    let (name, _) = process.find(&visit)?;
+    let (name, _) = process.find(&session)?;
     if let Some(pty) = pty {
-        visit.resize(name, pty.into()).await?;
+        session.resize(name, pty.into()).await?;
     }
     Ok(Json(json!({})))
 }
 
-pub async fn send_input(Guest { visit, .. }: Guest, body: Payload) -> Answer {
+pub async fn send_input(Guest { session, .. }: Guest, body: Payload) -> Answer {
     let Request { process, input, .. } = body.json().await?;
-    write(&visit, process.find(&visit)?.0, input).await.map(|()| Json(json!({})))
+    write(&session, process.find(&session)?.0, input).await.map(|()| Json(json!({})))
 }
 
-pub async fn stream_input(Guest { visit, .. }: Guest, body: Payload) -> Result<Response, Problem> {
+pub async fn stream_input(Guest { session, .. }: Guest, body: Payload) -> Result<Response, Problem> {
     let ((mut chunks, mut buffer), mut name) = (body.unhurried_with_buffer(), None);
     loop {
         while let Some(InputEvent { start, data }) = buffer.consume(rpc::take_message)? {
             if let Some(start) = start {
-                name = Some(start.process.find(&visit)?.0);
+                name = Some(start.process.find(&session)?.0);
             }
             if let Some(data) = data {
-                write(&visit, name.ok_or_else(|| Problem::invalid("start", "must come first"))?, data.input)
-                    .await?;
+                write(
+                    &session,
+                    name.ok_or_else(|| Problem::invalid("start", "must come first"))?,
+                    data.input,
+                )
+                .await?;
             }
         }
         let chunk = tokio::select! {
             chunk = chunks.next() => chunk,
-            error = visit.until_over() => return Err(error.into()),
+            error = session.until_over() => return Err(error.into()),
         };
         match chunk.transpose().map_err(Error::BodyBroken)? {
             Some(chunk) => buffer.append(&chunk)?,
@@ -213,15 +217,15 @@ pub async fn stream_input(Guest { visit, .. }: Guest, body: Payload) -> Result<R
     }
 }
 
-pub async fn send_signal(Guest { visit, .. }: Guest, body: Payload) -> Answer {
+pub async fn send_signal(Guest { session, .. }: Guest, body: Payload) -> Answer {
     let Request { process, signal, .. } = body.json().await?;
     let signal = match (signal.as_str(), signal.as_u64()) {
         (Some("SIGNAL_SIGKILL"), _) | (_, Some(9)) => "SIGKILL",
         (Some("SIGNAL_SIGTERM"), _) | (_, Some(15)) => "SIGTERM",
         _ => return Err(Problem::invalid("signal", "must be SIGNAL_SIGKILL or SIGNAL_SIGTERM")),
     };
-    let (name, mut view) = process.find(&visit)?;
-    visit.signal(name, signal).await?;
+    let (name, mut view) = process.find(&session)?;
+    session.signal(name, signal).await?;
     if signal == "SIGKILL" {
         // So that the next list is without it.
         let _ = timeout(Duration::from_secs(5), view.until(|_| false)).await;
@@ -229,8 +233,8 @@ pub async fn send_signal(Guest { visit, .. }: Guest, body: Payload) -> Answer {
     Ok(Json(json!({})))
 }
 
-pub async fn close_stdin(Guest { visit, .. }: Guest, body: Payload) -> Answer {
-    let (name, _) = body.json::<Request>().await?.process.find(&visit)?;
-    visit.write_stdin(name, None, stream::empty(), true).await?;
+pub async fn close_stdin(Guest { session, .. }: Guest, body: Payload) -> Answer {
+    let (name, _) = body.json::<Request>().await?.process.find(&session)?;
+    session.write_stdin(name, None, stream::empty(), true).await?;
     Ok(Json(json!({})))
 }

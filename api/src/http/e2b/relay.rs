@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 
 use embercell_vmm_manager::lasting::CommandRecord;
 use embercell_vmm_manager::record::{self, Channel};
-use embercell_vmm_manager::task::{CommandView, Follower, Visit};
+use embercell_vmm_manager::task::{CommandView, Follower, Session};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ use super::rpc;
 use crate::http::Problem;
 
 pub struct Relay {
-    visit: Visit,
+    session: Session,
     view: CommandView,
     offsets: [u64; 2],
     followers: [Follower; 2],
@@ -25,9 +25,9 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn new(visit: Visit, view: CommandView, offsets: [u64; 2]) -> Self {
+    pub fn new(session: Session, view: CommandView, offsets: [u64; 2]) -> Self {
         let followers = [view.join(Channel::Stdout, offsets[0]), view.join(Channel::Stderr, offsets[1])];
-        Self { visit, view, offsets, followers, ends: None, is_finished: false }
+        Self { session, view, offsets, followers, ends: None, is_finished: false }
     }
 
     pub fn respond(mut self, headers: &HeaderMap) -> Response {
@@ -64,14 +64,14 @@ impl Relay {
             if done {
                 self.is_finished = true;
                 if self.view.inspect(|command| command.state == record::State::Cancelled) {
-                    return Err(self.visit.until_over().await.into());
+                    return Err(self.session.until_over().await.into());
                 }
                 return self.view.inspect(end_of).map(Some);
             }
             tokio::select! {
                 biased;
                 changed = self.view.changed() => changed?,
-                error = self.visit.until_over() => return Err(error.into()),
+                error = self.session.until_over() => return Err(error.into()),
             }
         }
         Ok(None)

@@ -119,7 +119,7 @@ pub async fn create(guest: Guest, Extension(watchers): Extension<Watchers>, body
         let keep = async {
             let failure = watchers.collect(&key, &mut changes).await.err();
             watchers.all().entry(key.clone()).and_modify(|watcher| watcher.failure = failure);
-            guest.visit.until_over().await
+            guest.session.until_over().await
         };
         removed.run_until_cancelled(keep).await;
         watchers.all().remove(&key);

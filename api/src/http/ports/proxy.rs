@@ -15,8 +15,8 @@ use hyper_util::rt::TokioIo;
 use super::credential::{TOKEN_NAME, is_from_own_origin};
 use crate::http::Problem;
 use crate::http::hops::{carry_between, strip_hop_by_hop};
+use crate::http::permit::ConnectionPermit;
 use crate::http::query::header;
-use crate::http::seat::Seat;
 
 const MAX_HEAD_BYTES: usize = 128 << 10;
 /// With these a guest would speak for the host's other names, or for other guests.
@@ -74,12 +74,12 @@ pub async fn forward(
     if request.method() == Method::CONNECT {
         return Err(Problem::wrong_method());
     }
-    let (visit, bearer) = (service.visit(&bearer.caller, bearer.sandbox).await?, Arc::new(bearer));
+    let (session, bearer) = (service.session(&bearer.caller, bearer.sandbox).await?, Arc::new(bearer));
     let failed = |_| {
         let detail = format!("what listens on port {port} gave no answer in HTTP/1");
         Problem::new(StatusCode::BAD_GATEWAY, "port_failed", detail)
     };
-    let tunnel = TokioIo::new(visit.connect(port).await?);
+    let tunnel = TokioIo::new(session.connect(port).await?);
     let (mut guest, connection) =
         http1::Builder::new().max_buf_size(MAX_HEAD_BYTES).handshake(tunnel).await.map_err(failed)?;
     let withdrawn = until_withdrawn(Arc::clone(&service), Arc::clone(&bearer));
@@ -91,7 +91,8 @@ pub async fn forward(
     });
 
     let wants_upgrade = strip_hop_by_hop(request.headers_mut(), true);
-    let (seat, ours) = (request.extensions().get::<Seat>().cloned(), hyper::upgrade::on(&mut request));
+    let (permit, ours) =
+        (request.extensions().get::<ConnectionPermit>().cloned(), hyper::upgrade::on(&mut request));
     address_to_localhost(&mut request, port, scheme);
     *request.version_mut() = Version::HTTP_11;
     let mut response = guest.send_request(request).await.map_err(failed)?;
@@ -107,10 +108,10 @@ pub async fn forward(
         tokio::spawn(async move {
             tokio::select! {
                 _ = carry => {}
-                _ = visit.until_over() => {}
+                _ = session.until_over() => {}
                 () = until_withdrawn(service, bearer) => {}
             }
-            drop(seat);
+            drop(permit);
         });
     }
     Ok(response.map(Body::new))

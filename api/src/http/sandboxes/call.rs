@@ -5,7 +5,7 @@ use std::sync::Arc;
 use axum::extract::FromRequestParts;
 use axum::http::request::Parts;
 use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::task::{CommandName, CommandView, Service, Visit};
+use embercell_vmm_manager::task::{CommandName, CommandView, Service, Session};
 use uuid::Uuid;
 
 use crate::http::Problem;
@@ -30,8 +30,8 @@ impl FromRequestParts<Arc<Service>> for Call {
 }
 
 impl Call {
-    pub async fn visit(&self) -> Result<Visit, Problem> {
-        Ok(self.service.visit(&self.caller, self.id).await?)
+    pub async fn session(&self) -> Result<Session, Problem> {
+        Ok(self.service.session(&self.caller, self.id).await?)
     }
 
     pub fn command_name(&self) -> Result<CommandName, Problem> {

@@ -27,7 +27,7 @@ pub async fn run(
         request.background == Some(true) || request.stdin_open.unwrap_or(request.terminal.is_some());
     let wait = query.wait_or(if goes_on { 0.0 } else { USUAL_WAIT_SECONDS })?;
     query.finish()?;
-    let mut view = call.visit().await?.run(request, idempotency_key(&headers)?).await?;
+    let mut view = call.session().await?.run(request, idempotency_key(&headers)?).await?;
     match wait.is_zero() {
         true => drop(
             timeout(call.service.config().start_timeout(), view.until(|command| command.pid.is_some())).await,
@@ -57,7 +57,7 @@ pub async fn write_stdin(call: Call, mut query: Query, body: Payload) -> Result<
     query.finish()?;
     // Input may pause for as long as the command runs.
     let size_bytes =
-        call.visit().await?.write_stdin(call.command_name()?, offset, body.unhurried(), close).await?;
+        call.session().await?.write_stdin(call.command_name()?, offset, body.unhurried(), close).await?;
     Ok(Json(Fed { size_bytes }))
 }
 
@@ -80,13 +80,13 @@ async fn stream(channel: Channel, call: Call, mut query: Query) -> Result<Respon
 pub async fn signal(call: Call, query: Query, body: Payload) -> Result<StatusCode, Problem> {
     query.finish()?;
     let SignalRequest { signal } = body.json().await?;
-    call.visit().await?.signal(call.command_name()?, &signal).await?;
+    call.session().await?.signal(call.command_name()?, &signal).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
 pub async fn resize(call: Call, query: Query, body: Payload) -> Result<StatusCode, Problem> {
     query.finish()?;
     let size = body.json().await?;
-    call.visit().await?.resize(call.command_name()?, size).await?;
+    call.session().await?.resize(call.command_name()?, size).await?;
     Ok(StatusCode::NO_CONTENT)
 }

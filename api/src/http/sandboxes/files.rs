@@ -24,7 +24,7 @@ type Described = Result<Json<FileEntry>, Problem>;
 async fn open(call: &Call, mut query: Query) -> Result<(Files, String), Problem> {
     let (path, user) = (query.needed("path")?, query.take::<String>("user")?);
     query.finish()?;
-    Ok((call.visit().await?.files(user.as_deref())?, path))
+    Ok((call.session().await?.files(user.as_deref())?, path))
 }
 
 pub async fn read(call: Call, mut query: Query) -> Result<Response, Problem> {
@@ -65,13 +65,13 @@ pub async fn list(call: Call, mut query: Query) -> Result<Json<Page<FileEntry>>,
 pub async fn rename(call: Call, query: Query, body: Payload) -> Described {
     query.finish()?;
     let MoveRequest { from, to, user } = body.json().await?;
-    Ok(Json(call.visit().await?.files(user.as_deref())?.rename(&from, &to).await?))
+    Ok(Json(call.session().await?.files(user.as_deref())?.rename(&from, &to).await?))
 }
 
 pub async fn make_folder(call: Call, query: Query, body: Payload) -> Described {
     query.finish()?;
     let FolderRequest { path, user } = body.json().await?;
-    let files = call.visit().await?.files(user.as_deref())?;
+    let files = call.session().await?.files(user.as_deref())?;
     match files.make_folder(&path).await {
         Err(Error::File(FileProblem::Exists, _)) => Ok(Json(files.describe(&path).await?)),
         made => Ok(Json(made?)),

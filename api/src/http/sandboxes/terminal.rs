@@ -12,7 +12,7 @@ use bytes::Bytes;
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::lasting::{TerminalNotice, TerminalRequest};
 use embercell_vmm_manager::record::{Channel, TaskError};
-use embercell_vmm_manager::task::{CommandName, Visit};
+use embercell_vmm_manager::task::{CommandName, Session};
 use futures_util::stream::{self, SplitSink, SplitStream};
 use futures_util::{SinkExt, Stream, StreamExt};
 use serde_json::json;
@@ -20,8 +20,8 @@ use tokio::time::timeout;
 
 use super::Call;
 use crate::http::Problem;
+use crate::http::permit::ConnectionPermit;
 use crate::http::query::Query;
-use crate::http::seat::Seat;
 
 const MAX_MESSAGE_BYTES: usize = 1 << 20;
 /// Proxies close a connection that is silent for long.
@@ -34,13 +34,13 @@ fn text(notice: &TerminalNotice) -> Message {
 
 pub async fn attach(
     call: Call,
-    Extension(seat): Extension<Seat>,
+    Extension(permit): Extension<ConnectionPermit>,
     mut query: Query,
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Result<Response, Problem> {
     let offset = query.take("offset")?;
     query.finish()?;
-    let (view, name, visit) = (call.command().await?, call.command_name()?, call.visit().await?);
+    let (view, name, session) = (call.command().await?, call.command_name()?, call.session().await?);
     let (offset, output) = view.clone().output(Channel::Stdout, offset, true)?;
     let upgrade = upgrade.map_err(|why| Problem::new(StatusCode::BAD_REQUEST, "websocket_expected", why))?;
     let invalid = call.service.watch_keys().taken_late().until_invalid(call.caller.key);
@@ -50,8 +50,8 @@ pub async fn attach(
             biased;
             () = invalid => Err(Problem::unauthorized("the key has expired, or was revoked")),
             outcome = pass_output(&mut sink, offset, output) => outcome,
-            outcome = pass_input(&mut source, &visit, name) => outcome,
-            error = visit.until_over() => Err(error.into()),
+            outcome = pass_input(&mut source, &session, name) => outcome,
+            error = session.until_over() => Err(error.into()),
         };
         let last = match ending {
             Ok(Finish::CallerLeft) => return,
@@ -66,7 +66,7 @@ pub async fn attach(
             Ok::<_, axum::Error>(())
         };
         let _ = timeout(PARTING, part).await;
-        drop(seat);
+        drop(permit);
     };
     Ok(upgrade.max_message_size(MAX_MESSAGE_BYTES).max_frame_size(MAX_MESSAGE_BYTES).on_upgrade(converse))
 }
@@ -94,16 +94,17 @@ async fn pass_output(
 
 async fn pass_input(
     source: &mut SplitStream<WebSocket>,
-    visit: &Visit,
+    session: &Session,
     name: CommandName,
 ) -> Result<Finish, Problem> {
-    let write =
-        async |bytes, close| visit.write_stdin(name, None, stream::iter([Ok(bytes)]), close).await.map(drop);
+    let write = async |bytes, close| {
+        session.write_stdin(name, None, stream::iter([Ok(bytes)]), close).await.map(drop)
+    };
     while let Some(Ok(message)) = source.next().await {
         let outcome = match message {
             Message::Binary(bytes) => write(bytes, false).await,
             Message::Text(request) => match serde_json::from_str(&request) {
-                Ok(TerminalRequest::Resize(size)) => visit.resize(name, size).await,
+                Ok(TerminalRequest::Resize(size)) => session.resize(name, size).await,
                 Ok(TerminalRequest::CloseStdin(close)) => write(Bytes::new(), close).await,
                 Err(_) => {
                     return Err(Problem::invalid(

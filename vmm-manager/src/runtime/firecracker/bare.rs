@@ -12,7 +12,7 @@ use super::snapshot::Snapshot;
 use super::{Blueprint, Firecracker, Guest, Parts, Vmm, names, saving};
 use crate::network;
 use crate::runtime::processes::Processes;
-use crate::runtime::{Outlook, Priority};
+use crate::runtime::{ExpectedUse, Priority};
 use crate::util::blocking;
 
 /// A disk, and a namespace with a tap that is down.
@@ -43,7 +43,7 @@ impl Firecracker {
         blocking(move || {
             let jail = Jail::new(&parts, size, Priority::high())?;
             Ok(EmptyJail {
-                namespace: network::namespace_with_dead_tap(jail.site.uid)?,
+                namespace: network::namespace_with_dead_tap(jail.resources.uid)?,
                 parts,
                 jail,
                 image: image.erofs(),
@@ -54,13 +54,13 @@ impl Firecracker {
 
     pub async fn bare_jail(&self, blueprint: Blueprint) -> io::Result<BareJail> {
         let snapshot =
-            self.snapshots.obtain(&blueprint, Outlook::More).await?.ok_or(io::ErrorKind::NotFound)?;
+            self.snapshots.obtain(&blueprint, ExpectedUse::More).await?.ok_or(io::ErrorKind::NotFound)?;
         let parts = Arc::clone(&self.parts);
         blocking(move || {
             let mut jail = Jail::new(&parts, blueprint.size, Priority::high())?;
-            snapshot.furnish(&mut jail, &blueprint)?;
+            snapshot.provision(&mut jail, &blueprint)?;
             Ok(BareJail {
-                namespace: network::namespace_with_dead_tap(jail.site.uid)?,
+                namespace: network::namespace_with_dead_tap(jail.resources.uid)?,
                 parts,
                 snapshot,
                 jail,
@@ -82,17 +82,17 @@ impl BareJail {
 impl BareVm {
     /// Snapshots it, lets it run on, and restores a clone in `jail`.
     pub async fn fork(&self, EmptyJail { parts, mut jail, namespace, image }: EmptyJail) -> io::Result<Self> {
-        let site = &self.processes.site;
+        let resources = &self.processes.resources;
         saving::snapshot(&self.processes, true).await?;
-        let (root, folder) = (jail::root_of(site), site.folder.clone());
-        let furnish = move || {
+        let (root, folder) = (jail::root_of(resources), resources.folder.clone());
+        let provision = move || {
             let [state, memory] = saving::NEW_FILES;
             for (from, to) in [(state, names::STATE), (memory, names::MEMORY), (names::DISK, names::DISK)] {
                 std::fs::hard_link(root.join(from), folder.join(to))?;
             }
             jail.add_clone_of(&folder, &image).map(|()| jail)
         };
-        let jail = blocking(furnish).await?;
+        let jail = blocking(provision).await?;
         saving::resume(&self.processes).await?;
         let (vmm, _) = Vmm::launch(&parts, move |_| Ok((jail, namespace))).await?;
         vmm.load().await?;
@@ -112,10 +112,10 @@ impl BareVm {
     }
 
     pub fn pids(&self) -> Vec<u32> {
-        self.processes.site.cgroup.members()
+        self.processes.resources.cgroup.members()
     }
 
     pub fn destroy(self) -> impl Future<Output = ()> {
-        self.processes.site.gone()
+        self.processes.resources.gone()
     }
 }

@@ -33,11 +33,11 @@ pub fn add_system(jail: &mut Jail, parts: &Parts, image: &Path) -> io::Result<()
 }
 
 /// For a sandbox with no snapshot.
-pub fn furnish(jail: &mut Jail, parts: &Parts, blueprint: &Blueprint) -> io::Result<()> {
+pub fn provision(jail: &mut Jail, parts: &Parts, blueprint: &Blueprint) -> io::Result<()> {
     add_system(jail, parts, &blueprint.image.erofs())?;
-    let disk = jail::root_of(&jail.site).join(names::DISK);
+    let disk = jail::root_of(&jail.resources).join(names::DISK);
     ext4::format(&disk, mib_to_bytes(blueprint.size.disk_mib))?;
-    chown(&disk, Some(jail.site.uid), Some(jail.site.uid))
+    chown(&disk, Some(jail.resources.uid), Some(jail.resources.uid))
 }
 
 /// Returns once the agent listens.
@@ -80,7 +80,7 @@ pub async fn boot(vmm: &Vmm, size: Size, disk_rate: DiskRate, for_snapshot: bool
 /// The host never connects to this guest. A snapshot with vsock traffic in flight can wedge its clones.
 pub async fn boot_and_save(parts: &Arc<Parts>, blueprint: &Blueprint, folder: &Path) -> io::Result<()> {
     let (owned, folder) = (blueprint.clone(), folder.to_owned());
-    let furnish = move |parts: &Parts| {
+    let provision = move |parts: &Parts| {
         // Even for a pool, because tasks may come to wait for it.
         let mut jail = Jail::new(parts, owned.size, Priority::high())?;
         add_system(&mut jail, parts, &owned.image.erofs())?;
@@ -88,16 +88,16 @@ pub async fn boot_and_save(parts: &Arc<Parts>, blueprint: &Blueprint, folder: &P
         for name in names::OF_SNAPSHOT {
             let path = folder.join(name);
             File::options().create(true).append(true).open(&path).at("make", &path)?;
-            chown(&path, Some(jail.site.uid), None)?;
+            chown(&path, Some(jail.resources.uid), None)?;
             jail.share(&path, name, true)?;
         }
         parts.connect(jail)
     };
-    let (vmm, _network) = Vmm::launch(parts, furnish).await?;
+    let (vmm, _network) = Vmm::launch(parts, provision).await?;
     boot(&vmm, blueprint.size, blueprint.disk_rate, true).await?;
     vmm.processes.within_deadline(save(&vmm)).await.doing("take a snapshot")?;
     // Only a dead VMM is sure to leave the files alone.
-    let gone = vmm.processes.site.gone();
+    let gone = vmm.processes.resources.gone();
     drop(vmm);
     gone.await;
     Ok(())

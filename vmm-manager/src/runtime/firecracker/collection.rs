@@ -7,8 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::Duration;
 
+use embercell_images::content_dir::ContentDir;
 use embercell_images::error::{Doing, unless_missing};
-use embercell_images::shelf::Shelf;
 
 use super::snapshot::Manifest;
 use crate::util::names_in;
@@ -17,14 +17,15 @@ use crate::util::names_in;
 const MARK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// One that is in use stays, and counts. Nothing is done while a snapshot is being taken, which ends in this.
-pub fn collect(shelf: &Shelf, foundation: &str, budget_bytes: u64) -> io::Result<()> {
-    let Some(staging) = shelf.try_stage()? else { return Ok(()) };
-    let named = shelf.names()?.into_iter().filter_map(|name| shelf.get::<Manifest>(&name).ok().flatten());
+pub fn collect(content_dir: &ContentDir, foundation: &str, budget_bytes: u64) -> io::Result<()> {
+    let Some(staging) = content_dir.try_stage()? else { return Ok(()) };
+    let named =
+        content_dir.names()?.into_iter().filter_map(|name| content_dir.get::<Manifest>(&name).ok().flatten());
     let current: BTreeSet<_> =
         named.filter(|entry| entry.manifest.foundation == foundation).map(|entry| entry.id).collect();
 
     let mut entries = Vec::new();
-    for folder in shelf.folders()? {
+    for folder in content_dir.folders()? {
         let is_current = current.iter().any(|id| folder.ends_with(id));
         entries.push((is_current, folder.metadata()?.modified()?, bytes_on_disk(&folder)?, folder));
     }

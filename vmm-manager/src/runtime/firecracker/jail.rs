@@ -18,7 +18,7 @@ use crate::config::mib_to_bytes;
 use crate::record::Size;
 use crate::runtime::cgroup::Limits;
 use crate::runtime::launch::{self, Mounts};
-use crate::runtime::site::Site;
+use crate::runtime::resources::HostResources;
 use crate::runtime::{Priority, sparse};
 use crate::util::make_private_folder;
 
@@ -29,7 +29,7 @@ const OVERHEAD_THREADS: u32 = 16;
 
 /// A jail that is being furnished. No VMM is in it yet.
 pub struct Jail {
-    pub site: Site,
+    pub resources: HostResources,
     pub release: Release,
     size: Size,
     mounts: Mounts,
@@ -37,8 +37,8 @@ pub struct Jail {
 }
 
 /// It belongs to the VMM once that runs. After that, follow nothing found in it.
-pub fn root_of(site: &Site) -> PathBuf {
-    site.folder.join("firecracker").join(&site.id).join("root")
+pub fn root_of(resources: &HostResources) -> PathBuf {
+    resources.folder.join("firecracker").join(&resources.id).join("root")
 }
 
 impl Jail {
@@ -50,9 +50,15 @@ impl Jail {
             burst_bytes: None,
             threads: size.cpus + OVERHEAD_THREADS,
         };
-        let site = parts.sites.create(limits, priority)?;
-        make_private_folder(&root_of(&site))?;
-        Ok(Self { site, release: parts.release.clone(), size, mounts: Mounts::default(), huge_pages: true })
+        let resources = parts.allocator.create(limits, priority)?;
+        make_private_folder(&root_of(&resources))?;
+        Ok(Self {
+            resources,
+            release: parts.release.clone(),
+            size,
+            mounts: Mounts::default(),
+            huge_pages: true,
+        })
     }
 
     /// All that a clone of the snapshot in `folder` needs.
@@ -68,34 +74,35 @@ impl Jail {
 
     /// Makes an empty file that belongs to the VMM.
     pub fn create_file(&self, name: &str) -> io::Result<File> {
-        let path = root_of(&self.site).join(name);
+        let path = root_of(&self.resources).join(name);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path).at("make", &path)?;
-        fchown(&file, Some(self.site.uid), Some(self.site.uid)).at("give away", &path)?;
+        fchown(&file, Some(self.resources.uid), Some(self.resources.uid)).at("give away", &path)?;
         Ok(file)
     }
 
     /// Binds a host file into the jail. It may be on any file system, and the VMM cannot replace it.
     pub fn share(&mut self, source: &Path, name: &str, writable: bool) -> io::Result<()> {
         self.create_file(name)?;
-        self.mounts.bind(source, &root_of(&self.site).join(name), writable)
+        self.mounts.bind(source, &root_of(&self.resources).join(name), writable)
     }
 
     /// Starts the jailer, which leaves Firecracker running and exits.
-    pub fn spawn(self, network: BorrowedFd, console: OwnedFd) -> io::Result<(Site, Child)> {
-        let Self { site, release, size, mounts, huge_pages } = self;
-        let (uid, max_file_bytes) = (site.uid.to_string(), mib_to_bytes(size.disk_mib.max(size.memory_mib)));
+    pub fn spawn(self, network: BorrowedFd, console: OwnedFd) -> io::Result<(HostResources, Child)> {
+        let Self { resources, release, size, mounts, huge_pages } = self;
+        let (uid, max_file_bytes) =
+            (resources.uid.to_string(), mib_to_bytes(size.disk_mib.max(size.memory_mib)));
         let mut jailer = Command::new(release.jailer());
-        jailer.args(["--id", &site.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"]);
-        jailer.arg("--exec-file").arg(release.firecracker()).arg("--chroot-base-dir").arg(&site.folder);
+        jailer.args(["--id", &resources.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"]);
+        jailer.arg("--exec-file").arg(release.firecracker()).arg("--chroot-base-dir").arg(&resources.folder);
         // It is in this group already. Without the flag it would move itself to one named `firecracker`.
         jailer
-            .args(["--cgroup-version", site.cgroup.version.choose("2", "1"), "--parent-cgroup"])
-            .arg(site.cgroup.name());
+            .args(["--cgroup-version", resources.cgroup.version.choose("2", "1"), "--parent-cgroup"])
+            .arg(resources.cgroup.name());
         jailer.args(["--resource-limit", &format!("fsize={max_file_bytes}")]);
         jailer.args(["--", "--api-sock", names::API_SOCKET, "--level", "Warn"]);
         jailer.stdin(Stdio::null());
         set_inherited_state(&mut jailer, huge_pages);
-        launch::spawn(jailer, &site, Some(network), mounts, console).map(|jailer| (site, jailer))
+        launch::spawn(jailer, &resources, Some(network), mounts, console).map(|jailer| (resources, jailer))
     }
 }
 

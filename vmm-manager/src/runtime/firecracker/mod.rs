@@ -6,10 +6,10 @@ mod boot;
 mod collection;
 mod initramfs;
 mod jail;
-mod revival;
+mod prepared;
+mod restore;
 mod saved;
 pub(super) mod saving;
-mod shell;
 mod snapshot;
 mod snapshots;
 mod vmm;
@@ -23,13 +23,13 @@ use embercell_images::Image;
 
 pub use self::bare::{BareJail, BareVm, EmptyJail};
 use self::jail::Jail;
-pub use self::revival::{NotRevived, Revival};
+pub use self::prepared::PreparedVmm;
+pub use self::restore::{Restore, RestoreError};
 pub use self::saved::{Incompatible, Saved};
-pub use self::shell::Shell;
 use self::snapshots::Snapshots;
 pub use self::vmm::Guest;
 use self::vmm::Vmm;
-use super::Sites;
+use super::HostAllocator;
 use crate::assets::firecracker::Release;
 use crate::assets::kernel::Kernel;
 use crate::config::{Current, mib_to_bytes};
@@ -58,14 +58,14 @@ struct Parts {
     kernel: Kernel,
     agent: &'static [u8],
     config: Current,
-    sites: Arc<Sites>,
+    allocator: Arc<HostAllocator>,
     start_timeout: Duration,
 }
 
 impl Parts {
     fn connect(&self, jail: Jail) -> io::Result<(Jail, Network)> {
         let ceiling = self.config.get().egress.ceiling();
-        Network::create(Device::Tap { owner: jail.site.uid }, &ceiling).map(|network| (jail, network))
+        Network::create(Device::Tap { owner: jail.resources.uid }, &ceiling).map(|network| (jail, network))
     }
 }
 
@@ -96,7 +96,7 @@ impl Firecracker {
         current: &Current,
         snapshot_dir: &Path,
         agent: &'static [u8],
-        sites: Arc<Sites>,
+        allocator: Arc<HostAllocator>,
     ) -> io::Result<Arc<Self>> {
         let config = current.get();
         host::check_kvm()
@@ -105,7 +105,8 @@ impl Firecracker {
         let release = Release::require(&config.assets_dir, config.allow_outdated_runtime)?;
         let kernel = Kernel::require(&config.assets_dir)?;
         let start_timeout = config.start_timeout();
-        let parts = Arc::new(Parts { release, kernel, agent, config: current.clone(), sites, start_timeout });
+        let parts =
+            Arc::new(Parts { release, kernel, agent, config: current.clone(), allocator, start_timeout });
         let snapshots =
             Snapshots::new(snapshot_dir, mib_to_bytes(config.capacity.snapshots_mib), Arc::clone(&parts));
         let (assets_dir, allow_outdated) = (config.assets_dir.clone(), config.allow_outdated_runtime);

@@ -16,7 +16,7 @@ use crate::config::mib_to_bytes;
 use crate::host::Cpu;
 use crate::record::{Size, Versions};
 use crate::runtime::processes::Processes;
-use crate::runtime::site::Site;
+use crate::runtime::resources::HostResources;
 use crate::runtime::sparse;
 use crate::util::{blocking, make_private_folder};
 
@@ -26,13 +26,13 @@ const MARKER: &str = "saving";
 pub(super) const NEW_FILES: [&str; 2] = ["new-state", "new-memory"];
 const SLOWEST_MIB_PER_SECOND: u32 = 4;
 
-async fn api_of(site: &Site) -> io::Result<Api> {
-    Api::connect(&jail::root_of(site).join(names::API_SOCKET), site.uid).await
+async fn api_of(resources: &HostResources) -> io::Result<Api> {
+    Api::connect(&jail::root_of(resources).join(names::API_SOCKET), resources.uid).await
 }
 
 /// For a call that may wait for all of the guest's memory to be written.
 async fn patiently(processes: &Processes, work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-    let seconds = (processes.site.limits.memory_bytes >> 20) / u64::from(SLOWEST_MIB_PER_SECOND);
+    let seconds = (processes.resources.limits.memory_bytes >> 20) / u64::from(SLOWEST_MIB_PER_SECOND);
     let monitor = processes.monitor();
     tokio::select! {
         biased;
@@ -45,16 +45,16 @@ async fn patiently(processes: &Processes, work: impl Future<Output = io::Result<
 
 /// Pauses the microVM, and has Firecracker write [`NEW_FILES`] if `with_memory`.
 pub async fn snapshot(processes: &Processes, with_memory: bool) -> io::Result<()> {
-    let site = &processes.site;
-    File::create(site.folder.join(MARKER)).at("write in", &site.folder)?;
+    let resources = &processes.resources;
+    File::create(resources.folder.join(MARKER)).at("write in", &resources.folder)?;
     let taking = async {
-        let api = api_of(site).await?;
+        let api = api_of(resources).await?;
         api.patch("/vm", json!({"state": "Paused"})).await?;
         if !with_memory {
             return Ok(());
         }
         // The VMM is charged for caching both the file that it reads and the one that it writes.
-        site.cgroup.raise_memory(&site.limits, 3 * site.limits.memory_bytes)?;
+        resources.cgroup.raise_memory(&resources.limits, 3 * resources.limits.memory_bytes)?;
         let [state, memory] = NEW_FILES;
         let files = json!({"snapshot_type": "Full", "snapshot_path": state, "mem_file_path": memory});
         api.put("/snapshot/create", files).await
@@ -62,7 +62,7 @@ pub async fn snapshot(processes: &Processes, with_memory: bool) -> io::Result<()
     patiently(processes, taking).await.doing("save the microVM")
 }
 
-/// The microVM stays paused, until [`carry_on`].
+/// The microVM stays paused, until [`resume`].
 pub async fn save(
     processes: &Processes,
     folder: &Path,
@@ -71,8 +71,8 @@ pub async fn save(
     with_memory: bool,
 ) -> io::Result<Saved> {
     snapshot(processes, with_memory).await?;
-    let site = &processes.site;
-    let exit = Exit { root: jail::root_of(site), uid: site.uid, folder: folder.to_owned() };
+    let resources = &processes.resources;
+    let exit = Exit { root: jail::root_of(resources), uid: resources.uid, folder: folder.to_owned() };
     blocking(move || {
         make_private_folder(&exit.folder)?;
         let (disk, copy) = exit.open(names::DISK, names::DISK, size.disk_mib)?;
@@ -100,8 +100,12 @@ fn open_in_jail(options: &mut fs::OpenOptions, path: &Path, uid: u32) -> io::Res
     }
 }
 
-pub fn open_disk(site: &Site) -> io::Result<File> {
-    open_in_jail(File::options().read(true).write(true), &jail::root_of(site).join(names::DISK), site.uid)
+pub fn open_disk(resources: &HostResources) -> io::Result<File> {
+    open_in_jail(
+        File::options().read(true).write(true),
+        &jail::root_of(resources).join(names::DISK),
+        resources.uid,
+    )
 }
 
 /// The way out of a jail. Files are copied, because the VMM could go on writing to one that was moved.
@@ -127,22 +131,22 @@ impl Exit {
 }
 
 /// This also waits for a snapshot that is still being written.
-pub(super) async fn resume(processes: &Processes) -> io::Result<()> {
+pub(super) async fn resume_vcpus(processes: &Processes) -> io::Result<()> {
     patiently(processes, async {
-        api_of(&processes.site).await?.patch("/vm", json!({"state": "Resumed"})).await
+        api_of(&processes.resources).await?.patch("/vm", json!({"state": "Resumed"})).await
     })
     .await
 }
 
 /// Undoes all that a save did to the microVM, however far it got. With no save, it does nothing.
-pub async fn carry_on(processes: &Processes) -> io::Result<()> {
-    let site = &processes.site;
-    let marker = site.folder.join(MARKER);
+pub async fn resume(processes: &Processes) -> io::Result<()> {
+    let resources = &processes.resources;
+    let marker = resources.folder.join(MARKER);
     if !marker.exists() {
         return Ok(());
     }
-    resume(processes).await?;
-    let (root, cgroup, limits) = (jail::root_of(site), site.cgroup.clone(), site.limits);
+    resume_vcpus(processes).await?;
+    let (root, cgroup, limits) = (jail::root_of(resources), resources.cgroup.clone(), resources.limits);
     blocking(move || {
         for path in NEW_FILES.map(|name| root.join(name)) {
             unless_missing(fs::remove_file(&path)).at("remove", &path)?;

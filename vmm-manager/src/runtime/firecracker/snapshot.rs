@@ -6,8 +6,8 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use embercell_images::content_dir::{Entry, Staging};
 use embercell_images::error::Doing;
-use embercell_images::shelf::{Entry, Staging};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
@@ -108,7 +108,7 @@ impl Snapshot {
     }
 
     /// Gives a jail all that a clone needs.
-    pub fn furnish(&self, jail: &mut Jail, blueprint: &Blueprint) -> io::Result<()> {
+    pub fn provision(&self, jail: &mut Jail, blueprint: &Blueprint) -> io::Result<()> {
         jail.add_clone_of(&self.entry.folder, &blueprint.image.erofs())
     }
 }

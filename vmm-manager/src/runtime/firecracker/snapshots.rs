@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 
 use embercell_images::digest;
 
-use embercell_images::shelf::Shelf;
+use embercell_images::content_dir::ContentDir;
 
 use super::snapshot::{Snapshot, Stamp};
 use super::{Blueprint, Parts, boot, collection};
 use crate::host;
-use crate::runtime::Outlook;
+use crate::runtime::ExpectedUse;
 use crate::util::{blocking, lock, make_private_folder};
 
 /// Raise it when a change to how snapshots are taken makes older ones unfit.
@@ -30,7 +30,7 @@ pub struct Snapshots {
     parts: Arc<Parts>,
     /// Has an empty file for each key that was asked for lately and had no snapshot.
     seen: PathBuf,
-    shelf: Shelf,
+    content_dir: ContentDir,
     budget_bytes: u64,
     /// A hash of all that every snapshot depends on.
     foundation: String,
@@ -58,7 +58,7 @@ impl Snapshots {
         Arc::new(Self {
             parts,
             seen: folder.join("seen"),
-            shelf: Shelf::new(folder.to_owned()),
+            content_dir: ContentDir::new(folder.to_owned()),
             budget_bytes,
             foundation: digest::of_bytes(foundation),
             verdicts: Mutex::default(),
@@ -72,7 +72,7 @@ impl Snapshots {
     pub(super) async fn obtain(
         self: &Arc<Self>,
         blueprint: &Blueprint,
-        outlook: Outlook,
+        expected_use: ExpectedUse,
     ) -> io::Result<Option<Snapshot>> {
         let Blueprint { image, size, disk_rate } = blueprint;
         let key = digest::of_bytes(format!("{} {} {size} {disk_rate:?}", self.foundation, image.edition()));
@@ -80,7 +80,8 @@ impl Snapshots {
             return Ok(Some(snapshot));
         }
         let is_first_use = self.note_first_use(&key);
-        let can_boot = || outlook == Outlook::Unknown && (is_first_use || self.has_failed_lately(&key));
+        let can_boot =
+            || expected_use == ExpectedUse::Unknown && (is_first_use || self.has_failed_lately(&key));
         if can_boot() {
             return Ok(None);
         }
@@ -92,12 +93,12 @@ impl Snapshots {
             tracing::warn!(%error, "cannot take a snapshot");
             lock(&self.failures).insert(key.clone(), Instant::now());
         });
-        if outlook == Outlook::Unknown { Ok(taken.ok()) } else { taken.map(Some) }
+        if expected_use == ExpectedUse::Unknown { Ok(taken.ok()) } else { taken.map(Some) }
     }
 
     async fn take(self: &Arc<Self>, key: &str, blueprint: &Blueprint) -> io::Result<Snapshot> {
-        let shelf = self.shelf.clone();
-        let staging = blocking(move || shelf.stage()).await?;
+        let content_dir = self.content_dir.clone();
+        let staging = blocking(move || content_dir.stage()).await?;
         if let Some(snapshot) = self.find(key).await? {
             return Ok(snapshot);
         }
@@ -124,8 +125,8 @@ impl Snapshots {
     pub async fn collect(self: &Arc<Self>) {
         let this = Arc::clone(self);
         let collecting = blocking(move || {
-            collection::collect(&this.shelf, &this.foundation, this.budget_bytes)?;
-            let kept = this.shelf.folders()?;
+            collection::collect(&this.content_dir, &this.foundation, this.budget_bytes)?;
+            let kept = this.content_dir.folders()?;
             lock(&this.verdicts).retain(|id, _| kept.iter().any(|folder| folder.ends_with(id)));
             collection::forget_old_marks(&this.seen)
         });
@@ -143,7 +144,7 @@ impl Snapshots {
     async fn find(self: &Arc<Self>, key: &str) -> io::Result<Option<Snapshot>> {
         let (this, key) = (Arc::clone(self), key.to_owned());
         blocking(move || {
-            let entry = this.shelf.get(&key).ok().flatten();
+            let entry = this.content_dir.get(&key).ok().flatten();
             Ok(entry.and_then(|entry| Snapshot::open(entry).ok()).filter(|snapshot| this.is_sound(snapshot)))
         })
         .await

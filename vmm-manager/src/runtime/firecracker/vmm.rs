@@ -18,7 +18,7 @@ use super::{Parts, names};
 use crate::kernel_waits;
 use crate::runtime::console::Console;
 use crate::runtime::processes::Processes;
-use crate::runtime::site::Site;
+use crate::runtime::resources::HostResources;
 use crate::runtime::socket::PinnedSocket;
 use crate::util::blocking;
 
@@ -28,21 +28,21 @@ pub(super) struct Vmm {
 }
 
 impl Vmm {
-    /// Starts a VMM with no guest, in the jail and the network namespace that `furnish` makes.
+    /// Starts a VMM with no guest, in the jail and the network namespace that `provision` makes.
     pub async fn launch<N: AsFd + Send + 'static>(
         parts: &Arc<Parts>,
-        furnish: impl FnOnce(&Parts) -> io::Result<(Jail, N)> + Send + 'static,
+        provision: impl FnOnce(&Parts) -> io::Result<(Jail, N)> + Send + 'static,
     ) -> io::Result<(Self, N)> {
         let (console, console_input) = Console::open()?;
         let (start_timeout, parts) = (parts.start_timeout, Arc::clone(parts));
-        let ((site, mut jailer), network) = blocking(move || {
-            let (jail, network) = furnish(&parts)?;
+        let ((resources, mut jailer), network) = blocking(move || {
+            let (jail, network) = provision(&parts)?;
             Ok((jail.spawn(network.as_fd(), console_input)?, network))
         })
         .await?;
 
-        let (root, uid) = (jail::root_of(&site), site.uid);
-        let processes = Processes { site, console, start_timeout };
+        let (root, uid) = (jail::root_of(&resources), resources.uid);
+        let processes = Processes { resources, console, start_timeout };
         let connect = async {
             // By the time that the jailer has gone, the socket is often there and needs no watch.
             jailer.wait().await?;
@@ -70,7 +70,7 @@ impl Vmm {
 
     /// For once it has booted.
     pub fn guest(&self) -> Guest {
-        Guest::of(&self.processes.site)
+        Guest::of(&self.processes.resources)
     }
 }
 
@@ -81,8 +81,8 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn of(site: &Site) -> Self {
-        Self { vsock: jail::root_of(site).join(names::VSOCK), uid: site.uid, snapshot: None }
+    pub fn of(resources: &HostResources) -> Self {
+        Self { vsock: jail::root_of(resources).join(names::VSOCK), uid: resources.uid, snapshot: None }
     }
 
     pub fn snapshot_has_changed(&self) -> bool {

@@ -16,7 +16,7 @@ use crate::host;
 use crate::runtime::Monitor;
 use crate::runtime::burst_turn::BurstTurn;
 use crate::runtime::cgroup::{Cgroup, Limits};
-use crate::runtime::site::{OUT_OF_MEMORY, Site};
+use crate::runtime::resources::{HostResources, OUT_OF_MEMORY};
 use crate::util::blocking;
 
 /// Beside hundreds of busy processes, the agent can need 20 s for a few system calls. The time in which the sandbox
@@ -38,16 +38,17 @@ struct Watcher {
 }
 
 /// Watches from the sandbox's claim on, because one that waits in a pool does nothing.
-pub fn watch(site: &Site) -> Option<AbortOnDropHandle<()>> {
-    let Site { cgroup, limits, .. } = site;
+pub fn watch(resources: &HostResources) -> Option<AbortOnDropHandle<()>> {
+    let HostResources { cgroup, limits, .. } = resources;
     let watcher = Watcher {
         cgroup: cgroup.clone(),
         limits: *limits,
         burst_bytes: limits.burst_bytes?,
-        turn: site.burst_turn(),
+        turn: resources.burst_turn(),
     };
-    let is_raised = site.may_be_in_burst() && !cgroup.altered_limits(limits).is_empty();
-    let (priority, id, marker) = (site.priority.clone(), site.id.clone(), site.folder.join(OUT_OF_MEMORY));
+    let is_raised = resources.may_be_in_burst() && !cgroup.altered_limits(limits).is_empty();
+    let (priority, id, marker) =
+        (resources.priority.clone(), resources.id.clone(), resources.folder.join(OUT_OF_MEMORY));
     Some(AbortOnDropHandle::new(tokio::spawn(async move {
         priority.until_raised().await;
         let Err(error) = watcher.run(is_raised).await;

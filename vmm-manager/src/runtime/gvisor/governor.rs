@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::policy::DiskRate;
 use crate::runtime::cgroup::Cgroup;
-use crate::runtime::site::Site;
+use crate::runtime::resources::HostResources;
 use crate::util::lock;
 
 /// Block counters have no event.
@@ -38,9 +38,9 @@ struct State {
 
 impl Governor {
     /// It begins at the claim, because a sandbox that waits for one does nothing.
-    pub fn start(site: &Site, device: u64, rate: DiskRate) -> Self {
+    pub fn start(resources: &HostResources, device: u64, rate: DiskRate) -> Self {
         let (state, cgroup, priority) =
-            (Arc::new(State::default()), site.cgroup.clone(), site.priority.clone());
+            (Arc::new(State::default()), resources.cgroup.clone(), resources.priority.clone());
         let running = run(cgroup, device, rate, Arc::clone(&state));
         let task = tokio::spawn(async move {
             priority.until_raised().await;

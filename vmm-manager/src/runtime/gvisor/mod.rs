@@ -27,17 +27,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use embercell_images::content_dir::ContentDir;
 use embercell_images::error::Doing;
-use embercell_images::shelf::Shelf;
 use embercell_images::{Image, digest};
 use embercell_protocol::MEMORY_COUNTERS;
 
 pub use self::governor::Governor;
 use self::loop_device::LoopDevice;
-pub use self::runsc::{Guest, Shell};
+pub use self::runsc::{Guest, PreparedRunsc};
 use super::cgroup::{Limits, STALL_MARGIN_BYTES};
 use super::launch::Mounts;
-use super::{Priority, Sites, ext4};
+use super::{HostAllocator, Priority, ext4};
 use crate::assets::gvisor::Release;
 use crate::config::{Current, mib_to_bytes};
 use crate::host::CgroupVersion;
@@ -67,12 +67,12 @@ pub struct Gvisor {
     allow_outdated: bool,
     agent: PathBuf,
     config: Current,
-    sites: Arc<Sites>,
+    allocator: Arc<HostAllocator>,
     start_timeout: Duration,
 }
 
 impl Gvisor {
-    pub fn open(current: &Current, agent: &[u8], sites: Arc<Sites>) -> io::Result<Self> {
+    pub fn open(current: &Current, agent: &[u8], allocator: Arc<HostAllocator>) -> io::Result<Self> {
         let config = current.get();
         let release = Release::require(&config.assets_dir)?;
         fs::create_dir_all(BASE).at("make", BASE.as_ref())?;
@@ -81,7 +81,7 @@ impl Gvisor {
             allow_outdated: config.allow_outdated_runtime,
             agent: shelve_agent(&config.state_dir, agent)?,
             config: current.clone(),
-            sites,
+            allocator,
             start_timeout: config.start_timeout(),
         })
     }
@@ -94,18 +94,23 @@ impl Gvisor {
         self.release.check_for(tier, self.allow_outdated).map_err(io::Error::other)
     }
 
-    pub async fn prepare(&self, shape: &Shape, image: &Image, priority: Priority) -> io::Result<Shell> {
+    pub async fn prepare(
+        &self,
+        shape: &Shape,
+        image: &Image,
+        priority: Priority,
+    ) -> io::Result<PreparedRunsc> {
         let (this, shape, tree) = (self.clone(), shape.clone(), image.tree());
-        blocking(move || this.furnish(&shape, &tree, priority)).await
+        blocking(move || this.provision(&shape, &tree, priority)).await
     }
 
-    fn furnish(&self, shape: &Shape, tree: &Path, priority: Priority) -> io::Result<Shell> {
+    fn provision(&self, shape: &Shape, tree: &Path, priority: Priority) -> io::Result<PreparedRunsc> {
         let size = shape.size();
         let page_tables_mib = size.memory_mib / 128;
         let soft_limit_mib = size.memory_mib + page_tables_mib + OVERHEAD_MIB;
         let [soft_limit, hard_limit] = [soft_limit_mib, soft_limit_mib + HEADROOM_MIB].map(mib_to_bytes);
         let burst_mib = self.config.get().capacity.burst_memory_mib;
-        let site = self.sites.create(
+        let resources = self.allocator.create(
             Limits {
                 cpus: size.cpus,
                 memory_bytes: hard_limit + STALL_MARGIN_BYTES,
@@ -115,16 +120,16 @@ impl Gvisor {
             priority,
         )?;
         fs::write(
-            site.folder.join("config.json"),
-            spec::render(&site, size, [soft_limit, hard_limit]).to_string(),
+            resources.folder.join("config.json"),
+            spec::render(&resources, size, [soft_limit, hard_limit]).to_string(),
         )
-        .at("write in", &site.folder)?;
+        .at("write in", &resources.folder)?;
         // Mounted while it is empty. The sandbox never sees the device, only one file on it.
-        let backing = site.folder.join(DISK);
+        let backing = resources.folder.join(DISK);
         ext4::format(&backing, mib_to_bytes(size.disk_mib))?;
         let disk = LoopDevice::attach(&backing)?;
-        if site.cgroup.version == CgroupVersion::V2 {
-            site.cgroup.limit_disk(disk.number, shape.disk_rate())?;
+        if resources.cgroup.version == CgroupVersion::V2 {
+            resources.cgroup.limit_disk(disk.number, shape.disk_rate())?;
         }
 
         let (base, mut mounts) = (Path::new(BASE), Mounts::default());
@@ -152,8 +157,8 @@ impl Gvisor {
         // runsc 20240729 takes a file in here for a sign of the host's network. Newer kernels show it everywhere.
         mounts.virtual_files(c"tmpfs", "/proc/sys/net/core".as_ref())?;
 
-        Ok(Shell {
-            site,
+        Ok(PreparedRunsc {
+            resources,
             network,
             disk,
             mounts,
@@ -165,11 +170,11 @@ impl Gvisor {
 
 /// The agent as a file. An entry never changes, so a sandbox keeps its agent through an upgrade.
 fn shelve_agent(state_dir: &Path, agent: &[u8]) -> io::Result<PathBuf> {
-    let (shelf, name) = (Shelf::new(state_dir.join("agents")), digest::of_bytes(agent));
-    if let Some(entry) = shelf.get::<String>(&name)? {
+    let (content_dir, name) = (ContentDir::new(state_dir.join("agents")), digest::of_bytes(agent));
+    if let Some(entry) = content_dir.get::<String>(&name)? {
         return Ok(entry.folder.join(AGENT));
     }
-    let staging = shelf.stage()?;
+    let staging = content_dir.stage()?;
     fs::write(staging.path().join(AGENT), agent).at("write in", staging.path())?;
     fs::set_permissions(staging.path().join(AGENT), Permissions::from_mode(0o555))?;
     Ok(staging.publish(&name, &name)?.folder.join(AGENT))

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::runtime::cgroup::Cgroup;
-use crate::runtime::site::Site;
+use crate::runtime::resources::HostResources;
 
 /// A cgroup's use of memory has no event.
 const SAMPLE_EVERY: Duration = Duration::from_millis(50);
@@ -20,10 +20,10 @@ pub struct PeakMemory {
 
 impl PeakMemory {
     /// Sampling begins at the claim, because a sandbox that waits for one does nothing.
-    pub fn watch(site: &Site) -> Self {
+    pub fn watch(resources: &HostResources) -> Self {
         let highest_sample = Arc::<AtomicU64>::default();
         let (cgroup, priority, highest) =
-            (site.cgroup.clone(), site.priority.clone(), Arc::clone(&highest_sample));
+            (resources.cgroup.clone(), resources.priority.clone(), Arc::clone(&highest_sample));
         let sampling = tokio::spawn(async move {
             priority.until_raised().await;
             if cgroup.peak_memory_bytes().is_some() {
@@ -34,7 +34,7 @@ impl PeakMemory {
                 tokio::time::sleep(SAMPLE_EVERY).await;
             }
         });
-        Self { cgroup: site.cgroup.clone(), highest_sample, _sampling: AbortOnDropHandle::new(sampling) }
+        Self { cgroup: resources.cgroup.clone(), highest_sample, _sampling: AbortOnDropHandle::new(sampling) }
     }
 
     pub fn bytes(&self) -> Option<u64> {

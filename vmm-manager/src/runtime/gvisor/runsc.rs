@@ -28,16 +28,16 @@ use crate::runtime::console::Console;
 use crate::runtime::launch::{self, Mounts};
 use crate::runtime::machine::{self, Machine};
 use crate::runtime::processes::Processes;
-use crate::runtime::site::Site;
+use crate::runtime::record::RunscRecord;
+use crate::runtime::resources::HostResources;
 use crate::runtime::socket::PinnedSocket;
-use crate::runtime::trace::RunscTrace;
 use crate::util::{blocking, on_own_thread};
 
 const KERNEL_PID: &str = "kernel.pid";
 
 /// A site with its disk and its network, and no process yet.
-pub struct Shell {
-    pub(super) site: Site,
+pub struct PreparedRunsc {
+    pub(super) resources: HostResources,
     pub(super) network: Network,
     pub(super) disk: LoopDevice,
     pub(super) mounts: Mounts,
@@ -45,33 +45,39 @@ pub struct Shell {
     pub(super) start_timeout: Duration,
 }
 
-impl Shell {
+impl PreparedRunsc {
     pub async fn start(self) -> io::Result<Machine> {
-        let Self { site, network, disk, mounts, disk_rate, start_timeout } = self;
+        let Self { resources, network, disk, mounts, disk_rate, start_timeout } = self;
         let ((console, console_input), device) = (Console::open()?, disk.number);
-        let (site, network, runsc) = blocking(move || {
+        let (resources, network, runsc) = blocking(move || {
             let executor = tokio::runtime::Handle::current();
             // On the systrap platform, runsc would leave its kernel among the host's processes.
             let runsc = on_own_thread(|| {
                 let _entered = executor.enter();
                 unshare(CloneFlags::CLONE_NEWPID).doing("make a PID namespace")?;
-                launch::spawn(command(&site), &site, Some(network.runtime_namespace()), mounts, console_input)
+                launch::spawn(
+                    command(&resources),
+                    &resources,
+                    Some(network.runtime_namespace()),
+                    mounts,
+                    console_input,
+                )
             })?;
             drop(disk);
-            Ok((site, network, runsc))
+            Ok((resources, network, runsc))
         })
         .await?;
 
         let pid = runsc.id().ok_or_else(|| io::Error::other("runsc is gone"))?;
-        let guest = Guest::of(&site, RunscTrace { pid, device, disk_rate })?;
-        let processes = Processes { site, console, start_timeout };
+        let guest = Guest::of(&resources, RunscRecord { pid, device, disk_rate })?;
+        let processes = Processes { resources, console, start_timeout };
         processes.until_printed(READY_LINE).await.doing("start gVisor")?;
         let guest = machine::Guest::Gvisor(Box::new(guest));
         Ok(Machine { guest, processes, network: Arc::new(network), start: Start::Cold })
     }
 }
 
-fn command(site: &Site) -> Command {
+fn command(resources: &HostResources) -> Command {
     let mut runsc = Command::new(Path::new(BASE).join("runsc/runsc"));
     runsc.stdin(Stdio::null());
 
@@ -87,10 +93,10 @@ fn command(site: &Site) -> Command {
     runsc
         .arg("run")
         .arg("--bundle")
-        .arg(&site.folder)
+        .arg(&resources.folder)
         .arg("--pid-file")
-        .arg(site.folder.join(KERNEL_PID))
-        .arg(&site.id);
+        .arg(resources.folder.join(KERNEL_PID))
+        .arg(&resources.id);
     runsc
 }
 
@@ -98,29 +104,29 @@ pub struct Guest {
     /// runsc's folder under /proc. Held open, it cannot come to mean another process.
     runsc: File,
     folder: PathBuf,
-    pub trace: RunscTrace,
+    pub record: RunscRecord,
     pub governor: Option<Governor>,
     pub peak_memory: PeakMemory,
     _bursts: Option<AbortOnDropHandle<()>>,
 }
 
 impl Guest {
-    fn of(site: &Site, trace: RunscTrace) -> io::Result<Self> {
-        let start_governor = || Governor::start(site, trace.device, trace.disk_rate);
+    fn of(resources: &HostResources, record: RunscRecord) -> io::Result<Self> {
+        let start_governor = || Governor::start(resources, record.device, record.disk_rate);
         Ok(Self {
-            runsc: File::open(format!("/proc/{}", trace.pid))?,
-            folder: site.folder.clone(),
-            trace,
-            governor: (site.cgroup.version == CgroupVersion::V1).then(start_governor),
-            peak_memory: PeakMemory::watch(site),
-            _bursts: burst::watch(site),
+            runsc: File::open(format!("/proc/{}", record.pid))?,
+            folder: resources.folder.clone(),
+            record,
+            governor: (resources.cgroup.version == CgroupVersion::V1).then(start_governor),
+            peak_memory: PeakMemory::watch(resources),
+            _bursts: burst::watch(resources),
         })
     }
 
     /// For one that an earlier daemon started, whose pid may since have been reused.
-    pub fn find(site: &Site, trace: RunscTrace) -> io::Result<Self> {
-        let guest = Self::of(site, trace)?;
-        if site.cgroup.members().contains(&trace.pid) {
+    pub fn find(resources: &HostResources, record: RunscRecord) -> io::Result<Self> {
+        let guest = Self::of(resources, record)?;
+        if resources.cgroup.members().contains(&record.pid) {
             Ok(guest)
         } else {
             Err(io::ErrorKind::NotFound.into())

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::{AGENT, BASE};
 use crate::config::mib_to_bytes;
 use crate::record::Size;
-use crate::runtime::site::Site;
+use crate::runtime::resources::HostResources;
 
 /// The agent's. They hold inside gVisor's kernel, and mean nothing to the host's.
 const CAPABILITIES: [&str; 11] = [
@@ -28,7 +28,7 @@ const CAPABILITIES: [&str; 11] = [
 ];
 
 /// The agent kills from the first of `memory_limits` on, and until the sandbox is within the second.
-pub fn render(site: &Site, size: Size, memory_limits: [u64; 2]) -> Value {
+pub fn render(resources: &HostResources, size: Size, memory_limits: [u64; 2]) -> Value {
     let shared_memory = format!("size={}", mib_to_bytes(size.memory_mib) / 2);
     let [soft_limit, hard_limit] = memory_limits.map(|bytes| bytes.to_string());
     let mut namespaces = Vec::from(["pid", "ipc", "uts", "mount"].map(|kind| json!({"type": kind})));
@@ -39,7 +39,7 @@ pub fn render(site: &Site, size: Size, memory_limits: [u64; 2]) -> Value {
         json!({"destination": "/dev/shm", "type": "tmpfs", "source": "shm", "options": ["nosuid", "nodev", "mode=1777", shared_memory]}),
     ];
     // runsc must mount these itself: it takes each cgroup mount that it starts with for a whole hierarchy.
-    for (source, name) in site.cgroup.memory_counters().into_iter().zip(MEMORY_COUNTERS) {
+    for (source, name) in resources.cgroup.memory_counters().into_iter().zip(MEMORY_COUNTERS) {
         let destination = format!("{HANDOVER_FOLDER}/{name}");
         mounts.push(
             json!({"destination": destination, "type": "bind", "source": source, "options": ["bind", "ro"]}),
@@ -56,6 +56,6 @@ pub fn render(site: &Site, size: Size, memory_limits: [u64; 2]) -> Value {
         },
         "mounts": mounts,
         // runsc leaves a group that exists as it is, and shows the guest its CPUs and memory.
-        "linux": {"cgroupsPath": Path::new("/").join(site.cgroup.name()), "namespaces": namespaces},
+        "linux": {"cgroupsPath": Path::new("/").join(resources.cgroup.name()), "namespaces": namespaces},
     })
 }

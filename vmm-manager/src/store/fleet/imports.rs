@@ -65,7 +65,7 @@ impl Store {
     }
 
     /// Those that are not done, and whose daemon is gone.
-    pub async fn forsaken_imports(&self) -> Result<Vec<Import>> {
+    pub async fn orphaned_imports(&self) -> Result<Vec<Import>> {
         let query = sql!(
             "SELECT record FROM imports WHERE ended_at IS NULL AND NOT EXISTS \
              (SELECT 1 FROM nodes WHERE nodes.id = node AND nodes.term = imports.term AND is_down = 0)"

@@ -7,9 +7,9 @@ use uuid::Uuid;
 use super::places::PLAN_FORMAT;
 use crate::audit::Event;
 use crate::lasting::SandboxRecord;
-use crate::policy::lasting::Charter;
+use crate::policy::lasting::SandboxSpec;
 use crate::store::sql::{id, sql};
-use crate::store::{Result, SandboxRow, Store, chartered};
+use crate::store::{Result, SandboxRow, Store, with_spec};
 
 const IS_OF_A_LOST_NODE: &str =
     " AND node IN (SELECT id FROM nodes WHERE id = node AND is_down = 1 FOR SHARE)";
@@ -38,7 +38,7 @@ impl Store {
     }
 
     /// Of the tasks and sandboxes that this release can read.
-    pub async fn places_on_lost_nodes(&self, limit: u32) -> Result<Vec<Uuid>> {
+    pub async fn placements_on_lost_nodes(&self, limit: u32) -> Result<Vec<Uuid>> {
         let query = sql!(
             "SELECT place.id FROM nodes, LATERAL (SELECT id FROM places WHERE node = nodes.id AND format <= $2 LIMIT $1) \
              AS place WHERE is_down = 1 LIMIT $1",
@@ -80,8 +80,8 @@ impl Store {
         self.commit_sandbox(transaction, row, Some(event)).await.map(|()| true)
     }
 
-    pub async fn unfinished_sandboxes_on(&self, node: Uuid) -> Result<Vec<(SandboxRecord, Charter)>> {
+    pub async fn unfinished_sandboxes_on(&self, node: Uuid) -> Result<Vec<(SandboxRecord, SandboxSpec)>> {
         let query = sql!("SELECT record, charter FROM sandboxes WHERE ended_at IS NULL AND node = $1", node);
-        self.database.all(&query, chartered).await
+        self.database.all(&query, with_spec).await
     }
 }

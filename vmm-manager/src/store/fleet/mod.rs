@@ -13,7 +13,7 @@ mod settings;
 
 pub use self::leases::Lease;
 pub use self::notices::{Notice, Notices};
-pub use self::places::{Arrival, Placed, Seating};
+pub use self::places::{Arrival, Placement, QuotaReservation};
 pub use self::queue::{Claim, Head};
 use super::database::Database;
 use super::postgres::Server;

@@ -81,14 +81,14 @@ impl Store {
     }
 
     /// A task as it is stored, and its node if that is up.
-    pub async fn whereabouts(&self, task: Uuid) -> Result<Option<(Task, Option<Peer>)>> {
+    pub async fn task_with_node(&self, task: Uuid) -> Result<Option<(Task, Option<Peer>)>> {
         let mut query = sql!("SELECT record, ");
         query.push(PEER).bind(" FROM tasks LEFT JOIN nodes ON nodes.id = node WHERE tasks.id = ", task);
         self.database.first(&query, |row| Ok((record(row)?, peer(row)?))).await
     }
 
     /// Of a sandbox, a snapshot or an import that is another node's: that node if it is up, and whether it has ended.
-    pub async fn keeper_of(&self, id: Uuid) -> Result<Option<(Option<Peer>, bool)>> {
+    pub async fn node_of(&self, id: Uuid) -> Result<Option<(Option<Peer>, bool)>> {
         let mut query = sql!("SELECT ended_at, ", id, &self.node);
         query.push(PEER).push(
             " FROM (SELECT node, ended_at FROM sandboxes WHERE id = $1 UNION ALL SELECT node, NULL FROM snapshots \

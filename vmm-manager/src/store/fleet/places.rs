@@ -14,7 +14,7 @@ use embercell_images::digest::{self, Digest};
 use uuid::Uuid;
 
 use crate::policy::{Plan, Shape};
-use crate::room::{self, Room};
+use crate::room::{self, Resources};
 use crate::store::database::Transaction;
 use crate::store::sql::{Row, Sql, id, sql};
 use crate::store::tasks::unfinished;
@@ -29,44 +29,44 @@ const HEAD_START_MS: u32 = 250;
 #[derive(Debug, Clone, Copy)]
 pub struct Arrival {
     /// By the tenant's quotas.
-    pub allowed: Room,
+    pub allowed: Resources,
     pub most_waiting: Option<u32>,
     pub most_waiting_in_fleet: u32,
     /// This node could start it now.
-    pub has_room: bool,
+    pub has_capacity: bool,
     pub is_warm: bool,
     /// No other node can run it.
     pub is_pinned: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Placed {
-    Seated,
+pub enum Placement {
+    Reserved,
     /// It is this node's, and may still have to wait for a seat.
     Pinned,
     Queued,
     /// In this and the rest, nothing was stored. Its idempotency key is taken.
-    Twin,
+    Duplicate,
     OverQuota(u32),
     QueueFull,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Seating {
-    Seated,
+pub enum QuotaReservation {
+    Reserved,
     MustWait,
     /// It is no longer this node's.
     Gone,
 }
 
-impl Placed {
+impl Placement {
     pub fn is_refusal(self) -> bool {
-        matches!(self, Self::Twin | Self::OverQuota(_) | Self::QueueFull)
+        matches!(self, Self::Duplicate | Self::OverQuota(_) | Self::QueueFull)
     }
 }
 
-pub(super) fn held(row: &Row) -> Result<Room> {
-    Ok(Room {
+pub(super) fn held(row: &Row) -> Result<Resources> {
+    Ok(Resources {
         tasks: row.amount("seats")?,
         cpus: row.amount("cpus")?,
         memory_mib: row.amount("memory_mib")?,
@@ -75,7 +75,7 @@ pub(super) fn held(row: &Row) -> Result<Room> {
 }
 
 /// Follows a `WITH` whose `chosen` is one locked place, and defines `seated`: its id, if the quotas allow it.
-pub(super) fn push_seating(statement: &mut Sql, allowed: Room) -> &mut Sql {
+pub(super) fn push_reservation(statement: &mut Sql, allowed: Resources) -> &mut Sql {
     statement.push(
         ", seated AS (UPDATE holdings SET seats = seats + 1, cpus = holdings.cpus + chosen.cpus, \
          memory_mib = holdings.memory_mib + chosen.memory_mib, waiting = waiting - 1, last_served = nextval('turns') \
@@ -95,7 +95,7 @@ impl Store {
         tenant: &str,
         plan: &Plan,
         arrival: &Arrival,
-    ) -> Result<Placed> {
+    ) -> Result<Placement> {
         let shape = plan.profile.shape();
         let mut lock = sql!(
             "INSERT INTO holdings (tenant) VALUES ($1) ON CONFLICT (tenant) DO UPDATE SET tenant = $1 \
@@ -105,7 +105,7 @@ impl Store {
             tenant,
             &self.node,
             shape.key(),
-            arrival.is_pinned || (arrival.has_room && arrival.is_warm),
+            arrival.is_pinned || (arrival.has_capacity && arrival.is_warm),
         );
         let found = transaction.rows(self.push_lease(&mut lock).push(") AS has_lease")).await?;
         let row = found.first().ok_or(sqlx::Error::RowNotFound)?;
@@ -113,28 +113,28 @@ impl Store {
             return Err(StoreError::Fenced);
         }
         let (waiting, has_warm_peer) = (row.amount("waiting")?, row.get::<bool>("has_warm_peer")?);
-        let can_start = arrival.has_room
+        let can_start = arrival.has_capacity
             && waiting == 0
             && (arrival.is_pinned || !row.flag("is_drained")?)
-            && arrival.allowed.holds(held(row)?.plus(Room::for_one(shape.size())));
+            && arrival.allowed.holds(held(row)?.plus(Resources::for_one(shape.size())));
         let placed = match arrival.most_waiting.filter(|most| waiting >= u64::from(*most)) {
-            quota if can_start && (quota.is_some() || !has_warm_peer) => Placed::Seated,
-            Some(quota) => return Ok(Placed::OverQuota(quota)),
+            quota if can_start && (quota.is_some() || !has_warm_peer) => Placement::Reserved,
+            Some(quota) => return Ok(Placement::OverQuota(quota)),
             None if !self.has_place_in_queue(transaction, arrival, waiting).await? => {
-                return Ok(Placed::QueueFull);
+                return Ok(Placement::QueueFull);
             }
-            None if arrival.is_pinned => Placed::Pinned,
-            None => Placed::Queued,
+            None if arrival.is_pinned => Placement::Pinned,
+            None => Placement::Queued,
         };
         let is_movable = plan.is_movable() && !arrival.is_pinned;
         let head_start = if has_warm_peer { HEAD_START_MS } else { 0 };
-        transaction.run(&self.new_place(id, tenant, plan, placed, is_movable, head_start)?).await?;
+        transaction.run(&self.new_placement(id, tenant, plan, placed, is_movable, head_start)?).await?;
         for (upload, size_bytes) in BTreeSet::from_iter(plan.uploads.iter().copied()) {
             let hold =
                 sql!("INSERT INTO held_uploads VALUES ($1, $2, $3, $4)", id, upload, tenant, size_bytes);
             transaction.run(&hold).await?;
         }
-        if placed == Placed::Queued {
+        if placed == Placement::Queued {
             let offer =
                 sql!("UPDATE tasks SET node = '' WHERE id = $1 RETURNING pg_notify('embercell', '')", id);
             transaction.run(&offer).await?;
@@ -155,12 +155,12 @@ impl Store {
     }
 
     /// It changes nothing if there is one already.
-    fn new_place(
+    fn new_placement(
         &self,
         id: Uuid,
         tenant: &str,
         plan: &Plan,
-        placed: Placed,
+        placed: Placement,
         is_movable: bool,
         head_start_ms: u32,
     ) -> Result<Sql> {
@@ -179,7 +179,7 @@ impl Store {
              last_served = CASE WHEN $12 = 1 THEN nextval('turns') ELSE holdings.last_served END",
             id,
             tenant,
-            (placed != Placed::Queued).then_some(&self.node),
+            (placed != Placement::Queued).then_some(&self.node),
             &self.node,
             &digest::of_bytes(format!("{tenant} {} {format}", shape.key()))[..32],
             serde_json::to_string(shape)?,
@@ -188,7 +188,7 @@ impl Store {
             shape.size().memory_mib,
             plan.request_bytes,
             head_start_ms,
-            placed == Placed::Seated,
+            placed == Placement::Reserved,
             is_movable,
         ))
     }
@@ -201,25 +201,25 @@ impl Store {
         tenant: &str,
         plan: &Plan,
     ) -> Result<()> {
-        transaction.run(&self.new_place(id, tenant, plan, Placed::Pinned, false, 0)?).await.map(drop)
+        transaction.run(&self.new_placement(id, tenant, plan, Placement::Pinned, false, 0)?).await.map(drop)
     }
 
     /// For a place on this node.
-    pub async fn take_seat(&self, id: Uuid, allowed: Room) -> Result<Seating> {
+    pub async fn reserve_quota(&self, id: Uuid, allowed: Resources) -> Result<QuotaReservation> {
         let mut take = sql!(
             "WITH own AS (SELECT id, tenant, cpus, memory_mib, is_seated FROM places WHERE id = $1 AND node = $2 \
              FOR NO KEY UPDATE), chosen AS (SELECT id, tenant, cpus, memory_mib FROM own WHERE is_seated = 0)",
             id,
             &self.node,
         );
-        push_seating(&mut take, allowed).push(
+        push_reservation(&mut take, allowed).push(
             ", marked AS (UPDATE places SET is_seated = 1 WHERE id = (SELECT id FROM seated)) \
              SELECT is_seated + (SELECT COUNT(*) FROM seated) AS is_seated FROM own",
         );
         Ok(match self.database.write(&take).await?.first().map(|row| row.flag("is_seated")).transpose()? {
-            Some(true) => Seating::Seated,
-            Some(false) => Seating::MustWait,
-            None => Seating::Gone,
+            Some(true) => QuotaReservation::Reserved,
+            Some(false) => QuotaReservation::MustWait,
+            None => QuotaReservation::Gone,
         })
     }
 
@@ -261,7 +261,7 @@ impl Store {
     }
 
     /// Of this node's tasks and sandboxes.
-    pub async fn places_here(&self) -> Result<Vec<Uuid>> {
+    pub async fn placed_ids(&self) -> Result<Vec<Uuid>> {
         self.database.all(&sql!("SELECT id FROM places WHERE node = $1 ORDER BY id", &self.node), id).await
     }
 
@@ -275,12 +275,12 @@ impl Store {
         self.database.all(query.bind_some(" AND id = ", only).push(" ORDER BY id"), unfinished).await
     }
 
-    pub async fn has_place(&self, id: Uuid) -> Result<bool> {
+    pub async fn has_placement(&self, id: Uuid) -> Result<bool> {
         Ok(!self.database.rows(&sql!("SELECT id FROM places WHERE id = $1", id)).await?.is_empty())
     }
 
     /// How many wait and how many are seated, and the bytes of their inputs: one tenant's, or everyone's.
-    pub async fn holdings(&self, tenant: Option<&str>) -> Result<[u64; 3]> {
+    pub async fn usage_of(&self, tenant: Option<&str>) -> Result<[u64; 3]> {
         let mut query = sql!(
             "SELECT CAST(SUM(waiting) AS BIGINT) AS waiting, CAST(SUM(seats) AS BIGINT) AS seats, \
              CAST(SUM(input_bytes) AS BIGINT) AS input_bytes FROM holdings"

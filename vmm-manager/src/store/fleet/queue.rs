@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::places::{PLAN_FORMAT, held, push_seating};
+use super::places::{PLAN_FORMAT, held, push_reservation};
 use crate::policy::Shape;
-use crate::room::Room;
+use crate::room::Resources;
 use crate::store::sql::{Row, id, sql};
 use crate::store::tasks::unfinished;
 use crate::store::{Result, Store, Unfinished};
@@ -23,13 +23,13 @@ pub struct Head {
     pub reserved_for: Duration,
     /// The rest is the tenant's.
     pub quotas: Quotas,
-    pub held: Room,
+    pub held: Resources,
     pub last_served: u64,
 }
 
 pub struct Claim<'a> {
     pub line: &'a str,
-    pub allowed: Room,
+    pub allowed: Resources,
     pub is_warm: bool,
 }
 
@@ -82,7 +82,7 @@ impl Store {
         self.push_lease(&mut claim).push(
             " AND is_drained = 0) ORDER BY line, places.id LIMIT 1 FOR NO KEY UPDATE OF places SKIP LOCKED)",
         );
-        push_seating(&mut claim, allowed).push(
+        push_reservation(&mut claim, allowed).push(
             ", placed AS (UPDATE places SET node = $1, is_seated = 1 WHERE id = (SELECT id FROM seated) \
              RETURNING id, origin, is_seated, is_forsaken, is_movable) \
              UPDATE tasks SET node = $1 FROM placed WHERE tasks.id = (SELECT id FROM placed) \

@@ -109,7 +109,7 @@ async fn tasks(store: &Store) {
     }
     assert_eq!(
         (outcomes[1].1, store.task_made_with(own.own(), "k").await.unwrap()),
-        (Placed::Twin, Some((outcomes[0].0, "hash".into())))
+        (Placement::Duplicate, Some((outcomes[0].0, "hash".into())))
     );
 }
 
@@ -222,9 +222,9 @@ async fn sandboxes(store: &Store) {
     let ((_, plan), own) = (task_of("slow", json!({"labels": {"a": "1"}})), caller("slow"));
     let lifetime = SandboxRequest::default().lifetime(plan.profile.shape(), &Config::default()).unwrap();
     let mut record = crate::task::queued_record(&own, &plan, "base".into(), lifetime);
-    let charter = Charter { plan, from_disk: false };
+    let spec = SandboxSpec { plan, from_disk: false };
     let arrival = store.is_shared().then(|| Arrival { is_pinned: true, ..arrival(false, Quotas::default()) });
-    let row = SandboxRow { record: &record, charter: &charter, output_bytes: 0 };
+    let row = SandboxRow { record: &record, spec: &spec, output_bytes: 0 };
     assert!(!store.insert_sandboxes(vec![(row, event())], None, arrival).await.unwrap().is_refusal());
     let filter = SandboxFilter {
         labels: vec![("a".into(), "1".into())],
@@ -236,13 +236,13 @@ async fn sandboxes(store: &Store) {
 
     record.end(SandboxState::Stopped, None);
     store
-        .update_sandbox(SandboxRow { record: &record, charter: &charter, output_bytes: 7 }, None, None)
+        .update_sandbox(SandboxRow { record: &record, spec: &spec, output_bytes: 7 }, None, None)
         .await
         .unwrap();
     assert!(store.unfinished_sandboxes().await.unwrap().is_empty());
     assert!(store.sandbox(own.scope(), record.id).await.unwrap().unwrap().0.done);
     store.delete_sandboxes(&[record.id]).await.unwrap();
-    assert!(store.lasting_ids().await.unwrap().is_empty());
+    assert!(store.sandbox_and_snapshot_ids().await.unwrap().is_empty());
 }
 
 async fn the_audit_chain_holds_under_writers_at_once(store: &Store) {

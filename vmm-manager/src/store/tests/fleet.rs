@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use super::*;
 use crate::node::Report;
 
-async fn enqueue(store: &Store, tenant: &str, quotas: Quotas) -> (Task, Placed) {
+async fn enqueue(store: &Store, tenant: &str, quotas: Quotas) -> (Task, Placement) {
     let (task, plan) = task_of(tenant, json!({}));
     let placed = store.insert_task(&task, &plan, None, event(), Some(arrival(false, quotas))).await.unwrap();
     (task, placed)
@@ -11,7 +11,7 @@ async fn enqueue(store: &Store, tenant: &str, quotas: Quotas) -> (Task, Placed) 
 
 async fn claim(store: &Store, quotas: Quotas) -> Option<Task> {
     let line = store.heads().await.unwrap().pop()?.line;
-    let claim = Claim { line: &line, allowed: Room::allowed_by(&quotas), is_warm: false };
+    let claim = Claim { line: &line, allowed: Resources::allowed_by(&quotas), is_warm: false };
     store.claim(claim).await.unwrap().map(|row| row.task)
 }
 
@@ -27,7 +27,7 @@ async fn nodes_that_claim_at_once_get_each_task_once_and_stay_within_a_quota() {
         nodes.iter().cycle().take(45).map(|node| enqueue(node, "acme", quotas)),
     )
     .await;
-    assert_eq!(placed.iter().filter(|(_, placed)| *placed == Placed::OverQuota(40)).count(), 5);
+    assert_eq!(placed.iter().filter(|(_, placed)| *placed == Placement::OverQuota(40)).count(), 5);
 
     let claim_all = async |node| {
         let mut claimed = Vec::new();
@@ -38,7 +38,7 @@ async fn nodes_that_claim_at_once_get_each_task_once_and_stay_within_a_quota() {
     };
     let claimed = futures_util::future::join_all(nodes.iter().map(claim_all)).await.concat();
     assert_eq!([claimed.len(), BTreeSet::from_iter(claimed.iter().map(|(_, task)| task.id)).len()], [25; 2]);
-    assert_eq!(nodes[0].holdings(None).await.unwrap()[..2], [15, 25]);
+    assert_eq!(nodes[0].usage_of(None).await.unwrap()[..2], [15, 25]);
 
     // A node with room must not let a newcomer overtake those that wait.
     let (node, task) = &claimed[0];
@@ -46,7 +46,7 @@ async fn nodes_that_claim_at_once_get_each_task_once_and_stay_within_a_quota() {
     let (task, plan) = task_of("acme", json!({}));
     assert_eq!(
         node.insert_task(&task, &plan, None, event(), Some(arrival(true, quotas))).await.unwrap(),
-        Placed::Queued
+        Placement::Queued
     );
     let oldest = node.heads().await.unwrap()[0].task;
     assert_eq!(claim(node, quotas).await.unwrap().id, oldest);
@@ -55,25 +55,25 @@ async fn nodes_that_claim_at_once_get_each_task_once_and_stay_within_a_quota() {
 #[tokio::test]
 async fn a_node_without_its_lease_can_write_nothing() {
     let mut postgres = Postgres::start();
-    let ((lost, lease), (heir, _)) =
+    let ((lost, lease), (clone, _)) =
         (postgres.node("lost", Duration::ZERO).await, postgres.node("heir", LONG).await);
-    add_tenant(&heir, "acme").await;
+    add_tenant(&clone, "acme").await;
     let (mut running, waiting) =
         (add_task(&lost, "acme", json!({})).await, add_task(&lost, "acme", json!({})).await);
     running.state = State::Running;
     assert!(
-        lost.mark_running(&running).await.unwrap() && !heir.take_from_lost_node(running.id).await.unwrap()
+        lost.mark_running(&running).await.unwrap() && !clone.take_from_lost_node(running.id).await.unwrap()
     );
-    assert!(!finish(&heir, &running).await);
+    assert!(!finish(&clone, &running).await);
 
-    assert_eq!(heir.mark_lapsed().await.unwrap(), ["lost"]);
+    assert_eq!(clone.mark_lapsed().await.unwrap(), ["lost"]);
     assert!(matches!(lease.renew(&Report::default(), &[]).await, Err(StoreError::Fenced)));
     assert!(!finish(&lost, &running).await && !lost.mark_running(&waiting).await.unwrap());
-    for id in heir.places_on_lost_nodes(9).await.unwrap() {
-        assert!(heir.take_from_lost_node(id).await.unwrap());
+    for id in clone.placements_on_lost_nodes(9).await.unwrap() {
+        assert!(clone.take_from_lost_node(id).await.unwrap());
     }
     assert!(
-        matches!(&heir.unfinished_tasks().await.unwrap()[..], [row] if row.task.id == running.id && row.is_forsaken)
+        matches!(&clone.unfinished_tasks().await.unwrap()[..], [row] if row.task.id == running.id && row.is_orphaned)
     );
     assert!(claim(&lost, Quotas::default()).await.is_none());
 
@@ -96,7 +96,10 @@ async fn a_warm_node_is_first_and_one_node_takes_each_chore() {
     lease.renew(&Report::default(), &[plan.profile.shape().key()]).await.unwrap();
     let (mut notices, with_room) =
         (cold.listen().await.unwrap(), Arrival { is_warm: false, ..arrival(true, Quotas::default()) });
-    assert_eq!(cold.insert_task(&task, &plan, None, event(), Some(with_room)).await.unwrap(), Placed::Queued);
+    assert_eq!(
+        cold.insert_task(&task, &plan, None, event(), Some(with_room)).await.unwrap(),
+        Placement::Queued
+    );
     assert!(matches!(notices.next().await, Some(Notice::Work)));
 
     cold.database.write(&sql!("UPDATE places SET cold_after = cold_after + 3600000")).await.unwrap();
@@ -111,16 +114,16 @@ async fn a_warm_node_is_first_and_one_node_takes_each_chore() {
 #[tokio::test]
 async fn starts_that_fail_extend_a_lease_only_once() {
     let mut postgres = Postgres::start();
-    let (heir, _) = postgres.node("heir", LONG).await;
+    let (clone, _) = postgres.node("heir", LONG).await;
     postgres.node("failing", Duration::ZERO).await;
     let (_, second) = postgres.node("failing", LONG).await;
     second.renew(&Report::default(), &[]).await.unwrap();
-    assert_eq!(heir.mark_lapsed().await.unwrap(), ["failing"]);
+    assert_eq!(clone.mark_lapsed().await.unwrap(), ["failing"]);
     assert!(matches!(second.finish_start().await, Err(StoreError::Fenced)));
 
     postgres.node("failing", Duration::ZERO).await;
     postgres.node("failing", LONG).await.1.finish_start().await.unwrap();
-    assert!(heir.mark_lapsed().await.unwrap().is_empty());
+    assert!(clone.mark_lapsed().await.unwrap().is_empty());
 }
 
 #[tokio::test]
@@ -137,6 +140,6 @@ async fn what_a_later_release_has_admitted_is_left_alone() {
         old.database.write(&sql!("UPDATE places SET format = $1", format)).await.unwrap();
         assert_eq!(old.heads().await.unwrap().len(), found);
         assert_eq!(old.to_cancel(true, 9).await.unwrap().len(), found);
-        assert_eq!(old.places_on_lost_nodes(9).await.unwrap().len(), found);
+        assert_eq!(old.placements_on_lost_nodes(9).await.unwrap().len(), found);
     }
 }

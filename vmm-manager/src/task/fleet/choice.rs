@@ -7,16 +7,16 @@ use uuid::Uuid;
 
 use crate::node::Report;
 use crate::policy::Shape;
-use crate::room::Room;
+use crate::room::Resources;
 use crate::store::{Claim, Head};
 use crate::tenancy::Quotas;
 
 /// A host's room.
 #[derive(Debug, Clone, Copy)]
-pub struct Prospects {
-    pub now: Room,
+pub struct Availability {
+    pub now: Resources,
     /// Once its tasks have ended. Long-lived sandboxes keep theirs.
-    pub in_time: Room,
+    pub in_time: Resources,
 }
 
 pub enum Choice<'a> {
@@ -32,11 +32,11 @@ pub fn choose<'a>(
     heads: &'a [Head],
     usual: Quotas,
     report: &Report,
-    room: Prospects,
+    room: Availability,
     is_warm: impl Fn(&Shape) -> bool,
 ) -> Choice<'a> {
-    let allowed = |head: &Head| Room::allowed_by(&head.quotas.or(usual));
-    let need = |head: &Head| Room::for_one(head.shape.size());
+    let allowed = |head: &Head| Resources::allowed_by(&head.quotas.or(usual));
+    let need = |head: &Head| Resources::for_one(head.shape.size());
     let mut firsts = BTreeMap::<&str, (&Head, bool)>::new();
     for head in heads {
         if !allowed(head).holds(need(head)) {
@@ -81,7 +81,7 @@ mod tests {
             shape: serde_json::from_value(shape).unwrap(),
             reserved_for: Duration::ZERO,
             quotas: Quotas::default(),
-            held: Room::default(),
+            held: Resources::default(),
             last_served: 0,
         }
     }
@@ -89,8 +89,8 @@ mod tests {
     /// On a node with 2 of its 4 CPUs free.
     fn chosen(heads: &[Head], tier: &str, runtime: &str, is_warm: bool) -> String {
         let report = serde_json::from_value(json!({"tiers": [{"tier": tier, "runtime": runtime}]})).unwrap();
-        let [now, in_time] = [2, 4].map(|cpus| Room { tasks: 9, cpus, memory_mib: 9, disk_mib: 9 });
-        match choose(heads, Quotas::default(), &report, Prospects { now, in_time }, |_| is_warm) {
+        let [now, in_time] = [2, 4].map(|cpus| Resources { tasks: 9, cpus, memory_mib: 9, disk_mib: 9 });
+        match choose(heads, Quotas::default(), &report, Availability { now, in_time }, |_| is_warm) {
             Choice::Take(claim) => claim.line.into(),
             Choice::End(task) => format!("end {}", task.as_u128()),
             Choice::Wait(time) => format!("wait {time:?}"),
@@ -115,7 +115,7 @@ mod tests {
 
     #[test]
     fn the_tenant_that_holds_least_is_next_and_its_tasks_go_in_order() {
-        let busy = Head { held: Room { cpus: 1, ..Room::default() }, ..head(1, "a", "gvisor", 1) };
+        let busy = Head { held: Resources { cpus: 1, ..Resources::default() }, ..head(1, "a", "gvisor", 1) };
         let served = Head { last_served: 7, ..head(2, "b", "gvisor", 1) };
         assert_eq!(on_gvisor(&[busy.clone(), served.clone()]), "2");
         assert_eq!(on_gvisor(&[busy, served, head(4, "c", "gvisor", 1), head(3, "c", "gvisor", 2)]), "3");
@@ -133,8 +133,10 @@ mod tests {
     #[test]
     fn a_tenant_at_its_quota_holds_nobody_up_and_what_is_beyond_it_ends() {
         let quotas = Quotas { cpus: Some(1), ..Quotas::default() };
-        let full = Head { quotas, held: Room { cpus: 1, ..Room::default() }, ..head(1, "a", "gvisor", 1) };
-        let other = Head { held: Room { cpus: 50, ..Room::default() }, ..head(2, "b", "gvisor", 1) };
+        let full =
+            Head { quotas, held: Resources { cpus: 1, ..Resources::default() }, ..head(1, "a", "gvisor", 1) };
+        let other =
+            Head { held: Resources { cpus: 50, ..Resources::default() }, ..head(2, "b", "gvisor", 1) };
         assert_eq!(on_gvisor(&[full, other]), "2");
         assert_eq!(on_gvisor(&[Head { quotas, ..head(1, "a", "gvisor", 2) }]), "end 1");
     }

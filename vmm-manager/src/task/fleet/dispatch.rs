@@ -9,12 +9,12 @@ use uuid::Uuid;
 use super::{Choice, Fleet, LOOK_EVERY, choose};
 use crate::policy::{Plan, Purpose};
 use crate::record::{Size, State};
-use crate::room::Room;
+use crate::room::Resources;
 use crate::sandbox::Fault;
-use crate::store::{Arrival, Placed, Seating, Unfinished};
+use crate::store::{Arrival, Placement, QuotaReservation, Unfinished};
 use crate::task::lifecycle::Beginning;
 use crate::task::live::Live;
-use crate::task::queue::{NeverFits, Ticket};
+use crate::task::queue::{NeverFits, Reservation};
 use crate::task::{Error, Service};
 use crate::tenancy::Quotas;
 use crate::util::lock;
@@ -32,18 +32,18 @@ impl Service {
     ) -> Option<Arrival> {
         let (shape, report) = (plan.profile.shape(), self.fleet.as_ref()?.membership.report());
         Some(Arrival {
-            allowed: Room::allowed_by(&quotas),
+            allowed: Resources::allowed_by(&quotas),
             most_waiting: quotas.queued_tasks,
             most_waiting_in_fleet: self.config().capacity.queued_tasks,
-            has_room: report.runtime_for(shape.tier(), Some(shape.runtime())).is_some()
-                && self.has_room_for(shape.size()),
+            has_capacity: report.runtime_for(shape.tier(), Some(shape.runtime())).is_some()
+                && self.has_capacity_for(shape.size()),
             is_warm: self.pools.is_warm(shape),
             is_pinned,
         })
     }
 
-    pub(in crate::task) fn has_room_for(&self, size: Size) -> bool {
-        self.queue.prospects().now.holds(Room::for_one(size))
+    pub(in crate::task) fn has_capacity_for(&self, size: Size) -> bool {
+        self.queue.availability().now.holds(Resources::for_one(size))
     }
 
     /// For a sandbox that is resumed in a fleet.
@@ -54,15 +54,15 @@ impl Service {
         size: Size,
     ) -> Result<(), Error> {
         let Some(quota) = quotas.queued_tasks.filter(|_| self.fleet.is_some()) else { return Ok(()) };
-        match self.store.holdings(Some(tenant)).await? {
-            [0, ..] if self.has_room_for(size) => Ok(()),
-            [waiting, ..] if waiting >= quota.into() => Placed::OverQuota(quota).check(),
+        match self.store.usage_of(Some(tenant)).await? {
+            [0, ..] if self.has_capacity_for(size) => Ok(()),
+            [waiting, ..] if waiting >= quota.into() => Placement::OverQuota(quota).check(),
             _ => Ok(()),
         }
     }
 
     /// For what is this node's already. Returns once its tenant's quotas allow it across the fleet.
-    pub(in crate::task) async fn until_seated(
+    pub(in crate::task) async fn until_reserved(
         &self,
         id: Uuid,
         tenant: &str,
@@ -71,12 +71,12 @@ impl Service {
         let Some(fleet) = &self.fleet else { return Ok(()) };
         loop {
             let (changed, host) = (fleet.work.notified(), |error: Error| Fault::Host(error.to_string()));
-            let allowed = Room::allowed_by(&self.quotas_of_tenant(tenant).await.map_err(host)?);
-            match self.store.take_seat(id, allowed).await.map_err(|error| host(error.into()))? {
-                Seating::Seated => return Ok(()),
-                Seating::Gone => return Err(Fault::Host("another node has taken it over".into())),
-                Seating::MustWait if allowed.holds(Room::for_one(size)) => {}
-                Seating::MustWait => return Err(Fault::Start(NeverFits::Quota.to_string())),
+            let allowed = Resources::allowed_by(&self.quotas_of_tenant(tenant).await.map_err(host)?);
+            match self.store.reserve_quota(id, allowed).await.map_err(|error| host(error.into()))? {
+                QuotaReservation::Reserved => return Ok(()),
+                QuotaReservation::Gone => return Err(Fault::Host("another node has taken it over".into())),
+                QuotaReservation::MustWait if allowed.holds(Resources::for_one(size)) => {}
+                QuotaReservation::MustWait => return Err(Fault::Start(NeverFits::Quota.to_string())),
             }
             let _ = tokio::time::timeout(LOOK_EVERY, changed).await;
         }
@@ -102,8 +102,11 @@ impl Service {
     /// Returns how long to wait before the next try, unless something happens.
     async fn claim_next(self: &Arc<Self>, fleet: &Fleet) -> Result<Duration, Error> {
         let config = self.config();
-        let has_room = config.sizes.values().any(|size| self.has_room_for(*size));
-        if !has_room || self.draining.is_cancelled() || fleet.membership.is_drained() || self.is_bucket_down()
+        let has_capacity = config.sizes.values().any(|size| self.has_capacity_for(*size));
+        if !has_capacity
+            || self.draining.is_cancelled()
+            || fleet.membership.is_drained()
+            || self.is_bucket_down()
         {
             return Ok(LOOK_EVERY);
         }
@@ -112,7 +115,7 @@ impl Service {
             return Ok(LOOK_EVERY);
         }
         let _handover = self.handover.lock().await;
-        let (report, room) = (fleet.membership.report(), self.queue.prospects());
+        let (report, room) = (fleet.membership.report(), self.queue.availability());
         match choose(&heads, config.quotas, &report, room, |shape| self.pools.is_warm(shape)) {
             Choice::Wait(time) => Ok(time.unwrap_or(LOOK_EVERY)),
             Choice::End(task) => {
@@ -136,27 +139,27 @@ impl Service {
             return Ok(());
         }
         self.fit_to_this_node(&mut row);
-        let Unfinished { task, plan, cancel_requested, is_seated, is_forsaken } = row;
-        let (ticket, beginning): (Ticket, _) = match is_forsaken || task.state == State::Running {
-            true => (self.queue.stand_aside(&task.tenant, task.resources), Beginning::Forsaken),
-            false if is_seated => (self.queue.enter(&task.tenant, task.resources), Beginning::Queued(None)),
-            false => (self.queue.stand_aside(&task.tenant, task.resources), Beginning::Queued(None)),
+        let Unfinished { task, plan, cancel_requested, is_reserved, is_orphaned } = row;
+        let (reservation, beginning): (Reservation, _) = match is_orphaned || task.state == State::Running {
+            true => (self.queue.enter_blocked(&task.tenant, task.resources), Beginning::Forsaken),
+            false if is_reserved => (self.queue.enter(&task.tenant, task.resources), Beginning::Queued(None)),
+            false => (self.queue.enter_blocked(&task.tenant, task.resources), Beginning::Queued(None)),
         };
-        let live = Live { is_seated, ..self.enliven(task, plan, None)? };
+        let live = Live { is_reserved, ..self.load(task, plan, None)? };
         // A build's import is with the daemon that admitted it.
-        if cancel_requested || (live.plan.purpose != Purpose::Command && !is_forsaken) {
+        if cancel_requested || (live.plan.purpose != Purpose::Command && !is_orphaned) {
             live.cancel.cancel();
         }
-        self.take_charge(live, ticket, beginning);
+        self.take_charge(live, reservation, beginning);
         Ok(())
     }
 
     /// The node that admitted it may have a weaker runtime for its tier than this one has.
     pub(in crate::task) fn fit_to_this_node(
         &self,
-        Unfinished { task, plan, is_forsaken, .. }: &mut Unfinished,
+        Unfinished { task, plan, is_orphaned, .. }: &mut Unfinished,
     ) {
-        let Some(fleet) = self.fleet.as_ref().filter(|_| !*is_forsaken) else { return };
+        let Some(fleet) = self.fleet.as_ref().filter(|_| !*is_orphaned) else { return };
         let own = self.config().tiers.runtime(task.isolation.tier).filter(|_| task.state == State::Queued);
         plan.profile.strengthen(own.unwrap_or(task.isolation.runtime));
         (task.isolation.runtime, task.node) = (plan.profile.shape().runtime(), Some(fleet.id));

@@ -60,7 +60,7 @@ impl Follower {
         while !self.copy.borrow().done {
             let mut claims = fleet.claimed.subscribe();
             let mut pause = LOOK_EVERY;
-            if let Ok(found) = service.store.whereabouts(self.id).await {
+            if let Ok(found) = service.store.task_with_node(self.id).await {
                 let (stored, node) = found?;
                 self.publish_if_further(stored);
                 if let Some(node) = node.filter(|_| !self.copy.borrow().done) {
@@ -187,7 +187,7 @@ impl Service {
         range: Range<u64>,
     ) -> Result<Bytes, Error> {
         let node =
-            self.store.whereabouts(id).await?.and_then(|(_, node)| node).ok_or(Error::NodeUnavailable)?;
+            self.store.task_with_node(id).await?.and_then(|(_, node)| node).ok_or(Error::NodeUnavailable)?;
         let length = range.end - range.start;
         let body =
             fleet.ask(&node, format!("/tasks/{id}/{attempt}/{channel}/{}/{length}", range.start)).await?;

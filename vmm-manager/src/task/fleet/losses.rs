@@ -36,12 +36,12 @@ impl Service {
         for name in self.store.mark_lapsed().await? {
             tracing::warn!(node = name, "a node is lost: its lease has run out");
         }
-        let lost = self.store.places_on_lost_nodes(AT_ONCE).await?;
+        let lost = self.store.placements_on_lost_nodes(AT_ONCE).await?;
         for id in lost {
             if !self.store.take_from_lost_node(id).await?
-                && let Some((record, charter)) = self.store.sandbox(Caller::host().scope(), id).await?
+                && let Some((record, spec)) = self.store.sandbox(Caller::host().scope(), id).await?
             {
-                self.nodes().write_off(record, &charter).await?;
+                self.nodes().write_off(record, &spec).await?;
             }
         }
         let cancelled = self.store.to_cancel(true, AT_ONCE).await?;
@@ -49,14 +49,14 @@ impl Service {
             self.store.pin_here(*id).await?;
         }
         self.take_up_strays().await?;
-        self.end_forsaken_imports().await?;
+        self.end_orphaned_imports().await?;
         fleet.links.review(&self.store).await?;
         Ok(cancelled.len() == AT_ONCE as usize)
     }
 
     async fn take_up_strays(self: &Arc<Self>) -> Result<(), Error> {
         let is_stray = |id: &Uuid| !lock(&self.live).contains_key(id) && !self.lasting.keeps(*id);
-        for id in BTreeSet::from_iter(self.store.places_here().await?.into_iter().filter(is_stray)) {
+        for id in BTreeSet::from_iter(self.store.placed_ids().await?.into_iter().filter(is_stray)) {
             // Its row is read again, since it may have ended, or been handed over, after the first look.
             let _handover = self.handover.lock().await;
             if !is_stray(&id) {

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Fleet, LOOK_EVERY};
 use crate::node::{Peer, ProvedTier, Report};
-use crate::room::Room;
+use crate::room::Resources;
 use crate::store::{Lease, Store, StoreError};
 use crate::task::{Service, StartError};
 use crate::util::lock;
@@ -116,16 +116,16 @@ impl Service {
         let tiers = proved
             .filter_map(|status| Some(ProvedTier { tier: status.tier, runtime: status.runtime? }))
             .collect();
-        let (prospects, version) = (self.queue.prospects(), env!("CARGO_PKG_VERSION").into());
+        let (availability, version) = (self.queue.availability(), env!("CARGO_PKG_VERSION").into());
         let warm = self.pools.warm_shapes().into_iter();
         let warm = warm
-            .filter(|shape| is_fit && prospects.now.holds(Room::for_one(shape.size())))
+            .filter(|shape| is_fit && availability.now.holds(Resources::for_one(shape.size())))
             .map(|shape| shape.key());
         let report = Report {
             version,
             tiers,
-            capacity: self.queue.room_when_idle().into(),
-            free: prospects.now.into(),
+            capacity: self.queue.capacity_when_idle().into(),
+            free: availability.now.into(),
         };
         *lock(&fleet.membership.report) = (report, warm.collect());
     }

@@ -19,7 +19,7 @@ use tokio::net::TcpListener;
 use tokio::sync::{Notify, broadcast};
 use uuid::Uuid;
 
-pub use self::choice::{Choice, Prospects, choose};
+pub use self::choice::{Availability, Choice, choose};
 pub use self::files::result_files;
 pub use self::joining::check_bucket;
 use self::membership::Membership;

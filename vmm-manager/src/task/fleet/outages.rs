@@ -36,15 +36,15 @@ impl Service {
 
     /// A stop gives `step` a moment more, and then leaves it to the next daemon: the lease runs on meanwhile.
     pub(in crate::task) async fn unless_leaving<T>(&self, step: impl Future<Output = T>) -> Option<T> {
-        let parting = async {
+        let mode = async {
             self.stopping.cancelled().await;
-            let is_for_good = !self.sites.is_leaving() && self.check_lease().is_ok();
+            let is_for_good = !self.allocator.is_leaving() && self.check_lease().is_ok();
             tokio::time::sleep(if is_for_good { self.config().fleet.lease() } else { LOOK_EVERY }).await;
         };
         tokio::select! {
             biased;
             outcome = step => Some(outcome),
-            () = parting => None,
+            () = mode => None,
         }
     }
 

@@ -15,7 +15,7 @@ use crate::node::{Node, NodeState, Peer};
 use crate::peers::PeerBody;
 use crate::policy::{Caller, Shape};
 use crate::request::Tier;
-use crate::room::Room;
+use crate::room::Resources;
 use crate::task::{Error, Service, TaskView};
 use crate::util::{lock, random_bytes};
 
@@ -57,7 +57,7 @@ impl Service {
         if self.fleet.is_none() || self.lasting.keeps(id) {
             return Ok(());
         }
-        match self.store.keeper_of(id).await? {
+        match self.store.node_of(id).await? {
             Some((Some(node), _)) => Err(Error::Elsewhere(node.into())),
             Some((None, false)) => Err(Error::NodeUnavailable),
             _ => Ok(()),
@@ -69,7 +69,7 @@ impl Service {
         let (Some(fleet), id) = (&self.fleet, view.inspect(|task| task.id)) else { return Ok(()) };
         let placed = async {
             while !lock(&self.live).contains_key(&id) && !view.inspect(|task| task.done) {
-                match self.store.whereabouts(id).await?.ok_or(Error::NotFound("task"))? {
+                match self.store.task_with_node(id).await?.ok_or(Error::NotFound("task"))? {
                     (_, Some(node)) if node.id != fleet.id.to_string() => {
                         return Err(Error::Elsewhere(node.into()));
                     }
@@ -93,8 +93,9 @@ impl Service {
             node.id != fleet.id
                 && node.state == NodeState::Up
                 && node.report.runtime_for(tier, shape.map(Shape::runtime)).is_some()
-                && shape
-                    .is_none_or(|shape| Room::from(node.report.capacity).holds(Room::for_one(shape.size())))
+                && shape.is_none_or(|shape| {
+                    Resources::from(node.report.capacity).holds(Resources::for_one(shape.size()))
+                })
         };
         let nodes =
             self.store.nodes(None, None, u32::MAX).await?.into_iter().filter(|(node, _)| is_fit(node));
@@ -133,8 +134,8 @@ impl Service {
         let Some(fleet) = &self.fleet else { return Ok(()) };
         let is_drained = self.store.nodes(Some(fleet.id), None, 1).await?.iter().any(|(own, _)| own.drained);
         let is_fit = !is_drained && fleet.membership.report().runtime_for(shape.tier(), None).is_some();
-        let has_room = is_fit && self.has_room_for(shape.size());
-        let own_rank = is_fit.then_some((has_room, has_room && self.pools.is_warm(shape)));
+        let has_capacity = is_fit && self.has_capacity_for(shape.size());
+        let own_rank = is_fit.then_some((has_capacity, has_capacity && self.pools.is_warm(shape)));
         if own_rank == Some((true, true)) {
             return Ok(());
         }
@@ -143,7 +144,10 @@ impl Service {
             self.store.warm_nodes(&shape.key()).await?,
         );
         let rank = |node: &Node| {
-            (Room::from(node.report.free).holds(Room::for_one(shape.size())), warm.contains(&node.id))
+            (
+                Resources::from(node.report.free).holds(Resources::for_one(shape.size())),
+                warm.contains(&node.id),
+            )
         };
         match others.into_iter().max_by_key(|(node, _)| rank(node)) {
             Some((node, peer)) if Some(rank(&node)) > own_rank => Err(Error::Elsewhere(peer.into())),

@@ -57,14 +57,14 @@ impl Service {
 
     /// Another node's retention may have deleted their rows.
     async fn sweep_homes(&self) -> Result<(), Error> {
-        let (homes, ids) = (
-            self.lasting.homes.clone(),
-            std::collections::BTreeSet::from_iter(self.store.lasting_ids().await?),
+        let (dirs, ids) = (
+            self.lasting.dirs.clone(),
+            std::collections::BTreeSet::from_iter(self.store.sandbox_and_snapshot_ids().await?),
         );
-        let is_new = move |homes: &crate::task::Homes, name: &str| {
-            name.parse().is_ok_and(|id| is_younger_than(LITTER_AFTER, &homes.of(id).0))
+        let is_new = move |dirs: &crate::task::SandboxDirs, name: &str| {
+            name.parse().is_ok_and(|id| is_younger_than(LITTER_AFTER, &dirs.of(id).0))
         };
-        Ok(blocking(move || homes.remove_orphans(|name| ids.contains(name) || is_new(&homes, name))).await?)
+        Ok(blocking(move || dirs.remove_orphans(|name| ids.contains(name) || is_new(&dirs, name))).await?)
     }
 
     async fn sweep_bucket(&self, fleet: &Fleet) -> Result<(), Error> {
@@ -73,7 +73,7 @@ impl Service {
             while let Some(key) = keys.try_next().await? {
                 let name = key.split('/').nth(1).unwrap_or_default();
                 let is_needed = match (folder, name.parse::<Uuid>(), Digest::from_hex(name)) {
-                    ("inputs", Ok(task), _) => self.store.has_place(task).await?,
+                    ("inputs", Ok(task), _) => self.store.has_placement(task).await?,
                     ("uploads", Ok(upload), _) => self.store.is_upload_needed(upload).await?,
                     ("images", _, Some(digest)) => {
                         self.store.is_image_named(&digest).await?

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
-use super::tenure::{Order, Phase, Tenure};
+use super::handle::{Order, Phase, SandboxHandle};
 use crate::audit::Event;
 use crate::lasting::{ExtendRequest, PauseRequest, ResumeRequest, SandboxRecord, SandboxState, SandboxUsage};
 use crate::policy::{Caller, Plan, Refusal, lasting};
@@ -22,82 +22,90 @@ use crate::visibility::Visibility;
 const SETTLING: Duration = Duration::from_secs(120);
 
 pub struct SandboxView {
-    tenure: Arc<Tenure>,
+    handle: Arc<SandboxHandle>,
     stopping: CancellationToken,
 }
 
 impl SandboxView {
     pub fn current(&self) -> SandboxRecord {
-        let (mut record, tally) = (self.tenure.record.borrow().clone(), lock(&self.tenure.tally).clone());
+        let (mut record, tally) = (self.handle.record.borrow().clone(), lock(&self.handle.tally).clone());
         tally.into_iter().for_each(|tally| record.egress.ledger.add(tally.ledger()));
         record
     }
 
     /// Until it runs, is paused or has ended. Also returns if the service stops. The caller sets the deadline.
     pub async fn until_settled(&self) {
-        let mut presence = self.tenure.presence.subscribe();
+        let mut presence = self.handle.presence.subscribe();
         let settled = async { presence.wait_for(|now| !matches!(now.phase, Phase::InFlux)).await.map(drop) };
         self.stopping.run_until_cancelled(settled).await;
     }
 }
 
 impl Service {
-    pub(super) async fn tenure_to_see(&self, caller: &Caller, id: Uuid) -> Result<Arc<Tenure>, Error> {
-        let is_visible = |tenure: &Arc<Tenure>| caller.scope().shows(&*tenure.record.borrow());
-        let live = || lock(&self.lasting.tenures).get(&id).cloned().filter(is_visible);
-        if let Some(tenure) = live() {
-            return Ok(tenure);
+    pub(super) async fn handle_to_see(&self, caller: &Caller, id: Uuid) -> Result<Arc<SandboxHandle>, Error> {
+        let is_visible = |handle: &Arc<SandboxHandle>| caller.scope().shows(&*handle.record.borrow());
+        let live = || lock(&self.lasting.handles).get(&id).cloned().filter(is_visible);
+        if let Some(handle) = live() {
+            return Ok(handle);
         }
         // Others can find it in the store a moment before its creator has handed it over.
         drop(self.handover.lock().await);
-        if let Some(tenure) = live() {
-            return Ok(tenure);
+        if let Some(handle) = live() {
+            return Ok(handle);
         }
-        let (record, charter) =
+        let (record, spec) =
             self.store.sandbox(caller.scope(), id).await?.ok_or(Error::NotFound("sandbox"))?;
         if record.done {
-            return Ok(self.open_tenure(record, charter).0);
+            return Ok(self.open_handle(record, spec).0);
         }
         self.require_here(id).await.and_then(|()| live().ok_or(Error::ShuttingDown))
     }
 
-    pub(super) async fn tenure_to_change(&self, caller: &Caller, id: Uuid) -> Result<Arc<Tenure>, Error> {
-        let tenure = self.tenure_to_see(caller, id).await?;
-        caller.require_control(&*tenure.record.borrow())?;
-        Ok(tenure)
-    }
-
-    /// For what makes code run in it, or run for longer. Also returns [`Self::as_its_starter`].
-    pub(super) async fn tenure_to_use(
+    pub(super) async fn handle_to_change(
         &self,
         caller: &Caller,
         id: Uuid,
-    ) -> Result<(Arc<Tenure>, Caller), Error> {
-        let tenure = self.tenure_to_change(caller, id).await?;
-        self.as_its_starter(caller, &tenure).await.map(|as_tenant| (tenure, as_tenant))
+    ) -> Result<Arc<SandboxHandle>, Error> {
+        let handle = self.handle_to_see(caller, id).await?;
+        caller.require_control(&*handle.record.borrow())?;
+        Ok(handle)
+    }
+
+    /// For what makes code run in it, or run for longer. Also returns [`Self::as_its_starter`].
+    pub(super) async fn handle_to_use(
+        &self,
+        caller: &Caller,
+        id: Uuid,
+    ) -> Result<(Arc<SandboxHandle>, Caller), Error> {
+        let handle = self.handle_to_change(caller, id).await?;
+        self.as_its_starter(caller, &handle).await.map(|as_tenant| (handle, as_tenant))
     }
 
     /// The caller must be one who could start it now. Returns them as one of its tenant, which an operator is not.
-    pub(super) async fn as_its_starter(&self, caller: &Caller, tenure: &Tenure) -> Result<Caller, Error> {
+    pub(super) async fn as_its_starter(
+        &self,
+        caller: &Caller,
+        handle: &SandboxHandle,
+    ) -> Result<Caller, Error> {
         let mut as_tenant = caller.clone();
         let (tenant, image) = {
-            let record = tenure.record.borrow();
+            let record = handle.record.borrow();
             (record.tenant.clone(), record.image.clone())
         };
         caller.require_role(Role::User)?;
         if tenant != caller.key.tenant {
             (as_tenant.settings, as_tenant.key.tenant) = (self.settings_of(&tenant).await?, tenant);
         }
-        let charter = tenure.charter();
-        lasting::check_tier(&charter.plan, caller, &self.config())?;
-        self.check_root(&charter.plan, &image, &as_tenant)?;
+        let spec = handle.spec();
+        lasting::check_tier(&spec.plan, caller, &self.config())?;
+        self.check_root(&spec.plan, &image, &as_tenant)?;
         Ok(as_tenant)
     }
 
-    async fn tenure_to_renew(&self, caller: &Caller, id: Uuid) -> Result<Arc<Tenure>, Error> {
-        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
-        lasting::check_renewal(&tenure.charter().plan, &as_tenant, &self.config())?;
-        Ok(tenure)
+    async fn handle_to_renew(&self, caller: &Caller, id: Uuid) -> Result<Arc<SandboxHandle>, Error> {
+        let (handle, as_tenant) = self.handle_to_use(caller, id).await?;
+        lasting::check_renewal(&handle.spec().plan, &as_tenant, &self.config())?;
+        Ok(handle)
     }
 
     pub(super) fn check_root(&self, plan: &Plan, image: &str, as_tenant: &Caller) -> Result<(), Refusal> {
@@ -107,13 +115,13 @@ impl Service {
         if is_fine { Ok(()) } else { Err(Refusal::RootNotAllowed) }
     }
 
-    fn view_of(&self, tenure: Arc<Tenure>) -> SandboxView {
-        SandboxView { tenure, stopping: self.stopping.clone() }
+    fn view_of(&self, handle: Arc<SandboxHandle>) -> SandboxView {
+        SandboxView { handle, stopping: self.stopping.clone() }
     }
 
     /// It is never [`Phase::InFlux`].
-    pub(super) async fn until_settled(&self, tenure: &Tenure) -> Result<Phase, Error> {
-        let mut presence = tenure.presence.subscribe();
+    pub(super) async fn until_settled(&self, handle: &SandboxHandle) -> Result<Phase, Error> {
+        let mut presence = handle.presence.subscribe();
         let settled = async {
             let settled = presence.wait_for(|now| !matches!(now.phase, Phase::InFlux)).await;
             settled.map_or(Phase::Ended, |now| now.phase.clone())
@@ -127,16 +135,16 @@ impl Service {
     }
 
     pub async fn sandbox(&self, caller: &Caller, id: Uuid) -> Result<SandboxView, Error> {
-        match self.tenure_to_see(caller, id).await {
+        match self.handle_to_see(caller, id).await {
             // As it is stored. It will not change here, so nobody waits for it to.
             Err(Error::Elsewhere(_) | Error::NodeUnavailable) => {
-                let (record, charter) =
+                let (record, spec) =
                     self.store.sandbox(caller.scope(), id).await?.ok_or(Error::NotFound("sandbox"))?;
-                let (tenure, _) = self.open_tenure(record, charter);
-                tenure.enter(Phase::Paused);
-                Ok(self.view_of(tenure))
+                let (handle, _) = self.open_handle(record, spec);
+                handle.enter(Phase::Paused);
+                Ok(self.view_of(handle))
             }
-            tenure => Ok(self.view_of(tenure?)),
+            handle => Ok(self.view_of(handle?)),
         }
     }
 
@@ -162,13 +170,13 @@ impl Service {
 
     /// Its record and its commands' output stay.
     pub async fn stop_sandbox(&self, caller: &Caller, id: Uuid) -> Result<SandboxRecord, Error> {
-        let tenure = self.tenure_to_change(caller, id).await?;
-        tenure.stopped_by.get_or_init(|| caller.into());
-        tenure.stop.cancel();
-        let mut presence = tenure.presence.subscribe();
+        let handle = self.handle_to_change(caller, id).await?;
+        handle.stopped_by.get_or_init(|| caller.into());
+        handle.stop.cancel();
+        let mut presence = handle.presence.subscribe();
         let ended = async { presence.wait_for(|now| matches!(now.phase, Phase::Ended)).await.map(drop) };
         let _ = self.stopping.run_until_cancelled(ended).await.ok_or(Error::ShuttingDown)?;
-        Ok(self.view_of(tenure).current())
+        Ok(self.view_of(handle).current())
     }
 
     pub async fn delete_sandbox(self: &Arc<Self>, caller: &Caller, id: Uuid) -> Result<(), Error> {
@@ -182,8 +190,8 @@ impl Service {
 
     /// They must have ended. The files go first, as a task's do.
     pub(in crate::task) async fn forget_sandboxes(&self, ids: &[Uuid]) -> Result<(), Error> {
-        let homes: Vec<_> = ids.iter().map(|id| self.lasting.homes.of(*id)).collect();
-        blocking(move || homes.iter().try_for_each(|home| remove_folder(&home.0))).await?;
+        let dirs: Vec<_> = ids.iter().map(|id| self.lasting.dirs.of(*id)).collect();
+        blocking(move || dirs.iter().try_for_each(|dir| remove_folder(&dir.0))).await?;
         Ok(self.store.delete_sandboxes(ids).await?)
     }
 
@@ -193,10 +201,10 @@ impl Service {
         id: Uuid,
         request: ExtendRequest,
     ) -> Result<SandboxRecord, Error> {
-        let tenure = self.tenure_to_renew(caller, id).await?;
+        let handle = self.handle_to_renew(caller, id).await?;
         if request.paused_ttl_seconds.is_some() {
             lasting::require_saving(
-                tenure.charter().plan.profile.shape(),
+                handle.spec().plan.profile.shape(),
                 "pausing",
                 Some("paused_ttl_seconds"),
             )?;
@@ -223,8 +231,8 @@ impl Service {
                 }
                 Ok(None)
             };
-            service.amend(&tenure, None, extend).await?;
-            Ok(service.view_of(tenure).current())
+            service.update(&handle, None, extend).await?;
+            Ok(service.view_of(handle).current())
         })
         .await
     }
@@ -235,18 +243,18 @@ impl Service {
         id: Uuid,
         visibility: Visibility,
     ) -> Result<SandboxRecord, Error> {
-        let (tenure, caller) = (self.tenure_to_change(caller, id).await?, caller.clone());
+        let (handle, caller) = (self.handle_to_change(caller, id).await?, caller.clone());
         self.detached(move |service| async move {
-            let turn = tenure.turn.lock().await;
-            let record = SandboxRecord { visibility, ..tenure.record.borrow().clone() };
+            let turn = handle.turn.lock().await;
+            let record = SandboxRecord { visibility, ..handle.record.borrow().clone() };
             let event = Event::visibility_changed(&caller, "sandbox", id, &record);
             service.store.set_sandbox_visibility(&record, event).await?;
-            tenure.record.send_modify(|record| record.visibility = visibility);
+            handle.record.send_modify(|record| record.visibility = visibility);
             if visibility == Visibility::Owner {
-                std::mem::replace(&mut *lock(&tenure.unshared), service.stopping.child_token()).cancel();
+                std::mem::replace(&mut *lock(&handle.unshared), service.stopping.child_token()).cancel();
             }
             drop(turn);
-            Ok(service.view_of(tenure).current())
+            Ok(service.view_of(handle).current())
         })
         .await
     }
@@ -258,7 +266,7 @@ impl Service {
         id: Uuid,
         request: EgressRequest,
     ) -> Result<SandboxRecord, Error> {
-        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
+        let (handle, as_tenant) = self.handle_to_use(caller, id).await?;
         let asked = lasting::asked(request, &as_tenant, &self.config())?;
         self.detached(|service| async move {
             let replace = |record: &mut SandboxRecord, _: &mut _| {
@@ -269,11 +277,11 @@ impl Service {
                     Ok(Some(Event::egress_changed(&as_tenant, record)))
                 }
             };
-            service.amend(&tenure, None, replace).await?;
-            if tenure.state() == SandboxState::Running {
-                tenure.order(Order::Refresh).await?;
+            service.update(&handle, None, replace).await?;
+            if handle.state() == SandboxState::Running {
+                handle.order(Order::Refresh).await?;
             }
-            Ok(service.view_of(tenure).current())
+            Ok(service.view_of(handle).current())
         })
         .await
     }
@@ -284,12 +292,12 @@ impl Service {
         id: Uuid,
         request: PauseRequest,
     ) -> Result<SandboxRecord, Error> {
-        let tenure = self.tenure_to_change(caller, id).await?;
-        lasting::require_saving(tenure.charter().plan.profile.shape(), "pausing", None)?;
-        self.until_settled(&tenure).await?;
+        let handle = self.handle_to_change(caller, id).await?;
+        lasting::require_saving(handle.spec().plan.profile.shape(), "pausing", None)?;
+        self.until_settled(&handle).await?;
         let (with_memory, actor) = (request.memory != Some(false), caller.into());
-        tenure.order(|answer| Order::Pause { with_memory, actor, answer }).await?;
-        Ok(self.view_of(tenure).current())
+        handle.order(|answer| Order::Pause { with_memory, actor, answer }).await?;
+        Ok(self.view_of(handle).current())
     }
 
     /// On return it is queued or further along. One that is not paused is left as it is.
@@ -299,17 +307,17 @@ impl Service {
         id: Uuid,
         request: ResumeRequest,
     ) -> Result<SandboxView, Error> {
-        let tenure = self.tenure_to_renew(caller, id).await?;
-        if tenure.state() != SandboxState::Queued {
-            tenure.order(|answer| Order::Resume { request, actor: caller.into(), answer }).await?;
+        let handle = self.handle_to_renew(caller, id).await?;
+        if handle.state() != SandboxState::Queued {
+            handle.order(|answer| Order::Resume { request, actor: caller.into(), answer }).await?;
         }
-        Ok(self.view_of(tenure))
+        Ok(self.view_of(handle))
     }
 
     /// It neither wakes the sandbox nor keeps it awake.
     pub async fn sandbox_usage(&self, caller: &Caller, id: Uuid) -> Result<SandboxUsage, Error> {
-        let tenure = self.tenure_to_see(caller, id).await?;
-        self.until_settled(&tenure).await?;
-        tenure.order(Order::Measure).await
+        let handle = self.handle_to_see(caller, id).await?;
+        self.until_settled(&handle).await?;
+        handle.order(Order::Measure).await
     }
 }

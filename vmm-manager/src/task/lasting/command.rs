@@ -28,7 +28,7 @@ pub struct Command {
     pub record: watch::Sender<CommandRecord>,
     pub process: ProcessId,
     pub idempotency: Option<Idempotency>,
-    pub inlet: tokio::sync::Mutex<Inlet>,
+    pub stdin_feed: tokio::sync::Mutex<StdinFeed>,
     /// It has made room for newer commands, and its files are to go.
     pub forgotten: CancellationToken,
     followers: [Followers; 2],
@@ -52,13 +52,13 @@ impl Command {
         process: ProcessId,
         idempotency: Option<Idempotency>,
     ) -> Self {
-        let (stem, (inlet, forgotten, followers, saving)) =
+        let (stem, (stdin_feed, forgotten, followers, saving)) =
             (folder.join(record.id.to_string()), Default::default());
         Self {
             record: watch::Sender::new(record),
             process,
             idempotency,
-            inlet,
+            stdin_feed,
             forgotten,
             followers,
             stem,
@@ -141,41 +141,52 @@ impl Command {
 
 /// Of the input that follows a command's start, the host keeps only how far it has come.
 #[derive(Default)]
-pub struct Inlet {
+pub struct StdinFeed {
     size: Option<u64>,
     /// A piece whose writer has gone. The guest may still take it, so the next one must come after it.
     pending: Option<BoxFuture<'static, Answered<u64>>>,
 }
 
-impl Inlet {
-    async fn feed(&mut self, handle: &Handle, offset: u64, bytes: Bytes, close: bool) -> Result<u64, Error> {
+impl StdinFeed {
+    async fn feed(
+        &mut self,
+        process_handle: &Handle,
+        offset: u64,
+        bytes: Bytes,
+        close: bool,
+    ) -> Result<u64, Error> {
         self.size = None;
-        let answered = self.pending.insert(handle.feed(offset, bytes, close).boxed()).await;
+        let answered = self.pending.insert(process_handle.feed(offset, bytes, close).boxed()).await;
         self.pending = None;
         Ok(*self.size.insert(answered?.map_err(|_| Error::StdinClosed)?))
     }
 
-    pub async fn size(&mut self, handle: &Handle) -> Result<u64, Error> {
+    pub async fn size(&mut self, process_handle: &Handle) -> Result<u64, Error> {
         if let Some(pending) = &mut self.pending {
             let _ = pending.await;
         }
         match self.size {
             Some(size) => Ok(size),
-            None => self.feed(handle, 0, Bytes::new(), false).await,
+            None => self.feed(process_handle, 0, Bytes::new(), false).await,
         }
     }
 
     /// The guest skips what it has had before. Returns the offset that follows `bytes`.
-    pub async fn pour(&mut self, handle: &Handle, mut offset: u64, mut bytes: Bytes) -> Result<u64, Error> {
+    pub async fn pour(
+        &mut self,
+        process_handle: &Handle,
+        mut offset: u64,
+        mut bytes: Bytes,
+    ) -> Result<u64, Error> {
         while !bytes.is_empty() {
             let piece = bytes.split_to(bytes.len().min(4 * CHUNK_BYTES));
             let next = offset.saturating_add(piece.len() as u64);
-            self.feed(handle, std::mem::replace(&mut offset, next), piece, false).await?;
+            self.feed(process_handle, std::mem::replace(&mut offset, next), piece, false).await?;
         }
         Ok(offset)
     }
 
-    pub async fn close(&mut self, handle: &Handle) -> Result<u64, Error> {
-        self.feed(handle, 0, Bytes::new(), true).await
+    pub async fn close(&mut self, process_handle: &Handle) -> Result<u64, Error> {
+        self.feed(process_handle, 0, Bytes::new(), true).await
     }
 }

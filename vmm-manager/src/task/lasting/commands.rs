@@ -16,7 +16,7 @@ use super::command::{CHANNELS, Command};
 use super::supervision::Attached;
 use super::used_keys::UsedKeys;
 use crate::record::Channel;
-use crate::sandbox::{Fault, Line};
+use crate::sandbox::{AgentClient, Fault};
 use crate::task::Error;
 use crate::task::ending::Ending;
 use crate::task::idempotency::same_request;
@@ -232,18 +232,18 @@ impl Commands {
         mains.iter().for_each(|(_, command)| self.erase(command));
     }
 
-    /// For before `line` is connected.
-    pub fn reattach(&self, line: &Line) -> Vec<Attached> {
+    /// For before `client` is connected.
+    pub fn reattach(&self, client: &AgentClient) -> Vec<Attached> {
         let attach = |command: Arc<Command>| {
             let stored = CHANNELS.map(|channel| command.record.borrow().output(channel).size_bytes);
-            let (handle, outputs) = line.known_process(command.process, stored);
-            Attached { command, handle, outputs }
+            let (process_handle, outputs) = client.known_process(command.process, stored);
+            Attached { command, process_handle, outputs }
         };
         self.active().map(attach).collect()
     }
 
     /// An heir has the commands that run, and the main one, with the output that they write from now on.
-    pub fn bequeath(&self, folder: &Path) -> io::Result<()> {
+    pub fn checkpoint_to(&self, folder: &Path) -> io::Result<()> {
         for command in self.all() {
             let mut record = command.record.borrow().clone();
             if command.is_active() || record.main {

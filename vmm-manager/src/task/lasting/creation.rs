@@ -7,10 +7,10 @@ use embercell_images::Image;
 use uuid::Uuid;
 
 use super::SandboxView;
-use super::keeper::{Keeper, Stage};
+use super::keeper::{Driver, Stage};
 use crate::audit::Event;
 use crate::lasting::{Lifetime, SandboxRecord, SandboxRequest, SandboxState};
-use crate::policy::lasting::Charter;
+use crate::policy::lasting::SandboxSpec;
 use crate::policy::{self, Caller, Plan, Purpose};
 use crate::record::Egress;
 use crate::runtime::Orphan;
@@ -18,15 +18,15 @@ use crate::sandbox::Fault;
 use crate::store::{Idempotency, SandboxRow};
 use crate::task::admission::Admitted;
 use crate::task::idempotency::{idempotency_of, same_request};
-use crate::task::queue::Ticket;
+use crate::task::queue::Reservation;
 use crate::task::{Error, Service};
 use crate::tenancy::Role;
 use crate::util::{blocking, lock, now, remove_folder, seconds_from_now};
 
 /// One that is admitted, and has all its files on disk.
-pub struct Newborn {
+pub struct NewSandbox {
     pub record: SandboxRecord,
-    pub charter: Charter,
+    pub spec: SandboxSpec,
     pub image: Option<Image>,
     /// This daemon has just written the saved state that it starts from.
     pub is_fresh: bool,
@@ -95,8 +95,8 @@ impl Service {
             return Ok(id);
         }
         self.disk.check()?;
-        let (mut newborn, _allowance) = match &request.snapshot {
-            Some(snapshot) => (self.heir_of_snapshot(&caller, snapshot, &request).await?, None),
+        let (mut new_sandbox, _allowance) = match &request.snapshot {
+            Some(snapshot) => (self.clone_of_snapshot(&caller, snapshot, &request).await?, None),
             None => {
                 let task = request.as_task()?;
                 let image_name = policy::image_name(&task, &self.config()).to_owned();
@@ -114,13 +114,13 @@ impl Service {
                     let files = blocking(move || folders.save_inputs(id, inputs, &uploads, false)).await?;
                     self.gather_inputs(id, &files).await?;
                 }
-                let charter = Charter { plan, from_disk: false };
-                (Newborn { record, charter, image, is_fresh: false }, Some(allowance))
+                let spec = SandboxSpec { plan, from_disk: false };
+                (NewSandbox { record, spec, image, is_fresh: false }, Some(allowance))
             }
         };
-        newborn.record.visibility = request.visibility.unwrap_or_default();
-        let id = newborn.record.id;
-        match self.enroll(&caller, vec![newborn], idempotency.as_ref()).await? {
+        new_sandbox.record.visibility = request.visibility.unwrap_or_default();
+        let id = new_sandbox.record.id;
+        match self.enroll(&caller, vec![new_sandbox], idempotency.as_ref()).await? {
             true => {
                 tracing::info!(sandbox_id = %id, tenant = caller.key.tenant, "sandbox accepted");
                 Ok(id)
@@ -134,12 +134,12 @@ impl Service {
     pub(super) async fn enroll(
         self: &Arc<Self>,
         caller: &Caller,
-        mut newborns: Vec<Newborn>,
+        mut new_sandboxes: Vec<NewSandbox>,
         idempotency: Option<&Idempotency>,
     ) -> Result<bool, Error> {
-        newborns.iter_mut().for_each(|one| one.record.node = self.fleet.as_ref().map(|fleet| fleet.id));
-        let homes: Vec<_> = newborns.iter().map(|one| self.lasting.homes.of(one.record.id)).collect();
-        let inputs: Vec<_> = newborns.iter().map(|one| self.folders.inputs_of(one.record.id)).collect();
+        new_sandboxes.iter_mut().for_each(|one| one.record.node = self.fleet.as_ref().map(|fleet| fleet.id));
+        let dirs: Vec<_> = new_sandboxes.iter().map(|one| self.lasting.dirs.of(one.record.id)).collect();
+        let inputs: Vec<_> = new_sandboxes.iter().map(|one| self.folders.inputs_of(one.record.id)).collect();
         let enrolling = async {
             if self.draining.is_cancelled() {
                 return Err(Error::ShuttingDown);
@@ -148,40 +148,40 @@ impl Service {
             {
                 let _handover = self.handover.lock().await;
                 self.load_quotas(&caller.key.tenant).await?;
-                for Newborn { record, charter, .. } in &newborns {
-                    let ticket = self.ticket_for(&record.tenant, &charter.plan);
-                    self.check_queue_length(&record.tenant, self.quotas_of(caller), &ticket)?;
-                    tickets.push(ticket);
+                for NewSandbox { record, spec, .. } in &new_sandboxes {
+                    let reservation = self.ticket_for(&record.tenant, &spec.plan);
+                    self.check_queue_length(&record.tenant, self.quotas_of(caller), &reservation)?;
+                    tickets.push(reservation);
                 }
             }
             // A machine does not outlast a power cut, but what waits in the queue must.
-            let arrival = newborns
+            let arrival = new_sandboxes
                 .first()
-                .and_then(|one| self.arrival_of(&one.charter.plan, self.quotas_of(caller), true));
-            if arrival.map_or(tickets.iter().any(Ticket::must_wait), |arrival| !arrival.has_room) {
-                let homes = homes.clone();
-                blocking(move || {
-                    homes.iter().filter(|home| home.0.exists()).try_for_each(|home| home.sync())
-                })
-                .await?;
+                .and_then(|one| self.arrival_of(&one.spec.plan, self.quotas_of(caller), true));
+            if arrival.map_or(tickets.iter().any(Reservation::must_wait), |arrival| !arrival.has_capacity) {
+                let dirs = dirs.clone();
+                blocking(move || dirs.iter().filter(|dir| dir.0.exists()).try_for_each(|dir| dir.sync()))
+                    .await?;
             }
             let _handover = self.handover.lock().await;
-            let rows = newborns.iter().map(|Newborn { record, charter, .. }| {
-                (SandboxRow { record, charter, output_bytes: 0 }, Event::sandbox_admitted(caller, record))
+            let rows = new_sandboxes.iter().map(|NewSandbox { record, spec, .. }| {
+                (SandboxRow { record, spec, output_bytes: 0 }, Event::sandbox_admitted(caller, record))
             });
             let rows = rows.collect();
             let placed = self.store.insert_sandboxes(rows, idempotency, arrival).await?;
             if placed.is_refusal() {
                 return placed.check().map(|()| false);
             }
-            for (Newborn { record, charter, image, is_fresh }, ticket) in newborns.into_iter().zip(tickets) {
-                self.take_charge_of(record, charter, image, Stage::Queued { ticket, is_fresh });
+            for (NewSandbox { record, spec, image, is_fresh }, reservation) in
+                new_sandboxes.into_iter().zip(tickets)
+            {
+                self.take_charge_of(record, spec, image, Stage::Queued { reservation, is_fresh });
             }
             Ok(true)
         };
         let outcome = enrolling.await;
         if !matches!(outcome, Ok(true)) {
-            let mut folders = homes.into_iter().map(|home| home.0).chain(inputs);
+            let mut folders = dirs.into_iter().map(|dir| dir.0).chain(inputs);
             blocking(move || folders.try_for_each(|folder| remove_folder(&folder))).await?;
         }
         outcome
@@ -190,21 +190,21 @@ impl Service {
     fn take_charge_of(
         self: &Arc<Self>,
         record: SandboxRecord,
-        charter: Charter,
+        spec: SandboxSpec,
         image: Option<Image>,
         stage: Stage,
     ) {
-        let (tenure, orders) = self.open_tenure(record, charter);
-        *lock(&tenure.image) = image;
-        Keeper::spawn(Keeper { service: Arc::clone(self), tenure }, orders, stage);
+        let (handle, orders) = self.open_handle(record, spec);
+        *lock(&handle.image) = image;
+        Driver::spawn(Driver { service: Arc::clone(self), handle }, orders, stage);
     }
 
     /// For one whose row was stored although its creation seemed to fail, and whose files are gone.
     pub(in crate::task) async fn end_stray_sandbox(self: &Arc<Self>, id: Uuid) -> Result<(), Error> {
         let found = self.store.sandbox(Caller::host().scope(), id).await?;
-        if let Some((record, charter)) = found.filter(|(record, _)| !record.done) {
+        if let Some((record, spec)) = found.filter(|(record, _)| !record.done) {
             let fault = Fault::Host("the database went away as it was created".into());
-            self.take_charge_of(record, charter, None, Stage::Ending(fault.into()));
+            self.take_charge_of(record, spec, None, Stage::Ending(fault.into()));
         }
         Ok(())
     }
@@ -213,29 +213,32 @@ impl Service {
     pub(in crate::task) async fn clear_out_written_off(
         &self,
         all: BTreeSet<String>,
-        unfinished: &[(SandboxRecord, Charter)],
+        unfinished: &[(SandboxRecord, SandboxSpec)],
     ) -> Result<(), Error> {
         for id in all.iter().filter_map(|id| id.parse::<Uuid>().ok()) {
-            let home = self.lasting.homes.of(id);
-            let has_leftovers =
-                home.private().is_ok() && unfinished.iter().all(|(record, _)| record.id != id);
+            let dir = self.lasting.dirs.of(id);
+            let has_leftovers = dir.private().is_ok() && unfinished.iter().all(|(record, _)| record.id != id);
             if has_leftovers && self.store.sandbox(Caller::host().scope(), id).await?.is_some() {
-                home.clear_out()?;
+                dir.clear_out()?;
             }
         }
         Ok(())
     }
 
-    pub(in crate::task) fn take_over_sandboxes(self: &Arc<Self>, unfinished: Vec<(SandboxRecord, Charter)>) {
-        for (record, charter) in unfinished {
+    pub(in crate::task) fn take_over_sandboxes(
+        self: &Arc<Self>,
+        unfinished: Vec<(SandboxRecord, SandboxSpec)>,
+    ) {
+        for (record, spec) in unfinished {
             let stage = match (record.state, lock(&self.lasting.warrants).remove(&record.id)) {
-                (SandboxState::Queued, _) => {
-                    Stage::Queued { ticket: self.ticket_for(&record.tenant, &charter.plan), is_fresh: false }
-                }
+                (SandboxState::Queued, _) => Stage::Queued {
+                    reservation: self.ticket_for(&record.tenant, &spec.plan),
+                    is_fresh: false,
+                },
                 (SandboxState::Paused, _) => Stage::Paused,
                 (_, None) => Stage::Lost,
                 (_, Some(warrant)) => {
-                    let orphan = Orphan::claim(&self.sites, warrant.machine.clone());
+                    let orphan = Orphan::claim(&self.allocator, warrant.machine.clone());
                     Stage::Orphaned(Box::new((
                         self.queue.seat(&record.tenant, record.resources),
                         orphan,
@@ -243,7 +246,7 @@ impl Service {
                     )))
                 }
             };
-            self.take_charge_of(record, charter, None, stage);
+            self.take_charge_of(record, spec, None, stage);
         }
     }
 }

@@ -14,8 +14,8 @@ use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use super::Visit;
-use super::tenure::{MAX_FILE_CALLS, MAX_WATCHES};
+use super::Session;
+use super::handle::{MAX_FILE_CALLS, MAX_WATCHES};
 use crate::lasting::{FileChange, FileChangeKind, FileEntry, FileKind};
 use crate::policy::{Refusal, absolute_path};
 use crate::sandbox::{Fault, FileHelper, process_profile_of};
@@ -30,7 +30,7 @@ const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
 const WAIT_FOR_A_TURN: Duration = Duration::from_secs(60);
 
 pub struct Files {
-    visit: Visit,
+    session: Session,
     profile: Profile,
     /// What relative paths begin at.
     base: String,
@@ -38,7 +38,7 @@ pub struct Files {
 
 /// One call. Dropping it ends the helper.
 struct Call {
-    visit: Visit,
+    session: Session,
     helper: FileHelper,
     path: String,
     _place: OwnedSemaphorePermit,
@@ -81,7 +81,7 @@ fn out_of_turn() -> Error {
 
 impl Call {
     fn checked(&self, reply: Result<FileReply, impl Into<Error>>) -> Result<FileReply, Error> {
-        match reply.map_err(|error| self.visit.explain(error))? {
+        match reply.map_err(|error| self.session.explain(error))? {
             FileReply::Failed(problem, why) => {
                 Err(Error::File(problem, format!("{}: {}", printable(&self.path, 500), printable(&why, 500))))
             }
@@ -99,7 +99,7 @@ impl Call {
     }
 
     async fn send(mut self, content: impl Stream<Item = io::Result<Bytes>>) -> Result<FileEntry, Error> {
-        let (disk, mut size) = (&self.visit.service.disk, 0);
+        let (disk, mut size) = (&self.session.service.disk, 0);
         let content = content.map(|bytes| {
             let bytes = bytes.map_err(Error::BodyBroken)?;
             size += bytes.len() as u64;
@@ -149,12 +149,12 @@ impl Watch {
     }
 }
 
-impl Visit {
+impl Session {
     /// Relative paths begin at the sandbox's working folder.
     pub fn files(&self, user: Option<&str>) -> Result<Files, Error> {
-        let plan = &self.tenure.charter().plan;
+        let plan = &self.handle.spec().plan;
         let profile = process_profile_of(&plan.profile, self.account(user)?);
-        Ok(Files { visit: self.clone(), profile, base: plan.job.workdir.clone() })
+        Ok(Files { session: self.clone(), profile, base: plan.job.workdir.clone() })
     }
 }
 
@@ -164,7 +164,7 @@ impl Files {
     }
 
     async fn call(&self, path: &str, make: impl FnOnce(String) -> FileCall) -> Result<Call, Error> {
-        let (path, running) = (self.absolute("path", path)?, &self.visit.running);
+        let (path, running) = (self.absolute("path", path)?, &self.session.running);
         let call = make(path.clone());
         let (places, patience, what, most): (&Arc<Semaphore>, _, _, _) = match call {
             FileCall::Watch { .. } => (&running.watches, Duration::ZERO, "watches", MAX_WATCHES),
@@ -172,10 +172,10 @@ impl Files {
         };
         let place = tokio::time::timeout(patience, Arc::clone(places).acquire_owned()).await;
         let place = place.ok().and_then(Result::ok).ok_or(Error::TooMany { what, most })?;
-        let helper = running.line.call_files(self.profile.clone(), &call).await;
+        let helper = running.client.call_files(self.profile.clone(), &call).await;
         Ok(Call {
-            helper: helper.map_err(|fault| self.visit.explain(fault))?,
-            visit: self.visit.clone(),
+            helper: helper.map_err(|fault| self.session.explain(fault))?,
+            session: self.session.clone(),
             path,
             _place: place,
         })

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::tenure::Tenure;
+use super::handle::SandboxHandle;
 use crate::audit::Event;
 use crate::lasting::{PortGrant, PortRequest};
 use crate::policy::{Caller, Refusal};
@@ -51,14 +51,14 @@ pub struct Grants {
 pub struct Bearer {
     pub caller: Caller,
     pub sandbox: Uuid,
-    tenure: Arc<Tenure>,
+    handle: Arc<SandboxHandle>,
     grant: Grant,
 }
 
 impl Bearer {
     /// Returns when the token expires or is withdrawn. Its key needs a watch of its own.
     pub async fn until_withdrawn(&self) {
-        let (grants, id) = (&self.tenure.grants, self.grant.id);
+        let (grants, id) = (&self.handle.grants, self.grant.id);
         let mut changes = grants.changes.subscribe();
         tokio::select! {
             () = until(self.grant.expires_at) => {}
@@ -115,10 +115,10 @@ impl Service {
         Some(PortGrant { id, port, key, host: self.host_of(sandbox, port), expires_at })
     }
 
-    async fn tenure_to_open(&self, caller: &Caller, id: Uuid) -> Result<Arc<Tenure>, Error> {
-        let (tenure, _) = self.tenure_to_use(caller, id).await?;
-        let done = tenure.record.borrow().done;
-        if done { Err(Error::NotRunning(tenure.state())) } else { Ok(tenure) }
+    async fn handle_to_open(&self, caller: &Caller, id: Uuid) -> Result<Arc<SandboxHandle>, Error> {
+        let (handle, _) = self.handle_to_use(caller, id).await?;
+        let done = handle.record.borrow().done;
+        if done { Err(Error::NotRunning(handle.state())) } else { Ok(handle) }
     }
 
     /// They open nothing, and are looked for only once they take up room that is needed.
@@ -143,7 +143,7 @@ impl Service {
         id: Uuid,
         request: PortRequest,
     ) -> Result<(PortGrant, String), Error> {
-        let tenure = self.tenure_to_open(caller, id).await?;
+        let handle = self.handle_to_open(caller, id).await?;
         for (field, is_zero) in [("port", request.port == 0), ("ttl_seconds", request.ttl_seconds == Some(0))]
         {
             if is_zero {
@@ -152,47 +152,47 @@ impl Service {
         }
         let grant = Grant::new(caller, Reach::Port(request.port), request.ttl_seconds.map(seconds_from_now))?;
         let (shown, token) = (self.shown(id, &grant).ok_or(Error::NotFound("port"))?, grant.token.clone());
-        let opened = Event::port_opened(caller, &tenure.record.borrow(), Some(&shown));
+        let opened = Event::port_opened(caller, &handle.record.borrow(), Some(&shown));
         self.store.audit(opened).await?;
-        self.forget_dead_keys_grants(&tenure.grants).await?;
-        tenure.grants.change(|list| list.push(grant)).map(|()| (shown, token))
+        self.forget_dead_keys_grants(&handle.grants).await?;
+        handle.grants.change(|list| list.push(grant)).map(|()| (shown, token))
     }
 
     pub async fn port_grants(&self, caller: &Caller, id: Uuid) -> Result<Vec<PortGrant>, Error> {
-        let tenure = self.tenure_to_see(caller, id).await?;
-        if !caller.controls(&*tenure.record.borrow()) {
+        let handle = self.handle_to_see(caller, id).await?;
+        if !caller.controls(&*handle.record.borrow()) {
             return Err(Refusal::NotOwner.into());
         }
-        let list = lock(&tenure.grants.list);
+        let list = lock(&handle.grants.list);
         Ok(list.iter().filter(|grant| grant.is_current()).filter_map(|grant| self.shown(id, grant)).collect())
     }
 
     /// This cuts the connections that it opened.
     pub async fn close_port(&self, caller: &Caller, id: Uuid, grant: Uuid) -> Result<(), Error> {
-        let tenure = self.tenure_to_change(caller, id).await?;
-        tenure.grants.find(|one| one.id == grant).ok_or(Error::NotFound("token"))?;
-        tenure.grants.change(|list| list.retain(|one| one.id != grant))?;
+        let handle = self.handle_to_change(caller, id).await?;
+        handle.grants.find(|one| one.id == grant).ok_or(Error::NotFound("token"))?;
+        handle.grants.change(|list| list.retain(|one| one.id != grant))?;
         // A power cut must not bring it back.
-        crate::util::sync(&tenure.grants.path).and_then(|()| crate::util::sync(&tenure.home.0))?;
-        let closed = Event::port_closed(caller, &tenure.record.borrow(), grant);
+        crate::util::sync(&handle.grants.path).and_then(|()| crate::util::sync(&handle.dir.0))?;
+        let closed = Event::port_closed(caller, &handle.record.borrow(), grant);
         Ok(self.store.audit(closed).await?)
     }
 
     /// The caller's tokens for [`Reach::Control`] and [`Reach::AllPorts`]. They are the same each time.
     pub async fn standing_tokens(&self, caller: &Caller, id: Uuid) -> Result<[String; 2], Error> {
-        let (tenure, mut tokens) = (self.tenure_to_open(caller, id).await?, <[String; 2]>::default());
+        let (handle, mut tokens) = (self.handle_to_open(caller, id).await?, <[String; 2]>::default());
         for (token, reach) in tokens.iter_mut().zip([Reach::Control, Reach::AllPorts]) {
             let is_it = |grant: &Grant| grant.key == caller.key.id && grant.reach == reach;
-            let grant = match tenure.grants.find(is_it) {
+            let grant = match handle.grants.find(is_it) {
                 Some(grant) => grant,
                 None => {
-                    self.forget_dead_keys_grants(&tenure.grants).await?;
+                    self.forget_dead_keys_grants(&handle.grants).await?;
                     let grant = Grant::new(caller, reach, None)?;
                     if reach == Reach::AllPorts {
-                        let opened = Event::port_opened(caller, &tenure.record.borrow(), None);
+                        let opened = Event::port_opened(caller, &handle.record.borrow(), None);
                         self.store.audit(opened).await?;
                     }
-                    tenure.grants.change(|list| list.push(grant.clone()))?;
+                    handle.grants.change(|list| list.push(grant.clone()))?;
                     grant
                 }
             };
@@ -217,17 +217,17 @@ impl Service {
         let covers =
             |granted| granted == reach || (granted == Reach::AllPorts && matches!(reach, Reach::Port(_)));
         let range = sandbox.unwrap_or(Uuid::nil())..=sandbox.unwrap_or(Uuid::max());
-        let tenures = Vec::from_iter(
-            lock(&self.lasting.tenures).range(range).map(|(id, tenure)| (*id, Arc::clone(tenure))),
+        let handles = Vec::from_iter(
+            lock(&self.lasting.handles).range(range).map(|(id, handle)| (*id, Arc::clone(handle))),
         );
-        let found = tenures.into_iter().find_map(|(id, tenure)| {
-            Some((id, tenure.grants.find(|grant| covers(grant.reach) && is_proved(&grant.token))?, tenure))
+        let found = handles.into_iter().find_map(|(id, handle)| {
+            Some((id, handle.grants.find(|grant| covers(grant.reach) && is_proved(&grant.token))?, handle))
         });
-        let Some((sandbox, grant, tenure)) = found else { return Ok(None) };
+        let Some((sandbox, grant, handle)) = found else { return Ok(None) };
         let Some(key) = self.store.key(grant.key).await?.filter(|key| key.is_valid_at(now())) else {
             return Ok(None);
         };
         let settings = self.settings_of(&key.tenant).await?;
-        Ok(Some(Bearer { caller: Caller::new(key, settings), sandbox, tenure, grant }))
+        Ok(Some(Bearer { caller: Caller::new(key, settings), sandbox, handle, grant }))
     }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use uuid::Uuid;
 
 use super::SandboxView;
-use super::creation::{Newborn, queued_record};
-use super::homes::Home;
-use super::tenure::{Order, Phase, Tenure};
+use super::creation::{NewSandbox, queued_record};
+use super::dirs::SandboxDir;
+use super::handle::{Order, Phase, SandboxHandle};
 use crate::audit::Event;
 use crate::lasting::{ForkRequest, SandboxRequest, SavedState, SnapshotRecord, SnapshotRequest};
-use crate::policy::lasting::{self, Charter};
+use crate::policy::lasting::{self, SandboxSpec};
 use crate::policy::{Caller, Refusal};
 use crate::runtime::Incompatible;
 use crate::task::admission::check_fits;
@@ -19,32 +19,37 @@ use crate::task::{Error, Service};
 use crate::util::{blocking, now, remove_folder};
 use crate::visibility::{Owned, Visibility};
 
-pub(super) async fn erase(home: Home) -> Result<(), Error> {
-    Ok(blocking(move || remove_folder(&home.0)).await?)
+pub(super) async fn erase(dir: SandboxDir) -> Result<(), Error> {
+    Ok(blocking(move || remove_folder(&dir.0)).await?)
 }
 
 /// Leaves none of them if it fails: their links would keep a saved state on the disk.
-async fn furnish(
-    homes: Vec<Home>,
-    fill: impl Fn(&Home) -> io::Result<()> + Send + 'static,
+async fn provision(
+    dirs: Vec<SandboxDir>,
+    fill: impl Fn(&SandboxDir) -> io::Result<()> + Send + 'static,
 ) -> io::Result<()> {
-    let erase_all = |homes: &[Home]| homes.iter().for_each(|home| _ = remove_folder(&home.0));
-    blocking(move || homes.iter().try_for_each(fill).inspect_err(|_| erase_all(&homes))).await
+    let erase_all = |dirs: &[SandboxDir]| dirs.iter().for_each(|dir| _ = remove_folder(&dir.0));
+    blocking(move || dirs.iter().try_for_each(fill).inspect_err(|_| erase_all(&dirs))).await
 }
 
-fn check_loadable(home: &Home, from_disk: bool) -> Result<(), Error> {
-    let saved = home.saved()?.filter(|saved| saved.has_memory() && !from_disk);
+fn check_loadable(dir: &SandboxDir, from_disk: bool) -> Result<(), Error> {
+    let saved = dir.saved()?.filter(|saved| saved.has_memory() && !from_disk);
     saved
         .map_or(Ok(()), |saved| saved.check_cpu())
         .map_err(|Incompatible(why)| Error::SnapshotIncompatible(why))
 }
 
 impl Service {
-    async fn bequest_of(&self, tenure: &Tenure, heir: &Home, with_memory: bool) -> Result<SavedState, Error> {
-        if let Phase::Ended = self.until_settled(tenure).await? {
-            return Err(Error::NotRunning(tenure.state()));
+    async fn checkpoint_of(
+        &self,
+        handle: &SandboxHandle,
+        clone: &SandboxDir,
+        with_memory: bool,
+    ) -> Result<SavedState, Error> {
+        if let Phase::Ended = self.until_settled(handle).await? {
+            return Err(Error::NotRunning(handle.state()));
         }
-        tenure.order(|answer| Order::Bequeath { heir: heir.clone(), with_memory, answer }).await
+        handle.order(|answer| Order::Checkpoint { clone: clone.clone(), with_memory, answer }).await
     }
 
     /// The children are private, and are queued or further along. They are the parent's owner's, or a colleague's own.
@@ -54,41 +59,41 @@ impl Service {
         id: Uuid,
         request: ForkRequest,
     ) -> Result<Vec<SandboxView>, Error> {
-        let tenure = self.tenure_to_see(caller, id).await?;
-        let as_tenant = self.as_its_starter(caller, &tenure).await?;
-        let (parent, charter) = (tenure.record.borrow().clone(), tenure.charter());
+        let handle = self.handle_to_see(caller, id).await?;
+        let as_tenant = self.as_its_starter(caller, &handle).await?;
+        let (parent, spec) = (handle.record.borrow().clone(), handle.spec());
         let owner = if caller.controls(&parent) { &parent.owner } else { &caller.key.owner }.clone();
         let (count, mut lifetime) = (lasting::fork_count(request.count)?, parent.lifetime);
         lifetime.ttl_seconds = lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &self.config())?;
         let labels = request.labels.map(lasting::labels).transpose()?.unwrap_or(parent.labels);
-        lasting::require_saving(charter.plan.profile.shape(), "a fork", None)?;
-        lasting::check_heir(&charter.plan, &as_tenant, &self.config())?;
+        lasting::require_saving(spec.plan.profile.shape(), "a fork", None)?;
+        lasting::check_clone(&spec.plan, &as_tenant, &self.config())?;
         self.disk.check()?;
 
         let ids = self.detached(move |service| async move {
-            let bequest = service.lasting.homes.of(Uuid::now_v7());
+            let checkpoint = service.lasting.dirs.of(Uuid::now_v7());
             let forking = async {
-                let saved = service.bequest_of(&tenure, &bequest, true).await?;
-                check_loadable(&bequest, false)?;
-                let (parent, mut newborns) = (tenure.record.borrow().clone(), Vec::new());
-                let mut charter = Charter { from_disk: false, plan: tenure.charter().plan.clone() };
-                (charter.plan.job.labels, charter.plan.access.asked) = (labels, parent.egress.requested);
-                charter.plan.access.only_shared_secrets |= owner != parent.owner;
+                let saved = service.checkpoint_of(&handle, &checkpoint, true).await?;
+                check_loadable(&checkpoint, false)?;
+                let (parent, mut new_sandboxes) = (handle.record.borrow().clone(), Vec::new());
+                let mut spec = SandboxSpec { from_disk: false, plan: handle.spec().plan.clone() };
+                (spec.plan.job.labels, spec.plan.access.asked) = (labels, parent.egress.requested);
+                spec.plan.access.only_shared_secrets |= owner != parent.owner;
                 for _ in 0..count {
-                    let mut record = queued_record(&as_tenant, &charter.plan, parent.image.clone(), lifetime);
+                    let mut record = queued_record(&as_tenant, &spec.plan, parent.image.clone(), lifetime);
                     (record.owner, record.forked_from, record.saved) =
                         (owner.clone(), Some(id), Some(saved.clone()));
                     let is_fresh = parent.saved.is_none();
-                    newborns.push(Newborn { record, charter: charter.clone(), image: None, is_fresh });
+                    new_sandboxes.push(NewSandbox { record, spec: spec.clone(), image: None, is_fresh });
                 }
-                let ids: Vec<_> = newborns.iter().map(|one| one.record.id).collect();
-                let (source, homes) =
-                    (bequest.clone(), Vec::from_iter(ids.iter().map(|id| service.lasting.homes.of(*id))));
-                furnish(homes, move |home| source.link_to(home)).await?;
-                service.enroll(&as_tenant, newborns, None).await.map(|_| ids)
+                let ids: Vec<_> = new_sandboxes.iter().map(|one| one.record.id).collect();
+                let (source, dirs) =
+                    (checkpoint.clone(), Vec::from_iter(ids.iter().map(|id| service.lasting.dirs.of(*id))));
+                provision(dirs, move |dir| source.link_to(dir)).await?;
+                service.enroll(&as_tenant, new_sandboxes, None).await.map(|_| ids)
             };
             let outcome = forking.await;
-            erase(bequest).await.and(outcome)
+            erase(checkpoint).await.and(outcome)
         });
         let mut children = Vec::new();
         for id in ids.await? {
@@ -103,15 +108,15 @@ impl Service {
         id: Uuid,
         request: SnapshotRequest,
     ) -> Result<SnapshotRecord, Error> {
-        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
+        let (handle, as_tenant) = self.handle_to_use(caller, id).await?;
         let name = request.name.map(lasting::snapshot_name).transpose()?;
-        lasting::require_saving(tenure.charter().plan.profile.shape(), "a snapshot", None)?;
+        lasting::require_saving(handle.spec().plan.profile.shape(), "a snapshot", None)?;
         let taken = |name: &Option<String>| Error::NameTaken {
             name: name.clone().unwrap_or_default(),
             holder: "another snapshot",
         };
         let (owner, visibility) =
-            (tenure.record.borrow().owner.clone(), request.visibility.unwrap_or_default());
+            (handle.record.borrow().owner.clone(), request.visibility.unwrap_or_default());
         let mut old = match &name {
             Some(name) => self.store.snapshots_named(&as_tenant.key.tenant, name).await?,
             None => Vec::new(),
@@ -122,18 +127,20 @@ impl Service {
         }
         self.detached(move |service| async move {
             let snapshot_id = Uuid::now_v7();
-            let home = service.lasting.homes.of(snapshot_id);
+            let dir = service.lasting.dirs.of(snapshot_id);
             let creating = async {
-                let saved = service.bequest_of(&tenure, &home, request.memory != Some(false)).await?;
+                let saved = service.checkpoint_of(&handle, &dir, request.memory != Some(false)).await?;
                 let mut allowance =
                     service.allowance(&as_tenant.key.tenant, service.quotas_of(&as_tenant)).await?;
                 allowance.take_for_saving(
                     saved.size_bytes.saturating_sub(old.iter().map(|old| old.saved.size_bytes).sum()),
                 )?;
-                let (source, synced) = (tenure.record.borrow().clone(), home.clone());
+                let (source, synced) = (handle.record.borrow().clone(), dir.clone());
                 blocking(move || synced.sync()).await?;
-                let charter =
-                    Charter { from_disk: request.memory == Some(false), plan: tenure.charter().plan.clone() };
+                let spec = SandboxSpec {
+                    from_disk: request.memory == Some(false),
+                    plan: handle.spec().plan.clone(),
+                };
                 let snapshot = SnapshotRecord {
                     id: snapshot_id,
                     name,
@@ -143,7 +150,7 @@ impl Service {
                     sandbox: id,
                     image: source.image,
                     resources: source.resources,
-                    isolation: charter.plan.profile.isolation(),
+                    isolation: spec.plan.profile.isolation(),
                     secrets: source.secrets,
                     saved,
                     created_at: now(),
@@ -151,7 +158,7 @@ impl Service {
                 let replaces =
                     old.iter().map(|old| (old, Event::snapshot_deleted(&as_tenant, old))).collect();
                 let created = Event::snapshot_created(&as_tenant, &snapshot);
-                match service.store.insert_snapshot(&snapshot, &charter, created, replaces).await? {
+                match service.store.insert_snapshot(&snapshot, &spec, created, replaces).await? {
                     true => Ok(snapshot),
                     false => Err(taken(&snapshot.name)),
                 }
@@ -160,19 +167,19 @@ impl Service {
             let obsolete =
                 if outcome.is_ok() { old.iter().map(|old| old.id).collect() } else { vec![snapshot_id] };
             for id in obsolete {
-                erase(service.lasting.homes.of(id)).await?;
+                erase(service.lasting.dirs.of(id)).await?;
             }
             outcome
         })
         .await
     }
 
-    pub(super) async fn heir_of_snapshot(
+    pub(super) async fn clone_of_snapshot(
         &self,
         caller: &Caller,
         name: &str,
         request: &SandboxRequest,
-    ) -> Result<Newborn, Error> {
+    ) -> Result<NewSandbox, Error> {
         let unknown = || Refusal::invalid("snapshot", "you have no such snapshot, and none is shared");
         let id = self.snapshot_to_start(caller, name).await?.ok_or_else(unknown)?.id;
         let (snapshot, saved) = self.store.snapshot(id).await?.ok_or_else(unknown)?;
@@ -180,22 +187,22 @@ impl Service {
         let mut plan = request.over(saved.plan, caller, &self.config())?;
         plan.access.only_shared_secrets |= snapshot.owner != caller.key.owner;
         self.check_root(&plan, &snapshot.image, caller)?;
-        check_fits(&plan, self.queue.room_when_idle())?;
+        check_fits(&plan, self.queue.capacity_when_idle())?;
         let lifetime = request.lifetime(plan.profile.shape(), &self.config())?;
         let mut record = queued_record(caller, &plan, snapshot.image, lifetime);
         (record.snapshot, record.saved) = (Some(snapshot.id), Some(snapshot.saved));
         let from_disk = saved.from_disk || request.from_disk == Some(true);
-        let [source, home] = [snapshot.id, record.id].map(|id| self.lasting.homes.of(id));
+        let [source, dir] = [snapshot.id, record.id].map(|id| self.lasting.dirs.of(id));
         check_loadable(&source, from_disk)?;
         let env = request.env.clone();
-        furnish(vec![home], move |home| {
-            source.link_to(home)?;
+        provision(vec![dir], move |dir| {
+            source.link_to(dir)?;
             let Some(env) = env.clone() else { return Ok(()) };
-            let mut private = home.private()?;
+            let mut private = dir.private()?;
             private.env.extend(env);
-            home.set_private(&private)
+            dir.set_private(&private)
         })
         .await?;
-        Ok(Newborn { record, charter: Charter { plan, from_disk }, image: None, is_fresh: false })
+        Ok(NewSandbox { record, spec: SandboxSpec { plan, from_disk }, image: None, is_fresh: false })
     }
 }

@@ -4,8 +4,8 @@
 
 use std::sync::Arc;
 
-use super::keeper::{Fate, Keeper, Run};
-use super::tenure::Phase;
+use super::handle::Phase;
+use super::keeper::{Driver, ExitReason, Run};
 use crate::lasting::{ResumeRequest, SandboxRecord, SandboxState};
 use crate::policy::lasting::ttl;
 use crate::record::TaskError;
@@ -16,9 +16,9 @@ use crate::util::{now, seconds_from_now};
 /// Each wait is as long as it has been held, within these. A try may write all of its memory before it fails.
 const RETRY_SECONDS: (u32, u32) = (5, 300);
 
-impl Keeper {
+impl Driver {
     /// The error is how it must end instead.
-    pub async fn hold(&self, cause: &Error) -> Result<(), Fate> {
+    pub async fn hold(&self, cause: &Error) -> Result<(), ExitReason> {
         let record = self.current();
         let held_seconds = record.paused_at.map_or(0, |since| now().duration_since(since).as_secs());
         let held_seconds = u32::try_from(held_seconds).unwrap_or(0);
@@ -26,7 +26,7 @@ impl Keeper {
         // A guest that could refuse to be saved would run again at each try, for ever.
         let is_guests_fault = matches!(cause, Error::Sandbox(Fault::Agent(_) | Fault::Lost(_)));
         if is_guests_fault || record.lifetime.paused_ttl_seconds.is_some_and(|most| held_seconds >= most) {
-            return Err(Fate { state: SandboxState::Expired, error: error("it could not be paused") });
+            return Err(ExitReason { state: SandboxState::Expired, error: error("it could not be paused") });
         }
         tracing::warn!(%cause, "cannot pause an expired sandbox, and holding it");
         let hold = |record: &mut SandboxRecord| {
@@ -39,16 +39,16 @@ impl Keeper {
             }
             None
         };
-        self.service.amend_surely(&self.tenure, None, hold).await;
+        self.service.update_with_retry(&self.handle, None, hold).await;
         Ok(())
     }
 
     /// Freezes it or lets it run, as its record says.
     pub fn apply_hold(&self, run: &Run, is_held: bool) {
-        let was_held = matches!(self.tenure.presence.borrow().phase, Phase::Held);
+        let was_held = matches!(self.handle.presence.borrow().phase, Phase::Held);
         if is_held != was_held {
             run.sandbox.set_frozen(is_held);
-            self.tenure.enter(if is_held { Phase::Held } else { Phase::Running(Arc::clone(&run.running)) });
+            self.handle.enter(if is_held { Phase::Held } else { Phase::Running(Arc::clone(&run.running)) });
         }
     }
 
@@ -62,7 +62,7 @@ impl Keeper {
                 record.renew();
                 Ok(None)
             };
-            self.service.amend(&self.tenure, None, renew).await?;
+            self.service.update(&self.handle, None, renew).await?;
             self.apply_hold(run, false);
         }
         Ok(())

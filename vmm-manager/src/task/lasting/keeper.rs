@@ -18,21 +18,21 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::Instrument;
 
-use super::tenure::{Answer, Order, Orders, Phase, Running, Tenure};
+use super::handle::{Answer, Order, Orders, Phase, Running, SandboxHandle};
 use super::warrant::Warrant;
 use crate::audit::{Actor, Event};
 use crate::config::mib_to_bytes;
-use crate::egress::Session;
+use crate::egress::EgressSession;
 use crate::lasting::{OnExpiry, SandboxRecord, SandboxState, SandboxUsage};
 use crate::policy::Access;
 use crate::record::{TaskError, Usage};
 use crate::runtime::Orphan;
-use crate::sandbox::{Fault, Sandbox};
+use crate::sandbox::{Fault, Guest};
 use crate::task::custody;
 use crate::task::drain::{DRAIN_LIMIT, drain_egress};
 use crate::task::ending::{Ending, Verdict};
-use crate::task::permits::{Pass, READ_AGAIN_AFTER};
-use crate::task::queue::Ticket;
+use crate::task::permits::{EgressGrant, READ_AGAIN_AFTER};
+use crate::task::queue::Reservation;
 use crate::task::{Error, Service};
 use crate::usage::Consumption;
 use crate::util::{blocking, lock, now, remove_folder, until};
@@ -40,56 +40,56 @@ use crate::util::{blocking, lock, now, remove_folder, until};
 /// A pause that fails may have written all of the memory first, so each further try waits twice as long.
 const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(60);
 
-pub struct Keeper {
+pub struct Driver {
     pub service: Arc<Service>,
-    pub tenure: Arc<Tenure>,
+    pub handle: Arc<SandboxHandle>,
 }
 
 pub enum Stage {
     /// `is_fresh` says that this daemon has just written what it starts from.
     Queued {
-        ticket: Ticket,
+        reservation: Reservation,
         is_fresh: bool,
     },
-    Orphaned(Box<(Ticket, Orphan, Warrant)>),
+    Orphaned(Box<(Reservation, Orphan, Warrant)>),
     /// It was running, and its machine did not outlast the daemon.
     Lost,
     Running(Box<Run>),
     Paused,
-    Ending(Fate),
+    Ending(ExitReason),
     /// It has ended, or is left to the next daemon.
     Over,
 }
 
 /// A machine, from its start to its pause or its end.
 pub struct Run {
-    pub sandbox: Sandbox,
-    pub session: Session,
-    pub ticket: Ticket,
+    pub sandbox: Guest,
+    pub session: EgressSession,
+    pub reservation: Reservation,
     pub running: Arc<Running>,
     pub changes: watch::Receiver<i64>,
     pub clock: custody::Stopwatch,
 }
 
-pub struct Fate {
+pub struct ExitReason {
     pub state: SandboxState,
     pub error: Option<TaskError>,
 }
 
 /// What a run leaves for the record.
 #[derive(Default)]
-pub struct Legacy {
+pub struct FinalUsage {
     pub ledger: Ledger,
     pub used: Consumption,
 }
 
-impl From<SandboxState> for Fate {
+impl From<SandboxState> for ExitReason {
     fn from(state: SandboxState) -> Self {
         Self { state, error: None }
     }
 }
 
-impl From<Ending> for Fate {
+impl From<Ending> for ExitReason {
     fn from(ending: Ending) -> Self {
         match ending {
             Ending::SandboxOutOfMemory => SandboxState::OutOfMemory.into(),
@@ -98,7 +98,7 @@ impl From<Ending> for Fate {
     }
 }
 
-impl From<Fault> for Fate {
+impl From<Fault> for ExitReason {
     fn from(fault: Fault) -> Self {
         Ending::Faulted(fault).into()
     }
@@ -116,19 +116,21 @@ impl Run {
     }
 }
 
-impl Keeper {
+impl Driver {
     pub fn spawn(keeper: Self, mut orders: Orders, mut stage: Stage) {
         let (service, id) = (Arc::clone(&keeper.service), keeper.id());
-        lock(&service.lasting.tenures).insert(id, Arc::clone(&keeper.tenure));
+        lock(&service.lasting.handles).insert(id, Arc::clone(&keeper.handle));
         let stages = async move {
             loop {
                 stage = match stage {
-                    Stage::Queued { ticket, is_fresh } => keeper.start(ticket, is_fresh, &mut orders).await,
+                    Stage::Queued { reservation, is_fresh } => {
+                        keeper.start(reservation, is_fresh, &mut orders).await
+                    }
                     Stage::Orphaned(found) => keeper.adopt(*found).await,
                     Stage::Lost => keeper.fall_back(Ending::Interrupted.into()).await,
                     Stage::Running(run) => keeper.serve(*run, &mut orders).await,
                     Stage::Paused => keeper.rest(&mut orders).await,
-                    Stage::Ending(fate) => keeper.end(fate, Legacy::default()).await,
+                    Stage::Ending(reason) => keeper.end(reason, FinalUsage::default()).await,
                     Stage::Over => break,
                 };
             }
@@ -137,16 +139,16 @@ impl Keeper {
     }
 
     pub fn id(&self) -> uuid::Uuid {
-        self.tenure.record.borrow().id
+        self.handle.record.borrow().id
     }
 
     pub fn current(&self) -> SandboxRecord {
-        self.tenure.record.borrow().clone()
+        self.handle.record.borrow().clone()
     }
 
     pub fn access(&self) -> Access {
-        let only_shared_secrets = self.tenure.charter().plan.access.only_shared_secrets;
-        let record = self.tenure.record.borrow();
+        let only_shared_secrets = self.handle.spec().plan.access.only_shared_secrets;
+        let record = self.handle.record.borrow();
         Access {
             asked: record.egress.requested.clone(),
             secrets: record.secrets.clone(),
@@ -158,36 +160,36 @@ impl Keeper {
     async fn refresh(&self, run: &Run) -> Option<Instant> {
         let (record, access) = (self.current(), self.access());
         let tokens = run.running.private.tokens.clone();
-        let pass = Pass {
+        let grant = EgressGrant {
             service: &self.service,
             tenant: &record.tenant,
             owner: &record.owner,
             access: &access,
             tokens,
         };
-        (!pass.refresh(&run.session).await).then(|| Instant::now() + READ_AGAIN_AFTER)
+        (!grant.refresh(&run.session).await).then(|| Instant::now() + READ_AGAIN_AFTER)
     }
 
     async fn serve(&self, mut run: Run, orders: &mut Orders) -> Stage {
-        let (tenure, stopping) = (Arc::clone(&self.tenure), self.service.stopping.clone());
-        let (mut records, mut retry_at, mut measured) = (tenure.record.subscribe(), None, (0, 0));
+        let (handle, stopping) = (Arc::clone(&self.handle), self.service.stopping.clone());
+        let (mut records, mut retry_at, mut measured) = (handle.record.subscribe(), None, (0, 0));
         let mut least_idle = Duration::ZERO;
-        let fate = loop {
+        let reason = loop {
             let (lifetime, expires_at, is_held) = {
                 let record = records.borrow_and_update();
                 (record.lifetime, record.expires_at, record.is_held())
             };
             self.apply_hold(&run, is_held);
             let idle = Duration::from_secs(lifetime.idle_seconds.unwrap_or(u32::MAX).into()).max(least_idle);
-            let until_idle = tenure.presence.borrow().until_idle(idle);
+            let until_idle = handle.presence.borrow().until_idle(idle);
             tokio::select! {
                 biased;
-                () = tenure.stop.cancelled() => break SandboxState::Stopped.into(),
+                () = handle.stop.cancelled() => break SandboxState::Stopped.into(),
                 () = stopping.cancelled() => match run.sandbox.will_be_left() {
                     true => return self.leave(run).await,
                     false => break Ending::Interrupted.into(),
                 },
-                fault = run.running.line.until_failed() => match run.sandbox.ran_out_of_memory() {
+                fault = run.running.client.until_failed() => match run.sandbox.ran_out_of_memory() {
                     true => break Ending::SandboxOutOfMemory.into(),
                     false => break fault.into(),
                 },
@@ -195,14 +197,14 @@ impl Keeper {
                 () = tokio::time::sleep_until(retry_at.unwrap_or_else(Instant::now)), if retry_at.is_some() => {
                     retry_at = self.refresh(&run).await;
                 }
-                () = until(expires_at) => if tenure.has_expired().await {
+                () = until(expires_at) => if handle.has_expired().await {
                     if lifetime.on_expiry == OnExpiry::Stop {
                         break SandboxState::Expired.into();
                     }
                     match self.save_for_pause(&run, lifetime.on_expiry == OnExpiry::Pause).await {
-                        Ok(saved) => return self.lie_down(run, saved, Actor::Host).await,
-                        Err(error) => if let Err(fate) = self.hold(&error).await {
-                            break fate;
+                        Ok(saved) => return self.finish_pause(run, saved, Actor::Host).await,
+                        Err(error) => if let Err(reason) = self.hold(&error).await {
+                            break reason;
                         },
                     }
                 },
@@ -210,14 +212,14 @@ impl Keeper {
                 Some(order) = orders.recv() => match order {
                     Order::Pause { with_memory, actor, answer } => match self.save_for_pause(&run, with_memory).await {
                         Ok(saved) => {
-                            let next = self.lie_down(run, saved, actor).await;
+                            let next = self.finish_pause(run, saved, actor).await;
                             let _ = answer.send(Ok(()));
                             return next;
                         }
                         Err(error) => _ = answer.send(Err(error)),
                     },
                     Order::Resume { request, answer, .. } => _ = answer.send(self.release(&run, request).await),
-                    Order::Bequeath { heir, with_memory, answer } => self.bequeath(&run, heir, with_memory, answer).await,
+                    Order::Checkpoint { clone, with_memory, answer } => self.checkpoint_to(&run, clone, with_memory, answer).await,
                     Order::Refresh(answer) => {
                         retry_at = self.refresh(&run).await;
                         let _ = answer.send(Ok(()));
@@ -225,9 +227,9 @@ impl Keeper {
                     Order::Measure(answer) if is_held => _ = answer.send(Err(Error::Held)),
                     Order::Measure(answer) => self.measure(&run, &mut measured, answer),
                 },
-                () = tokio::time::sleep(until_idle), if lifetime.idle_seconds.is_some() && !is_held => if tenure.doze_off(idle) {
+                () = tokio::time::sleep(until_idle), if lifetime.idle_seconds.is_some() && !is_held => if handle.doze_off(idle) {
                     match self.save_for_pause(&run, true).await {
-                        Ok(saved) => return self.lie_down(run, saved, Actor::Host).await,
+                        Ok(saved) => return self.finish_pause(run, saved, Actor::Host).await,
                         Err(error) => {
                             tracing::warn!(%error, "cannot pause an idle sandbox");
                             least_idle = (2 * least_idle).clamp(PAUSE_AGAIN_AFTER, 64 * PAUSE_AGAIN_AFTER);
@@ -236,19 +238,20 @@ impl Keeper {
                 },
             }
         };
-        self.begin_to_end(fate.state);
-        if matches!(fate.state, SandboxState::Stopped | SandboxState::Expired) && !self.current().is_held() {
+        self.begin_to_end(reason.state);
+        if matches!(reason.state, SandboxState::Stopped | SandboxState::Expired) && !self.current().is_held()
+        {
             stopping.run_until_cancelled(drain_egress(&run.sandbox, &run.session, DRAIN_LIMIT)).await;
         }
-        let (legacy, gone) = self.wind_up(run).await;
-        let next = self.end(fate, legacy).await;
+        let (final_usage, gone) = self.wind_up(run).await;
+        let next = self.end(reason, final_usage).await;
         gone.await;
         next
     }
 
     /// `before` is the run's length and its CPU time at the last measurement.
     fn measure(&self, run: &Run, before: &mut (u64, u64), answer: Answer<SandboxUsage>) {
-        let ((run_ms, usage), size) = (run.usage(), self.tenure.record.borrow().resources);
+        let ((run_ms, usage), size) = (run.usage(), self.handle.record.borrow().resources);
         let cpu_ms = usage.cpu_ms.unwrap_or(0);
         let (earlier_run_ms, earlier_cpu_ms) = std::mem::replace(before, (run_ms, cpu_ms));
         let offered_ms = run_ms.saturating_sub(earlier_run_ms).max(1) * u64::from(size.cpus);
@@ -287,49 +290,49 @@ impl Keeper {
     }
 
     /// On return the guest is halted and cut off. The future resolves once the host is clear of it.
-    pub async fn wind_up(&self, run: Run) -> (Legacy, impl Future<Output = ()> + Send + use<>) {
-        self.tenure.enter(Phase::InFlux);
-        let ((run_ms, usage), size) = (run.usage(), self.tenure.record.borrow().resources);
-        let Run { sandbox, session, ticket, running, .. } = run;
+    pub async fn wind_up(&self, run: Run) -> (FinalUsage, impl Future<Output = ()> + Send + use<>) {
+        self.handle.enter(Phase::InFlux);
+        let ((run_ms, usage), size) = (run.usage(), self.handle.record.borrow().resources);
+        let Run { sandbox, session, reservation, running, .. } = run;
         sandbox.halt();
-        ticket.wind_down();
+        reservation.wind_down();
         let ledger = session.finish().await;
-        lock(&self.tenure.tally).take();
+        lock(&self.handle.tally).take();
         let gone = sandbox.destroy();
         running.supervisors.close();
         running.supervisors.wait().await;
         let used = Consumption::of_run(run_ms, size, &usage).with_egress(&ledger);
-        (Legacy { ledger, used }, async move {
+        (FinalUsage { ledger, used }, async move {
             gone.await;
-            drop(ticket);
+            drop(reservation);
         })
     }
 
     async fn rest(&self, orders: &mut Orders) -> Stage {
-        let (tenure, stopping) = (Arc::clone(&self.tenure), self.service.stopping.clone());
-        let mut records = tenure.record.subscribe();
-        tenure.enter(Phase::Paused);
+        let (handle, stopping) = (Arc::clone(&self.handle), self.service.stopping.clone());
+        let mut records = handle.record.subscribe();
+        handle.enter(Phase::Paused);
         loop {
             let expires_at = records.borrow_and_update().expires_at;
             tokio::select! {
                 biased;
-                () = tenure.stop.cancelled() => return Stage::Ending(SandboxState::Stopped.into()),
+                () = handle.stop.cancelled() => return Stage::Ending(SandboxState::Stopped.into()),
                 () = stopping.cancelled() => return Stage::Over,
-                () = until(expires_at) => if tenure.has_expired().await {
+                () = until(expires_at) => if handle.has_expired().await {
                     return Stage::Ending(SandboxState::Expired.into());
                 },
                 Ok(()) = records.changed() => {}
                 Some(order) = orders.recv() => match order {
                     Order::Resume { answer, .. } if answer.is_closed() => {}
                     Order::Resume { request, actor, answer } => match self.queue_again(request, actor).await {
-                        Ok(ticket) => {
-                            tenure.enter(Phase::InFlux);
+                        Ok(reservation) => {
+                            handle.enter(Phase::InFlux);
                             let _ = answer.send(Ok(()));
-                            return Stage::Queued { ticket, is_fresh: false };
+                            return Stage::Queued { reservation, is_fresh: false };
                         }
                         Err(error) => _ = answer.send(Err(error)),
                     },
-                    Order::Bequeath { heir, with_memory, answer } => _ = answer.send(self.bequeath_saved(&heir, with_memory)),
+                    Order::Checkpoint { clone, with_memory, answer } => _ = answer.send(self.link_checkpoint_to(&clone, with_memory)),
                     Order::Pause { answer, .. } => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
                     Order::Refresh(answer) => _ = answer.send(Ok(())),
                     Order::Measure(answer) => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
@@ -339,35 +342,39 @@ impl Keeper {
     }
 
     /// For one that has no machine. If it has run before and is saved, it is paused again, and loses nothing.
-    pub async fn fall_back(&self, fate: Fate) -> Stage {
-        let has_run = self.tenure.record.borrow().started_at.is_some();
-        let saved = self.tenure.home.saved().map(|saved| saved.map(|saved| self.described(&saved)));
+    pub async fn fall_back(&self, reason: ExitReason) -> Stage {
+        let has_run = self.handle.record.borrow().started_at.is_some();
+        let saved = self.handle.dir.saved().map(|saved| saved.map(|saved| self.described(&saved)));
         let saved = match saved {
-            _ if !has_run || fate.state == SandboxState::Stopped => return Stage::Ending(fate),
-            Ok(None) => return Stage::Ending(fate),
+            _ if !has_run || reason.state == SandboxState::Stopped => return Stage::Ending(reason),
+            Ok(None) => return Stage::Ending(reason),
             Ok(saved) => saved,
             // It may be readable again later.
             Err(_) => self.current().saved,
         };
         let no_room = || TaskError::new("no_room", "no room came free for it within its ttl_seconds");
-        let error = Some(fate.error.unwrap_or_else(no_room));
+        let error = Some(reason.error.unwrap_or_else(no_room));
         let pause = |record: &mut SandboxRecord| {
             (record.saved, record.error) = (saved.clone(), error.clone());
             record.mark_paused();
             Some(Event::sandbox_paused(Actor::Host, record))
         };
-        if self.service.amend_surely(&self.tenure, None, pause).await { Stage::Paused } else { Stage::Over }
+        if self.service.update_with_retry(&self.handle, None, pause).await {
+            Stage::Paused
+        } else {
+            Stage::Over
+        }
     }
 
     /// From now on, calls and commands are told how it ended, and not that its guest was lost.
     fn begin_to_end(&self, state: SandboxState) {
-        self.tenure.ending.get_or_init(|| state);
-        self.tenure.enter(Phase::InFlux);
-        self.tenure.commands.write_off(|| Ending::of_sandbox(state));
+        self.handle.ending.get_or_init(|| state);
+        self.handle.enter(Phase::InFlux);
+        self.handle.commands.write_off(|| Ending::of_sandbox(state));
     }
 
-    async fn end(&self, Fate { state, error }: Fate, legacy: Legacy) -> Stage {
-        let (service, tenure, id) = (&self.service, &self.tenure, self.id());
+    async fn end(&self, ExitReason { state, error }: ExitReason, final_usage: FinalUsage) -> Stage {
+        let (service, handle, id) = (&self.service, &self.handle, self.id());
         match &error {
             Some(TaskError { message, .. }) => tracing::warn!("{message}"),
             None => tracing::info!(%state, "sandbox ended"),
@@ -377,20 +384,20 @@ impl Keeper {
         // So that the log has its commands before its end.
         let _ = service.audit_commands().await;
         let actor =
-            tenure.stopped_by.get().filter(|_| state == SandboxState::Stopped).unwrap_or(&Actor::Host);
+            handle.stopped_by.get().filter(|_| state == SandboxState::Stopped).unwrap_or(&Actor::Host);
         let end = |record: &mut SandboxRecord| {
             record.end(state, error.clone());
-            record.egress.ledger.add(legacy.ledger.clone());
+            record.egress.ledger.add(final_usage.ledger.clone());
             Some(Event::sandbox_ended(actor.clone(), record))
         };
-        if service.amend_surely(tenure, Some(&legacy.used), end).await {
-            let (home, inputs) = (tenure.home.clone(), service.folders.inputs_of(id));
-            if let Err(error) = blocking(move || home.clear_out().and(remove_folder(&inputs))).await {
+        if service.update_with_retry(handle, Some(&final_usage.used), end).await {
+            let (dir, inputs) = (handle.dir.clone(), service.folders.inputs_of(id));
+            if let Err(error) = blocking(move || dir.clear_out().and(remove_folder(&inputs))).await {
                 tracing::error!(%error, "cannot erase a sandbox's files");
             }
-            lock(&service.lasting.tenures).remove(&id);
-            lock(&tenure.image).take();
-            tenure.enter(Phase::Ended);
+            lock(&service.lasting.handles).remove(&id);
+            lock(&handle.image).take();
+            handle.enter(Phase::Ended);
         }
         Stage::Over
     }

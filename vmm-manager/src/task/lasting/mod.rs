@@ -4,22 +4,22 @@ mod access;
 mod command;
 mod commands;
 mod creation;
+mod dirs;
 mod files;
 mod followers;
 mod grants;
+mod handle;
 mod heirs;
 mod hold;
-mod homes;
 mod keeper;
 mod output;
 mod pending_audit;
 mod saving;
+mod session;
 mod snapshots;
 mod starting;
 mod supervision;
-mod tenure;
 mod used_keys;
-mod visit;
 mod warrant;
 
 use std::collections::BTreeMap;
@@ -32,26 +32,26 @@ pub use self::access::SandboxView;
 pub use self::commands::CommandName;
 #[cfg(test)]
 pub use self::creation::queued_record;
+pub(crate) use self::dirs::SandboxDirs;
 pub use self::files::{Files, Watch};
 pub use self::followers::Follower;
 pub use self::grants::{Bearer, Reach};
-pub(crate) use self::homes::Homes;
+use self::handle::SandboxHandle;
 pub use self::output::CommandView;
 use self::pending_audit::PendingAudit;
-use self::tenure::Tenure;
-pub use self::visit::Visit;
+pub use self::session::Session;
 use self::warrant::Warrant;
 use crate::error::Error;
 use crate::lasting::SandboxState;
-use crate::runtime::Trace;
+use crate::runtime::MachineRecord;
 use crate::store::Store;
 use crate::util::lock;
 
 /// The service's part for them.
 pub struct Lasting {
-    pub homes: Homes,
+    pub dirs: SandboxDirs,
     /// Those that have not ended.
-    tenures: Mutex<BTreeMap<Uuid, Arc<Tenure>>>,
+    handles: Mutex<BTreeMap<Uuid, Arc<SandboxHandle>>>,
     /// Of those that an earlier daemon left running, until they are taken over.
     warrants: Mutex<BTreeMap<Uuid, Warrant>>,
     pending_audit: PendingAudit,
@@ -61,38 +61,34 @@ impl Lasting {
     pub async fn open(state_dir: &Path, records: &Path, store: &Store) -> Result<Self, Error> {
         let warrants = Mutex::new(Warrant::find_all(state_dir, &store.unfinished_sandboxes().await?)?);
         let pending_audit = PendingAudit::open(records, store).await?;
-        Ok(Self { homes: Homes::open(records)?, tenures: Mutex::default(), warrants, pending_audit })
+        Ok(Self { dirs: SandboxDirs::open(records)?, handles: Mutex::default(), warrants, pending_audit })
     }
 
     /// Those that an earlier daemon left running.
-    pub fn machines(&self) -> Vec<Trace> {
+    pub fn machines(&self) -> Vec<MachineRecord> {
         lock(&self.warrants).values().map(|warrant| warrant.machine.clone()).collect()
     }
 
     /// What the requests of a tenant's sandboxes take on disk until they start.
     pub fn queued_input_bytes(&self, tenant: &str) -> u64 {
-        let is_waiting = |tenure: &&Arc<Tenure>| {
-            let record = tenure.record.borrow();
+        let is_waiting = |handle: &&Arc<SandboxHandle>| {
+            let record = handle.record.borrow();
             record.tenant == tenant && record.state == SandboxState::Queued && record.saved.is_none()
         };
-        lock(&self.tenures)
-            .values()
-            .filter(is_waiting)
-            .map(|tenure| tenure.charter().plan.input_bytes())
-            .sum()
+        lock(&self.handles).values().filter(is_waiting).map(|handle| handle.spec().plan.input_bytes()).sum()
     }
 
     pub fn keeps(&self, id: Uuid) -> bool {
-        lock(&self.tenures).contains_key(&id)
+        lock(&self.handles).contains_key(&id)
     }
 
     pub fn census(&self) -> [(SandboxState, u64); 3] {
-        let states = Vec::from_iter(lock(&self.tenures).values().map(|tenure| tenure.record.borrow().state));
+        let states = Vec::from_iter(lock(&self.handles).values().map(|handle| handle.record.borrow().state));
         [SandboxState::Queued, SandboxState::Running, SandboxState::Paused]
             .map(|state| (state, states.iter().filter(|found| **found == state).count() as u64))
     }
 
     pub fn clear(&self) {
-        lock(&self.tenures).clear();
+        lock(&self.handles).clear();
     }
 }

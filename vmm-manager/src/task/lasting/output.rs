@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::command::{CHANNELS, Command};
 use super::followers::Follower;
-use super::tenure::Tenure;
+use super::handle::SandboxHandle;
 use crate::lasting::CommandRecord;
 use crate::record::Channel;
 use crate::sandbox::Fault;
@@ -25,7 +25,7 @@ use crate::util::{blocking, decode_whole_characters};
 
 /// A byte's place in the file is its offset in the output, so writing one twice does no harm.
 pub async fn record(
-    tenure: &Arc<Tenure>,
+    handle: &Arc<SandboxHandle>,
     command: &Command,
     channel: Channel,
     mut stream: Reader,
@@ -39,13 +39,13 @@ pub async fn record(
         blocking(store).await.doing("store output")?;
         size += length;
         command.record.send_modify(|record| record.output_mut(channel).size_bytes = size);
-        if tenure.commands.count(length) {
-            let tenure = Arc::clone(tenure);
-            blocking(move || tenure.commands.make_room()).await?;
+        if handle.commands.count(length) {
+            let handle = Arc::clone(handle);
+            blocking(move || handle.commands.make_room()).await?;
         }
         command
             .followers_of(channel)
-            .until_all_reach(size.saturating_sub(tenure.commands.most_lead_bytes()))
+            .until_all_reach(size.saturating_sub(handle.commands.most_lead_bytes()))
             .await;
     }
     Ok(())

@@ -90,7 +90,7 @@ impl Service {
         let deleted = Event::snapshot_deleted(caller, &snapshot);
         self.detached(|service| async move {
             service.store.delete_snapshot(snapshot.id, deleted).await?;
-            erase(service.lasting.homes.of(snapshot.id)).await
+            erase(service.lasting.dirs.of(snapshot.id)).await
         })
         .await
     }

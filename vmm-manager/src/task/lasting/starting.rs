@@ -6,31 +6,31 @@ use std::sync::Arc;
 use embercell_images::Image;
 use embercell_protocol::message::ProcessId;
 
-use super::homes::Private;
-use super::keeper::{Fate, Keeper, Run, Stage};
+use super::dirs::Private;
+use super::handle::{Order, Orders, Phase, Running};
+use super::keeper::{Driver, ExitReason, Run, Stage};
 use super::supervision::Attached;
-use super::tenure::{Order, Orders, Phase, Running};
 use super::warrant::Warrant;
 use crate::audit::{Actor, Event};
-use crate::egress::{Journal, Session};
+use crate::egress::{EgressSession, Journal};
 use crate::lasting::{ResumeRequest, SandboxRecord, SandboxState};
 use crate::library::Puller;
 use crate::policy::Plan;
 use crate::policy::lasting::ttl;
 use crate::record::{TaskError, Versions};
-use crate::runtime::{Incompatible, NotRevived, Orphan, Revival, Saved};
-use crate::sandbox::{Fault, Line, Sandbox, not_started};
+use crate::runtime::{Incompatible, Orphan, Restore, RestoreError, Saved};
+use crate::sandbox::{AgentClient, Fault, Guest, not_started};
 use crate::task::ending::Ending;
-use crate::task::permits::{Pass, Tokens};
-use crate::task::queue::Ticket;
+use crate::task::permits::{EgressGrant, Tokens};
+use crate::task::queue::Reservation;
 use crate::task::revocation::Standing;
 use crate::task::{Error, custody};
 use crate::util::{blocking, blocking_if_there, lock, now, remove_folder, seconds_from_now, until};
 
 /// A machine that is ready, and is not yet on record. If it has processes, they are still frozen.
 struct Prepared {
-    sandbox: Sandbox,
-    session: Session,
+    sandbox: Guest,
+    session: EgressSession,
     private: Private,
     standing: Standing,
     plan: Plan,
@@ -39,13 +39,13 @@ struct Prepared {
     attached: Option<Vec<Attached>>,
 }
 
-impl From<std::io::Error> for Fate {
+impl From<std::io::Error> for ExitReason {
     fn from(error: std::io::Error) -> Self {
         Fault::from(error).into()
     }
 }
 
-impl From<Incompatible> for Fate {
+impl From<Incompatible> for ExitReason {
     fn from(Incompatible(why): Incompatible) -> Self {
         let error = TaskError::new("snapshot_incompatible", Error::SnapshotIncompatible(why));
         Self { state: SandboxState::Error, error: Some(error) }
@@ -57,7 +57,7 @@ fn host_failed(error: Error) -> Fault {
 }
 
 fn processes_of(attached: &[Attached]) -> Vec<ProcessId> {
-    attached.iter().map(|one| one.handle.id).collect()
+    attached.iter().map(|one| one.process_handle.id).collect()
 }
 
 /// The wait for room may be long, and no caller must share it unawares.
@@ -67,18 +67,18 @@ async fn answer_while_queued(orders: &mut Orders) -> Infallible {
         match order {
             Order::Resume { answer, .. } | Order::Refresh(answer) => _ = answer.send(Ok(())),
             Order::Pause { answer, .. } => _ = answer.send(Err(not_yet())),
-            Order::Bequeath { answer, .. } => _ = answer.send(Err(not_yet())),
+            Order::Checkpoint { answer, .. } => _ = answer.send(Err(not_yet())),
             Order::Measure(answer) => _ = answer.send(Err(not_yet())),
         }
     }
     std::future::pending().await
 }
 
-impl Keeper {
+impl Driver {
     /// For a paused one.
-    pub async fn queue_again(&self, request: ResumeRequest, actor: Actor) -> Result<Ticket, Error> {
+    pub async fn queue_again(&self, request: ResumeRequest, actor: Actor) -> Result<Reservation, Error> {
         let (service, record, from_disk) = (&self.service, self.current(), request.from_disk == Some(true));
-        if let Some(saved) = self.tenure.home.saved()?.filter(|saved| saved.has_memory() && !from_disk) {
+        if let Some(saved) = self.handle.dir.saved()?.filter(|saved| saved.has_memory() && !from_disk) {
             saved.check_cpu().map_err(|Incompatible(why)| Error::SnapshotIncompatible(why))?;
         }
         let ttl_seconds = ttl(request.ttl_seconds, record.lifetime.ttl_seconds, &service.config())?;
@@ -87,24 +87,24 @@ impl Keeper {
         }
         let quotas = service.quotas_of_tenant(&record.tenant).await?;
         service.check_waiting(&record.tenant, quotas, record.resources).await?;
-        let ticket = service.ticket_for(&record.tenant, &self.tenure.charter().plan);
-        service.check_queue_length(&record.tenant, quotas, &ticket)?;
-        let queuing = service.amend(&self.tenure, None, |record, charter| {
-            (record.state, record.error, charter.from_disk) = (SandboxState::Queued, None, from_disk);
+        let reservation = service.ticket_for(&record.tenant, &self.handle.spec().plan);
+        service.check_queue_length(&record.tenant, quotas, &reservation)?;
+        let queuing = service.update(&self.handle, None, |record, spec| {
+            (record.state, record.error, spec.from_disk) = (SandboxState::Queued, None, from_disk);
             (record.lifetime.ttl_seconds, record.expires_at) =
                 (ttl_seconds, Some(seconds_from_now(ttl_seconds)));
             Ok(Some(Event::sandbox_resumed(actor, record, from_disk)))
         });
-        queuing.await.map(|()| ticket)
+        queuing.await.map(|()| reservation)
     }
 
-    pub async fn start(&self, mut ticket: Ticket, is_fresh: bool, orders: &mut Orders) -> Stage {
-        let (service, tenure) = (&self.service, &self.tenure);
+    pub async fn start(&self, mut reservation: Reservation, is_fresh: bool, orders: &mut Orders) -> Stage {
+        let (service, handle) = (&self.service, &self.handle);
         let expired = async {
             loop {
-                let expires_at = tenure.record.borrow().expires_at;
+                let expires_at = handle.record.borrow().expires_at;
                 until(expires_at).await;
-                if tenure.has_expired().await {
+                if handle.has_expired().await {
                     break;
                 }
             }
@@ -113,127 +113,136 @@ impl Keeper {
             let (plan, image) = self.settle_plan().await?;
             let turn = async {
                 let SandboxRecord { id, tenant, resources, .. } = self.current();
-                service.until_seated(id, &tenant, resources).await?;
-                ticket.until_called().await.map_err(|never| Fault::Start(never.to_string()))
+                service.until_reserved(id, &tenant, resources).await?;
+                reservation.until_granted().await.map_err(|never| Fault::Start(never.to_string()))
             };
             tokio::select! {
                 biased;
                 () = service.draining.cancelled() => std::future::pending().await,
                 called = turn => called?,
-                () = expired => return Err(Fate::from(SandboxState::Expired)),
+                () = expired => return Err(ExitReason::from(SandboxState::Expired)),
                 never = answer_while_queued(orders) => match never {},
             };
-            let _hurry = service.pools.rush.join();
+            let _throttle_guard = service.pools.throttle.join();
             self.prepare(plan, image, is_fresh).await
         };
         let prepared = tokio::select! {
             biased;
-            () = tenure.stop.cancelled() => Err(SandboxState::Stopped.into()),
+            () = handle.stop.cancelled() => Err(SandboxState::Stopped.into()),
             () = service.stopping.cancelled() => return Stage::Over,
             prepared = preparing => prepared,
         };
         match prepared {
-            Ok(prepared) => self.put_on_record(prepared, ticket).await,
-            Err(fate) => {
-                drop(ticket);
-                self.fall_back(fate).await
+            Ok(prepared) => self.put_on_record(prepared, reservation).await,
+            Err(reason) => {
+                drop(reservation);
+                self.fall_back(reason).await
             }
         }
     }
 
     /// Imports its image, if that is still to be done.
-    async fn settle_plan(&self) -> Result<(Plan, Option<Image>), Fate> {
-        let (charter, record) = (self.tenure.charter(), self.current());
-        let Some(pull) = &charter.plan.pull else { return Ok((charter.plan.clone(), None)) };
+    async fn settle_plan(&self) -> Result<(Plan, Option<Image>), ExitReason> {
+        let (spec, record) = (self.handle.spec(), self.current());
+        let Some(pull) = &spec.plan.pull else { return Ok((spec.plan.clone(), None)) };
         let (actor, tenant, owner) = (Actor::Sandbox { sandbox: record.id }, record.tenant, record.owner);
         let puller = Puller { actor, tenant, owner, admitted_at: record.created_at };
         let report = |progress| {
-            self.tenure
+            self.handle
                 .record
                 .send_if_modified(|record| record.importing.replace(progress) != Some(progress));
         };
-        let pulled =
-            self.service.pull_and_settle(&puller, &charter.plan, pull, &self.tenure.stop, report).await;
+        let pulled = self.service.pull_and_settle(&puller, &spec.plan, pull, &self.handle.stop, report).await;
         let (mut plan, image) = pulled.map_err(|error| Ending::of_import(&error))?;
-        self.tenure.record.send_modify(|record| record.importing = None);
+        self.handle.record.send_modify(|record| record.importing = None);
         plan.pull = None;
         Ok((plan, Some(image)))
     }
 
-    async fn prepare(&self, plan: Plan, _pulled: Option<Image>, is_fresh: bool) -> Result<Prepared, Fate> {
+    async fn prepare(
+        &self,
+        plan: Plan,
+        _pulled: Option<Image>,
+        is_fresh: bool,
+    ) -> Result<Prepared, ExitReason> {
         let (service, record, access) = (&self.service, self.current(), self.access());
         let standing = service.standing_of(&record.tenant).await.map_err(host_failed)?;
         service.check_still_granted(&plan, &record.image, &standing.settings)?;
-        let pass =
-            |tokens| Pass { service, tenant: &record.tenant, owner: &record.owner, access: &access, tokens };
-        let home = &self.tenure.home;
+        let grant = |tokens| EgressGrant {
+            service,
+            tenant: &record.tenant,
+            owner: &record.owner,
+            access: &access,
+            tokens,
+        };
+        let dir = &self.handle.dir;
         if record.saved.is_some() {
-            let saved = home.saved()?.ok_or_else(|| Fault::Start("its saved state is gone".into()))?;
-            let (private, addresses) = (home.private()?, home.given_addresses().unwrap_or_default());
-            let permit = pass(private.tokens.clone()).current_permit().await.map_err(host_failed)?;
-            let (sandbox, versions, attached) = self.revive(&plan, saved, is_fresh).await?;
+            let saved = dir.saved()?.ok_or_else(|| Fault::Start("its saved state is gone".into()))?;
+            let (private, addresses) = (dir.private()?, dir.given_addresses().unwrap_or_default());
+            let permit = grant(private.tokens.clone()).current_permit().await.map_err(host_failed)?;
+            let (sandbox, versions, attached) = self.restore_saved(&plan, saved, is_fresh).await?;
             let journal = Journal::new(sandbox.folder()).knowing(addresses);
-            let session = Session::begin(&service.gateway, sandbox.network(), permit, journal);
+            let session = EgressSession::begin(&service.gateway, sandbox.network(), permit, journal);
             return Ok(Prepared { sandbox, session, private, standing, plan, versions, attached });
         }
 
-        let pass = pass(Tokens::issue(&access)?);
-        let permit = pass.first_permit(&standing.settings).await?;
+        let grant = grant(Tokens::issue(&access)?);
+        let permit = grant.first_permit(&standing.settings).await?;
         let sandbox = service.pools.claim(&plan.profile).await?;
         let session =
-            Session::begin(&service.gateway, sandbox.network(), permit, Journal::new(sandbox.folder()));
+            EgressSession::begin(&service.gateway, sandbox.network(), permit, Journal::new(sandbox.folder()));
         let inputs = service.inputs_of(record.id).await?;
         sandbox.personalize(record.id).await?;
         service
-            .furnish(&sandbox, record.id, &plan, &pass.tokens, &inputs)
+            .provision(&sandbox, record.id, &plan, &grant.tokens, &inputs)
             .await?
             .map_err(Ending::FilesNotWritten)?;
         sandbox.make_folder(&plan.job.workdir).await?.map_err(Ending::NotLaunched)?;
         let accounts = sandbox.image().map(|image| image.accounts().clone()).unwrap_or_default();
-        let private = Private { env: inputs.env, tokens: pass.tokens, accounts };
-        home.set_private(&private)?;
+        let private = Private { env: inputs.env, tokens: grant.tokens, accounts };
+        dir.set_private(&private)?;
         let versions = service.provider.runtimes.versions(plan.profile.shape()).await?;
         Ok(Prepared { sandbox, session, private, standing, plan, versions, attached: None })
     }
 
-    async fn revive(
+    async fn restore_saved(
         &self,
         plan: &Plan,
         saved: Saved,
         is_fresh: bool,
-    ) -> Result<(Sandbox, Versions, Option<Vec<Attached>>), Fate> {
-        let with_memory = saved.has_memory() && !self.tenure.charter().from_disk;
+    ) -> Result<(Guest, Versions, Option<Vec<Attached>>), ExitReason> {
+        let with_memory = saved.has_memory() && !self.handle.spec().from_disk;
         if with_memory && !is_fresh {
             let saved = saved.clone();
             blocking(move || Ok(saved.check_cpu().and_then(|()| saved.verify()))).await??;
         }
-        let revival = Revival { saved, image: self.tenure.home.image(), with_memory };
+        let restore = Restore { saved, image: self.handle.dir.image(), with_memory };
         let (machine, versions) =
-            match self.service.provider.runtimes.revive(plan.profile.shape(), revival).await {
-                Ok(revived) => revived,
-                Err(NotRevived::Incompatible(why)) => return Err(why.into()),
-                Err(NotRevived::Io(error)) => return Err(not_started(error).into()),
+            match self.service.provider.runtimes.restore_saved(plan.profile.shape(), restore).await {
+                Ok(restored) => restored,
+                Err(RestoreError::Incompatible(why)) => return Err(why.into()),
+                Err(RestoreError::Io(error)) => return Err(not_started(error).into()),
             };
-        let line = Line::default();
-        let attached = with_memory.then(|| self.tenure.commands.reattach(&line));
-        let sandbox = Sandbox::adopt(machine, None, &plan.profile, line).await?;
+        let client = AgentClient::default();
+        let attached = with_memory.then(|| self.handle.commands.reattach(&client));
+        let sandbox = Guest::adopt(machine, None, &plan.profile, client).await?;
         self.reclaim(&sandbox, attached.as_deref().unwrap_or_default()).await?;
         Ok((sandbox, versions, attached))
     }
 
     /// Before any of its processes runs again.
-    async fn reclaim(&self, sandbox: &Sandbox, attached: &[Attached]) -> Result<(), Fault> {
+    async fn reclaim(&self, sandbox: &Guest, attached: &[Attached]) -> Result<(), Fault> {
         tokio::try_join!(sandbox.personalize(self.id()), sandbox.keep_only(processes_of(attached))).map(drop)
     }
 
-    async fn put_on_record(&self, prepared: Prepared, ticket: Ticket) -> Stage {
+    async fn put_on_record(&self, prepared: Prepared, reservation: Reservation) -> Stage {
         let Prepared { sandbox, session, private, standing, plan, versions, attached } = prepared;
         let (service, clock) = (&self.service, custody::Stopwatch::begin(0, sandbox.cpu_time()));
         let (mut changes, asked) = (standing.changes, session.asked());
         let storing = async {
-            ticket.mark_lasting(sandbox.allocate_disk(self.current().resources).await?);
+            reservation.mark_long_lived(sandbox.allocate_disk(self.current().resources).await?);
             Warrant { sandbox: self.id(), machine: sandbox.keep()?, run: clock }.save(sandbox.folder())?;
-            let amending = service.amend(&self.tenure, None, |record, charter| {
+            let updating = service.update(&self.handle, None, |record, spec| {
                 // Its egress may have been changed while it started.
                 if record.egress.requested != asked {
                     changes.mark_changed();
@@ -243,44 +252,44 @@ impl Keeper {
                 record.renew();
                 (record.isolation, record.workdir) = (plan.profile.isolation(), plan.job.workdir.clone());
                 record.isolation.start = Some(sandbox.start());
-                (charter.plan, charter.from_disk) = (plan, false);
+                (spec.plan, spec.from_disk) = (plan, false);
                 Ok(None)
             });
-            amending.await
+            updating.await
         };
         if let Err(error) = storing.await {
             sandbox.halt();
-            drop((sandbox, session, ticket));
+            drop((sandbox, session, reservation));
             return self.fall_back(host_failed(error).into()).await;
         }
         if attached.is_none() {
-            self.tenure.commands.begin_anew();
+            self.handle.commands.begin_anew();
         }
-        let running = Running::new(sandbox.line().clone(), private);
-        self.open_up(Run { sandbox, session, ticket, running, changes, clock }, attached).await
+        let running = Running::new(sandbox.client().clone(), private);
+        self.open_up(Run { sandbox, session, reservation, running, changes, clock }, attached).await
     }
 
     /// Lets its processes run, and callers in. A failure here shows in its line, where the keeper finds it.
     async fn open_up(&self, run: Run, attached: Option<Vec<Attached>>) -> Stage {
-        let (service, tenure) = (&self.service, &self.tenure);
+        let (service, handle) = (&self.service, &self.handle);
         run.sandbox.stay_patient();
 
-        *lock(&tenure.tally) = Some(run.session.tally.clone());
-        lock(&tenure.image).take();
+        *lock(&handle.tally) = Some(run.session.tally.clone());
+        lock(&handle.image).take();
         if let Some(attached) = attached {
             run.sandbox.thaw().await;
-            if run.running.line.has_failed() && tenure.home.saved_folder().exists() {
+            if run.running.client.has_failed() && handle.dir.saved_folder().exists() {
                 // What it was to start from is the only copy of its disk.
-                let fault = run.running.line.until_failed().await;
+                let fault = run.running.client.until_failed().await;
                 self.wind_up(run).await.1.await;
                 return self.fall_back(fault.into()).await;
             }
-            attached.into_iter().for_each(|one| one.supervise(tenure, &run.running, None));
+            attached.into_iter().for_each(|one| one.supervise(handle, &run.running, None));
         }
-        service.start_main_command(tenure, &run.running);
-        tenure.enter(Phase::Running(Arc::clone(&run.running)));
-        let home = &tenure.home;
-        for stale in [home.saved_folder(), home.saving_folder(), service.folders.inputs_of(self.id())] {
+        service.start_main_command(handle, &run.running);
+        handle.enter(Phase::Running(Arc::clone(&run.running)));
+        let dir = &handle.dir;
+        for stale in [dir.saved_folder(), dir.saving_folder(), service.folders.inputs_of(self.id())] {
             if let Err(error) = blocking_if_there(stale, remove_folder).await {
                 tracing::error!(%error, "cannot erase a sandbox's files");
             }
@@ -288,18 +297,18 @@ impl Keeper {
         Stage::Running(Box::new(run))
     }
 
-    pub async fn adopt(&self, (ticket, orphan, warrant): (Ticket, Orphan, Warrant)) -> Stage {
-        let (service, tenure, record, access) = (&self.service, &self.tenure, self.current(), self.access());
+    pub async fn adopt(&self, (reservation, orphan, warrant): (Reservation, Orphan, Warrant)) -> Stage {
+        let (service, handle, record, access) = (&self.service, &self.handle, self.current(), self.access());
         let (journal, was_out_of_memory) = (Journal::recover(orphan.folder()), orphan.ran_out_of_memory());
-        let (charter, line) = (tenure.charter(), Line::default());
+        let (spec, client) = (handle.spec(), AgentClient::default());
         let rejoin = async {
-            let (private, profile) = (tenure.home.private()?, &charter.plan.profile);
+            let (private, profile) = (handle.dir.private()?, &spec.plan.profile);
             let image =
-                service.provider.image_of(profile.shape()).ok().filter(|_| !tenure.home.image().exists());
+                service.provider.image_of(profile.shape()).ok().filter(|_| !handle.dir.image().exists());
             let machine =
                 orphan.adopt(&service.config()).await.map_err(|error| Fault::Lost(error.to_string()))?;
-            let attached = tenure.commands.reattach(&line);
-            let sandbox = Sandbox::adopt(machine, image, profile, line).await?;
+            let attached = handle.commands.reattach(&client);
+            let sandbox = Guest::adopt(machine, image, profile, client).await?;
             self.reclaim(&sandbox, &attached).await?;
             Ok::<_, Fault>((sandbox, private, attached))
         };
@@ -307,8 +316,8 @@ impl Keeper {
             None => return Stage::Over,
             Some(Ok(rejoined)) => rejoined,
             Some(Err(fault)) => {
-                tenure.record.send_modify(|record| record.egress.ledger.add(journal.ledger()));
-                drop(ticket);
+                handle.record.send_modify(|record| record.egress.ledger.add(journal.ledger()));
+                drop(reservation);
                 let ending =
                     if was_out_of_memory { Ending::SandboxOutOfMemory } else { Ending::Faulted(fault) };
                 return self.fall_back(ending.into()).await;
@@ -316,17 +325,17 @@ impl Keeper {
         };
         tracing::info!("adopted a running sandbox");
         let mut changes = service.access_changes.subscribe();
-        let pass = Pass {
+        let grant = EgressGrant {
             service,
             tenant: &record.tenant,
             owner: &record.owner,
             access: &access,
             tokens: private.tokens.clone(),
         };
-        let permit = pass.permit_to_rejoin(&mut changes).await;
-        let session = Session::begin(&service.gateway, sandbox.network(), permit, journal);
-        let running = Running::new(sandbox.line().clone(), private);
-        let run = Run { sandbox, session, ticket, running, changes, clock: warrant.run };
+        let permit = grant.permit_to_rejoin(&mut changes).await;
+        let session = EgressSession::begin(&service.gateway, sandbox.network(), permit, journal);
+        let running = Running::new(sandbox.client().clone(), private);
+        let run = Run { sandbox, session, reservation, running, changes, clock: warrant.run };
         self.allocate_disk_if_possible(&run).await;
         self.open_up(run, Some(attached)).await
     }
@@ -336,6 +345,6 @@ impl Keeper {
         let allocated = run.sandbox.allocate_disk(self.current().resources).await;
         let unallocated =
             |error: &std::io::Error| tracing::warn!(%error, "cannot set space aside for a sandbox's disk");
-        run.ticket.mark_lasting(allocated.inspect_err(unallocated).unwrap_or(0));
+        run.reservation.mark_long_lived(allocated.inspect_err(unallocated).unwrap_or(0));
     }
 }

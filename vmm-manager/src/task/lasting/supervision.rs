@@ -12,10 +12,10 @@ use jiff::Timestamp;
 use uuid::Uuid;
 
 use super::command::Command;
+use super::handle::{Awake, Running, SandboxHandle};
 use super::output;
-use super::tenure::{Awake, Running, Tenure};
 use crate::lasting::{CommandRecord, TerminalSize};
-use crate::policy::Errand;
+use crate::policy::CommandSpec;
 use crate::record::{Channel, State};
 use crate::sandbox::{Fault, Handle, process_profile_of};
 use crate::store::Idempotency;
@@ -29,14 +29,14 @@ const RECORDED_COMMAND_BYTES: usize = 16 << 10;
 
 pub struct Launching {
     pub id: Uuid,
-    pub errand: Errand,
+    pub command_spec: CommandSpec,
     pub main: bool,
     pub idempotency: Option<Idempotency>,
 }
 
 pub struct Attached {
     pub command: Arc<Command>,
-    pub handle: Handle,
+    pub process_handle: Handle,
     pub outputs: [Reader; 2],
 }
 
@@ -61,9 +61,19 @@ fn shortened(argv: &[String]) -> Vec<String> {
 }
 
 impl Launching {
-    pub fn start(self, tenure: &Arc<Tenure>, running: &Arc<Running>) -> Result<Arc<Command>, Error> {
-        let Errand { argv, env, user, workdir, stdin, stdin_open, terminal, timeout, background, labels } =
-            self.errand;
+    pub fn start(self, handle: &Arc<SandboxHandle>, running: &Arc<Running>) -> Result<Arc<Command>, Error> {
+        let CommandSpec {
+            argv,
+            env,
+            user,
+            workdir,
+            stdin,
+            stdin_open,
+            terminal,
+            timeout,
+            background,
+            labels,
+        } = self.command_spec;
         let record = CommandRecord {
             id: self.id,
             state: State::Running,
@@ -87,44 +97,55 @@ impl Launching {
             stdout: Default::default(),
             stderr: Default::default(),
         };
-        let (handle, outputs) = running.line.new_process();
-        let command = Arc::new(Command::new(&tenure.commands.folder, record, handle.id, self.idempotency));
-        if let Some(earlier) = tenure.commands.add(&command, &stdin)? {
+        let (process_handle, outputs) = running.client.new_process();
+        let command =
+            Arc::new(Command::new(&handle.commands.folder, record, process_handle.id, self.idempotency));
+        if let Some(earlier) = handle.commands.add(&command, &stdin)? {
             return Ok(earlier);
         }
         let (program, profile) = (
             Program::Command { argv, env: env.into_iter().collect() },
-            process_profile_of(&tenure.charter().plan.profile, user),
+            process_profile_of(&handle.spec().plan.profile, user),
         );
         let terminal = terminal.map(|TerminalSize { rows, columns }| Window { rows, columns });
         let start =
             Start { launch: Launch { program, profile, workdir, timeout }, terminal, stdin: stdin.into() };
-        Attached { command: Arc::clone(&command), handle, outputs }.supervise(tenure, running, Some(start));
+        Attached { command: Arc::clone(&command), process_handle, outputs }.supervise(
+            handle,
+            running,
+            Some(start),
+        );
         Ok(command)
     }
 }
 
 impl Attached {
     /// With no `start`, the guest has the command already.
-    pub fn supervise(self, tenure: &Arc<Tenure>, running: &Running, start: Option<Start>) {
-        let Self { command, handle, outputs } = self;
-        let (is_new, tenure, record) = (start.is_some(), Arc::clone(tenure), command.record.borrow().clone());
-        let awake = (!record.background && !record.terminal && !record.done).then(|| tenure.keep_awake());
+    pub fn supervise(self, handle: &Arc<SandboxHandle>, running: &Running, start: Option<Start>) {
+        let Self { command, process_handle, outputs } = self;
+        let (is_new, handle, record) = (start.is_some(), Arc::clone(handle), command.record.borrow().clone());
+        let awake = (!record.background && !record.terminal && !record.done).then(|| handle.keep_awake());
         // All three calls are sent now, so a short command costs one trip to the guest.
         let (opened, stdin) = match start {
-            Some(Start { launch, terminal, stdin }) => (handle.open(Some(launch), terminal), Ok(stdin)),
-            None => (handle.open(None, None), undelivered_input(&command)),
+            Some(Start { launch, terminal, stdin }) => {
+                (process_handle.open(Some(launch), terminal), Ok(stdin))
+            }
+            None => (process_handle.open(None, None), undelivered_input(&command)),
         };
         let has_input = stdin.as_ref().is_ok_and(|stdin| !stdin.is_empty());
         let fed = stdin.map(|stdin| {
-            (has_input || !record.stdin_open).then(|| handle.feed(0, stdin, !record.stdin_open))
+            (has_input || !record.stdin_open).then(|| process_handle.feed(0, stdin, !record.stdin_open))
         });
-        let exit = handle.wait();
+        let exit = process_handle.wait();
         running.supervisors.spawn(async move {
-            let oom_kills_before = handle.line().monitor().oom_kills();
-            let supervisor =
-                Supervisor { tenure: &tenure, command: &command, handle: &handle, oom_kills_before };
-            let mut following = pin!(handle.line().guard(async {
+            let oom_kills_before = process_handle.client().monitor().oom_kills();
+            let supervisor = Supervisor {
+                handle: &handle,
+                command: &command,
+                process_handle: &process_handle,
+                oom_kills_before,
+            };
+            let mut following = pin!(process_handle.client().guard(async {
                 let pid = match opened.await? {
                     Ok(pid) => pid,
                     Err(Failure { kind: FailureKind::NeverStarted, .. }) => {
@@ -148,20 +169,20 @@ impl Attached {
                 () = supervisor.until_overdue(record.times_out_at) => Ok(Ending::TimedOut),
             };
             let has_begun = !is_new || command.record.borrow().pid.is_some();
-            match (outcome, tenure.ending.get()) {
+            match (outcome, handle.ending.get()) {
                 // The next line to its guest goes on with it, or the sandbox's end ends it.
-                (Err(_), _) if handle.line().has_failed() && has_begun => return,
+                (Err(_), _) if process_handle.client().has_failed() && has_begun => return,
                 (Err(_), Some(state)) => command.end(Ending::of_sandbox(*state), false),
                 (outcome, _) => command.end(outcome.unwrap_or_else(Ending::Faulted), false),
             }
-            handle.forget();
+            process_handle.forget();
             if command.forgotten.is_cancelled() {
                 // It has written since they were removed.
                 command.remove_files();
             } else if has_input {
                 let _ = fs::remove_file(command.input_file());
             }
-            tenure.commands.forget_surplus();
+            handle.commands.forget_surplus();
         });
     }
 }
@@ -172,9 +193,9 @@ fn undelivered_input(command: &Command) -> io::Result<Bytes> {
 }
 
 struct Supervisor<'a> {
-    tenure: &'a Arc<Tenure>,
+    handle: &'a Arc<SandboxHandle>,
     command: &'a Command,
-    handle: &'a Handle,
+    process_handle: &'a Handle,
     oom_kills_before: u64,
 }
 
@@ -186,10 +207,10 @@ impl Supervisor<'_> {
         [stdout, stderr]: [Reader; 2],
         awake: Option<Awake>,
     ) -> Result<Ending, Fault> {
-        let Self { tenure, command, .. } = *self;
+        let Self { handle, command, .. } = *self;
         let recording = async {
-            let stdout = output::record(tenure, command, Channel::Stdout, stdout);
-            tokio::try_join!(stdout, output::record(tenure, command, Channel::Stderr, stderr))
+            let stdout = output::record(handle, command, Channel::Stdout, stdout);
+            tokio::try_join!(stdout, output::record(handle, command, Channel::Stderr, stderr))
         };
         let exiting = async {
             let (exit, own_sizes) = exit.await?;
@@ -200,7 +221,7 @@ impl Supervisor<'_> {
             // An agent that names sizes which it never sends only keeps its own command from being done.
             drop(command.record.subscribe().wait_for(is_stored).await);
             command.end(self.ending_of(exit), true);
-            tenure.commands.forget_surplus();
+            handle.commands.forget_surplus();
             Ok::<_, Fault>((exit, None))
         };
         let ((exit, _awake), _) = tokio::try_join!(exiting, recording)?;
@@ -210,7 +231,7 @@ impl Supervisor<'_> {
     fn ending_of(&self, exit: Exit) -> Ending {
         // Under gVisor the host may kill a process before the agent does, and the guest sees only a failure.
         let out_of_memory =
-            exit.out_of_memory || self.handle.line().monitor().oom_kills() > self.oom_kills_before;
+            exit.out_of_memory || self.process_handle.client().monitor().oom_kills() > self.oom_kills_before;
         if exit.was_stopped { Ending::TimedOut } else { Ending::Exited(Exit { out_of_memory, ..exit }) }
     }
 
@@ -221,7 +242,7 @@ impl Supervisor<'_> {
         let overdue = async {
             until(deadline).await;
             let _ = tokio::join!(
-                tokio::time::timeout(WIND_DOWN, self.handle.kill()),
+                tokio::time::timeout(WIND_DOWN, self.process_handle.kill()),
                 tokio::time::sleep(WIND_DOWN)
             );
         };

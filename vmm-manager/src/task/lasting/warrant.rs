@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::lasting::{SandboxRecord, SandboxState};
-use crate::policy::lasting::Charter;
-use crate::runtime::{Sites, Trace};
+use crate::policy::lasting::SandboxSpec;
+use crate::runtime::{HostAllocator, MachineRecord};
 use crate::task::custody::Stopwatch;
 use crate::util::write_json;
 
@@ -19,18 +19,18 @@ const FILE: &str = "warrant.json";
 #[derive(Serialize, Deserialize)]
 pub struct Warrant {
     pub sandbox: Uuid,
-    pub machine: Trace,
+    pub machine: MachineRecord,
     pub run: Stopwatch,
 }
 
 impl Warrant {
     pub fn find_all(
         state_dir: &Path,
-        unfinished: &[(SandboxRecord, Charter)],
+        unfinished: &[(SandboxRecord, SandboxSpec)],
     ) -> io::Result<BTreeMap<Uuid, Self>> {
         let running = unfinished.iter().filter(|(record, _)| record.state == SandboxState::Running);
         let ids: BTreeSet<_> = running.map(|(record, _)| record.id).collect();
-        let mut found = Sites::files_in::<Self>(state_dir, FILE)?;
+        let mut found = HostAllocator::files_in::<Self>(state_dir, FILE)?;
         found.retain(|one| ids.contains(&one.sandbox) && one.machine.is_of_this_boot());
         // A paused sandbox's machine may still be dying when its next one starts.
         found.sort_by_key(|one| std::cmp::Reverse(one.run.elapsed()));

@@ -10,14 +10,14 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::commands::Commands;
+use super::dirs::{Private, SandboxDir};
 use super::grants::Grants;
-use super::homes::{Home, Private};
 use crate::audit::{Actor, Event};
 use crate::config::mib_to_bytes;
-use crate::egress::Tally;
+use crate::egress::EgressCounters;
 use crate::lasting::{ResumeRequest, SandboxRecord, SandboxState, SandboxUsage, SavedState};
-use crate::policy::lasting::Charter;
-use crate::sandbox::Line;
+use crate::policy::lasting::SandboxSpec;
+use crate::sandbox::AgentClient;
 use crate::store::SandboxRow;
 use crate::task::conclusion::STORE_RETRY;
 use crate::task::{Error, Service};
@@ -28,11 +28,11 @@ pub const MAX_FILE_CALLS: usize = 32;
 pub const MAX_WATCHES: usize = 32;
 pub const MAX_TUNNELS: usize = 256;
 
-pub struct Tenure {
-    pub home: Home,
+pub struct SandboxHandle {
+    pub dir: SandboxDir,
     /// A change is stored before it is published here.
     pub record: watch::Sender<SandboxRecord>,
-    charter: Mutex<Arc<Charter>>,
+    spec: Mutex<Arc<SandboxSpec>>,
     /// Held from reading the record until its change is published.
     pub turn: tokio::sync::Mutex<()>,
     pub presence: watch::Sender<Presence>,
@@ -44,7 +44,7 @@ pub struct Tenure {
     /// Keeps it from being collected while the sandbox is queued.
     pub image: Mutex<Option<Image>>,
     /// What its egress has come to since it last started. The record has all before that.
-    pub tally: Mutex<Option<Tally>>,
+    pub tally: Mutex<Option<EgressCounters>>,
     pub commands: Commands,
     pub grants: Grants,
     /// Ends the streams that its colleagues have open, when it is unshared or the service stops.
@@ -70,7 +70,7 @@ pub enum Phase {
 
 /// What calls need of a sandbox that runs. It keeps no machine alive.
 pub struct Running {
-    pub line: Line,
+    pub client: AgentClient,
     pub private: Private,
     pub supervisors: TaskTracker,
     pub file_calls: Arc<Semaphore>,
@@ -79,10 +79,10 @@ pub struct Running {
 }
 
 impl Running {
-    pub fn new(line: Line, private: Private) -> Arc<Self> {
+    pub fn new(client: AgentClient, private: Private) -> Arc<Self> {
         let [file_calls, watches, tunnels] =
             [MAX_FILE_CALLS, MAX_WATCHES, MAX_TUNNELS].map(|most| Arc::new(Semaphore::new(most)));
-        Arc::new(Self { line, private, supervisors: TaskTracker::new(), file_calls, watches, tunnels })
+        Arc::new(Self { client, private, supervisors: TaskTracker::new(), file_calls, watches, tunnels })
     }
 }
 
@@ -102,9 +102,9 @@ pub enum Order {
         actor: Actor,
         answer: Answer<()>,
     },
-    /// Fills `heir` with the sandbox as it is now.
-    Bequeath {
-        heir: Home,
+    /// Fills `clone` with the sandbox as it is now.
+    Checkpoint {
+        clone: SandboxDir,
         with_memory: bool,
         answer: Answer<SavedState>,
     },
@@ -114,7 +114,7 @@ pub enum Order {
 }
 
 /// While one lives, the sandbox is not idle.
-pub struct Awake(Arc<Tenure>);
+pub struct Awake(Arc<SandboxHandle>);
 
 impl Drop for Awake {
     fn drop(&mut self) {
@@ -132,9 +132,9 @@ impl Presence {
     }
 }
 
-impl Tenure {
-    pub fn charter(&self) -> Arc<Charter> {
-        Arc::clone(&lock(&self.charter))
+impl SandboxHandle {
+    pub fn spec(&self) -> Arc<SandboxSpec> {
+        Arc::clone(&lock(&self.spec))
     }
 
     pub fn state(&self) -> SandboxState {
@@ -182,15 +182,19 @@ impl Tenure {
 }
 
 impl Service {
-    pub(super) fn open_tenure(&self, record: SandboxRecord, charter: Charter) -> (Arc<Tenure>, Orders) {
-        let ((orders, inbox), home) = (mpsc::channel(16), self.lasting.homes.of(record.id));
+    pub(super) fn open_handle(
+        &self,
+        record: SandboxRecord,
+        spec: SandboxSpec,
+    ) -> (Arc<SandboxHandle>, Orders) {
+        let ((orders, inbox), dir) = (mpsc::channel(16), self.lasting.dirs.of(record.id));
         let phase = if record.done { Phase::Ended } else { Phase::InFlux };
-        let tenure = Tenure {
-            commands: Commands::new(home.commands(), 2 * mib_to_bytes(self.config().limits.output_mib)),
-            grants: Grants::open(home.grants()),
-            home,
+        let handle = SandboxHandle {
+            commands: Commands::new(dir.commands(), 2 * mib_to_bytes(self.config().limits.output_mib)),
+            grants: Grants::open(dir.grants()),
+            dir,
             record: watch::Sender::new(record),
-            charter: Mutex::new(Arc::new(charter)),
+            spec: Mutex::new(Arc::new(spec)),
             turn: Default::default(),
             presence: watch::Sender::new(Presence { phase, open_calls: 0, last_call: Instant::now() }),
             orders,
@@ -201,39 +205,38 @@ impl Service {
             tally: Mutex::default(),
             unshared: Mutex::new(self.stopping.child_token()),
         };
-        (Arc::new(tenure), inbox)
+        (Arc::new(handle), inbox)
     }
 
     /// Stores a change, with its audit entry if it returns one, and then publishes it. It must not be cancelled.
-    pub(super) async fn amend(
+    pub(super) async fn update(
         &self,
-        tenure: &Tenure,
+        handle: &SandboxHandle,
         used: Option<&Consumption>,
-        change: impl FnOnce(&mut SandboxRecord, &mut Charter) -> Result<Option<Event>, Error>,
+        change: impl FnOnce(&mut SandboxRecord, &mut SandboxSpec) -> Result<Option<Event>, Error>,
     ) -> Result<(), Error> {
-        let _turn = tenure.turn.lock().await;
-        let (mut record, mut charter) = (tenure.record.borrow().clone(), Charter::clone(&tenure.charter()));
-        let event = change(&mut record, &mut charter)?;
-        let row =
-            SandboxRow { record: &record, charter: &charter, output_bytes: tenure.commands.held_bytes() };
+        let _turn = handle.turn.lock().await;
+        let (mut record, mut spec) = (handle.record.borrow().clone(), SandboxSpec::clone(&handle.spec()));
+        let event = change(&mut record, &mut spec)?;
+        let row = SandboxRow { record: &record, spec: &spec, output_bytes: handle.commands.held_bytes() };
         self.store.update_sandbox(row, event, used).await?;
-        *lock(&tenure.charter) = Arc::new(charter);
-        tenure.record.send_replace(record);
+        *lock(&handle.spec) = Arc::new(spec);
+        handle.record.send_replace(record);
         Ok(())
     }
 
     /// For what has happened, whether or not it can be stored. Returns false if the service stops first.
-    pub(super) async fn amend_surely(
+    pub(super) async fn update_with_retry(
         &self,
-        tenure: &Tenure,
+        handle: &SandboxHandle,
         used: Option<&Consumption>,
         change: impl Fn(&mut SandboxRecord) -> Option<Event>,
     ) -> bool {
-        while let Err(error) = self.amend(tenure, used, |record, _| Ok(change(record))).await {
+        while let Err(error) = self.update(handle, used, |record, _| Ok(change(record))).await {
             if matches!(error, Error::DiskFull) && self.disk.release_reserve() {
                 continue;
             }
-            tracing::error!(sandbox_id = %tenure.record.borrow().id, %error, "cannot store a sandbox's state");
+            tracing::error!(sandbox_id = %handle.record.borrow().id, %error, "cannot store a sandbox's state");
             if self.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
                 return false;
             }

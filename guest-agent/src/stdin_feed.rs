@@ -16,14 +16,14 @@ use crate::terminal::END_OF_INPUT;
 const ROOM_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub struct Inlet {
+pub struct StdinFeed {
     unread: RefCell<BytesMut>,
     size: Cell<u64>,
     is_closed: Cell<bool>,
     changed: Notify,
 }
 
-impl Inlet {
+impl StdinFeed {
     /// Skips what it has had before. Returns the size of the whole input.
     pub async fn accept(&self, offset: u64, bytes: &[u8], close: bool) -> Result<u64, Failure> {
         loop {

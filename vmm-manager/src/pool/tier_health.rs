@@ -8,14 +8,14 @@ use crate::util::lock;
 
 /// Each with why its proof failed, once it has.
 #[derive(Default)]
-pub struct Doubts(Mutex<BTreeMap<Tier, Option<String>>>);
+pub struct TierHealth(Mutex<BTreeMap<Tier, Option<String>>>);
 
-impl Doubts {
+impl TierHealth {
     pub fn note_start(&self, tier: Tier, has_started: bool) {
-        let mut doubts = lock(&self.0);
+        let mut tier_health = lock(&self.0);
         match has_started {
-            true => _ = doubts.remove(&tier),
-            false => _ = doubts.entry(tier).or_default(),
+            true => _ = tier_health.remove(&tier),
+            false => _ = tier_health.entry(tier).or_default(),
         }
     }
 

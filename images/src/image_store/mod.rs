@@ -39,13 +39,13 @@ const MANIFEST: &str = "manifest.json";
 pub const PORTABLE: [&str; 2] = [MANIFEST, TREE];
 
 #[derive(Debug, Clone)]
-pub struct Depot {
+pub struct ImageStore {
     folder: PathBuf,
     /// So that a thousand tasks of one image share one descriptor and one manifest.
     open: Arc<Mutex<BTreeMap<Digest, Weak<image::Held>>>>,
 }
 
-impl Depot {
+impl ImageStore {
     pub fn new(folder: PathBuf) -> Self {
         Self { folder, open: Arc::default() }
     }

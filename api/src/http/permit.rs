@@ -6,4 +6,4 @@ use tokio::sync::OwnedSemaphorePermit;
 
 /// Whoever takes an upgraded connection over keeps it.
 #[derive(Clone)]
-pub struct Seat(#[expect(dead_code, reason = "it is only held")] pub Arc<OwnedSemaphorePermit>);
+pub struct ConnectionPermit(#[expect(dead_code, reason = "it is only held")] pub Arc<OwnedSemaphorePermit>);

@@ -23,7 +23,7 @@ const MANIFEST: &str = "manifest.json";
 const STAGING_PREFIX: &str = "staging-";
 
 #[derive(Debug, Clone)]
-pub struct Shelf(PathBuf);
+pub struct ContentDir(PathBuf);
 
 #[derive(Debug, Clone)]
 pub struct Entry<M> {
@@ -33,7 +33,7 @@ pub struct Entry<M> {
     pub manifest: M,
 }
 
-impl Shelf {
+impl ContentDir {
     pub fn new(folder: PathBuf) -> Self {
         Self(folder)
     }
@@ -87,7 +87,7 @@ impl Shelf {
             }
         }
         let folder = TempDir::with_prefix_in(STAGING_PREFIX, &self.0).at("write in", &self.0)?;
-        Ok(Staging { shelf: self.clone(), folder, _lock: lock })
+        Ok(Staging { content_dir: self.clone(), folder, _lock: lock })
     }
 }
 
@@ -117,7 +117,7 @@ fn read_entry<M: DeserializeOwned>(path: &Path) -> io::Result<Entry<M>> {
 
 /// An entry being made. Dropping it removes it.
 pub struct Staging {
-    shelf: Shelf,
+    content_dir: ContentDir,
     folder: TempDir,
     _lock: File,
 }
@@ -132,7 +132,8 @@ impl Staging {
         for (number, folder) in folders.into_iter().enumerate() {
             fs::rename(folder, self.path().join(number.to_string())).at("remove", folder)?;
         }
-        let links = self.shelf.names()?.into_iter().map(|name| self.shelf.0.join("names").join(name));
+        let links =
+            self.content_dir.names()?.into_iter().map(|name| self.content_dir.0.join("names").join(name));
         links.filter(|link| !link.exists()).try_for_each(|link| fs::remove_file(&link).at("remove", &link))
     }
 
@@ -145,11 +146,12 @@ impl Staging {
         for file in fs::read_dir(self.path())? {
             File::open(file?.path())?.sync_all().at("sync", self.path())?;
         }
-        let folder = self.shelf.0.join(&id);
+        let folder = self.content_dir.0.join(&id);
         if !folder.exists() {
             fs::rename(self.path(), &folder).at("make", &folder)?;
         }
-        let (link, fresh_link) = (child(&self.shelf.0.join("names"), name)?, self.shelf.0.join("link"));
+        let (link, fresh_link) =
+            (child(&self.content_dir.0.join("names"), name)?, self.content_dir.0.join("link"));
         unless_missing(fs::remove_file(&fresh_link))?;
         symlink(Path::new("..").join(&id), &fresh_link)?;
         fs::rename(&fresh_link, &link).at("make", &link)?;
@@ -164,34 +166,37 @@ mod tests {
     #[test]
     fn a_name_moves_and_the_old_entry_stays() {
         let folder = TempDir::new().unwrap();
-        let shelf = Shelf::new(folder.path().join("shelf"));
-        assert!(shelf.get::<u32>("a").unwrap().is_none());
-        let old = shelf.stage().unwrap().publish("a", 1).unwrap();
-        let new = shelf.stage().unwrap().publish("a", 2).unwrap();
-        let found = shelf.get::<u32>("a").unwrap().unwrap();
+        let content_dir = ContentDir::new(folder.path().join("shelf"));
+        assert!(content_dir.get::<u32>("a").unwrap().is_none());
+        let old = content_dir.stage().unwrap().publish("a", 1).unwrap();
+        let new = content_dir.stage().unwrap().publish("a", 2).unwrap();
+        let found = content_dir.get::<u32>("a").unwrap().unwrap();
         assert_eq!((found.manifest, found.id), (2, new.id));
         assert!(old.folder.exists());
-        assert_eq!(shelf.names().unwrap(), ["a"]);
+        assert_eq!(content_dir.names().unwrap(), ["a"]);
     }
 
     #[test]
     fn a_discarded_entry_takes_its_name_with_it_and_no_other() {
         let folder = TempDir::new().unwrap();
-        let shelf = Shelf::new(folder.path().to_owned());
-        let [gone, kept] = ["a", "b"].map(|name| shelf.stage().unwrap().publish(name, name).unwrap());
-        let staging = shelf.try_stage().unwrap().unwrap();
-        assert!(shelf.try_stage().unwrap().is_none());
+        let content_dir = ContentDir::new(folder.path().to_owned());
+        let [gone, kept] = ["a", "b"].map(|name| content_dir.stage().unwrap().publish(name, name).unwrap());
+        let staging = content_dir.try_stage().unwrap().unwrap();
+        assert!(content_dir.try_stage().unwrap().is_none());
         staging.discard([gone.folder.as_path()]).unwrap();
-        assert_eq!((shelf.names().unwrap(), shelf.folders().unwrap()), (vec!["b".into()], vec![kept.folder]));
+        assert_eq!(
+            (content_dir.names().unwrap(), content_dir.folders().unwrap()),
+            (vec!["b".into()], vec![kept.folder])
+        );
     }
 
     #[test]
     fn a_name_cannot_be_a_path() {
         let folder = TempDir::new().unwrap();
-        let shelf = Shelf::new(folder.path().to_owned());
-        let entry = shelf.stage().unwrap().publish("a", 1).unwrap();
+        let content_dir = ContentDir::new(folder.path().to_owned());
+        let entry = content_dir.stage().unwrap().publish("a", 1).unwrap();
         for name in [format!("../{}", entry.id), entry.folder.display().to_string(), String::new()] {
-            assert!(shelf.get::<u32>(&name).unwrap().is_none(), "{name}");
+            assert!(content_dir.get::<u32>(&name).unwrap().is_none(), "{name}");
         }
     }
 
@@ -200,7 +205,7 @@ mod tests {
         let folder = TempDir::new().unwrap();
         let stale = folder.path().join("staging-old");
         fs::create_dir(&stale).unwrap();
-        drop(Shelf::new(folder.path().to_owned()).stage().unwrap());
+        drop(ContentDir::new(folder.path().to_owned()).stage().unwrap());
         assert!(!stale.exists());
     }
 }

@@ -6,43 +6,43 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-pub struct Rush {
-    hurrying: watch::Sender<u32>,
+pub struct RefillThrottle {
+    starting: watch::Sender<u32>,
     cpus: u32,
     /// A command that has run for this long is not one whose caller counts milliseconds.
     head_start: Duration,
 }
 
 /// One task's part in the rush, until it is dropped.
-pub struct Hurry {
-    hurrying: watch::Sender<u32>,
+pub struct ThrottleGuard {
+    starting: watch::Sender<u32>,
     head_start: Duration,
 }
 
-impl Rush {
+impl RefillThrottle {
     /// The start timeout is what the operator has said of the host's speed.
     pub fn new(cpus: u32, start_timeout: Duration) -> Self {
-        Self { hurrying: watch::Sender::new(0), cpus, head_start: start_timeout / 40 }
+        Self { starting: watch::Sender::new(0), cpus, head_start: start_timeout / 40 }
     }
 
-    pub fn join(&self) -> Hurry {
-        self.hurrying.send_modify(|count| *count += 1);
-        Hurry { hurrying: self.hurrying.clone(), head_start: self.head_start }
+    pub fn join(&self) -> ThrottleGuard {
+        self.starting.send_modify(|count| *count += 1);
+        ThrottleGuard { starting: self.starting.clone(), head_start: self.head_start }
     }
 
     /// For work that has been due `since`, which is put off by one head start at most.
     /// A task keeps two CPUs busy: its sandbox's, and the daemon's.
     pub async fn until_lull(&self, since: Instant) {
-        let mut hurrying = self.hurrying.subscribe();
+        let mut starting = self.starting.subscribe();
         let _ = tokio::time::timeout_at(
             since + self.head_start,
-            hurrying.wait_for(|count| 2 * count < self.cpus),
+            starting.wait_for(|count| 2 * count < self.cpus),
         )
         .await;
     }
 }
 
-impl Hurry {
+impl ThrottleGuard {
     /// For once the task has its sandbox. It ends soon, or when the handle is dropped.
     pub fn fade(self) -> AbortOnDropHandle<()> {
         AbortOnDropHandle::new(tokio::spawn(async move {
@@ -52,9 +52,9 @@ impl Hurry {
     }
 }
 
-impl Drop for Hurry {
+impl Drop for ThrottleGuard {
     fn drop(&mut self) {
-        self.hurrying.send_modify(|count| *count -= 1);
+        self.starting.send_modify(|count| *count -= 1);
     }
 }
 
@@ -62,24 +62,24 @@ impl Drop for Hurry {
 mod tests {
     use super::*;
 
-    async fn wait(rush: &Rush) -> Duration {
+    async fn wait(throttle: &RefillThrottle) -> Duration {
         let since = Instant::now();
-        rush.until_lull(since).await;
+        throttle.until_lull(since).await;
         since.elapsed()
     }
 
     #[tokio::test(start_paused = true)]
     async fn background_work_waits_only_for_young_tasks_on_a_full_host_and_never_for_long() {
-        let rush = Rush::new(4, Duration::from_secs(10));
-        let _first = rush.join();
-        assert_eq!(wait(&rush).await, Duration::ZERO);
-        let second = rush.join();
-        assert_eq!(wait(&rush).await, Duration::from_millis(250));
+        let throttle = RefillThrottle::new(4, Duration::from_secs(10));
+        let _first = throttle.join();
+        assert_eq!(wait(&throttle).await, Duration::ZERO);
+        let second = throttle.join();
+        assert_eq!(wait(&throttle).await, Duration::from_millis(250));
         let _running = second.fade();
         tokio::task::yield_now().await;
         tokio::time::advance(Duration::from_millis(200)).await;
-        assert_eq!(wait(&rush).await, Duration::from_millis(50));
-        drop(rush.join().fade());
-        assert_eq!(wait(&rush).await, Duration::ZERO);
+        assert_eq!(wait(&throttle).await, Duration::from_millis(50));
+        drop(throttle.join().fade());
+        assert_eq!(wait(&throttle).await, Duration::ZERO);
     }
 }

@@ -15,8 +15,8 @@ use uuid::Uuid;
 use super::CommandView;
 use super::command::Command;
 use super::commands::CommandName;
+use super::handle::{Awake, MAX_TUNNELS, Order, Phase, Running, SandboxHandle};
 use super::supervision::Launching;
-use super::tenure::{Awake, MAX_TUNNELS, Order, Phase, Running, Tenure};
 use crate::audit::{Actor, Event};
 use crate::lasting::{CommandRecord, CommandRequest, ResumeRequest, SandboxState, TerminalSize};
 use crate::policy::{Caller, Refusal};
@@ -34,9 +34,9 @@ const LAST_ANSWER: Duration = Duration::from_secs(5);
 
 /// While it or a clone of it lives, the sandbox is not idle.
 #[derive(Clone)]
-pub struct Visit {
+pub struct Session {
     pub(super) service: Arc<Service>,
-    pub(super) tenure: Arc<Tenure>,
+    pub(super) handle: Arc<SandboxHandle>,
     pub(super) running: Arc<Running>,
     actor: Actor,
     _awake: Arc<Awake>,
@@ -44,82 +44,81 @@ pub struct Visit {
 
 impl Service {
     /// Waits for a sandbox that is starting, and resumes a paused one if it has `auto_resume`.
-    pub async fn visit(self: &Arc<Self>, caller: &Caller, id: Uuid) -> Result<Visit, Error> {
-        let (tenure, as_tenant) = self.tenure_to_use(caller, id).await?;
+    pub async fn session(self: &Arc<Self>, caller: &Caller, id: Uuid) -> Result<Session, Error> {
+        let (handle, as_tenant) = self.handle_to_use(caller, id).await?;
         let (awake, actor, mut phase) =
-            (Arc::new(tenure.keep_awake()), Actor::from(caller), self.until_settled(&tenure).await?);
-        if matches!(phase, Phase::Paused | Phase::Held) && tenure.record.borrow().lifetime.auto_resume {
-            crate::policy::lasting::check_renewal(&tenure.charter().plan, &as_tenant, &self.config())?;
-            tenure
+            (Arc::new(handle.keep_awake()), Actor::from(caller), self.until_settled(&handle).await?);
+        if matches!(phase, Phase::Paused | Phase::Held) && handle.record.borrow().lifetime.auto_resume {
+            crate::policy::lasting::check_renewal(&handle.spec().plan, &as_tenant, &self.config())?;
+            handle
                 .order(|answer| Order::Resume {
                     request: ResumeRequest::default(),
                     actor: actor.clone(),
                     answer,
                 })
                 .await?;
-            phase = self.until_settled(&tenure).await?;
+            phase = self.until_settled(&handle).await?;
         }
         match phase {
             Phase::Running(running) => {
-                Ok(Visit { service: Arc::clone(self), tenure, running, actor, _awake: awake })
+                Ok(Session { service: Arc::clone(self), handle, running, actor, _awake: awake })
             }
             Phase::Held => Err(Error::Held),
-            _ => Err(Error::NotRunning(tenure.state())),
+            _ => Err(Error::NotRunning(handle.state())),
         }
     }
 
     /// It needs no running sandbox.
     pub async fn command(&self, caller: &Caller, id: Uuid, name: CommandName) -> Result<CommandView, Error> {
-        let tenure = self.tenure_to_see(caller, id).await?;
-        let unshared = lock(&tenure.unshared).clone();
-        let record = tenure.record.borrow().clone();
+        let handle = self.handle_to_see(caller, id).await?;
+        let unshared = lock(&handle.unshared).clone();
+        let record = handle.record.borrow().clone();
         // It may have been unshared before the token was taken.
         if !caller.scope().shows(&record) {
             return Err(Error::NotFound("sandbox"));
         }
         Ok(CommandView::new(
-            tenure.commands.find(name)?,
+            handle.commands.find(name)?,
             if caller.controls(&record) { self.stopping.clone() } else { unshared },
         ))
     }
 
     /// Newest first.
     pub async fn commands(&self, caller: &Caller, id: Uuid) -> Result<Vec<CommandRecord>, Error> {
-        let commands = self.tenure_to_see(caller, id).await?.commands.all();
+        let commands = self.handle_to_see(caller, id).await?.commands.all();
         Ok(commands.iter().rev().map(|command| command.record.borrow().clone()).collect())
     }
 
     fn launch(
         &self,
-        (tenure, running): (&Arc<Tenure>, &Arc<Running>),
+        (handle, running): (&Arc<SandboxHandle>, &Arc<Running>),
         request: CommandRequest,
         actor: Actor,
         idempotency: Option<Idempotency>,
     ) -> Result<Arc<Command>, Error> {
-        let (charter, private, main) =
-            (tenure.charter(), &running.private, matches!(actor, Actor::Sandbox { .. }));
-        let mut shared_env = private.tokens.variables(&charter.plan.access.secrets);
+        let (spec, private, main) = (handle.spec(), &running.private, matches!(actor, Actor::Sandbox { .. }));
+        let mut shared_env = private.tokens.variables(&spec.plan.access.secrets);
         shared_env.extend(private.env.clone());
-        let errand = charter.plan.errand(request, &private.accounts, shared_env, &self.config())?;
+        let command_spec = spec.plan.command_spec(request, &private.accounts, shared_env, &self.config())?;
         let id = Uuid::now_v7();
-        let started = Event::command_started(actor, &tenure.record.borrow(), id, &errand);
+        let started = Event::command_started(actor, &handle.record.borrow(), id, &command_spec);
         self.lasting.pending_audit.around(id, started, || {
-            let command = Launching { id, errand, main, idempotency }.start(tenure, running)?;
+            let command = Launching { id, command_spec, main, idempotency }.start(handle, running)?;
             let is_new = command.record.borrow().id == id;
             Ok((command, is_new))
         })
     }
 
     /// Unless it has none, or has started it before.
-    pub(super) fn start_main_command(&self, tenure: &Arc<Tenure>, running: &Arc<Running>) {
-        let (argv, sandbox) = (tenure.charter().plan.job.argv.clone(), tenure.record.borrow().id);
-        if argv.is_empty() || tenure.commands.find(CommandName::Main).is_ok() {
+    pub(super) fn start_main_command(&self, handle: &Arc<SandboxHandle>, running: &Arc<Running>) {
+        let (argv, sandbox) = (handle.spec().plan.job.argv.clone(), handle.record.borrow().id);
+        if argv.is_empty() || handle.commands.find(CommandName::Main).is_ok() {
             return;
         }
         let (command, yes) = (Some(CommandLine::Argv(argv)), Some(true));
         let request =
             CommandRequest { command, stdin_open: yes, background: yes, ..CommandRequest::default() };
-        if let Err(error) = self.launch((tenure, running), request, Actor::Sandbox { sandbox }, None) {
+        if let Err(error) = self.launch((handle, running), request, Actor::Sandbox { sandbox }, None) {
             tracing::warn!(sandbox_id = %sandbox, %error, "cannot start a sandbox's main command");
         }
     }
@@ -129,15 +128,15 @@ impl Service {
     }
 }
 
-impl Visit {
+impl Session {
     /// A call that the sandbox's pause or end cut short says so.
     pub(super) fn explain(&self, error: impl Into<Error>) -> Error {
-        let is_current = matches!(&self.tenure.presence.borrow().phase, Phase::Running(now) if Arc::ptr_eq(now, &self.running));
-        let ending = self.tenure.ending.get().filter(|state| **state != SandboxState::Error);
+        let is_current = matches!(&self.handle.presence.borrow().phase, Phase::Running(now) if Arc::ptr_eq(now, &self.running));
+        let ending = self.handle.ending.get().filter(|state| **state != SandboxState::Error);
         match (error.into(), ending) {
             (Error::Sandbox(_), _) if self.service.stopping.is_cancelled() => Error::ShuttingDown,
             (Error::Sandbox(_), Some(state)) => Error::NotRunning(*state),
-            (Error::Sandbox(_), _) if !is_current && self.tenure.home.saved_folder().exists() => {
+            (Error::Sandbox(_), _) if !is_current && self.handle.dir.saved_folder().exists() => {
                 Error::NotRunning(SandboxState::Paused)
             }
             (other, _) => other,
@@ -146,12 +145,12 @@ impl Visit {
 
     /// Returns when the sandbox is paused or ends.
     pub async fn until_over(&self) -> Error {
-        self.explain(self.running.line.until_failed().await)
+        self.explain(self.running.client.until_failed().await)
     }
 
     /// With no name, the sandbox's own user.
     pub fn account(&self, name: Option<&str>) -> Result<Account, Error> {
-        Ok(self.tenure.charter().plan.account(name, &self.running.private.accounts)?)
+        Ok(self.handle.spec().plan.account(name, &self.running.private.accounts)?)
     }
 
     /// On return the command is on its way. Its record tells whether it started.
@@ -165,25 +164,25 @@ impl Visit {
         if service.lasting.pending_audit.count() >= MAX_UNAUDITED {
             service.detached(|service| async move { service.audit_commands().await }).await?;
         }
-        if let Some(state) = self.tenure.ending.get() {
+        if let Some(state) = self.handle.ending.get() {
             return Err(Error::NotRunning(*state));
         }
         let idempotency = idempotency_key.map(|key| idempotency_of(key, &request));
         let command =
-            service.launch((&self.tenure, &self.running), request, self.actor.clone(), idempotency)?;
+            service.launch((&self.handle, &self.running), request, self.actor.clone(), idempotency)?;
         Ok(CommandView::new(command, service.stopping.clone()))
     }
 
     /// The commands that run now, oldest first.
     pub fn commands(&self) -> impl Iterator<Item = CommandView> {
-        self.tenure
+        self.handle
             .commands
             .unfinished()
             .map(|command| CommandView::new(command, self.service.stopping.clone()))
     }
 
     fn running_command(&self, name: CommandName) -> Result<Arc<Command>, Error> {
-        let command = self.tenure.commands.find(name)?;
+        let command = self.handle.commands.find(name)?;
         let done = command.record.borrow().done;
         if done { Err(Error::CommandEnded) } else { Ok(command) }
     }
@@ -203,7 +202,9 @@ impl Visit {
         let signal: Signal = signal
             .parse()
             .map_err(|_| Refusal::invalid("signal", "must be the name of one, such as SIGTERM"))?;
-        self.outcome(self.running.line.handle(self.running_command(name)?.process).signal(signal as u8).await)
+        self.outcome(
+            self.running.client.handle(self.running_command(name)?.process).signal(signal as u8).await,
+        )
     }
 
     pub async fn resize(&self, name: CommandName, size: TerminalSize) -> Result<(), Error> {
@@ -211,7 +212,7 @@ impl Visit {
         if !command.record.borrow().terminal {
             return Err(Refusal::invalid("command", "has no terminal").into());
         }
-        self.outcome(self.running.line.handle(command.process).resize(Window { rows, columns }).await)
+        self.outcome(self.running.client.handle(command.process).resize(Window { rows, columns }).await)
     }
 
     /// Waits while the command does not read. Returns how many bytes of input it has had.
@@ -230,17 +231,21 @@ impl Visit {
             return Err(Error::StdinClosed);
         }
         let writing = async {
-            let (handle, mut body) = (self.running.line.handle(command.process), pin!(body));
-            let mut inlet = command.inlet.lock().await;
-            let size_bytes = inlet.size(&handle).await?;
+            let (process_handle, mut body) = (self.running.client.handle(command.process), pin!(body));
+            let mut stdin_feed = command.stdin_feed.lock().await;
+            let size_bytes = stdin_feed.size(&process_handle).await?;
             let mut position = offset.unwrap_or(size_bytes);
             if position > size_bytes {
                 return Err(Error::OffsetPastEnd { size_bytes });
             }
             while let Some(bytes) = body.next().await.transpose().map_err(Error::BodyBroken)? {
-                position = inlet.pour(&handle, position, bytes).await?;
+                position = stdin_feed.pour(&process_handle, position, bytes).await?;
             }
-            if close { inlet.close(&handle).await } else { inlet.size(&handle).await }
+            if close {
+                stdin_feed.close(&process_handle).await
+            } else {
+                stdin_feed.size(&process_handle).await
+            }
         };
         let mut view = CommandView::new(Arc::clone(&command), self.service.stopping.clone());
         tokio::select! {
@@ -255,7 +260,7 @@ impl Visit {
     pub async fn connect(&self, port: u16) -> Result<Tunnel, Error> {
         let too_many = |_| Error::TooMany { what: "connections to its ports", most: MAX_TUNNELS };
         let place = Arc::clone(&self.running.tunnels).try_acquire_owned().map_err(too_many)?;
-        let tunnel = self.running.line.connect(port, (place, self.tenure.keep_awake())).await;
+        let tunnel = self.running.client.connect(port, (place, self.handle.keep_awake())).await;
         tunnel.map_err(|fault| self.explain(fault))?.map_err(|_| Error::PortClosed(port))
     }
 }

@@ -23,7 +23,7 @@ const MAX_UNANSWERED: usize = 4096;
 const MAX_PROCESS_ID: ProcessId = 1 << 60;
 
 #[derive(Clone, Default)]
-pub struct Line(Arc<Shared>);
+pub struct AgentClient(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
@@ -78,7 +78,7 @@ impl Calls {
     }
 }
 
-impl Line {
+impl AgentClient {
     pub(super) fn link(&self) -> &Link {
         &self.0.link
     }
@@ -127,7 +127,7 @@ impl Line {
 
     /// For an answer that may take any time. It is sent at once, and the caller sets the deadline.
     pub(super) fn call(&self, request: Request) -> impl Future<Output = Result<Reply, Fault>> + use<> {
-        let ((caller, reply), line, mut calls) = (oneshot::channel(), self.clone(), lock(&self.0.calls));
+        let ((caller, reply), client, mut calls) = (oneshot::channel(), self.clone(), lock(&self.0.calls));
         if calls.unanswered.len() < MAX_UNANSWERED {
             calls.last_id += 1;
             calls.is_withholding |= request == Request::Freeze;
@@ -139,7 +139,7 @@ impl Line {
             self.fail(Fault::Agent("it left too many calls unanswered".into()));
         }
         let gone = |_| Fault::Lost("its connection is gone".into());
-        async move { line.guard(async { reply.await.map_err(gone) }).await }
+        async move { client.guard(async { reply.await.map_err(gone) }).await }
     }
 
     /// For an answer that should come at once.
@@ -203,12 +203,12 @@ mod tests {
 
     #[test]
     fn a_call_that_has_not_been_sent_cannot_be_answered() {
-        let line = Line::default();
-        let (mut outbox, mut reply) = (line.reconnect(), line.call(Request::Thaw).boxed());
-        line.deliver(Answer { id: 1, reply: Reply::Done });
+        let client = AgentClient::default();
+        let (mut outbox, mut reply) = (client.reconnect(), client.call(Request::Thaw).boxed());
+        client.deliver(Answer { id: 1, reply: Reply::Done });
         assert!((&mut reply).now_or_never().is_none());
         assert_eq!(outbox.try_recv().unwrap().call.id, 1);
-        line.deliver(Answer { id: 1, reply: Reply::Done });
+        client.deliver(Answer { id: 1, reply: Reply::Done });
         assert!(matches!(reply.now_or_never(), Some(Ok(Reply::Done))));
     }
 }

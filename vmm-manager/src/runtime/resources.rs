@@ -19,7 +19,7 @@ use uuid::Uuid;
 use super::burst_turn::BurstTurn;
 use super::cgroup::{Cgroup, Limits};
 use super::priority::Priority;
-use super::trace::Trace;
+use super::record::MachineRecord;
 use super::uids::{self, Uids};
 use crate::host::CgroupVersion;
 use crate::util::{blocking, make_private_folder, names_in, remove_folder};
@@ -38,7 +38,7 @@ pub(super) fn instance(state_dir: &Path) -> io::Result<String> {
 }
 
 /// The sites of one `state_dir`.
-pub struct Sites {
+pub struct HostAllocator {
     folder: PathBuf,
     cgroup: Cgroup,
     uids: Uids,
@@ -50,12 +50,16 @@ pub struct Sites {
     executor: tokio::runtime::Handle,
 }
 
-impl Sites {
+impl HostAllocator {
     /// Clears what an earlier daemon left, but for `spared`. The caller must hold the lock on `state_dir`.
-    pub async fn open(state_dir: &Path, cgroups: CgroupVersion, spared: &[Trace]) -> io::Result<Arc<Self>> {
+    pub async fn open(
+        state_dir: &Path,
+        cgroups: CgroupVersion,
+        spared: &[MachineRecord],
+    ) -> io::Result<Arc<Self>> {
         let state_dir = state_dir.canonicalize().at("find", state_dir)?;
 
-        let sites = Self {
+        let allocator = Self {
             folder: state_dir.join(FOLDER),
             cgroup: Cgroup::make_for_instance(cgroups, &instance(&state_dir)?)?,
             uids: Uids::claim_block(uids::REGISTRY.as_ref(), &state_dir)?,
@@ -64,18 +68,18 @@ impl Sites {
             teardowns: TaskTracker::new(),
             executor: tokio::runtime::Handle::current(),
         };
-        make_private_folder(&sites.folder)?;
+        make_private_folder(&allocator.folder)?;
         let mut strays: BTreeSet<_> =
-            names_in(&sites.folder)?.into_iter().chain(sites.cgroup.children()?).collect();
-        for trace in spared {
-            strays.remove(&trace.site);
-            sites.uids.reserve(trace.uid);
+            names_in(&allocator.folder)?.into_iter().chain(allocator.cgroup.children()?).collect();
+        for record in spared {
+            strays.remove(&record.resources);
+            allocator.uids.reserve(record.uid);
         }
         for id in strays {
             tracing::warn!(machine_id = id, "removing what an earlier run left");
-            sites.tear_down(&id).await?;
+            allocator.tear_down(&id).await?;
         }
-        Ok(Arc::new(sites))
+        Ok(Arc::new(allocator))
     }
 
     /// Ends every sandbox of `state_dir`, and gives up its cgroup and its user ids. The caller must hold its lock.
@@ -95,14 +99,20 @@ impl Sites {
         Ok(Self::folders_in(state_dir)?.into_iter().filter_map(read).collect())
     }
 
-    pub(super) fn reclaim(self: &Arc<Self>, trace: &Trace) -> Site {
-        let site = self.site(trace.site.clone(), trace.uid, trace.limits, Priority::high());
-        site.set_kept(true);
-        site
+    pub(super) fn reclaim(self: &Arc<Self>, record: &MachineRecord) -> HostResources {
+        let resources = self.resources(record.resources.clone(), record.uid, record.limits, Priority::high());
+        resources.set_kept(true);
+        resources
     }
 
-    fn site(self: &Arc<Self>, id: String, uid: u32, limits: Limits, priority: Priority) -> Site {
-        Site {
+    fn resources(
+        self: &Arc<Self>,
+        id: String,
+        uid: u32,
+        limits: Limits,
+        priority: Priority,
+    ) -> HostResources {
+        HostResources {
             uid,
             folder: self.folder.join(&id),
             cgroup: self.cgroup.child(&id),
@@ -111,7 +121,7 @@ impl Sites {
             priority,
             is_kept: AtomicBool::new(false),
             gone: CancellationToken::new(),
-            sites: Arc::clone(self),
+            allocator: Arc::clone(self),
             _open: self.teardowns.token(),
         }
     }
@@ -125,7 +135,7 @@ impl Sites {
         self.is_leaving.store(true, SeqCst);
     }
 
-    pub(super) fn create(self: &Arc<Self>, limits: Limits, priority: Priority) -> io::Result<Site> {
+    pub(super) fn create(self: &Arc<Self>, limits: Limits, priority: Priority) -> io::Result<HostResources> {
         self.create_named("", limits, priority)
     }
 
@@ -134,14 +144,14 @@ impl Sites {
         prefix: &str,
         limits: Limits,
         priority: Priority,
-    ) -> io::Result<Site> {
+    ) -> io::Result<HostResources> {
         let id = format!("{prefix}{}", Uuid::now_v7());
         // From here on, a failure is undone by the drop.
-        let site = self.site(id, self.uids.take()?, limits, priority);
-        make_private_folder(&site.folder)?;
-        site.cgroup.create(&limits)?;
-        site.priority.apply_to(&site.cgroup)?;
-        Ok(site)
+        let resources = self.resources(id, self.uids.take()?, limits, priority);
+        make_private_folder(&resources.folder)?;
+        resources.cgroup.create(&limits)?;
+        resources.priority.apply_to(&resources.cgroup)?;
+        Ok(resources)
     }
 
     async fn tear_down(&self, id: &str) -> io::Result<()> {
@@ -172,7 +182,7 @@ impl Sites {
 }
 
 /// Dropping it kills all that runs there and removes the rest, so no failure or cancellation can leak one.
-pub struct Site {
+pub struct HostResources {
     pub id: String,
     pub uid: u32,
     pub folder: PathBuf,
@@ -181,12 +191,12 @@ pub struct Site {
     pub priority: Priority,
     is_kept: AtomicBool,
     gone: CancellationToken,
-    sites: Arc<Sites>,
-    /// Keeps [`Sites::close`] waiting for a site that has yet to be dropped.
+    allocator: Arc<HostAllocator>,
+    /// Keeps [`HostAllocator::close`] waiting for a site that has yet to be dropped.
     _open: TaskTrackerToken,
 }
 
-impl Site {
+impl HostResources {
     /// Resolves once the site has been dropped and torn down.
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         self.gone.clone().cancelled_owned()
@@ -198,7 +208,7 @@ impl Site {
     }
 
     pub fn burst_turn(&self) -> Arc<BurstTurn> {
-        Arc::clone(&self.sites.burst_turn)
+        Arc::clone(&self.allocator.burst_turn)
     }
 
     /// Whether an earlier server may have stopped while this sandbox's memory limit was raised.
@@ -215,7 +225,7 @@ impl Site {
     }
 
     pub fn will_be_left(&self) -> bool {
-        self.is_kept() && self.sites.is_leaving()
+        self.is_kept() && self.allocator.is_leaving()
     }
 
     /// Older kernels put a thread of KVM's own in the group. It has no program.
@@ -226,22 +236,22 @@ impl Site {
     }
 }
 
-impl Drop for Site {
+impl Drop for HostResources {
     fn drop(&mut self) {
         if self.will_be_left() {
             // Nobody will be there to end a pause for its disk rate.
             let _ = self.cgroup.freeze(false);
             return self.gone.cancel();
         }
-        let (sites, id, uid) = (Arc::clone(&self.sites), std::mem::take(&mut self.id), self.uid);
+        let (allocator, id, uid) = (Arc::clone(&self.allocator), std::mem::take(&mut self.id), self.uid);
         let announce = self.gone.clone().drop_guard();
         let teardown = async move {
-            match sites.tear_down(&id).await {
-                Ok(()) => sites.uids.give_back(uid),
+            match allocator.tear_down(&id).await {
+                Ok(()) => allocator.uids.give_back(uid),
                 Err(error) => tracing::error!(machine_id = id, %error, "cannot remove a sandbox"),
             }
             drop(announce);
         };
-        self.sites.teardowns.spawn_on(teardown, &self.sites.executor);
+        self.allocator.teardowns.spawn_on(teardown, &self.allocator.executor);
     }
 }

@@ -64,7 +64,7 @@ pub struct Progress {
     pub unpacked_bytes: u64,
 }
 
-pub struct Gauge {
+pub struct ImportProgress {
     limits: Limits,
     pub cancel: CancellationToken,
     progress: Mutex<Progress>,
@@ -84,14 +84,14 @@ fn add(counter: &AtomicU64, amount: u64) -> u64 {
     counter.fetch_add(amount, Relaxed).saturating_add(amount)
 }
 
-impl Gauge {
+impl ImportProgress {
     pub fn new(limits: Limits, cancel: CancellationToken) -> Self {
         let [expanded, stored, files, written] = Default::default();
         let (progress, began) = (Mutex::default(), Mutex::new(Instant::now()));
         Self { limits, cancel, progress, began, expanded, stored, files, written }
     }
 
-    pub fn progress(&self) -> Progress {
+    pub fn current(&self) -> Progress {
         *lock(&self.progress)
     }
 
@@ -145,8 +145,7 @@ impl Gauge {
     /// For every byte that comes out of a decompressor, be it part of a file or not.
     pub(crate) fn note_expanded(&self, bytes: u64) -> io::Result<()> {
         let (expanded, factor) = (add(&self.expanded, bytes), self.limits.expansion);
-        if expanded > self.progress().total_bytes.saturating_mul(factor).saturating_add(FREE_EXPANSION_BYTES)
-        {
+        if expanded > self.current().total_bytes.saturating_mul(factor).saturating_add(FREE_EXPANSION_BYTES) {
             return Err(Cause::TooLarge.because(format_args!(
                 "it expands to more than {factor} times the image's compressed size, as a decompression bomb \
                  does (limits.image_expansion)"

@@ -9,11 +9,11 @@ use tempfile::TempDir;
 use uuid::Uuid;
 
 use super::image::{self, Manifest};
-use super::{Depot, EROFS, Image, LAYERS, MANIFEST, ROOTS, STAGING, TREE};
+use super::{EROFS, Image, ImageStore, LAYERS, MANIFEST, ROOTS, STAGING, TREE};
 use crate::digest::Digest;
 use crate::error::Doing;
-use crate::gauge::{self, Gauge, Limits, Stage};
 use crate::oci::Blob;
+use crate::progress::{self, ImportProgress, Limits, Stage};
 use crate::{Accounts, ImageConfig, erofs};
 
 /// Each further try means that a collection came at just the wrong moment.
@@ -21,12 +21,12 @@ const TRIES: usize = 10;
 
 /// Dropping it removes it.
 pub struct Staging {
-    depot: Depot,
+    image_store: ImageStore,
     folder: TempDir,
     _lock: File,
 }
 
-impl Depot {
+impl ImageStore {
     /// Also clears what a killed process left.
     pub fn stage(&self) -> io::Result<Staging> {
         self.make_folders()?;
@@ -38,7 +38,7 @@ impl Depot {
             let folder = folder.at("write in", &parent)?;
             if let Some(lock) = image::hold(folder.path())? {
                 fs::create_dir(folder.path().join(LAYERS))?;
-                return Ok(Staging { depot: self.clone(), folder, _lock: lock });
+                return Ok(Staging { image_store: self.clone(), folder, _lock: lock });
             }
         }
         Err(io::ErrorKind::ResourceBusy).at("write in", &parent)
@@ -60,20 +60,20 @@ impl Staging {
 
     /// Returns whether the depot had the layer.
     pub(crate) fn borrow_layer(&self, blob: &Blob) -> bool {
-        let shared = self.depot.shared_layer(&blob.digest);
+        let shared = self.image_store.shared_layer(&blob.digest);
         shared.metadata().is_ok_and(|found| found.len() == blob.size)
             && fs::hard_link(shared, self.layer(&blob.digest)).is_ok()
     }
 
     /// Makes the disk from the tree, and returns its path.
-    pub(crate) fn pack(&self, gauge: &Gauge) -> io::Result<PathBuf> {
-        gauge.enter(Stage::Packing);
-        gauge::check_room(gauge.stored_bytes(), self.path())?;
+    pub(crate) fn pack(&self, progress: &ImportProgress) -> io::Result<PathBuf> {
+        progress.enter(Stage::Packing);
+        progress::check_room(progress.stored_bytes(), self.path())?;
         std::thread::scope(|scope| {
             // The tree is written out meanwhile, which leaves less for the sync that counts.
             let _ = std::thread::Builder::new().spawn_scoped(scope, || self.sync());
             let disk = self.path().join(EROFS);
-            erofs::pack(&self.tree(), &disk, gauge).map(|()| disk)
+            erofs::pack(&self.tree(), &disk, progress).map(|()| disk)
         })
     }
 
@@ -95,16 +95,16 @@ impl Staging {
         fs::write(self.path().join(MANIFEST), serde_json::to_vec(&manifest)?).at("write in", self.path())?;
         self.sync()?;
         manifest.layers.iter().for_each(|layer| self.share(&layer.digest));
-        let root = self.depot.root(digest);
+        let root = self.image_store.root(digest);
         for _ in 0..TRIES {
-            if let Some(image) = self.depot.get(digest)? {
+            if let Some(image) = self.image_store.get(digest)? {
                 return Ok(image);
             }
             match fs::rename(self.path(), &root) {
                 Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {}
                 renamed => renamed.at("make", &root)?,
             }
-            File::open(self.depot.folder.join(ROOTS))?.sync_all().at("sync", &root)?;
+            File::open(self.image_store.folder.join(ROOTS))?.sync_all().at("sync", &root)?;
         }
         Err(io::ErrorKind::ResourceBusy).at("make", &root)
     }
@@ -115,13 +115,13 @@ impl Staging {
         let Manifest { config, layers, recipe, .. } =
             serde_json::from_slice(&fs::read(&path).at("read", &path)?).at("understand", &path)?;
         let disk = self.path().join(EROFS);
-        erofs::pack(&self.tree(), &disk, &Gauge::new(Limits::NONE, Default::default()))?;
+        erofs::pack(&self.tree(), &disk, &ImportProgress::new(Limits::NONE, Default::default()))?;
         self.publish(digest, config, layers, recipe)
     }
 
     /// Offers the layer to other images, or swaps it for theirs. A failure costs only disk space.
     fn share(&self, digest: &Digest) {
-        let (own, shared) = (self.layer(digest), self.depot.shared_layer(digest));
+        let (own, shared) = (self.layer(digest), self.image_store.shared_layer(digest));
         let spare = own.with_extension("shared");
         if fs::hard_link(&own, &shared).is_err() && fs::hard_link(&shared, &spare).is_ok() {
             // Between two links to one file, a rename leaves both.

@@ -8,10 +8,10 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Depot, EROFS, LAYERS, ROOTS, STAGING};
+use super::{EROFS, ImageStore, LAYERS, ROOTS, STAGING};
+use crate::content_dir::names_in;
 use crate::digest::Digest;
 use crate::error::{Doing, unless_missing};
-use crate::shelf::names_in;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Freed {
@@ -21,7 +21,7 @@ pub struct Freed {
 
 /// Images that nobody can open or name for as long as this lives.
 pub struct Condemned {
-    depot: Depot,
+    image_store: ImageStore,
     locks: Vec<(Digest, File)>,
 }
 
@@ -31,13 +31,13 @@ fn seize(folder: &Path) -> Option<File> {
     (lock.metadata().ok()?.ino() == folder.metadata().ok()?.ino()).then_some(lock)
 }
 
-impl Depot {
+impl ImageStore {
     pub fn condemn(&self, named: &BTreeSet<Digest>) -> io::Result<Condemned> {
         let digests =
             names_in(&self.folder.join(ROOTS))?.into_iter().filter_map(|name| Digest::from_hex(&name));
         let unnamed = digests.filter(|digest| !named.contains(digest));
         let locks = unnamed.filter_map(|digest| seize(&self.root(&digest)).map(|lock| (digest, lock)));
-        Ok(Condemned { depot: self.clone(), locks: locks.collect() })
+        Ok(Condemned { image_store: self.clone(), locks: locks.collect() })
     }
 
     /// By any process.
@@ -64,17 +64,17 @@ impl Condemned {
 
     /// `named` must be read afresh: an image can have been named between the first look and its lock.
     pub fn remove(self, named: &BTreeSet<Digest>) -> io::Result<Freed> {
-        let (depot, mut freed) = (self.depot, Freed::default());
+        let (image_store, mut freed) = (self.image_store, Freed::default());
         for (digest, _lock) in self.locks.into_iter().filter(|(digest, _)| !named.contains(digest)) {
-            let root = depot.root(&digest);
+            let root = image_store.root(&digest);
             freed.images += 1;
             freed.bytes += 2 * root.join(EROFS).metadata().map_or(0, |disk| disk.len());
-            depot.make_folders()?;
-            let leaving = depot.folder.join(STAGING).join(uuid::Uuid::now_v7().to_string());
+            image_store.make_folders()?;
+            let leaving = image_store.folder.join(STAGING).join(uuid::Uuid::now_v7().to_string());
             fs::rename(&root, leaving).at("remove", &root)?;
         }
-        depot.clear_staging()?;
-        let layers = depot.folder.join(LAYERS);
+        image_store.clear_staging()?;
+        let layers = image_store.folder.join(LAYERS);
         for layer in names_in(&layers)?.iter().map(|name| layers.join(name)) {
             if let Some(found) = unless_missing(layer.metadata())?.filter(|found| found.nlink() == 1) {
                 unless_missing(fs::remove_file(&layer)).at("remove", &layer)?;

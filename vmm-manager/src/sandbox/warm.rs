@@ -6,36 +6,37 @@ use std::time::Duration;
 use embercell_images::Image;
 use embercell_protocol::message::Launch;
 
-use super::agent::Agent;
+use super::agent::AgentConnection;
 use super::fault::{Fault, not_started};
 use super::personality::personalize;
 use super::profile::process_profile;
-use super::{Line, Process, Sandbox};
+use super::{AgentClient, Guest, Process};
 use crate::policy::Profile;
 use crate::record::Start;
-use crate::runtime::{Machine, Shell};
+use crate::runtime::{Machine, PreparedInstance};
 
 /// For one that hangs. And on cgroup v1, a frozen one that is killed dies only when it is thawed.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 
 /// It runs, its boundary is checked, and nothing of a tenant's has entered it. Dropping it destroys it.
-pub struct Blank {
+pub struct WarmInstance {
     machine: Arc<Machine>,
-    agent: Agent,
+    agent: AgentConnection,
     start: Start,
     image: Image,
 }
 
-impl Blank {
-    pub async fn start(shell: Shell) -> Result<Self, Fault> {
-        let image = shell.image();
-        let machine = Arc::new(shell.start().await.map_err(not_started)?);
-        let agent =
-            Agent::connect(Arc::clone(&machine), Line::default(), false).await.map_err(not_started)?;
+impl WarmInstance {
+    pub async fn start(prepared: PreparedInstance) -> Result<Self, Fault> {
+        let image = prepared.image();
+        let machine = Arc::new(prepared.start().await.map_err(not_started)?);
+        let agent = AgentConnection::connect(Arc::clone(&machine), AgentClient::default(), false)
+            .await
+            .map_err(not_started)?;
         machine.check_boundary().await.map_err(not_started)?;
-        let blank = Self { start: machine.start(), machine, agent, image };
-        blank.personalize().await?;
-        Ok(blank)
+        let warm = Self { start: machine.start(), machine, agent, image };
+        warm.personalize().await?;
+        Ok(warm)
     }
 
     async fn personalize(&self) -> Result<(), Fault> {
@@ -85,8 +86,8 @@ impl Blank {
     }
 
     /// There is no way back.
-    pub fn bind(self, profile: &Profile) -> Sandbox {
+    pub fn bind(self, profile: &Profile) -> Guest {
         let Self { machine, agent, start, image } = self;
-        Sandbox { machine, agent, profile: process_profile(profile), start, image: Some(image) }
+        Guest { machine, agent, profile: process_profile(profile), start, image: Some(image) }
     }
 }

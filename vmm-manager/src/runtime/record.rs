@@ -10,26 +10,27 @@ use crate::policy::DiskRate;
 use crate::record::Start;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Trace {
+pub struct MachineRecord {
     /// Process ids and inodes mean nothing after a reboot.
     pub(super) boot: String,
-    pub(super) site: String,
+    #[serde(rename = "site")]
+    pub(super) resources: String,
     pub(super) uid: u32,
     pub(super) limits: Limits,
     pub(super) network_inode: u64,
     pub(super) start: Start,
-    pub(super) guest: GuestTrace,
+    pub(super) guest: GuestRecord,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(super) enum GuestTrace {
+pub(super) enum GuestRecord {
     Firecracker,
-    Gvisor(RunscTrace),
+    Gvisor(RunscRecord),
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct RunscTrace {
+pub struct RunscRecord {
     pub pid: u32,
     pub device: u64,
     pub disk_rate: DiskRate,
@@ -43,7 +44,7 @@ pub fn this_boot() -> io::Result<&'static str> {
         .map_err(|error| io::Error::other(format!("cannot read the boot's id: {error}")))
 }
 
-impl Trace {
+impl MachineRecord {
     pub fn is_of_this_boot(&self) -> bool {
         this_boot().is_ok_and(|boot| boot == self.boot)
     }

@@ -12,7 +12,7 @@ use crate::policy::Shape;
 use crate::record::Start;
 use crate::runtime::{Machine, Priority, machine, sparse};
 
-pub struct Revival {
+pub struct Restore {
     pub saved: Saved,
     /// The very file that the guest had. Another import of the same image has other blocks.
     pub image: PathBuf,
@@ -20,7 +20,7 @@ pub struct Revival {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub enum NotRevived {
+pub enum RestoreError {
     #[error(transparent)]
     Incompatible(#[from] Incompatible),
     #[error(transparent)]
@@ -41,12 +41,16 @@ impl Firecracker {
     }
 
     /// Also returns the version of the VMM that runs it.
-    pub async fn revive(&self, shape: &Shape, revival: Revival) -> Result<(Machine, String), NotRevived> {
-        let Revival { saved, image, with_memory } = revival;
+    pub async fn restore_saved(
+        &self,
+        shape: &Shape,
+        restore: Restore,
+    ) -> Result<(Machine, String), RestoreError> {
+        let Restore { saved, image, with_memory } = restore;
         let (release, substitution) =
             if with_memory { self.release_for(&saved) } else { (self.parts.release.clone(), None) };
         let (size, version) = (shape.size(), release.version().to_string());
-        let furnish = move |parts: &Parts| {
+        let provision = move |parts: &Parts| {
             let mut jail = Jail::new(parts, size, Priority::high())?;
             jail.release = release;
             if with_memory {
@@ -57,7 +61,7 @@ impl Firecracker {
             }
             parts.connect(jail)
         };
-        let (vmm, network) = Vmm::launch(&self.parts, furnish).await?;
+        let (vmm, network) = Vmm::launch(&self.parts, provision).await?;
         if !with_memory {
             boot::boot(&vmm, size, shape.disk_rate(), false).await?;
         } else if let Err(error) = vmm.load().await {

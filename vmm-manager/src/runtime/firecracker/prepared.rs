@@ -9,32 +9,32 @@ use super::{Blueprint, Firecracker, Parts, Vmm, boot};
 use crate::network::Network;
 use crate::record::Start;
 use crate::runtime::processes::Processes;
-use crate::runtime::{Machine, Outlook, Priority, machine};
+use crate::runtime::{ExpectedUse, Machine, Priority, machine};
 
 impl Firecracker {
     pub async fn prepare(
         self: &Arc<Self>,
         blueprint: Blueprint,
         priority: Priority,
-        outlook: Outlook,
-    ) -> io::Result<Shell> {
+        expected_use: ExpectedUse,
+    ) -> io::Result<PreparedVmm> {
         let (snapshot, owned) =
-            (self.snapshots.obtain(&blueprint, outlook).await?.map(Arc::new), blueprint.clone());
+            (self.snapshots.obtain(&blueprint, expected_use).await?.map(Arc::new), blueprint.clone());
         let source = snapshot.clone();
-        let furnish = move |parts: &Parts| {
+        let provision = move |parts: &Parts| {
             let mut jail = Jail::new(parts, owned.size, priority)?;
             match source {
-                Some(snapshot) => snapshot.furnish(&mut jail, &owned)?,
-                None => boot::furnish(&mut jail, parts, &owned)?,
+                Some(snapshot) => snapshot.provision(&mut jail, &owned)?,
+                None => boot::provision(&mut jail, parts, &owned)?,
             }
             parts.connect(jail)
         };
-        let (vmm, network) = Vmm::launch(&self.parts, furnish).await?;
-        Ok(Shell { firecracker: Arc::clone(self), blueprint, snapshot, vmm, network })
+        let (vmm, network) = Vmm::launch(&self.parts, provision).await?;
+        Ok(PreparedVmm { firecracker: Arc::clone(self), blueprint, snapshot, vmm, network })
     }
 }
 
-pub struct Shell {
+pub struct PreparedVmm {
     firecracker: Arc<Firecracker>,
     blueprint: Blueprint,
     /// With none, the guest boots.
@@ -43,18 +43,18 @@ pub struct Shell {
     network: Network,
 }
 
-impl Shell {
+impl PreparedVmm {
     pub(in crate::runtime) fn processes(&self) -> &Processes {
         &self.vmm.processes
     }
 
     pub async fn start(self) -> io::Result<Machine> {
         let (firecracker, blueprint) = (Arc::clone(&self.firecracker), self.blueprint.clone());
-        let (priority, has_snapshot) = (self.processes().site.priority.clone(), self.snapshot.is_some());
+        let (priority, has_snapshot) = (self.processes().resources.priority.clone(), self.snapshot.is_some());
         match self.start_once().await {
             Err(error) if has_snapshot && error.kind() == io::ErrorKind::InvalidData => {
                 tracing::warn!(%error, "starting again, from a sound snapshot");
-                firecracker.prepare(blueprint, priority, Outlook::More).await?.start_once().await
+                firecracker.prepare(blueprint, priority, ExpectedUse::More).await?.start_once().await
             }
             outcome => outcome,
         }

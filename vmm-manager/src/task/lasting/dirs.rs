@@ -35,10 +35,10 @@ const ADDRESSES: &str = "addresses.json";
 const SPARE_IMAGE_SECONDS: i64 = 600;
 
 #[derive(Clone)]
-pub struct Homes(PathBuf);
+pub struct SandboxDirs(PathBuf);
 
 #[derive(Clone)]
-pub struct Home(pub PathBuf);
+pub struct SandboxDir(pub PathBuf);
 
 /// It stays out of the database, as a task's inputs do. No `Debug`.
 #[derive(Clone, Serialize, Deserialize)]
@@ -48,25 +48,25 @@ pub struct Private {
     pub accounts: Accounts,
 }
 
-impl Homes {
+impl SandboxDirs {
     pub fn open(state_dir: &Path) -> io::Result<Self> {
-        let homes = Self(state_dir.join("long-lived"));
-        make_private_folder(&homes.0).map(|()| homes)
+        let dirs = Self(state_dir.join("long-lived"));
+        make_private_folder(&dirs.0).map(|()| dirs)
     }
 
-    pub fn of(&self, id: Uuid) -> Home {
-        Home(self.0.join(id.to_string()))
+    pub fn of(&self, id: Uuid) -> SandboxDir {
+        SandboxDir(self.0.join(id.to_string()))
     }
 
     pub fn remove_orphans(&self, has_row: impl Fn(&str) -> bool) -> io::Result<()> {
         remove_orphans(&self.0, |name| name == IMAGES || has_row(name))
     }
 
-    /// From now on `home` needs nothing of the depot.
-    pub fn give_image(&self, image: &Image, home: &Home) -> io::Result<()> {
-        match fs::hard_link(image.erofs(), home.image()) {
+    /// From now on `dir` needs nothing of the depot.
+    pub fn give_image(&self, image: &Image, dir: &SandboxDir) -> io::Result<()> {
+        match fs::hard_link(image.erofs(), dir.image()) {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EXDEV | libc::EROFS)) => {}
-            linked => return linked.at("link", &home.image()),
+            linked => return linked.at("link", &dir.image()),
         }
         let folder = self.0.join(IMAGES);
         let copy = folder.join(image.edition().to_string());
@@ -77,7 +77,7 @@ impl Homes {
             unfinished.as_file().sync_all()?;
             unfinished.persist(&copy)?;
         }
-        fs::hard_link(copy, home.image()).at("link", &home.image())
+        fs::hard_link(copy, dir.image()).at("link", &dir.image())
     }
 
     /// What fails is tried again at the next call.
@@ -106,7 +106,7 @@ fn walk(root: &Path, below: &Path, visit: &mut impl FnMut(&Path, bool) -> io::Re
     Ok(())
 }
 
-impl Home {
+impl SandboxDir {
     pub fn commands(&self) -> PathBuf {
         self.0.join("commands")
     }
@@ -149,18 +149,18 @@ impl Home {
         write_json(&saved_folder.join(ADDRESSES), addresses)
     }
 
-    /// Gives `heir` all that it needs of this one but the commands, and the saved state if there is one.
-    pub fn share_with(&self, heir: &Self) -> io::Result<()> {
-        make_private_folder(&heir.commands())?;
-        for (ours, theirs) in [(self.0.join(PRIVATE), heir.0.join(PRIVATE)), (self.image(), heir.image())] {
+    /// Gives `clone` all that it needs of this one but the commands, and the saved state if there is one.
+    pub fn share_with(&self, clone: &Self) -> io::Result<()> {
+        make_private_folder(&clone.commands())?;
+        for (ours, theirs) in [(self.0.join(PRIVATE), clone.0.join(PRIVATE)), (self.image(), clone.image())] {
             fs::hard_link(&ours, theirs).at("link", &ours)?;
         }
-        link_all(&self.saved_folder(), &heir.saved_folder())
+        link_all(&self.saved_folder(), &clone.saved_folder())
     }
 
     /// An heir may have this only of a home with no output and no tokens: a snapshot's, or a bequest.
-    pub fn link_to(&self, heir: &Self) -> io::Result<()> {
-        link_all(&self.0, &heir.0)
+    pub fn link_to(&self, clone: &Self) -> io::Result<()> {
+        link_all(&self.0, &clone.0)
     }
 
     /// Whether it has all that a start from its saved state needs.
