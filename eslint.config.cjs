@@ -2,5 +2,5 @@
 module.exports = [
   require("@eslint/js").configs.recommended,
   { files: ["**/*.cjs"], languageOptions: { sourceType: "commonjs", globals: require("globals").node } },
-  { files: ["api/status-page/*.js"], languageOptions: { sourceType: "module", globals: require("globals").browser } },
+  { files: ["api/server/status-page/*.js"], languageOptions: { sourceType: "module", globals: require("globals").browser } },
 ];

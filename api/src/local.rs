@@ -7,17 +7,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::request::Tier;
+use embercell_client::Client;
+use embercell_policy::Caller;
+use embercell_policy::config::Config;
+use embercell_types::request::Tier;
+use embercell_types::tenancy::{KeyRequest, Role, TenantRequest};
 use embercell_vmm_manager::task::{Options, Service, ShutdownMode, StartError};
-use embercell_vmm_manager::tenancy::{KeyRequest, Role, TenantRequest};
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 
-use crate::client::Client;
+use crate::AGENT;
 use crate::signals::StopSignals;
-use crate::{AGENT, http};
 
 const MAX_AT_ONCE: u32 = 1024;
 
@@ -98,7 +98,9 @@ pub async fn with_server<T>(
         };
         work(&Client::new(url, &accounts.create_key(&Caller::host(), key).await?.key)?).await
     };
-    let (outcome, ()) =
-        tokio::join!(work, http::serve(listener, watch::channel(None).1, Arc::clone(&service), stop));
+    let (outcome, ()) = tokio::join!(
+        work,
+        embercell_server::serve(listener, watch::channel(None).1, Arc::clone(&service), stop)
+    );
     outcome
 }

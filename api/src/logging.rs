@@ -3,7 +3,7 @@
 use std::{fmt, io};
 
 use anyhow::{Result, anyhow};
-use embercell_vmm_manager::config::LogFormat;
+use embercell_policy::config::LogFormat;
 use serde_json::{Map, Value, json};
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};

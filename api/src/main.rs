@@ -1,12 +1,8 @@
 //! The `embercell` binary: the HTTP API and the command line. No policy lives here.
 
 mod cli;
-mod client;
-mod http;
-mod json_bounds;
 mod local;
 mod logging;
-mod moment;
 mod signals;
 
 use std::process::ExitCode;

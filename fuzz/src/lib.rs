@@ -5,9 +5,10 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use embercell_egress::gateway::fuzzing::Sandbox;
-use embercell_egress::rules::{Asked, Ceiling, Rules};
-use embercell_egress::secret::Secret;
-use embercell_egress::wire::{Limits, Permit};
+use embercell_egress::wire::Permit;
+use embercell_types::egress::limits::Limits;
+use embercell_types::egress::rules::{Asked, Ceiling, Rules};
+use embercell_types::egress::secret::Secret;
 
 /// Makes `$check` a libFuzzer target under cargo-fuzz. Otherwise the program, and its test, replay its seeds.
 #[macro_export]

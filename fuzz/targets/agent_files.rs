@@ -3,9 +3,8 @@
 #![allow(clippy::unwrap_used)]
 
 use embercell_fuzz::block_on;
-use embercell_images::digest;
 use embercell_protocol::files::Selection;
-use embercell_vmm_manager::sandbox::Collection;
+use embercell_runtime::guest::Collection;
 
 embercell_fuzz::target!(check);
 
@@ -30,6 +29,9 @@ fn check(data: &[u8]) {
         assert!(
             (path.starts_with("out") || path.starts_with("/log")) && path.iter().all(|part| part != "..")
         );
-        assert_eq!(digest::of_file(&folder.path().join(number.to_string())).unwrap(), artifact.sha256);
+        assert_eq!(
+            embercell_images::file_hash::of_file(&folder.path().join(number.to_string())).unwrap(),
+            artifact.sha256
+        );
     }
 }

@@ -1,7 +1,7 @@
 //! The config file.
 #![cfg_attr(fuzzing, no_main)]
 
-use embercell_vmm_manager::config::Config;
+use embercell_policy::config::Config;
 
 embercell_fuzz::target!(check);
 

@@ -1,10 +1,10 @@
 //! Allowlist entries, destinations, ranges and proxies.
 #![cfg_attr(fuzzing, no_main)]
 
-use embercell_egress::destination::{Destination, Name};
-use embercell_egress::entry::{Entry, Range};
-use embercell_egress::proxy::Proxy;
 use embercell_fuzz::round_trip;
+use embercell_types::egress::destination::{Destination, Name};
+use embercell_types::egress::entry::{Entry, Range};
+use embercell_types::egress::proxy::Proxy;
 
 embercell_fuzz::target!(check);
 

@@ -7,7 +7,8 @@ use std::io;
 
 use embercell_images::archive::Archive;
 use embercell_images::progress::{ImportProgress, Limits};
-use embercell_images::{Image, ImageConfig, ImageStore, import};
+use embercell_images::{Image, ImageStore, import};
+use embercell_types::image_config::ImageConfig;
 
 /// A fuzzer would not get past a header's checksum.
 fn with_checksums(data: &[u8]) -> Vec<u8> {

@@ -6,10 +6,10 @@
 use std::io::{self, Write};
 
 use embercell_fuzz::parts;
-use embercell_images::digest::Digest;
 use embercell_images::rejection::Cause;
 use embercell_images::signature::{self, Repository};
 use embercell_images::source::{self, Kind, Source};
+use embercell_types::digest::Digest;
 
 struct Registry(Vec<Vec<u8>>);
 

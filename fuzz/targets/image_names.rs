@@ -3,10 +3,10 @@
 #![allow(clippy::unwrap_used)]
 
 use embercell_fuzz::{parts, round_trip};
-use embercell_images::Accounts;
-use embercell_images::digest::Digest;
-use embercell_images::reference::Reference;
 use embercell_images::signature::PublicKey;
+use embercell_types::accounts::Accounts;
+use embercell_types::digest::Digest;
+use embercell_types::reference::Reference;
 
 embercell_fuzz::target!(check);
 

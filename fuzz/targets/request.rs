@@ -3,15 +3,17 @@
 #![allow(clippy::unwrap_used)]
 
 #[allow(dead_code)]
-#[path = "../../api/src/json_bounds.rs"]
+#[path = "../../api/server/src/json_bounds.rs"]
 mod json_bounds;
 
-use embercell_images::digest::Digest;
-use embercell_images::{Accounts, ImageConfig};
-use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::lasting::SandboxRequest;
-use embercell_vmm_manager::policy::{self, Caller, ImageFacts, Plan, Purpose};
-use embercell_vmm_manager::request::{Object, Tier};
+use embercell_policy::config::Config;
+use embercell_policy::sandbox::as_task;
+use embercell_policy::{Caller, ImageFacts, Plan, Purpose};
+use embercell_types::accounts::Accounts;
+use embercell_types::digest::Digest;
+use embercell_types::image_config::ImageConfig;
+use embercell_types::request::{Object, Tier};
+use embercell_types::sandbox::SandboxRequest;
 use serde_json::Value;
 
 fn depth(value: &Value) -> usize {
@@ -37,10 +39,11 @@ fn check(data: &[u8]) {
         accounts: Some(Accounts::parse("root:x:0:0::/:\nuser:x:1000:1000::/home/user:\n", "root:x:0:\n")),
     };
     let config = Config::parse("egress.allow = ['*.ok.test']").unwrap();
-    let admit = |request| policy::admit(request, Purpose::Command, &Caller::host(), &image, &config).ok();
+    let admit =
+        |request| embercell_policy::admit(request, Purpose::Command, &Caller::host(), &image, &config).ok();
     let task = serde_json::from_slice(data).ok().map(|Object(request)| request);
     let sandbox =
-        serde_json::from_slice::<SandboxRequest>(data).ok().and_then(|request| request.as_task().ok());
+        serde_json::from_slice::<SandboxRequest>(data).ok().and_then(|request| as_task(&request).ok());
     for (plan, _) in task.into_iter().chain(sandbox).filter_map(admit) {
         let stored = serde_json::to_string(&plan).unwrap();
         let Plan { profile, job, .. } = serde_json::from_str(&stored).unwrap();
@@ -48,7 +51,7 @@ fn check(data: &[u8]) {
         assert!(job.workdir.starts_with('/') && !job.argv.is_empty() && !job.argv.concat().contains('\0'));
     }
     let Ok(Object(command)) = serde_json::from_slice(data) else { return };
-    let (plan, _) = admit(SandboxRequest::default().as_task().unwrap()).unwrap();
+    let (plan, _) = admit(as_task(&SandboxRequest::default()).unwrap()).unwrap();
     if let Ok(command_spec) =
         plan.command_spec(command, image.accounts.as_ref().unwrap(), Default::default(), &config)
     {

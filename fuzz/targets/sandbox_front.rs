@@ -3,9 +3,9 @@
 #![allow(clippy::unwrap_used)]
 
 #[allow(dead_code)]
-#[path = "../../api/src/http/e2b/frames.rs"]
+#[path = "../../api/server/src/e2b/frames.rs"]
 mod frames;
-#[path = "../../api/src/http/ports/host.rs"]
+#[path = "../../api/server/src/ports/host.rs"]
 mod host;
 
 use bytes::BytesMut;

@@ -4,16 +4,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use embercell_sys::error::Doing;
+use embercell_types::image_config::ImageConfig;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::error::Doing;
 use crate::image_store::Staging;
 use crate::progress::{ImportProgress, Limits};
 use crate::recipe::{APT_SOURCES, Recipe, Runner};
-use crate::{Image, ImageConfig, ImageStore, digest, import};
-
-pub const NAME: &str = "base";
+use crate::{Image, ImageStore, file_hash, import};
 
 const CONFIG: &str = include_str!("../base/config.json");
 const PACKAGE_LIST: &str = "var/lib/dpkg/status";
@@ -74,6 +73,6 @@ pub fn adopt(image_store: &ImageStore, tree: &Path, label: Label) -> io::Result<
 
 fn publish(staging: Staging, Label { recipe_sha256, config }: Label) -> io::Result<Image> {
     let disk = staging.pack(&ImportProgress::new(Limits::NONE, Default::default()))?;
-    let digest = import::digest_of_root(&format!("disk {}", digest::of_file(&disk)?), &config)?;
+    let digest = import::digest_of_root(&format!("disk {}", file_hash::of_file(&disk)?), &config)?;
     staging.publish(&digest, config, Vec::new(), Some(recipe_sha256))
 }

@@ -12,12 +12,12 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::names_in;
+use embercell_types::digest;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
-
-use crate::digest;
-use crate::error::{Doing, unless_missing};
 
 const MANIFEST: &str = "manifest.json";
 const STAGING_PREFIX: &str = "staging-";
@@ -89,12 +89,6 @@ impl ContentDir {
         let folder = TempDir::with_prefix_in(STAGING_PREFIX, &self.0).at("write in", &self.0)?;
         Ok(Staging { content_dir: self.clone(), folder, _lock: lock })
     }
-}
-
-/// The names in a folder, which need not exist.
-pub fn names_in(folder: &Path) -> io::Result<Vec<String>> {
-    let entries = unless_missing(fs::read_dir(folder)).at("list", folder)?.into_iter().flatten();
-    entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()
 }
 
 /// Names come from callers, so one must never act as a path.

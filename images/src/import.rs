@@ -6,16 +6,17 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError, mpsc};
 
-use crate::digest::Digest;
-use crate::error::Doing;
+use embercell_sys::error::Doing;
+use embercell_types::digest::Digest;
+use embercell_types::image_config::ImageConfig;
+use embercell_types::oci::{Blob, Layer, Pinned};
+
 use crate::image_store::Staging;
-use crate::oci::{Blob, Layer, Pinned};
 use crate::progress::ImportProgress;
-use crate::rejection::Cause;
-use crate::rejection::concerning;
+use crate::rejection::{Cause, concerning};
 use crate::source::{self, Kind, Source};
 use crate::unpack::{Expander, Style, Tree};
-use crate::{Image, ImageConfig, ImageStore};
+use crate::{Image, ImageStore};
 
 const FETCHES_AT_ONCE: usize = 3;
 const NO_ROOT: &str = "it is neither an image archive nor a root file system, which has a shell, or else \

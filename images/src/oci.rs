@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use schemars::JsonSchema;
-use serde::de::DeserializeOwned;
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use embercell_types::digest::Digest;
+use embercell_types::image_config::ImageConfig;
+use embercell_types::oci::{Blob, Layer, Pinned};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 
-use crate::ImageConfig;
-use crate::digest::Digest;
 use crate::rejection::Cause;
 
 /// What a registry must be told that the client reads.
@@ -22,14 +21,6 @@ pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 const MAX_VOLUME_BYTES: usize = 16 << 10;
 const MAX_LAYERS: usize = 256;
 const ARCHITECTURE: &str = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "ImageLayer")]
-pub struct Blob {
-    pub digest: Digest,
-    #[serde(rename = "size_bytes")]
-    pub size: u64,
-}
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -98,25 +89,6 @@ pub(crate) fn choose(manifests: &[Descriptor]) -> io::Result<&Descriptor> {
         .ok_or_else(|| wrong_platform(manifests.iter().flat_map(|entry| &entry.platform)))
 }
 
-/// One platform's image, pinned: all that it takes to fetch and check the rest.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Pinned {
-    pub digest: Digest,
-    /// Of the index that led to it.
-    pub index_digest: Option<Digest>,
-    pub config: ImageConfig,
-    #[serde(default)]
-    pub volumes: Vec<String>,
-    pub layers: Vec<Layer>,
-}
-
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Layer {
-    pub blob: Blob,
-    /// Of the tar inside it.
-    pub diff_id: Digest,
-}
-
 #[derive(Deserialize)]
 struct Configuration {
     os: String,
@@ -141,41 +113,38 @@ struct Process {
     volumes: Option<BTreeMap<String, IgnoredAny>>,
 }
 
-impl Pinned {
-    pub(crate) fn new(digest: Digest, configuration: &[u8], blobs: Vec<Blob>) -> io::Result<Self> {
-        let Configuration { os, architecture, config, rootfs } = parse("the image's config", configuration)?;
-        let platform = Platform { os, architecture, variant: None };
-        if !platform.is_ours() {
-            return Err(wrong_platform([&platform].into_iter()));
-        }
-        if blobs.len() > MAX_LAYERS {
-            return Err(Cause::TooLarge.because(format_args!("the image has more than {MAX_LAYERS} layers")));
-        }
-        let diff_ids = rootfs.diff_ids.unwrap_or_default();
-        if diff_ids.len() != blobs.len() {
-            return Err(
-                Cause::Malformed.because("the image's manifest and config differ in their number of layers")
-            );
-        }
-        let Process { user, working_dir, env, entrypoint, cmd, volumes } = config.unwrap_or_default();
-        let volumes = Vec::from_iter(volumes.unwrap_or_default().into_keys());
-        if volumes.iter().map(|path| path.len() + 1).sum::<usize>() > MAX_VOLUME_BYTES {
-            return Err(Cause::TooLarge.because("the paths of the image's volumes take more than 16 KiB"));
-        }
-        // A lone empty word is how a Dockerfile takes its base's entrypoint away.
-        let entrypoint = entrypoint.filter(|words| words != &[""]);
-        let variables = env.iter().flatten().filter_map(|variable| variable.split_once('='));
-        let config = ImageConfig {
-            user: user.unwrap_or_default(),
-            workdir: working_dir.unwrap_or_default(),
-            entrypoint: entrypoint.unwrap_or_default(),
-            cmd: cmd.unwrap_or_default(),
-            env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
-        };
-        let config = config
-            .checked()
-            .map_err(|why| Cause::Malformed.because(format_args!("the image's config {why}")))?;
-        let layers = blobs.into_iter().zip(diff_ids).map(|(blob, diff_id)| Layer { blob, diff_id }).collect();
-        Ok(Self { digest, index_digest: None, config, volumes, layers })
+pub(crate) fn pin(digest: Digest, configuration: &[u8], blobs: Vec<Blob>) -> io::Result<Pinned> {
+    let Configuration { os, architecture, config, rootfs } = parse("the image's config", configuration)?;
+    let platform = Platform { os, architecture, variant: None };
+    if !platform.is_ours() {
+        return Err(wrong_platform([&platform].into_iter()));
     }
+    if blobs.len() > MAX_LAYERS {
+        return Err(Cause::TooLarge.because(format_args!("the image has more than {MAX_LAYERS} layers")));
+    }
+    let diff_ids = rootfs.diff_ids.unwrap_or_default();
+    if diff_ids.len() != blobs.len() {
+        return Err(
+            Cause::Malformed.because("the image's manifest and config differ in their number of layers")
+        );
+    }
+    let Process { user, working_dir, env, entrypoint, cmd, volumes } = config.unwrap_or_default();
+    let volumes = Vec::from_iter(volumes.unwrap_or_default().into_keys());
+    if volumes.iter().map(|path| path.len() + 1).sum::<usize>() > MAX_VOLUME_BYTES {
+        return Err(Cause::TooLarge.because("the paths of the image's volumes take more than 16 KiB"));
+    }
+    // A lone empty word is how a Dockerfile takes its base's entrypoint away.
+    let entrypoint = entrypoint.filter(|words| words != &[""]);
+    let variables = env.iter().flatten().filter_map(|variable| variable.split_once('='));
+    let config = ImageConfig {
+        user: user.unwrap_or_default(),
+        workdir: working_dir.unwrap_or_default(),
+        entrypoint: entrypoint.unwrap_or_default(),
+        cmd: cmd.unwrap_or_default(),
+        env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
+    };
+    let config =
+        config.checked().map_err(|why| Cause::Malformed.because(format_args!("the image's config {why}")))?;
+    let layers = blobs.into_iter().zip(diff_ids).map(|(blob, diff_id)| Layer { blob, diff_id }).collect();
+    Ok(Pinned { digest, index_digest: None, config, volumes, layers })
 }

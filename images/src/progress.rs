@@ -2,15 +2,15 @@
 
 use std::io;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use embercell_sys::error::Doing;
+use embercell_types::oci::{Progress, Stage};
 use tokio_util::sync::CancellationToken;
 
-use crate::error::Doing;
 use crate::rejection::Cause;
 
 /// A small image may expand any amount: a few empty files already pack very well.
@@ -39,29 +39,6 @@ impl Limits {
         expansion: u64::MAX,
         time: Duration::MAX,
     };
-}
-
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[schemars(rename = "ImportStage")]
-pub enum Stage {
-    #[default]
-    Waiting,
-    Resolving,
-    Building,
-    /// Later layers are fetched meanwhile.
-    Unpacking,
-    Packing,
-}
-
-/// Bytes are counted as they arrive, which is mostly compressed.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "ImportProgress")]
-pub struct Progress {
-    pub stage: Stage,
-    pub total_bytes: u64,
-    pub fetched_bytes: u64,
-    pub unpacked_bytes: u64,
 }
 
 pub struct ImportProgress {

@@ -6,8 +6,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use crate::digest;
-use crate::error::Doing;
+use embercell_sys::error::Doing;
+use embercell_types::digest;
 
 /// Runs one step of a build. The caller decides how its output is shown.
 pub type Runner<'a> = &'a dyn Fn(&mut Command) -> io::Result<()>;

@@ -7,11 +7,12 @@ use std::io;
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
+use embercell_types::digest::Digest;
+use embercell_types::oci::Pinned;
 use ring::signature::{ECDSA_P256_SHA256_ASN1, UnparsedPublicKey};
 use serde_json::Value;
 
-use crate::digest::Digest;
-use crate::oci::{self, Descriptor, Document, Pinned};
+use crate::oci::{self, Descriptor, Document};
 use crate::rejection::{Cause, Rejection};
 use crate::source::{self, Kind, Source};
 

@@ -3,8 +3,10 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use crate::digest::{Digest, Hasher};
-use crate::oci::{self, Blob, Document, MAX_DOCUMENT_BYTES, Pinned};
+use embercell_types::digest::{Digest, Hasher};
+use embercell_types::oci::{Blob, Pinned};
+
+use crate::oci::{self, Document, MAX_DOCUMENT_BYTES};
 use crate::rejection::{Cause, concerning};
 
 const MAX_NESTED_INDEXES: usize = 4;
@@ -92,7 +94,7 @@ pub fn pin(source: &dyn Source, mut bytes: Vec<u8>, expected: Option<&Digest>) -
                 let configuration =
                     document(source, Kind::Blob, &config.blob()).map_err(concerning("the image's config"))?;
                 let blobs = layers.iter().flatten().map(oci::Descriptor::blob).collect();
-                let pinned = Pinned::new(Digest::of(bytes), &configuration, blobs)?;
+                let pinned = crate::oci::pin(Digest::of(bytes), &configuration, blobs)?;
                 return Ok(Pinned { index_digest: (depth > 0).then_some(first), ..pinned });
             }
             _ => break,

@@ -4,14 +4,15 @@
 #![cfg(test)]
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::node::Peer;
-use embercell_vmm_manager::record::{State, Task};
-use embercell_vmm_manager::room::Resources;
-use embercell_vmm_manager::store::Store;
+use embercell_policy::config::Config;
+use embercell_policy::resources::Resources;
+use embercell_store::Store;
+use embercell_types::node::Peer;
+use embercell_types::record::{State, Task};
 use embercell_vmm_manager::task::{Availability, Choice, choose};
 use serde_json::json;
 

@@ -2,19 +2,20 @@
 //!
 //! It needs only the store, so it works on the host with no server.
 
-use embercell_images::digest;
+use embercell_policy::{Caller, Refusal};
+use embercell_store::Store;
+use embercell_store::audit::{ACTIONS, Event, Selection};
+use embercell_sys::random::random_bytes;
+use embercell_types::digest;
+use embercell_types::record::Page;
+use embercell_types::tenancy::{Key, KeyRequest, NewKey, Role, Tenant, TenantRequest, TenantSettings};
+use embercell_types::time::now;
+use embercell_types::usage::{TenantUsage, hour_of};
 use jiff::Timestamp;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::audit::{ACTIONS, Event, Selection};
 use crate::error::Error;
-use crate::policy::{Caller, Refusal};
-use crate::record::Page;
-use crate::store::Store;
-use crate::tenancy::{Key, KeyRequest, NewKey, Role, Tenant, TenantRequest, TenantSettings};
-use crate::usage::{TenantUsage, hour_of};
-use crate::util::{now, random_bytes};
 
 const KEY_PREFIX: &str = "ember_";
 /// E2B's SDKs insist on this spelling.

@@ -3,27 +3,27 @@
 //! The database is copied at one moment, and then the files that its rows name, which never change. What was
 //! deleted in between loses its row in the copy too.
 
-use std::fs;
-use std::io;
 use std::path::Path;
 use std::process::Command;
+use std::{fs, io};
 
 use embercell_images::ImageStore;
-use embercell_images::error::{Doing, unless_missing};
+use embercell_images::catalog::image_in;
+use embercell_policy::Caller;
+use embercell_policy::config::Config;
+use embercell_store::audit::Event;
+use embercell_store::{Filter, SandboxRow, Store, Unfinished};
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::{make_private_folder, remove_folder, sync};
+use embercell_types::record::{Channel, State, TaskError};
+use embercell_types::sandbox::SandboxState;
+use embercell_types::time::now;
+use embercell_types::usage::Consumption;
 use serde::Serialize;
 use uuid::Uuid;
 
-use crate::audit::Event;
-use crate::catalog::image_in;
-use crate::config::Config;
 use crate::error::Error;
-use crate::lasting::SandboxState;
-use crate::policy::Caller;
-use crate::record::{Channel, State, TaskError};
-use crate::store::{Filter, SandboxRow, Store, Unfinished};
 use crate::task::{Folders, SandboxDirs};
-use crate::usage::Consumption;
-use crate::util::{make_private_folder, now, remove_folder, sync};
 
 const PAGE: u32 = 1000;
 

@@ -1,16 +1,15 @@
 //! Why a caller's request was not carried out.
 
 use embercell_images::rejection::Rejection;
+use embercell_policy::Refusal;
 pub use embercell_protocol::file_calls::FileProblem;
-
-use crate::bucket::BucketError;
-use crate::lasting::SandboxState;
-use crate::node::Peer;
-use crate::policy::Refusal;
-use crate::record::TaskError;
-use crate::sandbox::Fault;
-use crate::store::{Placement, StoreError};
-use crate::util::printable;
+use embercell_runtime::guest::Fault;
+use embercell_store::bucket::BucketError;
+use embercell_store::{Placement, StoreError};
+use embercell_types::node::Peer;
+use embercell_types::record::TaskError;
+use embercell_types::sandbox::SandboxState;
+use embercell_types::text::printable;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -116,17 +115,6 @@ impl From<StoreError> for Error {
     }
 }
 
-impl Placement {
-    /// Turns a full queue into its error.
-    pub(crate) fn check(self) -> Result<(), Error> {
-        match self {
-            Self::OverQuota(quota) => Err(Error::OverQuota { name: "queued_tasks", quota }),
-            Self::QueueFull => Err(Error::QueueFull),
-            _ => Ok(()),
-        }
-    }
-}
-
 impl Error {
     /// For an import, which fails after its request has been answered.
     pub(crate) fn in_record(&self) -> TaskError {
@@ -148,9 +136,20 @@ impl Error {
     }
 
     pub(crate) fn check_input_size(bytes: u64, limit_mib: u32) -> Result<(), Self> {
-        match bytes <= crate::config::mib_to_bytes(limit_mib) {
+        match bytes <= embercell_policy::config::mib_to_bytes(limit_mib) {
             true => Ok(()),
             false => Err(Self::InputTooLarge { limit_mib, setting: "limits.input_mib" }),
+        }
+    }
+}
+
+impl Error {
+    /// Turns a full queue into its error.
+    pub(crate) fn check_placement(placement: Placement) -> Result<(), Self> {
+        match placement {
+            Placement::OverQuota(quota) => Err(Self::OverQuota { name: "queued_tasks", quota }),
+            Placement::QueueFull => Err(Self::QueueFull),
+            _ => Ok(()),
         }
     }
 }

@@ -1,13 +1,12 @@
 //! What has happened since the start, counted for `/metrics`. No label's value is a tenant's or a guest's choice.
 
-use embercell_egress::ledger::{Ledger, Reason};
+use embercell_types::egress::ledger::{Ledger, Reason};
+use embercell_types::record::{State, Task};
+use embercell_types::sandbox::SandboxState;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
-
-use crate::lasting::SandboxState;
-use crate::record::{State, Task};
 
 pub(crate) type Labels = Vec<(&'static str, String)>;
 
@@ -103,7 +102,7 @@ impl Metrics {
 
 #[cfg(test)]
 mod tests {
-    use embercell_egress::ledger::Denied;
+    use embercell_types::egress::ledger::Denied;
 
     use super::*;
 

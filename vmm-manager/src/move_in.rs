@@ -2,15 +2,17 @@
 
 use std::io;
 
-use crate::bucket::Bucket;
-use crate::catalog::image_in;
-use crate::config::Config;
+use embercell_images::catalog::image_in;
+use embercell_policy::Caller;
+use embercell_policy::config::Config;
+use embercell_store::bucket::Bucket;
+use embercell_store::{Filter, Store};
+use embercell_sys::state_lock::StateLock;
+use embercell_types::sandbox::SandboxState;
+
 use crate::error::Error;
-use crate::lasting::SandboxState;
 use crate::library::ImageService;
-use crate::policy::Caller;
-use crate::store::{Filter, Store};
-use crate::task::{Folders, StartError, StateLock, check_bucket, result_files};
+use crate::task::{Folders, StartError, check_bucket, result_files};
 
 const PAGE: u32 = 1000;
 

@@ -2,17 +2,17 @@
 //!
 //! It needs only the store, so it works on a host with no server.
 
+use embercell_policy::Caller;
+use embercell_policy::sandbox::SandboxSpec;
+use embercell_store::audit::{Actor, Event};
+use embercell_store::{SandboxRow, Store};
+use embercell_types::node::{Node, NodeState};
+use embercell_types::record::{Page, TaskError};
+use embercell_types::sandbox::{SandboxRecord, SandboxState};
+use embercell_types::tenancy::Role;
 use uuid::Uuid;
 
-use crate::audit::{Actor, Event};
 use crate::error::Error;
-use crate::lasting::{SandboxRecord, SandboxState};
-use crate::node::{Node, NodeState};
-use crate::policy::Caller;
-use crate::policy::lasting::SandboxSpec;
-use crate::record::{Page, TaskError};
-use crate::store::{SandboxRow, Store};
-use crate::tenancy::Role;
 
 pub struct Nodes<'a>(pub &'a Store);
 

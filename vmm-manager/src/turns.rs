@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
 
+use embercell_sys::threads::lock;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-use crate::util::lock;
 
 pub struct KeyedSemaphore {
     at_once: usize,

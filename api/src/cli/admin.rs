@@ -1,17 +1,17 @@
 //! Where `keys`, `tenants`, `secrets`, `egress`, `audit`, `nodes` and `images` take effect: on a server, or straight in this host's database.
 
 use anyhow::Result;
+use embercell_client::{Client, Problem};
+use embercell_policy::Caller;
+use embercell_policy::config::Config;
+use embercell_store::Store;
+use embercell_types::tenancy::{Key, KeyRequest, NewKey, Tenant, TenantRequest};
 use embercell_vmm_manager::accounts::Accounts;
-use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::store::Store;
-use embercell_vmm_manager::tenancy::{Key, KeyRequest, NewKey, Tenant, TenantRequest};
 use reqwest::Method;
 use uuid::Uuid;
 
 use super::options::{ConfigFile, Server};
 use super::pages::{PAGE, all_pages, list};
-use crate::client::{Client, Problem};
 
 #[derive(clap::Args)]
 #[command(

@@ -5,12 +5,13 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use embercell_images::digest::Digest;
+use embercell_policy::Caller;
+use embercell_store::audit::{Actor, Chain, Entry, Selection};
+use embercell_types::digest::Digest;
+use embercell_types::moment;
+use embercell_types::record::Page;
+use embercell_types::tenancy::Role;
 use embercell_vmm_manager::accounts::Accounts;
-use embercell_vmm_manager::audit::{Actor, Chain, Entry, Selection};
-use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::record::Page;
-use embercell_vmm_manager::tenancy::Role;
 use jiff::Timestamp;
 use reqwest::Method;
 use serde::Deserialize;
@@ -19,7 +20,6 @@ use serde_json::Value;
 use super::admin::{Admin, Place};
 use super::pages::{PAGE, all_pages};
 use super::table;
-use crate::{json_bounds, moment};
 
 /// Far above the largest entry.
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -193,7 +193,8 @@ fn each_line(path: &Path, mut visit: impl FnMut(&Value) -> Result<()>) -> Result
 fn parse_entry(line: &str) -> Result<Value> {
     let entry: Value = serde_json::from_str(line).context("it is not an entry as `export` prints them")?;
     // The parser keeps the last of two, so the first would be there to read with no hash over it.
-    let [written, kept] = [line, &entry.to_string()].map(|text| json_bounds::check(text.as_bytes()).ok());
+    let [written, kept] =
+        [line, &entry.to_string()].map(|text| embercell_server::json_bounds::check(text.as_bytes()).ok());
     ensure!(written.is_some() && written == kept, "it has a field twice, or more than any entry has");
     Ok(entry)
 }

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use embercell_sys::host;
 use embercell_vmm_manager::backup::{Copied, back_up};
-use embercell_vmm_manager::host;
 
 use super::options::ConfigFile;
 use super::table;

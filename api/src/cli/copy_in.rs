@@ -6,10 +6,9 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use embercell_vmm_manager::request::{ArchiveFormat, FileRequest, Object};
+use embercell_client::Client;
+use embercell_types::request::{ArchiveFormat, FileRequest, Object};
 use reqwest::Method;
-
-use crate::client::Client;
 
 pub async fn upload(client: &Client, specs: &[String]) -> Result<Vec<Object<FileRequest>>> {
     let mut files = Vec::new();

@@ -1,12 +1,12 @@
 //! `embercell doctor`.
 
 use anyhow::{Result, ensure};
-use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::doctor::{self, Check, Status};
+use embercell_policy::config::Config;
+use embercell_runtime::doctor::{self, Check, Status};
 
 use super::options::ConfigFile;
 use super::table;
-use crate::{http, local};
+use crate::local;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -20,7 +20,7 @@ pub struct Args {
 pub async fn run(args: Args) -> Result<()> {
     let config = args.config.load()?;
     let mut checks = doctor::host_checks(&config);
-    checks.extend(config.tls.as_ref().map(|files| match http::tls::acceptor(files) {
+    checks.extend(config.tls.as_ref().map(|files| match embercell_server::tls::acceptor(files) {
         Ok(_) => Check::ok("tls", "the certificate and its key load"),
         Err(error) => Check::not_ok(Status::Failed, "tls", format!("{error:#}"), "mend [tls] in the config"),
     }));

@@ -7,12 +7,11 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path};
 
 use anyhow::{Result, anyhow, ensure};
-use embercell_images::digest::Hasher;
-use embercell_vmm_manager::record::{Artifact, Task};
-use embercell_vmm_manager::util::printable;
+use embercell_client::Client;
+use embercell_types::digest::Hasher;
+use embercell_types::record::{Artifact, Task};
+use embercell_types::text::printable;
 use reqwest::Method;
-
-use crate::client::Client;
 
 pub async fn artifacts(client: &Client, task: &Task, folder: &Path) -> Result<()> {
     for omitted in &task.artifacts_omitted {

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use embercell_egress::destination::Destination;
+use embercell_types::egress::destination::Destination;
 use embercell_vmm_manager::egress::check::{self, CheckRequest, Explanation};
 use reqwest::Method;
 

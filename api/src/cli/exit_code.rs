@@ -1,6 +1,6 @@
 //! The code to exit with, for a command that ran in a sandbox.
 
-use embercell_vmm_manager::record::State;
+use embercell_types::record::State;
 
 use super::RUN_FAILED;
 

@@ -2,8 +2,8 @@
 
 use std::io;
 
+use embercell_types::text::printable;
 use embercell_vmm_manager::task::StartError;
-use embercell_vmm_manager::util::printable;
 
 /// What runs a command leaves the low codes to the command.
 pub const RUN_FAILED: u8 = 125;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use embercell_images::progress::{Progress, Stage};
+use embercell_types::oci::{Progress, Stage};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 
 /// Progress is a number that always moves, and has no events.

@@ -3,8 +3,8 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
-use embercell_vmm_manager::request::Tier;
-use embercell_vmm_manager::tenancy::{Key, KeyRequest, Role};
+use embercell_types::request::Tier;
+use embercell_types::tenancy::{Key, KeyRequest, Role};
 use uuid::Uuid;
 
 use super::admin::{Admin, Place};

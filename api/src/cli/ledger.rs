@@ -1,7 +1,7 @@
 //! A task's egress record, in words.
 
-use embercell_egress::ledger::{Allowed, Denied, Ledger, OTHERS, Reason};
-use embercell_vmm_manager::util::printable;
+use embercell_types::egress::ledger::{Allowed, Denied, Ledger, OTHERS, Reason};
+use embercell_types::text::printable;
 
 const MAX_LINES: usize = 10;
 

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use embercell_images::error::Doing;
+use embercell_sys::error::Doing;
 
 #[derive(clap::Args)]
 pub struct Completions {

@@ -36,7 +36,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{CommandFactory, Parser, Subcommand};
-use embercell_vmm_manager::config::LogFormat;
+use embercell_policy::config::LogFormat;
 use tracing::Level;
 
 use self::failure::RUN_FAILED;

@@ -4,11 +4,11 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use embercell_vmm_manager::host;
+use embercell_policy::Caller;
+use embercell_sys::host;
+use embercell_types::node::{Node, NodeState};
 use embercell_vmm_manager::move_in::move_in;
-use embercell_vmm_manager::node::{Node, NodeState};
 use embercell_vmm_manager::nodes::Nodes;
-use embercell_vmm_manager::policy::Caller;
 use reqwest::Method;
 use tokio::time::Instant;
 use uuid::Uuid;

@@ -4,11 +4,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use embercell_egress::entry::Entry;
-use embercell_vmm_manager::config::{self, Config};
-use embercell_vmm_manager::request::{EgressRequest, Object, ResourceRequest};
-
-use crate::client::Client;
+use embercell_client::Client;
+use embercell_policy::config::{self, Config};
+use embercell_types::egress::entry::Entry;
+use embercell_types::request::{EgressRequest, Object, ResourceRequest};
 
 fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into_owned())

@@ -1,11 +1,10 @@
 //! Reads a list to its end, page by page.
 
 use anyhow::Result;
-use embercell_vmm_manager::record::Page;
+use embercell_client::Client;
+use embercell_types::record::Page;
 use reqwest::Method;
 use serde::de::DeserializeOwned;
-
-use crate::client::Client;
 
 pub const PAGE: u32 = 200;
 

@@ -3,12 +3,12 @@
 use std::io::{self, BufRead, IsTerminal, Read};
 
 use anyhow::{Context, Result};
-use embercell_egress::entry::Entry;
+use embercell_policy::Caller;
+use embercell_types::egress::entry::Entry;
+use embercell_types::tenancy::{Secret, SecretRequest};
+use embercell_types::visibility::{Visibility, VisibilityRequest};
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::policy::Caller;
 use embercell_vmm_manager::secrets::{Secrets, Whose};
-use embercell_vmm_manager::tenancy::{Secret, SecretRequest};
-use embercell_vmm_manager::visibility::{Visibility, VisibilityRequest};
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use reqwest::Method;
 

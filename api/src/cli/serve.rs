@@ -4,9 +4,10 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use embercell_vmm_manager::config::{Config, LogFormat};
+use embercell_policy::config::{Config, LogFormat};
+use embercell_runtime::doctor;
+use embercell_vmm_manager::library;
 use embercell_vmm_manager::task::{Service, ShutdownMode, StartError};
-use embercell_vmm_manager::{host, library};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
@@ -18,7 +19,7 @@ use tracing::Level;
 use super::failure;
 use super::options::ConfigFile;
 use crate::signals::{StopSignals, TERMINATED};
-use crate::{http, local, logging};
+use crate::{local, logging};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -54,12 +55,12 @@ fn load_again(file: &ConfigFile) -> Result<(Config, Option<TlsAcceptor>)> {
 }
 
 fn with_tls(config: Config) -> Result<(Config, Option<TlsAcceptor>)> {
-    let tls = config.tls.as_ref().map(http::tls::acceptor).transpose()?;
+    let tls = config.tls.as_ref().map(embercell_server::tls::acceptor).transpose()?;
     Ok((config, tls))
 }
 
 async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> Result<()> {
-    host::check(config).map_err(StartError::from)?;
+    doctor::check_host(config).map_err(StartError::from)?;
     raise_descriptor_limit()?;
     let (mut signals, hang_ups) = (StopSignals::catch()?, signal(SignalKind::hangup())?);
 
@@ -88,7 +89,7 @@ async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> 
                     never = keep_reloading(&service, file, &tls, hang_ups) => match never {},
                 }
             };
-            http::serve(listener, acceptors, Arc::clone(&service), stop).await
+            embercell_server::serve(listener, acceptors, Arc::clone(&service), stop).await
         }
         not_started => {
             service.stop(ShutdownMode::Leave).await;

@@ -1,10 +1,9 @@
 //! What the `share` and `unshare` commands have in common.
 
 use anyhow::Result;
-use embercell_vmm_manager::visibility::{Visibility, VisibilityRequest};
+use embercell_client::Client;
+use embercell_types::visibility::{Visibility, VisibilityRequest};
 use reqwest::Method;
-
-use crate::client::Client;
 
 /// `collection` is the route that has `names`.
 pub async fn set_visibility(

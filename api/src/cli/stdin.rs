@@ -2,11 +2,10 @@
 
 use anyhow::{Context, Result};
 use bytes::BytesMut;
+use embercell_client::{Client, Problem};
 use reqwest::Method;
 use tokio::io::AsyncReadExt;
 use tokio::sync::mpsc;
-
-use crate::client::{Client, Problem};
 
 const READ_BYTES: usize = 64 << 10;
 /// Each request costs the server a sync, so what piles up during one goes out in the next.

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use embercell_vmm_manager::util::{printable, steers_terminals};
+use embercell_types::text::{printable, steers_terminals};
 use serde::Serialize;
 
 pub const CELL_CHARS: usize = 140;

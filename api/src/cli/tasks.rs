@@ -4,8 +4,9 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use embercell_vmm_manager::record::{Channel, State, Task};
-use embercell_vmm_manager::visibility::Visibility;
+use embercell_client::Client;
+use embercell_types::record::{Channel, State, Task};
+use embercell_types::visibility::Visibility;
 use reqwest::Method;
 use serde::Deserialize;
 use serde_json::Value;
@@ -15,7 +16,6 @@ use super::options::{Server, name_and_value};
 use super::sharing::set_visibility;
 use super::table::{self, or_dash};
 use super::{download, ledger, pages};
-use crate::client::Client;
 
 #[derive(clap::Args)]
 pub struct Args {

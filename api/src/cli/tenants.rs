@@ -3,7 +3,7 @@
 use std::io;
 
 use anyhow::Result;
-use embercell_vmm_manager::tenancy::Tenant;
+use embercell_types::tenancy::Tenant;
 use serde_json::{Value, json};
 
 use super::admin::{Admin, Place};

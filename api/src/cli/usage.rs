@@ -1,15 +1,15 @@
 //! `embercell tenants usage`.
 
 use anyhow::Result;
+use embercell_policy::Caller;
+use embercell_types::moment;
+use embercell_types::usage::TenantUsage;
 use embercell_vmm_manager::accounts::Accounts;
-use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::usage::TenantUsage;
 use jiff::Timestamp;
 use reqwest::Method;
 
 use super::admin::Admin;
 use super::table;
-use crate::moment;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -5,8 +5,9 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use embercell_images::digest;
-use embercell_vmm_manager::receipt::{ARTIFACT_PREFIX, Envelope, Invalid, PublicKey, Statement};
+use embercell_images::file_hash;
+use embercell_types::receipt::Envelope;
+use embercell_vmm_manager::receipt::{ARTIFACT_PREFIX, Invalid, PublicKey, Statement};
 use serde_json::Value;
 
 use super::table;
@@ -69,7 +70,7 @@ pub fn run(args: &Args) -> Result<()> {
             _ => None,
         };
         if let Some(file) = file {
-            let is_same = subject.digest.get("sha256") == Some(&digest::of_file(&file)?);
+            let is_same = subject.digest.get("sha256") == Some(&file_hash::of_file(&file)?);
             ensure!(is_same, "{} is not what the receipt has as {}", file.display(), subject.name);
             checked += 1;
         }

@@ -70,7 +70,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::message::{Answer, Call, Exit, Reply, Request, Status};
+    use crate::message::Answer;
+    use crate::message::Call;
+    use crate::message::Exit;
+    use crate::message::Reply;
+    use crate::message::Request;
+    use crate::message::Status;
 
     fn encoded(value: &impl Serialize) -> Vec<u8> {
         let mut out = Vec::new();

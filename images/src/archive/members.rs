@@ -5,10 +5,11 @@ use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::PathBuf;
 
+use embercell_types::digest::{Digest, Hasher};
+use embercell_types::oci::Blob;
+
 use crate::ImageStore;
-use crate::digest::{Digest, Hasher};
 use crate::image_store::Staging;
-use crate::oci::Blob;
 use crate::oci::MAX_DOCUMENT_BYTES;
 use crate::progress::ImportProgress;
 use crate::rejection::Cause;

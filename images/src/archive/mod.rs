@@ -7,13 +7,14 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_types::digest::Digest;
+use embercell_types::oci::{Blob, Pinned};
 use serde::Deserialize;
 
 use self::members::Members;
 use crate::ImageStore;
-use crate::digest::Digest;
-use crate::error::{Doing, unless_missing};
-use crate::oci::{self, Blob, Descriptor, Document, MAX_DOCUMENT_BYTES, Pinned};
+use crate::oci::{self, Descriptor, Document, MAX_DOCUMENT_BYTES};
 use crate::progress::ImportProgress;
 use crate::rejection::{Cause, concerning};
 use crate::source::{self, Kind, Source};
@@ -149,7 +150,7 @@ impl Archive {
             entry.layers.iter().flatten().map(|path| members.get(path).cloned().ok_or_else(|| lacks(path)));
         let layers = layers.collect::<io::Result<Vec<_>>>()?;
         let parts = (Digest::of(&configuration), Vec::from_iter(layers.iter().map(|layer| &layer.digest)));
-        let image = Pinned::new(Digest::of(serde_json::to_vec(&parts)?), &configuration, layers)?;
+        let image = crate::oci::pin(Digest::of(serde_json::to_vec(&parts)?), &configuration, layers)?;
         Ok(Found { image, name: whole_name(names(&entry)) })
     }
 

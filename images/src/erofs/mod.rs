@@ -14,11 +14,11 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
+use embercell_sys::error::Doing;
 use rustix::fs::FileType;
 
 use self::format::{BLOCK, Entry, INODE_BYTES, Inode, SLOT, SUPERBLOCK_OFFSET};
 use self::space::Space;
-use crate::error::Doing;
 use crate::progress::ImportProgress;
 
 /// Between two looks at the gauge.

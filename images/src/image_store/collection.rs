@@ -6,12 +6,12 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::names_in;
+use embercell_types::digest::Digest;
 use serde::{Deserialize, Serialize};
 
 use super::{EROFS, ImageStore, LAYERS, ROOTS, STAGING};
-use crate::content_dir::names_in;
-use crate::digest::Digest;
-use crate::error::{Doing, unless_missing};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Freed {

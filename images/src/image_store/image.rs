@@ -6,14 +6,19 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_types::accounts::Accounts;
+use embercell_types::digest::Digest;
+use embercell_types::image::{NamedImage, Provenance};
+use embercell_types::image_config::ImageConfig;
+use embercell_types::oci::Blob;
+use embercell_types::request::Tier;
+use embercell_types::time::now;
+use embercell_types::visibility::Visibility;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::{EROFS, MANIFEST, TREE};
-use crate::digest::Digest;
-use crate::error::{Doing, unless_missing};
-use crate::oci::Blob;
-use crate::{Accounts, ImageConfig};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {
@@ -47,6 +52,25 @@ pub(super) fn hold(folder: &Path) -> io::Result<Option<File>> {
 }
 
 impl Image {
+    /// Its record under `name`: in the catalog, with the least rights.
+    pub fn named(&self, name: String, provenance: Provenance) -> NamedImage {
+        NamedImage {
+            name,
+            digest: self.digest().clone(),
+            tenant: None,
+            owner: None,
+            visibility: Visibility::Tenant,
+            tier_floor: Tier::Untrusted,
+            allow_root: false,
+            provenance,
+            created_at: now(),
+            size_bytes: self.size_bytes(),
+            stored_bytes: self.stored_bytes(),
+            config: self.config().clone(),
+            layers: self.layers().to_vec(),
+        }
+    }
+
     pub(super) fn open(folder: PathBuf, digest: &Digest) -> io::Result<Option<Self>> {
         let Some(lock) = hold(&folder)? else { return Ok(None) };
         let path = folder.join(MANIFEST);

@@ -22,11 +22,12 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
+use embercell_sys::error::Doing;
+use embercell_types::digest::Digest;
+
 pub use self::collection::{Condemned, Freed};
 pub use self::image::Image;
 pub use self::staging::Staging;
-use crate::digest::Digest;
-use crate::error::Doing;
 
 const ROOTS: &str = "roots";
 const LAYERS: &str = "layers";

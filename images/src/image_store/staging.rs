@@ -5,16 +5,17 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use embercell_sys::error::Doing;
+use embercell_types::digest::Digest;
+use embercell_types::image_config::ImageConfig;
+use embercell_types::oci::{Blob, Stage};
 use tempfile::TempDir;
 use uuid::Uuid;
 
 use super::image::{self, Manifest};
 use super::{EROFS, Image, ImageStore, LAYERS, MANIFEST, ROOTS, STAGING, TREE};
-use crate::digest::Digest;
-use crate::error::Doing;
-use crate::oci::Blob;
-use crate::progress::{self, ImportProgress, Limits, Stage};
-use crate::{Accounts, ImageConfig, erofs};
+use crate::erofs;
+use crate::progress::{self, ImportProgress, Limits};
 
 /// Each further try means that a collection came at just the wrong moment.
 const TRIES: usize = 10;
@@ -90,7 +91,7 @@ impl Staging {
         recipe: Option<String>,
     ) -> io::Result<Image> {
         let (accounts, size_bytes) =
-            (Accounts::read(&self.tree())?, self.path().join(EROFS).metadata()?.len());
+            (crate::accounts::read(&self.tree())?, self.path().join(EROFS).metadata()?.len());
         let manifest = Manifest { edition: Uuid::now_v7(), config, accounts, layers, size_bytes, recipe };
         fs::write(self.path().join(MANIFEST), serde_json::to_vec(&manifest)?).at("write in", self.path())?;
         self.sync()?;

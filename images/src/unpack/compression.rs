@@ -3,11 +3,11 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 
+use embercell_types::digest::{Digest, Hasher};
 use flate2::bufread::MultiGzDecoder;
 use ruzstd::decoding::errors::{FrameDecoderError, ReadFrameHeaderError};
 use ruzstd::decoding::{BlockDecodingStrategy, FrameDecoder};
 
-use crate::digest::{Digest, Hasher};
 use crate::progress::ImportProgress;
 use crate::rejection::{Cause, Rejection};
 

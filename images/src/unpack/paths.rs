@@ -8,7 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use crate::error::unless_missing;
+use embercell_sys::error::unless_missing;
+
 use crate::rejection::Cause;
 
 /// With the depot's own path, it stays under the kernel's 4096.

@@ -3,6 +3,7 @@ use std::io::{self, Seek, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use embercell_types::digest::Digest;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use proptest::prelude::*;
@@ -11,7 +12,6 @@ use tar::{Builder, EntryType, Header};
 use tempfile::TempDir;
 
 use super::{Expander, Style, Tree};
-use crate::digest::Digest;
 use crate::progress::{ImportProgress, Limits};
 use crate::rejection::{Cause, Rejection};
 

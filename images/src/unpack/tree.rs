@@ -7,13 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
+use embercell_sys::error::unless_missing;
 use rustix::fs::{CWD, FileType, Mode};
 use rustix::process::{getegid, geteuid};
 use sha2::{Digest, Sha256};
 
 use super::entries::{Entries, Entry, Kind};
 use super::{attributes, paths};
-use crate::error::unless_missing;
 use crate::progress::ImportProgress;
 use crate::rejection::{Cause, concerning};
 

@@ -2,6 +2,7 @@
 
 use std::io;
 
+use embercell_types::egress::destination::Name;
 use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer,
     KeyPair, KeyUsagePurpose,
@@ -9,8 +10,6 @@ use rcgen::{
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer};
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
-
-use crate::destination::Name;
 
 const NAME: &str = "Embercell sandbox CA";
 

@@ -4,6 +4,10 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use embercell_types::egress::address::behind_nat64;
+use embercell_types::egress::destination::{Destination, Host};
+use embercell_types::egress::ledger::{Failure, Reason};
+use embercell_types::egress::rules::Rules;
 use futures_util::TryStreamExt;
 use hickory_resolver::TokioResolver;
 use hickory_resolver::config::{LookupIpStrategy, NameServerConfig, ResolverConfig};
@@ -11,11 +15,6 @@ use hickory_resolver::net::runtime::TokioRuntimeProvider;
 use ipnet::IpNet;
 use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::route::RouteType;
-
-use crate::address::behind_nat64;
-use crate::destination::{Destination, Host};
-use crate::ledger::{Failure, Reason};
-use crate::rules::Rules;
 
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(15);
 /// Of each family.

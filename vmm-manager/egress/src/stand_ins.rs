@@ -5,9 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::net::Ipv4Addr;
 
 use embercell_protocol::network::GATEWAY;
+use embercell_types::egress::destination::Name;
 use ipnet::Ipv4Net;
-
-use crate::destination::Name;
 
 pub const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 

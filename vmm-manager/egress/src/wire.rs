@@ -11,6 +11,12 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::time::Duration;
 
+use embercell_types::egress::destination::Name;
+use embercell_types::egress::ledger::Ledger;
+use embercell_types::egress::limits::Limits;
+use embercell_types::egress::proxy::Proxy;
+use embercell_types::egress::rules::Rules;
+use embercell_types::egress::secret::Secret;
 use futures_util::TryStreamExt;
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
@@ -24,11 +30,6 @@ use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
 use crate::authority::Authority;
-use crate::destination::Name;
-use crate::ledger::Ledger;
-use crate::proxy::Proxy;
-use crate::rules::Rules;
-use crate::secret::Secret;
 
 /// The gateway prints this once it has confined itself.
 pub const READY_LINE: &str = "embercell-gateway: ready";
@@ -45,15 +46,6 @@ pub struct Settings {
     pub resolvers: Vec<SocketAddr>,
     pub proxy: Option<Proxy>,
     pub ca_file: Option<PathBuf>,
-}
-
-/// For one sandbox.
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub struct Limits {
-    pub connections: u32,
-    pub connections_per_second: u32,
-    pub dns_queries_per_second: u32,
-    pub bytes_per_second: u64,
 }
 
 /// All that one sandbox may do. No `Debug`: it holds secrets.

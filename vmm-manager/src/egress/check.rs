@@ -3,18 +3,17 @@
 use std::io;
 use std::net::IpAddr;
 
-use embercell_egress::destination::Destination;
-use embercell_egress::entry::Entry;
-use embercell_egress::ledger::Reason;
 use embercell_egress::resolver::Resolver;
-use embercell_egress::rules::{Asked, Ceiling, Rules, covering};
+use embercell_policy::Access;
+use embercell_policy::config::Config;
+use embercell_types::egress::destination::Destination;
+use embercell_types::egress::entry::Entry;
+use embercell_types::egress::ledger::Reason;
+use embercell_types::egress::rules::{Asked, Ceiling, Rules, covering};
+use embercell_types::request::{EgressRequest, Object};
+use embercell_types::tenancy::TenantSettings;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-
-use crate::config::Config;
-use crate::policy::Access;
-use crate::request::{EgressRequest, Object};
-use crate::tenancy::TenantSettings;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -2,14 +2,15 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use embercell_policy::config::{Config, Current};
+use embercell_runtime::machines::{GatewayProcess, HostAllocator};
 use tokio::sync::Mutex;
 
-use crate::config::{Config, Current};
 use crate::metrics::Metrics;
-use crate::runtime::{GatewayProcess, HostAllocator};
 
 /// So that a gateway which dies as it starts is not started in a tight loop.
 const RESTART_EVERY: Duration = Duration::from_secs(1);

@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use embercell_egress::destination::Name;
-use embercell_egress::ledger::Ledger;
 use embercell_egress::stand_ins::StandIns;
 use embercell_egress::wire::Report;
+use embercell_sys::files::write_json;
+use embercell_sys::threads::{blocking, lock};
+use embercell_types::egress::destination::Name;
+use embercell_types::egress::ledger::Ledger;
 use serde::{Deserialize, Serialize};
-
-use crate::util::{blocking, lock, write_json};
 
 const FILE: &str = "egress.json";
 /// A guest can cause a report with each lookup. What is passed over goes with the next, within a second.

@@ -4,17 +4,17 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_egress::ledger::Ledger;
-use embercell_egress::rules::Asked;
 use embercell_egress::wire::{self, Order, Permit, Report};
+use embercell_runtime::machines::{GatewayProcess, Monitor};
+use embercell_runtime::network::Network;
+use embercell_sys::threads::lock;
+use embercell_types::egress::ledger::Ledger;
+use embercell_types::egress::rules::Asked;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{EgressCounters, Gateway, Journal};
-use crate::network::Network;
-use crate::runtime::{GatewayProcess, Monitor};
-use crate::util::lock;
 
 /// After a second gateway in a row has failed a sandbox, and before a third is tried.
 const RETRY_AFTER: Duration = Duration::from_millis(250);

@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use embercell_egress::ledger::{Ledger, Reason};
 use embercell_egress::wire::Permit;
+use embercell_runtime::network::{Network, Rejected};
+use embercell_sys::threads::lock;
+use embercell_types::egress::ledger::{Ledger, Reason};
 use tokio::sync::watch;
 
 use super::journal::{GivenAddresses, Notes};
-use crate::network::{Network, Rejected};
-use crate::util::lock;
 
 #[derive(Clone)]
 pub struct EgressCounters {

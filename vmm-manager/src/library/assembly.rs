@@ -8,21 +8,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_images::archive::{Archive, Found};
-use embercell_images::digest::Digest;
-use embercell_images::import::Maker;
-use embercell_images::oci::Pinned;
-use embercell_images::progress::{ImportProgress, Limits, Stage};
-use embercell_images::reference::Reference;
+use embercell_images::import::{self, Maker};
+use embercell_images::progress::{ImportProgress, Limits};
 use embercell_images::source::Source;
-use embercell_images::{Image, ImageConfig, ImageStore, import};
+use embercell_images::{Image, ImageStore};
+use embercell_policy::config::mib_to_bytes;
+use embercell_policy::{Caller, Order, Refusal, Scope, Supply};
+use embercell_types::digest::Digest;
+use embercell_types::image::{Credentials, NamedImage, Origin, Provenance, Pull};
+use embercell_types::image_config::ImageConfig;
+use embercell_types::oci::{Pinned, Stage};
+use embercell_types::reference::Reference;
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
 use super::ImageService;
-use crate::config::mib_to_bytes;
 use crate::error::Error;
-use crate::image::{Credentials, NamedImage, Origin, Provenance, Pull};
-use crate::policy::{Caller, Order, Refusal, Scope, Supply};
 use crate::registry::Registry;
 
 /// What an import needs beside its order.
@@ -109,7 +110,7 @@ impl ImageService {
             visibility: order.visibility,
             tier_floor: order.tier_floor,
             allow_root: order.allow_root,
-            ..NamedImage::new(name, &image, provenance)
+            ..image.named(name, provenance)
         };
         Ok(Assembled { named, image })
     }
@@ -152,7 +153,7 @@ impl ImageService {
         tag: Option<String>,
         progress: &Arc<ImportProgress>,
     ) -> Result<(String, Image, Provenance), Error> {
-        order.config.check_unused()?;
+        embercell_policy::check_config_unused(&order.config)?;
         let find = move |_: &ImportProgress| archive.find(tag.as_deref()).map(|found| (found, archive));
         let (Found { image, name }, archive) = self.apart(progress, find).await?;
         let name = order.name_or(name.as_deref())?;

@@ -13,17 +13,18 @@ use std::sync::Arc;
 
 use embercell_egress::gateway::Outside;
 use embercell_images::ImageStore;
-use embercell_images::error::Doing;
+use embercell_images::catalog::Catalog;
 use embercell_images::signature::PublicKey;
+use embercell_policy::config::{Config, Registries};
+use embercell_store::Store;
+use embercell_sys::error::Doing;
 use tokio::sync::OnceCell;
 use tokio_util::task::TaskTracker;
 
+use self::sharing::Sharing;
+
 pub use self::assembly::{Assembled, Material};
 pub use self::names::{Choice, ImageScope, Puller};
-use self::sharing::Sharing;
-use crate::catalog::Catalog;
-use crate::config::{Config, Registries};
-use crate::store::Store;
 
 pub struct ImageService {
     config: Config,

@@ -1,19 +1,18 @@
 //! What a name leads to, and who may move or remove it.
 
 use embercell_images::Image;
-use embercell_images::digest::Digest;
-use embercell_images::reference::Reference;
+use embercell_policy::{Caller, Refusal, Scope};
+use embercell_store::audit::{Actor, Event};
+use embercell_sys::threads::blocking;
+use embercell_types::digest::Digest;
+use embercell_types::image::{Lookup, NamedImage};
+use embercell_types::record::Page;
+use embercell_types::reference::Reference;
+use embercell_types::tenancy::Role;
+use embercell_types::visibility::{Owned, Visibility, meant_by};
 
 use super::ImageService;
-use crate::audit::{Actor, Event};
-use crate::catalog::Lookup;
 use crate::error::Error;
-use crate::image::NamedImage;
-use crate::policy::{self, Caller, Refusal, Scope};
-use crate::record::Page;
-use crate::tenancy::Role;
-use crate::util::blocking;
-use crate::visibility::{Owned, Visibility, meant_by};
 
 const MAX_NAMES_PER_TENANT: u32 = 1000;
 
@@ -61,8 +60,11 @@ impl ImageService {
         if let (Some(tenant), Ok(lookup)) = (tenant, &lookup)
             && let Some(named) = meant_by(owner, self.store.images_named(tenant, lookup).await?)
         {
-            let verdict =
-                policy::check_provenance(&named.provenance, &self.config.registries, &self.fingerprints());
+            let verdict = embercell_policy::check_provenance(
+                &named.provenance,
+                &self.config.registries,
+                &self.fingerprints(),
+            );
             match (verdict, self.fetch(&self.image_store, &named.digest).await?) {
                 (Ok(()), Some(image)) => return Ok(Choice::Here(Box::new(named), image)),
                 // A second pull can mend only what came from there.
@@ -72,7 +74,7 @@ impl ImageService {
         }
         match (remote, lookup) {
             (Some(reference), _) => {
-                policy::check_reference("image", &reference, &self.config.registries)?;
+                embercell_policy::check_reference("image", &reference, &self.config.registries)?;
                 Ok(Choice::Remote(reference))
             }
             (None, Err(problem)) if text.contains([':', '@']) => {
@@ -94,7 +96,8 @@ impl ImageService {
             let (own, keys) = (self.store.names_of_image(tenant, digest).await?, self.fingerprints());
             let passes = |named: &NamedImage| {
                 named.is_usable_by(owner)
-                    && policy::check_provenance(&named.provenance, &self.config.registries, &keys).is_ok()
+                    && embercell_policy::check_provenance(&named.provenance, &self.config.registries, &keys)
+                        .is_ok()
             };
             candidates.extend(own.into_iter().filter(passes));
         }
@@ -224,7 +227,7 @@ impl ImageService {
             return Err(Refusal::invalid("visibility", "every tenant sees the catalog").into());
         }
         caller.require_control(&old)?;
-        policy::check_sharing(caller, visibility == Visibility::Owner || old.is_as_served())?;
+        embercell_policy::check_sharing(caller, visibility == Visibility::Owner || old.is_as_served())?;
         let new = NamedImage { visibility, ..old.clone() };
         // What a task pulled under that name is only a cache.
         let mut replaced = self.store.images_named(new.tenant(), &Lookup::Name(new.name.clone())).await?;

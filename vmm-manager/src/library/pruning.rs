@@ -3,17 +3,17 @@
 use std::collections::BTreeSet;
 
 use embercell_images::ImageStore;
-use embercell_images::digest::Digest;
+use embercell_policy::{Caller, Scope};
+use embercell_store::audit::Event;
+use embercell_sys::threads::blocking;
+use embercell_types::digest::Digest;
+use embercell_types::image::{NamedImage, Pruned};
+use embercell_types::tenancy::Role;
+use embercell_types::visibility::Owned;
 
 use super::names::tenant_of;
 use super::{ImageScope, ImageService};
-use crate::audit::Event;
 use crate::error::Error;
-use crate::image::{NamedImage, Pruned};
-use crate::policy::{Caller, Scope};
-use crate::tenancy::Role;
-use crate::util::blocking;
-use crate::visibility::Owned;
 
 const PAGE: u32 = 100;
 

@@ -5,23 +5,24 @@ use std::io;
 use std::path::Path;
 use std::process::Stdio;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use embercell_images::digest::Digest;
-use embercell_images::error::Doing;
+use embercell_images::catalog::image_in;
 use embercell_images::image_store::PORTABLE;
 use embercell_images::{Image, ImageStore};
+use embercell_policy::config::Config;
+use embercell_store::audit::{Actor, Event};
+use embercell_store::bucket::Bucket;
+use embercell_sys::error::Doing;
+use embercell_sys::threads::blocking;
+use embercell_types::digest::Digest;
+use embercell_types::image::{NamedImage, Origin};
 use tokio::process::{Child, Command};
 
 use super::ImageService;
-use crate::audit::{Actor, Event};
-use crate::bucket::Bucket;
-use crate::catalog::image_in;
-use crate::config::Config;
 use crate::error::Error;
-use crate::image::{NamedImage, Origin};
 use crate::turns::KeyedSemaphore;
-use crate::util::blocking;
 
 pub struct Sharing {
     bucket: Bucket,

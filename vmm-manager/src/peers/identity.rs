@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 
+use embercell_store::Store;
 use rustls::client::danger::HandshakeSignatureValid;
 use rustls::crypto::{CryptoProvider, verify_tls13_signature};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, PrivatePkcs8KeyDer, ServerName, UnixTime};
@@ -12,8 +13,6 @@ use rustls::{
 };
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
-
-use crate::store::Store;
 
 /// The same in every certificate: a peer is known by the certificate as a whole.
 const NAME: &str = "node.embercell.invalid";

@@ -6,6 +6,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use bytes::Bytes;
+use embercell_store::Store;
+use embercell_sys::threads::lock;
+use embercell_types::node::Peer;
 use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
@@ -17,9 +20,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::Identity;
 use crate::error::Error;
-use crate::node::Peer;
-use crate::store::Store;
-use crate::util::lock;
 
 const CONNECTING: Duration = Duration::from_secs(5);
 /// Well below the time for which the other side keeps an idle connection.

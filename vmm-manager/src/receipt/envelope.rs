@@ -5,34 +5,16 @@ use std::path::Path;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use embercell_images::digest;
 use embercell_images::signature::{STATEMENT_TYPE, decode_envelope_field, der_of_public_key, signed_form};
+use embercell_sys::key_file;
+use embercell_types::digest;
+use embercell_types::receipt::{Envelope, Signature};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 
 use super::Statement;
-use crate::key_file;
 
 /// How an Ed25519 key's SubjectPublicKeyInfo begins. The key follows.
 const DER_PREFIX: &[u8] = b"\x30\x2a\x30\x05\x06\x03\x2b\x65\x70\x03\x21\x00";
-
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-#[schemars(rename = "Receipt")]
-pub struct Envelope {
-    payload_type: String,
-    payload: String,
-    signatures: Vec<Signature>,
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "ReceiptSignature")]
-struct Signature {
-    #[serde(default)]
-    keyid: String,
-    sig: String,
-}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Invalid {

@@ -4,11 +4,11 @@ mod envelope;
 
 use std::collections::BTreeMap;
 
+use embercell_types::record::Task;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-pub use self::envelope::{Envelope, Invalid, PublicKey, Signer};
-use crate::record::Task;
+pub use self::envelope::{Invalid, PublicKey, Signer};
 
 const IN_TOTO: &str = "https://in-toto.io/Statement/v1";
 /// Within one version, the predicate only gains fields.

@@ -5,6 +5,7 @@ use std::io;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use embercell_images::rejection::Cause;
+use embercell_types::image::Credentials;
 use http_auth::ChallengeParser;
 use hyper::header::{HeaderValue, WWW_AUTHENTICATE};
 use hyper::{HeaderMap, StatusCode};
@@ -12,7 +13,6 @@ use serde_json::Value;
 use url::Url;
 
 use super::transport::{Answer, Transport};
-use crate::image::Credentials;
 
 fn sensitive(text: String) -> Option<HeaderValue> {
     let mut value = HeaderValue::try_from(text).ok()?;

@@ -4,13 +4,12 @@ use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
-use embercell_images::error::Doing;
-use embercell_images::reference::DOCKER_HUB;
+use embercell_sys::error::Doing;
+use embercell_types::image::Credentials;
+use embercell_types::reference::DOCKER_HUB;
+use embercell_types::text::printable;
 use serde::Deserialize;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-
-use crate::image::Credentials;
-use crate::util::printable;
 
 /// What Docker files Docker Hub under.
 const HUB_KEY: &str = "https://index.docker.io/v1/";

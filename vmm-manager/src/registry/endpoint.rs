@@ -2,19 +2,20 @@
 
 use std::io::{self, Write};
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use embercell_images::oci::MANIFEST_TYPES;
-use embercell_images::reference::Reference;
 use embercell_images::rejection::Cause;
+use embercell_sys::threads::lock;
+use embercell_types::reference::Reference;
 use hyper::header::{ACCEPT, CONTENT_RANGE, HeaderValue, RANGE};
 use hyper::{HeaderMap, StatusCode};
 
 use super::auth;
 use super::login::Login;
 use super::transport::{Answer, Transport};
-use crate::util::lock;
 
 /// The registry's own, and those of the registries that it redirects to.
 const MAX_CHALLENGES: usize = 3;

@@ -2,12 +2,12 @@
 
 use std::io;
 
-use embercell_images::error::Doing;
 use embercell_images::rejection::Cause;
+use embercell_policy::config::{Registries, RegistryHost};
+use embercell_sys::error::Doing;
+use embercell_types::image::Credentials;
 
 use super::credential_helper;
-use crate::config::{Registries, RegistryHost};
-use crate::image::Credentials;
 
 pub enum Login {
     Anonymous,

@@ -12,22 +12,23 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use embercell_egress::gateway::Outside;
-use embercell_images::digest::Digest;
 use embercell_images::oci::MAX_DOCUMENT_BYTES;
-use embercell_images::progress::{ImportProgress, Stage};
-use embercell_images::reference::{Reference, Version};
+use embercell_images::progress::ImportProgress;
 use embercell_images::rejection::{Cause, Rejection, concerning};
 use embercell_images::signature::{self, PublicKey, Repository};
 use embercell_images::source::{self, Kind, Source};
+use embercell_policy::config::Config;
+use embercell_sys::threads::lock;
+use embercell_types::digest::Digest;
+use embercell_types::image::{Credentials, Pull};
+use embercell_types::oci::Stage;
+use embercell_types::reference::{Reference, Version};
 use tokio::runtime::Handle;
 
 use self::endpoint::{Endpoint, Transfer};
 use self::login::Login;
 use self::reach::Reach;
 use self::transport::Transport;
-use crate::config::Config;
-use crate::image::{Credentials, Pull};
-use crate::util::lock;
 
 /// In a row, with no byte gained. They take 2 s while a caller may be waiting, and 26 s once there is work to lose.
 const TRIES_TO_RESOLVE: u32 = 4;

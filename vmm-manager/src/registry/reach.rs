@@ -2,11 +2,10 @@
 
 use std::net::IpAddr;
 
-use embercell_egress::address::{Class, behind_nat64, classify};
-use embercell_egress::destination::{Destination, Host};
-use embercell_egress::entry::{Entry, Range};
-
-use crate::config::{Config, Mirror};
+use embercell_policy::config::{Config, Mirror};
+use embercell_types::egress::address::{Class, behind_nat64, classify};
+use embercell_types::egress::destination::{Destination, Host};
+use embercell_types::egress::entry::{Entry, Range};
 
 pub struct Reach {
     is_operators: bool,

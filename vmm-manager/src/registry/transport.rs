@@ -3,15 +3,17 @@
 use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use embercell_egress::destination::{Destination, Host};
 use embercell_egress::gateway::Outside;
-use embercell_egress::ledger::Failure;
-use embercell_images::reference::DOCKER_HUB;
 use embercell_images::rejection::Cause;
+use embercell_types::egress::destination::{Destination, Host};
+use embercell_types::egress::ledger::Failure;
+use embercell_types::reference::DOCKER_HUB;
+use embercell_types::text::printable;
 use http_body_util::{BodyExt, Empty};
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, HOST, HeaderName, HeaderValue, LOCATION, RETRY_AFTER, USER_AGENT};
@@ -25,7 +27,6 @@ use tokio_util::task::AbortOnDropHandle;
 use url::{Position, Url};
 
 use super::reach::{Reach, Verdict};
-use crate::util::printable;
 
 const DOCKER_HUB_API: &str = "registry-1.docker.io";
 const MAX_REDIRECTS: usize = 8;

@@ -5,20 +5,21 @@ mod vault;
 use std::io;
 use std::path::PathBuf;
 
-use embercell_egress::secret;
+use embercell_policy::config::Config;
+use embercell_policy::{Caller, Refusal, Scope};
+use embercell_store::audit::Event;
+use embercell_store::{Store, StoredSecret};
+use embercell_sys::threads::blocking;
+use embercell_types::egress::secret;
+use embercell_types::record::Page;
+use embercell_types::tenancy::{Role, Secret, SecretRequest};
+use embercell_types::time::now;
+use embercell_types::visibility::{Owned, Visibility, meant_by};
 use serde::Serialize;
 
 use self::vault::Vault;
 use crate::accounts::Accounts;
-use crate::audit::Event;
-use crate::config::Config;
 use crate::error::Error;
-use crate::policy::{Caller, Refusal, Scope};
-use crate::record::Page;
-use crate::store::{Store, StoredSecret};
-use crate::tenancy::{Role, Secret, SecretRequest};
-use crate::util::{blocking, now};
-use crate::visibility::{Owned, Visibility, meant_by};
 
 /// For each tenant. Those that its admins make are not counted.
 const MAX_USERS_SECRETS: u32 = 10_000;
@@ -141,7 +142,7 @@ impl<'a> Secrets<'a> {
         // A new key beside values that the lost one sealed would keep it from being restored.
         } else if self.any().await?.is_none() {
             let key_file = self.key_file.clone();
-            blocking(move || crate::key_file::make(&key_file)).await?;
+            blocking(move || embercell_sys::key_file::make(&key_file)).await?;
         }
         let sealed = self.vault().await?.seal(&secret, value)?;
         Ok(StoredSecret { secret, sealed, is_made_by_admin: caller.key.role >= Role::Admin })

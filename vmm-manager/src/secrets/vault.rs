@@ -7,12 +7,11 @@
 use std::io;
 use std::path::Path;
 
-use embercell_images::error::Doing;
+use embercell_sys::error::Doing;
+use embercell_sys::key_file;
+use embercell_sys::random::random_bytes;
+use embercell_types::tenancy::Secret;
 use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
-
-use crate::key_file;
-use crate::tenancy::Secret;
-use crate::util::random_bytes;
 
 const FORMAT: &str = "1:";
 

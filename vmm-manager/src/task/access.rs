@@ -4,19 +4,19 @@ use std::io;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use embercell_policy::Caller;
+use embercell_store::Filter;
+use embercell_store::audit::Event;
+use embercell_sys::threads::lock;
+use embercell_types::record::{Page, Task};
+use embercell_types::tenancy::Role;
+use embercell_types::visibility::Visibility;
 use futures_util::Stream;
 use tokio::sync::watch;
 use uuid::Uuid;
 
 use super::live::Live;
 use super::{Error, Service, TaskView};
-use crate::audit::Event;
-use crate::policy::Caller;
-use crate::record::{Page, Task};
-use crate::store::Filter;
-use crate::tenancy::Role;
-use crate::util::lock;
-use crate::visibility::Visibility;
 
 /// A page ends early once its tasks are this large.
 const PAGE_BYTES: u64 = 8 << 20;

@@ -3,16 +3,17 @@
 use std::time::Duration;
 
 use embercell_images::Image;
-use embercell_images::reference::Reference;
 use embercell_images::rejection::Cause;
+use embercell_policy::config::Config;
+use embercell_policy::resources::Resources;
+use embercell_policy::{Caller, ImageFacts, Inputs, Plan, Purpose, Refusal};
+use embercell_types::image::Pull;
+use embercell_types::reference::Reference;
+use embercell_types::request::TaskRequest;
 
 use super::{Error, Service};
-use crate::config::Config;
-use crate::image::Pull;
+use crate::capacity::host_capacity;
 use crate::library::Choice;
-use crate::policy::{self, Caller, ImageFacts, Inputs, Plan, Purpose, Refusal};
-use crate::request::TaskRequest;
-use crate::room::Resources;
 
 /// The caller waits through this for the answer to its request.
 const RESOLVE_DEADLINE: Duration = Duration::from_secs(90);
@@ -34,21 +35,22 @@ impl Service {
         let tenant = purpose.image_tenant(&caller.key.tenant);
         let (facts, image, pull) = match self
             .library()
-            .choose(tenant, &caller.key.owner, policy::image_name(&request, &self.config()))
+            .choose(tenant, &caller.key.owner, embercell_policy::image_name(&request, &self.config()))
             .await?
         {
-            Choice::Here(named, image) => (ImageFacts::of(&named, &image), Some(image), None),
+            Choice::Here(named, image) => (ImageFacts::of(&named, image.accounts()), Some(image), None),
             Choice::Remote(reference) => {
                 let pull = self.resolve(tenant, &reference).await?;
                 (ImageFacts::of_pull(&pull), None, Some(pull))
             }
         };
-        let (mut plan, inputs) = match policy::admit(request, purpose, caller, &facts, &self.config()) {
-            Err(refusal @ Refusal::TierDisabled(tier)) => {
-                return Err(self.elsewhere_or(caller, tier, None, refusal.into()).await);
-            }
-            admitted => admitted?,
-        };
+        let (mut plan, inputs) =
+            match embercell_policy::admit(request, purpose, caller, &facts, &self.config()) {
+                Err(refusal @ Refusal::TierDisabled(tier)) => {
+                    return Err(self.elsewhere_or(caller, tier, None, refusal.into()).await);
+                }
+                admitted => admitted?,
+            };
         if let Err(refusal) = check_fits(&plan, self.queue.capacity_when_idle()) {
             let shape = plan.profile.shape();
             return Err(self.elsewhere_or(caller, shape.tier(), Some(shape), refusal.into()).await);
@@ -59,14 +61,14 @@ impl Service {
 
     /// For the host's own requests, which run on the catalog alone.
     pub(super) fn admit_own(&self, request: TaskRequest, config: &Config) -> Result<(Plan, Image), Error> {
-        let name = policy::image_name(&request, config);
+        let name = embercell_policy::image_name(&request, config);
         let Some((named, image)) = self.library().catalog.open(name)? else {
             return Err(self.library().unknown(name)?.into());
         };
-        let facts = ImageFacts::of(&named, &image);
-        let (plan, _) = policy::admit(request, Purpose::Command, &Caller::host(), &facts, config)?;
+        let facts = ImageFacts::of(&named, image.accounts());
+        let (plan, _) = embercell_policy::admit(request, Purpose::Command, &Caller::host(), &facts, config)?;
         // They write next to nothing, and a server must start on a full disk, to adopt and to delete.
-        check_fits(&plan, Resources::offered_by(&config.capacity))?;
+        check_fits(&plan, host_capacity(&config.capacity))?;
         Ok((plan, image))
     }
 

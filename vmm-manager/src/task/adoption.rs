@@ -3,6 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use embercell_policy::{ImageFacts, Purpose};
+use embercell_runtime::guest::{AgentClient, Fault, Guest, Pipes};
+use embercell_runtime::machines::Orphan;
+use embercell_store::Unfinished;
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::{blocking_if_there, lock};
+use embercell_types::record::{Channel, State};
+use embercell_types::sandbox::SandboxState;
 use uuid::Uuid;
 
 use super::attempt::Attempt;
@@ -16,13 +24,6 @@ use super::permits::EgressGrant;
 use super::revocation::Standing;
 use super::{Error, Service, output};
 use crate::egress::{EgressSession, Journal};
-use crate::lasting::SandboxState;
-use crate::policy::{ImageFacts, Purpose};
-use crate::record::{Channel, State};
-use crate::runtime::Orphan;
-use crate::sandbox::{AgentClient, Fault, Guest, Pipes};
-use crate::store::Unfinished;
-use crate::util::{blocking_if_there, lock, remove_folder};
 
 impl Service {
     pub(super) async fn take_over_unfinished(self: &Arc<Self>) -> Result<(), Error> {
@@ -101,7 +102,7 @@ impl Service {
         let rejoin = async {
             let image = self.provider.image_of(live.plan.profile.shape())?;
             if let Some(pull) = &live.plan.pull {
-                let settled = live.plan.clone().with_image(&ImageFacts::of_pulled(pull, &image));
+                let settled = live.plan.clone().with_image(&ImageFacts::of_pulled(pull, image.accounts()));
                 let settled = settled.map_err(|refusal| host(refusal.into()))?;
                 live.settled.get_or_init(|| settled);
             }

@@ -3,8 +3,14 @@
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
+use embercell_policy::config::mib_to_bytes;
+use embercell_policy::{Plan, Purpose};
 use embercell_protocol::files::Selection;
 use embercell_protocol::message::{Exit, Program, Status};
+use embercell_runtime::guest::{Collection, Control, Fault, Guest, Pipes, Process};
+use embercell_sys::threads::blocking_if_there;
+use embercell_types::record::{Channel, Runtime, State};
+use embercell_types::time::now;
 use uuid::Uuid;
 
 use super::custody::{Custody, Stopwatch};
@@ -15,12 +21,7 @@ use super::live::Live;
 use super::output;
 use super::permits::{EgressGrant, Tokens};
 use super::service::Service;
-use crate::config::mib_to_bytes;
 use crate::egress::EgressSession;
-use crate::policy::{Plan, Purpose};
-use crate::record::{Channel, Runtime, State};
-use crate::sandbox::{Collection, Control, Fault, Guest, Pipes, Process};
-use crate::util::{blocking_if_there, now};
 
 /// How long a guest gets to kill a command and hand over its last output. Then it is destroyed anyway.
 pub const WIND_DOWN: Duration = Duration::from_secs(30);

@@ -5,20 +5,21 @@ use std::io::{self, Write};
 use std::sync::{Arc, OnceLock};
 
 use embercell_images::image_store::Staging;
-use embercell_images::progress::{ImportProgress, Stage};
+use embercell_images::progress::ImportProgress;
 use embercell_images::rejection::Cause;
 use embercell_images::{Image, special_files};
+use embercell_policy::{Caller, Order, Purpose, Refusal};
+use embercell_runtime::guest::{ExportError, Fault, Guest};
+use embercell_store::Filter;
+use embercell_sys::threads::blocking;
+use embercell_types::oci::Stage;
+use embercell_types::record::{State, Task, TaskError};
+use embercell_types::request::TaskRequest;
 use uuid::Uuid;
 
 use super::ending::Ending;
 use super::{Error, Service};
 use crate::library::Material;
-use crate::policy::{Caller, Order, Purpose, Refusal};
-use crate::record::{State, Task, TaskError};
-use crate::request::TaskRequest;
-use crate::sandbox::{ExportError, Fault, Guest};
-use crate::store::Filter;
-use crate::util::blocking;
 
 /// Where a build's root goes, on the disk of the depot that it is for.
 pub struct Export {

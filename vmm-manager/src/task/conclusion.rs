@@ -3,14 +3,17 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::blocking_if_there;
+use embercell_types::receipt::Envelope;
+use embercell_types::record::{Output, State, Task, TaskError, Timings, Usage};
+use embercell_types::time::now;
+use embercell_types::usage::Consumption;
+
 use super::ending::{Ending, Verdict};
 use super::live::Live;
 use super::outcome::Outcome;
 use super::{Error, Service};
-use crate::receipt::Envelope;
-use crate::record::{Output, State, Task, TaskError, Timings, Usage};
-use crate::usage::Consumption;
-use crate::util::{blocking_if_there, now, remove_folder};
 
 /// Nothing signals that a full disk has room again.
 pub(super) const STORE_RETRY: Duration = Duration::from_secs(2);

@@ -9,15 +9,15 @@ use std::path::Path;
 use std::time::Duration;
 
 use embercell_protocol::message::ProcessId;
+use embercell_runtime::machines::{HostAllocator, MachineRecord};
+use embercell_store::Unfinished;
+use embercell_sys::files::write_json;
+use embercell_types::record::State;
 use nix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::permits::Tokens;
-use crate::record::State;
-use crate::runtime::{HostAllocator, MachineRecord};
-use crate::store::Unfinished;
-use crate::util::write_json;
 
 const FILE: &str = "custody.json";
 /// More than one daemon starts after the command.

@@ -3,11 +3,11 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use embercell_sys::host::{disk_for_sandboxes_mib, free_disk_mib};
 use nix::fcntl::posix_fallocate;
 use tokio::sync::watch;
 
 use super::Error;
-use crate::host::{disk_for_sandboxes_mib, free_disk_mib};
 
 /// It is given up when a result does not fit, so that the result can be stored all the same.
 const RESERVE_MIB: u64 = 16;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use embercell_runtime::guest::Guest;
+
 use crate::egress::EgressSession;
-use crate::sandbox::Guest;
 
 /// After this, what has not left is cut, and the egress record says so.
 pub const DRAIN_LIMIT: Duration = Duration::from_secs(30);

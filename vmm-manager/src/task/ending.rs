@@ -1,10 +1,9 @@
 //! How a command can end, and what its record then says.
 
 use embercell_protocol::message::{Exit, Failure, FailureKind, Status};
-
-use crate::lasting::SandboxState;
-use crate::record::{State, TaskError};
-use crate::sandbox::Fault;
+use embercell_runtime::guest::Fault;
+use embercell_types::record::{State, TaskError};
+use embercell_types::sandbox::SandboxState;
 
 /// How an attempt, or a command in a long-lived sandbox, ended.
 pub enum Ending {

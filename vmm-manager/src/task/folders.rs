@@ -16,16 +16,16 @@ use std::fs::{self, File};
 use std::io::{self, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use embercell_images::digest;
-use embercell_images::error::{Doing, unless_missing};
+use embercell_policy::{Content, InputFile, Inputs, SharedInput};
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::{make_private_folder, names_in, remove_folder, sync};
+use embercell_types::digest;
+use embercell_types::record::{Task, Upload};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, Take};
 use uuid::Uuid;
 
-use crate::policy::{Content, InputFile, Inputs, SharedInput};
 use crate::receipt::Hashed;
-use crate::record::{Task, Upload};
-use crate::util::{make_private_folder, names_in, remove_folder, sync};
 
 pub const MANIFEST: &str = "manifest.json";
 pub const STDIN: &str = "stdin";

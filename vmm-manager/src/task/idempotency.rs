@@ -1,10 +1,10 @@
 //! Tells a repeated request from another one with the same key.
 
-use embercell_images::digest;
+use embercell_store::Idempotency;
+use embercell_types::digest;
 use serde::Serialize;
 
 use super::Error;
-use crate::store::Idempotency;
 
 pub(super) fn idempotency_of(key: String, request: &impl Serialize) -> Idempotency {
     Idempotency { request_sha256: digest::of_bytes([key.as_bytes(), &canonical(request)].concat()), key }

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 
 use embercell_images::Image;
+use embercell_policy::Caller;
+use embercell_sys::threads::lock;
+use embercell_types::image::Pruned;
 
 use super::quotas::Allowance;
 use super::{Error, Service};
-use crate::image::Pruned;
 use crate::library::{ImageScope, ImageService};
-use crate::policy::Caller;
-use crate::util::lock;
 
 impl Service {
     pub fn library(&self) -> Arc<ImageService> {

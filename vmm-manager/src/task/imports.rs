@@ -6,9 +6,17 @@ use std::fs::File;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use embercell_images::error::unless_missing;
-use embercell_images::progress::{ImportProgress, Stage};
+use embercell_images::progress::ImportProgress;
 use embercell_images::rejection::Cause;
+use embercell_policy::{Caller, Order, Refusal, Supply};
+use embercell_store::Idempotency;
+use embercell_sys::error::unless_missing;
+use embercell_sys::threads::lock;
+use embercell_types::image::{Import, ImportRequest, ImportState, NamedImage};
+use embercell_types::oci::Stage;
+use embercell_types::record::{Page, TaskError};
+use embercell_types::tenancy::Role;
+use embercell_types::time::now;
 use jiff::SignedDuration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -17,14 +25,8 @@ use uuid::Uuid;
 use super::build::Build;
 use super::idempotency::{idempotency_of, same_request};
 use super::{Error, Service};
-use crate::image::{Import, ImportRequest, ImportState, NamedImage};
 use crate::library::{Assembled, Material};
-use crate::policy::{Caller, Order, Refusal, Supply};
-use crate::record::{Page, TaskError};
-use crate::store::Idempotency;
-use crate::tenancy::Role;
 use crate::turns::KeyedSemaphore;
-use crate::util::{lock, now};
 
 /// For each tenant.
 const MAX_UNFINISHED: u32 = 16;

@@ -14,6 +14,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use embercell_protocol::message::Exit;
+use embercell_runtime::guest::{Fault, Guest};
+use embercell_runtime::machines::Orphan;
+use embercell_sys::threads::lock;
+use embercell_types::record::Task;
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
@@ -28,10 +32,6 @@ use super::queue::Reservation;
 use super::revocation::Standing;
 use super::service::Service;
 use crate::egress::{EgressSession, Journal};
-use crate::record::Task;
-use crate::runtime::Orphan;
-use crate::sandbox::{Fault, Guest};
-use crate::util::lock;
 
 /// What an attempt holds that outlasts it.
 pub(super) struct Claimed {

@@ -3,13 +3,13 @@
 use std::sync::{Arc, OnceLock};
 
 use embercell_images::Image;
+use embercell_policy::Plan;
+use embercell_types::record::Task;
 use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::build::Export;
 use super::stdin::Stdin;
-use crate::policy::Plan;
-use crate::record::Task;
 
 pub struct Live {
     pub plan: Plan,

@@ -34,7 +34,6 @@ mod retention;
 mod revocation;
 mod scrape;
 mod service;
-mod state_lock;
 mod status;
 mod stdin;
 mod submit;
@@ -52,8 +51,5 @@ pub use reload::ReloadError;
 pub use removal::Uninstall;
 pub use revocation::KeyWatch;
 pub use service::{Options, Service, ShutdownMode, StartError};
-pub(crate) use state_lock::StateLock;
 pub use status::Status;
 pub use view::TaskView;
-#[cfg(test)]
-pub(crate) use {lasting::queued_record, submit::queued_task};

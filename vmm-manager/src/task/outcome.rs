@@ -4,12 +4,12 @@
 
 use std::io;
 
+use embercell_sys::files::make_private_folder;
+use embercell_types::receipt::Envelope;
+use embercell_types::record::Task;
 use serde::{Deserialize, Serialize};
 
 use super::folders::Folders;
-use crate::receipt::Envelope;
-use crate::record::Task;
-use crate::util::make_private_folder;
 
 const FILE: &str = "outcome.json";
 

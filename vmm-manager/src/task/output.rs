@@ -3,14 +3,14 @@
 use std::io::{self, Read};
 use std::path::Path;
 
-use embercell_images::error::{Doing, unless_missing};
 use embercell_protocol::link::Reader;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::make_private_folder;
+use embercell_types::record::{Channel, Output, Task};
+use embercell_types::text::decode_whole_characters;
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::watch;
-
-use crate::record::{Channel, Output, Task};
-use crate::util::{decode_whole_characters, make_private_folder};
 
 pub const PREVIEW_BYTES: usize = 16 << 10;
 

@@ -4,20 +4,20 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use embercell_egress::authority::Authority;
-use embercell_egress::secret::Secret;
 use embercell_egress::wire::Permit;
+use embercell_policy::{Access, Caller, Plan, Refusal};
 use embercell_protocol::network::{AUTHORITY_FILE, BUNDLE_FILE};
+use embercell_runtime::guest::Fault;
+use embercell_sys::random::random_bytes;
+use embercell_types::egress::secret::Secret;
+use embercell_types::tenancy::{Role, TenantSettings};
+use embercell_types::visibility::meant_by;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{Error, Service};
 use crate::egress::EgressSession;
 use crate::egress::check::{self, CheckRequest, Explanation};
-use crate::policy::{Access, Caller, Plan, Refusal};
-use crate::sandbox::Fault;
-use crate::tenancy::{Role, TenantSettings};
-use crate::util::random_bytes;
-use crate::visibility::meant_by;
 
 /// Nothing signals that a database or a key file is back.
 pub(super) const READ_AGAIN_AFTER: Duration = Duration::from_secs(5);

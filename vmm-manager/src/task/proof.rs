@@ -1,15 +1,15 @@
 //! A tier proves itself by running a real sandbox, whose boundary the host checks from outside.
 
 use embercell_images::Image;
+use embercell_policy::Plan;
+use embercell_policy::config::Config;
+use embercell_policy::resources::Resources;
+use embercell_runtime::guest::Fault;
+use embercell_runtime::machines::ExpectedUse;
+use embercell_types::record::Runtime;
+use embercell_types::request::{CommandLine, TaskRequest, Tier};
 
 use super::{Error, Service, StartError};
-use crate::config::Config;
-use crate::policy::Plan;
-use crate::record::Runtime;
-use crate::request::{CommandLine, TaskRequest, Tier};
-use crate::room::Resources;
-use crate::runtime::ExpectedUse;
-use crate::sandbox::Fault;
 
 impl Service {
     /// The first tier that fails is the answer. None stands in for another.
@@ -36,7 +36,8 @@ impl Service {
     }
 
     pub async fn prove_tier(&self, config: &Config, tier: Tier, runtime: Runtime) -> Result<(), StartError> {
-        crate::assets::check(config, tier, runtime).map_err(|error| StartError::Assets { tier, error })?;
+        embercell_runtime::assets::check(config, tier, runtime)
+            .map_err(|error| StartError::Assets { tier, error })?;
         let (plan, _image) = self.admit_default(config, tier).map_err(StartError::Defaults)?;
         if !self.queue.capacity_when_idle().holds(Resources::for_one(plan.profile.shape().size())) {
             tracing::warn!(

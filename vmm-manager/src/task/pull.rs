@@ -4,18 +4,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_images::Image;
-use embercell_images::progress::{ImportProgress, Progress};
+use embercell_images::progress::ImportProgress;
 use embercell_images::rejection::Cause;
+use embercell_policy::{ImageFacts, Plan};
+use embercell_store::audit::Actor;
+use embercell_types::image::Pull;
+use embercell_types::oci::Progress;
+use embercell_types::record::Task;
 use tokio_util::sync::CancellationToken;
 
 use super::ending::Ending;
 use super::live::Live;
 use super::{Error, Service};
-use crate::audit::Actor;
-use crate::image::{NamedImage, Pull};
 use crate::library::Puller;
-use crate::policy::{self, ImageFacts, Plan};
-use crate::record::Task;
 
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 
@@ -65,7 +66,7 @@ impl Service {
             image = self.obtain(tenant, puller, pull, &progress) => image?,
             never = reporting => never,
         };
-        Ok((plan.clone().with_image(&ImageFacts::of_pulled(pull, &image))?, image))
+        Ok((plan.clone().with_image(&ImageFacts::of_pulled(pull, image.accounts()))?, image))
     }
 
     async fn obtain(
@@ -77,7 +78,7 @@ impl Service {
     ) -> Result<Image, Error> {
         let digest = &pull.image.digest;
         // The daemon may have started again since, under other rules.
-        policy::check_provenance(
+        embercell_policy::check_provenance(
             &pull.provenance(true),
             &self.config().registries,
             &self.library().fingerprints(),
@@ -98,7 +99,7 @@ impl Service {
                 self.library().pull(Some(tenant), &puller.owner, pull, progress).await?
             }
         };
-        let named = NamedImage::new(pull.reference.name(), &image, pull.provenance(true));
+        let named = image.named(pull.reference.name(), pull.provenance(true));
         let _allowance = self.charge_for(tenant, &image, 0).await?;
         library.share(&image).await?;
         self.library().enroll_pulled(puller, named).await?;

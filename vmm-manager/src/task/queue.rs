@@ -6,15 +6,15 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use embercell_policy::resources::Resources;
+use embercell_sys::threads::lock;
+use embercell_types::record::Size;
+use embercell_types::tenancy::Quotas;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
 
 use super::fleet::Availability;
-use crate::record::Size;
-use crate::room::Resources;
-use crate::tenancy::Quotas;
-use crate::util::lock;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TaskCounts {

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use embercell_policy::Caller;
+use embercell_policy::config::mib_to_bytes;
+use embercell_policy::resources::has_place_in_queue;
+use embercell_sys::threads::lock;
+use embercell_types::tenancy::{Quotas, Role};
 use tokio::time::Instant;
 
 use super::queue::Reservation;
 use super::{Error, Service};
-use crate::config::mib_to_bytes;
-use crate::policy::Caller;
-use crate::room::has_place_in_queue;
-use crate::tenancy::{Quotas, Role};
-use crate::util::lock;
 
 /// A tenant may spend one second's requests at once.
 const BURST: Duration = Duration::from_secs(1);

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use embercell_policy::config::Config;
+use embercell_types::record::{Runtime, Versions};
+use embercell_types::request::Tier;
+
 use super::admission::check_fits;
 use super::{Error, Service, StartError};
-use crate::config::Config;
-use crate::record::{Runtime, Versions};
-use crate::request::Tier;
 
 /// A caller's broken image raises a doubt too, and must cost the host no more proofs than this.
 const PROVE_AT_MOST_EVERY: Duration = Duration::from_secs(5);

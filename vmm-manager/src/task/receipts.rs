@@ -4,17 +4,18 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use embercell_images::digest::Hasher;
-use embercell_images::error::Doing;
+use embercell_policy::{Caller, InputFile};
+use embercell_sys::error::Doing;
+use embercell_sys::threads::{blocking, blocking_if_there};
+use embercell_types::digest::Hasher;
+use embercell_types::receipt::Envelope;
+use embercell_types::record::{Channel, Page, Task};
 use serde_json::json;
 use uuid::Uuid;
 
 use super::live::Live;
 use super::{Error, Service};
-use crate::policy::{Caller, InputFile};
-use crate::receipt::{Envelope, Evidence, Hashed, PublicKey, Statement};
-use crate::record::{Channel, Page, Task};
-use crate::util::{blocking, blocking_if_there};
+use crate::receipt::{Evidence, Hashed, PublicKey, Statement};
 
 /// Of the first `size_bytes`, which are all that anyone is ever given.
 async fn hash(path: &Path, size_bytes: u64) -> io::Result<Hashed> {

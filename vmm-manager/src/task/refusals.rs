@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use embercell_store::audit::{Actor, Event};
+use embercell_sys::threads::lock;
+
 use super::Service;
-use crate::audit::{Actor, Event};
-use crate::util::lock;
 
 /// For each tenant; and as many for operators, and for callers with no key.
 const WRITTEN_PER_MINUTE: u64 = 100;

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use embercell_policy::config::Config;
+use embercell_runtime::doctor;
+use embercell_store::audit::Event;
+use embercell_sys::threads::lock;
+
 use super::{Service, StartError};
-use crate::audit::Event;
-use crate::config::Config;
-use crate::host;
-use crate::room::Resources;
+use crate::capacity::host_capacity;
 use crate::secrets::Secrets;
-use crate::util::lock;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReloadError {
@@ -33,7 +34,7 @@ impl Service {
         // A waiting sandbox's packet rules were made from these two.
         let has_other_rules =
             (&old.egress.allow_private, &old.egress.deny) != (&new.egress.allow_private, &new.egress.deny);
-        self.queue.set_capacity(Resources::offered_by(&new.capacity));
+        self.queue.set_capacity(host_capacity(&new.capacity));
         *lock(&self.library) = Arc::new(library);
         self.config.send_replace(Arc::new(new));
         if has_other_rules {
@@ -57,7 +58,7 @@ impl Service {
         }
         for (tier, runtime) in new.tiers.enabled() {
             if old.tiers.runtime(tier) != Some(runtime) {
-                host::check(new).map_err(StartError::from)?;
+                doctor::check_host(new).map_err(StartError::from)?;
                 self.prove_tier(new, tier, runtime).await?;
                 self.pools.tier_health.note_start(tier, true);
             } else if self.admit_default(old, tier).is_ok() {

@@ -3,16 +3,16 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use embercell_images::error::{Doing, unless_missing};
+use embercell_images::catalog::Catalog;
+use embercell_policy::config::Config;
+use embercell_runtime::machines::HostAllocator;
+use embercell_store::Store;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::names_in;
+use embercell_sys::host;
+use embercell_sys::state_lock::StateLock;
 
 use super::StartError;
-use super::state_lock::StateLock;
-use crate::catalog::Catalog;
-use crate::config::Config;
-use crate::host;
-use crate::runtime::HostAllocator;
-use crate::store::Store;
-use crate::util::names_in;
 
 /// What shows that the folder was used is last, so that a removal which is cut off can be run again.
 /// So is the lock, so that no server starts on what is half gone.

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use embercell_policy::config::mib_to_bytes;
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::{blocking, lock};
+use embercell_types::time::now;
 use jiff::SignedDuration;
 use uuid::Uuid;
 
 use super::{Error, Service};
-use crate::config::mib_to_bytes;
-use crate::util::{blocking, lock, now, remove_folder};
 
 const LOOK_EVERY: Duration = Duration::from_secs(60);
 /// For one commit, which the tasks that run wait for.

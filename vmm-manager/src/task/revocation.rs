@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use embercell_types::tenancy::{Key, TenantSettings};
+use embercell_types::time::now;
 use tokio::sync::watch;
 
 use super::{Error, Service};
-use crate::tenancy::{Key, TenantSettings};
-use crate::util::now;
 
 /// The store counts from zero.
 const NO_COUNT: i64 = -1;
@@ -70,7 +70,7 @@ impl Service {
 
 pub struct KeyWatch {
     changes: watch::Receiver<i64>,
-    store: crate::store::Store,
+    store: embercell_store::Store,
 }
 
 impl KeyWatch {

@@ -2,6 +2,10 @@
 
 use std::io;
 
+use embercell_policy::Caller;
+use embercell_runtime::pool::{PoolState, PoolStatus};
+use embercell_sys::host;
+use embercell_types::node::NodeState;
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -10,11 +14,7 @@ use prometheus_client::registry::Registry;
 
 use super::status::{HostStatus, TierStatus};
 use super::{Error, Service};
-use crate::host;
 use crate::metrics::{Labels, label};
-use crate::node::NodeState;
-use crate::policy::Caller;
-use crate::pool::{PoolState, PoolStatus};
 
 struct Gauges(Registry);
 

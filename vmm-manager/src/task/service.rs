@@ -7,6 +7,20 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use embercell_images::Image;
+use embercell_policy::Plan;
+use embercell_policy::config::{Config, Current};
+use embercell_runtime::baseline::Baseline;
+use embercell_runtime::guest::{Fault, Provider};
+use embercell_runtime::machines::{HostAllocator, Runtimes};
+use embercell_runtime::pool::Pools;
+use embercell_store::audit::Event;
+use embercell_store::{Store, StoreError};
+use embercell_sys::files::remove_folder;
+use embercell_sys::host::{self, Unfit};
+use embercell_sys::state_lock::StateLock;
+use embercell_sys::threads::lock;
+use embercell_types::record::{Runtime, Task};
+use embercell_types::request::{TaskRequest, Tier};
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -24,28 +38,15 @@ use super::outcome::Outcome;
 use super::queue::{Reservation, Scheduler};
 use super::quotas::{Intake, Rates};
 use super::refusals::Refusals;
-use super::state_lock::StateLock;
 use super::stdin::Stdin;
 use crate::accounts::Accounts;
-use crate::audit::Event;
-use crate::baseline::Baseline;
-use crate::config::{Config, Current};
+use crate::capacity::host_capacity;
 use crate::egress::Gateway;
-use crate::host::{self, Unfit};
 use crate::library::ImageService;
 use crate::metrics::Metrics;
 use crate::nodes::Nodes;
-use crate::policy::Plan;
-use crate::pool::Pools;
 use crate::receipt::Signer;
-use crate::record::{Runtime, Task};
-use crate::request::{TaskRequest, Tier};
-use crate::room::Resources;
-use crate::runtime::{HostAllocator, Runtimes};
-use crate::sandbox::{Fault, Provider};
 use crate::secrets::Secrets;
-use crate::store::{Store, StoreError};
-use crate::util::{lock, remove_folder};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -189,7 +190,7 @@ impl Service {
         let allocator = HostAllocator::open(state_dir, cgroups, &Vec::from_iter(spared)).await?;
         let stopping =
             fleet.as_ref().map_or_else(CancellationToken::new, |fleet| fleet.membership.lost.child_token());
-        let (room, measured) = (Resources::offered_by(&config.capacity), disk.clone());
+        let (room, measured) = (host_capacity(&config.capacity), disk.clone());
         let (config, metrics) = (watch::Sender::new(Arc::new(config)), Arc::<Metrics>::default());
         let current = Current::following(&config);
         let runtimes = Runtimes::new(&current, &snapshot_dir, agent, Arc::clone(&allocator));

@@ -1,16 +1,16 @@
 //! What the service is doing now.
 
+use embercell_policy::Caller;
+use embercell_runtime::pool::PoolStatus;
+use embercell_sys::threads::lock;
+use embercell_types::record::{Amounts, Runtime, Versions};
+use embercell_types::request::Tier;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::queue::TaskCounts;
 use super::{Error, Service};
-use crate::policy::Caller;
-use crate::pool::PoolStatus;
-use crate::record::{Amounts, Runtime, Versions};
-use crate::request::Tier;
-use crate::util::lock;
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {

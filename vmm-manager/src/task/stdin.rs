@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 
 use bytes::Bytes;
-use embercell_images::error::{Doing, unless_missing};
 use embercell_protocol::link::Writer;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::sync;
+use embercell_sys::threads::blocking;
 use futures_util::{Stream, StreamExt};
 use tokio::fs::File;
 use tokio::io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt};
@@ -15,7 +17,6 @@ use tokio::sync::{Mutex, Notify, watch};
 
 use super::Error;
 use super::folders::STDIN;
-use crate::util::{blocking, sync};
 
 /// A sender this far ahead of the command waits, as it would on a pipe.
 const MAX_UNREAD_BYTES: u64 = 64 << 20;

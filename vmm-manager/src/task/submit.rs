@@ -2,6 +2,14 @@
 
 use std::sync::Arc;
 
+use embercell_policy::{Caller, Content, Inputs, Plan, Purpose, Refusal, queued_task};
+use embercell_store::audit::Event;
+use embercell_store::{Idempotency, Placement};
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::{blocking, blocking_if_there};
+use embercell_types::record::{Task, Upload};
+use embercell_types::request::TaskRequest;
+use embercell_types::tenancy::Role;
 use uuid::Uuid;
 
 use super::admission::Admitted;
@@ -12,13 +20,6 @@ use super::live::Live;
 use super::quotas::Allowance;
 use super::revocation::Standing;
 use super::{Error, Service, TaskView};
-use crate::audit::Event;
-use crate::policy::{self, Caller, Content, Inputs, Plan, Purpose, Refusal};
-use crate::record::{Egress, State, Task, Upload};
-use crate::request::TaskRequest;
-use crate::store::{Idempotency, Placement};
-use crate::tenancy::Role;
-use crate::util::{blocking, blocking_if_there, now, remove_folder};
 
 impl Service {
     pub async fn submit(
@@ -48,7 +49,7 @@ impl Service {
             return Ok(id);
         }
         self.disk.check()?;
-        let image_name = policy::image_name(&request, &self.config()).to_owned();
+        let image_name = embercell_policy::image_name(&request, &self.config()).to_owned();
         let (purpose, export) = build.unzip();
         let visibility = request.visibility.unwrap_or_default();
         let Admitted { mut plan, inputs, image } =
@@ -128,7 +129,7 @@ impl Service {
                 self.workers.spawn(async move { service.erase_shared_inputs(task.id, &live.plan).await });
             }
         }
-        placed.check().map(|()| placed != Placement::Duplicate)
+        Error::check_placement(placed).map(|()| placed != Placement::Duplicate)
     }
 
     async fn made_before(
@@ -165,42 +166,5 @@ impl Service {
             }
         }
         Ok(uploads)
-    }
-}
-
-pub fn queued_task(caller: &Caller, Plan { profile, job, access, pull, .. }: &Plan, image: String) -> Task {
-    let fractional =
-        serde_json::Number::from_f64(job.timeout.as_secs_f64()).filter(|_| job.timeout.subsec_nanos() > 0);
-    Task {
-        id: Uuid::now_v7(),
-        tenant: caller.key.tenant.clone(),
-        owner: caller.key.owner.clone(),
-        visibility: Default::default(),
-        state: State::Queued,
-        done: false,
-        exit_code: None,
-        signal: None,
-        attempt: 1,
-        error: None,
-        node: None,
-        command: job.argv.clone(),
-        image,
-        importing: pull.as_ref().map(|_| Default::default()),
-        labels: job.labels.clone(),
-        timeout_seconds: fractional.unwrap_or(job.timeout.as_secs().into()),
-        resources: profile.shape().size(),
-        created_at: now(),
-        started_at: None,
-        ended_at: None,
-        stdout: Default::default(),
-        stderr: Default::default(),
-        artifacts: Vec::new(),
-        artifacts_omitted: Vec::new(),
-        isolation: profile.isolation(),
-        versions: None,
-        egress: Egress { requested: access.asked.clone(), ledger: Default::default() },
-        secrets: access.secrets.clone(),
-        timings: Default::default(),
-        usage: Default::default(),
     }
 }

@@ -5,8 +5,15 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use embercell_images::digest::Hasher;
-use embercell_images::error::{Doing, unless_missing};
+use embercell_policy::Caller;
+use embercell_policy::config::mib_to_bytes;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::sync;
+use embercell_sys::threads::blocking;
+use embercell_types::digest::Hasher;
+use embercell_types::record::{Page, Upload};
+use embercell_types::tenancy::Role;
+use embercell_types::time::now;
 use futures_util::{Stream, StreamExt};
 use jiff::SignedDuration;
 use tempfile::NamedTempFile;
@@ -14,11 +21,6 @@ use tokio::io::AsyncWriteExt;
 use uuid::Uuid;
 
 use super::{Error, Service};
-use crate::config::mib_to_bytes;
-use crate::policy::Caller;
-use crate::record::{Page, Upload};
-use crate::tenancy::Role;
-use crate::util::{blocking, now, sync};
 
 const LIFETIME: SignedDuration = SignedDuration::from_hours(24);
 

@@ -7,7 +7,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use embercell_images::error::{Doing, unless_missing};
+use embercell_policy::Caller;
+use embercell_store::Store;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::threads::blocking;
+use embercell_types::record::{Artifact, Channel, Task};
+use embercell_types::visibility::Visibility;
 use futures_util::stream::BoxStream;
 use futures_util::{Stream, StreamExt};
 use tokio::sync::watch;
@@ -16,11 +21,6 @@ use tokio_util::io::ReaderStream;
 use super::fleet::Fleet;
 use super::folders::Folders;
 use super::{Error, Service};
-use crate::policy::Caller;
-use crate::record::{Artifact, Channel, Task};
-use crate::store::Store;
-use crate::util::blocking;
-use crate::visibility::Visibility;
 
 pub const READ_BYTES: u64 = 256 << 10;
 

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use embercell_vmm_manager::baseline::Baseline;
-use embercell_vmm_manager::host;
-use embercell_vmm_manager::record::{Runtime, Start};
-use embercell_vmm_manager::runtime::census;
+use embercell_runtime::baseline::Baseline;
+use embercell_runtime::machines::census;
+use embercell_sys::host;
+use embercell_types::record::{Runtime, Start};
 use futures_util::{StreamExt, TryStreamExt, stream};
 
 use super::Scale;

@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use embercell_vmm_manager::lasting::{CommandRecord, SandboxRecord, SandboxRequest};
-use embercell_vmm_manager::record::{Page, Runtime, State};
-use embercell_vmm_manager::request::TaskRequest;
+use embercell_types::record::{Page, Runtime, State};
+use embercell_types::request::TaskRequest;
+use embercell_types::sandbox::{CommandRecord, SandboxRecord, SandboxRequest};
 use reqwest::Method;
 use serde::Serialize;
 use serde::de::DeserializeOwned;

@@ -3,7 +3,7 @@
 use std::arch::x86_64::__cpuid;
 use std::time::Duration;
 
-use embercell_vmm_manager::host;
+use embercell_sys::host;
 use serde::Serialize;
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);

@@ -9,10 +9,10 @@ mod server;
 use std::fs::{self, File};
 
 use anyhow::{Context, Result, ensure};
-use embercell_vmm_manager::host;
-use embercell_vmm_manager::record::Runtime;
+use embercell_runtime::doctor;
+use embercell_sys::files::make_private_folder;
+use embercell_types::record::Runtime;
 use embercell_vmm_manager::task::StartError;
-use embercell_vmm_manager::util::make_private_folder;
 
 use self::cases::Cases;
 use self::machine::Machine;
@@ -51,7 +51,7 @@ struct Scale {
 
 pub async fn run(args: Args) -> Result<()> {
     let config = args.config.load()?;
-    host::check(&config).map_err(StartError::from)?;
+    doctor::check_host(&config).map_err(StartError::from)?;
     let mut tiers: Vec<_> = config.tiers.enabled().collect();
     tiers.dedup_by_key(|(_, runtime)| *runtime);
     tiers.retain(|(_, runtime)| args.runtime.is_none_or(|only| only == *runtime));

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use embercell_vmm_manager::record::{Runtime, Task};
+use embercell_types::record::{Runtime, Task};
 use serde::Serialize;
 
 use super::machine::Machine;

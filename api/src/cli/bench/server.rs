@@ -1,32 +1,31 @@
 //! The daemon that is measured: a real `embercell serve`, with the operator's settings and a state of its own.
 
 use std::fs::{self, File};
-
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use embercell_images::content_dir::names_in;
-use embercell_images::error::{Doing, unless_missing};
+use embercell_client::Client;
+use embercell_policy::Caller;
+use embercell_policy::config::Config;
+use embercell_runtime::pool::PoolState;
+use embercell_store::Store;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::names_in;
+use embercell_sys::host;
+use embercell_types::record::{State, Task};
+use embercell_types::request::{CommandLine, Object, ResourceRequest, TaskRequest, Tier};
+use embercell_types::tenancy::{KeyRequest, Role};
 use embercell_vmm_manager::accounts::Accounts;
-use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::host;
-use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::pool::PoolState;
-use embercell_vmm_manager::record::{State, Task};
-use embercell_vmm_manager::request::{CommandLine, Object, ResourceRequest, TaskRequest, Tier};
-use embercell_vmm_manager::store::Store;
 use embercell_vmm_manager::task::{Service, Status, TaskCounts};
-use embercell_vmm_manager::tenancy::{KeyRequest, Role};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use reqwest::Method;
 use tokio::process::{Child, Command};
 use toml_edit::DocumentMut;
 
-use crate::client::Client;
 use crate::local;
 
 const DISK_MIB: u32 = 4096;

@@ -1,9 +1,9 @@
 //! The flags of `images`, and the requests that they spell.
 
 use anyhow::{Context, Result};
-use embercell_vmm_manager::image::{BuildRequest, ConfigRequest, ImportRequest};
-use embercell_vmm_manager::request::{Object, Tier};
-use embercell_vmm_manager::visibility::Visibility;
+use embercell_types::image::{BuildRequest, ConfigRequest, ImportRequest};
+use embercell_types::request::{Object, Tier};
+use embercell_types::visibility::Visibility;
 
 use crate::cli::admin::Place;
 use crate::cli::options::{EgressFlags, SandboxFlags, variables};

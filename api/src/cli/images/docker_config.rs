@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use embercell_images::error::unless_missing;
-use embercell_images::reference::normal_registry;
-use embercell_vmm_manager::image::Credentials;
+use embercell_sys::error::unless_missing;
+use embercell_types::image::Credentials;
+use embercell_types::reference::normal_registry;
 use embercell_vmm_manager::registry::credential_helper;
 use serde_json::Value;
 

@@ -8,19 +8,20 @@ mod site;
 mod source;
 
 use anyhow::Result;
-use embercell_vmm_manager::image::{NamedImage, Pruned};
+use embercell_client::Client;
+use embercell_types::image::{NamedImage, Pruned};
+use embercell_types::text::printable;
+use embercell_types::visibility::Visibility;
 use embercell_vmm_manager::library::ImageScope;
-use embercell_vmm_manager::util::printable;
-use embercell_vmm_manager::visibility::Visibility;
 use indicatif::HumanBytes;
 
-pub use self::args::Args;
 use self::args::Command;
 use self::site::Site;
 use super::table;
-use crate::client::Client;
 use crate::local;
 use crate::signals::StopSignals;
+
+pub use self::args::Args;
 
 /// How an import ends that has not failed.
 enum Outcome {

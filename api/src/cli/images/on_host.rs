@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use embercell_vmm_manager::host;
+use embercell_policy::{Caller, Order};
+use embercell_sys::host;
+use embercell_types::request::Object;
 use embercell_vmm_manager::library::{Assembled, ImageService, Material};
-use embercell_vmm_manager::policy::{Caller, Order};
-use embercell_vmm_manager::request::Object;
 
 use super::source::Source;
 use super::{Outcome, args, docker_config};

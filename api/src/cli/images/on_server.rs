@@ -1,12 +1,13 @@
 //! Has a server import or build an image, and follows it.
 
 use anyhow::{Context, Result, bail, ensure};
+use embercell_client::Client;
 use embercell_images::archive::{Archive, NO_LAYOUT};
 use embercell_images::rejection::Cause;
-use embercell_vmm_manager::image::{Import, ImportRequest};
-use embercell_vmm_manager::record::Channel;
-use embercell_vmm_manager::request::Object;
-use embercell_vmm_manager::util::printable;
+use embercell_types::image::{Import, ImportRequest};
+use embercell_types::record::Channel;
+use embercell_types::request::Object;
+use embercell_types::text::printable;
 use reqwest::Method;
 use uuid::Uuid;
 
@@ -14,7 +15,6 @@ use super::source::Source;
 use super::{Outcome, args, docker_config};
 use crate::cli::import_bars::{ImportBars, POLL_SECONDS};
 use crate::cli::{copy_in, ledger};
-use crate::client::Client;
 use crate::signals::StopSignals;
 
 /// The server clears up after a cancelled import before it says that it is done.

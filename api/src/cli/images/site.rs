@@ -1,16 +1,16 @@
 //! Lists, shares and removes images, on a server or straight on this host.
 
 use anyhow::Result;
+use embercell_client::Client;
+use embercell_policy::Caller;
+use embercell_types::image::{NamedImage, Pruned};
+use embercell_types::visibility::{Visibility, VisibilityRequest};
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::image::{NamedImage, Pruned};
 use embercell_vmm_manager::library::{ImageScope, ImageService};
-use embercell_vmm_manager::policy::Caller;
-use embercell_vmm_manager::visibility::{Visibility, VisibilityRequest};
 use reqwest::{Method, RequestBuilder};
 
 use crate::cli::admin::Admin;
 use crate::cli::pages::{PAGE, all_pages, list};
-use crate::client::Client;
 
 pub enum Site<'a> {
     Host(Box<ImageService>),

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use embercell_images::reference::Reference;
+use embercell_types::reference::Reference;
 
 /// As skopeo spells them.
 const PATH_PREFIXES: [&str; 3] = ["oci:", "oci-archive:", "docker-archive:"];

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest, SandboxRecord};
-use embercell_vmm_manager::record::{Channel, State};
-use embercell_vmm_manager::request::CommandLine;
+use embercell_client::{Problem, first_bytes};
+use embercell_types::record::{Channel, State};
+use embercell_types::request::CommandLine;
+use embercell_types::sandbox::{CommandRecord, CommandRequest, SandboxRecord};
 use rmcp::model::{CallToolResult, ContentBlock};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -14,7 +15,6 @@ use uuid::Uuid;
 
 use super::workspace::Workspace;
 use crate::cli::sandboxes::Remote;
-use crate::client::{Problem, first_bytes};
 
 /// Of each end of a stream. A model's context is small, and an error is mostly at the end.
 const SHOWN_BYTES: u64 = 8 << 10;

@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use embercell_vmm_manager::lasting::{FileEntry, FileKind};
-use embercell_vmm_manager::record::Page;
-use embercell_vmm_manager::util::{decode_whole_characters, printable};
+use embercell_client::{ANSWER_DEADLINE, first_bytes};
+use embercell_types::record::Page;
+use embercell_types::sandbox::{FileEntry, FileKind};
+use embercell_types::text::{decode_whole_characters, printable};
 use reqwest::Method;
 use rmcp::model::{CallToolResult, ContentBlock};
 use schemars::JsonSchema;
@@ -12,7 +13,6 @@ use serde::Deserialize;
 
 use super::workspace::Workspace;
 use crate::cli::sandboxes::Remote;
-use crate::client::{ANSWER_DEADLINE, first_bytes};
 
 const TEXT_BYTES: usize = 64 << 10;
 /// Models take no larger image, once it is in base64.

@@ -8,6 +8,7 @@ mod workspace;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use embercell_client::Client;
 use rmcp::ServiceExt;
 use uuid::Uuid;
 
@@ -15,7 +16,6 @@ use self::tools::Tools;
 use self::workspace::Workspace;
 use super::options::{ConfigFile, Server};
 use super::sandboxes::Environment;
-use crate::client::Client;
 use crate::local;
 use crate::signals::StopSignals;
 

@@ -4,14 +4,14 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use embercell_vmm_manager::lasting::SandboxRequest;
+use embercell_client::{ANSWER_DEADLINE, Client, Problem};
+use embercell_types::sandbox::SandboxRequest;
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, watch};
 use uuid::Uuid;
 
 use crate::cli::sandboxes::{Environment, Remote, until_running};
-use crate::client::{ANSWER_DEADLINE, Client, Problem};
 
 pub struct Workspace {
     client: Client,

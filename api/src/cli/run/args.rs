@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
-use embercell_vmm_manager::request::{CommandLine, TaskRequest, Tier};
-use embercell_vmm_manager::visibility::Visibility;
+use embercell_types::request::{CommandLine, TaskRequest, Tier};
+use embercell_types::visibility::Visibility;
 
 use crate::cli::options::{
     ConfigFile, EgressFlags, SandboxFlags, Server, name_and_value, secrets, variables,

@@ -3,17 +3,18 @@
 mod args;
 
 use anyhow::Result;
-use embercell_vmm_manager::record::{Channel, State, Task};
-use embercell_vmm_manager::util::printable;
+use embercell_client::{ANSWER_DEADLINE, Client};
+use embercell_types::record::{Channel, State, Task};
+use embercell_types::text::printable;
 use reqwest::Method;
 use uuid::Uuid;
 
-pub use self::args::Args;
 use super::import_bars::{ImportBars, POLL_SECONDS};
 use super::{copy_in, download, exit_code, ledger, stdin, table, tasks};
-use crate::client::{ANSWER_DEADLINE, Client};
 use crate::local;
 use crate::signals::StopSignals;
+
+pub use self::args::Args;
 
 pub async fn run(args: Args) -> Result<u8> {
     let mut signals = StopSignals::catch()?;

@@ -1,8 +1,8 @@
 //! The flags of `sandboxes`.
 
-use embercell_vmm_manager::lasting::{OnExpiry, SandboxRequest, SandboxState};
-use embercell_vmm_manager::request::CommandLine;
-use embercell_vmm_manager::visibility::Visibility;
+use embercell_types::request::CommandLine;
+use embercell_types::sandbox::{OnExpiry, SandboxRequest, SandboxState};
+use embercell_types::visibility::Visibility;
 use uuid::Uuid;
 
 use super::environment::{Environment, Setting};

@@ -1,20 +1,19 @@
 //! Copies a file or a folder into a sandbox or out of it, and places it as `cp -r` does.
 
 use std::fs::{self, File, Permissions};
-use std::io::BufReader;
-use std::io::{Seek, Write};
+use std::io::{BufReader, Seek, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use embercell_vmm_manager::lasting::{FileEntry, FileKind};
-use embercell_vmm_manager::util::printable;
+use embercell_client::{Client, Problem};
+use embercell_types::sandbox::{FileEntry, FileKind};
+use embercell_types::text::printable;
 use reqwest::{Method, RequestBuilder};
 use tar::EntryType;
 
 use super::remote::Remote;
 use crate::cli::copy_in;
-use crate::client::{Client, Problem};
 
 /// A path in a sandbox.
 struct Place<'a> {

@@ -1,13 +1,13 @@
 //! The flags that say what a new sandbox is made of.
 
 use anyhow::Result;
-use embercell_vmm_manager::lasting::{CommandRequest, SandboxRecord, SandboxRequest};
-use embercell_vmm_manager::request::{CommandLine, Tier};
+use embercell_client::Client;
+use embercell_types::request::{CommandLine, Tier};
+use embercell_types::sandbox::{CommandRequest, SandboxRecord, SandboxRequest};
 use reqwest::Method;
 
 use crate::cli::copy_in;
 use crate::cli::options::{EgressFlags, SizeFlags, name_and_value, secrets, variables};
-use crate::client::Client;
 
 /// Who a command runs as, where, and with which variables.
 #[derive(clap::Args)]

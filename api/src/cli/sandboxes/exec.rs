@@ -4,9 +4,10 @@ use std::io::{self, Write};
 use std::pin::pin;
 
 use anyhow::Result;
-use embercell_vmm_manager::lasting::{CommandRecord, CommandRequest};
-use embercell_vmm_manager::record::{Channel, State};
-use embercell_vmm_manager::util::printable;
+use embercell_client::Problem;
+use embercell_types::record::{Channel, State};
+use embercell_types::sandbox::{CommandRecord, CommandRequest};
+use embercell_types::text::printable;
 use reqwest::Method;
 use tokio::io::AsyncWrite;
 
@@ -15,7 +16,6 @@ use super::remote::Remote;
 use super::terminal;
 use crate::cli::stdin::{self, Input};
 use crate::cli::{exit_code, table};
-use crate::client::Problem;
 use crate::signals::{StopSignals, TERMINATED};
 
 /// Says what the command's own output cannot, and returns the code to exit with.

@@ -11,20 +11,21 @@ mod terminal;
 use std::io::{self, Write};
 
 use anyhow::Result;
-use embercell_vmm_manager::lasting::{SandboxRecord, SnapshotRecord};
-use embercell_vmm_manager::record::Page;
-use embercell_vmm_manager::visibility::Visibility;
+use embercell_client::Client;
+use embercell_types::record::Page;
+use embercell_types::sandbox::{SandboxRecord, SnapshotRecord};
+use embercell_types::visibility::Visibility;
 use reqwest::Method;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-pub use self::args::Args;
 use self::args::{Command, Create, List, USUAL_LIMIT};
-pub use self::environment::Environment;
-pub use self::remote::{Remote, until_running};
 use super::sharing::set_visibility;
 use super::{pages, table};
-use crate::client::Client;
+
+pub use self::args::Args;
+pub use self::environment::Environment;
+pub use self::remote::{Remote, until_running};
 
 pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
     let client = &server.client()?;

@@ -1,16 +1,13 @@
 //! One sandbox on the server.
 
 use anyhow::{Result, bail};
-use embercell_vmm_manager::lasting::{
-    CommandRecord, CommandRequest, SandboxRecord, SandboxState, SignalRequest,
-};
-use embercell_vmm_manager::util::printable;
+use embercell_client::{ANSWER_DEADLINE, Client};
+use embercell_types::sandbox::{CommandRecord, CommandRequest, SandboxRecord, SandboxState, SignalRequest};
+use embercell_types::text::printable;
 use reqwest::{Method, RequestBuilder, Response};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
-
-use crate::client::{ANSWER_DEADLINE, Client};
 
 pub struct Remote<'a> {
     pub client: &'a Client,

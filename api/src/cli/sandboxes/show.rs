@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use embercell_vmm_manager::lasting::{
+use embercell_types::sandbox::{
     CommandRecord, FileEntry, FileKind, SandboxRecord, SandboxUsage, SnapshotRecord,
 };
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::{Bytes, BytesMut};
-use embercell_vmm_manager::lasting::{
+use embercell_types::request::Object;
+use embercell_types::sandbox::{
     CommandRecord, CommandRequest, TerminalNotice, TerminalRequest, TerminalSize,
 };
-use embercell_vmm_manager::request::Object;
-use embercell_vmm_manager::util::printable;
+use embercell_types::text::printable;
 use futures_util::{SinkExt, StreamExt};
 use reqwest::Method;
 use rustix::termios::{self, OptionalActions, Termios};

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use embercell_images::base;
-use embercell_vmm_manager::assets::kernel::{self, Kernel};
-use embercell_vmm_manager::catalog::{Base, Catalog};
+use embercell_images::catalog::{Base, Catalog};
+use embercell_runtime::assets::kernel::{self, Kernel};
 
 use super::packages::Packages;
 use super::progress::Step;

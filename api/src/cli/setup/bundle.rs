@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
-use embercell_images::digest;
-use embercell_vmm_manager::assets::bundle::{self, Parts};
-use embercell_vmm_manager::assets::kernel::Kernel;
-use embercell_vmm_manager::assets::{firecracker, gvisor};
-use embercell_vmm_manager::catalog::{Base, Catalog};
-use embercell_vmm_manager::config::Config;
+use embercell_images::catalog::{Base, Catalog};
+use embercell_images::file_hash;
+use embercell_policy::config::Config;
+use embercell_runtime::assets::bundle::{self, Parts};
+use embercell_runtime::assets::kernel::Kernel;
+use embercell_runtime::assets::{firecracker, gvisor};
+use embercell_types::image::BASE_NAME;
 
 use super::part::Part;
 use super::progress::Step;
@@ -30,7 +31,7 @@ pub fn make(config: &Config, wanted: &[Part], target: &Path) -> Result<()> {
     Step::around("Writing the bundle", assets, |run| {
         bundle::write(&parts, &catalog.image_store, target, run)
     })?;
-    println!("{}  {}", digest::of_file(target)?, target.display());
+    println!("{}  {}", file_hash::of_file(target)?, target.display());
     Ok(())
 }
 
@@ -50,7 +51,7 @@ pub fn install(config: &Config, wanted: &[Part], source: &Path) -> Result<()> {
             Part::Firecracker => firecracker::Release::installed(assets)?.is_some(),
             Part::Runsc => gvisor::Release::installed(assets)?.is_some(),
             Part::Kernel => Kernel::installed(assets)?.is_some(),
-            Part::Image => catalog.open(embercell_images::base::NAME)?.is_some(),
+            Part::Image => catalog.open(BASE_NAME)?.is_some(),
         };
         ensure!(is_there, "this host's config needs the part `{part}`, which the bundle lacks");
     }

@@ -4,9 +4,9 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use embercell_images::error::{Doing, unless_missing};
-use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::record::Runtime;
+use embercell_policy::config::Config;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_types::record::Runtime;
 use toml_edit::{DocumentMut, Item, Table, value};
 
 pub fn record(path: &Path, untrusted_runtime: Option<Runtime>, allow_outdated_runtime: bool) -> Result<()> {
@@ -46,7 +46,7 @@ fn edit(text: &str, untrusted_runtime: Option<Runtime>, allow_outdated_runtime: 
 
 #[cfg(test)]
 mod tests {
-    use embercell_vmm_manager::request::Tier;
+    use embercell_types::request::Tier;
 
     use super::*;
 

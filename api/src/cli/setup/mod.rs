@@ -13,10 +13,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use embercell_vmm_manager::config::Config;
-use embercell_vmm_manager::record::Runtime;
+use embercell_policy::config::Config;
+use embercell_runtime::{assets, doctor};
+use embercell_sys::host;
+use embercell_types::record::Runtime;
 use embercell_vmm_manager::task::StartError;
-use embercell_vmm_manager::{assets, host};
 
 use self::packages::Packages;
 use self::part::Part;
@@ -94,7 +95,7 @@ pub async fn run(args: Args) -> Result<()> {
     }
     // All that can fail quickly comes before the long builds.
     if args.is_for_this_host() {
-        host::check(&config).map_err(StartError::from)?;
+        doctor::check_host(&config).map_err(StartError::from)?;
     }
     host::check_root()?;
     for path in [&args.firecracker, &args.runsc, &args.kernel_source, &args.bundle].into_iter().flatten() {

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
-use embercell_images::error::Doing;
 use embercell_images::recipe::Runner;
-use embercell_vmm_manager::util::{make_private_folder, printable};
+use embercell_sys::error::Doing;
+use embercell_sys::files::make_private_folder;
+use embercell_types::text::printable;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
 const LINE_EVERY: Duration = Duration::from_secs(30);

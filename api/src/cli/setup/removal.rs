@@ -3,7 +3,7 @@
 use std::io::{self, IsTerminal};
 
 use anyhow::{Result, ensure};
-use embercell_vmm_manager::config::Config;
+use embercell_policy::config::Config;
 use embercell_vmm_manager::task::Uninstall;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]

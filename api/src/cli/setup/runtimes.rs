@@ -5,14 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use embercell_vmm_manager::assets::{firecracker, gvisor};
-use embercell_vmm_manager::config::Config;
+use embercell_policy::config::Config;
+use embercell_runtime::assets::{firecracker, gvisor};
 use indicatif::HumanBytes;
 use tempfile::NamedTempFile;
 
 use super::packages::Packages;
 use super::progress::Step;
-use crate::client;
 
 const MAX_ARCHIVE_BYTES: u64 = 500 << 20;
 
@@ -104,7 +103,7 @@ fn already_there(assets: &Path) -> Option<gvisor::Release> {
 
 async fn download(what: &str, url: &str, assets: &Path) -> Result<NamedTempFile> {
     let step = Step::start(&format!("Downloading {what}"), assets);
-    let http = client::builder().read_timeout(Duration::from_secs(60)).build()?;
+    let http = embercell_client::builder().read_timeout(Duration::from_secs(60)).build()?;
     let mut response = http.get(url).send().await?.error_for_status()?;
     let (mut file, mut size) = (NamedTempFile::new()?, 0);
     while let Some(bytes) = response.chunk().await? {

@@ -6,6 +6,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_protocol::network::DNS_PORT;
+use embercell_types::egress::destination::{Destination, Host};
+use embercell_types::egress::entry::WEB_PORTS;
+use embercell_types::egress::ledger::{Failure, Reason};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -19,9 +22,6 @@ use super::server::{self, Server};
 use super::splice::Splice;
 use super::upstream::Outside;
 use super::{dns, relay, socket, tls};
-use crate::destination::{Destination, Host};
-use crate::entry::WEB_PORTS;
-use crate::ledger::{Failure, Reason};
 
 /// How long bytes that may yet become TLS or HTTP are held back. They may be all that a client says.
 const HOLD_BACK: Duration = Duration::from_millis(250);

@@ -3,6 +3,8 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
 
+use embercell_types::egress::destination::{Host, Name};
+use embercell_types::egress::ledger::{Protocol, Reason};
 use hickory_proto::op::{Message, MessageType, Metadata, OpCode, Query, ResponseCode};
 use hickory_proto::rr::{DNSClass, RData, Record, RecordType};
 use nix::sys::socket::{ControlMessage, ControlMessageOwned, MsgFlags, SockaddrIn, recvmsg, sendmsg};
@@ -10,8 +12,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UdpSocket};
 
 use super::sandbox::Sandbox;
-use crate::destination::{Host, Name};
-use crate::ledger::{Protocol, Reason};
 
 /// A question takes a fifth of this at most.
 const MAX_QUERY_BYTES: usize = 1500;
@@ -107,8 +107,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::rules::{Asked, Ceiling, Rules};
-    use crate::wire::{Limits, Permit};
+    use crate::wire::Permit;
+    use embercell_types::egress::limits::Limits;
+    use embercell_types::egress::rules::Asked;
+    use embercell_types::egress::rules::Ceiling;
+    use embercell_types::egress::rules::Rules;
 
     fn sandbox() -> Sandbox {
         let open = Ceiling { allow_internet: true, ..Ceiling::default() };

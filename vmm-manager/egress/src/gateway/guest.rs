@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
+use embercell_types::egress::destination::Destination;
+use embercell_types::egress::ledger::Allowed;
 use futures_util::FutureExt;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
@@ -17,8 +19,6 @@ use tokio_util::sync::WaitForCancellationFuture;
 use super::buffers::Buffers;
 use super::sandbox::Sandbox;
 use super::socket::Shared;
-use crate::destination::Destination;
-use crate::ledger::Allowed;
 
 const SENT: usize = 0;
 const RECEIVED: usize = 1;

@@ -25,6 +25,7 @@ mod session;
 mod socket;
 mod splice;
 mod tls;
+mod tunnel;
 mod upstream;
 
 use std::io;

@@ -1,8 +1,7 @@
 //! Tells from a client's first bytes whether its connection names a host.
 
+use embercell_types::egress::secret::is_token;
 use rustls::server::Acceptor;
-
-use crate::secret::is_token;
 
 /// No longer first line or ClientHello is waited for.
 const MAX_BYTES: usize = 64 << 10;

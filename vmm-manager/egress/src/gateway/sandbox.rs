@@ -4,14 +4,15 @@ use std::net::Ipv4Addr;
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use embercell_types::egress::destination::{Destination, Host, Name};
+use embercell_types::egress::ledger::{Allowed, Protocol, Reason};
+use embercell_types::egress::limits::Limits;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::bucket::Bucket;
-use crate::destination::{Destination, Host, Name};
-use crate::ledger::{Allowed, Protocol, Reason};
 use crate::stand_ins::{self, StandIns};
-use crate::wire::{Limits, Permit, Report};
+use crate::wire::{Permit, Report};
 
 pub struct Sandbox {
     pub permit: watch::Sender<Arc<Permit>>,

@@ -37,7 +37,8 @@ mod tests {
 
     use super::*;
     use crate::gateway::buffers::CONNECTION_BYTES;
-    use crate::gateway::memory::{Budget, KEPT_BACK_BYTES};
+    use crate::gateway::memory::Budget;
+    use crate::gateway::memory::KEPT_BACK_BYTES;
 
     async fn connect_to_flood() -> TcpStream {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();

@@ -7,6 +7,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use embercell_types::egress::destination::Destination;
+use embercell_types::egress::ledger::Reason;
+use embercell_types::egress::limits::Limits;
 use socket2::SockRef;
 use tokio::net::{TcpListener, TcpStream, UdpSocket, UnixStream};
 use tokio::task::JoinSet;
@@ -17,9 +20,7 @@ use super::memory::{Budget, Share};
 use super::sandbox::Sandbox;
 use super::upstream::Outside;
 use super::{connection, dns, socket};
-use crate::destination::Destination;
-use crate::ledger::Reason;
-use crate::wire::{self, Limits, Order, Report};
+use crate::wire::{self, Order, Report};
 
 /// More than a listener holds, so only a guest that lives on could reach it.
 const MAX_WAITING: usize = 4096;

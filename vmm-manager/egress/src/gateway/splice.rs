@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use embercell_types::egress::destination::Destination;
 use nix::fcntl::{SpliceFFlags, splice};
 use socket2::SockRef;
 use tokio::io::Interest;
@@ -10,7 +11,6 @@ use tokio::net::TcpStream;
 
 use super::buffers::Buffers;
 use super::sandbox::Sandbox;
-use crate::destination::Destination;
 
 /// The pipe may take less. It holds references to the kernel's pages, not copies.
 const STEP_BYTES: u32 = 1 << 20;

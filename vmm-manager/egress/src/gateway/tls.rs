@@ -5,6 +5,8 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
+use embercell_types::egress::destination::Name;
+use embercell_types::egress::ledger::Failure;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
@@ -17,8 +19,6 @@ use super::http::Exchange;
 use super::relay;
 use super::server::Server;
 use crate::authority::Authority;
-use crate::destination::Name;
-use crate::ledger::Failure;
 
 const HANDSHAKE_DEADLINE: Duration = Duration::from_secs(30);
 const HTTP_1: &[u8] = b"http/1.1";

@@ -5,15 +5,16 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
+use embercell_types::egress::address::{self, Class};
+use embercell_types::egress::ledger::Failure;
+use embercell_types::egress::proxy::Proxy;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 
+use super::tunnel::tunnel;
 use super::{socket, tls};
-use crate::address::{self, Class};
-use crate::ledger::Failure;
-use crate::proxy::Proxy;
 use crate::resolver::Resolver;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
@@ -52,7 +53,7 @@ impl Outside {
                 race(&addresses, |address| dial(SocketAddr::new(address, proxy.destination.port)))
                     .await
                     .ok()?;
-            proxy.tunnel(&mut stream, target).await.ok().map(|()| stream)
+            tunnel(proxy, &mut stream, target).await.ok().map(|()| stream)
         };
         through_proxy.await.ok_or(Failure::ProxyFailed)
     }

@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use embercell_policy::Shape;
+use embercell_policy::resources::Resources;
+use embercell_store::{Claim, Head};
+use embercell_types::node::Report;
+use embercell_types::tenancy::Quotas;
 use uuid::Uuid;
-
-use crate::node::Report;
-use crate::policy::Shape;
-use crate::room::Resources;
-use crate::store::{Claim, Head};
-use crate::tenancy::Quotas;
 
 /// A host's room.
 #[derive(Debug, Clone, Copy)]

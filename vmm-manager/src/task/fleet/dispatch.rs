@@ -4,20 +4,20 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use embercell_policy::resources::Resources;
+use embercell_policy::{Plan, Purpose};
+use embercell_runtime::guest::Fault;
+use embercell_store::{Arrival, Placement, QuotaReservation, Unfinished};
+use embercell_sys::threads::lock;
+use embercell_types::record::{Size, State};
+use embercell_types::tenancy::Quotas;
 use uuid::Uuid;
 
 use super::{Choice, Fleet, LOOK_EVERY, choose};
-use crate::policy::{Plan, Purpose};
-use crate::record::{Size, State};
-use crate::room::Resources;
-use crate::sandbox::Fault;
-use crate::store::{Arrival, Placement, QuotaReservation, Unfinished};
 use crate::task::lifecycle::Beginning;
 use crate::task::live::Live;
 use crate::task::queue::{NeverFits, Reservation};
 use crate::task::{Error, Service};
-use crate::tenancy::Quotas;
-use crate::util::lock;
 
 /// Another node has just taken what this one wanted, and may have more to take.
 const AFTER_A_MISS: Duration = Duration::from_millis(5);
@@ -56,7 +56,7 @@ impl Service {
         let Some(quota) = quotas.queued_tasks.filter(|_| self.fleet.is_some()) else { return Ok(()) };
         match self.store.usage_of(Some(tenant)).await? {
             [0, ..] if self.has_capacity_for(size) => Ok(()),
-            [waiting, ..] if waiting >= quota.into() => Placement::OverQuota(quota).check(),
+            [waiting, ..] if waiting >= quota.into() => Error::check_placement(Placement::OverQuota(quota)),
             _ => Ok(()),
         }
     }

@@ -4,17 +4,17 @@ use std::io;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use embercell_policy::{Plan, SharedInput};
+use embercell_runtime::guest::Fault;
+use embercell_sys::threads::blocking;
+use embercell_types::record::{Channel, Task};
 use futures_util::{StreamExt, TryStreamExt, stream};
 use uuid::Uuid;
 
 use super::Fleet;
-use crate::policy::{Plan, SharedInput};
-use crate::record::{Channel, Task};
-use crate::sandbox::Fault;
 use crate::task::folders::{Folders, MANIFEST, STDIN};
 use crate::task::live::Live;
 use crate::task::{Error, Service};
-use crate::util::blocking;
 
 const AT_ONCE: usize = 8;
 

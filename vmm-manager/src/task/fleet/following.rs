@@ -13,6 +13,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use embercell_sys::threads::lock;
+use embercell_types::node::Peer;
+use embercell_types::record::{Channel, Task};
 use futures_util::stream::{self, BoxStream, StreamExt};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -21,12 +24,9 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::{Fleet, LOOK_EVERY};
-use crate::node::Peer;
 use crate::peers::PeerBody;
-use crate::record::{Channel, Task};
 use crate::task::view::{READ_BYTES, read_range};
 use crate::task::{Error, Service};
-use crate::util::lock;
 
 /// Far above the largest record.
 const MAX_LINE_BYTES: usize = 64 << 20;

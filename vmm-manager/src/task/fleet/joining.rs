@@ -5,20 +5,20 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use embercell_images::error::{Doing, unless_missing};
+use embercell_policy::config::{Config, ObjectStoreUrl};
+use embercell_store::Store;
+use embercell_store::bucket::Bucket;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_types::node::Peer;
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, broadcast};
 use uuid::Uuid;
 
 use super::Fleet;
 use super::membership::Membership;
-use crate::bucket::Bucket;
-use crate::config::{Config, ObjectStoreUrl};
-use crate::node::Peer;
 use crate::peers::{Identity, Links};
 use crate::receipt::PublicKey;
 use crate::secrets::Secrets;
-use crate::store::Store;
 use crate::task::StartError;
 
 const USUAL_PORT: u16 = 7071;

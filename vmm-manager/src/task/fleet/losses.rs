@@ -4,12 +4,12 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use embercell_policy::Caller;
+use embercell_sys::threads::lock;
 use uuid::Uuid;
 
 use super::{Fleet, LOOK_EVERY};
-use crate::policy::Caller;
 use crate::task::{Error, Service};
-use crate::util::lock;
 
 const AT_ONCE: u32 = 100;
 

@@ -3,19 +3,20 @@
 //! The node counts from before it asks for a renewal, and the database from when it grants one, plus a margin.
 //! So the node has halted its sandboxes before any other may take over, with no need for their clocks to agree.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use embercell_policy::resources::Resources;
+use embercell_store::{Lease, Store, StoreError};
+use embercell_sys::threads::lock;
+use embercell_types::node::{Peer, ProvedTier, Report};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::{Fleet, LOOK_EVERY};
-use crate::node::{Peer, ProvedTier, Report};
-use crate::room::Resources;
-use crate::store::{Lease, Store, StoreError};
 use crate::task::{Service, StartError};
-use crate::util::lock;
 
 /// For halting sandboxes on a busy host.
 const MARGIN: Duration = Duration::from_secs(3);
@@ -34,7 +35,7 @@ pub struct Membership {
 impl Membership {
     pub async fn begin(store: &Store, own: &Peer, length: Duration) -> Result<Arc<Self>, StartError> {
         let deadline = Instant::now() + length;
-        let lease = store.join(own, crate::runtime::this_boot()?, length + MARGIN).await?;
+        let lease = store.join(own, embercell_runtime::machines::this_boot()?, length + MARGIN).await?;
         let report = Report { version: env!("CARGO_PKG_VERSION").into(), ..Report::default() };
         let (is_drained, lost, ended) = Default::default();
         let membership =

@@ -15,18 +15,19 @@ use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use embercell_store::Notice;
+use embercell_store::bucket::Bucket;
 use tokio::net::TcpListener;
 use tokio::sync::{Notify, broadcast};
 use uuid::Uuid;
 
+use self::membership::Membership;
+use super::Service;
+use crate::peers::Links;
+
 pub use self::choice::{Availability, Choice, choose};
 pub use self::files::result_files;
 pub use self::joining::check_bucket;
-use self::membership::Membership;
-use super::Service;
-use crate::bucket::Bucket;
-use crate::peers::Links;
-use crate::store::Notice;
 
 /// How often a node looks for what no notice has told it of.
 const LOOK_EVERY: Duration = Duration::from_secs(1);

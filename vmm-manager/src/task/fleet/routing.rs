@@ -3,6 +3,12 @@
 use std::io;
 use std::time::Duration;
 
+use embercell_policy::resources::Resources;
+use embercell_policy::{Caller, Shape};
+use embercell_sys::random::random_bytes;
+use embercell_sys::threads::lock;
+use embercell_types::node::{Node, NodeState, Peer};
+use embercell_types::request::Tier;
 use hyper::body::Incoming;
 use hyper::{Request, Response};
 use tokio::net::{TcpListener, TcpStream};
@@ -11,13 +17,8 @@ use tokio_rustls::server::TlsStream;
 use uuid::Uuid;
 
 use super::LOOK_EVERY;
-use crate::node::{Node, NodeState, Peer};
 use crate::peers::PeerBody;
-use crate::policy::{Caller, Shape};
-use crate::request::Tier;
-use crate::room::Resources;
 use crate::task::{Error, Service, TaskView};
-use crate::util::{lock, random_bytes};
 
 const WAIT_FOR_A_NODE: Duration = Duration::from_secs(3600);
 

@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::time::Duration;
 
-use embercell_images::digest::Digest;
+use embercell_sys::threads::{blocking, lock};
+use embercell_types::digest::Digest;
 use futures_util::TryStreamExt;
 use uuid::Uuid;
 
 use super::Fleet;
 use crate::task::folders::remove_orphans;
 use crate::task::{Error, Service};
-use crate::util::{blocking, lock};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 const COPIES_ARE_KEPT_FOR: Duration = Duration::from_secs(600);

@@ -3,20 +3,24 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use embercell_policy::{Caller, Plan, Refusal, sandbox};
+use embercell_store::SandboxFilter;
+use embercell_store::audit::Event;
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::{blocking, lock};
+use embercell_types::record::Page;
+use embercell_types::request::EgressRequest;
+use embercell_types::sandbox::{
+    ExtendRequest, PauseRequest, ResumeRequest, SandboxRecord, SandboxState, SandboxUsage,
+};
+use embercell_types::tenancy::Role;
+use embercell_types::time::{now, seconds_from_now};
+use embercell_types::visibility::Visibility;
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
 use super::handle::{Order, Phase, SandboxHandle};
-use crate::audit::Event;
-use crate::lasting::{ExtendRequest, PauseRequest, ResumeRequest, SandboxRecord, SandboxState, SandboxUsage};
-use crate::policy::{Caller, Plan, Refusal, lasting};
-use crate::record::Page;
-use crate::request::EgressRequest;
-use crate::store::SandboxFilter;
 use crate::task::{Error, Service};
-use crate::tenancy::Role;
-use crate::util::{blocking, lock, now, remove_folder, seconds_from_now};
-use crate::visibility::Visibility;
 
 /// How long a call waits for a sandbox that is queued, or is being saved. It adds to the start timeout.
 const SETTLING: Duration = Duration::from_secs(120);
@@ -97,14 +101,14 @@ impl Service {
             (as_tenant.settings, as_tenant.key.tenant) = (self.settings_of(&tenant).await?, tenant);
         }
         let spec = handle.spec();
-        lasting::check_tier(&spec.plan, caller, &self.config())?;
+        sandbox::check_tier(&spec.plan, caller, &self.config())?;
         self.check_root(&spec.plan, &image, &as_tenant)?;
         Ok(as_tenant)
     }
 
     async fn handle_to_renew(&self, caller: &Caller, id: Uuid) -> Result<Arc<SandboxHandle>, Error> {
         let (handle, as_tenant) = self.handle_to_use(caller, id).await?;
-        lasting::check_renewal(&handle.spec().plan, &as_tenant, &self.config())?;
+        sandbox::check_renewal(&handle.spec().plan, &as_tenant, &self.config())?;
         Ok(handle)
     }
 
@@ -203,7 +207,7 @@ impl Service {
     ) -> Result<SandboxRecord, Error> {
         let handle = self.handle_to_renew(caller, id).await?;
         if request.paused_ttl_seconds.is_some() {
-            lasting::require_saving(
+            sandbox::require_saving(
                 handle.spec().plan.profile.shape(),
                 "pausing",
                 Some("paused_ttl_seconds"),
@@ -220,7 +224,7 @@ impl Service {
                 }
                 let lifetime = &mut record.lifetime;
                 lifetime.ttl_seconds =
-                    lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &service.config())?;
+                    sandbox::ttl(request.ttl_seconds, lifetime.ttl_seconds, &service.config())?;
                 if let Some(seconds) = request.paused_ttl_seconds {
                     lifetime.paused_ttl_seconds = (seconds > 0).then_some(seconds);
                 }
@@ -267,7 +271,7 @@ impl Service {
         request: EgressRequest,
     ) -> Result<SandboxRecord, Error> {
         let (handle, as_tenant) = self.handle_to_use(caller, id).await?;
-        let asked = lasting::asked(request, &as_tenant, &self.config())?;
+        let asked = sandbox::asked(request, &as_tenant, &self.config())?;
         self.detached(|service| async move {
             let replace = |record: &mut SandboxRecord, _: &mut _| {
                 record.egress.requested = asked;
@@ -293,7 +297,7 @@ impl Service {
         request: PauseRequest,
     ) -> Result<SandboxRecord, Error> {
         let handle = self.handle_to_change(caller, id).await?;
-        lasting::require_saving(handle.spec().plan.profile.shape(), "pausing", None)?;
+        sandbox::require_saving(handle.spec().plan.profile.shape(), "pausing", None)?;
         self.until_settled(&handle).await?;
         let (with_memory, actor) = (request.memory != Some(false), caller.into());
         handle.order(|answer| Order::Pause { with_memory, actor, answer }).await?;

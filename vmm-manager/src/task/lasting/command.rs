@@ -7,6 +7,13 @@ use std::{fs, io};
 use bytes::Bytes;
 use embercell_protocol::frame::CHUNK_BYTES;
 use embercell_protocol::message::ProcessId;
+use embercell_runtime::guest::{Answered, Handle};
+use embercell_store::Idempotency;
+use embercell_sys::files::{read_json, write_json};
+use embercell_sys::threads::lock;
+use embercell_types::record::Channel;
+use embercell_types::sandbox::CommandRecord;
+use embercell_types::time::now;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
@@ -14,13 +21,8 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::followers::Followers;
-use crate::lasting::CommandRecord;
-use crate::record::Channel;
-use crate::sandbox::{Answered, Handle};
-use crate::store::Idempotency;
 use crate::task::Error;
 use crate::task::ending::{Ending, Verdict};
-use crate::util::{lock, now, read_json, write_json};
 
 pub const CHANNELS: [Channel; 2] = [Channel::Stdout, Channel::Stderr];
 

@@ -5,22 +5,24 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
-use embercell_images::error::{Doing, unless_missing};
+use embercell_runtime::guest::{AgentClient, Fault};
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::names_in;
+use embercell_sys::threads::lock;
+use embercell_types::record::Channel;
 use nix::fcntl::{FallocateFlags, fallocate};
 use uuid::Uuid;
 
 use super::command::{CHANNELS, Command};
 use super::supervision::Attached;
 use super::used_keys::UsedKeys;
-use crate::record::Channel;
-use crate::sandbox::{AgentClient, Fault};
 use crate::task::Error;
 use crate::task::ending::Ending;
 use crate::task::idempotency::same_request;
-use crate::util::{lock, names_in};
 
 const MAX_RUNNING: usize = 256;
 /// Beyond this many, the command that ended first is forgotten.

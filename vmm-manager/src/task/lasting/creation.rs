@@ -4,24 +4,24 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use embercell_images::Image;
+use embercell_policy::sandbox::{self, SandboxSpec};
+use embercell_policy::{Caller, Purpose, queued_record};
+use embercell_runtime::guest::Fault;
+use embercell_runtime::machines::Orphan;
+use embercell_store::audit::Event;
+use embercell_store::{Idempotency, SandboxRow};
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::{blocking, lock};
+use embercell_types::sandbox::{SandboxRecord, SandboxRequest, SandboxState};
+use embercell_types::tenancy::Role;
 use uuid::Uuid;
 
 use super::SandboxView;
 use super::keeper::{Driver, Stage};
-use crate::audit::Event;
-use crate::lasting::{Lifetime, SandboxRecord, SandboxRequest, SandboxState};
-use crate::policy::lasting::SandboxSpec;
-use crate::policy::{self, Caller, Plan, Purpose};
-use crate::record::Egress;
-use crate::runtime::Orphan;
-use crate::sandbox::Fault;
-use crate::store::{Idempotency, SandboxRow};
 use crate::task::admission::Admitted;
 use crate::task::idempotency::{idempotency_of, same_request};
 use crate::task::queue::Reservation;
 use crate::task::{Error, Service};
-use crate::tenancy::Role;
-use crate::util::{blocking, lock, now, remove_folder, seconds_from_now};
 
 /// One that is admitted, and has all its files on disk.
 pub struct NewSandbox {
@@ -30,37 +30,6 @@ pub struct NewSandbox {
     pub image: Option<Image>,
     /// This daemon has just written the saved state that it starts from.
     pub is_fresh: bool,
-}
-
-pub fn queued_record(caller: &Caller, plan: &Plan, image: String, lifetime: Lifetime) -> SandboxRecord {
-    SandboxRecord {
-        id: Uuid::now_v7(),
-        tenant: caller.key.tenant.clone(),
-        owner: caller.key.owner.clone(),
-        visibility: Default::default(),
-        state: SandboxState::Queued,
-        done: false,
-        error: None,
-        node: None,
-        image,
-        importing: plan.pull.as_ref().map(|_| Default::default()),
-        forked_from: None,
-        snapshot: None,
-        labels: plan.job.labels.clone(),
-        resources: plan.profile.shape().size(),
-        workdir: plan.job.workdir.clone(),
-        lifetime,
-        created_at: now(),
-        started_at: None,
-        paused_at: None,
-        expires_at: Some(seconds_from_now(lifetime.ttl_seconds)),
-        ended_at: None,
-        saved: None,
-        isolation: plan.profile.isolation(),
-        versions: None,
-        egress: Egress { requested: plan.access.asked.clone(), ledger: Default::default() },
-        secrets: plan.access.secrets.clone(),
-    }
 }
 
 impl Service {
@@ -98,13 +67,13 @@ impl Service {
         let (mut new_sandbox, _allowance) = match &request.snapshot {
             Some(snapshot) => (self.clone_of_snapshot(&caller, snapshot, &request).await?, None),
             None => {
-                let task = request.as_task()?;
-                let image_name = policy::image_name(&task, &self.config()).to_owned();
+                let task = sandbox::as_task(&request)?;
+                let image_name = embercell_policy::image_name(&task, &self.config()).to_owned();
                 let Admitted { mut plan, inputs, image } =
                     self.admit(task, Purpose::Command, &caller).await?;
-                let lifetime = request.lifetime(plan.profile.shape(), &self.config())?;
+                let lifetime = sandbox::lifetime(&request, plan.profile.shape(), &self.config())?;
                 self.require_best_place(&caller, plan.profile.shape()).await?;
-                if !request.has_main_command() {
+                if !sandbox::has_main_command(&request) {
                     plan.job.argv.clear();
                 }
                 let (uploads, allowance) = self.take_in(&caller, &mut plan, &inputs).await?;
@@ -170,7 +139,7 @@ impl Service {
             let rows = rows.collect();
             let placed = self.store.insert_sandboxes(rows, idempotency, arrival).await?;
             if placed.is_refusal() {
-                return placed.check().map(|()| false);
+                return Error::check_placement(placed).map(|()| false);
             }
             for (NewSandbox { record, spec, image, is_fresh }, reservation) in
                 new_sandboxes.into_iter().zip(tickets)

@@ -12,21 +12,23 @@
 //! Only output is ever written in place. So a fork or a snapshot shares its other files by hard links.
 
 use std::collections::BTreeMap;
-use std::fs;
-use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::{fs, io};
 
-use embercell_images::error::{Doing, unless_missing};
-use embercell_images::{Accounts, Image};
+use embercell_images::Image;
+use embercell_runtime::machines::Saved;
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::{make_private_folder, names_in, read_json, sync, write_json};
+use embercell_sys::sparse;
+use embercell_types::accounts::Accounts;
+use embercell_types::time::now;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::egress::GivenAddresses;
-use crate::runtime::{Saved, sparse};
 use crate::task::folders::remove_orphans;
 use crate::task::permits::Tokens;
-use crate::util::{make_private_folder, names_in, now, read_json, sync, write_json};
 
 const IMAGES: &str = "images";
 const PRIVATE: &str = "private.json";

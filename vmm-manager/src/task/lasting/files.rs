@@ -7,20 +7,20 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
+use embercell_policy::{Refusal, absolute_path};
 use embercell_protocol::file_calls::{ChangeKind, Entry, EntryKind, FileCall, FileReply};
 use embercell_protocol::file_name::FileName;
 use embercell_protocol::message::Profile;
+use embercell_runtime::guest::{Fault, FileHelper, process_profile_of};
+use embercell_types::sandbox::{FileChange, FileChangeKind, FileEntry, FileKind};
+use embercell_types::text::printable;
 use futures_util::{Stream, StreamExt};
 use jiff::Timestamp;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::Session;
 use super::handle::{MAX_FILE_CALLS, MAX_WATCHES};
-use crate::lasting::{FileChange, FileChangeKind, FileEntry, FileKind};
-use crate::policy::{Refusal, absolute_path};
-use crate::sandbox::{Fault, FileHelper, process_profile_of};
 use crate::task::Error;
-use crate::util::printable;
 
 const MAX_LIST_BYTES: usize = 16 << 20;
 /// What an entry takes beside its texts.

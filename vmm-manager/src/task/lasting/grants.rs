@@ -5,19 +5,21 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use embercell_images::digest;
+use embercell_policy::{Caller, Refusal};
+use embercell_store::audit::Event;
+use embercell_sys::files::{make_private_folder, read_json, write_json};
+use embercell_sys::random::random_bytes;
+use embercell_sys::threads::lock;
+use embercell_types::digest;
+use embercell_types::sandbox::{PortGrant, PortRequest};
+use embercell_types::time::{now, seconds_from_now};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use super::handle::SandboxHandle;
-use crate::audit::Event;
-use crate::lasting::{PortGrant, PortRequest};
-use crate::policy::{Caller, Refusal};
+use crate::deadline::until;
 use crate::task::{Error, Service};
-use crate::util::{
-    lock, make_private_folder, now, random_bytes, read_json, seconds_from_now, until, write_json,
-};
 
 const MAX_GRANTS: usize = 256;
 
@@ -173,7 +175,8 @@ impl Service {
         handle.grants.find(|one| one.id == grant).ok_or(Error::NotFound("token"))?;
         handle.grants.change(|list| list.retain(|one| one.id != grant))?;
         // A power cut must not bring it back.
-        crate::util::sync(&handle.grants.path).and_then(|()| crate::util::sync(&handle.dir.0))?;
+        embercell_sys::files::sync(&handle.grants.path)
+            .and_then(|()| embercell_sys::files::sync(&handle.dir.0))?;
         let closed = Event::port_closed(caller, &handle.record.borrow(), grant);
         Ok(self.store.audit(closed).await?)
     }

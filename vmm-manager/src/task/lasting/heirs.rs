@@ -3,21 +3,23 @@
 use std::io;
 use std::sync::Arc;
 
+use embercell_policy::sandbox::{self, SandboxSpec};
+use embercell_policy::{Caller, Refusal, queued_record};
+use embercell_runtime::machines::Incompatible;
+use embercell_store::audit::Event;
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::blocking;
+use embercell_types::sandbox::{ForkRequest, SandboxRequest, SavedState, SnapshotRecord, SnapshotRequest};
+use embercell_types::time::now;
+use embercell_types::visibility::{Owned, Visibility};
 use uuid::Uuid;
 
 use super::SandboxView;
-use super::creation::{NewSandbox, queued_record};
+use super::creation::NewSandbox;
 use super::dirs::SandboxDir;
 use super::handle::{Order, Phase, SandboxHandle};
-use crate::audit::Event;
-use crate::lasting::{ForkRequest, SandboxRequest, SavedState, SnapshotRecord, SnapshotRequest};
-use crate::policy::lasting::{self, SandboxSpec};
-use crate::policy::{Caller, Refusal};
-use crate::runtime::Incompatible;
 use crate::task::admission::check_fits;
 use crate::task::{Error, Service};
-use crate::util::{blocking, now, remove_folder};
-use crate::visibility::{Owned, Visibility};
 
 pub(super) async fn erase(dir: SandboxDir) -> Result<(), Error> {
     Ok(blocking(move || remove_folder(&dir.0)).await?)
@@ -63,11 +65,11 @@ impl Service {
         let as_tenant = self.as_its_starter(caller, &handle).await?;
         let (parent, spec) = (handle.record.borrow().clone(), handle.spec());
         let owner = if caller.controls(&parent) { &parent.owner } else { &caller.key.owner }.clone();
-        let (count, mut lifetime) = (lasting::fork_count(request.count)?, parent.lifetime);
-        lifetime.ttl_seconds = lasting::ttl(request.ttl_seconds, lifetime.ttl_seconds, &self.config())?;
-        let labels = request.labels.map(lasting::labels).transpose()?.unwrap_or(parent.labels);
-        lasting::require_saving(spec.plan.profile.shape(), "a fork", None)?;
-        lasting::check_clone(&spec.plan, &as_tenant, &self.config())?;
+        let (count, mut lifetime) = (sandbox::fork_count(request.count)?, parent.lifetime);
+        lifetime.ttl_seconds = sandbox::ttl(request.ttl_seconds, lifetime.ttl_seconds, &self.config())?;
+        let labels = request.labels.map(sandbox::labels).transpose()?.unwrap_or(parent.labels);
+        sandbox::require_saving(spec.plan.profile.shape(), "a fork", None)?;
+        sandbox::check_clone(&spec.plan, &as_tenant, &self.config())?;
         self.disk.check()?;
 
         let ids = self.detached(move |service| async move {
@@ -109,8 +111,8 @@ impl Service {
         request: SnapshotRequest,
     ) -> Result<SnapshotRecord, Error> {
         let (handle, as_tenant) = self.handle_to_use(caller, id).await?;
-        let name = request.name.map(lasting::snapshot_name).transpose()?;
-        lasting::require_saving(handle.spec().plan.profile.shape(), "a snapshot", None)?;
+        let name = request.name.map(sandbox::snapshot_name).transpose()?;
+        sandbox::require_saving(handle.spec().plan.profile.shape(), "a snapshot", None)?;
         let taken = |name: &Option<String>| Error::NameTaken {
             name: name.clone().unwrap_or_default(),
             holder: "another snapshot",
@@ -184,11 +186,11 @@ impl Service {
         let id = self.snapshot_to_start(caller, name).await?.ok_or_else(unknown)?.id;
         let (snapshot, saved) = self.store.snapshot(id).await?.ok_or_else(unknown)?;
         self.require_here(snapshot.id).await?;
-        let mut plan = request.over(saved.plan, caller, &self.config())?;
+        let mut plan = sandbox::plan_over_snapshot(request, saved.plan, caller, &self.config())?;
         plan.access.only_shared_secrets |= snapshot.owner != caller.key.owner;
         self.check_root(&plan, &snapshot.image, caller)?;
         check_fits(&plan, self.queue.capacity_when_idle())?;
-        let lifetime = request.lifetime(plan.profile.shape(), &self.config())?;
+        let lifetime = sandbox::lifetime(&request, plan.profile.shape(), &self.config())?;
         let mut record = queued_record(caller, &plan, snapshot.image, lifetime);
         (record.snapshot, record.saved) = (Some(snapshot.id), Some(snapshot.saved));
         let from_disk = saved.from_disk || request.from_disk == Some(true);

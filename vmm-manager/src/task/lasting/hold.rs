@@ -4,14 +4,15 @@
 
 use std::sync::Arc;
 
+use embercell_policy::sandbox::ttl;
+use embercell_runtime::guest::Fault;
+use embercell_types::record::TaskError;
+use embercell_types::sandbox::{ResumeRequest, SandboxRecord, SandboxState};
+use embercell_types::time::{now, seconds_from_now};
+
 use super::handle::Phase;
 use super::keeper::{Driver, ExitReason, Run};
-use crate::lasting::{ResumeRequest, SandboxRecord, SandboxState};
-use crate::policy::lasting::ttl;
-use crate::record::TaskError;
-use crate::sandbox::Fault;
 use crate::task::Error;
-use crate::util::{now, seconds_from_now};
 
 /// Each wait is as long as it has been held, within these. A try may write all of its memory before it fails.
 const RETRY_SECONDS: (u32, u32) = (5, 300);

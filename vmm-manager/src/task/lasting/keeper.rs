@@ -13,29 +13,31 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_egress::ledger::Ledger;
+use embercell_policy::Access;
+use embercell_policy::config::mib_to_bytes;
+use embercell_runtime::guest::{Fault, Guest};
+use embercell_runtime::machines::Orphan;
+use embercell_store::audit::{Actor, Event};
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::{blocking, lock};
+use embercell_types::egress::ledger::Ledger;
+use embercell_types::record::{TaskError, Usage};
+use embercell_types::sandbox::{OnExpiry, SandboxRecord, SandboxState, SandboxUsage};
+use embercell_types::time::now;
+use embercell_types::usage::Consumption;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::handle::{Answer, Order, Orders, Phase, Running, SandboxHandle};
 use super::warrant::Warrant;
-use crate::audit::{Actor, Event};
-use crate::config::mib_to_bytes;
+use crate::deadline::until;
 use crate::egress::EgressSession;
-use crate::lasting::{OnExpiry, SandboxRecord, SandboxState, SandboxUsage};
-use crate::policy::Access;
-use crate::record::{TaskError, Usage};
-use crate::runtime::Orphan;
-use crate::sandbox::{Fault, Guest};
-use crate::task::custody;
 use crate::task::drain::{DRAIN_LIMIT, drain_egress};
 use crate::task::ending::{Ending, Verdict};
 use crate::task::permits::{EgressGrant, READ_AGAIN_AFTER};
 use crate::task::queue::Reservation;
-use crate::task::{Error, Service};
-use crate::usage::Consumption;
-use crate::util::{blocking, lock, now, remove_folder, until};
+use crate::task::{Error, Service, custody};
 
 /// A pause that fails may have written all of the memory first, so each further try waits twice as long.
 const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(60);

@@ -26,26 +26,25 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+use embercell_runtime::machines::MachineRecord;
+use embercell_store::Store;
+use embercell_sys::threads::lock;
+use embercell_types::sandbox::SandboxState;
 use uuid::Uuid;
+
+use self::handle::SandboxHandle;
+use self::pending_audit::PendingAudit;
+use self::warrant::Warrant;
+use crate::error::Error;
 
 pub use self::access::SandboxView;
 pub use self::commands::CommandName;
-#[cfg(test)]
-pub use self::creation::queued_record;
 pub(crate) use self::dirs::SandboxDirs;
 pub use self::files::{Files, Watch};
 pub use self::followers::Follower;
 pub use self::grants::{Bearer, Reach};
-use self::handle::SandboxHandle;
 pub use self::output::CommandView;
-use self::pending_audit::PendingAudit;
 pub use self::session::Session;
-use self::warrant::Warrant;
-use crate::error::Error;
-use crate::lasting::SandboxState;
-use crate::runtime::MachineRecord;
-use crate::store::Store;
-use crate::util::lock;
 
 /// The service's part for them.
 pub struct Lasting {

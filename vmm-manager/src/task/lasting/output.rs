@@ -6,8 +6,13 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use embercell_images::error::Doing;
 use embercell_protocol::link::Reader;
+use embercell_runtime::guest::Fault;
+use embercell_sys::error::Doing;
+use embercell_sys::threads::blocking;
+use embercell_types::record::Channel;
+use embercell_types::sandbox::CommandRecord;
+use embercell_types::text::decode_whole_characters;
 use futures_util::Stream;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -15,13 +20,9 @@ use tokio_util::sync::CancellationToken;
 use super::command::{CHANNELS, Command};
 use super::followers::Follower;
 use super::handle::SandboxHandle;
-use crate::lasting::CommandRecord;
-use crate::record::Channel;
-use crate::sandbox::Fault;
 use crate::task::Error;
 use crate::task::output::PREVIEW_BYTES;
 use crate::task::view::READ_BYTES;
-use crate::util::{blocking, decode_whole_characters};
 
 /// A byte's place in the file is its offset in the output, so writing one twice does no harm.
 pub async fn record(

@@ -8,13 +8,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::{fs, io};
 
-use embercell_images::error::Doing;
+use embercell_store::Store;
+use embercell_store::audit::{Event, Selection};
+use embercell_sys::error::Doing;
+use embercell_sys::files::make_private_folder;
+use embercell_sys::threads::lock;
 use uuid::Uuid;
 
-use crate::audit::{Event, Selection};
 use crate::error::Error;
-use crate::store::Store;
-use crate::util::{lock, make_private_folder};
 
 pub struct PendingAudit {
     folder: PathBuf,

@@ -4,21 +4,21 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use embercell_images::error::Doing;
+use embercell_runtime::guest::{Fault, Frozen};
+use embercell_runtime::machines::Saved;
+use embercell_store::audit::{Actor, Event};
+use embercell_sys::error::Doing;
+use embercell_sys::files::{remove_folder, sync};
+use embercell_sys::threads::blocking;
+use embercell_types::sandbox::{SandboxRecord, SandboxState, SavedState};
 
 use super::dirs::SandboxDir;
 use super::handle::{Answer, Phase};
 use super::keeper::{Driver, Run, Stage};
-use crate::audit::{Actor, Event};
-use crate::task::disk::DiskReservation;
-use crate::task::quotas::Allowance;
-
-use crate::lasting::{SandboxRecord, SandboxState, SavedState};
-use crate::runtime::Saved;
-use crate::sandbox::{Fault, Frozen};
 use crate::task::Error;
+use crate::task::disk::DiskReservation;
 use crate::task::ending::Ending;
-use crate::util::{blocking, remove_folder, sync};
+use crate::task::quotas::Allowance;
 
 /// The host's disk for a save.
 struct Space {

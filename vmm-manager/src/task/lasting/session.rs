@@ -6,8 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use embercell_images::Account;
+use embercell_policy::{Caller, Refusal, check_terminal_size};
 use embercell_protocol::message::{FailureKind, Window};
+use embercell_runtime::guest::{Answered, Fault, Tunnel};
+use embercell_store::Idempotency;
+use embercell_store::audit::{Actor, Event};
+use embercell_sys::threads::lock;
+use embercell_types::accounts::Account;
+use embercell_types::request::CommandLine;
+use embercell_types::sandbox::{CommandRecord, CommandRequest, ResumeRequest, SandboxState, TerminalSize};
 use futures_util::{Stream, StreamExt};
 use nix::sys::signal::Signal;
 use uuid::Uuid;
@@ -17,15 +24,8 @@ use super::command::Command;
 use super::commands::CommandName;
 use super::handle::{Awake, MAX_TUNNELS, Order, Phase, Running, SandboxHandle};
 use super::supervision::Launching;
-use crate::audit::{Actor, Event};
-use crate::lasting::{CommandRecord, CommandRequest, ResumeRequest, SandboxState, TerminalSize};
-use crate::policy::{Caller, Refusal};
-use crate::request::CommandLine;
-use crate::sandbox::{Answered, Fault, Tunnel};
-use crate::store::Idempotency;
 use crate::task::idempotency::idempotency_of;
 use crate::task::{Error, Service};
-use crate::util::lock;
 
 /// With more, a command waits for the audit log, and is refused if that cannot be written.
 const MAX_UNAUDITED: usize = 10_000;
@@ -49,7 +49,7 @@ impl Service {
         let (awake, actor, mut phase) =
             (Arc::new(handle.keep_awake()), Actor::from(caller), self.until_settled(&handle).await?);
         if matches!(phase, Phase::Paused | Phase::Held) && handle.record.borrow().lifetime.auto_resume {
-            crate::policy::lasting::check_renewal(&handle.spec().plan, &as_tenant, &self.config())?;
+            embercell_policy::sandbox::check_renewal(&handle.spec().plan, &as_tenant, &self.config())?;
             handle
                 .order(|answer| Order::Resume {
                     request: ResumeRequest::default(),
@@ -208,7 +208,8 @@ impl Session {
     }
 
     pub async fn resize(&self, name: CommandName, size: TerminalSize) -> Result<(), Error> {
-        let (TerminalSize { rows, columns }, command) = (size.checked("")?, self.running_command(name)?);
+        let (TerminalSize { rows, columns }, command) =
+            (check_terminal_size(size, "")?, self.running_command(name)?);
         if !command.record.borrow().terminal {
             return Err(Refusal::invalid("command", "has no terminal").into());
         }

@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
+use embercell_policy::Caller;
+use embercell_store::audit::Event;
+use embercell_types::record::Page;
+use embercell_types::sandbox::SnapshotRecord;
+use embercell_types::visibility::{Visibility, meant_by};
 use uuid::Uuid;
 
 use super::heirs::erase;
-use crate::audit::Event;
 use crate::error::Error;
-use crate::lasting::SnapshotRecord;
-use crate::policy::Caller;
-use crate::record::Page;
 use crate::task::Service;
-use crate::visibility::{Visibility, meant_by};
 
 impl Service {
     /// `owner` is for a name that several owners have.

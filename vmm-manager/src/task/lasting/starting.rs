@@ -4,28 +4,31 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use embercell_images::Image;
+use embercell_policy::Plan;
+use embercell_policy::sandbox::ttl;
 use embercell_protocol::message::ProcessId;
+use embercell_runtime::guest::{AgentClient, Fault, Guest, not_started};
+use embercell_runtime::machines::{Incompatible, Orphan, Restore, RestoreError, Saved};
+use embercell_store::audit::{Actor, Event};
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::{blocking, blocking_if_there, lock};
+use embercell_types::record::{TaskError, Versions};
+use embercell_types::sandbox::{ResumeRequest, SandboxRecord, SandboxState};
+use embercell_types::time::{now, seconds_from_now};
 
 use super::dirs::Private;
 use super::handle::{Order, Orders, Phase, Running};
 use super::keeper::{Driver, ExitReason, Run, Stage};
 use super::supervision::Attached;
 use super::warrant::Warrant;
-use crate::audit::{Actor, Event};
+use crate::deadline::until;
 use crate::egress::{EgressSession, Journal};
-use crate::lasting::{ResumeRequest, SandboxRecord, SandboxState};
 use crate::library::Puller;
-use crate::policy::Plan;
-use crate::policy::lasting::ttl;
-use crate::record::{TaskError, Versions};
-use crate::runtime::{Incompatible, Orphan, Restore, RestoreError, Saved};
-use crate::sandbox::{AgentClient, Fault, Guest, not_started};
 use crate::task::ending::Ending;
 use crate::task::permits::{EgressGrant, Tokens};
 use crate::task::queue::Reservation;
 use crate::task::revocation::Standing;
 use crate::task::{Error, custody};
-use crate::util::{blocking, blocking_if_there, lock, now, remove_folder, seconds_from_now, until};
 
 /// A machine that is ready, and is not yet on record. If it has processes, they are still frozen.
 struct Prepared {

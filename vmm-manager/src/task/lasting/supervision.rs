@@ -5,24 +5,25 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use bytes::Bytes;
-use embercell_images::error::unless_missing;
+use embercell_policy::CommandSpec;
 use embercell_protocol::link::Reader;
 use embercell_protocol::message::{Exit, Failure, FailureKind, Launch, Program, Window};
+use embercell_runtime::guest::{Fault, Handle, process_profile_of};
+use embercell_store::Idempotency;
+use embercell_sys::error::unless_missing;
+use embercell_types::record::{Channel, State};
+use embercell_types::sandbox::{CommandRecord, TerminalSize};
+use embercell_types::time::now;
 use jiff::Timestamp;
 use uuid::Uuid;
 
 use super::command::Command;
 use super::handle::{Awake, Running, SandboxHandle};
 use super::output;
-use crate::lasting::{CommandRecord, TerminalSize};
-use crate::policy::CommandSpec;
-use crate::record::{Channel, State};
-use crate::sandbox::{Fault, Handle, process_profile_of};
-use crate::store::Idempotency;
+use crate::deadline::until;
 use crate::task::Error;
 use crate::task::attempt::WIND_DOWN;
 use crate::task::ending::Ending;
-use crate::util::{now, until};
 
 /// A sandbox keeps hundreds of records in memory.
 const RECORDED_COMMAND_BYTES: usize = 16 << 10;

@@ -4,14 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::Path;
 
+use embercell_policy::sandbox::SandboxSpec;
+use embercell_runtime::machines::{HostAllocator, MachineRecord};
+use embercell_sys::files::write_json;
+use embercell_types::sandbox::{SandboxRecord, SandboxState};
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use crate::lasting::{SandboxRecord, SandboxState};
-use crate::policy::lasting::SandboxSpec;
-use crate::runtime::{HostAllocator, MachineRecord};
 use crate::task::custody::Stopwatch;
-use crate::util::write_json;
 
 const FILE: &str = "warrant.json";
 

@@ -2,10 +2,10 @@
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
+use embercell_types::egress::secret::Secret;
 use memchr::memmem;
 
 use super::{Exchange, Hidden};
-use crate::secret::Secret;
 
 /// Returns the encoded forms of the values, which the response must not show either.
 pub fn secrets(

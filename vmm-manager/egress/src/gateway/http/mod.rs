@@ -11,14 +11,14 @@ mod websocket;
 
 use std::io;
 
+use embercell_types::egress::destination::Destination;
+use embercell_types::egress::ledger::Failure;
 use tokio::sync::{mpsc, oneshot};
 
 use self::mask::{Hidden, Mask};
 use super::relay::{self, DOWN_BYTES, Stream, UP_BYTES};
 use super::sandbox::Sandbox;
 use super::splice::Splice;
-use crate::destination::Destination;
-use crate::ledger::Failure;
 
 /// A client that is further ahead of its responses waits.
 const MAX_PIPELINED: usize = 16;

@@ -2,15 +2,15 @@
 
 use std::io;
 
+use embercell_types::egress::destination::split_port;
+use embercell_types::egress::ledger::Reason;
 use httparse::Request;
 use memchr::memmem;
 use tokio::sync::{mpsc, oneshot};
 
 use super::framing::{self, Framing, MAX_HEADERS, invalid, values, write_header};
 use super::{Exchange, Expected, Mask, inject};
-use crate::destination::split_port;
 use crate::gateway::relay::{self, ALL, Reader, Writer};
-use crate::ledger::Reason;
 
 pub async fn pass(
     exchange: Exchange<'_>,

@@ -2,15 +2,14 @@
 
 use std::io;
 
+use embercell_types::egress::ledger::Failure;
 use httparse::{ParserConfig, Response};
 use tokio::sync::mpsc;
 
 use super::framing::{self, Framing, MAX_HEADERS, invalid};
 use super::gzip::Gunzip;
-use super::websocket;
-use super::{Exchange, Expected, Hidden, Mask};
+use super::{Exchange, Expected, Hidden, Mask, websocket};
 use crate::gateway::relay::{self, ALL, Reader, Writer};
-use crate::ledger::Failure;
 
 const SWITCHING_PROTOCOLS: u16 = 101;
 const PARTIAL_CONTENT: u16 = 206;

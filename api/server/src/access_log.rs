@@ -1,0 +1,65 @@
+//! Gives each request an id, a line in the log and a place in the metrics.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use axum::Extension;
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use axum::middleware::Next;
+use axum::response::Response;
+use embercell_policy::Caller;
+use embercell_types::text::printable;
+use tracing::Instrument;
+use uuid::Uuid;
+
+use crate::{App, Problem};
+
+const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+/// Machines ask these all day, so only a failure is logged.
+const PROBES: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
+
+/// The caller's or a proxy's own, if it is fit for a log.
+fn id_for(headers: &HeaderMap) -> String {
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
+    let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
+    let given = given.filter(|id| (1..=128).contains(&id.len()) && id.bytes().all(is_plain));
+    given.map_or_else(|| Uuid::now_v7().to_string(), String::from)
+}
+
+/// The query is left out, because a token may be in it.
+pub async fn note_exchange(
+    State(service): App,
+    Extension(peer): Extension<SocketAddr>,
+    mut request: Request,
+    next: Next,
+) -> Response {
+    let (request_id, began) = (id_for(request.headers()), Instant::now());
+    let (method, path) = (printable(request.method().as_str(), 20), printable(request.uri().path(), 300));
+    // So that it has the same id at a node that it is relayed to.
+    let id = HeaderValue::try_from(&request_id).ok();
+    request.headers_mut().extend(id.clone().map(|id| (REQUEST_ID, id)));
+    let span = tracing::error_span!("request", %request_id);
+    let mut response = next.run(request).instrument(span.clone()).await;
+
+    let (status, code) =
+        (response.status(), response.extensions().get::<Problem>().map(|problem| problem.code));
+    service.metrics().note_response(status.as_u16(), code);
+    if !(status.is_success() && PROBES.contains(&path.as_str())) {
+        let key = response.extensions().get::<Caller>().map(|caller| &caller.key);
+        tracing::info!(
+            parent: &span,
+            %method,
+            %path,
+            status = status.as_u16(),
+            code,
+            duration_ms = began.elapsed().as_micros() as f64 / 1000.0,
+            peer = %peer.ip(),
+            tenant = key.map(|key| &key.tenant),
+            key_id = key.map(|key| tracing::field::display(key.id)),
+            "answered"
+        );
+    }
+    response.headers_mut().extend(id.map(|id| (REQUEST_ID, id)));
+    response
+}

@@ -1,0 +1,102 @@
+//! Turns a bearer key into the caller that handlers act for, for as long as that key is valid.
+
+use std::io;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::header::AUTHORIZATION;
+use axum::http::{HeaderMap, Method};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+use embercell_policy::Caller;
+use embercell_types::tenancy::Role;
+use embercell_vmm_manager::error::Error;
+use embercell_vmm_manager::task::{KeyWatch, Service};
+use futures_util::{StreamExt, stream};
+
+use crate::relay::Relayed;
+use crate::{App, Problem};
+
+/// Where E2B's SDKs send a key.
+pub const E2B_KEY_HEADER: &str = "x-api-key";
+const NOT_VALID: &str = "this key is unknown, expired or revoked";
+/// Every other route needs at least the role that reads.
+const FOR_MONITORS: [&str; 3] = ["/metrics", "/v1/status", "/v1/nodes"];
+
+pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
+    let advice = "send `Authorization: Bearer KEY`; `embercell keys create` makes a key";
+    let key = bearer_in(request.headers()).ok_or_else(|| Problem::unauthorized(advice))?.to_owned();
+    serve_with_key(&service, &key, request, next).await
+}
+
+pub fn bearer_in(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, key) = headers.get(AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then(|| key.trim())
+}
+
+pub async fn serve_with_key(
+    service: &Service,
+    key: &str,
+    request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    let watch = service.watch_keys();
+    let caller =
+        service.accounts().authenticate(key).await?.ok_or_else(|| Problem::unauthorized(NOT_VALID))?;
+    Ok(serve_as(service, watch, caller, request, next).await)
+}
+
+pub async fn serve_as(
+    service: &Service,
+    watch: KeyWatch,
+    caller: Caller,
+    request: Request,
+    next: Next,
+) -> Response {
+    let mut response = serve(service, watch, caller.clone(), request, next).await.into_response();
+    // For the audit log.
+    response.extensions_mut().insert(caller);
+    response
+}
+
+async fn serve(
+    service: &Service,
+    watch: KeyWatch,
+    mut caller: Caller,
+    mut request: Request,
+    next: Next,
+) -> Result<Response, Problem> {
+    caller.was_sent_on = request.extensions().get::<Relayed>().is_some_and(|relayed| relayed.was_sent_on);
+    // A leaked key must not be able to use up the rate that its revocation needs.
+    if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
+        service.count_request(&caller).await?;
+    }
+    let path = request.uri().path();
+    if !FOR_MONITORS.contains(&path) && !path.starts_with("/v1/nodes/") {
+        caller.require_role(Role::ReadOnly).map_err(Error::from)?;
+    }
+    let mut invalid = Box::pin(watch.until_invalid(caller.key.clone()));
+    request.extensions_mut().insert(caller);
+
+    let response = tokio::select! {
+        biased;
+        response = next.run(request) => response,
+        () = &mut invalid => return Err(Problem::unauthorized(NOT_VALID)),
+    };
+    Ok(response.map(|body| if body.size_hint().exact().is_some() { body } else { cut_off(body, invalid) }))
+}
+
+/// Ends a stream with an error, so that its reader cannot take it for complete.
+fn cut_off(body: Body, invalid: impl Future<Output = ()> + Send + Unpin + 'static) -> Body {
+    Body::from_stream(stream::try_unfold(
+        (body.into_data_stream(), invalid),
+        |(mut chunks, mut invalid)| async {
+            let chunk = tokio::select! {
+                biased;
+                () = &mut invalid => return Err(io::Error::other(NOT_VALID)),
+                chunk = chunks.next() => chunk.transpose().map_err(io::Error::other)?,
+            };
+            Ok(chunk.map(|chunk| (chunk, (chunks, invalid))))
+        },
+    ))
+}

@@ -1,0 +1,249 @@
+//! The control plane: a sandbox's life, and snapshots.
+
+use std::sync::Arc;
+
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
+use embercell_policy::Caller;
+use embercell_store::SandboxFilter;
+use embercell_types::record::Page;
+use embercell_types::sandbox::{
+    ExtendRequest, ForkRequest, PauseRequest, ResumeRequest, SandboxRecord, SandboxState, SnapshotRequest,
+};
+use embercell_vmm_manager::error::Error;
+use embercell_vmm_manager::task::Service;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use super::delivery::{deliver, when_running};
+use super::errors::control_error;
+use super::network::Network;
+use super::shapes::{self, NewSandbox, Options, described, snapshot_described};
+use super::unsupported;
+use crate::query::{Name, Query, idempotency_key};
+use crate::sandboxes::Call;
+use crate::{App, Payload, Problem};
+
+const PAGE: u32 = 100;
+
+type Done = Result<StatusCode, Problem>;
+type Created = Result<(StatusCode, Json<Value>), Problem>;
+
+/// E2B's names of snapshots have a tag, and this is the only one here.
+fn without_tag(name: &str) -> &str {
+    name.strip_suffix(":default").unwrap_or(name)
+}
+
+pub async fn create(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    headers: HeaderMap,
+    body: Payload,
+) -> Created {
+    let new: NewSandbox = body.json().await?;
+    let snapshot = match &new.template {
+        Some(template) => snapshot_named(&service, &caller, template).await?,
+        None => None,
+    };
+    let (request, key) =
+        (new.request(snapshot, &service.config(), &caller.settings)?, idempotency_key(&headers)?);
+    let make =
+        async |service: Arc<Service>, caller| Ok(vec![service.create_sandbox(&caller, request, key).await?]);
+    let made = deliver(service, caller, make).await?.pop().ok_or(Error::NotFound("sandbox"))?;
+    Ok((StatusCode::CREATED, Json(made?)))
+}
+
+/// An image comes first. Any key can share a snapshot, and could else put its own processes in others' way.
+async fn snapshot_named(
+    service: &Service,
+    caller: &Caller,
+    template: &str,
+) -> Result<Option<String>, Problem> {
+    let Some(snapshot) = service.snapshot_to_start(caller, without_tag(template)).await? else {
+        return Ok(None);
+    };
+    match service.library().find_to_run(caller, without_tag(template)).await? {
+        Some(_) => Ok(None),
+        None if snapshot.isolation.tier > service.config().e2b.tier => {
+            Err(Problem::invalid("templateID", "this snapshot has a looser tier than [e2b] gives"))
+        }
+        None => Ok(Some(snapshot.id.to_string())),
+    }
+}
+
+/// To an SDK, one that has ended does not exist.
+async fn living(Call { service, caller, id, .. }: &Call) -> Result<SandboxRecord, Problem> {
+    let sandbox = service.sandbox(caller, *id).await?.current();
+    if sandbox.done { Err(Error::NotRunning(sandbox.state).into()) } else { Ok(sandbox) }
+}
+
+pub async fn show(call: Call) -> Result<Json<Value>, Problem> {
+    Ok(Json(described(&living(&call).await?, &call.service.config())))
+}
+
+pub async fn kill(call: Call) -> Done {
+    let was_living = living(&call).await;
+    call.service.delete_sandbox(&call.caller, call.id).await?;
+    was_living.map(|_| StatusCode::NO_CONTENT)
+}
+
+/// A page may be short, or empty, and still have a next one.
+fn paged(items: impl Iterator<Item = Value>, next_cursor: Option<String>) -> Response {
+    (next_cursor.map(|cursor| [("x-next-token", cursor)]), Json(Vec::from_iter(items))).into_response()
+}
+
+fn page_asked(query: &mut Query) -> Result<(Option<Uuid>, u32), Problem> {
+    Ok((query.take("nextToken")?, query.take("limit")?.unwrap_or(PAGE).clamp(1, PAGE)))
+}
+
+pub async fn list(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+) -> Result<Response, Problem> {
+    let mut states = query.states::<SandboxState>()?;
+    let are_all_wanted = states.is_empty();
+    states.retain(|state| matches!(state, SandboxState::Running | SandboxState::Paused));
+    if are_all_wanted {
+        states = vec![SandboxState::Running, SandboxState::Paused];
+    } else if states.is_empty() {
+        return Err(Problem::invalid("state", "must be running or paused"));
+    }
+    let filter = SandboxFilter {
+        labels: shapes::metadata_filter(&query.take::<String>("metadata")?.unwrap_or_default()),
+        states,
+        oldest_first: query.take::<String>("order")?.as_deref() == Some("asc"),
+        // A program that kills all that it lists must not reach other tenants, even with an operator's key.
+        tenant: Some(caller.key.tenant.clone()),
+        owner: None,
+    };
+    let (after, template) = (query.take::<Timestamp>("startedAfter")?, query.take::<String>("template")?);
+    let (cursor, limit) = page_asked(&mut query)?;
+    let Page { mut items, next_cursor } = service.sandboxes(&caller, &filter, cursor, limit).await?;
+    items.retain(|sandbox| {
+        let is_of =
+            |template: &String| *template == sandbox.image || *template == shapes::template_of(sandbox);
+        caller.controls(sandbox)
+            && after.is_none_or(|time| shapes::started_at(sandbox) >= time)
+            && template.as_ref().is_none_or(is_of)
+    });
+    Ok(paged(items.iter().map(|sandbox| described(sandbox, &service.config())), next_cursor))
+}
+
+/// Resumes it if it is paused. It never shortens a running one's life.
+pub async fn connect(call: Call, body: Payload) -> Result<Json<Value>, Problem> {
+    let (options, sandbox) = (body.optional_json::<Options>().await?, living(&call).await?);
+    let (Call { service, caller, id, .. }, size) = (call, sandbox.resources);
+    if options.cpu_count.is_some_and(|cpus| cpus != size.cpus)
+        || options.memory_mib.is_some_and(|mib| mib != size.memory_mib)
+    {
+        return Err(unsupported("changing the size of a sandbox"));
+    }
+    let ttl_seconds = options.timeout.map(|seconds| seconds.max(1));
+    let until = ttl_seconds.map(|seconds| Timestamp::now() + SignedDuration::from_secs(seconds.into()));
+    if sandbox.state == SandboxState::Running && until > sandbox.expires_at {
+        service.extend_sandbox(&caller, id, ExtendRequest { ttl_seconds, paused_ttl_seconds: None }).await?;
+    }
+    let request = ResumeRequest { from_disk: options.memory.map(|memory| !memory), ttl_seconds };
+    Ok(Json(when_running(&service, &caller, &service.resume_sandbox(&caller, id, request).await?).await?))
+}
+
+pub async fn set_timeout(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
+    let ttl_seconds = body.json::<Options>().await?.timeout.map(|seconds| seconds.max(1));
+    service.extend_sandbox(&caller, id, ExtendRequest { ttl_seconds, paused_ttl_seconds: None }).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn set_retention(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
+    let seconds = body.json::<Options>().await?.paused_retention_seconds.map_or(0, |seconds| seconds.max(1));
+    service
+        .extend_sandbox(&caller, id, ExtendRequest { ttl_seconds: None, paused_ttl_seconds: Some(seconds) })
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn set_network(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
+    let egress = body.json::<Network>().await?.egress(&service.config(), &caller.settings)?;
+    service.set_sandbox_egress(&caller, id, egress).await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+/// There is no history, only a measurement that is taken now.
+pub async fn metrics(call: Call, mut query: Query) -> Result<Json<Vec<Value>>, Problem> {
+    // `end` is in whole seconds, and was worked out before the request was sent.
+    const GRACE_SECONDS: i64 = 5;
+    let (sandbox, now) = (living(&call).await?, Timestamp::now().as_second());
+    let (start, end) = (query.take::<i64>("start")?, query.take::<i64>("end")?);
+    if sandbox.state != SandboxState::Running
+        || start > Some(now)
+        || end.is_some_and(|end| end < now - GRACE_SECONDS)
+    {
+        return Ok(Json(Vec::new()));
+    }
+    let usage = call.service.sandbox_usage(&call.caller, call.id).await?;
+    Ok(Json(vec![json!({
+        "timestamp": usage.time, "timestampUnix": usage.time.as_second(),
+        "cpuCount": sandbox.resources.cpus, "cpuUsedPct": usage.cpu_percent,
+        "memUsed": usage.memory_used_bytes, "memTotal": usage.memory_total_bytes, "memCache": usage.memory_cached_bytes,
+        "diskUsed": usage.disk_used_bytes, "diskTotal": usage.disk_total_bytes,
+    })]))
+}
+
+pub async fn pause(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
+    service
+        .pause_sandbox(&caller, id, PauseRequest { memory: body.optional_json::<Options>().await?.memory })
+        .await?;
+    Ok(StatusCode::NO_CONTENT)
+}
+
+pub async fn fork(Call { service, caller, id, .. }: Call, body: Payload) -> Created {
+    let Options { count, timeout, .. } = body.optional_json().await?;
+    let request = ForkRequest { count, ttl_seconds: timeout.map(|seconds| seconds.max(1)), labels: None };
+    let make = async move |service: Arc<Service>, caller| service.fork(&caller, id, request).await;
+    let outcomes = deliver(service, caller, make).await?;
+    let result = |outcome: Result<Value, Problem>| match outcome {
+        Ok(sandbox) => json!({"sandbox": sandbox}),
+        Err(problem) => json!({"error": control_error(&problem).1}),
+    };
+    Ok((StatusCode::CREATED, Json(outcomes.into_iter().map(result).collect())))
+}
+
+pub async fn create_snapshot(Call { service, caller, id, .. }: Call, body: Payload) -> Created {
+    let Options { name, memory, .. } = body.optional_json().await?;
+    let request = SnapshotRequest {
+        name: name.as_deref().map(without_tag).map(String::from),
+        replace: Some(true),
+        memory,
+        visibility: None,
+    };
+    Ok((StatusCode::CREATED, Json(snapshot_described(&service.create_snapshot(&caller, id, request).await?))))
+}
+
+pub async fn list_snapshots(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    mut query: Query,
+) -> Result<Response, Problem> {
+    let (sandbox, name, (cursor, limit)) =
+        (query.take::<Uuid>("sandboxID")?, query.take::<String>("name")?, page_asked(&mut query)?);
+    let Page { mut items, next_cursor } = service.snapshots(&caller, cursor, limit).await?;
+    items.retain(|snapshot| {
+        let is_named = |name: &str| snapshot.name.as_deref() == Some(name) || snapshot.id.to_string() == name;
+        snapshot.tenant == caller.key.tenant
+            && sandbox.is_none_or(|id| id == snapshot.sandbox)
+            && name.as_deref().map(without_tag).is_none_or(is_named)
+    });
+    Ok(paged(items.iter().map(snapshot_described), next_cursor))
+}
+
+pub async fn delete_snapshot(
+    State(service): App,
+    Extension(caller): Extension<Caller>,
+    Name(name): Name,
+) -> Done {
+    service.delete_snapshot(&caller, without_tag(&name), None).await?;
+    Ok(StatusCode::NO_CONTENT)
+}

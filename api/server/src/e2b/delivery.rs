@@ -1,0 +1,73 @@
+//! Hands new sandboxes over to an SDK. It learns no id before they run, so one that it does not get is not kept.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use embercell_policy::Caller;
+use embercell_types::sandbox::SandboxState;
+use embercell_vmm_manager::error::Error;
+use embercell_vmm_manager::task::{SandboxView, Service};
+use futures_util::future::join_all;
+use serde_json::Value;
+use tokio::sync::oneshot;
+use tracing::Instrument;
+
+use super::shapes::described;
+use crate::Problem;
+use crate::sandboxes::after_waiting;
+
+/// With the usual start timeout, this ends just before an SDK gives up.
+const WAIT_FOR_ROOM: Duration = Duration::from_secs(45);
+
+/// What an SDK needs to use a sandbox that has been told to start.
+pub async fn when_running(service: &Service, caller: &Caller, view: &SandboxView) -> Result<Value, Problem> {
+    let sandbox = after_waiting(view, WAIT_FOR_ROOM + service.config().start_timeout()).await?;
+    if sandbox.state == SandboxState::Queued {
+        let why = "it did not start in time: the host or the tenant has no room, or its image must first be imported";
+        return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "sandbox_not_ready", why));
+    }
+    let ([control, traffic], mut answer) =
+        (service.standing_tokens(caller, sandbox.id).await?, described(&sandbox, &service.config()));
+    (answer["envdAccessToken"], answer["trafficAccessToken"]) = (control.into(), traffic.into());
+    Ok(answer)
+}
+
+async fn running_or_deleted(
+    service: &Arc<Service>,
+    caller: &Caller,
+    view: &SandboxView,
+) -> Result<Value, Problem> {
+    let outcome = when_running(service, caller, view).await;
+    if outcome.is_err() {
+        service.delete_sandbox(caller, view.current().id).await?;
+    }
+    outcome
+}
+
+/// What came of each sandbox that `make` makes. It runs on if the caller hangs up, to delete them.
+pub async fn deliver<Making>(
+    service: Arc<Service>,
+    caller: Caller,
+    make: impl FnOnce(Arc<Service>, Caller) -> Making,
+) -> Result<Vec<Result<Value, Problem>>, Problem>
+where
+    Making: Future<Output = Result<Vec<SandboxView>, Error>> + Send + 'static,
+{
+    let (making, (mut answer, answered)) = (make(Arc::clone(&service), caller.clone()), oneshot::channel());
+    let work = async move {
+        let views = match making.await {
+            Ok(views) => views,
+            Err(error) => return drop(answer.send(Err(error.into()))),
+        };
+        let is_delivered = tokio::select! {
+            outcomes = join_all(views.iter().map(|view| running_or_deleted(&service, &caller, view))) => answer.send(Ok(outcomes)).is_ok(),
+            () = answer.closed() => false,
+        };
+        if !is_delivered {
+            join_all(views.iter().map(|view| service.delete_sandbox(&caller, view.current().id))).await;
+        }
+    };
+    tokio::spawn(work.in_current_span());
+    answered.await.map_err(|_| Error::ShuttingDown)?
+}

@@ -1,0 +1,98 @@
+//! E2B's API, spelled in terms of long-lived sandboxes. It decides nothing. `docs/e2b.md` has the differences.
+
+mod access;
+mod control;
+mod delivery;
+mod errors;
+mod filesystem;
+mod frames;
+mod network;
+mod process;
+mod relay;
+mod rpc;
+mod shapes;
+mod transfer;
+mod watchers;
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::routing::{delete, get, post, put};
+use axum::{Extension, Router};
+use embercell_vmm_manager::task::Service;
+
+use crate::body::Arriving;
+use crate::{Problem, audit};
+
+/// Where the SDKs expect E2B's own agent.
+pub const SANDBOX_PORT: u16 = 49983;
+
+fn unsupported(what: impl std::fmt::Display) -> Problem {
+    Problem::new(StatusCode::NOT_IMPLEMENTED, "not_supported", format!("Embercell does not support {what}"))
+}
+
+pub fn is_for_sandbox(path: &str) -> bool {
+    matches!(path, "/files" | "/health")
+        || path.starts_with("/process.Process/")
+        || path.starts_with("/filesystem.Filesystem/")
+}
+
+pub fn control_router(service: Arc<Service>, arriving: Arriving) -> Router {
+    let unknown =
+        async || unsupported("this part of E2B's API; templates are images here, see `embercell images`");
+    Router::new()
+        .route("/sandboxes", post(control::create).get(control::list))
+        .route("/v2/sandboxes", post(control::create).get(control::list))
+        .route("/sandboxes/{id}", get(control::show).delete(control::kill))
+        .route("/sandboxes/{id}/connect", post(control::connect))
+        .route("/v2/sandboxes/{id}/connect", post(control::connect))
+        .route("/sandboxes/{id}/timeout", post(control::set_timeout))
+        .route("/sandboxes/{id}/paused-retention", put(control::set_retention))
+        .route("/sandboxes/{id}/network", put(control::set_network))
+        .route("/sandboxes/{id}/metrics", get(control::metrics))
+        .route("/sandboxes/{id}/pause", post(control::pause))
+        .route("/sandboxes/{id}/fork", post(control::fork))
+        .route("/sandboxes/{id}/snapshots", post(control::create_snapshot))
+        .route("/snapshots", get(control::list_snapshots))
+        .route("/templates/{name}", delete(control::delete_snapshot))
+        .fallback(unknown)
+        .method_not_allowed_fallback(unknown)
+        .layer(Extension(arriving))
+        .layer(from_fn_with_state(Arc::clone(&service), access::require_key))
+        .layer(from_fn_with_state(Arc::clone(&service), audit::note_refusals))
+        .layer(from_fn(errors::of_control))
+        .with_state(service)
+}
+
+pub fn sandbox_router(service: Arc<Service>, arriving: Arriving) -> Router {
+    let unknown = async || unsupported("this call");
+    Router::new()
+        .route("/health", get(access::health))
+        .route("/files", get(transfer::download).post(transfer::upload))
+        .route("/process.Process/Start", post(process::start))
+        .route("/process.Process/Connect", post(process::connect))
+        .route("/process.Process/List", post(process::list))
+        .route("/process.Process/Update", post(process::update))
+        .route("/process.Process/SendInput", post(process::send_input))
+        .route("/process.Process/StreamInput", post(process::stream_input))
+        .route("/process.Process/SendSignal", post(process::send_signal))
+        .route("/process.Process/CloseStdin", post(process::close_stdin))
+        .route("/filesystem.Filesystem/Stat", post(filesystem::stat))
+        .route("/filesystem.Filesystem/MakeDir", post(filesystem::make_dir))
+        .route("/filesystem.Filesystem/Move", post(filesystem::rename))
+        .route("/filesystem.Filesystem/ListDir", post(filesystem::list_dir))
+        .route("/filesystem.Filesystem/Remove", post(filesystem::remove))
+        .route("/filesystem.Filesystem/WatchDir", post(watchers::stream))
+        .route("/filesystem.Filesystem/CreateWatcher", post(watchers::create))
+        .route("/filesystem.Filesystem/GetWatcherEvents", post(watchers::events))
+        .route("/filesystem.Filesystem/RemoveWatcher", post(watchers::remove))
+        .fallback(unknown)
+        .method_not_allowed_fallback(unknown)
+        .layer(Extension(arriving))
+        .layer(Extension(watchers::Watchers::default()))
+        .layer(from_fn_with_state(Arc::clone(&service), access::require_token))
+        .layer(from_fn_with_state(Arc::clone(&service), audit::note_refusals))
+        .layer(from_fn(errors::of_sandbox))
+        .with_state(service)
+}

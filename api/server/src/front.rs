@@ -1,0 +1,68 @@
+//! Decides who answers a request: a guest, the E2B adapter or the API.
+//!
+//! The name that was asked for decides first. No name of a guest's ever leads to the API.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use axum::extract::Request;
+use axum::http::header::HOST;
+use axum::response::Response;
+use axum::{Router, middleware};
+use embercell_vmm_manager::task::Service;
+use hyper::service::Service as _;
+use hyper_util::service::TowerToHyperService;
+
+use crate::auth::E2B_KEY_HEADER;
+use crate::body::Arriving;
+use crate::ports::{self, GuestHost};
+use crate::{access_log, e2b, relay};
+
+pub struct Front {
+    domain: String,
+    api: TowerToHyperService<Router>,
+    guests: TowerToHyperService<Router>,
+    e2b_control: TowerToHyperService<Router>,
+    e2b_sandboxes: TowerToHyperService<Router>,
+}
+
+impl Front {
+    pub fn router(service: &Arc<Service>) -> Router {
+        let (arriving, own) = (Arriving::default(), || Arc::clone(service));
+        let relayed =
+            |router: Router| router.layer(middleware::from_fn_with_state(own(), relay::to_the_right_node));
+        // What passes to a guest's port is the guest's own business.
+        let recorded = |router: Router| {
+            TowerToHyperService::new(
+                relayed(router).layer(middleware::from_fn_with_state(own(), access_log::note_exchange)),
+            )
+        };
+        let front = Arc::new(Self {
+            domain: service.config().ports.domain.clone(),
+            api: recorded(super::router(own(), arriving.clone())),
+            guests: TowerToHyperService::new(relayed(ports::router(own()))),
+            e2b_control: recorded(e2b::control_router(own(), arriving.clone())),
+            e2b_sandboxes: recorded(e2b::sandbox_router(own(), arriving)),
+        });
+        Router::new().fallback(async move |request: Request| front.answer(request).await)
+    }
+
+    async fn answer(&self, mut request: Request) -> Result<Response, Infallible> {
+        let hosts = request.headers().get_all(HOST).iter().filter_map(|host| host.to_str().ok());
+        let guest = hosts.chain(request.uri().host()).find_map(|host| GuestHost::parse(host, &self.domain));
+        let path = request.uri().path();
+        let router = match guest {
+            Some(GuestHost::Port { port: e2b::SANDBOX_PORT, .. }) => &self.e2b_sandboxes,
+            Some(_) => &self.guests,
+            None if e2b::is_for_sandbox(path) => &self.e2b_sandboxes,
+            None if request.headers().contains_key(E2B_KEY_HEADER) && !path.starts_with("/v1/") => {
+                &self.e2b_control
+            }
+            None => &self.api,
+        };
+        if let Some(guest) = guest {
+            request.extensions_mut().insert(guest);
+        }
+        router.call(request).await
+    }
+}

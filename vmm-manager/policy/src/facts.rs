@@ -1,0 +1,36 @@
+//! All that admission needs to know of an image.
+
+use embercell_types::accounts::Accounts;
+use embercell_types::digest::Digest;
+use embercell_types::image::{NamedImage, Pull};
+use embercell_types::image_config::ImageConfig;
+use embercell_types::request::Tier;
+
+pub struct ImageFacts {
+    pub digest: Digest,
+    /// The loosest tier that its provenance allows.
+    pub tier_floor: Tier,
+    pub allow_root: bool,
+    pub config: ImageConfig,
+    /// Absent until it has been imported.
+    pub accounts: Option<Accounts>,
+}
+
+impl ImageFacts {
+    pub fn of(
+        NamedImage { digest, tier_floor, allow_root, config, .. }: &NamedImage,
+        accounts: &Accounts,
+    ) -> Self {
+        let (config, accounts) = (config.clone(), Some(accounts.clone()));
+        Self { digest: digest.clone(), tier_floor: *tier_floor, allow_root: *allow_root, config, accounts }
+    }
+
+    pub fn of_pulled(pull: &Pull, accounts: &Accounts) -> Self {
+        Self { accounts: Some(accounts.clone()), ..Self::of_pull(pull) }
+    }
+
+    pub fn of_pull(Pull { image, .. }: &Pull) -> Self {
+        let (digest, config) = (image.digest.clone(), image.config.clone());
+        Self { digest, tier_floor: Tier::Untrusted, allow_root: false, config, accounts: None }
+    }
+}

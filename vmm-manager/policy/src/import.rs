@@ -1,0 +1,212 @@
+//! Which images may be brought in, and by whom.
+
+use embercell_types::digest::Digest;
+use embercell_types::image::{BuildRequest, ConfigRequest, Credentials, ImportRequest, Origin, Provenance};
+use embercell_types::image_config::ImageConfig;
+use embercell_types::reference::Reference;
+use embercell_types::request::{CommandLine, Object, TaskRequest, Tier};
+use embercell_types::tenancy::Role;
+use embercell_types::visibility::Visibility;
+
+use crate::Caller;
+use crate::config::Registries;
+use crate::refusal::{Refusal, require};
+
+const MAX_CREDENTIAL_BYTES: usize = 16 << 10;
+/// Each command gets a shell of its own, as in a Dockerfile, and the first to fail ends the build.
+const RUN_EACH: &str = r#"for step; do printf '+ %s\n' "$step" >&2; /bin/sh -c "$step" || exit; done"#;
+
+/// An admitted import.
+#[derive(Clone)]
+pub struct Order {
+    /// Absent where an archive is to supply it.
+    pub name: Option<String>,
+    pub supply: Supply,
+    pub config: ConfigRequest,
+    /// Absent for the catalog.
+    pub tenant: Option<String>,
+    pub visibility: Visibility,
+    pub tier_floor: Tier,
+    pub allow_root: bool,
+}
+
+#[derive(Clone)]
+pub enum Supply {
+    Registry(Reference, Option<Credentials>),
+    Archive { tag: Option<String> },
+    Build(Box<TaskRequest>),
+}
+
+impl Order {
+    /// `has_file` says that an archive comes with the request: an upload, or a file of the host's.
+    pub fn admit(
+        request: ImportRequest,
+        has_file: bool,
+        caller: &Caller,
+        rules: &Registries,
+    ) -> Result<Self, Refusal> {
+        let ImportRequest {
+            name,
+            reference,
+            credentials,
+            tag,
+            build,
+            config,
+            catalog,
+            tier_floor,
+            allow_root,
+            visibility,
+            ..
+        } = request;
+        let (is_for_catalog, allow_root) = (catalog.unwrap_or(false), allow_root.unwrap_or(false));
+        caller.require_role(if is_for_catalog { Role::Operator } else { Role::User })?;
+        let only_catalog = "is for the catalog; a tenant's images are untrusted";
+        require(is_for_catalog || tier_floor <= Some(Tier::Untrusted), "tier_floor", only_catalog)?;
+        require(is_for_catalog || !allow_root, "allow_root", only_catalog)?;
+        require(reference.is_some() || credentials.is_none(), "credentials", "go only with `reference`")?;
+        require(has_file || tag.is_none(), "tag", "goes only with an archive")?;
+        let Object(config) = config.unwrap_or_default();
+        config.over(ImageConfig::default()).map_err(|problem| Refusal::invalid("config", problem))?;
+        let may_bring = |field| if is_for_catalog { Ok(()) } else { check_archives(field, rules) };
+
+        let supply = match (reference, has_file, build) {
+            (Some(text), false, None) => {
+                let reference = text.parse().map_err(|problem| Refusal::invalid("reference", problem))?;
+                check_reference("reference", &reference, rules)?;
+                check_config_unused(&config)?;
+                let credentials = credentials.map(|Object(credentials)| credentials);
+                let is_fine = |Credentials { username, password }: &Credentials| {
+                    !username.contains(':') && username.len() + password.len() <= MAX_CREDENTIAL_BYTES
+                };
+                require(
+                    credentials.iter().all(is_fine),
+                    "credentials",
+                    "must be under 16 KiB, with no `:` in the username",
+                )?;
+                Supply::Registry(reference, credentials)
+            }
+            (None, true, None) => may_bring("upload").map(|()| Supply::Archive { tag })?,
+            (None, false, Some(Object(build))) => {
+                may_bring("build")?;
+                require(name.is_some(), "name", "is required for a build")?;
+                Supply::Build(Box::new(task_for(build, &config)?))
+            }
+            _ => {
+                return Err(Refusal::invalid(
+                    "reference",
+                    "give exactly one of `reference`, `upload` and `build`",
+                ));
+            }
+        };
+        let name = match (name, &supply) {
+            (None, Supply::Registry(reference, _)) => Some(reference.name()),
+            (name, _) => name.as_deref().map(|name| checked_image_name(name, &supply)).transpose()?,
+        };
+        let usual_floor = if is_for_catalog { Tier::Standard } else { Tier::Untrusted };
+        let tenant = (!is_for_catalog).then(|| caller.key.tenant.clone());
+        let is_pulled = matches!(supply, Supply::Registry(..));
+        let is_as_served =
+            matches!(&supply, Supply::Registry(reference, _) if Some(reference.name()) == name);
+        let may_share = check_sharing(caller, is_as_served);
+        let visibility = match visibility {
+            Some(Visibility::Owner) if is_for_catalog => {
+                return Err(Refusal::invalid("visibility", "every tenant sees the catalog"));
+            }
+            Some(Visibility::Tenant) => may_share.map(|()| Visibility::Tenant)?,
+            None if is_for_catalog || (is_pulled && may_share.is_ok()) => Visibility::Tenant,
+            _ => Visibility::Owner,
+        };
+        Ok(Self {
+            name,
+            supply,
+            config,
+            tenant,
+            visibility,
+            tier_floor: tier_floor.unwrap_or(usual_floor),
+            allow_root,
+        })
+    }
+
+    /// `own` is what the archive calls its image.
+    pub fn name_or(&self, own: Option<&str>) -> Result<String, Refusal> {
+        let name = self.name.as_deref().or(own);
+        checked_image_name(
+            name.ok_or_else(|| Refusal::invalid("name", "is required, because the archive has none"))?,
+            &self.supply,
+        )
+    }
+}
+
+/// Colleagues run a shared image by its name, with their own secrets. So no user can choose what a name means.
+pub fn check_sharing(caller: &Caller, is_as_served: bool) -> Result<(), Refusal> {
+    caller.require_role(if is_as_served { Role::User } else { Role::Admin })
+}
+
+fn checked_image_name(text: &str, supply: &Supply) -> Result<String, Refusal> {
+    let name: Reference = text.parse().map_err(|problem| Refusal::invalid("name", problem))?;
+    let is_true = matches!(supply, Supply::Registry(reference, _) if reference.version == name.version);
+    require(name.digest().is_none() || is_true, "name", "may have a digest only if it is the reference's")?;
+    require(name.name() != "prune", "name", "may not be `prune`, which is a route")?;
+    Ok(name.name())
+}
+
+fn task_for(build: BuildRequest, config: &ConfigRequest) -> Result<TaskRequest, Refusal> {
+    let BuildRequest { image, commands, env, files, egress, resources, timeout_seconds } = build;
+    let commands = commands.unwrap_or_default();
+    require(!commands.is_empty(), "build.commands", "must have at least one command")?;
+    let argv = ["/bin/sh", "-c", RUN_EACH, "build"].map(String::from).into_iter().chain(commands);
+    Ok(TaskRequest {
+        command: Some(CommandLine::Argv(argv.collect())),
+        image,
+        tier: Some(Tier::Untrusted),
+        user: Some("0".into()),
+        env: Some(config.env.clone().into_iter().chain(env).flatten().collect()),
+        workdir: config.workdir.as_ref().map(|path| format!("/{path}")),
+        files,
+        egress,
+        resources,
+        timeout_seconds,
+        ..TaskRequest::default()
+    })
+}
+
+pub fn check_reference(
+    field: &'static str,
+    reference: &Reference,
+    rules: &Registries,
+) -> Result<(), Refusal> {
+    let why = match &rules.allow {
+        Some(prefixes) if !prefixes.iter().any(|prefix| reference.is_under(prefix)) => {
+            format!("{reference} is outside registries.allow, which is [{}]", prefixes.join(", "))
+        }
+        _ if rules.require_digest && reference.digest().is_none() => {
+            format!("{reference} must be named by its digest, as NAME@sha256:… (registries.require_digest)")
+        }
+        _ => return Ok(()),
+    };
+    Err(Refusal::ImageNotAllowed { field, why })
+}
+
+pub fn check_archives(field: &'static str, rules: &Registries) -> Result<(), Refusal> {
+    let why = "tenants may bring images only from registries here (registries.allow_archives)".to_owned();
+    if rules.allows_archives() { Ok(()) } else { Err(Refusal::ImageNotAllowed { field, why }) }
+}
+
+/// A tenant's image must meet today's rules each time that it is used, whatever held when it came.
+pub fn check_provenance(provenance: &Provenance, rules: &Registries, keys: &[Digest]) -> Result<(), Refusal> {
+    let (Origin::Registry, Some(reference)) = (provenance.origin, &provenance.reference) else {
+        return check_archives("image", rules);
+    };
+    check_reference("image", reference, rules)?;
+    if keys.is_empty() || provenance.signed_by.as_ref().is_some_and(|signer| keys.contains(signer)) {
+        return Ok(());
+    }
+    let why =
+        "it was imported without a signature by a key in registries.signature_key_files; import it again";
+    Err(Refusal::ImageNotAllowed { field: "image", why: why.into() })
+}
+
+pub fn check_config_unused(config: &ConfigRequest) -> Result<(), Refusal> {
+    let why = "is for a build or a root tarball; an image's own config is part of its digest";
+    require(*config == ConfigRequest::default(), "config", why)
+}

@@ -1,0 +1,134 @@
+//! Admission: one pure function from a request to what may run, or to the reason why nothing may.
+
+mod access;
+mod administration;
+mod caller;
+mod command;
+pub mod config;
+mod facts;
+mod import;
+mod inputs;
+mod job;
+mod profile;
+mod records;
+mod refusal;
+pub mod resources;
+pub mod sandbox;
+mod shape;
+mod user;
+
+pub use crate::access::Access;
+pub use crate::caller::{Caller, Scope};
+pub use crate::command::{CommandSpec, absolute_path, check_terminal_size};
+pub use crate::facts::ImageFacts;
+pub use crate::import::{
+    Order, Supply, check_archives, check_config_unused, check_provenance, check_reference, check_sharing,
+};
+pub use crate::inputs::{Content, InputFile, Inputs, file_mode};
+pub use crate::job::Job;
+pub use crate::profile::Profile;
+pub use crate::records::{queued_record, queued_task};
+pub use crate::refusal::Refusal;
+use embercell_types::image::Pull;
+use embercell_types::request::TaskRequest;
+use embercell_types::tenancy::Role;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::config::Config;
+pub use crate::shape::{DiskRate, Shape};
+pub use crate::user::StandIn;
+use crate::user::Wishes;
+
+/// What is kept of an admitted request until its task is done.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Plan {
+    pub profile: Profile,
+    pub job: Job,
+    pub access: Access,
+    /// What it takes on disk until it is done: all that came in the request, and each upload.
+    pub request_bytes: u64,
+    pub uploads: Vec<(Uuid, u64)>,
+    /// Its image, if that was still to be imported. The user and the working folder are then provisional.
+    pub pull: Option<Pull>,
+    wishes: Wishes,
+    pub purpose: Purpose,
+    /// In a fleet, the files of its input folder. They are in the bucket, for whichever node runs it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub shared_inputs: Vec<SharedInput>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SharedInput {
+    pub name: String,
+    pub upload: Option<Uuid>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    Command,
+    /// What its commands leave becomes an image.
+    Build,
+    /// The operator's, which may be root whatever the tenant may.
+    CatalogBuild,
+}
+
+impl Purpose {
+    /// Whose images and rights at registries the task has: its tenant's, or else the catalog's.
+    pub fn image_tenant(self, tenant: &str) -> Option<&str> {
+        (self != Self::CatalogBuild).then_some(tenant)
+    }
+}
+
+impl Plan {
+    /// The request, and the uploads that it names.
+    pub fn input_bytes(&self) -> u64 {
+        self.request_bytes + self.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>()
+    }
+
+    /// Whether another node can take it over. Input that comes later, and a build's import, are with the first.
+    pub fn is_movable(&self) -> bool {
+        !self.job.stdin_open && self.purpose == Purpose::Command
+    }
+
+    /// Settles what was provisional.
+    pub fn with_image(mut self, image: &ImageFacts) -> Result<Self, Refusal> {
+        let casting = user::cast(&self.wishes, image, self.profile.allow_root())?;
+        self.profile.recast(&casting);
+        (self.job.workdir, self.job.env) = (casting.workdir, casting.env);
+        Ok(self)
+    }
+}
+
+/// The image that `request` needs looked up before it can be admitted.
+pub fn image_name<'a>(request: &'a TaskRequest, config: &'a Config) -> &'a str {
+    request.image.as_deref().unwrap_or(&config.defaults.image)
+}
+
+pub fn admit(
+    request: TaskRequest,
+    purpose: Purpose,
+    caller: &Caller,
+    image: &ImageFacts,
+    config: &Config,
+) -> Result<(Plan, Inputs), Refusal> {
+    caller.require_role(Role::User)?;
+    let allow_root = caller.settings.allow_root || image.allow_root || purpose == Purpose::CatalogBuild;
+    let wishes = Wishes::from(&request);
+    let casting = user::cast(&wishes, image, allow_root)?;
+    let profile = Profile::resolve(&request, caller, image, &casting, config)?;
+    let job = Job::resolve(&request, casting, image, config)?;
+    let access = Access::resolve(&request, caller, config)?;
+    let inputs = Inputs::resolve(request, &job)?;
+    let request_bytes =
+        inputs.inline_bytes() + serde_json::to_vec(&(&job, &access)).map_or(0, |kept| kept.len() as u64);
+    let (uploads, shared_inputs) = Default::default();
+    Ok((
+        Plan { profile, job, access, request_bytes, uploads, pull: None, wishes, purpose, shared_inputs },
+        inputs,
+    ))
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,118 @@
+//! The sandbox that a request gets.
+
+use embercell_types::accounts::Account;
+use embercell_types::record::{Isolation, Runtime, Size};
+use embercell_types::request::{Object, TaskRequest};
+use embercell_types::tenancy::TenantSettings;
+use serde::{Deserialize, Serialize};
+
+use crate::config::Config;
+use crate::refusal::{Refusal, require};
+use crate::user::{Casting, StandIn};
+use crate::{Caller, ImageFacts, Shape};
+
+/// A sandbox's shape, and what binds when a task claims it. Only admission makes one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Profile {
+    shape: Shape,
+    user: Account,
+    stand_in: Option<StandIn>,
+    allow_root: bool,
+}
+
+impl Profile {
+    pub(super) fn resolve(
+        request: &TaskRequest,
+        caller: &Caller,
+        image: &ImageFacts,
+        casting: &Casting,
+        config: &Config,
+    ) -> Result<Self, Refusal> {
+        let tier = request.tier.unwrap_or_default();
+        caller.require_tier(tier)?;
+        Ok(Self {
+            shape: Shape::resolve(tier, choose_size(request, caller, config)?, image, config)?,
+            user: casting.user.clone(),
+            stand_in: casting.stand_in.clone(),
+            allow_root: casting.allow_root,
+        })
+    }
+
+    pub(super) fn recast(&mut self, casting: &Casting) {
+        (self.user, self.stand_in) = (casting.user.clone(), casting.stand_in.clone());
+    }
+
+    /// A task may start long after it was admitted. It must not run on what the operator has since withdrawn.
+    pub fn check_still_granted(&self, allow_root: bool, config: &Config) -> Result<(), &'static str> {
+        match config.tiers.runtime(self.shape.tier()) {
+            _ if self.allow_root && !allow_root => {
+                Err("neither its tenant nor its image has allow_root any longer")
+            }
+            Some(runtime) if runtime == self.shape.runtime() => Ok(()),
+            _ => Err("its tier no longer has the runtime that it was admitted for"),
+        }
+    }
+
+    pub fn strengthen(&mut self, runtime: Runtime) {
+        self.shape = self.shape.clone().strengthened(runtime);
+    }
+
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    pub fn allow_root(&self) -> bool {
+        self.allow_root
+    }
+
+    pub fn user(&self) -> &Account {
+        &self.user
+    }
+
+    pub fn stand_in(&self) -> Option<&StandIn> {
+        self.stand_in.as_ref()
+    }
+
+    pub fn isolation(&self) -> Isolation {
+        Isolation {
+            tier: self.shape.tier(),
+            runtime: self.shape.runtime(),
+            user: self.user.name.clone(),
+            replaced_user: self.stand_in.as_ref().map(|stand_in| stand_in.replaces.clone()),
+            allow_root: self.allow_root,
+            image_digest: self.shape.image_digest().to_string(),
+            start: None,
+        }
+    }
+}
+
+fn choose_size(request: &TaskRequest, caller: &Caller, config: &Config) -> Result<Size, Refusal> {
+    let (Object(asked), settings) = (request.resources.clone().unwrap_or_default(), &caller.settings);
+    for (name, value) in asked.named() {
+        require(value != Some(0), format!("resources.{name}"), "must be at least 1")?;
+    }
+    let size = config.smallest_size(&asked.or(settings.default_resources).or(config.defaults.resources));
+    let size = size.ok_or_else(|| {
+        let offered: Vec<_> = config.sizes.values().map(Size::to_string).collect();
+        Refusal::TooLarge { why: format!("no size is that large; this host offers {}", offered.join("; ")) }
+    })?;
+    check_size(size, settings, config).map(|()| size)
+}
+
+pub(super) fn check_size(size: Size, settings: &TenantSettings, config: &Config) -> Result<(), Refusal> {
+    let (max, quotas) = (settings.max_resources, settings.quotas.or(config.quotas));
+    for (setting, most, amount) in [
+        ("max_resources.cpus", max.cpus, size.cpus),
+        ("max_resources.memory_mib", max.memory_mib, size.memory_mib),
+        ("max_resources.disk_mib", max.disk_mib, size.disk_mib),
+        ("quotas.cpus", quotas.cpus, size.cpus),
+        ("quotas.memory_mib", quotas.memory_mib, size.memory_mib),
+    ] {
+        if let Some(most) = most.filter(|most| amount > *most) {
+            return Err(Refusal::TooLarge {
+                why: format!("it rounds up to {size}, and the tenant's {setting} is {most}"),
+            });
+        }
+    }
+    Ok(())
+}

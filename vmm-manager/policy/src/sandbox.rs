@@ -1,0 +1,168 @@
+//! Admission of long-lived sandboxes. A new one is admitted as a task is, and a saved one keeps what it was given.
+
+use std::collections::BTreeMap;
+
+use embercell_types::record::Runtime;
+use embercell_types::request::{CommandLine, TaskRequest};
+use embercell_types::sandbox::{Lifetime, OnExpiry, SandboxRequest};
+use embercell_types::tenancy::Role;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::config::Config;
+use crate::inputs::check_env;
+use crate::profile::check_size;
+use crate::refusal::{Refusal, checked_name, require};
+use crate::{Caller, Plan, Shape, job};
+
+pub use crate::access::asked;
+
+const MAX_FORKS: u32 = 100;
+
+/// What is kept of an admitted sandbox, or of a snapshot. Its job's command is the main one, if it has any.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SandboxSpec {
+    pub plan: Plan,
+    /// Its next start does without the memory that was saved.
+    pub from_disk: bool,
+}
+
+/// A sandbox outlasts changes of the config, and must not be used on a boundary that its tier no longer has.
+pub fn check_tier(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
+    let (tier, runtime) = (plan.profile.shape().tier(), plan.profile.shape().runtime());
+    caller.require_tier(tier)?;
+    match config.tiers.runtime(tier) {
+        None => Err(Refusal::TierDisabled(tier)),
+        Some(due) if runtime.is_weaker_than(due) => Err(Refusal::TierStrengthened(tier)),
+        Some(_) => Ok(()),
+    }
+}
+
+/// For what gives it more time.
+pub fn check_renewal(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
+    check_size(plan.profile.shape().size(), &caller.settings, config)
+}
+
+/// Whether this caller could have made a sandbox of this plan afresh.
+pub fn check_clone(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
+    let shape = plan.profile.shape();
+    caller.require_role(Role::User)?;
+    caller.require_tier(shape.tier())?;
+    match config.tiers.runtime(shape.tier()) {
+        None => Err(Refusal::TierDisabled(shape.tier())),
+        Some(Runtime::Gvisor) => {
+            Err(Refusal::UnsupportedByRuntime { what: "a saved sandbox", field: None, tier: shape.tier() })
+        }
+        Some(Runtime::Firecracker) => check_size(shape.size(), &caller.settings, config),
+    }
+}
+
+pub fn require_saving(shape: &Shape, what: &'static str, field: Option<&'static str>) -> Result<(), Refusal> {
+    match shape.runtime() {
+        Runtime::Firecracker => Ok(()),
+        Runtime::Gvisor => Err(Refusal::UnsupportedByRuntime { what, field, tier: shape.tier() }),
+    }
+}
+
+pub fn ttl(asked: Option<u32>, otherwise: u32, config: &Config) -> Result<u32, Refusal> {
+    let max = config.limits.ttl_seconds;
+    let seconds = asked.unwrap_or(otherwise.min(max));
+    require((1..=max).contains(&seconds), "ttl_seconds", format!("must be from 1 to {max}")).map(|()| seconds)
+}
+
+pub fn fork_count(asked: Option<u32>) -> Result<u32, Refusal> {
+    let count = asked.unwrap_or(1);
+    require((1..=MAX_FORKS).contains(&count), "count", format!("must be from 1 to {MAX_FORKS}"))
+        .map(|()| count)
+}
+
+pub fn labels(labels: BTreeMap<String, String>) -> Result<BTreeMap<String, String>, Refusal> {
+    job::labels(Some(labels))
+}
+
+pub fn snapshot_name(name: String) -> Result<String, Refusal> {
+    require(name.parse::<Uuid>().is_err(), "name", "would be taken for an id")?;
+    checked_name("name", name)
+}
+
+pub fn has_main_command(request: &SandboxRequest) -> bool {
+    request.command.is_some() || request.start_image_command == Some(true)
+}
+
+/// The task that needs the same sandbox.
+pub fn as_task(request: &SandboxRequest) -> Result<TaskRequest, Refusal> {
+    let SandboxRequest { image, tier, user, env, workdir, files, resources, egress, secrets, labels, .. } =
+        request.clone();
+    require(request.from_disk != Some(true), "from_disk", "needs `snapshot`")?;
+    let wants_both = request.command.is_some() && request.start_image_command == Some(true);
+    require(!wants_both, "start_image_command", "cannot be combined with `command`")?;
+    let command = match has_main_command(request) {
+        true => request.command.clone(),
+        false => Some(CommandLine::Shell(":".into())),
+    };
+    let rest = TaskRequest::default();
+    Ok(TaskRequest {
+        command,
+        image,
+        tier,
+        user,
+        env,
+        workdir,
+        files,
+        resources,
+        egress,
+        secrets,
+        labels,
+        ..rest
+    })
+}
+
+/// The plan of a sandbox that starts from a snapshot with `saved`.
+pub fn plan_over_snapshot(
+    request: &SandboxRequest,
+    mut saved: Plan,
+    caller: &Caller,
+    config: &Config,
+) -> Result<Plan, Refusal> {
+    for (field, is_given) in [
+        ("image", request.image.is_some()),
+        ("user", request.user.is_some()),
+        ("workdir", request.workdir.is_some()),
+        ("files", request.files.is_some()),
+        ("command", has_main_command(request)),
+        ("resources", request.resources.is_some()),
+        ("secrets", request.secrets.is_some()),
+    ] {
+        require(!is_given, field, "cannot be combined with `snapshot`, which has its own")?;
+    }
+    let tier = saved.profile.shape().tier();
+    require(request.tier.is_none_or(|asked| asked == tier), "tier", format!("the snapshot's is `{tier}`"))?;
+    check_clone(&saved, caller, config)?;
+    request.env.iter().try_for_each(check_env)?;
+    saved.access.asked = asked(request.egress.clone().unwrap_or_default().0, caller, config)?;
+    saved.job.labels = job::labels(request.labels.clone())?;
+    Ok(saved)
+}
+
+pub fn lifetime(request: &SandboxRequest, shape: &Shape, config: &Config) -> Result<Lifetime, Refusal> {
+    let on_expiry = request.on_expiry.unwrap_or_default();
+    for (field, is_asked) in [
+        ("on_expiry", on_expiry != OnExpiry::Stop),
+        ("idle_seconds", request.idle_seconds.is_some()),
+        ("auto_resume", request.auto_resume == Some(true)),
+        ("paused_ttl_seconds", request.paused_ttl_seconds.is_some()),
+    ] {
+        if is_asked {
+            require_saving(shape, "pausing", Some(field))?;
+        }
+    }
+    require(request.idle_seconds != Some(0), "idle_seconds", "must be at least 1")?;
+    require(request.paused_ttl_seconds != Some(0), "paused_ttl_seconds", "must be at least 1")?;
+    Ok(Lifetime {
+        ttl_seconds: ttl(request.ttl_seconds, config.defaults.ttl_seconds, config)?,
+        on_expiry,
+        idle_seconds: request.idle_seconds,
+        auto_resume: request.auto_resume.unwrap_or(request.idle_seconds.is_some()),
+        paused_ttl_seconds: request.paused_ttl_seconds,
+    })
+}

@@ -1,0 +1,110 @@
+//! Who a command runs as, and where. Only this needs an image's files, so only this can wait for an import.
+
+use std::collections::BTreeMap;
+
+use embercell_protocol::pattern;
+use embercell_types::accounts::{Account, Accounts};
+use embercell_types::request::TaskRequest;
+use serde::{Deserialize, Serialize};
+
+use crate::{ImageFacts, Refusal};
+
+/// The first ordinary user of nearly every distribution.
+const STAND_IN_ID: u32 = 1000;
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// What of a request bears on it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Wishes {
+    user: Option<String>,
+    workdir: Option<String>,
+    has_command: bool,
+}
+
+impl From<&TaskRequest> for Wishes {
+    fn from(request: &TaskRequest) -> Self {
+        Self {
+            user: request.user.clone(),
+            workdir: request.workdir.clone(),
+            has_command: request.command.is_some(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct StandIn {
+    /// The image's own user, as the image spells it.
+    pub replaces: String,
+    /// They become the stand-in's.
+    pub folders: Vec<String>,
+}
+
+pub(super) struct Casting {
+    pub user: Account,
+    pub allow_root: bool,
+    pub stand_in: Option<StandIn>,
+    pub workdir: String,
+    pub env: BTreeMap<String, String>,
+}
+
+pub(super) fn cast(wishes: &Wishes, image: &ImageFacts, allow_root: bool) -> Result<Casting, Refusal> {
+    let (config, no_accounts) = (&image.config, Accounts::default());
+    let accounts = image.accounts.as_ref().unwrap_or(&no_accounts);
+    let name = wishes.user.as_deref().unwrap_or(if config.user.is_empty() { "root" } else { &config.user });
+    let mut user = match accounts.resolve(name) {
+        Some(user) => user,
+        None if image.accounts.is_none() => ordinary(name, STAND_IN_ID),
+        None => return Err(Refusal::invalid("user", format!("the image has no user or group {name:?}"))),
+    };
+    // As under Docker, which images for OpenShift count on.
+    if wishes.user.is_none() && name.parse().is_ok_and(|uid| accounts.with_uid(uid).is_none()) {
+        user.gid = 0;
+    }
+    let mut workdir = if config.workdir.is_empty() { "/".to_owned() } else { config.workdir.clone() };
+    let (mut env, mut stand_in) = (config.env.clone(), None);
+    if !allow_root && (user.uid == 0 || user.gid == 0) {
+        if wishes.user.is_some() {
+            return Err(Refusal::RootNotAllowed);
+        }
+        user = stand_in_for(user, accounts, env.remove("HOME"));
+        // The image's own command may count on starting in `/`.
+        if workdir == "/" && wishes.has_command {
+            workdir = user.home.clone();
+        }
+        stand_in =
+            Some(StandIn { replaces: name.to_owned(), folders: vec![user.home.clone(), workdir.clone()] });
+    }
+    user.groups.retain(|group| allow_root || *group != 0);
+    for (name, value) in
+        [("HOME", &*user.home), ("USER", &user.name), ("LOGNAME", &user.name), ("PATH", DEFAULT_PATH)]
+    {
+        env.entry(name.to_owned()).or_insert_with(|| value.to_owned());
+    }
+    let workdir = match wishes.workdir.as_deref() {
+        None => workdir,
+        Some(path) if path.is_empty() || path.starts_with('/') => path.to_owned(),
+        Some(relative) => format!("{workdir}/{relative}"),
+    };
+    let workdir = pattern::normalize(&workdir).map_err(|problem| Refusal::invalid("workdir", problem))?;
+    Ok(Casting { user, allow_root, stand_in, workdir, env })
+}
+
+fn ordinary(name: &str, id: u32) -> Account {
+    Account { name: name.to_owned(), uid: id, gid: id, groups: Vec::new(), home: String::new() }
+}
+
+/// A user who is merely in root's group keeps all but that.
+fn stand_in_for(own: Account, accounts: &Accounts, home_variable: Option<String>) -> Account {
+    let mut user = match accounts.with_uid(STAND_IN_ID) {
+        _ if own.uid != 0 => own,
+        Some(existing) => existing.clone(),
+        None => ordinary(if accounts.resolve("user").is_some() { "sandbox" } else { "user" }, STAND_IN_ID),
+    };
+    if user.gid == 0 || user.gid == u32::MAX {
+        user.gid = user.uid;
+    }
+    let usable =
+        |path: &String| pattern::normalize(path).ok().filter(|path| path.starts_with('/') && path != "/");
+    let home = home_variable.iter().chain([&user.home]).find_map(usable).unwrap_or("/home/user".into());
+    Account { home, ..user }
+}

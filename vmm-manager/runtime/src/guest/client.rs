@@ -1,0 +1,215 @@
+//! The calls to one agent. Whoever holds a line keeps no machine alive.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use embercell_protocol::link::Link;
+use embercell_protocol::message::{Answer, Call, ProcessId, Reply, Request};
+use embercell_sys::threads::lock;
+use embercell_types::text::printable;
+use serde::Serialize;
+use tokio::sync::{SetOnce, mpsc, oneshot};
+
+use super::Fault;
+use super::pace::PATIENCE;
+use crate::machines::Monitor;
+
+/// The id of pings, whose answers nobody awaits.
+const PING: u64 = 0;
+/// Far more than all that a sandbox may have open.
+const MAX_UNANSWERED: usize = 4096;
+/// A stream's id has two bits more than its process's.
+const MAX_PROCESS_ID: ProcessId = 1 << 60;
+
+#[derive(Clone, Default)]
+pub struct AgentClient(Arc<Shared>);
+
+#[derive(Default)]
+struct Shared {
+    link: Link,
+    next_process: AtomicU64,
+    calls: Mutex<Calls>,
+    fault: SetOnce<Fault>,
+    /// The machine, and the protocol version of its agent, once it is connected.
+    peer: OnceLock<(Monitor, u16)>,
+}
+
+#[derive(Default)]
+struct Calls {
+    last_id: u64,
+    unanswered: BTreeMap<u64, Unanswered>,
+    /// Leads to the current connection.
+    outbox: Option<mpsc::UnboundedSender<Posted>>,
+    /// A frozen guest can start nothing, so calls wait for the thaw.
+    is_withholding: bool,
+}
+
+struct Unanswered {
+    request: Request,
+    caller: oneshot::Sender<Reply>,
+    is_withheld: bool,
+    /// It lives for as long as the call lies in the outbox.
+    posted: Weak<()>,
+}
+
+#[derive(Serialize)]
+#[serde(transparent)]
+pub(super) struct Posted {
+    call: Call,
+    #[serde(skip)]
+    _token: Arc<()>,
+}
+
+fn post(outbox: Option<&mpsc::UnboundedSender<Posted>>, id: u64, request: &Request) -> Weak<()> {
+    let token = Arc::new(());
+    let posted = Arc::downgrade(&token);
+    if let Some(outbox) = outbox {
+        let _ = outbox.send(Posted { call: Call { id, request: request.clone() }, _token: token });
+    }
+    posted
+}
+
+impl Calls {
+    fn send_those(&mut self, are_withheld: bool) {
+        for (id, call) in self.unanswered.iter_mut().filter(|(_, call)| call.is_withheld == are_withheld) {
+            call.posted = post(self.outbox.as_ref(), *id, &call.request);
+        }
+    }
+}
+
+impl AgentClient {
+    pub(super) fn link(&self) -> &Link {
+        &self.0.link
+    }
+
+    pub(super) fn introduce(&self, monitor: Monitor, version: u16) {
+        self.0.peer.get_or_init(|| (monitor, version));
+    }
+
+    pub fn monitor(&self) -> Monitor {
+        self.0.peer.get().map(|(monitor, _)| monitor.clone()).unwrap_or_default()
+    }
+
+    /// A guest keeps the agent that it started with, through upgrades and pauses.
+    pub(super) fn speaks(&self, version: u16) -> bool {
+        self.0.peer.get().is_some_and(|(_, spoken)| *spoken >= version)
+    }
+
+    pub(super) fn next_process_id(&self) -> ProcessId {
+        self.0.next_process.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn skip_process_ids_below(&self, next: ProcessId) {
+        self.0.next_process.fetch_max(next.min(MAX_PROCESS_ID), Ordering::Relaxed);
+    }
+
+    pub(super) fn fail(&self, fault: Fault) {
+        let _ = self.0.fault.set(fault);
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.0.fault.initialized()
+    }
+
+    pub async fn until_failed(&self) -> Fault {
+        self.0.fault.wait().await.clone()
+    }
+
+    /// Gives up on `work` when the sandbox fails. Streams need this, because they outlive connections.
+    pub async fn guard<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            fault = self.until_failed() => Err(fault),
+        }
+    }
+
+    /// For an answer that may take any time. It is sent at once, and the caller sets the deadline.
+    pub(super) fn call(&self, request: Request) -> impl Future<Output = Result<Reply, Fault>> + use<> {
+        let ((caller, reply), client, mut calls) = (oneshot::channel(), self.clone(), lock(&self.0.calls));
+        if calls.unanswered.len() < MAX_UNANSWERED {
+            calls.last_id += 1;
+            calls.is_withholding |= request == Request::Freeze;
+            let is_withheld = calls.is_withholding && !matches!(request, Request::Freeze | Request::Thaw);
+            let id = calls.last_id;
+            let posted = post(calls.outbox.as_ref().filter(|_| !is_withheld), id, &request);
+            calls.unanswered.insert(id, Unanswered { request, caller, is_withheld, posted });
+        } else {
+            self.fail(Fault::Agent("it left too many calls unanswered".into()));
+        }
+        let gone = |_| Fault::Lost("its connection is gone".into());
+        async move { client.guard(async { reply.await.map_err(gone) }).await }
+    }
+
+    /// For an answer that should come at once.
+    pub(super) fn ask(&self, request: Request) -> impl Future<Output = Result<Reply, Fault>> + use<> {
+        let (reply, monitor) = (self.call(request), self.monitor());
+        let late = || Fault::Agent("it left a call unanswered".into());
+        async move { monitor.timeout(PATIENCE, reply).await.ok_or_else(late)? }
+    }
+
+    /// For a request that can only be done.
+    pub(super) async fn order(&self, request: Request) -> Result<(), Fault> {
+        done(self.ask(request).await?)
+    }
+
+    /// For once the guest has thawed.
+    pub(super) fn send_withheld(&self) {
+        let mut calls = lock(&self.0.calls);
+        calls.send_those(true);
+        calls.unanswered.values_mut().for_each(|call| call.is_withheld = false);
+        calls.is_withholding = false;
+    }
+
+    /// What a new connection is to send. It begins with the calls that have no answer yet.
+    pub(super) fn reconnect(&self) -> mpsc::UnboundedReceiver<Posted> {
+        let ((sender, outbox), mut calls) = (mpsc::unbounded_channel(), lock(&self.0.calls));
+        calls.outbox = Some(sender);
+        calls.send_those(false);
+        outbox
+    }
+
+    pub(super) fn ping(&self) {
+        post(lock(&self.0.calls).outbox.as_ref(), PING, &Request::Ping);
+    }
+
+    /// An agent that could answer calls without reading them could make the outbox grow without end.
+    pub(super) fn deliver(&self, Answer { id, reply }: Answer) {
+        if let Entry::Occupied(call) = lock(&self.0.calls).unanswered.entry(id)
+            && call.get().posted.strong_count() == 0
+        {
+            let _ = call.remove().caller.send(reply);
+        }
+    }
+}
+
+pub(super) fn done(reply: Reply) -> Result<(), Fault> {
+    if reply == Reply::Done { Ok(()) } else { Err(unexpected(reply)) }
+}
+
+pub(super) fn unexpected(reply: Reply) -> Fault {
+    Fault::Agent(match reply {
+        Reply::Failed(failure) => printable(&failure.message, 500),
+        _ => "it gave the wrong kind of answer".into(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_call_that_has_not_been_sent_cannot_be_answered() {
+        let client = AgentClient::default();
+        let (mut outbox, mut reply) = (client.reconnect(), client.call(Request::Thaw).boxed());
+        client.deliver(Answer { id: 1, reply: Reply::Done });
+        assert!((&mut reply).now_or_never().is_none());
+        assert_eq!(outbox.try_recv().unwrap().call.id, 1);
+        client.deliver(Answer { id: 1, reply: Reply::Done });
+        assert!(matches!(reply.now_or_never(), Some(Ok(Reply::Done))));
+    }
+}

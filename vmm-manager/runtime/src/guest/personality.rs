@@ -1,0 +1,29 @@
+//! Gives a guest what its snapshot cannot: the time, randomness of its own, and a name.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use embercell_protocol::message::{Personality, Request};
+use embercell_sys::random::random_bytes;
+
+use super::{AgentClient, Fault};
+
+/// A guest's clock can be behind by as long as the call that set it took.
+const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
+
+/// On a busy host every try is slow, and a clock that is a little behind is no reason to fail the work.
+const CLOCK_TRIES: u32 = 3;
+
+/// Names it after `id`.
+pub async fn personalize(agent: &AgentClient, id: &str) -> Result<(), Fault> {
+    // The end of an id is its random part.
+    let hostname = format!("sandbox-{}", &id[id.len() - 8..]);
+    for _ in 0..CLOCK_TRIES {
+        let (sent, since_epoch) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
+        let personality = Personality { since_epoch, entropy: random_bytes()?, hostname: hostname.clone() };
+        agent.order(Request::Personalize(personality)).await?;
+        if sent.elapsed() <= CLOCK_TOLERANCE {
+            break;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,17 @@
+//! The part of a profile that the agent applies.
+
+use embercell_policy::Profile;
+use embercell_protocol::message::{self, Credentials};
+use embercell_types::accounts::Account;
+
+pub fn process_profile(profile: &Profile) -> message::Profile {
+    process_profile_of(profile, profile.user().clone())
+}
+
+pub fn process_profile_of(profile: &Profile, Account { uid, gid, groups, .. }: Account) -> message::Profile {
+    message::Profile {
+        user: Credentials { uid, gid, groups },
+        allow_root: profile.allow_root(),
+        max_processes: profile.shape().max_processes(),
+    }
+}

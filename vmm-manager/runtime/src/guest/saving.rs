@@ -1,0 +1,98 @@
+//! Stops a sandbox so that it can be saved, and lets it, or a copy of it, run on.
+
+use std::io;
+use std::path::Path;
+use std::pin::pin;
+
+use embercell_protocol::message::{ProcessId, Reply, Request};
+use embercell_types::record::{Size, Versions};
+
+use super::agent::Silence;
+use super::client::{done, unexpected};
+use super::pace::PATIENCE;
+use super::{Fault, Guest};
+use crate::machines::Saved;
+
+/// The guest's processes are frozen, and nothing passes between it and the host.
+pub struct Frozen(Silence);
+
+impl Guest {
+    /// Whatever the outcome, [`Self::resume`] or the sandbox's end must follow.
+    pub async fn freeze(&self) -> Result<Frozen, Fault> {
+        self.agent.order(Request::Freeze).await?;
+        // A snapshot with vsock traffic in flight can wedge its clones.
+        self.agent.hang_up().await.map(Frozen)
+    }
+
+    pub async fn disk_written_mib(&self) -> io::Result<u64> {
+        Ok(self.machine.disk_written_bytes().await?.div_ceil(1 << 20))
+    }
+
+    /// Undoes [`Self::allocate_disk`], to make room for the saved state.
+    pub async fn release_unwritten_disk(&self, _: &Frozen) -> io::Result<()> {
+        self.machine.release_unwritten_disk().await
+    }
+
+    /// The host keeps all of it from running, its agent too.
+    pub fn set_frozen(&self, frozen: bool) {
+        if let Err(error) = self.machine.set_frozen(frozen) {
+            self.agent.fail(error.into());
+        }
+    }
+
+    pub async fn save(
+        &self,
+        _: &Frozen,
+        folder: &Path,
+        size: Size,
+        versions: Versions,
+        with_memory: bool,
+    ) -> Result<Saved, Fault> {
+        Ok(self.machine.save(folder, size, versions, with_memory).await?)
+    }
+
+    /// If it cannot, its line fails.
+    pub async fn resume(&self, frozen: Option<Frozen>) {
+        if let Err(error) = self.machine.resume().await {
+            return self.agent.fail(Fault::Lost(error.to_string()));
+        }
+        drop(frozen.map(|Frozen(silence)| silence));
+        self.thaw().await;
+    }
+
+    /// If it cannot, its line fails.
+    pub async fn thaw(&self) {
+        match self.until_thawed().await {
+            Ok(()) => self.agent.send_withheld(),
+            Err(fault) => self.agent.fail(fault),
+        }
+    }
+
+    async fn until_thawed(&self) -> Result<(), Fault> {
+        let (mut thawed, mut patience) =
+            (pin!(self.agent.call(Request::Thaw)), self.machine.start_timeout() / 40);
+        // A guest that was saved drops its connections a moment after it runs again, and tells nobody.
+        let redialing = async {
+            loop {
+                match tokio::time::timeout(patience, &mut thawed).await {
+                    Ok(reply) => return done(reply?),
+                    Err(_) => self.agent.redial(),
+                }
+                patience *= 2;
+            }
+        };
+        let outcome = self.agent.monitor().timeout(2 * PATIENCE, redialing).await;
+        outcome.ok_or_else(|| Fault::Agent("it did not thaw".into()))?
+    }
+
+    /// Ends the helpers and connections that an earlier daemon, or the sandbox's parent, had open.
+    pub async fn keep_only(&self, processes: Vec<ProcessId>) -> Result<(), Fault> {
+        match self.agent.ask(Request::KeepOnly { processes }).await? {
+            Reply::Kept { highest } => {
+                self.agent.skip_process_ids_below(highest.saturating_add(1));
+                Ok(())
+            }
+            other => Err(unexpected(other)),
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! A sandbox that runs and is nobody's yet, so it can wait for a task.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_images::Image;
+use embercell_policy::Profile;
+use embercell_protocol::message::Launch;
+use embercell_types::record::Start;
+
+use super::agent::AgentConnection;
+use super::fault::{Fault, not_started};
+use super::personality::personalize;
+use super::profile::process_profile;
+use super::{AgentClient, Guest, Process};
+use crate::machines::{Machine, PreparedInstance};
+
+/// For one that hangs. And on cgroup v1, a frozen one that is killed dies only when it is thawed.
+const CHECK_EVERY: Duration = Duration::from_secs(30);
+
+/// It runs, its boundary is checked, and nothing of a tenant's has entered it. Dropping it destroys it.
+pub struct WarmInstance {
+    machine: Arc<Machine>,
+    agent: AgentConnection,
+    start: Start,
+    image: Image,
+}
+
+impl WarmInstance {
+    pub async fn start(prepared: PreparedInstance) -> Result<Self, Fault> {
+        let image = prepared.image();
+        let machine = Arc::new(prepared.start().await.map_err(not_started)?);
+        let agent = AgentConnection::connect(Arc::clone(&machine), AgentClient::default(), false)
+            .await
+            .map_err(not_started)?;
+        machine.check_boundary().await.map_err(not_started)?;
+        let warm = Self { start: machine.start(), machine, agent, image };
+        warm.personalize().await?;
+        Ok(warm)
+    }
+
+    async fn personalize(&self) -> Result<(), Fault> {
+        personalize(&self.agent, self.machine.id()).await
+    }
+
+    /// Spares its task the faults and the empty caches that a first process meets. It leaves no process.
+    pub async fn rehearse(&self) -> Result<(), Fault> {
+        // An image that has no shell goes without.
+        let Ok(Process { control, .. }) = Process::spawn(&self.agent, Launch::rehearsal()).await? else {
+            return Ok(());
+        };
+        let _ = tokio::time::timeout(self.patience(), control.wait()).await;
+        control.kill().await
+    }
+
+    /// Returns once it is claimed, and has shown that it still answers. Its clock is then set afresh.
+    pub async fn wait_for_claim(mut self) -> Result<Self, Fault> {
+        let priority = self.machine.priority();
+        loop {
+            self.machine.set_dozing(true)?;
+            let waiting = async {
+                let _ = tokio::time::timeout(CHECK_EVERY, priority.until_raised()).await;
+                Ok(())
+            };
+            self.agent.guard(waiting).await?;
+            self.machine.set_dozing(false)?;
+            if !self.machine.is_intact() {
+                return Err(Fault::Lost("its snapshot was changed under it".into()));
+            }
+            let answered = self.machine.monitor().timeout(self.patience(), self.personalize()).await;
+            answered.ok_or_else(|| Fault::Lost("it fell silent while it waited".into()))??;
+            if !priority.is_low() {
+                self.start = Start::Pool;
+                return Ok(self);
+            }
+        }
+    }
+
+    /// For what takes a tiny part of a start.
+    fn patience(&self) -> Duration {
+        self.machine.start_timeout() / 10
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.machine.memory_bytes()
+    }
+
+    /// There is no way back.
+    pub fn bind(self, profile: &Profile) -> Guest {
+        let Self { machine, agent, start, image } = self;
+        Guest { machine, agent, profile: process_profile(profile), start, image: Some(image) }
+    }
+}

@@ -1,0 +1,103 @@
+//! One Firecracker process.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use embercell_protocol::AGENT_PORT;
+use embercell_sys::error::Doing;
+use embercell_sys::kernel_waits;
+use embercell_sys::socket::PinnedSocket;
+use embercell_sys::threads::blocking;
+use serde_json::json;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::UnixStream;
+
+use super::api::Api;
+use super::jail::{self, Jail};
+use super::snapshot::Snapshot;
+use super::{Parts, names};
+use crate::machines::console::Console;
+use crate::machines::processes::Processes;
+use crate::machines::resources::HostResources;
+
+pub(super) struct Vmm {
+    pub processes: Processes,
+    pub api: Api,
+}
+
+impl Vmm {
+    /// Starts a VMM with no guest, in the jail and the network namespace that `provision` makes.
+    pub async fn launch<N: AsFd + Send + 'static>(
+        parts: &Arc<Parts>,
+        provision: impl FnOnce(&Parts) -> io::Result<(Jail, N)> + Send + 'static,
+    ) -> io::Result<(Self, N)> {
+        let (console, console_input) = Console::open()?;
+        let (start_timeout, parts) = (parts.start_timeout, Arc::clone(parts));
+        let ((resources, mut jailer), network) = blocking(move || {
+            let (jail, network) = provision(&parts)?;
+            Ok((jail.spawn(network.as_fd(), console_input)?, network))
+        })
+        .await?;
+
+        let (root, uid) = (jail::root_of(&resources), resources.uid);
+        let processes = Processes { resources, console, start_timeout };
+        let connect = async {
+            // By the time that the jailer has gone, the socket is often there and needs no watch.
+            jailer.wait().await?;
+            kernel_waits::until_created(&root, names::API_SOCKET).await?;
+            Api::connect(&root.join(names::API_SOCKET), uid).await
+        };
+        let api = processes.within_deadline(connect).await.doing("start Firecracker")?;
+        Ok((Self { processes, api }, network))
+    }
+
+    /// The guest runs, and still believes that it is the snapshot's. `InvalidData` blames the snapshot.
+    pub async fn restore(&self, snapshot: Arc<Snapshot>) -> io::Result<Guest> {
+        self.load().await.map(|()| Guest { snapshot: Some(snapshot), ..self.guest() })
+    }
+
+    pub async fn load(&self) -> io::Result<()> {
+        let load = json!({
+            "snapshot_path": names::STATE,
+            "mem_backend": {"backend_type": "File", "backend_path": names::MEMORY},
+            "resume_vm": true,
+        });
+        let loading = self.api.put("/snapshot/load", load);
+        self.processes.within_deadline(loading).await.doing("restore the snapshot")
+    }
+
+    /// For once it has booted.
+    pub fn guest(&self) -> Guest {
+        Guest::of(&self.processes.resources)
+    }
+}
+
+pub struct Guest {
+    vsock: PathBuf,
+    uid: u32,
+    snapshot: Option<Arc<Snapshot>>,
+}
+
+impl Guest {
+    pub fn of(resources: &HostResources) -> Self {
+        Self { vsock: jail::root_of(resources).join(names::VSOCK), uid: resources.uid, snapshot: None }
+    }
+
+    pub fn snapshot_has_changed(&self) -> bool {
+        self.snapshot.as_ref().is_some_and(|snapshot| !snapshot.is_unchanged())
+    }
+
+    pub async fn dial(&self) -> io::Result<UnixStream> {
+        let mut stream = PinnedSocket::open(&self.vsock, self.uid)?.connect().await?;
+        stream.write_all(format!("CONNECT {AGENT_PORT}\n").as_bytes()).await?;
+        // The answer is "OK", a port number and a newline. The agent's own bytes come right behind it.
+        for _ in 0.."OK 4294967295\n".len() {
+            if stream.read_u8().await? == b'\n' {
+                return Ok(stream);
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::InvalidData, "the VMM's answer to CONNECT is too long"))
+    }
+}

@@ -1,0 +1,117 @@
+//! Lets a sandbox pass its memory limit for as long as its agent needs to kill a process.
+//!
+//! gVisor cannot kill a process inside a system call, and one `read` can fill all of a large buffer. If the host
+//! killed instead, it would kill gVisor, with the sandbox's files. So the sandbox stalls at its limit, and the server
+//! raises the limit until the calls have returned. One sandbox does so at a time, and one that stays over is ended.
+
+use std::convert::Infallible;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_policy::config::mib_to_bytes;
+use embercell_sys::cgroup::{Cgroup, Limits};
+use embercell_sys::host;
+use embercell_sys::threads::blocking;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::machines::Monitor;
+use crate::machines::burst_turn::BurstTurn;
+use crate::machines::resources::{HostResources, OUT_OF_MEMORY};
+
+/// Beside hundreds of busy processes, the agent can need 20 s for a few system calls. The time in which the sandbox
+/// waits for the host's CPU or disk does not count.
+const LONGEST_BURST: Duration = Duration::from_secs(120);
+/// Another sandbox is stalled meanwhile.
+const LONGEST_BURST_WHILE_WANTED: Duration = Duration::from_secs(30);
+/// With the waits for the host's CPU and disk.
+const LONGEST_TURN: Duration = Duration::from_secs(600);
+/// That a cgroup's use of memory has fallen has no event.
+const SAMPLE_EVERY: Duration = Duration::from_millis(100);
+
+struct Watcher {
+    cgroup: Cgroup,
+    limits: Limits,
+    burst_bytes: u64,
+    /// Shared by all of the host's sandboxes.
+    turn: Arc<BurstTurn>,
+}
+
+/// Watches from the sandbox's claim on, because one that waits in a pool does nothing.
+pub fn watch(resources: &HostResources) -> Option<AbortOnDropHandle<()>> {
+    let HostResources { cgroup, limits, .. } = resources;
+    let watcher = Watcher {
+        cgroup: cgroup.clone(),
+        limits: *limits,
+        burst_bytes: limits.burst_bytes?,
+        turn: resources.burst_turn(),
+    };
+    let is_raised = resources.may_be_in_burst() && !cgroup.altered_limits(limits).is_empty();
+    let (priority, id, marker) =
+        (resources.priority.clone(), resources.id.clone(), resources.folder.join(OUT_OF_MEMORY));
+    Some(AbortOnDropHandle::new(tokio::spawn(async move {
+        priority.until_raised().await;
+        let Err(error) = watcher.run(is_raised).await;
+        tracing::warn!(machine_id = id, %error, "ending a sandbox that cannot be kept to its memory limit");
+        if error.kind() == io::ErrorKind::OutOfMemory {
+            let _ = tokio::fs::write(marker, "").await;
+        }
+        let _ = watcher.cgroup.kill();
+    })))
+}
+
+impl Watcher {
+    async fn run(&self, is_raised: bool) -> io::Result<Infallible> {
+        if is_raised {
+            self.burst().await?;
+        }
+        loop {
+            self.cgroup.until_reached(self.limits.memory_bytes).await?;
+            self.burst().await?;
+        }
+    }
+
+    async fn burst(&self) -> io::Result<()> {
+        let _turn = self.turn.take().await;
+        let extra_bytes = self.burst_bytes.min(mib_to_bytes(host::available_memory_mib() / 2));
+        // An earlier server's ceiling stands. Less is available now, because the sandbox has taken some.
+        let present_bytes = self.cgroup.memory_limit_bytes(&self.limits).unwrap_or(0);
+        let raised = self.raise_until_it_fits(present_bytes.max(self.limits.memory_bytes + extra_bytes));
+        tokio::select! {
+            biased;
+            outcome = raised => outcome,
+            _ = tokio::time::timeout(LONGEST_TURN, self.until_overdue()) => Err(out_of_memory("it stayed over its limit")),
+        }
+    }
+
+    async fn until_overdue(&self) {
+        let mut timer = Monitor::of(&self.cgroup).timer();
+        timer.reach(LONGEST_BURST_WHILE_WANTED).await;
+        tokio::select! {
+            () = timer.reach(LONGEST_BURST) => {}
+            () = self.turn.until_wanted() => {}
+        }
+    }
+
+    /// Returns once the sandbox has its usual limit again.
+    async fn raise_until_it_fits(&self, ceiling_bytes: u64) -> io::Result<()> {
+        loop {
+            // Each time, because an attempt to lower it may have failed half way.
+            self.cgroup.raise_memory(&self.limits, ceiling_bytes)?;
+            tokio::time::sleep(SAMPLE_EVERY).await;
+            if self.cgroup.has_reached(ceiling_bytes) {
+                return Err(out_of_memory("it needs more than the host can spare"));
+            }
+            let (cgroup, limits) = (self.cgroup.clone(), self.limits);
+            if !cgroup.has_reached(limits.memory_bytes)
+                && blocking(move || cgroup.lower_memory(&limits)).await.is_ok()
+            {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn out_of_memory(why: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::OutOfMemory, why)
+}

@@ -1,0 +1,250 @@
+//! A running sandbox as the host sees it, on either runtime. Dropping it destroys it.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_policy::config::mib_to_bytes;
+use embercell_sys::disk_space;
+use embercell_sys::host::proc_field_mib;
+use embercell_sys::threads::blocking;
+use embercell_types::record::{Size, Start, Versions};
+use tokio::net::UnixStream;
+
+use super::processes::Processes;
+use super::record::{self, GuestRecord, MachineRecord};
+use super::{Monitor, Priority, Saved, boundary, firecracker, gvisor};
+use crate::network::Network;
+
+pub struct Machine {
+    pub(super) guest: Guest,
+    pub(super) processes: Processes,
+    pub(super) network: Arc<Network>,
+    pub(super) start: Start,
+}
+
+pub(super) enum Guest {
+    Firecracker(firecracker::Guest),
+    Gvisor(Box<gvisor::Guest>),
+}
+
+impl Machine {
+    pub fn id(&self) -> &str {
+        &self.processes.resources.id
+    }
+
+    pub fn network(&self) -> Arc<Network> {
+        Arc::clone(&self.network)
+    }
+
+    pub fn start(&self) -> Start {
+        self.start
+    }
+
+    pub fn priority(&self) -> &Priority {
+        &self.processes.resources.priority
+    }
+
+    pub fn start_timeout(&self) -> Duration {
+        self.processes.start_timeout
+    }
+
+    /// Opens a connection to the agent. That it opens does not show that it works.
+    pub async fn dial(&self) -> io::Result<UnixStream> {
+        match &self.guest {
+            Guest::Firecracker(guest) => guest.dial().await,
+            Guest::Gvisor(guest) => guest.dial().await,
+        }
+    }
+
+    /// Until the guest has said that it lost a connection to its restore, which it may never do.
+    pub async fn until_reset(&self) {
+        self.processes.until_reset().await;
+    }
+
+    /// Gives up on `work` when the machine dies or the start timeout passes.
+    pub async fn within_deadline<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        self.processes.within_deadline(work).await
+    }
+
+    /// As [`Self::within_deadline`], but a guest that is at work is given the time that it needs.
+    pub async fn unless_idle<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        self.processes.within_deadline_on(self.monitor().idle_timer(), work).await
+    }
+
+    pub fn monitor(&self) -> Monitor {
+        self.processes.monitor()
+    }
+
+    /// For once the agent answers: a runtime confines itself in steps until its guest runs.
+    pub async fn check_boundary(&self) -> io::Result<()> {
+        let pid = match &self.guest {
+            Guest::Firecracker(_) => {
+                self.vmm().ok_or_else(|| io::Error::other("the VMM is not alone in its cgroup"))?
+            }
+            Guest::Gvisor(guest) => {
+                self.within_deadline(guest.kernel_among(|| self.processes.resources.cgroup.members())).await?
+            }
+        };
+        boundary::check(&self.processes.resources, pid, boundary::ALL)
+    }
+
+    fn vmm(&self) -> Option<u32> {
+        self.processes.resources.only_process()
+    }
+
+    /// Only root can enter it, and it goes with the machine.
+    pub fn folder(&self) -> &Path {
+        &self.processes.resources.folder
+    }
+
+    /// From now until it is halted, a daemon that leaves its machines leaves this one.
+    pub fn keep(&self) -> io::Result<MachineRecord> {
+        let resources = &self.processes.resources;
+        resources.set_kept(true);
+        Ok(MachineRecord {
+            boot: record::this_boot()?.to_owned(),
+            resources: resources.id.clone(),
+            uid: resources.uid,
+            limits: resources.limits,
+            network_inode: self.network.inode()?,
+            start: self.start,
+            guest: match &self.guest {
+                Guest::Firecracker(_) => GuestRecord::Firecracker,
+                Guest::Gvisor(guest) => GuestRecord::Gvisor(guest.record),
+            },
+        })
+    }
+
+    /// Whether dropping it now would leave it running.
+    pub fn will_be_left(&self) -> bool {
+        self.processes.resources.will_be_left()
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        self.processes.resources.cgroup.cpu_time()
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.processes.resources.cgroup.memory_bytes().unwrap_or(0)
+    }
+
+    pub fn peak_memory_mib(&self) -> Option<u64> {
+        match &self.guest {
+            // The cgroup's figure would add the host's cache of the disk, which the guest has cached too.
+            Guest::Firecracker(_) => proc_field_mib(
+                &std::fs::read_to_string(format!("/proc/{}/status", self.vmm()?)).ok()?,
+                "VmHWM",
+            ),
+            Guest::Gvisor(guest) => Some(guest.peak_memory.bytes()?.div_ceil(1 << 20)),
+        }
+    }
+
+    /// Under gVisor, whose guest cannot see it.
+    pub fn disk_used_bytes(&self) -> Option<u64> {
+        if let Guest::Gvisor(guest) = &self.guest { guest.disk_used_bytes() } else { None }
+    }
+
+    fn open_disk(&self) -> io::Result<File> {
+        match &self.guest {
+            Guest::Firecracker(_) => firecracker::saving::open_disk(&self.processes.resources),
+            Guest::Gvisor(_) => File::options().read(true).write(true).open(self.folder().join(gvisor::DISK)),
+        }
+    }
+
+    /// Takes all of its disk's size from the host's. Returns false where the file system cannot do that.
+    pub async fn allocate_disk(&self, size: Size) -> io::Result<bool> {
+        let disk = self.open_disk()?;
+        blocking(move || disk_space::allocate(&disk, mib_to_bytes(size.disk_mib))).await
+    }
+
+    /// How much of its disk has ever been written.
+    pub async fn disk_written_bytes(&self) -> io::Result<u64> {
+        let disk = self.open_disk()?;
+        blocking(move || disk_space::written_bytes(&disk)).await
+    }
+
+    /// Gives the host back the rest. The microVM does not run again before [`Self::resume`].
+    pub async fn release_unwritten_disk(&self) -> io::Result<()> {
+        firecracker::saving::snapshot(&self.processes, false).await?;
+        let disk = self.open_disk()?;
+        blocking(move || disk_space::release_unwritten(&disk)).await
+    }
+
+    /// Whatever the outcome, it does not run again before [`Self::resume`].
+    pub async fn save(
+        &self,
+        folder: &Path,
+        size: Size,
+        versions: Versions,
+        with_memory: bool,
+    ) -> io::Result<Saved> {
+        match self.guest {
+            Guest::Firecracker(_) => {
+                firecracker::saving::save(&self.processes, folder, size, versions, with_memory).await
+            }
+            Guest::Gvisor(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
+    }
+
+    pub async fn resume(&self) -> io::Result<()> {
+        firecracker::saving::resume(&self.processes).await
+    }
+
+    /// Whether the host killed for a workload that passed its memory limit. A microVM's own kernel does that.
+    pub fn workload_ran_out_of_memory(&self) -> bool {
+        matches!(self.guest, Guest::Gvisor(_)) && self.processes.resources.ran_out_of_memory()
+    }
+
+    fn governor(&self) -> Option<&gvisor::Governor> {
+        if let Guest::Gvisor(guest) = &self.guest { guest.governor.as_ref() } else { None }
+    }
+
+    /// While the host awaits nothing of the guest, it may hold the guest for as long as its limits demand.
+    pub fn set_patient(&self, patient: bool) {
+        self.governor().inspect(|governor| governor.set_patient(patient));
+    }
+
+    /// Whether the host has kept the guest from running since the last call.
+    pub fn was_held(&self) -> bool {
+        self.governor().is_some_and(gvisor::Governor::has_held) || self.processes.resources.cgroup.is_frozen()
+    }
+
+    /// The guest has no say in this.
+    pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
+        self.processes.resources.cgroup.freeze(frozen)
+    }
+
+    /// A clone reads its snapshot's memory file for as long as it lives.
+    pub fn is_intact(&self) -> bool {
+        !matches!(&self.guest, Guest::Firecracker(guest) if guest.snapshot_has_changed())
+    }
+
+    /// For one that is about to be destroyed, which it does on its own time.
+    pub fn yield_cpu(&self) {
+        let _ = self.processes.resources.cgroup.set_yielding(true);
+    }
+
+    /// For one that has nothing to do. An idle microVM sleeps by itself, but gVisor's kernel polls.
+    pub fn set_dozing(&self, dozing: bool) -> io::Result<()> {
+        match self.guest {
+            Guest::Firecracker(_) => Ok(()),
+            Guest::Gvisor(_) => self.processes.resources.cgroup.freeze(dozing),
+        }
+    }
+
+    /// Has the kernel stop the guest for good. A kill would set off the costly part of the teardown too.
+    pub fn halt(&self) -> io::Result<()> {
+        let cgroup = &self.processes.resources.cgroup;
+        self.processes.resources.set_kept(false);
+        self.governor().inspect(|governor| governor.resign());
+        cgroup.freeze(true).or_else(|_| cgroup.kill())
+    }
+
+    /// Resolves once the host is clear of this machine, which takes the drop of every handle to it.
+    pub fn gone(&self) -> impl Future<Output = ()> + use<> {
+        self.processes.resources.gone()
+    }
+}

@@ -1,0 +1,50 @@
+//! What a later daemon needs to find a machine again. It may be of a later release, so only add fields.
+
+use std::io;
+use std::sync::LazyLock;
+
+use embercell_policy::DiskRate;
+use embercell_sys::cgroup::Limits;
+use embercell_types::record::Start;
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct MachineRecord {
+    /// Process ids and inodes mean nothing after a reboot.
+    pub(super) boot: String,
+    #[serde(rename = "site")]
+    pub(super) resources: String,
+    pub(super) uid: u32,
+    pub(super) limits: Limits,
+    pub(super) network_inode: u64,
+    pub(super) start: Start,
+    pub(super) guest: GuestRecord,
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum GuestRecord {
+    Firecracker,
+    Gvisor(RunscRecord),
+}
+
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct RunscRecord {
+    pub pid: u32,
+    pub device: u64,
+    pub disk_rate: DiskRate,
+}
+
+pub fn this_boot() -> io::Result<&'static str> {
+    static ID: LazyLock<io::Result<String>> =
+        LazyLock::new(|| std::fs::read_to_string("/proc/sys/kernel/random/boot_id"));
+    ID.as_deref()
+        .map(str::trim)
+        .map_err(|error| io::Error::other(format!("cannot read the boot's id: {error}")))
+}
+
+impl MachineRecord {
+    pub fn is_of_this_boot(&self) -> bool {
+        this_boot().is_ok_and(|boot| boot == self.boot)
+    }
+}

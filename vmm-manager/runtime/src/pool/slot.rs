@@ -1,0 +1,124 @@
+//! One async task owns each sandbox that waits for a task, from its first step to its claim.
+//!
+//! ```text
+//! preparing ─▶ spare ── promoted ─▶ starting ─▶ ready
+//! ```
+//!
+//! A claim can come at any stage, and takes over whatever is done. So can a failure, which ends the slot.
+
+use std::sync::{Arc, Mutex};
+
+use embercell_policy::Shape;
+use embercell_sys::threads::lock;
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::guest::{Fault, Provider, WarmInstance, not_started};
+use crate::machines::{ExpectedUse, Priority};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    #[default]
+    Preparing,
+    Spare,
+    Starting,
+    Ready,
+}
+
+#[derive(Clone, Default)]
+pub struct Progress {
+    pub stage: Stage,
+    /// As measured when it last came to rest.
+    pub memory_bytes: u64,
+    pub failure: Option<Fault>,
+}
+
+/// Dropping it destroys its sandbox.
+pub struct Slot {
+    shared: Arc<Shared>,
+    task: AbortOnDropHandle<Result<WarmInstance, Fault>>,
+}
+
+struct Shared {
+    progress: Mutex<Progress>,
+    promoted: CancellationToken,
+    /// Raising it is the claim.
+    priority: Priority,
+    changed: Arc<Notify>,
+}
+
+impl Slot {
+    pub fn begin(provider: Arc<Provider>, shape: Shape, changed: Arc<Notify>) -> Self {
+        let (progress, promoted) = Default::default();
+        let shared = Arc::new(Shared { progress, promoted, priority: Priority::low(), changed });
+        let owner = Arc::clone(&shared);
+        let task = tokio::spawn(async move {
+            let outcome = owner.run(&provider, &shape).await;
+            outcome.inspect_err(|fault| owner.report(|progress| progress.failure = Some(fault.clone())))
+        });
+        Self { shared, task: AbortOnDropHandle::new(task) }
+    }
+
+    pub fn progress(&self) -> Progress {
+        lock(&self.shared.progress).clone()
+    }
+
+    pub fn stage(&self) -> Stage {
+        lock(&self.shared.progress).stage
+    }
+
+    /// From a spare to a member.
+    pub fn promote(&self) {
+        self.shared.promoted.cancel();
+    }
+
+    pub fn is_member(&self) -> bool {
+        self.shared.promoted.is_cancelled()
+    }
+
+    pub fn is_at_rest(&self) -> bool {
+        self.stage() == if self.is_member() { Stage::Ready } else { Stage::Spare }
+    }
+
+    pub async fn claim(self) -> Result<WarmInstance, Fault> {
+        self.shared.priority.raise()?;
+        self.task.await.map_err(std::io::Error::from)?
+    }
+}
+
+impl Shared {
+    fn report(&self, change: impl FnOnce(&mut Progress)) {
+        change(&mut lock(&self.progress));
+        self.changed.notify_one();
+    }
+
+    /// Nobody looks at a slot that has been claimed.
+    fn reach(&self, stage: Stage, memory_bytes: impl FnOnce() -> u64) {
+        if self.priority.is_low() {
+            let memory_bytes = memory_bytes();
+            self.report(|progress| (progress.stage, progress.memory_bytes) = (stage, memory_bytes));
+        }
+    }
+
+    async fn run(&self, provider: &Provider, shape: &Shape) -> Result<WarmInstance, Fault> {
+        let prepared = provider.prepare(shape, self.priority.clone(), ExpectedUse::More).await?;
+        if !self.promoted.is_cancelled() {
+            self.reach(Stage::Spare, || prepared.memory_bytes());
+            tokio::select! {
+                biased;
+                () = self.priority.until_raised() => {}
+                () = self.promoted.cancelled() => {}
+                cause = prepared.death() => return Err(not_started(cause)),
+            }
+        }
+        self.reach(Stage::Starting, || 0);
+        let warm = WarmInstance::start(prepared).await?;
+        if !self.priority.is_low() {
+            return Ok(warm);
+        }
+        warm.rehearse().await?;
+        self.reach(Stage::Ready, || warm.memory_bytes());
+        warm.wait_for_claim().await
+    }
+}

@@ -1,0 +1,79 @@
+//! Imports, so that any node can tell of one. Its own node has its progress.
+
+use embercell_policy::Scope;
+use embercell_types::image::Import;
+use jiff::Timestamp;
+use uuid::Uuid;
+
+use crate::conditions::within;
+use crate::sql::{record, sql};
+use crate::{Idempotency, Result, Store};
+
+impl Store {
+    /// Returns false, and stores nothing, if the idempotency key is taken.
+    pub async fn insert_import(&self, import: &Import, idempotency: Option<&Idempotency>) -> Result<bool> {
+        let insert = sql!(
+            "INSERT INTO imports VALUES ($1, $2, $3, $4, $5, $6, $7, NULL, $8) ON CONFLICT DO NOTHING",
+            import.id,
+            &import.tenant,
+            &import.owner,
+            &self.node,
+            self.term(),
+            idempotency.map(|idempotency| &idempotency.key),
+            idempotency.map(|idempotency| &idempotency.request_sha256),
+            serde_json::to_string(import)?,
+        );
+        let mut transaction = self.database.begin().await?;
+        let is_new = transaction.run(&insert).await?;
+        transaction.commit().await.map(|()| is_new)
+    }
+
+    pub async fn end_import(&self, import: &Import) -> Result<()> {
+        let update = sql!(
+            "UPDATE imports SET ended_at = $2, record = $3 WHERE id = $1 AND ended_at IS NULL",
+            import.id,
+            import.ended_at,
+            serde_json::to_string(import)?,
+        );
+        self.database.write(&update).await.map(drop)
+    }
+
+    pub async fn import_made_with(&self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
+        self.made_with("SELECT id, request_sha256 FROM imports", scope, key).await
+    }
+
+    /// Newest first.
+    pub async fn imports(
+        &self,
+        scope: Scope<'_>,
+        only: Option<Uuid>,
+        before: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Vec<Import>> {
+        let mut query = within("SELECT record FROM imports", scope);
+        query
+            .bind_some(" AND id = ", only)
+            .bind_some(" AND id < ", before)
+            .bind(" ORDER BY id DESC LIMIT ", limit);
+        self.database.all(&query, record).await
+    }
+
+    pub async fn count_unfinished_imports(&self, tenant: &str) -> Result<u64> {
+        let count =
+            sql!("SELECT COUNT(*) AS amount FROM imports WHERE tenant = $1 AND ended_at IS NULL", tenant);
+        self.database.amount(&count).await
+    }
+
+    /// Those that are not done, and whose daemon is gone.
+    pub async fn orphaned_imports(&self) -> Result<Vec<Import>> {
+        let query = sql!(
+            "SELECT record FROM imports WHERE ended_at IS NULL AND NOT EXISTS \
+             (SELECT 1 FROM nodes WHERE nodes.id = node AND nodes.term = imports.term AND is_down = 0)"
+        );
+        self.database.all(&query, record).await
+    }
+
+    pub async fn expire_imports(&self, ended_before: Timestamp) -> Result<()> {
+        self.database.write(&sql!("DELETE FROM imports WHERE ended_at < $1", ended_before)).await.map(drop)
+    }
+}

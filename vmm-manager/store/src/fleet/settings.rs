@@ -1,0 +1,52 @@
+//! Small facts that all nodes share: settings, whose turn a chore is, tenants' rates and connections' counts.
+
+use std::time::Duration;
+
+use crate::sql::sql;
+use crate::{Result, Store};
+
+impl Store {
+    pub async fn setting(&self, name: &str) -> Result<Option<String>> {
+        self.database
+            .first(&sql!("SELECT value FROM fleet_settings WHERE name = $1", name), |row| row.get("value"))
+            .await
+    }
+
+    /// Returns the value that stands, which is the first that any node proposed.
+    pub async fn settle(&self, name: &str, proposed: &str) -> Result<String> {
+        let insert =
+            sql!("INSERT INTO fleet_settings VALUES ($1, $2) ON CONFLICT DO NOTHING", name, proposed);
+        self.database.write(&insert).await?;
+        Ok(self.setting(name).await?.ok_or(sqlx::Error::RowNotFound)?)
+    }
+
+    /// True for one node in each `period`.
+    pub async fn take_chore(&self, name: &str, period: Duration) -> Result<bool> {
+        let take = sql!(
+            "INSERT INTO fleet_settings VALUES ($1, CAST(now_ms() + $2 AS TEXT)) ON CONFLICT (name) DO UPDATE \
+             SET value = excluded.value WHERE CAST(fleet_settings.value AS BIGINT) <= now_ms() RETURNING name",
+            name,
+            period.as_millis() as u64,
+        );
+        Ok(!self.database.write(&take).await?.is_empty())
+    }
+
+    /// A node looks a count up for about as long as its lease, which is an hour at most.
+    pub async fn forget_old_commit_counts(&self) -> Result<()> {
+        let delete = sql!("DELETE FROM commit_counts WHERE used_at < now_ms() - 24 * 3600 * 1000");
+        self.database.write(&delete).await.map(drop)
+    }
+
+    /// Returns false if the tenant would be more than `burst` ahead of its rate, with a request that takes `cost`.
+    pub async fn spend_rate(&self, tenant: &str, cost: Duration, burst: Duration) -> Result<bool> {
+        let spend = sql!(
+            "INSERT INTO rates VALUES ($1, 1000 * now_ms() + $2) ON CONFLICT (tenant) DO UPDATE \
+             SET used_until = GREATEST(rates.used_until + $2, excluded.used_until) \
+             WHERE rates.used_until + $2 <= 1000 * now_ms() + $3 RETURNING tenant",
+            tenant,
+            cost.as_micros() as u64,
+            burst.as_micros() as u64,
+        );
+        Ok(!self.database.write(&spend).await?.is_empty())
+    }
+}

@@ -1,0 +1,216 @@
+//! The rows of long-lived sandboxes.
+
+use embercell_policy::Scope;
+use embercell_policy::sandbox::SandboxSpec;
+use embercell_types::sandbox::{SandboxRecord, SandboxState};
+use embercell_types::usage::Consumption;
+use uuid::Uuid;
+
+use crate::audit::Event;
+use crate::conditions::{push_labels, push_scope, push_states, shown_in};
+use crate::database::Transaction;
+use crate::sql::{Sql, id, sql};
+use crate::{Arrival, Idempotency, Placement, Result, Store, StoreError, usage, with_spec};
+
+/// A sandbox matches if it has every label and any of the states.
+#[derive(Debug, Clone, Default)]
+pub struct SandboxFilter {
+    pub labels: Vec<(String, String)>,
+    pub states: Vec<SandboxState>,
+    pub tenant: Option<String>,
+    pub owner: Option<String>,
+    pub oldest_first: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct SandboxRow<'a> {
+    pub record: &'a SandboxRecord,
+    pub spec: &'a SandboxSpec,
+    /// Of its commands.
+    pub output_bytes: u64,
+}
+
+impl SandboxRow<'_> {
+    /// The record, the charter, and all that the sandbox stores.
+    fn texts(&self) -> Result<(String, String, u64)> {
+        let (record, spec) = (serde_json::to_string(self.record)?, serde_json::to_string(self.spec)?);
+        let saved = self.record.saved.as_ref().map_or(0, |saved| saved.size_bytes);
+        let bytes = (record.len() + spec.len()) as u64 + saved + self.output_bytes;
+        Ok((record, spec, bytes))
+    }
+
+    /// Further conditions can be added.
+    pub(super) fn update(&self) -> Result<Sql> {
+        let (record, spec, bytes) = self.texts()?;
+        Ok(sql!(
+            "UPDATE sandboxes SET state = $1, ended_at = $2, stored_bytes = $3, charter = $4, record = $5 WHERE id = $6",
+            self.record.state.to_string(),
+            self.record.ended_at,
+            bytes,
+            spec,
+            record,
+            self.record.id,
+        ))
+    }
+}
+
+impl Store {
+    /// All or none. `arrival` is for a fleet.
+    pub async fn insert_sandboxes(
+        &self,
+        rows: Vec<(SandboxRow<'_>, Event)>,
+        idempotency: Option<&Idempotency>,
+        arrival: Option<Arrival>,
+    ) -> Result<Placement> {
+        let mut transaction = self.database.begin().await?;
+        for (row, admitted) in &rows {
+            let ((record, spec, bytes), id) = (row.texts()?, row.record.id);
+            let insert = sql!(
+                "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, NULL, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
+                id,
+                &row.record.tenant,
+                &row.record.owner,
+                &self.node,
+                row.record.state.to_string(),
+                bytes,
+                idempotency.map(|idempotency| &idempotency.key),
+                idempotency.map(|idempotency| &idempotency.request_sha256),
+                spec,
+                record,
+                row.record.visibility.to_string(),
+            );
+            if !transaction.run(&insert).await? {
+                return Ok(Placement::Duplicate);
+            }
+            for (name, value) in &row.record.labels {
+                transaction
+                    .run(&sql!("INSERT INTO sandbox_labels VALUES ($1, $2, $3)", id, name, value))
+                    .await?;
+            }
+            self.append(&mut transaction, admitted.clone()).await?;
+        }
+        for (SandboxRow { record, spec, .. }, _) in rows {
+            let Some(arrival) = &arrival else { break };
+            let placed = self.place(&mut transaction, record.id, &record.tenant, &spec.plan, arrival).await?;
+            if placed.is_refusal() {
+                transaction.roll_back().await;
+                return Ok(placed);
+            }
+        }
+        transaction.commit().await.map(|()| Placement::Pinned)
+    }
+
+    /// `used` comes with the end of a run, and is added once however often this is tried.
+    pub async fn update_sandbox(
+        &self,
+        row: SandboxRow<'_>,
+        event: Option<Event>,
+        used: Option<&Consumption>,
+    ) -> Result<()> {
+        let mut update = row.update()?;
+        self.fence(&mut update);
+        let once = || async {
+            let mut transaction = self.database.begin().await?;
+            if used.is_some() && self.is_shared() && self.has_state(&mut transaction, row.record).await? {
+                return transaction.commit().await;
+            }
+            if !transaction.run(&update).await? && self.is_shared() {
+                return Err(StoreError::Fenced);
+            }
+            if let Some(used) = used {
+                usage::add(&mut transaction, &row.record.tenant, used).await?;
+            }
+            self.commit_sandbox(transaction, row, event.clone()).await
+        };
+        self.database.persist(once).await
+    }
+
+    /// The lock waits for an earlier try that is still being committed.
+    async fn has_state(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<bool> {
+        let query = sql!("SELECT state FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE", record.id);
+        let state = transaction.rows(&query).await?.first().map(|row| row.parsed("state")).transpose()?;
+        Ok(state == Some(record.state))
+    }
+
+    /// In a fleet, it has a place for as long as it is queued or running.
+    pub(super) async fn commit_sandbox(
+        &self,
+        mut transaction: Transaction,
+        row: SandboxRow<'_>,
+        event: Option<Event>,
+    ) -> Result<()> {
+        let SandboxRow { record, spec, .. } = row;
+        if let Some(event) = event {
+            self.append(&mut transaction, event).await?;
+        }
+        match record.state {
+            _ if !self.is_shared() => {}
+            SandboxState::Running => {}
+            SandboxState::Queued => self.pin(&mut transaction, record.id, &record.tenant, &spec.plan).await?,
+            _ => self.vacate(&mut transaction, record.id).await?,
+        }
+        transaction.commit().await
+    }
+
+    /// It must have ended, or be this node's and not be changing.
+    pub async fn set_sandbox_visibility(&self, record: &SandboxRecord, event: Event) -> Result<()> {
+        let update = sql!(
+            "UPDATE sandboxes SET visibility = $1, record = $2 WHERE id = $3 AND state = $4",
+            record.visibility.to_string(),
+            serde_json::to_string(record)?,
+            record.id,
+            record.state.to_string(),
+        );
+        if self.change(&update, event).await? { Ok(()) } else { Err(StoreError::Fenced) }
+    }
+
+    pub async fn delete_sandboxes(&self, ids: &[Uuid]) -> Result<()> {
+        let mut transaction = self.database.begin().await?;
+        for id in ids {
+            transaction.run(&sql!("DELETE FROM sandboxes WHERE id = $1", *id)).await?;
+        }
+        transaction.commit().await
+    }
+
+    pub async fn sandbox(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<(SandboxRecord, SandboxSpec)>> {
+        let mut query = shown_in("SELECT record, charter FROM sandboxes", scope);
+        self.database.first(query.bind(" AND id = ", id), with_spec).await
+    }
+
+    /// From beyond `cursor`.
+    pub async fn sandbox_ids(
+        &self,
+        scope: Scope<'_>,
+        filter: &SandboxFilter,
+        cursor: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Vec<Uuid>> {
+        let mut query = shown_in("SELECT id FROM sandboxes", scope);
+        push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
+        push_labels(&mut query, "SELECT 1 FROM sandbox_labels WHERE sandbox = sandboxes.id", &filter.labels);
+        push_states(&mut query, &filter.states);
+        match filter.oldest_first {
+            true => query.bind_some(" AND id > ", cursor).bind(" ORDER BY id LIMIT ", limit),
+            false => query.bind_some(" AND id < ", cursor).bind(" ORDER BY id DESC LIMIT ", limit),
+        };
+        self.database.all(&query, id).await
+    }
+
+    /// This node's, oldest first.
+    pub async fn unfinished_sandboxes(&self) -> Result<Vec<(SandboxRecord, SandboxSpec)>> {
+        let query = sql!(
+            "SELECT record, charter FROM sandboxes WHERE ended_at IS NULL AND node = $1 ORDER BY id",
+            &self.node
+        );
+        self.database.all(&query, with_spec).await
+    }
+
+    /// Of this node's sandboxes and snapshots.
+    pub async fn sandbox_and_snapshot_ids(&self) -> Result<Vec<String>> {
+        let query = sql!(
+            "SELECT id FROM sandboxes WHERE node = $1 UNION ALL SELECT id FROM snapshots WHERE node = $1",
+            &self.node
+        );
+        self.database.all(&query, |row| row.get("id")).await
+    }
+}

@@ -1,0 +1,110 @@
+//! The rows of tenants' snapshots.
+
+use embercell_policy::Scope;
+use embercell_policy::sandbox::SandboxSpec;
+use embercell_types::sandbox::SnapshotRecord;
+use uuid::Uuid;
+
+use crate::audit::Event;
+use crate::names::{NamedRow, Namesakes};
+use crate::sql::{Row, record, sql};
+use crate::{Result, Store, with_spec};
+
+const PAGE: u32 = 200;
+
+impl NamedRow for SnapshotRecord {
+    const TABLE: &'static str = "snapshots";
+    const COLUMNS: &'static str = "record";
+
+    fn read(row: &Row) -> Result<Self> {
+        record(row)
+    }
+
+    fn is_unchanged_from(&self, earlier: &Self) -> bool {
+        self.id == earlier.id
+    }
+}
+
+impl Store {
+    /// Returns false, and changes nothing, if its name is taken by any but those that it `replaces`.
+    pub async fn insert_snapshot(
+        &self,
+        snapshot: &SnapshotRecord,
+        spec: &SandboxSpec,
+        created: Event,
+        replaces: Vec<(&SnapshotRecord, Event)>,
+    ) -> Result<bool> {
+        let (mut transaction, mut key) = (self.database.begin().await?, None);
+        if let Some(name) = &snapshot.name {
+            let mut namesakes = Namesakes::lock(&mut transaction, &snapshot.tenant, name).await?;
+            for (old, deleted) in replaces {
+                if namesakes.delete(&mut transaction, old).await? {
+                    self.append(&mut transaction, deleted).await?;
+                }
+            }
+            let Some(free) = namesakes.key_for(snapshot) else { return Ok(false) };
+            key = Some(free);
+        }
+        let insert = sql!(
+            "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING",
+            snapshot.id,
+            &snapshot.tenant,
+            &self.node,
+            key,
+            snapshot.saved.size_bytes,
+            serde_json::to_string(spec)?,
+            serde_json::to_string(snapshot)?,
+        );
+        self.commit_if_changed(transaction, &insert, created).await
+    }
+
+    /// Returns false, and changes nothing, if another is shared under its name.
+    pub async fn set_snapshot_visibility(&self, snapshot: &SnapshotRecord, event: Event) -> Result<bool> {
+        let (mut transaction, mut key) = (self.database.begin().await?, None);
+        if let Some(name) = &snapshot.name {
+            let mut namesakes = Namesakes::lock(&mut transaction, &snapshot.tenant, name).await?;
+            namesakes.take(snapshot);
+            let Some(free) = namesakes.key_for(snapshot) else { return Ok(false) };
+            key = Some(free);
+        }
+        let update = sql!(
+            "UPDATE snapshots SET name = $1, record = $2 WHERE id = $3",
+            key,
+            serde_json::to_string(snapshot)?,
+            snapshot.id
+        );
+        self.commit_if_changed(transaction, &update, event).await.map(|_| true)
+    }
+
+    pub async fn delete_snapshot(&self, id: Uuid, event: Event) -> Result<()> {
+        self.change(&sql!("DELETE FROM snapshots WHERE id = $1", id), event).await.map(drop)
+    }
+
+    pub async fn snapshot(&self, id: Uuid) -> Result<Option<(SnapshotRecord, SandboxSpec)>> {
+        self.database.first(&sql!("SELECT record, charter FROM snapshots WHERE id = $1", id), with_spec).await
+    }
+
+    /// Of all owners.
+    pub async fn snapshots_named(&self, tenant: &str, name: &str) -> Result<Vec<SnapshotRecord>> {
+        self.all_named(tenant, name).await
+    }
+
+    /// Those that `scope` shows, newest first.
+    pub async fn snapshots(
+        &self,
+        scope: Scope<'_>,
+        before: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Vec<SnapshotRecord>> {
+        let (mut shown, mut before) = (Vec::new(), Some(before.unwrap_or(Uuid::max())));
+        while let Some(id) = before.filter(|_| shown.len() < limit as usize) {
+            let mut query = sql!("SELECT record FROM snapshots WHERE id < $1", id);
+            query.bind_some(" AND tenant = ", scope.tenant).bind(" ORDER BY id DESC LIMIT ", PAGE);
+            let page: Vec<SnapshotRecord> = self.database.all(&query, record).await?;
+            before = page.get(PAGE as usize - 1).map(|last| last.id);
+            shown.extend(page.into_iter().filter(|snapshot| scope.shows(snapshot)));
+        }
+        shown.truncate(limit as usize);
+        Ok(shown)
+    }
+}

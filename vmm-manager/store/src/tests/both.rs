@@ -1,0 +1,264 @@
+use embercell_types::image::Lookup;
+use embercell_types::record::Upload;
+use embercell_types::sandbox::{SandboxRequest, SandboxState};
+use embercell_types::tenancy::{Key, Role, Secret};
+use embercell_types::visibility::{Visibility, meant_by};
+
+use super::*;
+use crate::audit::{Chain, Selection};
+
+/// One database serves all of the checks, each with tenants of its own.
+async fn check_all(store: &Store) {
+    tenants_and_keys(store).await;
+    tasks(store).await;
+    uploads_secrets_and_images(store).await;
+    sandboxes(store).await;
+    the_audit_chain_holds_under_writers_at_once(store).await;
+}
+
+#[tokio::test]
+async fn the_store_works_on_sqlite() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Store::open(folder.path()).await.unwrap();
+    check_all(&store).await;
+    assert_eq!(Store::open(folder.path()).await.unwrap().node, store.node);
+
+    store.database.write(&sql!("INSERT INTO migrations VALUES (1000)")).await.unwrap();
+    store.database.write(&sql!("PRAGMA wal_checkpoint(TRUNCATE)")).await.unwrap();
+    store.close().await;
+    let before = std::fs::read(folder.path().join(FILE)).unwrap();
+    assert!(matches!(Store::open(folder.path()).await, Err(StoreError::Newer { format: 1000, .. })));
+    assert!(std::fs::read(folder.path().join(FILE)).unwrap() == before);
+}
+
+#[tokio::test]
+async fn the_store_works_on_postgresql() {
+    let mut postgres = Postgres::start();
+    let (store, _) = postgres.node("a", LONG).await;
+    check_all(&store).await;
+    assert_eq!(postgres.store("a").await.unwrap().node, store.node);
+
+    store.database.write(&sql!("INSERT INTO fleet_migrations VALUES (1000)")).await.unwrap();
+    assert!(matches!(postgres.store("a").await, Err(StoreError::Newer { format: 1000, .. })));
+}
+
+async fn tenants_and_keys(store: &Store) {
+    let names = ["t-z", "t.b", "t0", "t_a", "ta"];
+    for name in names.iter().rev() {
+        add_tenant(store, name).await;
+    }
+    let listed = store.tenants(None, Some("t-z"), 3).await.unwrap();
+    assert_eq!(Vec::from_iter(listed.iter().map(|tenant| &tenant.name)), names[1..4]);
+    assert!(store.tenant("t\0").await.unwrap().is_none());
+
+    let (old, new) =
+        (TenantSettings::default(), TenantSettings { allow_root: true, ..TenantSettings::default() });
+    assert!(!store.insert_tenant("ta", &new, now(), event()).await.unwrap());
+    assert!(store.update_tenant("ta", &old, &new, event()).await.unwrap());
+    assert!(!store.update_tenant("ta", &old, &old, event()).await.unwrap());
+
+    let key = Key { id: Uuid::now_v7(), ..caller("ta").key };
+    store.insert_key(&key, "hash", event()).await.unwrap();
+    assert!(store.caller_with("hash").await.unwrap().unwrap().settings.allow_root);
+    for _ in 0..2 {
+        store.revoke_key(key.id, now(), event()).await.unwrap();
+    }
+    assert!(store.keys(caller("ta").own(), false, None, 9).await.unwrap()[0].revoked_at.is_some());
+    assert_eq!(store.access_changes().await.unwrap(), 2);
+    assert!(store.delete_tenant("ta", event()).await.unwrap() && store.key(key.id).await.unwrap().is_none());
+}
+
+async fn tasks(store: &Store) {
+    add_tenant(store, "busy").await;
+    let (own, labelled) = (caller("busy"), json!({"labels": {"a": "1", "b": "2"}}));
+    let (first, second) = (add_task(store, "busy", labelled).await, add_task(store, "busy", json!({})).await);
+    let ids = async |filter: Filter, before| {
+        Vec::from_iter(
+            store.task_ids(own.scope(), &filter, before, 9).await.unwrap().into_iter().map(|(id, _)| id),
+        )
+    };
+    assert_eq!(ids(Filter::default(), None).await, [second.id, first.id]);
+    let labels = vec![("b".into(), "2".into()), ("a".into(), "1".into())];
+    assert_eq!(ids(Filter { labels, ..Filter::default() }, Some(second.id)).await, [first.id]);
+    assert!(store.task(caller("t0").scope(), first.id).await.unwrap().is_none());
+
+    assert!(store.mark_running(&Task { state: State::Running, ..first.clone() }).await.unwrap());
+    let running = Filter { states: vec![State::Running, State::Failed], ..Filter::default() };
+    assert_eq!(store.request_cancel(own.scope(), &running, None).await.unwrap(), [first.id]);
+    let unfinished = store.unfinished_tasks().await.unwrap();
+    assert_eq!(Vec::from_iter(unfinished.iter().map(|row| row.cancel_requested)), [true, false]);
+
+    assert_eq!(
+        [finish(store, &first).await, finish(store, &first).await, finish(store, &second).await],
+        [true, false, true]
+    );
+    let used = store.usage("busy", None, None).await.unwrap();
+    assert_eq!((used.tasks, used.cpu_ms), (2, 1 << 41));
+    let stored: u64 = store.oldest_finished(9).await.unwrap().iter().map(|(.., bytes)| bytes).sum();
+    assert!(stored > 0 && stored == store.finished_bytes().await.unwrap());
+    assert!(!store.delete_tenant("busy", event()).await.unwrap());
+    store.delete_tasks(&[first.id, second.id, first.id]).await.unwrap();
+    assert_eq!(store.tenant("busy").await.unwrap().unwrap().stored_bytes, 0);
+
+    let key = Idempotency { key: "k".into(), request_sha256: "hash".into() };
+    let mut outcomes = Vec::new();
+    for (task, plan) in [task_of("busy", json!({})), task_of("busy", json!({}))] {
+        let arrival = store.is_shared().then(|| arrival(true, Quotas::default()));
+        outcomes
+            .push((task.id, store.insert_task(&task, &plan, Some(&key), event(), arrival).await.unwrap()));
+    }
+    assert_eq!(
+        (outcomes[1].1, store.task_made_with(own.own(), "k").await.unwrap()),
+        (Placement::Duplicate, Some((outcomes[0].0, "hash".into())))
+    );
+}
+
+async fn uploads_secrets_and_images(store: &Store) {
+    add_tenant(store, "rich").await;
+    let upload = |expires_at| Upload {
+        id: Uuid::now_v7(),
+        tenant: "rich".into(),
+        owner: "default".into(),
+        size_bytes: 5 << 30,
+        sha256: "hash".into(),
+        expires_at,
+    };
+    let (kept, expired) = (upload(now() + LONG), upload(now()));
+    store.insert_upload(&expired, None).await.unwrap();
+    store.insert_upload(&kept, Some("k")).await.unwrap();
+    assert_eq!(store.insert_upload(&upload(now() + LONG), Some("k")).await.unwrap().id, kept.id);
+    assert_eq!(store.uploads(caller("rich").own(), None, 9).await.unwrap().len(), 1);
+    assert_eq!(store.expire_uploads().await.unwrap(), [expired.id]);
+
+    let [name, tenant, owner, header] = ["token", "rich", "ci", "Authorization"].map(String::from);
+    let (hosts, visibility) = (Vec::new(), Visibility::Tenant);
+    let secret =
+        Secret { name, tenant, owner, visibility, hosts, header, created_at: now(), updated_at: now() };
+    let of = |owner: &str, visibility, sealed: &str| StoredSecret {
+        secret: Secret { owner: owner.into(), visibility, ..secret.clone() },
+        sealed: sealed.into(),
+        is_made_by_admin: false,
+    };
+    let (old, new) = (of("ci", Visibility::Tenant, "old"), of("ci", Visibility::Tenant, "new"));
+    for (put, replaces, expected) in [
+        (&new, Some(&old), false),
+        (&old, None, true),
+        (&new, Some(&old), true),
+        (&of("ci", Visibility::Owner, "second of one owner"), None, false),
+        (&of("ann", Visibility::Tenant, "second that is shared"), None, false),
+        (&of("ann", Visibility::Owner, "personal"), None, true),
+    ] {
+        assert_eq!(store.put_secret(put, replaces, event()).await.unwrap(), expected, "{}", put.sealed);
+    }
+    for (owner, sealed) in [("ann", "personal"), ("bob", "new")] {
+        assert_eq!(
+            meant_by(owner, store.secrets_named("rich", "token").await.unwrap()).unwrap().sealed,
+            sealed
+        );
+    }
+    assert!(store.secrets_named("rich", "toke").await.unwrap().is_empty());
+    let all = store.secrets(Caller::host().scope(), "", 9).await.unwrap();
+    assert_eq!(Vec::from_iter(all.iter().map(|(cursor, _)| cursor)), ["rich/token", "rich/token,ann"]);
+    assert_eq!(store.secrets(Caller::host().scope(), "rich/token", 9).await.unwrap().len(), 1);
+
+    let image = |name: &str, content: &str| {
+        let record = json!({
+            "name": name, "digest": embercell_types::digest::Digest::of(content), "tenant": "rich", "tier_floor": "untrusted",
+            "allow_root": false, "origin": "archive", "pulled_by_task": false, "created_at": now(), "size_bytes": 1,
+            "stored_bytes": 100, "config": ImageConfig::default(), "layers": [],
+        });
+        serde_json::from_value::<embercell_types::image::NamedImage>(record).unwrap()
+    };
+    let (old, new) = (image("a", "old"), image("a", "new"));
+    for (put, replaces, expected) in [
+        (&old, None, true),
+        (&new, None, false),
+        (&new, Some(old.clone()), true),
+        (&image("b", "new"), None, true),
+    ] {
+        assert_eq!(store.put_image(put, replaces.as_slice(), event()).await.unwrap(), expected);
+    }
+    store.delete_image(&old, event()).await.unwrap();
+    assert_eq!(store.images_named("rich", &Lookup::Name("a".into())).await.unwrap()[0].digest, new.digest);
+    assert_eq!(store.tenant("rich").await.unwrap().unwrap().stored_bytes, (5 << 30) + 100);
+
+    // Records from before state format 3.
+    let earlier = [
+        ("python:3", "registry", Some("python:3"), Role::User, Visibility::Tenant),
+        ("tools", "registry", Some("python:3"), Role::Admin, Visibility::Tenant),
+        ("node", "registry", Some("example.com/not-node:22"), Role::User, Visibility::Owner),
+        ("ruby:3", "archive", None, Role::User, Visibility::Owner),
+        ("built", "build", None, Role::Admin, Visibility::Owner),
+    ];
+    for (name, origin, reference, role, _) in earlier {
+        let (mut record, mut importer) = (json!(image(name, "new")), caller("rich"));
+        (record["origin"], record["reference"]) = (json!(origin), json!(reference));
+        (importer.key.id, importer.key.role) = (Uuid::now_v7(), role);
+        record.as_object_mut().unwrap().remove("visibility");
+        let insert = sql!(
+            "INSERT INTO images VALUES ('rich', $1, $2, 0, $3)",
+            name,
+            new.digest.to_string(),
+            record.to_string()
+        );
+        store
+            .change(&insert, Event::image_named(&importer, &serde_json::from_value(record).unwrap()))
+            .await
+            .unwrap();
+    }
+    store
+        .database
+        .write(&sql!(include_str!("../migrations/0003.sql").rsplit("\n\n").next().unwrap()))
+        .await
+        .unwrap();
+    for (name, .., expected) in earlier {
+        let found = store.images_named("rich", &Lookup::Name(name.into())).await.unwrap();
+        assert_eq!(found[0].visibility, expected, "{name}");
+    }
+}
+
+async fn sandboxes(store: &Store) {
+    add_tenant(store, "slow").await;
+    let ((_, plan), own) = (task_of("slow", json!({"labels": {"a": "1"}})), caller("slow"));
+    let lifetime = embercell_policy::sandbox::lifetime(
+        &SandboxRequest::default(),
+        plan.profile.shape(),
+        &Config::default(),
+    )
+    .unwrap();
+    let mut record = embercell_policy::queued_record(&own, &plan, "base".into(), lifetime);
+    let spec = SandboxSpec { plan, from_disk: false };
+    let arrival = store.is_shared().then(|| Arrival { is_pinned: true, ..arrival(false, Quotas::default()) });
+    let row = SandboxRow { record: &record, spec: &spec, output_bytes: 0 };
+    assert!(!store.insert_sandboxes(vec![(row, event())], None, arrival).await.unwrap().is_refusal());
+    let filter = SandboxFilter {
+        labels: vec![("a".into(), "1".into())],
+        states: vec![SandboxState::Queued],
+        ..Default::default()
+    };
+    assert_eq!(store.sandbox_ids(own.scope(), &filter, None, 9).await.unwrap(), [record.id]);
+    assert_eq!(store.unfinished_sandboxes().await.unwrap().len(), 1);
+
+    record.end(SandboxState::Stopped, None);
+    store
+        .update_sandbox(SandboxRow { record: &record, spec: &spec, output_bytes: 7 }, None, None)
+        .await
+        .unwrap();
+    assert!(store.unfinished_sandboxes().await.unwrap().is_empty());
+    assert!(store.sandbox(own.scope(), record.id).await.unwrap().unwrap().0.done);
+    store.delete_sandboxes(&[record.id]).await.unwrap();
+    assert!(store.sandbox_and_snapshot_ids().await.unwrap().is_empty());
+}
+
+async fn the_audit_chain_holds_under_writers_at_once(store: &Store) {
+    futures_util::future::try_join_all((0..30).map(|_| store.audit(event()))).await.unwrap();
+    let (selection, mut chain, mut cursor) =
+        (Selection { oldest_first: true, ..Selection::default() }, Chain::default(), None);
+    while let page @ [.., (last, _)] = &store.audit_entries(&selection, cursor, 7).await.unwrap()[..] {
+        page.iter().for_each(|(_, entry)| chain.extend(entry).unwrap());
+        cursor = Some(*last);
+    }
+    assert!(chain.finish().unwrap()[store.node()].number > 30);
+    assert!(store.prune_audit(now() + LONG).await.unwrap());
+    assert_eq!(store.audit_entries(&selection, None, 9).await.unwrap().len(), 1);
+}

@@ -1,0 +1,134 @@
+//! A cgroup's memory: its limit, its use, and the wait for the use to reach the limit.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+
+use nix::sys::eventfd::{EfdFlags, EventFd};
+
+use super::{Cgroup, Limits};
+use crate::error::{Doing, unless_missing};
+use crate::host::CgroupVersion;
+use crate::kernel_waits;
+use crate::threads::blocking;
+
+/// A group that is this near to its limit has reached it. On v1, what the kernel allocates for a stalled group's
+/// system calls fails, so it is better not to wait for the stall.
+pub const STALL_MARGIN_BYTES: u64 = 32 << 20;
+
+/// On v1, the limit on memory and swap together. It may never be below the one on memory.
+const V1_WITH_SWAP: &str = "memory.memsw.limit_in_bytes";
+
+impl Cgroup {
+    /// The files that hold the limit, from the lowest value up.
+    pub fn memory_settings(&self, limits: &Limits) -> Vec<(&'static str, u64)> {
+        let bytes = limits.memory_bytes;
+        match (self.version, limits.burst_bytes) {
+            // The kernel throttles a group by how far it is above `memory.high`, and most of all from 18% on.
+            (CgroupVersion::V2, Some(_)) => vec![("memory.high", bytes), ("memory.max", bytes + bytes / 4)],
+            (CgroupVersion::V2, None) => vec![("memory.max", bytes)],
+            // Swap would put a guest's memory on the host's disk. The file is absent where there can be none.
+            (CgroupVersion::V1, _) if self.file(V1_WITH_SWAP).exists() => {
+                vec![("memory.limit_in_bytes", bytes), (V1_WITH_SWAP, bytes)]
+            }
+            (CgroupVersion::V1, _) => vec![("memory.limit_in_bytes", bytes)],
+        }
+    }
+
+    /// What a new group needs beside its limit.
+    pub fn prepare_memory(&self, limits: &Limits) -> io::Result<()> {
+        match self.version {
+            CgroupVersion::V2 => unless_missing(self.write("memory.swap.max", 0)).map(drop),
+            CgroupVersion::V1 if limits.burst_bytes.is_some() => self.write("memory.oom_control", 1),
+            CgroupVersion::V1 => Ok(()),
+        }
+    }
+
+    /// The limit as it is now.
+    pub fn memory_limit_bytes(&self, limits: &Limits) -> Option<u64> {
+        self.number(self.memory_settings(limits).first()?.0)
+    }
+
+    /// `memory_bytes` must be no less than the limit is now.
+    pub fn raise_memory(&self, limits: &Limits, memory_bytes: u64) -> io::Result<()> {
+        let settings = self.memory_settings(&Limits { memory_bytes, ..*limits });
+        settings.into_iter().rev().try_for_each(|(file, bytes)| self.write(file, bytes))
+    }
+
+    /// This blocks while the kernel takes back what is over the limit. Of a group that stalls, it kills nothing:
+    /// it fails if too much is left.
+    pub fn lower_memory(&self, limits: &Limits) -> io::Result<()> {
+        self.memory_settings(limits).into_iter().try_for_each(|(file, bytes)| {
+            if file == "memory.max" && limits.burst_bytes.is_some() && self.memory_bytes() > Some(bytes) {
+                return Err(io::ErrorKind::ResourceBusy.into());
+            }
+            self.write(file, bytes)
+        })
+    }
+
+    /// All but the cache of files on disk.
+    fn unreclaimable_bytes(&self) -> Option<u64> {
+        let [cache, shared] = self.counters("memory.stat", [self.version.choose("file", "cache"), "shmem"]);
+        Some(self.memory_bytes()?.saturating_sub(cache?.saturating_sub(shared?)))
+    }
+
+    /// Whether the kernel has next to nothing left to take back from a group that stalls at `limit_bytes`.
+    pub fn has_reached(&self, limit_bytes: u64) -> bool {
+        // On v1, a group that has stalled keeps the last of its cache.
+        let has_stalled =
+            self.version == CgroupVersion::V1 && self.counter("memory.oom_control", "under_oom") == Some(1);
+        let used = if has_stalled { self.memory_bytes() } else { self.unreclaimable_bytes() };
+        used > Some(limit_bytes.saturating_sub(STALL_MARGIN_BYTES))
+    }
+
+    /// Returns once [`Self::has_reached`].
+    pub async fn until_reached(&self, limit_bytes: u64) -> io::Result<()> {
+        let has_reached = || self.has_reached(limit_bytes);
+        if self.version == CgroupVersion::V2 {
+            let path = self.file("memory.events");
+            return kernel_waits::until_content(&path, |_| has_reached()).await.at("watch", &path);
+        }
+        let this = self.clone();
+        let events = blocking(move || this.subscribe(limit_bytes.saturating_sub(STALL_MARGIN_BYTES))).await?;
+        while !has_reached() {
+            kernel_waits::until_readable(&events).await?;
+            events.read()?;
+        }
+        Ok(())
+    }
+
+    /// On v1, signals when the use passes `threshold_bytes`, when cache is taken back, and when the group stalls.
+    /// This blocks for a kernel grace period.
+    fn subscribe(&self, threshold_bytes: u64) -> io::Result<EventFd> {
+        let events = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        let threshold = threshold_bytes.to_string();
+        let sources = [("oom_control", ""), ("pressure_level", "low"), ("usage_in_bytes", &threshold)];
+        for (name, argument) in sources {
+            let path = self.file(&format!("memory.{name}"));
+            let source = File::open(&path).at("open", &path)?;
+            let request = format!("{} {} {argument}", events.as_raw_fd(), source.as_raw_fd());
+            self.write("cgroup.event_control", request)?;
+        }
+        Ok(events)
+    }
+
+    /// With what the kernel spends on the group.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.number(self.version.choose("memory.current", "memory.usage_in_bytes"))
+    }
+
+    pub fn peak_memory_bytes(&self) -> Option<u64> {
+        self.number(self.version.choose("memory.peak", "memory.max_usage_in_bytes"))
+    }
+
+    pub fn oom_kills(&self) -> u64 {
+        self.counter(self.version.choose("memory.events", "memory.oom_control"), "oom_kill").unwrap_or(0)
+    }
+
+    /// The files with its use of memory, and with what makes that up.
+    pub fn memory_counters(&self) -> [PathBuf; 2] {
+        [self.version.choose("memory.current", "memory.usage_in_bytes"), "memory.stat"]
+            .map(|name| self.file(name))
+    }
+}

@@ -1,0 +1,142 @@
+//! The host's cgroups: `embercell/INSTANCE/SANDBOX`, outside the daemon's own, on cgroup v2 or v1.
+
+mod limits;
+mod members;
+mod memory;
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use crate::error::{Doing, unless_missing};
+use crate::files::names_in;
+use crate::host::{CGROUP_ROOT, CgroupVersion};
+
+pub use self::limits::Limits;
+pub use self::memory::STALL_MARGIN_BYTES;
+
+const TOP: &str = "embercell";
+
+#[derive(Debug, Clone)]
+pub struct Cgroup {
+    pub version: CgroupVersion,
+    /// Below the root of each hierarchy.
+    name: PathBuf,
+}
+
+impl Cgroup {
+    /// The parent of one daemon's sandboxes.
+    pub fn of_instance(version: CgroupVersion, instance: &str) -> Self {
+        Self { version, name: Path::new(TOP).join(instance) }
+    }
+
+    pub fn make_for_instance(version: CgroupVersion, instance: &str) -> io::Result<Self> {
+        let root = Self { version, name: PathBuf::new() };
+        let (top, own) = (root.child(TOP), Self::of_instance(version, instance));
+        let make = || {
+            [&root, &top, &own].into_iter().try_for_each(|group| group.make().and_then(|()| group.delegate()))
+        };
+        // A daemon that stops removes the top group if it is empty, as it is in the middle of this.
+        make().or_else(|_| make()).or_else(|_| make()).map(|()| own)
+    }
+
+    /// For the instance's group, once its last sandbox has gone.
+    pub fn remove_with_top(&self) -> io::Result<()> {
+        self.remove()?;
+        let _ = Self { version: self.version, name: TOP.into() }.remove();
+        Ok(())
+    }
+
+    pub fn child(&self, name: &str) -> Self {
+        Self { version: self.version, name: self.name.join(name) }
+    }
+
+    pub fn children(&self) -> io::Result<BTreeSet<String>> {
+        let mut children = BTreeSet::new();
+        for folder in self.own_folders() {
+            children.extend(names_in(&folder)?.into_iter().filter(|name| folder.join(name).is_dir()));
+        }
+        Ok(children)
+    }
+
+    pub fn name(&self) -> &Path {
+        &self.name
+    }
+
+    /// On v1, a file is in the hierarchy of the controller that its name starts with.
+    fn file(&self, name: &str) -> PathBuf {
+        let controller = match (self.version, name.split('.').next()) {
+            (CgroupVersion::V2, _) | (_, None) => "",
+            (CgroupVersion::V1, _) if name == "cgroup.event_control" => "memory",
+            (CgroupVersion::V1, Some("cgroup" | "tasks")) => "pids",
+            (CgroupVersion::V1, Some(controller)) => controller,
+        };
+        Path::new(CGROUP_ROOT).join(controller).join(&self.name).join(name)
+    }
+
+    /// The group's folder in each hierarchy that Embercell uses.
+    fn own_folders(&self) -> Vec<PathBuf> {
+        let hierarchies = if self.version == CgroupVersion::V1 { self.version.controllers() } else { &[""] };
+        hierarchies.iter().map(|hierarchy| Path::new(CGROUP_ROOT).join(hierarchy).join(&self.name)).collect()
+    }
+
+    fn make(&self) -> io::Result<()> {
+        self.own_folders().iter().try_for_each(|folder| fs::create_dir_all(folder).at("make", folder))
+    }
+
+    fn delegate(&self) -> io::Result<()> {
+        let controllers = self.version.controllers().iter().map(|name| format!("+{name} "));
+        match self.version {
+            CgroupVersion::V2 => self.write("cgroup.subtree_control", controllers.collect::<String>()),
+            CgroupVersion::V1 => Ok(()),
+        }
+    }
+
+    fn write(&self, file: &str, value: impl ToString) -> io::Result<()> {
+        let path = self.file(file);
+        let opened = File::options().write(true).open(&path);
+        opened.and_then(|mut file| file.write_all(value.to_string().as_bytes())).at("write", &path)
+    }
+
+    fn read(&self, file: &str) -> Option<String> {
+        fs::read_to_string(self.file(file)).ok()
+    }
+
+    fn number(&self, file: &str) -> Option<u64> {
+        self.read(file)?.trim().parse().ok()
+    }
+
+    fn counter(&self, file: &str, key: &str) -> Option<u64> {
+        self.counters(file, [key])[0]
+    }
+
+    /// From one reading of the file.
+    fn counters<const N: usize>(&self, file: &str, keys: [&str; N]) -> [Option<u64>; N] {
+        let text = self.read(file).unwrap_or_default();
+        keys.map(|key| text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()))
+    }
+
+    pub fn cpu_time(&self) -> Option<Duration> {
+        match self.version {
+            CgroupVersion::V2 => self.counter("cpu.stat", "usage_usec").map(Duration::from_micros),
+            CgroupVersion::V1 => self.number("cpuacct.usage").map(Duration::from_nanos),
+        }
+    }
+
+    /// From every hierarchy there is, because on v1 runsc adds the group to those that Embercell does not use.
+    pub fn remove(&self) -> io::Result<()> {
+        let hierarchies = match self.version {
+            CgroupVersion::V2 => vec![String::new()],
+            CgroupVersion::V1 => names_in(CGROUP_ROOT.as_ref())?,
+        };
+        let folders =
+            hierarchies.iter().map(|hierarchy| Path::new(CGROUP_ROOT).join(hierarchy).join(&self.name));
+        let outcomes: Vec<_> = folders
+            .filter(|folder| folder.is_dir())
+            .map(|folder| unless_missing(fs::remove_dir(&folder)).map(drop).at("remove", &folder))
+            .collect();
+        outcomes.into_iter().collect()
+    }
+}

@@ -1,0 +1,43 @@
+//! The host's space under a sandbox's disk, which is a sparse file.
+//!
+//! A guest takes a write that the host has no room for as a broken disk, and may lose all that is on it.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+
+use nix::errno::Errno;
+use nix::fcntl::{FallocateFlags, fallocate};
+
+use crate::sparse::for_each_extent;
+
+/// Returns false where the file system cannot do it. What was never written still reads as a hole.
+pub fn allocate(disk: &File, bytes: u64) -> io::Result<bool> {
+    match fallocate(disk, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, bytes.cast_signed()) {
+        Err(Errno::EOPNOTSUPP) => Ok(false),
+        outcome => Ok(outcome.map(|()| true)?),
+    }
+}
+
+pub fn written_bytes(disk: &File) -> io::Result<u64> {
+    let mut bytes = 0;
+    for_each_extent(disk, |Range { start, end }| {
+        bytes += end - start;
+        Ok(())
+    })?;
+    Ok(bytes)
+}
+
+/// Nothing may write to it meanwhile.
+pub fn release_unwritten(disk: &File) -> io::Result<()> {
+    let release = |Range { start, end }: Range<u64>| match end.saturating_sub(start) {
+        0 => Ok(()),
+        length => {
+            let hole = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
+            Ok(fallocate(disk, hole, start.cast_signed(), length.cast_signed())?)
+        }
+    };
+    let mut written_to = 0;
+    for_each_extent(disk, |extent| release(std::mem::replace(&mut written_to, extent.end)..extent.start))?;
+    release(written_to..disk.metadata()?.len())
+}

@@ -1,0 +1,35 @@
+//! Runs blocking work off the async threads, and locks a mutex.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::error::Doing;
+
+/// Runs file system work off the async threads.
+pub async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+/// Most tasks have no files, and should not pay for a trip to another thread to find that out.
+pub async fn blocking_if_there<T: Default + Send + 'static>(
+    path: PathBuf,
+    work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    if path.try_exists().at("find", &path)? { blocking(move || work(&path)).await } else { Ok(T::default()) }
+}
+
+/// For work that moves its thread to another namespace, after which the thread is fit for nothing else.
+pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
+        thread.join().map_err(|_| io::Error::other("a thread panicked"))?
+    })
+}
+
+/// One task's panic should not take the others with it.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

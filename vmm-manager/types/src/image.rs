@@ -1,0 +1,247 @@
+//! Images and imports, as callers spell and see them. An image's JSON is also what is stored.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use uuid::Uuid;
+
+use crate::digest::Digest;
+use crate::image_config::ImageConfig;
+use crate::oci::{Blob, Pinned, Progress};
+use crate::record::TaskError;
+use crate::reference::Reference;
+use crate::request::{EgressRequest, FileRequest, Object, ResourceRequest, Tier};
+use crate::spelled_as_in_json;
+use crate::time::DateTime;
+use crate::visibility::{Owned, Visibility};
+
+/// A name, and the image that it leads to.
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "Image")]
+pub struct NamedImage {
+    pub name: String,
+    pub digest: Digest,
+    /// Both are absent in the catalog.
+    pub tenant: Option<String>,
+    pub owner: Option<String>,
+    #[serde(default = "catalog_visibility")]
+    pub visibility: Visibility,
+    /// The loosest tier that may run it.
+    pub tier_floor: Tier,
+    pub allow_root: bool,
+    #[serde(flatten)]
+    pub provenance: Provenance,
+    #[schemars(with = "DateTime")]
+    pub created_at: Timestamp,
+    pub size_bytes: u64,
+    pub stored_bytes: u64,
+    pub config: ImageConfig,
+    pub layers: Vec<Blob>,
+}
+
+fn catalog_visibility() -> Visibility {
+    Visibility::Tenant
+}
+
+/// An image of the catalog has neither a tenant nor an owner.
+impl Owned for NamedImage {
+    fn tenant(&self) -> &str {
+        self.tenant.as_deref().unwrap_or_default()
+    }
+
+    fn owner(&self) -> &str {
+        self.owner.as_deref().unwrap_or_default()
+    }
+
+    fn visibility(&self) -> Visibility {
+        self.visibility
+    }
+}
+
+impl NamedImage {
+    /// Whether its name is the reference that it was pulled by, so that it is what anyone would pull.
+    pub fn is_as_served(&self) -> bool {
+        self.provenance.reference.as_ref().is_some_and(|reference| reference.name() == self.name)
+    }
+
+    /// Whether `NAME@DIGEST` means this image, which it does under any tag of the name.
+    pub fn is_pinned_by(&self, reference: &Reference) -> bool {
+        let is_its_name =
+            |name: Reference| Reference { version: reference.version.clone(), ..name } == *reference;
+        reference.digest() == Some(&self.digest) && self.name.parse().is_ok_and(is_its_name)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Provenance {
+    pub origin: Origin,
+    pub reference: Option<Reference>,
+    pub index_digest: Option<Digest>,
+    /// Of the image that a build began with.
+    pub base_digest: Option<Digest>,
+    /// The fingerprint of the key whose signature was checked.
+    pub signed_by: Option<Digest>,
+    /// Nobody asked for it to be kept, so `prune` removes it.
+    pub pulled_by_task: bool,
+}
+
+impl From<Origin> for Provenance {
+    fn from(origin: Origin) -> Self {
+        Self {
+            origin,
+            reference: None,
+            index_digest: None,
+            base_digest: None,
+            signed_by: None,
+            pulled_by_task: false,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(rename = "ImageOrigin")]
+pub enum Origin {
+    Setup,
+    Registry,
+    Archive,
+    Build,
+}
+
+/// A reference that has been resolved and verified. Its layers are still to be fetched.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pull {
+    pub reference: Reference,
+    pub image: Pinned,
+    pub signed_by: Option<Digest>,
+}
+
+impl Pull {
+    pub fn provenance(&self, pulled_by_task: bool) -> Provenance {
+        Provenance {
+            origin: Origin::Registry,
+            reference: Some(self.reference.clone()),
+            index_digest: self.image.index_digest.clone(),
+            base_digest: None,
+            signed_by: self.signed_by.clone(),
+            pulled_by_task,
+        }
+    }
+}
+
+// No `Debug`, so that a password cannot reach a log.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct ImportRequest {
+    pub name: Option<String>,
+    pub reference: Option<String>,
+    pub credentials: Option<Object<Credentials>>,
+    pub upload: Option<String>,
+    /// Which image of an archive that has several.
+    pub tag: Option<String>,
+    pub build: Option<Object<BuildRequest>>,
+    pub config: Option<Object<ConfigRequest>>,
+    pub catalog: Option<bool>,
+    pub tier_floor: Option<Tier>,
+    pub allow_root: Option<bool>,
+    /// The default is `tenant` for an image as its registry served it, and otherwise `owner`.
+    pub visibility: Option<Visibility>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "RegistryCredentials")]
+pub struct Credentials {
+    pub username: String,
+    pub password: String,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BuildRequest {
+    pub image: Option<String>,
+    pub commands: Option<Vec<String>>,
+    pub env: Option<BTreeMap<String, String>>,
+    pub files: Option<Vec<Object<FileRequest>>>,
+    pub egress: Option<Object<EgressRequest>>,
+    pub resources: Option<Object<ResourceRequest>>,
+    pub timeout_seconds: Option<f64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "ImageConfigRequest")]
+pub struct ConfigRequest {
+    pub user: Option<String>,
+    pub workdir: Option<String>,
+    pub entrypoint: Option<Vec<String>>,
+    pub cmd: Option<Vec<String>>,
+    pub env: Option<BTreeMap<String, String>>,
+}
+
+impl ConfigRequest {
+    pub fn over(&self, mut base: ImageConfig) -> Result<ImageConfig, &'static str> {
+        let Self { user, workdir, entrypoint, cmd, env } = self.clone();
+        base.env.extend(env.into_iter().flatten());
+        let (user, workdir) = (user.unwrap_or(base.user), workdir.unwrap_or(base.workdir));
+        // As in a Dockerfile, a new entrypoint does not get the old one's arguments.
+        let cmd = cmd.unwrap_or(if entrypoint.is_some() { Vec::new() } else { base.cmd });
+        ImageConfig { user, workdir, entrypoint: entrypoint.unwrap_or(base.entrypoint), cmd, env: base.env }
+            .checked()
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Import {
+    pub id: Uuid,
+    pub tenant: String,
+    pub owner: String,
+    pub state: ImportState,
+    pub done: bool,
+    pub progress: Progress,
+    /// The task that runs a build's commands.
+    pub task: Option<Uuid>,
+    pub image: Option<NamedImage>,
+    pub error: Option<TaskError>,
+    #[schemars(with = "DateTime")]
+    pub created_at: Timestamp,
+    #[schemars(with = "Option<DateTime>")]
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum ImportState {
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "PrunedImages")]
+pub struct Pruned {
+    pub removed: Vec<NamedImage>,
+    pub freed_bytes: u64,
+}
+
+spelled_as_in_json!(Origin, ImportState);
+
+/// The image that `setup` builds, and the default.
+pub const BASE_NAME: &str = "base";
+
+/// What a caller means by an image's name.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Lookup {
+    Name(String),
+    Digest(Digest),
+}
+
+impl Lookup {
+    pub fn parse(text: &str) -> Result<Self, &'static str> {
+        let name = |_| text.parse().map(|reference: Reference| Self::Name(reference.name()));
+        text.parse().map(Self::Digest).or_else(name)
+    }
+}
