@@ -9,11 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use embercell_policy::config::Config;
+use embercell_policy::fairness::{Availability, Choice, choose};
 use embercell_policy::resources::Resources;
 use embercell_store::Store;
 use embercell_types::node::Peer;
 use embercell_types::record::{State, Task};
-use embercell_vmm_manager::task::{Availability, Choice, choose};
 use serde_json::json;
 
 async fn join(mut config: Config, number: usize) -> Store {
@@ -22,8 +22,8 @@ async fn join(mut config: Config, number: usize) -> Store {
     let store = Store::named_by(&config).await.unwrap();
     let (name, address) = (format!("simulated-{number}"), "127.0.0.1:1".parse().unwrap());
     let own = Peer { id: store.node().into(), term: 0, name, address, certificate: Vec::new() };
-    store.join(&own, "simulated", Duration::from_secs(3600)).await.unwrap();
-    store.heads().await.unwrap();
+    store.leases().join(&own, "simulated", Duration::from_secs(3600)).await.unwrap();
+    store.queue().heads().await.unwrap();
     store
 }
 
@@ -36,7 +36,7 @@ async fn work(store: Store, left: Arc<AtomicUsize>, finishes: bool) -> Vec<Durat
         let began = Instant::now();
         let task = loop {
             assert!(began.elapsed().as_secs() < 60, "the queue has run dry");
-            let heads = store.heads().await.unwrap();
+            let heads = store.queue().heads().await.unwrap();
             let choice = choose(
                 &heads,
                 Default::default(),
@@ -45,7 +45,7 @@ async fn work(store: Store, left: Arc<AtomicUsize>, finishes: bool) -> Vec<Durat
                 |_| true,
             );
             if let Choice::Take(claim) = choice
-                && let Some(claimed) = store.claim(claim).await.unwrap()
+                && let Some(claimed) = store.queue().claim(claim).await.unwrap().pop()
             {
                 break claimed.task;
             }
@@ -53,14 +53,14 @@ async fn work(store: Store, left: Arc<AtomicUsize>, finishes: bool) -> Vec<Durat
         times.push(began.elapsed());
         if finishes {
             let running = Task { state: State::Running, ..task };
-            assert!(store.mark_running(&running).await.unwrap());
+            assert!(store.tasks().mark_running(&running).await.unwrap());
             let done = Task {
                 state: State::Succeeded,
                 done: true,
                 ended_at: Some(jiff::Timestamp::now()),
                 ..running
             };
-            assert!(store.end_attempt(&done, None, &Default::default()).await.unwrap());
+            assert!(store.tasks().end_attempt(&done, None, &Default::default()).await.unwrap());
         }
     }
     times

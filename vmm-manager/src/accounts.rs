@@ -33,6 +33,7 @@ impl Accounts<'_> {
         let Some(secret) = secret_of(key) else { return Ok(None) };
         Ok(self
             .0
+            .keys()
             .caller_with(&digest::of_bytes(secret))
             .await?
             .filter(|caller| caller.key.is_valid_at(now())))
@@ -46,7 +47,10 @@ impl Accounts<'_> {
         }
         let secret = hex::encode(random_bytes::<24>()?);
         // The secret is random, so a slow hash would add nothing.
-        self.0.insert_key(&details, &digest::of_bytes(&secret), Event::key_created(caller, &details)).await?;
+        self.0
+            .keys()
+            .insert(&details, &digest::of_bytes(&secret), Event::key_created(caller, &details))
+            .await?;
         Ok(NewKey { details, key: format!("{KEY_PREFIX}{secret}") })
     }
 
@@ -63,7 +67,7 @@ impl Accounts<'_> {
             self.tenant(caller, name).await?;
         }
         scope.tenant = tenant.or(scope.tenant);
-        let keys = self.0.keys(scope, caller.key.role == Role::Operator, cursor, limit + 1).await?;
+        let keys = self.0.keys().list(scope, caller.key.role == Role::Operator, cursor, limit + 1).await?;
         Ok(Page::of(keys, limit, |key| key.id.to_string()))
     }
 
@@ -73,13 +77,18 @@ impl Accounts<'_> {
         let manages = |key: &Key| {
             own.role >= Role::Admin.max(key.role) && caller.scope().contains(&key.tenant, &key.owner)
         };
-        self.0.key(id).await?.filter(|key| key.id == own.id || manages(key)).ok_or(Error::NotFound("key"))
+        self.0
+            .keys()
+            .get(id)
+            .await?
+            .filter(|key| key.id == own.id || manages(key))
+            .ok_or(Error::NotFound("key"))
     }
 
     /// The key's tasks go on: they belong to its owner.
     pub async fn revoke_key(&self, caller: &Caller, id: Uuid) -> Result<Key, Error> {
         let key = self.key(caller, id).await?;
-        self.0.revoke_key(id, now(), Event::key_revoked(caller, &key)).await?;
+        self.0.keys().revoke(id, now(), Event::key_revoked(caller, &key)).await?;
         self.key(caller, id).await
     }
 
@@ -98,7 +107,11 @@ impl Accounts<'_> {
         name: &str,
         settings: &TenantSettings,
     ) -> Result<bool, Error> {
-        Ok(self.0.insert_tenant(name, settings, now(), Event::tenant_created(caller, name, settings)).await?)
+        Ok(self
+            .0
+            .tenants()
+            .insert(name, settings, now(), Event::tenant_created(caller, name, settings))
+            .await?)
     }
 
     /// `patch` is a JSON merge patch: what it does not name stays, and `null` unsets.
@@ -115,7 +128,7 @@ impl Accounts<'_> {
             if named.is_some_and(|named| named != name) {
                 return Err(Refusal::invalid("name", "cannot be changed").into());
             }
-            if self.0.update_tenant(name, &old, &new, Event::tenant_updated(caller, name, &new)).await? {
+            if self.0.tenants().update(name, &old, &new, Event::tenant_updated(caller, name, &new)).await? {
                 return self.tenant(caller, name).await;
             }
         }
@@ -124,7 +137,7 @@ impl Accounts<'_> {
     pub async fn delete_tenant(&self, caller: &Caller, name: &str) -> Result<(), Error> {
         self.tenant(caller, name).await?;
         caller.require_role(Role::Operator)?;
-        if self.0.delete_tenant(name, Event::tenant_deleted(caller, name)).await? {
+        if self.0.tenants().delete(name, Event::tenant_deleted(caller, name)).await? {
             Ok(())
         } else {
             Err(Error::TenantNotEmpty)
@@ -134,14 +147,15 @@ impl Accounts<'_> {
     /// Any key can see its own tenant.
     pub async fn tenant(&self, caller: &Caller, name: &str) -> Result<Tenant, Error> {
         self.0
-            .tenant(name)
+            .tenants()
+            .get(name)
             .await?
             .filter(|_| caller.scope().has_tenant(name))
             .ok_or(Error::NotFound("tenant"))
     }
 
     pub async fn settings(&self, caller: &Caller, name: &str) -> Result<TenantSettings, Error> {
-        let settings = self.0.tenant_settings(name).await?;
+        let settings = self.0.tenants().settings(name).await?;
         settings.filter(|_| caller.scope().has_tenant(name)).ok_or(Error::NotFound("tenant"))
     }
 
@@ -151,7 +165,7 @@ impl Accounts<'_> {
         cursor: Option<&str>,
         limit: u32,
     ) -> Result<Page<Tenant>, Error> {
-        let tenants = self.0.tenants(caller.scope().tenant, cursor, limit + 1).await?;
+        let tenants = self.0.tenants().list(caller.scope().tenant, cursor, limit + 1).await?;
         Ok(Page::of(tenants, limit, |tenant| tenant.name.clone()))
     }
 
@@ -172,7 +186,7 @@ impl Accounts<'_> {
             tenant: name.to_owned(),
             since,
             until,
-            total: self.0.usage(name, since, until).await?,
+            total: self.0.usage().total(name, since, until).await?,
         })
     }
 
@@ -193,7 +207,7 @@ impl Accounts<'_> {
             // An earlier tenant may have had the name.
             selection.since = selection.since.max(Some(tenant.created_at));
         }
-        let entries = self.0.audit_entries(&selection, cursor, limit + 1).await?;
+        let entries = self.0.audit().entries(&selection, cursor, limit + 1).await?;
         let Page { items, next_cursor } = Page::of(entries, limit, |(cursor, _)| cursor.to_string());
         Ok(Page { items: items.into_iter().map(|(_, entry)| entry).collect(), next_cursor })
     }

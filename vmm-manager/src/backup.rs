@@ -73,17 +73,17 @@ async fn copy_files(copy: &Store, state_dir: &Path, target: &Path) -> Result<Cop
     let (from, to) = (Folders::open(state_dir)?, Folders::open(target)?);
     let mut copied = Copied { tasks: copy_results(copy, &from, &to).await?, ..Copied::default() };
     write_off_unfinished(copy).await?;
-    for id in copy.upload_ids(None).await? {
+    for id in copy.uploads().ids(None).await? {
         match copy_file(&from.upload(id), &to.upload(id))? {
             true => copied.uploads += 1,
-            false => copy.delete_upload(id).await?,
+            false => copy.uploads().delete(id).await?,
         }
     }
     let (image_store, roots) = (ImageStore::new(state_dir.join("images")), target.join("images/roots"));
-    for digest in copy.image_digests().await? {
+    for digest in copy.images().digests().await? {
         match image_in(&image_store, &digest)? {
             Some(image) => copy_tree(image.folder(), &roots).map(|()| copied.images += 1)?,
-            None => copy.delete_names_of(&digest).await?,
+            None => copy.images().delete_names_of(&digest).await?,
         }
     }
     copy_lasting(copy, [SandboxDirs::open(state_dir)?, SandboxDirs::open(target)?], &mut copied).await?;
@@ -93,7 +93,7 @@ async fn copy_files(copy: &Store, state_dir: &Path, target: &Path) -> Result<Cop
 /// Snapshots, and the sandboxes that are paused or have ended. One that is resumed meanwhile is written off.
 async fn copy_lasting(copy: &Store, [from, to]: [SandboxDirs; 2], copied: &mut Copied) -> Result<(), Error> {
     let host = Caller::host();
-    for id in copy.sandbox_and_snapshot_ids().await?.iter().filter_map(|id| id.parse().ok()) {
+    for id in copy.sandboxes().ids_with_snapshots().await?.iter().filter_map(|id| id.parse().ok()) {
         let (source, target) = (from.of(id), to.of(id));
         // A hard link stays whole whatever the daemon does to the original.
         let copy_saved = || -> io::Result<bool> {
@@ -102,10 +102,10 @@ async fn copy_lasting(copy: &Store, [from, to]: [SandboxDirs; 2], copied: &mut C
             let outcome = if is_whole { held.copy_to(&target) } else { Ok(()) };
             remove_folder(&held.0).and(outcome).map(|()| is_whole)
         };
-        let Some((mut record, spec)) = copy.sandbox(host.scope(), id).await? else {
-            match copy.snapshot(id).await? {
+        let Some((mut record, spec)) = copy.sandboxes().get(host.scope(), id).await? else {
+            match copy.snapshots().get(id).await? {
                 Some((snapshot, _)) if !copy_saved()? => {
-                    copy.delete_snapshot(id, Event::snapshot_deleted(&host, &snapshot)).await?;
+                    copy.snapshots().delete(id, Event::snapshot_deleted(&host, &snapshot)).await?;
                 }
                 _ => copied.snapshots += 1,
             }
@@ -125,19 +125,21 @@ async fn copy_lasting(copy: &Store, [from, to]: [SandboxDirs; 2], copied: &mut C
             (record.state, record.error) = (SandboxState::Error, Some(TaskError::new("not_in_backup", why)));
             (record.done, record.ended_at, record.saved, record.expires_at) = (true, Some(now()), None, None);
         }
-        copy.update_sandbox(SandboxRow { record: &record, spec: &spec, output_bytes: 0 }, None, None).await?;
+        copy.sandboxes()
+            .update(SandboxRow { record: &record, spec: &spec, output_bytes: 0 }, None, None)
+            .await?;
     }
     Ok(())
 }
 
 /// They go on after this moment. So the copy must neither run them again nor sign a guess at how they ended.
 async fn write_off_unfinished(copy: &Store) -> Result<(), Error> {
-    for Unfinished { mut task, .. } in copy.unfinished_tasks().await? {
+    for Unfinished { mut task, .. } in copy.tasks().unfinished().await? {
         let why = "it was not done when the backup was made, so its result is not known here";
         (task.stdout.truncated, task.stderr.truncated, task.egress.ledger.incomplete) = (true, true, true);
         (task.state, task.error) = (State::Error, Some(TaskError::new("not_in_backup", why)));
         (task.done, task.ended_at, task.importing) = (true, Some(now()), None);
-        copy.end_attempt(&task, None, &Consumption::default()).await?;
+        copy.tasks().end_attempt(&task, None, &Consumption::default()).await?;
     }
     Ok(())
 }
@@ -145,11 +147,13 @@ async fn write_off_unfinished(copy: &Store) -> Result<(), Error> {
 async fn copy_results(copy: &Store, from: &Folders, to: &Folders) -> Result<u64, Error> {
     let (host, mut before, mut count) = (Caller::host(), None, 0);
     loop {
-        let page = copy.task_ids(host.scope(), &Filter::default(), before, PAGE).await?;
+        let page = copy.tasks().ids(host.scope(), &Filter::default(), before, PAGE).await?;
         let Some((last, _)) = page.last() else { return Ok(count) };
         before = Some(*last);
         for (id, _) in page {
-            let Some(task) = copy.task(host.scope(), id).await?.filter(|task| task.done) else { continue };
+            let Some(task) = copy.tasks().get(host.scope(), id).await?.filter(|task| task.done) else {
+                continue;
+            };
             let outputs = [Channel::Stdout, Channel::Stderr]
                 .into_iter()
                 .filter(|channel| task.output(*channel).size_bytes > 0);
@@ -164,7 +168,7 @@ async fn copy_results(copy: &Store, from: &Folders, to: &Folders) -> Result<u64,
                 count += 1;
             } else {
                 remove_folder(&to.results_of(id))?;
-                copy.delete_tasks(&[id]).await?;
+                copy.tasks().delete(&[id]).await?;
             }
         }
     }

@@ -27,8 +27,8 @@ pub async fn move_in(config: &Config) -> Result<(), StartError> {
     }
     let _lock = StateLock::take(state_dir)?.ok_or_else(|| StartError::InUse(state_dir.clone()))?;
     let own = Store::open(state_dir).await?;
-    let sandboxes = own.unfinished_sandboxes().await?;
-    if !own.unfinished_tasks().await?.is_empty()
+    let sandboxes = own.sandboxes().unfinished().await?;
+    if !own.tasks().unfinished().await?.is_empty()
         || sandboxes.iter().any(|(one, _)| one.state != SandboxState::Paused)
     {
         return refused(
@@ -50,8 +50,9 @@ pub async fn move_in(config: &Config) -> Result<(), StartError> {
 
 /// One that an earlier run copied has the same age on both sides.
 async fn shared_tenant(own: &Store, fleet: &Store) -> Result<Option<String>, Error> {
-    for tenant in own.tenants(None, None, u32::MAX).await? {
-        if fleet.tenant(&tenant.name).await?.is_some_and(|other| other.created_at != tenant.created_at) {
+    for tenant in own.tenants().list(None, None, u32::MAX).await? {
+        if fleet.tenants().get(&tenant.name).await?.is_some_and(|other| other.created_at != tenant.created_at)
+        {
             return Ok(Some(tenant.name));
         }
     }
@@ -61,21 +62,21 @@ async fn shared_tenant(own: &Store, fleet: &Store) -> Result<Option<String>, Err
 async fn copy_files(config: &Config, own: &Store, fleet: &Store, bucket: &Bucket) -> Result<(), Error> {
     let (folders, host, mut before) = (Folders::open(&config.state_dir)?, Caller::host(), None);
     loop {
-        let page = own.task_ids(host.scope(), &Filter::default(), before, PAGE).await?;
+        let page = own.tasks().ids(host.scope(), &Filter::default(), before, PAGE).await?;
         let Some((last, _)) = page.last() else { break };
         before = Some(*last);
         for (id, _) in page {
-            let Some(task) = own.task(host.scope(), id).await? else { continue };
+            let Some(task) = own.tasks().get(host.scope(), id).await? else { continue };
             for (key, path) in result_files(&folders, &task) {
                 bucket.put_file(&key, &path).await?;
             }
         }
     }
-    for id in own.upload_ids(None).await? {
+    for id in own.uploads().ids(None).await? {
         bucket.put_file(&format!("uploads/{id}"), &folders.upload(id)).await?;
     }
     let library = ImageService::open(config, fleet.clone(), &config.state_dir)?;
-    for digest in own.image_digests().await? {
+    for digest in own.images().digests().await? {
         if let Some(image) = image_in(&library.image_store, &digest)? {
             library.share(&image).await?;
         }

@@ -24,7 +24,8 @@ impl Nodes<'_> {
     }
 
     async fn find(&self, only: Option<Uuid>, after: Option<Uuid>, limit: u32) -> Result<Vec<Node>, Error> {
-        let found = if self.0.is_shared() { self.0.nodes(only, after, limit).await? } else { Vec::new() };
+        let found =
+            if self.0.is_shared() { self.0.nodes().list(only, after, limit).await? } else { Vec::new() };
         Ok(found.into_iter().map(|(node, _)| node).collect())
     }
 
@@ -37,7 +38,7 @@ impl Nodes<'_> {
     pub async fn set_drained(&self, caller: &Caller, id: Uuid, is_drained: bool) -> Result<Node, Error> {
         caller.require_role(Role::Operator)?;
         let node = self.get(caller, id).await?;
-        self.0.set_drained(id, is_drained, Event::node_drained(caller, &node, is_drained)).await?;
+        self.0.nodes().set_drained(id, is_drained, Event::node_drained(caller, &node, is_drained)).await?;
         self.get(caller, id).await
     }
 
@@ -48,12 +49,12 @@ impl Nodes<'_> {
         if node.state != NodeState::Down || node.running > 0 {
             return Err(Error::NodeInUse);
         }
-        self.0.mark_lapsed().await?;
-        for (mut record, spec) in self.0.unfinished_sandboxes_on(id).await? {
+        self.0.losses().mark_lapsed().await?;
+        for (mut record, spec) in self.0.losses().unfinished_sandboxes_on(id).await? {
             record.end(SandboxState::Error, Some(TaskError::new("node_lost", "its node was removed")));
             self.store(&record, &spec, Event::sandbox_ended(caller.into(), &record)).await?;
         }
-        if self.0.delete_node(id, Event::node_removed(caller, &node)).await? {
+        if self.0.nodes().delete(id, Event::node_removed(caller, &node)).await? {
             Ok(())
         } else {
             Err(Error::NodeInUse)
@@ -76,6 +77,11 @@ impl Nodes<'_> {
     }
 
     async fn store(&self, record: &SandboxRecord, spec: &SandboxSpec, event: Event) -> Result<(), Error> {
-        Ok(self.0.write_off_sandbox(SandboxRow { record, spec, output_bytes: 0 }, event).await.map(drop)?)
+        Ok(self
+            .0
+            .losses()
+            .write_off_sandbox(SandboxRow { record, spec, output_bytes: 0 }, event)
+            .await
+            .map(drop)?)
     }
 }

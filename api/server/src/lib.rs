@@ -46,7 +46,7 @@ use crate::body::{Arriving, Payload};
 use crate::operation::Operation;
 use crate::problem::Problem;
 
-pub use crate::server::serve;
+pub use self::server::serve;
 
 type App = State<Arc<Service>>;
 

@@ -6,6 +6,7 @@ mod caller;
 mod command;
 pub mod config;
 mod facts;
+pub mod fairness;
 mod import;
 mod inputs;
 mod job;
@@ -17,27 +18,27 @@ pub mod sandbox;
 mod shape;
 mod user;
 
-pub use crate::access::Access;
-pub use crate::caller::{Caller, Scope};
-pub use crate::command::{CommandSpec, absolute_path, check_terminal_size};
-pub use crate::facts::ImageFacts;
-pub use crate::import::{
+pub use self::access::Access;
+pub use self::caller::{Caller, Scope};
+pub use self::command::{CommandSpec, absolute_path, check_terminal_size};
+pub use self::facts::ImageFacts;
+pub use self::import::{
     Order, Supply, check_archives, check_config_unused, check_provenance, check_reference, check_sharing,
 };
-pub use crate::inputs::{Content, InputFile, Inputs, file_mode};
-pub use crate::job::Job;
-pub use crate::profile::Profile;
-pub use crate::records::{queued_record, queued_task};
-pub use crate::refusal::Refusal;
+pub use self::inputs::{Content, InputFile, Inputs, file_mode};
+pub use self::job::Job;
+pub use self::profile::Profile;
+pub use self::records::{queued_record, queued_task};
+pub use self::refusal::Refusal;
 use embercell_types::image::Pull;
 use embercell_types::request::TaskRequest;
 use embercell_types::tenancy::Role;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+pub use self::shape::{DiskRate, Shape};
+pub use self::user::StandIn;
 use crate::config::Config;
-pub use crate::shape::{DiskRate, Shape};
-pub use crate::user::StandIn;
 use crate::user::Wishes;
 
 /// What is kept of an admitted request until its task is done.

@@ -219,7 +219,7 @@ impl ImageService {
         let wanted: BTreeSet<_> = pinned.layers.iter().map(|layer| &layer.blob.digest).collect();
         let (mut own, mut after) = (BTreeSet::new(), Some(String::new()));
         while let Some(cursor) = after {
-            let page = self.store.images(scope, &cursor, 100).await?;
+            let page = self.store.images().list(scope, &cursor, 100).await?;
             after = page.last().map(|(cursor, _)| cursor.clone());
             let layers = page.into_iter().flat_map(|(_, named)| named.layers).map(|layer| layer.digest);
             own.extend(layers.filter(|digest| wanted.contains(digest)));

@@ -58,7 +58,7 @@ impl ImageService {
         }
         let lookup = Lookup::parse(text);
         if let (Some(tenant), Ok(lookup)) = (tenant, &lookup)
-            && let Some(named) = meant_by(owner, self.store.images_named(tenant, lookup).await?)
+            && let Some(named) = meant_by(owner, self.store.images().named(tenant, lookup).await?)
         {
             let verdict = embercell_policy::check_provenance(
                 &named.provenance,
@@ -93,7 +93,7 @@ impl ImageService {
         let Some(digest) = reference.digest() else { return Ok(None) };
         let mut candidates = self.catalog.all()?;
         if let Some(tenant) = tenant {
-            let (own, keys) = (self.store.names_of_image(tenant, digest).await?, self.fingerprints());
+            let (own, keys) = (self.store.images().names_of(tenant, digest).await?, self.fingerprints());
             let passes = |named: &NamedImage| {
                 named.is_usable_by(owner)
                     && embercell_policy::check_provenance(&named.provenance, &self.config.registries, &keys)
@@ -112,11 +112,11 @@ impl ImageService {
     pub(crate) async fn bytes_freed_by(&self, new: &NamedImage) -> Result<u64, Error> {
         let (tenant, lookup) = (new.tenant(), Lookup::Name(new.name.clone()));
         let Some(old) =
-            self.store.images_named(tenant, &lookup).await?.into_iter().find(|old| old.clashes_with(new))
+            self.store.images().named(tenant, &lookup).await?.into_iter().find(|old| old.clashes_with(new))
         else {
             return Ok(0);
         };
-        Ok(if self.store.names_of_image(tenant, &old.digest).await?.len() == 1 {
+        Ok(if self.store.images().names_of(tenant, &old.digest).await?.len() == 1 {
             old.stored_bytes
         } else {
             0
@@ -140,7 +140,7 @@ impl ImageService {
         owner: Option<&str>,
         digest: &Digest,
     ) -> Result<bool, Error> {
-        let names = self.store.names_of_image(tenant, digest).await?;
+        let names = self.store.images().names_of(tenant, digest).await?;
         Ok(names.iter().any(|named| owner.is_none_or(|owner| named.is_usable_by(owner))))
     }
 
@@ -163,7 +163,7 @@ impl ImageService {
         catalog.retain(|named| ("", named.name.as_str()) > after);
         let mut images = Vec::from_iter(catalog.into_iter().map(|named| (format!("/{}", named.name), named)));
         if !image_scope.catalog {
-            images.extend(self.store.images(scope, cursor, limit + 1).await?);
+            images.extend(self.store.images().list(scope, cursor, limit + 1).await?);
         }
         Ok(Page::by_cursors(images, limit))
     }
@@ -181,7 +181,7 @@ impl ImageService {
             match self.catalog.find(&lookup)?.filter(|_| tenant.is_none() && image_scope.owner.is_none()) {
                 None if !image_scope.catalog => {
                     let namesakes =
-                        self.store.images_named(tenant.unwrap_or(&caller.key.tenant), &lookup).await?;
+                        self.store.images().named(tenant.unwrap_or(&caller.key.tenant), &lookup).await?;
                     caller.pick(namesakes, image_scope.owner.as_deref())?
                 }
                 found => found,
@@ -208,7 +208,7 @@ impl ImageService {
         caller.require_role(role_over(&named, caller))?;
         let event = Event::image_removed(caller, &named);
         if named.tenant.is_some() {
-            self.store.delete_image(&named, event).await?;
+            self.store.images().delete(&named, event).await?;
         } else {
             self.change_catalog(&named.name, None, event).await?;
         }
@@ -230,14 +230,15 @@ impl ImageService {
         embercell_policy::check_sharing(caller, visibility == Visibility::Owner || old.is_as_served())?;
         let new = NamedImage { visibility, ..old.clone() };
         // What a task pulled under that name is only a cache.
-        let mut replaced = self.store.images_named(new.tenant(), &Lookup::Name(new.name.clone())).await?;
+        let mut replaced = self.store.images().named(new.tenant(), &Lookup::Name(new.name.clone())).await?;
         replaced.retain(|other| {
             other.owner != new.owner && other.clashes_with(&new) && other.provenance.pulled_by_task
         });
         replaced.push(old);
         match self
             .store
-            .put_image(&new, &replaced, Event::visibility_changed(caller, "image", &new.name, &new))
+            .images()
+            .put(&new, &replaced, Event::visibility_changed(caller, "image", &new.name, &new))
             .await?
         {
             true => Ok(new),
@@ -257,7 +258,7 @@ impl ImageService {
         if self.catalog.find(&lookup)?.is_some() {
             return taken("the catalog");
         }
-        let mut replaced = self.store.images_named(&caller.key.tenant, &lookup).await?;
+        let mut replaced = self.store.images().named(&caller.key.tenant, &lookup).await?;
         replaced.retain(|old| {
             old.owner() == caller.key.owner || (old.is_shared() && visibility == Visibility::Tenant)
         });
@@ -271,7 +272,7 @@ impl ImageService {
     }
 
     async fn check_count(&self, tenant: &str) -> Result<(), Error> {
-        match self.store.count_images(tenant).await? < MAX_NAMES_PER_TENANT.into() {
+        match self.store.images().count(tenant).await? < MAX_NAMES_PER_TENANT.into() {
             true => Ok(()),
             false => Err(Error::OverQuota { name: "images", quota: MAX_NAMES_PER_TENANT }),
         }
@@ -284,11 +285,11 @@ impl ImageService {
         event: Event,
     ) -> Result<(), Error> {
         if self.sharing.is_some() {
-            self.store.put_in_catalog(name, named, event).await?;
+            self.store.catalog().put(name, named, event).await?;
             return self.catch_up(|other| other.name == name).await;
         }
         // The catalog is files, so no commit has both. An entry too many is the lesser harm.
-        self.store.audit(event).await?;
+        self.store.audit().add(event).await?;
         let (catalog, name, named) = (self.catalog.clone(), name.to_owned(), named.cloned());
         Ok(blocking(move || named.map_or_else(|| catalog.remove(&name), |named| catalog.put(&named))).await?)
     }
@@ -302,7 +303,8 @@ impl ImageService {
         // Each further round means that another import went through.
         while !self
             .store
-            .put_image(named, &self.check_name(caller, &named.name, named.visibility).await?, event())
+            .images()
+            .put(named, &self.check_name(caller, &named.name, named.visibility).await?, event())
             .await?
         {}
         Ok(())
@@ -314,7 +316,7 @@ impl ImageService {
         (named.tenant, named.owner) = (Some(tenant.clone()), Some(puller.owner.clone()));
         let old = meant_by(
             &puller.owner,
-            self.store.images_named(tenant, &Lookup::Name(named.name.clone())).await?,
+            self.store.images().named(tenant, &Lookup::Name(named.name.clone())).await?,
         );
         match &old {
             None => self.check_count(tenant).await?,
@@ -330,7 +332,7 @@ impl ImageService {
             }
         }
         let event = Event::image_named(puller.actor.clone(), &named);
-        Ok(self.store.put_image(&named, old.as_slice(), event).await.map(drop)?)
+        Ok(self.store.images().put(&named, old.as_slice(), event).await.map(drop)?)
     }
 }
 

@@ -30,13 +30,13 @@ impl ImageService {
         let (in_use, mut removed) = (self.in_use().await?, Vec::new());
         let mut after = (!image_scope.catalog).then(String::new);
         while let Some(cursor) = after {
-            let page = self.store.images(scope, &cursor, PAGE).await?;
+            let page = self.store.images().list(scope, &cursor, PAGE).await?;
             after = page.last().map(|(cursor, _)| cursor.clone());
             for (_, named) in page {
                 if named.provenance.pulled_by_task
                     && !in_use.contains(&(named.tenant().into(), named.digest.clone()))
                 {
-                    self.store.delete_image(&named, Event::image_removed(caller, &named)).await?;
+                    self.store.images().delete(&named, Event::image_removed(caller, &named)).await?;
                     removed.push(named);
                 }
             }
@@ -57,10 +57,10 @@ impl ImageService {
     /// A running daemon holds these open. A stopped one needs them when it starts again.
     async fn in_use(&self) -> Result<BTreeSet<(String, Digest)>, Error> {
         if self.store.is_shared() {
-            return Ok(self.store.images_in_use().await?);
+            return Ok(self.store.placements().images_in_use().await?);
         }
-        let tasks = self.store.unfinished_tasks().await?.into_iter();
-        let sandboxes = self.store.unfinished_sandboxes().await?.into_iter();
+        let tasks = self.store.tasks().unfinished().await?.into_iter();
+        let sandboxes = self.store.sandboxes().unfinished().await?.into_iter();
         // One that is saved has a copy of its own.
         let sandboxes = sandboxes.filter(|(record, _)| record.saved.is_none());
         let plans = tasks
@@ -71,7 +71,7 @@ impl ImageService {
 
     /// Returns how many bytes came free.
     pub async fn collect_tenants(&self) -> Result<u64, Error> {
-        self.collect(&self.image_store, || async { Ok(self.store.image_digests().await?) }).await
+        self.collect(&self.image_store, || async { Ok(self.store.images().digests().await?) }).await
     }
 
     pub async fn collect_catalog(&self) -> Result<u64, Error> {

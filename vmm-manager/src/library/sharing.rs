@@ -69,7 +69,7 @@ impl ImageService {
     pub(crate) async fn share(&self, image: &Image) -> Result<(), Error> {
         let Some(sharing) = &self.sharing else { return Ok(()) };
         // One with no name may be in the bucket too, but about to be swept.
-        if self.store.is_image_named(image.digest()).await? {
+        if self.store.catalog().is_image_named(image.digest()).await? {
             return Ok(());
         }
         let mut tar =
@@ -119,7 +119,7 @@ impl ImageService {
     pub(crate) async fn catch_up(&self, is_wanted: impl Fn(&NamedImage) -> bool) -> Result<(), Error> {
         match &self.sharing {
             Some(sharing)
-                if self.store.catalog_revision().await? != sharing.mirrored_revision.load(Relaxed) =>
+                if self.store.catalog().revision().await? != sharing.mirrored_revision.load(Relaxed) =>
             {
                 self.mirror(sharing, is_wanted).await
             }
@@ -131,16 +131,16 @@ impl ImageService {
     /// that `setup` has made since the fleet's.
     pub(crate) async fn mirror_catalog(&self) -> Result<(), Error> {
         let Some(sharing) = &self.sharing else { return Ok(()) };
-        let shared = self.store.catalog().await?;
+        let shared = self.store.catalog().all().await?;
         for named in self.catalog.all()? {
             if is_news(&named, shared.get(&named.name))
                 && let Some(image) = image_in(&self.catalog.image_store, &named.digest)?
             {
                 self.share(&image).await?;
                 // The upload may have taken long.
-                if is_news(&named, self.store.catalog().await?.get(&named.name)) {
+                if is_news(&named, self.store.catalog().all().await?.get(&named.name)) {
                     let event = Event::image_named(Actor::Host, &named);
-                    self.store.put_in_catalog(&named.name, Some(&named), event).await?;
+                    self.store.catalog().put(&named.name, Some(&named), event).await?;
                 }
             }
         }
@@ -163,10 +163,10 @@ impl ImageService {
     /// Returns those that must wait for their images.
     async fn copy_names(&self, sharing: &Sharing) -> Result<Vec<NamedImage>, Error> {
         let _alone = sharing.mirroring.lock().await;
-        let (revision, mut waiting) = (self.store.catalog_revision().await?, Vec::new());
+        let (revision, mut waiting) = (self.store.catalog().revision().await?, Vec::new());
         let own =
             BTreeMap::from_iter(self.catalog.all()?.into_iter().map(|named| (named.name.clone(), named)));
-        for (name, shared) in self.store.catalog().await? {
+        for (name, shared) in self.store.catalog().all().await? {
             let own = own.get(&name);
             if serde_json::json!(own) == serde_json::json!(shared)
                 || own.is_some_and(|own| is_news(own, Some(&shared)))

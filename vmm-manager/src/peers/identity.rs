@@ -52,7 +52,12 @@ impl Identity {
             .peer_certificates()
             .and_then(|chain| chain.first())
             .map(|shown| shown.to_vec());
-        match store.is_certificate_of_a_node(&shown.unwrap_or_default()).await.map_err(io::Error::other)? {
+        match store
+            .nodes()
+            .is_certificate_of_a_node(&shown.unwrap_or_default())
+            .await
+            .map_err(io::Error::other)?
+        {
             true => Ok(stream),
             false => Err(io::Error::other("its certificate is not that of a node")),
         }

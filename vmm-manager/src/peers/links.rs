@@ -102,7 +102,8 @@ impl Links {
             Vec::from_iter(all.keys().cloned())
         };
         if !known.is_empty() {
-            let current = store.terms_of(&Vec::from_iter(known.iter().map(|(id, _)| id.clone()))).await?;
+            let current =
+                store.nodes().terms_of(&Vec::from_iter(known.iter().map(|(id, _)| id.clone()))).await?;
             let gone = known
                 .iter()
                 .filter(|key| !current.contains(key))

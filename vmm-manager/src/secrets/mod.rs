@@ -47,11 +47,11 @@ impl<'a> Secrets<'a> {
     pub async fn create(&self, caller: &Caller, request: SecretRequest) -> Result<Secret, Error> {
         let new = self.seal(caller, request).await?;
         if !new.is_made_by_admin
-            && self.store.count_users_secrets(new.tenant()).await? >= MAX_USERS_SECRETS.into()
+            && self.store.secrets().count_made_by_users(new.tenant()).await? >= MAX_USERS_SECRETS.into()
         {
             return Err(Error::OverQuota { name: "secrets", quota: MAX_USERS_SECRETS });
         }
-        match self.store.put_secret(&new, None, Event::secret_created(caller, &new.secret)).await? {
+        match self.store.secrets().put(&new, None, Event::secret_created(caller, &new.secret)).await? {
             true => Ok(new.secret),
             false => Err(Error::SecretExists),
         }
@@ -121,10 +121,10 @@ impl<'a> Secrets<'a> {
         // Each further round means that another change went through.
         loop {
             let (event, new) = change(&old);
-            if self.store.put_secret(&new, Some(&old), event).await? {
+            if self.store.secrets().put(&new, Some(&old), event).await? {
                 return Ok(new.secret);
             }
-            let namesakes = self.store.secrets_named(&tenant, &name).await?;
+            let namesakes = self.store.secrets().named(&tenant, &name).await?;
             if namesakes.iter().any(|other| other.owner() != new.owner() && other.clashes_with(&new)) {
                 return Err(Error::SecretExists);
             }
@@ -150,7 +150,7 @@ impl<'a> Secrets<'a> {
 
     async fn find(&self, caller: &Caller, whose: &Whose, name: &str) -> Result<StoredSecret, Error> {
         let namesakes =
-            self.store.secrets_named(self.tenant(caller, whose.tenant.as_deref()).await?, name).await?;
+            self.store.secrets().named(self.tenant(caller, whose.tenant.as_deref()).await?, name).await?;
         caller.pick(namesakes, whose.owner.as_deref())?.ok_or(Error::NotFound("secret"))
     }
 
@@ -183,7 +183,7 @@ impl<'a> Secrets<'a> {
             return Err(Refusal::invalid("cursor", "is not one that this list gave").into());
         }
         let scope = Scope { tenant: tenant.or(caller.scope().tenant), ..caller.scope() };
-        let stored = self.store.secrets(scope, cursor.unwrap_or_default(), limit + 1).await?;
+        let stored = self.store.secrets().list(scope, cursor.unwrap_or_default(), limit + 1).await?;
         Ok(Page::by_cursors(
             stored.into_iter().map(|(cursor, stored)| (cursor, stored.secret)).collect(),
             limit,
@@ -193,7 +193,7 @@ impl<'a> Secrets<'a> {
     pub async fn delete(&self, caller: &Caller, whose: &Whose, name: &str) -> Result<(), Error> {
         let (mut old, mut whose) = (self.find_to_change(caller, whose, name).await?, whose.clone());
         whose.owner = Some(old.owner().into());
-        while !self.store.delete_secret(&old, Event::secret_deleted(caller, &old.secret)).await? {
+        while !self.store.secrets().delete(&old, Event::secret_deleted(caller, &old.secret)).await? {
             old = self.find_to_change(caller, &whose, name).await?;
         }
         Ok(())
@@ -208,7 +208,7 @@ impl<'a> Secrets<'a> {
         placeholder: &str,
     ) -> Result<Option<secret::Secret>, Error> {
         let owner = owner.unwrap_or_default();
-        let Some(stored) = meant_by(owner, self.store.secrets_named(tenant, name).await?) else {
+        let Some(stored) = meant_by(owner, self.store.secrets().named(tenant, name).await?) else {
             return Ok(None);
         };
         let is_personal = stored.owner() == owner && !stored.is_made_by_admin;
@@ -224,7 +224,7 @@ impl<'a> Secrets<'a> {
     }
 
     async fn any(&self) -> Result<Option<StoredSecret>, Error> {
-        Ok(self.store.secrets(Caller::host().scope(), "", 1).await?.pop().map(|(_, stored)| stored))
+        Ok(self.store.secrets().list(Caller::host().scope(), "", 1).await?.pop().map(|(_, stored)| stored))
     }
 
     async fn vault(&self) -> io::Result<Vault> {

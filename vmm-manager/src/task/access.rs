@@ -59,10 +59,11 @@ impl Service {
         let found = match self.live(id) {
             Some(live) => self
                 .store
-                .task_visibility(caller.scope(), id)
+                .tasks()
+                .visibility(caller.scope(), id)
                 .await?
                 .map(|visibility| (live.task.subscribe(), true, visibility)),
-            None => self.store.task(caller.scope(), id).await?.map(|stored| {
+            None => self.store.tasks().get(caller.scope(), id).await?.map(|stored| {
                 let visibility = stored.visibility;
                 (watch::channel(stored).1, false, visibility)
             }),
@@ -83,7 +84,10 @@ impl Service {
         visibility: Visibility,
     ) -> Result<Task, Error> {
         let task = Task { visibility, ..self.task_to_change(caller, id).await?.current() };
-        self.store.set_task_visibility(&task, Event::visibility_changed(caller, "task", id, &task)).await?;
+        self.store
+            .tasks()
+            .set_visibility(&task, Event::visibility_changed(caller, "task", id, &task))
+            .await?;
         Ok(task)
     }
 
@@ -103,7 +107,7 @@ impl Service {
         let (mut page, mut bytes) = (Page { items: Vec::new(), next_cursor: None }, 0);
         let mut previous: Option<Uuid> = None;
         for (position, (id, size)) in
-            (0..).zip(self.store.task_ids(caller.scope(), filter, cursor, limit + 1).await?)
+            (0..).zip(self.store.tasks().ids(caller.scope(), filter, cursor, limit + 1).await?)
         {
             if position == limit || bytes > PAGE_BYTES {
                 page.next_cursor = previous.map(|id| id.to_string());
@@ -132,11 +136,11 @@ impl Service {
         caller.require_role(Role::User)?;
         let caller = caller.clone();
         self.detached(move |service| async move {
-            let ids = service.store.request_cancel(caller.scope(), &filter, id).await?;
+            let ids = service.store.tasks().request_cancel(caller.scope(), &filter, id).await?;
             service.until_stored_tasks_are_live().await;
             ids.iter().filter_map(|id| service.live(*id)).for_each(|live| live.cancel.cancel());
             if service.fleet.is_some() && !ids.is_empty() {
-                service.store.announce_cancels().await?;
+                service.store.notices().announce_cancels().await?;
             }
             Ok(ids)
         })
@@ -174,7 +178,7 @@ impl Service {
         };
         self.until_inputs_are_here(&live).await?;
         // The task's tenant pays, and for an operator that is not the caller's.
-        let quotas = self.store.tenant_settings(&tenant).await?.unwrap_or_default().quotas;
+        let quotas = self.store.tenants().settings(&tenant).await?.unwrap_or_default().quotas;
         let mut allowance = self.allowance(&tenant, quotas.or(self.config().quotas)).await?;
         let admit = |size: u64, more: u64| {
             Error::check_input_size(size + more, self.config().limits.input_mib)

@@ -27,13 +27,14 @@ use crate::egress::{EgressSession, Journal};
 
 impl Service {
     pub(super) async fn take_over_unfinished(self: &Arc<Self>) -> Result<(), Error> {
-        let mut unfinished = self.store.unfinished_tasks().await?;
-        let sandboxes = self.store.unfinished_sandboxes().await?;
+        let mut unfinished = self.store.tasks().unfinished().await?;
+        let sandboxes = self.store.sandboxes().unfinished().await?;
         let ids =
             unfinished.iter().map(|row| row.task.id).chain(sandboxes.iter().map(|(record, _)| record.id));
         let ids: BTreeSet<String> = ids.map(|id| id.to_string()).collect();
         remove_orphans(&self.folders.inputs, |id| ids.contains(id))?;
-        let ids: BTreeSet<String> = self.store.upload_ids(None).await?.iter().map(Uuid::to_string).collect();
+        let ids: BTreeSet<String> =
+            self.store.uploads().ids(None).await?.iter().map(Uuid::to_string).collect();
         remove_orphans(&self.folders.uploads, |id| ids.contains(id))?;
         let tenants = unfinished.iter().map(|row| &row.task.tenant);
         for tenant in
@@ -41,7 +42,7 @@ impl Service {
         {
             self.load_quotas(tenant).await?;
         }
-        let ids = BTreeSet::from_iter(self.store.sandbox_and_snapshot_ids().await?);
+        let ids = BTreeSet::from_iter(self.store.sandboxes().ids_with_snapshots().await?);
         self.lasting.dirs.remove_orphans(|id| ids.contains(id))?;
         if let Some(fleet) = &self.fleet {
             self.clear_out_written_off(ids, &sandboxes).await?;

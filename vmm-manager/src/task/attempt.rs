@@ -173,7 +173,14 @@ impl Attempt<'_> {
         }
         (task.state, task.started_at) = (State::Running, Some(now()));
         task.timings.start_ms = milliseconds(called.elapsed());
-        if !self.service.store.mark_running(&task).await.map_err(|error| Fault::Host(error.to_string()))? {
+        if !self
+            .service
+            .store
+            .tasks()
+            .mark_running(&task)
+            .await
+            .map_err(|error| Fault::Host(error.to_string()))?
+        {
             return Err(Fault::Host("another node has taken it over".into()));
         }
         task.timings.start_ms = milliseconds(called.elapsed());

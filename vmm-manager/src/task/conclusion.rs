@@ -36,8 +36,9 @@ impl Service {
         }
         if task.state == State::Queued && matches!(ending, Ending::Interrupted) {
             // One that is still this node's afterwards is taken up again, as a stray.
-            let is_let_go =
-                can_move && (self.store.hand_back(task.id).await.is_ok() || !self.draining.is_cancelled());
+            let is_let_go = can_move
+                && (self.store.placements().hand_back(task.id).await.is_ok()
+                    || !self.draining.is_cancelled());
             return if is_let_go { self.let_go_of(&task).await } else { Next::Nothing };
         }
         let has_lost_input = matches!(ending, Ending::NodeLost) && !can_move;
@@ -115,7 +116,7 @@ impl Service {
             let shared = self.note_outage(self.unless_leaving(self.share_results(task)).await?);
             let store = async {
                 shared?;
-                Ok(self.store.end_attempt(task, receipt, used).await?)
+                Ok(self.store.tasks().end_attempt(task, receipt, used).await?)
             };
             match store.await {
                 Ok(was_own) => return Some(was_own),

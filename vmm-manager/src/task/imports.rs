@@ -78,15 +78,15 @@ impl Service {
     pub(super) async fn expire_imports(&self) -> Result<(), Error> {
         lock(&self.imports.all)
             .retain(|_, job| job.import.borrow().ended_at.is_none_or(|end| end + KEPT_FOR > now()));
-        if self.fleet.is_some() { Ok(self.store.expire_imports(now() - KEPT_FOR).await?) } else { Ok(()) }
+        if self.fleet.is_some() { Ok(self.store.imports().expire(now() - KEPT_FOR).await?) } else { Ok(()) }
     }
 
     pub(super) async fn end_orphaned_imports(&self) -> Result<(), Error> {
-        for import in self.store.orphaned_imports().await? {
+        for import in self.store.imports().orphaned().await? {
             let error = Some(TaskError::new("interrupted", "its node stopped"));
             let ended =
                 Import { state: ImportState::Failed, done: true, error, ended_at: Some(now()), ..import };
-            self.store.end_import(&ended).await?;
+            self.store.imports().end(&ended).await?;
         }
         Ok(())
     }
@@ -98,7 +98,7 @@ impl Service {
     ) -> Result<Option<Uuid>, Error> {
         let Some(given) = given else { return Ok(None) };
         if self.fleet.is_some() {
-            return same_request(self.store.import_made_with(caller.own(), &given.key).await?, given);
+            return same_request(self.store.imports().made_with(caller.own(), &given.key).await?, given);
         }
         let earlier = self.imports.of_tenant(&caller.key.tenant).iter().find_map(|job| {
             let (import, made_with) = (job.import.borrow(), job.made_with.as_ref()?);
@@ -135,7 +135,7 @@ impl Service {
         }
         let (done, unfinished): (Vec<_>, Vec<_>) = jobs.iter().partition(|job| job.import.borrow().done);
         let unfinished = match self.fleet {
-            Some(_) => self.store.count_unfinished_imports(&tenant).await?,
+            Some(_) => self.store.imports().count_unfinished(&tenant).await?,
             None => unfinished.len() as u64,
         };
         if unfinished >= MAX_UNFINISHED.into() {
@@ -173,7 +173,7 @@ impl Service {
             ended_at: None,
         };
         if self.fleet.is_some() {
-            let stored = self.store.insert_import(&import, made_with.as_ref()).await;
+            let stored = self.store.imports().insert(&import, made_with.as_ref()).await;
             if !matches!(stored, Ok(true)) {
                 build.and_then(|build| lock(&self.live).get(&build.task).map(|live| live.cancel.cancel()));
                 stored?;
@@ -199,8 +199,12 @@ impl Service {
     /// The open file outlasts the upload's deletion.
     async fn open_upload(&self, caller: &Caller, id: &str) -> Result<File, Error> {
         let unknown = || Refusal::invalid("upload", "there is no such upload, or it expired");
-        let upload =
-            self.store.upload(caller.own(), id.parse().map_err(|_| unknown())?).await?.ok_or_else(unknown)?;
+        let upload = self
+            .store
+            .uploads()
+            .get(caller.own(), id.parse().map_err(|_| unknown())?)
+            .await?
+            .ok_or_else(unknown)?;
         self.fetch_upload(upload.id).await?;
         Ok(unless_missing(File::open(self.folders.upload(upload.id)))?.ok_or_else(unknown)?)
     }
@@ -224,7 +228,7 @@ impl Service {
         let Assembled { named, image } =
             self.library().assemble(caller, order, material, &job.progress).await?;
         // Keys go with their tenant, so this also tells a new tenant of the same name from the old.
-        if self.store.key(caller.key.id).await?.is_none_or(|key| key.revoked_at.is_some()) {
+        if self.store.keys().get(caller.key.id).await?.is_none_or(|key| key.revoked_at.is_some()) {
             return Err(Cause::Interrupted.because("its key was revoked").into());
         }
         let _allowance = match &order.tenant {
@@ -250,7 +254,7 @@ impl Service {
             Err(error) => (import.state, import.error) = (ImportState::Failed, Some(error)),
         }
         if self.fleet.is_some()
-            && let Err(error) = self.store.end_import(&import).await
+            && let Err(error) = self.store.imports().end(&import).await
         {
             tracing::warn!(%error, "cannot store an import's end");
         }
@@ -261,7 +265,7 @@ impl Service {
     /// For one that is not in this node's memory. Only its own node can answer for it until it is done.
     async fn import_elsewhere(&self, caller: &Caller, id: Uuid) -> Result<Import, Error> {
         let found = if self.fleet.is_some() {
-            self.store.imports(caller.scope(), Some(id), None, 1).await?.pop()
+            self.store.imports().list(caller.scope(), Some(id), None, 1).await?.pop()
         } else {
             None
         };
@@ -292,7 +296,8 @@ impl Service {
         limit: u32,
     ) -> Result<Page<Import>, Error> {
         if self.fleet.is_some() {
-            let stored = self.store.imports(caller.scope(), None, cursor, limit + 1).await?.into_iter();
+            let stored =
+                self.store.imports().list(caller.scope(), None, cursor, limit + 1).await?.into_iter();
             let current = |import: Import| self.job(caller, import.id).map_or(import, |job| job.current());
             return Ok(Page::of(stored.map(current).collect(), limit, |import| import.id.to_string()));
         }

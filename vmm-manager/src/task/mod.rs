@@ -41,7 +41,6 @@ mod uploads;
 mod view;
 
 use crate::error::Error;
-pub use fleet::{Availability, Choice, choose};
 pub(crate) use fleet::{check_bucket, result_files};
 pub(crate) use folders::Folders;
 pub(crate) use lasting::SandboxDirs;

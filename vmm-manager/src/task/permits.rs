@@ -169,7 +169,7 @@ impl Service {
 
     pub(super) async fn find_secrets(&self, caller: &Caller, access: &Access) -> Result<(), Error> {
         for (variable, name) in &access.secrets {
-            if meant_by(&caller.key.owner, self.store.secrets_named(&caller.key.tenant, name).await?)
+            if meant_by(&caller.key.owner, self.store.secrets().named(&caller.key.tenant, name).await?)
                 .is_none()
             {
                 return Err(Refusal::UnknownSecret { field: format!("secrets.{variable}") }.into());

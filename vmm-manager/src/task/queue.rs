@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
+use embercell_policy::fairness::Availability;
 use embercell_policy::resources::Resources;
 use embercell_sys::threads::lock;
 use embercell_types::record::Size;
@@ -13,8 +14,6 @@ use embercell_types::tenancy::Quotas;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, oneshot};
-
-use super::fleet::Availability;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct TaskCounts {
@@ -228,7 +227,8 @@ impl Inner {
             // One that would not fit even if every task ended may wait for days, and must not make others wait with it.
             let is_hopeful = |need: Resources| host.holds(lasting.plus(need)) || !self.capacity.holds(need);
             let ready = ready.filter(|(need, _)| need.disk_mib <= free_disk_mib && is_hopeful(*need));
-            let Some((need, queue)) = ready.min_by_key(|(_, queue)| (queue.held.cpus, queue.last_served))
+            let Some((need, queue)) = ready
+                .min_by_key(|(_, queue)| embercell_policy::fairness::rank(queue.held, queue.last_served))
             else {
                 return;
             };

@@ -113,7 +113,7 @@ impl Service {
             return Ok(());
         };
         let is_within = match self.fleet {
-            Some(_) => self.store.spend_rate(tenant, BURST / quota.max(1), BURST).await?,
+            Some(_) => self.store.settings().spend_rate(tenant, BURST / quota.max(1), BURST).await?,
             None => self.rates.take(tenant, quota),
         };
         if is_within { Ok(()) } else { Err(Error::RateLimited(quota)) }
@@ -165,15 +165,17 @@ impl Service {
             }
         }
         let on_record = async {
-            Ok::<_, Error>(self.store.tenant(tenant).await?.map_or(0, |tenant| tenant.stored_bytes))
+            Ok::<_, Error>(self.store.tenants().get(tenant).await?.map_or(0, |tenant| tenant.stored_bytes))
         };
         if self.fleet.is_some() {
-            let ([.., requests], uploads) =
-                (self.store.usage_of(Some(tenant)).await?, self.store.held_upload_bytes(tenant).await?);
+            let ([.., requests], uploads) = (
+                self.store.placements().usage_of(Some(tenant)).await?,
+                self.store.placements().held_upload_bytes(tenant).await?,
+            );
             return Ok(on_record.await? + unfinished + requests + uploads);
         }
         if !held_uploads.is_empty() {
-            for id in self.store.upload_ids(Some(tenant)).await? {
+            for id in self.store.uploads().ids(Some(tenant)).await? {
                 held_uploads.remove(&id);
             }
         }

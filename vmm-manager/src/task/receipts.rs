@@ -65,7 +65,7 @@ impl Service {
         if !self.task(caller, id).await?.inspect(|task| task.done) {
             return Err(Error::NotDone);
         }
-        self.store.receipt(id).await?.ok_or(Error::NotFound("receipt"))
+        self.store.tasks().receipt(id).await?.ok_or(Error::NotFound("receipt"))
     }
 
     /// The id and the PEM of each key that has signed receipts: this host's, or those of all a fleet's nodes.
@@ -75,7 +75,7 @@ impl Service {
         limit: u32,
     ) -> Result<Page<(String, String)>, Error> {
         let keys = match self.fleet {
-            Some(_) => self.store.receipt_keys(cursor.unwrap_or_default(), limit + 1).await?,
+            Some(_) => self.store.nodes().receipt_keys(cursor.unwrap_or_default(), limit + 1).await?,
             None => vec![(self.receipt_key().id(), self.receipt_key().pem())],
         };
         Ok(Page::of(keys, limit, |(id, _)| id.clone()))

@@ -37,7 +37,7 @@ impl Service {
 
     /// A refusal stands whether or not it can be written.
     async fn note(&self, event: Event) {
-        if let Err(error) = self.store.audit(event).await {
+        if let Err(error) = self.store.audit().add(event).await {
             tracing::warn!(%error, "cannot put a refusal in the audit log");
         }
     }

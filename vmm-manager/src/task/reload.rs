@@ -29,7 +29,7 @@ impl Service {
         let library = self.library().under(&new).map_err(StartError::from)?;
         let gateway = self.gateway.successor_for(&new).await.map_err(StartError::Gateway)?;
         let reloaded = Event::server_reloaded(&new, &self.receipt_key().id());
-        self.store.audit(reloaded).await.map_err(StartError::from)?;
+        self.store.audit().add(reloaded).await.map_err(StartError::from)?;
 
         // A waiting sandbox's packet rules were made from these two.
         let has_other_rules =

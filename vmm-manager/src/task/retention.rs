@@ -24,7 +24,7 @@ impl Service {
         if self.disk.is_full() {
             self.disk.release_reserve();
         }
-        self.store.delete_tasks(ids).await?;
+        self.store.tasks().delete(ids).await?;
         ids.iter().for_each(|id| drop(lock(&self.live).remove(id)));
         Ok(())
     }
@@ -43,7 +43,7 @@ impl Service {
 
     async fn prune_audit(&self) -> Result<bool, Error> {
         let Some(seconds) = self.config().retention.audit_seconds else { return Ok(false) };
-        Ok(self.store.prune_audit(now() - SignedDuration::from_secs(seconds.into())).await?)
+        Ok(self.store.audit().prune(now() - SignedDuration::from_secs(seconds.into())).await?)
     }
 
     /// Returns whether there were any.
@@ -55,10 +55,10 @@ impl Service {
         let too_old = retention.task_seconds.map(|seconds| now() - SignedDuration::from_secs(seconds.into()));
         let (most, mut total, mut ids) = (
             retention.tasks_mib.map_or(u64::MAX, mib_to_bytes),
-            self.store.finished_bytes().await?,
+            self.store.tasks().finished_bytes().await?,
             Vec::new(),
         );
-        for (id, ended_at, bytes) in self.store.oldest_finished(BATCH).await? {
+        for (id, ended_at, bytes) in self.store.tasks().oldest_finished(BATCH).await? {
             // Its caller gets the time to fetch it, however large it is.
             let is_surplus = total > most && now() - LOOK_EVERY > ended_at;
             if !is_surplus && too_old.is_none_or(|limit| ended_at > limit) {

@@ -26,7 +26,7 @@ impl Standing {
 impl Service {
     /// Cheap when nothing has changed. The command line changes the database too, and nothing signals that.
     pub async fn notice_access_changes(&self) -> Result<(), Error> {
-        let count = self.store.access_changes().await?;
+        let count = self.store.tenants().changes_since(0).await?.0.cast_signed();
         if count != *self.access_changes.borrow() {
             // So that a submit cannot put back quotas that it read before the change.
             let _handover = self.handover.lock().await;
@@ -47,7 +47,7 @@ impl Service {
     }
 
     pub(super) async fn settings_of(&self, tenant: &str) -> Result<TenantSettings, Error> {
-        self.store.tenant_settings(tenant).await?.ok_or(Error::NotFound("tenant"))
+        self.store.tenants().settings(tenant).await?.ok_or(Error::NotFound("tenant"))
     }
 
     pub(super) async fn standing_of(&self, tenant: &str) -> Result<Standing, Error> {
@@ -56,7 +56,7 @@ impl Service {
     }
 
     pub(super) async fn load_quotas(&self, name: &str) -> Result<(), Error> {
-        if let Some(settings) = self.store.tenant_settings(name).await? {
+        if let Some(settings) = self.store.tenants().settings(name).await? {
             self.queue.set_quotas(name, &settings.quotas.or(self.config().quotas));
         }
         Ok(())
@@ -89,7 +89,8 @@ impl KeyWatch {
             while self.changes.changed().await.is_ok() {
                 if !self
                     .store
-                    .key(key.id)
+                    .keys()
+                    .get(key.id)
                     .await
                     .is_ok_and(|key| key.is_some_and(|key| key.is_valid_at(now())))
                 {

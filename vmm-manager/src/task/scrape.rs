@@ -110,8 +110,10 @@ impl Service {
         gauges.of_tiers(&self.tier_statuses().await);
         gauges.of_pools(&self.pools.status());
         if self.fleet.is_some() {
-            let ([waiting, ..], nodes) =
-                (self.store.usage_of(None).await?, self.store.nodes(None, None, u32::MAX).await?);
+            let ([waiting, ..], nodes) = (
+                self.store.placements().usage_of(None).await?,
+                self.store.nodes().list(None, None, u32::MAX).await?,
+            );
             gauges.one("fleet_queued", "Tasks and sandboxes that wait, in the whole fleet", waiting);
             let count = |state| {
                 (label("state", state), nodes.iter().filter(|(node, _)| node.state == state).count() as u64)

@@ -174,15 +174,15 @@ impl Service {
         let folders = Folders::open(&records)?;
         let key_file = config.receipt_key_file.clone().filter(|_| ephemeral.is_none());
         let key_file = key_file.unwrap_or(records.join("receipts.key"));
-        if !key_file.exists() && !store.is_shared() && !store.oldest_finished(1).await?.is_empty() {
+        if !key_file.exists() && !store.is_shared() && !store.tasks().oldest_finished(1).await?.is_empty() {
             let file = key_file.display();
             tracing::warn!(%file, "the key that signed the stored receipts is missing, so a new one is made");
         }
         let signer = Signer::open(&key_file)?;
         let library = ImageService::open(&config, store.clone(), &records)?;
         let fleet = Fleet::join(&config, &store, &signer.public_key()).await?;
-        let access_changes = watch::Sender::new(store.access_changes().await?);
-        let mut unfinished = store.unfinished_tasks().await?;
+        let access_changes = watch::Sender::new(store.tenants().changes_since(0).await?.0.cast_signed());
+        let mut unfinished = store.tasks().unfinished().await?;
         unfinished.retain(|row| Outcome::find(&folders, &row.task).is_none());
         let custodies = Custody::find_all(state_dir, &unfinished)?;
         let lasting = Lasting::open(state_dir, &records, &store).await?;
@@ -235,7 +235,7 @@ impl Service {
 
     /// Picks up the tasks that an earlier run left unfinished, and begins to fill the pools.
     pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
-        self.store.audit(Event::server_started(&self.config(), &self.receipt_key().id())).await?;
+        self.store.audit().add(Event::server_started(&self.config(), &self.receipt_key().id())).await?;
         self.take_over_unfinished().await?;
         if let Some(fleet) = &self.fleet {
             self.update_report(fleet).await;
@@ -402,7 +402,8 @@ impl Service {
             tracing::error!(%error, "cannot put the last commands in the audit log");
         }
         if let Some(fleet) = &self.fleet {
-            let has_work = async { !self.store.placed_ids().await.is_ok_and(|places| places.is_empty()) };
+            let has_work =
+                async { !self.store.placements().ids_here().await.is_ok_and(|places| places.is_empty()) };
             fleet.membership.end(self.allocator.is_leaving() && has_work.await).await;
         }
         self.store.close().await;

@@ -59,7 +59,7 @@ impl Service {
         let tenant = caller.scope().tenant.filter(|_| !oversees);
         let mut tasks = self.queue.counts(tenant);
         if self.fleet.is_some() {
-            let [waiting, seated, _] = self.store.usage_of(tenant).await?;
+            let [waiting, seated, _] = self.store.placements().usage_of(tenant).await?;
             (tasks.queued, tasks.running) = (waiting as usize, seated as usize);
         }
         Ok(Status {

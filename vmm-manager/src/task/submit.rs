@@ -108,7 +108,7 @@ impl Service {
         );
         self.check_queue_length(&task.tenant, quotas, &reservation)?;
         let admitted = Event::task_admitted(caller, &task);
-        let placed = self.store.insert_task(&task, &live.plan, idempotency, admitted, arrival).await?;
+        let placed = self.store.tasks().insert(&task, &live.plan, idempotency, admitted, arrival).await?;
         match placed {
             Placement::Reserved | Placement::Pinned => {
                 if let Some(fleet) = &self.fleet {
@@ -138,7 +138,7 @@ impl Service {
         idempotency: Option<&Idempotency>,
     ) -> Result<Option<Uuid>, Error> {
         let Some(idempotency) = idempotency else { return Ok(None) };
-        same_request(self.store.task_made_with(caller.own(), &idempotency.key).await?, idempotency)
+        same_request(self.store.tasks().made_with(caller.own(), &idempotency.key).await?, idempotency)
     }
 
     /// Finds the secrets and uploads that a request names. Keep the allowance until its inputs are on record.
@@ -162,7 +162,7 @@ impl Service {
         for content in inputs.contents() {
             if let Content::Upload { id, field } = content {
                 let unknown = || Refusal::invalid(field, "there is no such upload, or it expired");
-                uploads.push(self.store.upload(caller.own(), *id).await?.ok_or_else(unknown)?);
+                uploads.push(self.store.uploads().get(caller.own(), *id).await?.ok_or_else(unknown)?);
             }
         }
         Ok(uploads)

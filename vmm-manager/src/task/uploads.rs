@@ -34,7 +34,7 @@ impl Service {
     ) -> Result<Upload, Error> {
         caller.require_role(Role::User)?;
         if let Some(key) = &idempotency_key
-            && let Some(earlier) = self.store.upload_made_with(caller.own(), key).await?
+            && let Some(earlier) = self.store.uploads().made_with(caller.own(), key).await?
         {
             return confirm_repeat(earlier, body).await;
         }
@@ -89,7 +89,7 @@ impl Service {
             if let Some(fleet) = &self.fleet {
                 fleet.bucket.put_file(&format!("uploads/{}", new.id), &self.folders.upload(new.id)).await?;
             }
-            Ok::<_, Error>(self.store.insert_upload(&new, idempotency_key).await?)
+            Ok::<_, Error>(self.store.uploads().insert(&new, idempotency_key).await?)
         };
         let stored = storing.await;
         match stored.as_ref().is_ok_and(|stored| stored.id == new.id) {
@@ -103,7 +103,7 @@ impl Service {
     async fn check_upload_across_nodes(&self, caller: &Caller, id: Uuid) -> Result<(), Error> {
         match self.quotas_of(caller).stored_mib.filter(|_| self.fleet.is_some()) {
             Some(quota) if self.stored_bytes(&caller.key.tenant).await? > mib_to_bytes(quota) => {
-                self.store.delete_upload(id).await?;
+                self.store.uploads().delete(id).await?;
                 self.remove_upload_file(id).await.and(Err(Error::OverQuota { name: "stored_mib", quota }))
             }
             _ => Ok(()),
@@ -116,24 +116,24 @@ impl Service {
         cursor: Option<Uuid>,
         limit: u32,
     ) -> Result<Page<Upload>, Error> {
-        Ok(Page::of(self.store.uploads(caller.scope(), cursor, limit + 1).await?, limit, |upload| {
+        Ok(Page::of(self.store.uploads().list(caller.scope(), cursor, limit + 1).await?, limit, |upload| {
             upload.id.to_string()
         }))
     }
 
     /// Tasks that already name the upload keep it.
     pub async fn delete_upload(self: &Arc<Self>, caller: &Caller, id: Uuid) -> Result<(), Error> {
-        self.store.upload(caller.scope(), id).await?.ok_or(Error::NotFound("upload"))?;
+        self.store.uploads().get(caller.scope(), id).await?.ok_or(Error::NotFound("upload"))?;
         caller.require_role(Role::User)?;
         self.detached(|service| async move {
-            service.store.delete_upload(id).await?;
+            service.store.uploads().delete(id).await?;
             service.remove_upload_file(id).await
         })
         .await
     }
 
     pub(super) async fn expire_uploads(&self) -> Result<(), Error> {
-        for id in self.store.expire_uploads().await? {
+        for id in self.store.uploads().expire().await? {
             self.remove_upload_file(id).await?;
         }
         Ok(())
@@ -143,7 +143,7 @@ impl Service {
         let path = self.folders.upload(id);
         unless_missing(tokio::fs::remove_file(&path).await).at("remove", &path)?;
         match &self.fleet {
-            Some(fleet) if !self.store.is_upload_needed(id).await? => {
+            Some(fleet) if !self.store.placements().is_upload_needed(id).await? => {
                 Ok(fleet.bucket.remove(&format!("uploads/{id}")).await?)
             }
             _ => Ok(()),

@@ -62,7 +62,7 @@ impl TaskView {
     pub async fn check_still_shared(&self) -> Result<(), Error> {
         let Some((caller, store)) = &self.colleague else { return Ok(()) };
         let id = self.task.borrow().id;
-        store.task_visibility(caller.scope(), id).await?.map(drop).ok_or(Error::NotFound("task"))
+        store.tasks().visibility(caller.scope(), id).await?.map(drop).ok_or(Error::NotFound("task"))
     }
 
     /// Also returns if the service stops. The caller sets the deadline.

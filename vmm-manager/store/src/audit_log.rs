@@ -58,28 +58,33 @@ impl Store {
     pub(super) async fn change(&self, change: &Sql, event: Event) -> Result<bool> {
         self.commit_if_changed(self.database.begin().await?, change, event).await
     }
+}
 
+#[derive(Clone, Copy)]
+pub struct AuditRepository<'a>(pub(crate) &'a Store);
+
+impl AuditRepository<'_> {
     /// For what changes nothing else in the database.
-    pub async fn audit(&self, event: Event) -> Result<()> {
-        self.audit_all(vec![event]).await
+    pub async fn add(self, event: Event) -> Result<()> {
+        self.0.audit().add_all(vec![event]).await
     }
 
-    pub async fn audit_all(&self, events: Vec<Event>) -> Result<()> {
-        let mut transaction = self.database.begin().await?;
+    pub async fn add_all(self, events: Vec<Event>) -> Result<()> {
+        let mut transaction = self.0.database.begin().await?;
         for event in events {
-            self.append(&mut transaction, event).await?;
+            self.0.append(&mut transaction, event).await?;
         }
         transaction.commit().await
     }
 
     /// From beyond `cursor`, each with its own. They are as they were stored, for their hashes' sake.
-    pub async fn audit_entries(
-        &self,
+    pub async fn entries(
+        self,
         selection: &Selection,
         cursor: Option<u64>,
         limit: u32,
     ) -> Result<Vec<(u64, Value)>> {
-        let node = selection.node.as_deref().or((!self.is_shared()).then_some(&self.node));
+        let node = selection.node.as_deref().or((!self.0.is_shared()).then_some(&self.0.node));
         let place = if node.is_some() { "number" } else { "position" };
         let (beyond, order) = if selection.oldest_first { (" > ", "") } else { (" < ", " DESC") };
         let mut query = sql!("SELECT entry, ");
@@ -92,22 +97,23 @@ impl Store {
             query.push(" AND ").push(place).bind(beyond, cursor);
         }
         query.push(" ORDER BY ").push(place).push(order).bind(" LIMIT ", limit);
-        self.database.all(&query, |row| Ok((row.amount("place")?, row.json("entry")?))).await
+        self.0.database.all(&query, |row| Ok((row.amount("place")?, row.json("entry")?))).await
     }
 
     /// Removes some of this node's oldest that are from before `time`, and says so. Returns whether there were any.
-    pub async fn prune_audit(&self, time: Timestamp) -> Result<bool> {
+    pub async fn prune(self, time: Timestamp) -> Result<bool> {
         let oldest = sql!(
             "SELECT number, time FROM audit WHERE node = $1 ORDER BY number LIMIT $2",
-            &self.node,
+            &self.0.node,
             PRUNED_AT_ONCE
         );
-        let oldest = self.database.all(&oldest, |row| Ok((row.amount("number")?, row.time("time")?))).await?;
+        let oldest =
+            self.0.database.all(&oldest, |row| Ok((row.amount("number")?, row.time("time")?))).await?;
         let expired = oldest.iter().take_while(|(_, written)| *written < Some(time));
         let Some(&(through, _)) = expired.last() else { return Ok(false) };
         // First, so that the chain never lacks a head, and no crash leaves a gap unexplained.
-        self.audit(Event::pruned(through)).await?;
-        let delete = sql!("DELETE FROM audit WHERE node = $1 AND number <= $2", &self.node, through);
-        self.database.write(&delete).await.map(|_| true)
+        self.0.audit().add(Event::pruned(through)).await?;
+        let delete = sql!("DELETE FROM audit WHERE node = $1 AND number <= $2", &self.0.node, through);
+        self.0.database.write(&delete).await.map(|_| true)
     }
 }

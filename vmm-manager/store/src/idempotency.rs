@@ -13,15 +13,7 @@ pub struct Idempotency {
 }
 
 impl Store {
-    pub async fn task_made_with(&self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
-        self.made_with("SELECT id, request_sha256 FROM tasks", scope, key).await
-    }
-
-    pub async fn sandbox_made_with(&self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
-        self.made_with("SELECT id, request_sha256 FROM sandboxes", scope, key).await
-    }
-
-    pub(super) async fn made_with(
+    pub(super) async fn find_made_with(
         &self,
         start: &'static str,
         scope: Scope<'_>,

@@ -34,10 +34,13 @@ impl NamedRow for NamedImage {
     }
 }
 
-impl Store {
+#[derive(Clone, Copy)]
+pub struct ImageRepository<'a>(pub(crate) &'a Store);
+
+impl ImageRepository<'_> {
     /// Returns false, and changes nothing, if the name is taken or one of `old` has changed.
-    pub async fn put_image(&self, new: &NamedImage, old: &[NamedImage], event: Event) -> Result<bool> {
-        let mut transaction = self.database.begin().await?;
+    pub async fn put(self, new: &NamedImage, old: &[NamedImage], event: Event) -> Result<bool> {
+        let mut transaction = self.0.database.begin().await?;
         let namesakes = Namesakes::lock(&mut transaction, new.tenant(), &new.name).await?;
         let Some(key) = namesakes.replace(&mut transaction, old, new).await? else { return Ok(false) };
         let insert = sql!(
@@ -48,58 +51,57 @@ impl Store {
             new.stored_bytes,
             serde_json::to_string(new)?,
         );
-        self.commit_if_changed(transaction, &insert, event).await
+        self.0.commit_if_changed(transaction, &insert, event).await
     }
 
     /// A name that has moved meanwhile stays.
-    pub async fn delete_image(&self, named: &NamedImage, event: Event) -> Result<()> {
-        let mut transaction = self.database.begin().await?;
+    pub async fn delete(self, named: &NamedImage, event: Event) -> Result<()> {
+        let mut transaction = self.0.database.begin().await?;
         let mut namesakes = Namesakes::lock(&mut transaction, named.tenant(), &named.name).await?;
         match namesakes.delete(&mut transaction, named).await? {
-            true => self.commit_with(transaction, event).await,
+            true => self.0.commit_with(transaction, event).await,
             false => Ok(()),
         }
     }
 
     /// In every tenant.
-    pub async fn delete_names_of(&self, digest: &Digest) -> Result<()> {
-        self.database.write(&sql!("DELETE FROM images WHERE digest = $1", digest.to_string())).await.map(drop)
+    pub async fn delete_names_of(self, digest: &Digest) -> Result<()> {
+        self.0
+            .database
+            .write(&sql!("DELETE FROM images WHERE digest = $1", digest.to_string()))
+            .await
+            .map(drop)
     }
 
     /// Of all owners.
-    pub async fn images_named(&self, tenant: &str, lookup: &Lookup) -> Result<Vec<NamedImage>> {
+    pub async fn named(self, tenant: &str, lookup: &Lookup) -> Result<Vec<NamedImage>> {
         match lookup {
-            Lookup::Name(name) => self.all_named(tenant, name).await,
-            Lookup::Digest(digest) => self.names_of_image(tenant, digest).await,
+            Lookup::Name(name) => self.0.all_named(tenant, name).await,
+            Lookup::Digest(digest) => self.0.images().names_of(tenant, digest).await,
         }
     }
 
     /// Of all owners.
-    pub async fn names_of_image(&self, tenant: &str, digest: &Digest) -> Result<Vec<NamedImage>> {
+    pub async fn names_of(self, tenant: &str, digest: &Digest) -> Result<Vec<NamedImage>> {
         let query = sql!(
             "SELECT record FROM images WHERE tenant = $1 AND digest = $2 ORDER BY name",
             tenant,
             digest.to_string()
         );
-        self.database.all(&query, NamedImage::read).await
+        self.0.database.all(&query, NamedImage::read).await
     }
 
     /// Those that `scope` shows, each with its cursor.
-    pub async fn images(
-        &self,
-        scope: Scope<'_>,
-        cursor: &str,
-        limit: u32,
-    ) -> Result<Vec<(String, NamedImage)>> {
-        self.shown_in(scope, cursor, limit).await
+    pub async fn list(self, scope: Scope<'_>, cursor: &str, limit: u32) -> Result<Vec<(String, NamedImage)>> {
+        self.0.shown_in(scope, cursor, limit).await
     }
 
-    pub async fn count_images(&self, tenant: &str) -> Result<u64> {
-        self.database.amount(&sql!("SELECT COUNT(*) AS amount FROM images WHERE tenant = $1", tenant)).await
+    pub async fn count(self, tenant: &str) -> Result<u64> {
+        self.0.database.amount(&sql!("SELECT COUNT(*) AS amount FROM images WHERE tenant = $1", tenant)).await
     }
 
-    pub async fn image_digests(&self) -> Result<BTreeSet<Digest>> {
+    pub async fn digests(self) -> Result<BTreeSet<Digest>> {
         let query = sql!("SELECT DISTINCT digest FROM images");
-        self.database.rows(&query).await?.iter().map(|row| row.parsed("digest")).collect()
+        self.0.database.rows(&query).await?.iter().map(|row| row.parsed("digest")).collect()
     }
 }

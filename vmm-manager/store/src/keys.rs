@@ -26,8 +26,11 @@ fn key(row: &Row) -> Result<Key> {
     })
 }
 
-impl Store {
-    pub async fn insert_key(&self, key: &Key, secret_sha256: &str, event: Event) -> Result<()> {
+#[derive(Clone, Copy)]
+pub struct KeyRepository<'a>(pub(crate) &'a Store);
+
+impl KeyRepository<'_> {
+    pub async fn insert(self, key: &Key, secret_sha256: &str, event: Event) -> Result<()> {
         let insert = sql!(
             "INSERT INTO api_keys (id, tenant, owner, role, tier_floor, secret_sha256, created_at, expires_at) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8)",
@@ -40,22 +43,22 @@ impl Store {
             key.created_at,
             key.expires_at,
         );
-        self.change(&insert, event).await.map(drop)
+        self.0.change(&insert, event).await.map(drop)
     }
 
     /// Whether the key is still valid is for the caller to judge.
-    pub async fn caller_with(&self, secret_sha256: &str) -> Result<Option<Caller>> {
+    pub async fn caller_with(self, secret_sha256: &str) -> Result<Option<Caller>> {
         let caller = |row: &Row| Ok(Caller::new(key(row)?, row.json("settings")?));
-        self.database.first(sql!(SELECT).bind(" WHERE secret_sha256 = ", secret_sha256), caller).await
+        self.0.database.first(sql!(SELECT).bind(" WHERE secret_sha256 = ", secret_sha256), caller).await
     }
 
-    pub async fn key(&self, id: Uuid) -> Result<Option<Key>> {
-        self.database.first(sql!(SELECT).bind(" WHERE id = ", id), key).await
+    pub async fn get(self, id: Uuid) -> Result<Option<Key>> {
+        self.0.database.first(sql!(SELECT).bind(" WHERE id = ", id), key).await
     }
 
     /// Newest first.
-    pub async fn keys(
-        &self,
+    pub async fn list(
+        self,
         scope: Scope<'_>,
         with_operators: bool,
         before: Option<Uuid>,
@@ -63,14 +66,15 @@ impl Store {
     ) -> Result<Vec<Key>> {
         let mut query = within(SELECT, scope);
         query.bind_some(" AND role <> ", (!with_operators).then(|| Role::Operator.to_string()));
-        self.database
+        self.0
+            .database
             .all(query.bind_some(" AND id < ", before).bind(" ORDER BY id DESC LIMIT ", limit), key)
             .await
     }
 
-    pub async fn revoke_key(&self, id: Uuid, now: Timestamp, event: Event) -> Result<()> {
+    pub async fn revoke(self, id: Uuid, now: Timestamp, event: Event) -> Result<()> {
         let revoke =
             sql!("UPDATE api_keys SET revoked_at = $1 WHERE id = $2 AND revoked_at IS NULL", now, id);
-        self.change_access(&revoke, event).await.map(drop)
+        self.0.change_access(&revoke, event).await.map(drop)
     }
 }

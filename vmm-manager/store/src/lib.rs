@@ -39,11 +39,12 @@ use crate::database::{Database, begin_on};
 use crate::postgres::TransactionKind;
 use crate::sql::{Row, sql};
 
-pub use crate::fleet::{Arrival, Claim, Head, Lease, Notice, Notices, Placement, QuotaReservation};
-pub use crate::idempotency::Idempotency;
-pub use crate::sandboxes::{SandboxFilter, SandboxRow};
-pub use crate::secrets::StoredSecret;
-pub use crate::tasks::{Filter, Unfinished};
+pub use self::fleet::{Arrival, Lease, Notice, Notices, Placement, QuotaReservation};
+pub use self::idempotency::Idempotency;
+pub use self::sandboxes::{SandboxFilter, SandboxRow};
+pub use self::secrets::StoredSecret;
+pub use self::tasks::{Filter, Unfinished};
+pub use self::tenants::Changed;
 
 const FILE: &str = "embercell.db";
 /// It holds the id of a fleet's node.
@@ -218,3 +219,81 @@ fn with_spec<T: DeserializeOwned>(row: &Row) -> Result<(T, SandboxSpec)> {
 
 #[cfg(test)]
 mod tests;
+
+impl Store {
+    pub fn tasks(&self) -> tasks::TaskRepository<'_> {
+        tasks::TaskRepository(self)
+    }
+
+    pub fn sandboxes(&self) -> sandboxes::SandboxRepository<'_> {
+        sandboxes::SandboxRepository(self)
+    }
+
+    pub fn snapshots(&self) -> snapshots::SnapshotRepository<'_> {
+        snapshots::SnapshotRepository(self)
+    }
+
+    pub fn secrets(&self) -> secrets::SecretRepository<'_> {
+        secrets::SecretRepository(self)
+    }
+
+    pub fn images(&self) -> images::ImageRepository<'_> {
+        images::ImageRepository(self)
+    }
+
+    pub fn keys(&self) -> keys::KeyRepository<'_> {
+        keys::KeyRepository(self)
+    }
+
+    pub fn tenants(&self) -> tenants::TenantRepository<'_> {
+        tenants::TenantRepository(self)
+    }
+
+    pub fn usage(&self) -> usage::UsageRepository<'_> {
+        usage::UsageRepository(self)
+    }
+
+    pub fn uploads(&self) -> uploads::UploadRepository<'_> {
+        uploads::UploadRepository(self)
+    }
+
+    pub fn audit(&self) -> audit_log::AuditRepository<'_> {
+        audit_log::AuditRepository(self)
+    }
+
+    pub fn catalog(&self) -> fleet::catalog::CatalogRepository<'_> {
+        fleet::catalog::CatalogRepository(self)
+    }
+
+    pub fn imports(&self) -> fleet::imports::ImportRepository<'_> {
+        fleet::imports::ImportRepository(self)
+    }
+
+    pub fn leases(&self) -> fleet::leases::LeaseRepository<'_> {
+        fleet::leases::LeaseRepository(self)
+    }
+
+    pub fn losses(&self) -> fleet::losses::LossRepository<'_> {
+        fleet::losses::LossRepository(self)
+    }
+
+    pub fn nodes(&self) -> fleet::nodes::NodeRepository<'_> {
+        fleet::nodes::NodeRepository(self)
+    }
+
+    pub fn notices(&self) -> fleet::notices::NoticeRepository<'_> {
+        fleet::notices::NoticeRepository(self)
+    }
+
+    pub fn placements(&self) -> fleet::places::PlacementRepository<'_> {
+        fleet::places::PlacementRepository(self)
+    }
+
+    pub fn queue(&self) -> fleet::queue::QueueRepository<'_> {
+        fleet::queue::QueueRepository(self)
+    }
+
+    pub fn settings(&self) -> fleet::settings::SettingRepository<'_> {
+        fleet::settings::SettingRepository(self)
+    }
+}

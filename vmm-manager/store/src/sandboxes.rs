@@ -55,76 +55,6 @@ impl SandboxRow<'_> {
 }
 
 impl Store {
-    /// All or none. `arrival` is for a fleet.
-    pub async fn insert_sandboxes(
-        &self,
-        rows: Vec<(SandboxRow<'_>, Event)>,
-        idempotency: Option<&Idempotency>,
-        arrival: Option<Arrival>,
-    ) -> Result<Placement> {
-        let mut transaction = self.database.begin().await?;
-        for (row, admitted) in &rows {
-            let ((record, spec, bytes), id) = (row.texts()?, row.record.id);
-            let insert = sql!(
-                "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, NULL, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
-                id,
-                &row.record.tenant,
-                &row.record.owner,
-                &self.node,
-                row.record.state.to_string(),
-                bytes,
-                idempotency.map(|idempotency| &idempotency.key),
-                idempotency.map(|idempotency| &idempotency.request_sha256),
-                spec,
-                record,
-                row.record.visibility.to_string(),
-            );
-            if !transaction.run(&insert).await? {
-                return Ok(Placement::Duplicate);
-            }
-            for (name, value) in &row.record.labels {
-                transaction
-                    .run(&sql!("INSERT INTO sandbox_labels VALUES ($1, $2, $3)", id, name, value))
-                    .await?;
-            }
-            self.append(&mut transaction, admitted.clone()).await?;
-        }
-        for (SandboxRow { record, spec, .. }, _) in rows {
-            let Some(arrival) = &arrival else { break };
-            let placed = self.place(&mut transaction, record.id, &record.tenant, &spec.plan, arrival).await?;
-            if placed.is_refusal() {
-                transaction.roll_back().await;
-                return Ok(placed);
-            }
-        }
-        transaction.commit().await.map(|()| Placement::Pinned)
-    }
-
-    /// `used` comes with the end of a run, and is added once however often this is tried.
-    pub async fn update_sandbox(
-        &self,
-        row: SandboxRow<'_>,
-        event: Option<Event>,
-        used: Option<&Consumption>,
-    ) -> Result<()> {
-        let mut update = row.update()?;
-        self.fence(&mut update);
-        let once = || async {
-            let mut transaction = self.database.begin().await?;
-            if used.is_some() && self.is_shared() && self.has_state(&mut transaction, row.record).await? {
-                return transaction.commit().await;
-            }
-            if !transaction.run(&update).await? && self.is_shared() {
-                return Err(StoreError::Fenced);
-            }
-            if let Some(used) = used {
-                usage::add(&mut transaction, &row.record.tenant, used).await?;
-            }
-            self.commit_sandbox(transaction, row, event.clone()).await
-        };
-        self.database.persist(once).await
-    }
-
     /// The lock waits for an earlier try that is still being committed.
     async fn has_state(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<bool> {
         let query = sql!("SELECT state FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE", record.id);
@@ -151,9 +81,85 @@ impl Store {
         }
         transaction.commit().await
     }
+}
+
+#[derive(Clone, Copy)]
+pub struct SandboxRepository<'a>(pub(crate) &'a Store);
+
+impl SandboxRepository<'_> {
+    /// All or none. `arrival` is for a fleet.
+    pub async fn insert(
+        self,
+        rows: Vec<(SandboxRow<'_>, Event)>,
+        idempotency: Option<&Idempotency>,
+        arrival: Option<Arrival>,
+    ) -> Result<Placement> {
+        let mut transaction = self.0.database.begin().await?;
+        for (row, admitted) in &rows {
+            let ((record, spec, bytes), id) = (row.texts()?, row.record.id);
+            let insert = sql!(
+                "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, NULL, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
+                id,
+                &row.record.tenant,
+                &row.record.owner,
+                &self.0.node,
+                row.record.state.to_string(),
+                bytes,
+                idempotency.map(|idempotency| &idempotency.key),
+                idempotency.map(|idempotency| &idempotency.request_sha256),
+                spec,
+                record,
+                row.record.visibility.to_string(),
+            );
+            if !transaction.run(&insert).await? {
+                return Ok(Placement::Duplicate);
+            }
+            for (name, value) in &row.record.labels {
+                transaction
+                    .run(&sql!("INSERT INTO sandbox_labels VALUES ($1, $2, $3)", id, name, value))
+                    .await?;
+            }
+            self.0.append(&mut transaction, admitted.clone()).await?;
+        }
+        for (SandboxRow { record, spec, .. }, _) in rows {
+            let Some(arrival) = &arrival else { break };
+            let placed =
+                self.0.place(&mut transaction, record.id, &record.tenant, &spec.plan, arrival).await?;
+            if placed.is_refusal() {
+                transaction.roll_back().await;
+                return Ok(placed);
+            }
+        }
+        transaction.commit().await.map(|()| Placement::Pinned)
+    }
+
+    /// `used` comes with the end of a run, and is added once however often this is tried.
+    pub async fn update(
+        self,
+        row: SandboxRow<'_>,
+        event: Option<Event>,
+        used: Option<&Consumption>,
+    ) -> Result<()> {
+        let mut update = row.update()?;
+        self.0.fence(&mut update);
+        let once = || async {
+            let mut transaction = self.0.database.begin().await?;
+            if used.is_some() && self.0.is_shared() && self.0.has_state(&mut transaction, row.record).await? {
+                return transaction.commit().await;
+            }
+            if !transaction.run(&update).await? && self.0.is_shared() {
+                return Err(StoreError::Fenced);
+            }
+            if let Some(used) = used {
+                usage::add(&mut transaction, &row.record.tenant, used).await?;
+            }
+            self.0.commit_sandbox(transaction, row, event.clone()).await
+        };
+        self.0.database.persist(once).await
+    }
 
     /// It must have ended, or be this node's and not be changing.
-    pub async fn set_sandbox_visibility(&self, record: &SandboxRecord, event: Event) -> Result<()> {
+    pub async fn set_visibility(self, record: &SandboxRecord, event: Event) -> Result<()> {
         let update = sql!(
             "UPDATE sandboxes SET visibility = $1, record = $2 WHERE id = $3 AND state = $4",
             record.visibility.to_string(),
@@ -161,25 +167,25 @@ impl Store {
             record.id,
             record.state.to_string(),
         );
-        if self.change(&update, event).await? { Ok(()) } else { Err(StoreError::Fenced) }
+        if self.0.change(&update, event).await? { Ok(()) } else { Err(StoreError::Fenced) }
     }
 
-    pub async fn delete_sandboxes(&self, ids: &[Uuid]) -> Result<()> {
-        let mut transaction = self.database.begin().await?;
+    pub async fn delete(self, ids: &[Uuid]) -> Result<()> {
+        let mut transaction = self.0.database.begin().await?;
         for id in ids {
             transaction.run(&sql!("DELETE FROM sandboxes WHERE id = $1", *id)).await?;
         }
         transaction.commit().await
     }
 
-    pub async fn sandbox(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<(SandboxRecord, SandboxSpec)>> {
+    pub async fn get(self, scope: Scope<'_>, id: Uuid) -> Result<Option<(SandboxRecord, SandboxSpec)>> {
         let mut query = shown_in("SELECT record, charter FROM sandboxes", scope);
-        self.database.first(query.bind(" AND id = ", id), with_spec).await
+        self.0.database.first(query.bind(" AND id = ", id), with_spec).await
     }
 
     /// From beyond `cursor`.
-    pub async fn sandbox_ids(
-        &self,
+    pub async fn ids(
+        self,
         scope: Scope<'_>,
         filter: &SandboxFilter,
         cursor: Option<Uuid>,
@@ -193,24 +199,28 @@ impl Store {
             true => query.bind_some(" AND id > ", cursor).bind(" ORDER BY id LIMIT ", limit),
             false => query.bind_some(" AND id < ", cursor).bind(" ORDER BY id DESC LIMIT ", limit),
         };
-        self.database.all(&query, id).await
+        self.0.database.all(&query, id).await
     }
 
     /// This node's, oldest first.
-    pub async fn unfinished_sandboxes(&self) -> Result<Vec<(SandboxRecord, SandboxSpec)>> {
+    pub async fn unfinished(self) -> Result<Vec<(SandboxRecord, SandboxSpec)>> {
         let query = sql!(
             "SELECT record, charter FROM sandboxes WHERE ended_at IS NULL AND node = $1 ORDER BY id",
-            &self.node
+            &self.0.node
         );
-        self.database.all(&query, with_spec).await
+        self.0.database.all(&query, with_spec).await
     }
 
     /// Of this node's sandboxes and snapshots.
-    pub async fn sandbox_and_snapshot_ids(&self) -> Result<Vec<String>> {
+    pub async fn ids_with_snapshots(self) -> Result<Vec<String>> {
         let query = sql!(
             "SELECT id FROM sandboxes WHERE node = $1 UNION ALL SELECT id FROM snapshots WHERE node = $1",
-            &self.node
+            &self.0.node
         );
-        self.database.all(&query, |row| row.get("id")).await
+        self.0.database.all(&query, |row| row.get("id")).await
+    }
+
+    pub async fn made_with(self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
+        self.0.find_made_with("SELECT id, request_sha256 FROM sandboxes", scope, key).await
     }
 }

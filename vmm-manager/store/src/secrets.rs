@@ -56,16 +56,14 @@ impl NamedRow for StoredSecret {
     }
 }
 
-impl Store {
+#[derive(Clone, Copy)]
+pub struct SecretRepository<'a>(pub(crate) &'a Store);
+
+impl SecretRepository<'_> {
     /// Returns false, and changes nothing, if the name is taken or `old` has changed.
-    pub async fn put_secret(
-        &self,
-        new: &StoredSecret,
-        old: Option<&StoredSecret>,
-        event: Event,
-    ) -> Result<bool> {
+    pub async fn put(self, new: &StoredSecret, old: Option<&StoredSecret>, event: Event) -> Result<bool> {
         let Secret { name, tenant, owner, visibility, hosts, header, created_at, updated_at } = &new.secret;
-        let mut transaction = self.begin_access_change().await?;
+        let mut transaction = self.0.begin_access_change().await?;
         let namesakes = Namesakes::lock(&mut transaction, tenant, name).await?;
         let Some(key) =
             namesakes.replace(&mut transaction, old.map_or(&[], std::slice::from_ref), new).await?
@@ -86,37 +84,37 @@ impl Store {
             *created_at,
             *updated_at,
         );
-        self.commit_if_changed(transaction, &insert, event).await
+        self.0.commit_if_changed(transaction, &insert, event).await
     }
 
     /// Of all owners.
-    pub async fn secrets_named(&self, tenant: &str, name: &str) -> Result<Vec<StoredSecret>> {
-        self.all_named(tenant, name).await
+    pub async fn named(self, tenant: &str, name: &str) -> Result<Vec<StoredSecret>> {
+        self.0.all_named(tenant, name).await
     }
 
     /// Those that `scope` shows, each with its cursor.
-    pub async fn secrets(
-        &self,
+    pub async fn list(
+        self,
         scope: Scope<'_>,
         cursor: &str,
         limit: u32,
     ) -> Result<Vec<(String, StoredSecret)>> {
-        self.shown_in(scope, cursor, limit).await
+        self.0.shown_in(scope, cursor, limit).await
     }
 
-    pub async fn count_users_secrets(&self, tenant: &str) -> Result<u64> {
+    pub async fn count_made_by_users(self, tenant: &str) -> Result<u64> {
         let count =
             sql!("SELECT COUNT(*) AS amount FROM secrets WHERE tenant = $1 AND is_made_by_admin = 0", tenant);
-        self.database.amount(&count).await
+        self.0.database.amount(&count).await
     }
 
     /// Returns false, and changes nothing, if it has changed.
-    pub async fn delete_secret(&self, old: &StoredSecret, event: Event) -> Result<bool> {
-        let mut transaction = self.begin_access_change().await?;
+    pub async fn delete(self, old: &StoredSecret, event: Event) -> Result<bool> {
+        let mut transaction = self.0.begin_access_change().await?;
         let mut namesakes = Namesakes::lock(&mut transaction, old.tenant(), &old.secret.name).await?;
         if !namesakes.delete(&mut transaction, old).await? {
             return Ok(false);
         }
-        self.commit_with(transaction, event).await.map(|()| true)
+        self.0.commit_with(transaction, event).await.map(|()| true)
     }
 }

@@ -25,21 +25,24 @@ impl NamedRow for SnapshotRecord {
     }
 }
 
-impl Store {
+#[derive(Clone, Copy)]
+pub struct SnapshotRepository<'a>(pub(crate) &'a Store);
+
+impl SnapshotRepository<'_> {
     /// Returns false, and changes nothing, if its name is taken by any but those that it `replaces`.
-    pub async fn insert_snapshot(
-        &self,
+    pub async fn insert(
+        self,
         snapshot: &SnapshotRecord,
         spec: &SandboxSpec,
         created: Event,
         replaces: Vec<(&SnapshotRecord, Event)>,
     ) -> Result<bool> {
-        let (mut transaction, mut key) = (self.database.begin().await?, None);
+        let (mut transaction, mut key) = (self.0.database.begin().await?, None);
         if let Some(name) = &snapshot.name {
             let mut namesakes = Namesakes::lock(&mut transaction, &snapshot.tenant, name).await?;
             for (old, deleted) in replaces {
                 if namesakes.delete(&mut transaction, old).await? {
-                    self.append(&mut transaction, deleted).await?;
+                    self.0.append(&mut transaction, deleted).await?;
                 }
             }
             let Some(free) = namesakes.key_for(snapshot) else { return Ok(false) };
@@ -49,18 +52,18 @@ impl Store {
             "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING",
             snapshot.id,
             &snapshot.tenant,
-            &self.node,
+            &self.0.node,
             key,
             snapshot.saved.size_bytes,
             serde_json::to_string(spec)?,
             serde_json::to_string(snapshot)?,
         );
-        self.commit_if_changed(transaction, &insert, created).await
+        self.0.commit_if_changed(transaction, &insert, created).await
     }
 
     /// Returns false, and changes nothing, if another is shared under its name.
-    pub async fn set_snapshot_visibility(&self, snapshot: &SnapshotRecord, event: Event) -> Result<bool> {
-        let (mut transaction, mut key) = (self.database.begin().await?, None);
+    pub async fn set_visibility(self, snapshot: &SnapshotRecord, event: Event) -> Result<bool> {
+        let (mut transaction, mut key) = (self.0.database.begin().await?, None);
         if let Some(name) = &snapshot.name {
             let mut namesakes = Namesakes::lock(&mut transaction, &snapshot.tenant, name).await?;
             namesakes.take(snapshot);
@@ -73,25 +76,28 @@ impl Store {
             serde_json::to_string(snapshot)?,
             snapshot.id
         );
-        self.commit_if_changed(transaction, &update, event).await.map(|_| true)
+        self.0.commit_if_changed(transaction, &update, event).await.map(|_| true)
     }
 
-    pub async fn delete_snapshot(&self, id: Uuid, event: Event) -> Result<()> {
-        self.change(&sql!("DELETE FROM snapshots WHERE id = $1", id), event).await.map(drop)
+    pub async fn delete(self, id: Uuid, event: Event) -> Result<()> {
+        self.0.change(&sql!("DELETE FROM snapshots WHERE id = $1", id), event).await.map(drop)
     }
 
-    pub async fn snapshot(&self, id: Uuid) -> Result<Option<(SnapshotRecord, SandboxSpec)>> {
-        self.database.first(&sql!("SELECT record, charter FROM snapshots WHERE id = $1", id), with_spec).await
+    pub async fn get(self, id: Uuid) -> Result<Option<(SnapshotRecord, SandboxSpec)>> {
+        self.0
+            .database
+            .first(&sql!("SELECT record, charter FROM snapshots WHERE id = $1", id), with_spec)
+            .await
     }
 
     /// Of all owners.
-    pub async fn snapshots_named(&self, tenant: &str, name: &str) -> Result<Vec<SnapshotRecord>> {
-        self.all_named(tenant, name).await
+    pub async fn named(self, tenant: &str, name: &str) -> Result<Vec<SnapshotRecord>> {
+        self.0.all_named(tenant, name).await
     }
 
     /// Those that `scope` shows, newest first.
-    pub async fn snapshots(
-        &self,
+    pub async fn list(
+        self,
         scope: Scope<'_>,
         before: Option<Uuid>,
         limit: u32,
@@ -100,7 +106,7 @@ impl Store {
         while let Some(id) = before.filter(|_| shown.len() < limit as usize) {
             let mut query = sql!("SELECT record FROM snapshots WHERE id < $1", id);
             query.bind_some(" AND tenant = ", scope.tenant).bind(" ORDER BY id DESC LIMIT ", PAGE);
-            let page: Vec<SnapshotRecord> = self.database.all(&query, record).await?;
+            let page: Vec<SnapshotRecord> = self.0.database.all(&query, record).await?;
             before = page.get(PAGE as usize - 1).map(|last| last.id);
             shown.extend(page.into_iter().filter(|snapshot| scope.shows(snapshot)));
         }

@@ -45,219 +45,6 @@ pub(super) fn unfinished(row: &Row) -> Result<Unfinished> {
     })
 }
 
-impl Store {
-    /// `arrival` is for a fleet.
-    pub async fn insert_task(
-        &self,
-        task: &Task,
-        plan: &Plan,
-        idempotency: Option<&Idempotency>,
-        admitted: Event,
-        arrival: Option<Arrival>,
-    ) -> Result<Placement> {
-        let insert = sql!(
-            "INSERT INTO tasks (id, tenant, owner, node, state, idempotency_key, request_sha256, plan, record, \
-             visibility) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING",
-            task.id,
-            &task.tenant,
-            &task.owner,
-            &self.node,
-            task.state.to_string(),
-            idempotency.map(|idempotency| &idempotency.key),
-            idempotency.map(|idempotency| &idempotency.request_sha256),
-            serde_json::to_string(plan)?,
-            serde_json::to_string(task)?,
-            task.visibility.to_string(),
-        );
-        let once = || async {
-            let mut transaction = self.database.begin().await?;
-            if !transaction.run(&insert).await? {
-                return Ok(Placement::Duplicate);
-            }
-            for (name, value) in &task.labels {
-                let label = sql!(
-                    "INSERT INTO task_labels (task, name, value) VALUES ($1, $2, $3)",
-                    task.id,
-                    name,
-                    value
-                );
-                transaction.run(&label).await?;
-            }
-            self.append(&mut transaction, admitted.clone()).await?;
-            let placed = match &arrival {
-                Some(arrival) => self.place(&mut transaction, task.id, &task.tenant, plan, arrival).await?,
-                None => Placement::Reserved,
-            };
-            match placed.is_refusal() {
-                true => transaction.roll_back().await,
-                false => transaction.commit().await?,
-            }
-            Ok(placed)
-        };
-        self.database.persist(once).await
-    }
-
-    /// Returns false, and changes nothing, if the task is no longer this node's.
-    pub async fn mark_running(&self, task: &Task) -> Result<bool> {
-        let record = serde_json::to_string(task)?;
-        let mut update = sql!(
-            "UPDATE tasks SET state = $1, record = $2 WHERE id = $3",
-            task.state.to_string(),
-            record,
-            task.id
-        );
-        Ok(!self.database.write(self.fence(&mut update).push(" RETURNING id")).await?.is_empty())
-    }
-
-    /// The task is done, or queued again. Returns false, and changes nothing, if it is no longer this node's.
-    pub async fn end_attempt(
-        &self,
-        task: &Task,
-        receipt: Option<&Envelope>,
-        used: &Consumption,
-    ) -> Result<bool> {
-        let (record, receipt) =
-            (serde_json::to_string(task)?, receipt.map(serde_json::to_string).transpose()?);
-        let texts = record.len() + receipt.as_ref().map_or(0, String::len);
-        let bytes = if task.done { texts as u64 + task.stored_bytes() } else { 0 };
-        let mut update = sql!(
-            "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3, receipt = $4, ended_at = $5, \
-             plan = CASE WHEN $5 IS NULL THEN plan END WHERE id = $6 AND ended_at IS NULL AND record <> $2",
-            task.state.to_string(),
-            record,
-            bytes,
-            receipt,
-            task.ended_at,
-            task.id,
-        );
-        let mut transaction = self.database.begin().await?;
-        if !transaction.run(self.fence(&mut update)).await? {
-            return Ok(false);
-        }
-        charge_tenant(&mut transaction, &task.tenant, bytes.cast_signed()).await?;
-        usage::add(&mut transaction, &task.tenant, used).await?;
-        match task.done {
-            _ if !self.is_shared() => {}
-            true => self.vacate(&mut transaction, task.id).await?,
-            false => self.requeue(&mut transaction, task.id).await?,
-        }
-        transaction.commit().await.map(|()| true)
-    }
-
-    /// Marks the unfinished tasks that match, or just the one with `only`, and returns their ids.
-    pub async fn request_cancel(
-        &self,
-        scope: Scope<'_>,
-        filter: &Filter,
-        only: Option<Uuid>,
-    ) -> Result<Vec<Uuid>> {
-        let mut update = matching("UPDATE tasks SET cancel_requested = 1", scope, filter);
-        update.bind_some(" AND id = ", only).push(" AND state IN ('queued', 'running') RETURNING id");
-        self.database.write(&update).await?.iter().map(id).collect()
-    }
-
-    /// Rows are locked in order, because other nodes may be deleting some of the same.
-    pub async fn delete_tasks(&self, ids: &[Uuid]) -> Result<()> {
-        let (mut transaction, mut freed) = (self.database.begin().await?, BTreeMap::<String, i64>::new());
-        for id in BTreeSet::from_iter(ids) {
-            let delete = sql!("DELETE FROM tasks WHERE id = $1 RETURNING tenant, stored_bytes", *id);
-            for row in transaction.rows(&delete).await? {
-                *freed.entry(row.get("tenant")?).or_default() += row.get::<i64>("stored_bytes")?;
-            }
-        }
-        for (tenant, bytes) in freed {
-            charge_tenant(&mut transaction, &tenant, -bytes).await?;
-        }
-        transaction.commit().await
-    }
-
-    /// The tasks and sandboxes that ended longest ago, each with that time and its stored bytes.
-    pub async fn oldest_finished(&self, limit: u32) -> Result<Vec<(Uuid, Timestamp, u64)>> {
-        let query = sql!(
-            "SELECT id, ended_at, stored_bytes FROM tasks WHERE ended_at IS NOT NULL UNION ALL \
-             SELECT id, ended_at, stored_bytes FROM sandboxes WHERE ended_at IS NOT NULL ORDER BY ended_at LIMIT $1",
-            limit,
-        );
-        let read = |row: &Row| {
-            Ok((id(row)?, row.time("ended_at")?.unwrap_or_default(), row.amount("stored_bytes")?))
-        };
-        self.database.all(&query, read).await
-    }
-
-    /// Of every finished task and sandbox.
-    pub async fn finished_bytes(&self) -> Result<u64> {
-        let sum = sql!(
-            "SELECT CAST(COALESCE(SUM(task_bytes), 0) + (SELECT COALESCE(SUM(stored_bytes), 0) FROM sandboxes \
-             WHERE ended_at IS NOT NULL) AS BIGINT) AS amount FROM tenants"
-        );
-        self.database.amount(&sum).await
-    }
-
-    pub async fn receipt(&self, id: Uuid) -> Result<Option<Envelope>> {
-        let query = sql!("SELECT receipt FROM tasks WHERE id = $1 AND receipt IS NOT NULL", id);
-        self.database.first(&query, |row| row.json("receipt")).await
-    }
-
-    pub async fn task(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Task>> {
-        let read = |row: &Row| Ok(Task { visibility: row.parsed("visibility")?, ..record(row)? });
-        self.database
-            .first(shown_in("SELECT record, visibility FROM tasks", scope).bind(" AND id = ", id), read)
-            .await
-    }
-
-    /// Absent if `scope` does not show it.
-    pub async fn task_visibility(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Visibility>> {
-        let mut query = shown_in("SELECT visibility FROM tasks", scope);
-        self.database.first(query.bind(" AND id = ", id), |row| row.parsed("visibility")).await
-    }
-
-    pub async fn set_task_visibility(&self, task: &Task, event: Event) -> Result<()> {
-        let update =
-            sql!("UPDATE tasks SET visibility = $1 WHERE id = $2", task.visibility.to_string(), task.id);
-        self.change(&update, event).await.map(drop)
-    }
-
-    /// The ids and sizes in bytes of the newest matching tasks that `scope` shows.
-    pub async fn task_ids(
-        &self,
-        scope: Scope<'_>,
-        filter: &Filter,
-        before: Option<Uuid>,
-        limit: u32,
-    ) -> Result<Vec<(Uuid, u64)>> {
-        // An index has the order only within one state, so each is asked for apart, in one snapshot.
-        let parts: Vec<&[State]> = match filter.states.is_empty() || !filter.labels.is_empty() {
-            true => vec![&filter.states],
-            false => filter.states.chunks(1).collect(),
-        };
-        let (mut snapshot, mut found) = (self.database.snapshot().await?, BTreeMap::new());
-        let mut queries = Vec::from_iter(parts.into_iter().map(|states| {
-            newest(scope, &Filter { states: states.to_vec(), ..filter.clone() }, before, limit)
-        }));
-        queries.extend(scope.owner.map(|_| newest_shared(scope, filter, before, limit)));
-        for query in queries {
-            for row in snapshot.rows(&query).await? {
-                found.insert(id(&row)?, row.amount("bytes")?);
-            }
-        }
-        snapshot.commit().await?;
-        Ok(found.into_iter().rev().take(limit as usize).collect())
-    }
-
-    /// This node's, oldest first.
-    pub async fn unfinished_tasks(&self) -> Result<Vec<Unfinished>> {
-        if self.is_shared() {
-            return self.placed_here(None).await;
-        }
-        let query = sql!(
-            "SELECT record, plan, cancel_requested, 1 AS is_seated, 0 AS is_forsaken FROM tasks \
-             WHERE state IN ('queued', 'running') AND node = $1 ORDER BY id",
-            &self.node,
-        );
-        self.database.all(&query, unfinished).await
-    }
-}
-
 /// With the sum in step, a quota is checked without a scan.
 async fn charge_tenant(transaction: &mut Transaction, tenant: &str, bytes: i64) -> Result<()> {
     let update = sql!("UPDATE tenants SET task_bytes = task_bytes + $1 WHERE name = $2", bytes, tenant);
@@ -302,4 +89,225 @@ fn matching(start: &'static str, scope: Scope<'_>, filter: &Filter) -> Sql {
     push_labels(&mut query, "SELECT 1 FROM task_labels WHERE task = tasks.id", &filter.labels);
     push_states(&mut query, &filter.states);
     query
+}
+
+#[derive(Clone, Copy)]
+pub struct TaskRepository<'a>(pub(crate) &'a Store);
+
+impl TaskRepository<'_> {
+    /// `arrival` is for a fleet.
+    pub async fn insert(
+        self,
+        task: &Task,
+        plan: &Plan,
+        idempotency: Option<&Idempotency>,
+        admitted: Event,
+        arrival: Option<Arrival>,
+    ) -> Result<Placement> {
+        let insert = sql!(
+            "INSERT INTO tasks (id, tenant, owner, node, state, idempotency_key, request_sha256, plan, record, \
+             visibility) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10) ON CONFLICT DO NOTHING",
+            task.id,
+            &task.tenant,
+            &task.owner,
+            &self.0.node,
+            task.state.to_string(),
+            idempotency.map(|idempotency| &idempotency.key),
+            idempotency.map(|idempotency| &idempotency.request_sha256),
+            serde_json::to_string(plan)?,
+            serde_json::to_string(task)?,
+            task.visibility.to_string(),
+        );
+        let once = || async {
+            let mut transaction = self.0.database.begin().await?;
+            if !transaction.run(&insert).await? {
+                return Ok(Placement::Duplicate);
+            }
+            for (name, value) in &task.labels {
+                let label = sql!(
+                    "INSERT INTO task_labels (task, name, value) VALUES ($1, $2, $3)",
+                    task.id,
+                    name,
+                    value
+                );
+                transaction.run(&label).await?;
+            }
+            self.0.append(&mut transaction, admitted.clone()).await?;
+            let placed = match &arrival {
+                Some(arrival) => self.0.place(&mut transaction, task.id, &task.tenant, plan, arrival).await?,
+                None => Placement::Reserved,
+            };
+            match placed.is_refusal() {
+                true => transaction.roll_back().await,
+                false => transaction.commit().await?,
+            }
+            Ok(placed)
+        };
+        self.0.database.persist(once).await
+    }
+
+    /// Returns false, and changes nothing, if the task is no longer this node's.
+    pub async fn mark_running(self, task: &Task) -> Result<bool> {
+        let record = serde_json::to_string(task)?;
+        let mut update = sql!(
+            "UPDATE tasks SET state = $1, record = $2 WHERE id = $3",
+            task.state.to_string(),
+            record,
+            task.id
+        );
+        Ok(!self.0.database.write(self.0.fence(&mut update).push(" RETURNING id")).await?.is_empty())
+    }
+
+    /// The task is done, or queued again. Returns false, and changes nothing, if it is no longer this node's.
+    pub async fn end_attempt(
+        self,
+        task: &Task,
+        receipt: Option<&Envelope>,
+        used: &Consumption,
+    ) -> Result<bool> {
+        let (record, receipt) =
+            (serde_json::to_string(task)?, receipt.map(serde_json::to_string).transpose()?);
+        let texts = record.len() + receipt.as_ref().map_or(0, String::len);
+        let bytes = if task.done { texts as u64 + task.stored_bytes() } else { 0 };
+        let mut update = sql!(
+            "UPDATE tasks SET state = $1, record = $2, stored_bytes = $3, receipt = $4, ended_at = $5, \
+             plan = CASE WHEN $5 IS NULL THEN plan END WHERE id = $6 AND ended_at IS NULL AND record <> $2",
+            task.state.to_string(),
+            record,
+            bytes,
+            receipt,
+            task.ended_at,
+            task.id,
+        );
+        let mut transaction = self.0.database.begin().await?;
+        if !transaction.run(self.0.fence(&mut update)).await? {
+            return Ok(false);
+        }
+        charge_tenant(&mut transaction, &task.tenant, bytes.cast_signed()).await?;
+        usage::add(&mut transaction, &task.tenant, used).await?;
+        match task.done {
+            _ if !self.0.is_shared() => {}
+            true => self.0.vacate(&mut transaction, task.id).await?,
+            false => self.0.requeue(&mut transaction, task.id).await?,
+        }
+        transaction.commit().await.map(|()| true)
+    }
+
+    /// Marks the unfinished tasks that match, or just the one with `only`, and returns their ids.
+    pub async fn request_cancel(
+        self,
+        scope: Scope<'_>,
+        filter: &Filter,
+        only: Option<Uuid>,
+    ) -> Result<Vec<Uuid>> {
+        let mut update = matching("UPDATE tasks SET cancel_requested = 1", scope, filter);
+        update.bind_some(" AND id = ", only).push(" AND state IN ('queued', 'running') RETURNING id");
+        self.0.database.write(&update).await?.iter().map(id).collect()
+    }
+
+    /// Rows are locked in order, because other nodes may be deleting some of the same.
+    pub async fn delete(self, ids: &[Uuid]) -> Result<()> {
+        let (mut transaction, mut freed) = (self.0.database.begin().await?, BTreeMap::<String, i64>::new());
+        for id in BTreeSet::from_iter(ids) {
+            let delete = sql!("DELETE FROM tasks WHERE id = $1 RETURNING tenant, stored_bytes", *id);
+            for row in transaction.rows(&delete).await? {
+                *freed.entry(row.get("tenant")?).or_default() += row.get::<i64>("stored_bytes")?;
+            }
+        }
+        for (tenant, bytes) in freed {
+            charge_tenant(&mut transaction, &tenant, -bytes).await?;
+        }
+        transaction.commit().await
+    }
+
+    /// The tasks and sandboxes that ended longest ago, each with that time and its stored bytes.
+    pub async fn oldest_finished(self, limit: u32) -> Result<Vec<(Uuid, Timestamp, u64)>> {
+        let query = sql!(
+            "SELECT id, ended_at, stored_bytes FROM tasks WHERE ended_at IS NOT NULL UNION ALL \
+             SELECT id, ended_at, stored_bytes FROM sandboxes WHERE ended_at IS NOT NULL ORDER BY ended_at LIMIT $1",
+            limit,
+        );
+        let read = |row: &Row| {
+            Ok((id(row)?, row.time("ended_at")?.unwrap_or_default(), row.amount("stored_bytes")?))
+        };
+        self.0.database.all(&query, read).await
+    }
+
+    /// Of every finished task and sandbox.
+    pub async fn finished_bytes(self) -> Result<u64> {
+        let sum = sql!(
+            "SELECT CAST(COALESCE(SUM(task_bytes), 0) + (SELECT COALESCE(SUM(stored_bytes), 0) FROM sandboxes \
+             WHERE ended_at IS NOT NULL) AS BIGINT) AS amount FROM tenants"
+        );
+        self.0.database.amount(&sum).await
+    }
+
+    pub async fn receipt(self, id: Uuid) -> Result<Option<Envelope>> {
+        let query = sql!("SELECT receipt FROM tasks WHERE id = $1 AND receipt IS NOT NULL", id);
+        self.0.database.first(&query, |row| row.json("receipt")).await
+    }
+
+    pub async fn get(self, scope: Scope<'_>, id: Uuid) -> Result<Option<Task>> {
+        let read = |row: &Row| Ok(Task { visibility: row.parsed("visibility")?, ..record(row)? });
+        self.0
+            .database
+            .first(shown_in("SELECT record, visibility FROM tasks", scope).bind(" AND id = ", id), read)
+            .await
+    }
+
+    /// Absent if `scope` does not show it.
+    pub async fn visibility(self, scope: Scope<'_>, id: Uuid) -> Result<Option<Visibility>> {
+        let mut query = shown_in("SELECT visibility FROM tasks", scope);
+        self.0.database.first(query.bind(" AND id = ", id), |row| row.parsed("visibility")).await
+    }
+
+    pub async fn set_visibility(self, task: &Task, event: Event) -> Result<()> {
+        let update =
+            sql!("UPDATE tasks SET visibility = $1 WHERE id = $2", task.visibility.to_string(), task.id);
+        self.0.change(&update, event).await.map(drop)
+    }
+
+    /// The ids and sizes in bytes of the newest matching tasks that `scope` shows.
+    pub async fn ids(
+        self,
+        scope: Scope<'_>,
+        filter: &Filter,
+        before: Option<Uuid>,
+        limit: u32,
+    ) -> Result<Vec<(Uuid, u64)>> {
+        // An index has the order only within one state, so each is asked for apart, in one snapshot.
+        let parts: Vec<&[State]> = match filter.states.is_empty() || !filter.labels.is_empty() {
+            true => vec![&filter.states],
+            false => filter.states.chunks(1).collect(),
+        };
+        let (mut snapshot, mut found) = (self.0.database.snapshot().await?, BTreeMap::new());
+        let mut queries = Vec::from_iter(parts.into_iter().map(|states| {
+            newest(scope, &Filter { states: states.to_vec(), ..filter.clone() }, before, limit)
+        }));
+        queries.extend(scope.owner.map(|_| newest_shared(scope, filter, before, limit)));
+        for query in queries {
+            for row in snapshot.rows(&query).await? {
+                found.insert(id(&row)?, row.amount("bytes")?);
+            }
+        }
+        snapshot.commit().await?;
+        Ok(found.into_iter().rev().take(limit as usize).collect())
+    }
+
+    /// This node's, oldest first.
+    pub async fn unfinished(self) -> Result<Vec<Unfinished>> {
+        if self.0.is_shared() {
+            return self.0.placements().tasks_here(None).await;
+        }
+        let query = sql!(
+            "SELECT record, plan, cancel_requested, 1 AS is_seated, 0 AS is_forsaken FROM tasks \
+             WHERE state IN ('queued', 'running') AND node = $1 ORDER BY id",
+            &self.0.node,
+        );
+        self.0.database.all(&query, unfinished).await
+    }
+
+    pub async fn made_with(self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
+        self.0.find_made_with("SELECT id, request_sha256 FROM tasks", scope, key).await
+    }
 }

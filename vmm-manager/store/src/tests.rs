@@ -57,7 +57,7 @@ impl Postgres {
 
     async fn node(&mut self, name: &str, lease: Duration) -> (Store, Lease) {
         let store = self.store(name).await.unwrap();
-        let lease = store.join(&peer(name), "boot", lease).await.unwrap();
+        let lease = store.leases().join(&peer(name), "boot", lease).await.unwrap();
         (store, lease)
     }
 }
@@ -87,7 +87,7 @@ fn caller(tenant: &str) -> Caller {
 }
 
 async fn add_tenant(store: &Store, name: &str) {
-    assert!(store.insert_tenant(name, &TenantSettings::default(), now(), event()).await.unwrap());
+    assert!(store.tenants().insert(name, &TenantSettings::default(), now(), event()).await.unwrap());
 }
 
 fn task_of(tenant: &str, request: Value) -> (Task, Plan) {
@@ -120,13 +120,17 @@ fn arrival(has_capacity: bool, quotas: Quotas) -> Arrival {
 async fn add_task(store: &Store, tenant: &str, request: Value) -> Task {
     let ((task, plan), arrival) =
         (task_of(tenant, request), store.is_shared().then(|| arrival(true, Quotas::default())));
-    assert_eq!(store.insert_task(&task, &plan, None, event(), arrival).await.unwrap(), Placement::Reserved);
+    assert_eq!(
+        store.tasks().insert(&task, &plan, None, event(), arrival).await.unwrap(),
+        Placement::Reserved
+    );
     task
 }
 
 async fn finish(store: &Store, task: &Task) -> bool {
     let done = Task { state: State::Succeeded, done: true, ended_at: Some(now()), ..task.clone() };
     store
+        .tasks()
         .end_attempt(&done, None, &Consumption { tasks: 1, cpu_ms: 1 << 40, ..Consumption::default() })
         .await
         .unwrap()

@@ -26,9 +26,12 @@ fn unexpired(scope: Scope<'_>) -> Sql {
     query
 }
 
-impl Store {
+#[derive(Clone, Copy)]
+pub struct UploadRepository<'a>(pub(crate) &'a Store);
+
+impl UploadRepository<'_> {
     /// Returns the upload that now stands: the earlier one, if the idempotency key is taken.
-    pub async fn insert_upload(&self, new: &Upload, idempotency_key: Option<&str>) -> Result<Upload> {
+    pub async fn insert(self, new: &Upload, idempotency_key: Option<&str>) -> Result<Upload> {
         let insert = sql!(
             "INSERT INTO uploads (id, tenant, owner, node, idempotency_key, size_bytes, sha256, expires_at) \
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8) \
@@ -38,44 +41,45 @@ impl Store {
             new.id,
             &new.tenant,
             &new.owner,
-            &self.node,
+            &self.0.node,
             idempotency_key,
             new.size_bytes,
             &new.sha256,
             new.expires_at,
         );
-        let mut transaction = self.database.begin().await?;
+        let mut transaction = self.0.database.begin().await?;
         let stands = upload(transaction.rows(&insert).await?.first().ok_or(sqlx::Error::RowNotFound)?)?;
         transaction.commit().await.map(|()| stands)
     }
 
-    pub async fn upload(&self, scope: Scope<'_>, id: Uuid) -> Result<Option<Upload>> {
-        self.database.first(unexpired(scope).bind(" AND id = ", id), upload).await
+    pub async fn get(self, scope: Scope<'_>, id: Uuid) -> Result<Option<Upload>> {
+        self.0.database.first(unexpired(scope).bind(" AND id = ", id), upload).await
     }
 
     /// Newest first.
-    pub async fn uploads(&self, scope: Scope<'_>, before: Option<Uuid>, limit: u32) -> Result<Vec<Upload>> {
+    pub async fn list(self, scope: Scope<'_>, before: Option<Uuid>, limit: u32) -> Result<Vec<Upload>> {
         let mut query = unexpired(scope);
-        self.database
+        self.0
+            .database
             .all(query.bind_some(" AND id < ", before).bind(" ORDER BY id DESC LIMIT ", limit), upload)
             .await
     }
 
-    pub async fn upload_made_with(&self, scope: Scope<'_>, idempotency_key: &str) -> Result<Option<Upload>> {
-        self.database.first(unexpired(scope).bind(" AND idempotency_key = ", idempotency_key), upload).await
+    pub async fn made_with(self, scope: Scope<'_>, idempotency_key: &str) -> Result<Option<Upload>> {
+        self.0.database.first(unexpired(scope).bind(" AND idempotency_key = ", idempotency_key), upload).await
     }
 
-    pub async fn delete_upload(&self, id: Uuid) -> Result<()> {
-        self.database.write(&sql!("DELETE FROM uploads WHERE id = $1", id)).await.map(drop)
+    pub async fn delete(self, id: Uuid) -> Result<()> {
+        self.0.database.write(&sql!("DELETE FROM uploads WHERE id = $1", id)).await.map(drop)
     }
 
     /// Returns the ids of the uploads that expired.
-    pub async fn expire_uploads(&self) -> Result<Vec<Uuid>> {
+    pub async fn expire(self) -> Result<Vec<Uuid>> {
         let delete = sql!("DELETE FROM uploads WHERE expires_at <= $1 RETURNING id", now());
-        self.database.write(&delete).await?.iter().map(id).collect()
+        self.0.database.write(&delete).await?.iter().map(id).collect()
     }
 
-    pub async fn upload_ids(&self, tenant: Option<&str>) -> Result<Vec<Uuid>> {
-        self.database.all(&within("SELECT id FROM uploads", Scope { tenant, owner: None }), id).await
+    pub async fn ids(self, tenant: Option<&str>) -> Result<Vec<Uuid>> {
+        self.0.database.all(&within("SELECT id FROM uploads", Scope { tenant, owner: None }), id).await
     }
 }

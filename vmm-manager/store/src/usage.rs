@@ -60,10 +60,13 @@ fn consumption(row: &Row) -> Result<Consumption> {
     })
 }
 
-impl Store {
+#[derive(Clone, Copy)]
+pub struct UsageRepository<'a>(pub(crate) &'a Store);
+
+impl UsageRepository<'_> {
     /// Of the hours that begin at or after `since`, and before `until`.
-    pub async fn usage(
-        &self,
+    pub async fn total(
+        self,
         tenant: &str,
         since: Option<Timestamp>,
         until: Option<Timestamp>,
@@ -76,6 +79,6 @@ impl Store {
             .bind(" FROM usage WHERE tenant = ", tenant)
             .bind_some(" AND hour >= ", since)
             .bind_some(" AND hour < ", until);
-        Ok(self.database.first(&query, consumption).await?.unwrap_or_default())
+        Ok(self.0.database.first(&query, consumption).await?.unwrap_or_default())
     }
 }

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use embercell_policy::fairness::{Choice, choose};
 use embercell_policy::resources::Resources;
 use embercell_policy::{Plan, Purpose};
 use embercell_runtime::guest::Fault;
@@ -13,7 +14,7 @@ use embercell_types::record::{Size, State};
 use embercell_types::tenancy::Quotas;
 use uuid::Uuid;
 
-use super::{Choice, Fleet, LOOK_EVERY, choose};
+use super::{Fleet, LOOK_EVERY};
 use crate::task::lifecycle::Beginning;
 use crate::task::live::Live;
 use crate::task::queue::{NeverFits, Reservation};
@@ -54,7 +55,7 @@ impl Service {
         size: Size,
     ) -> Result<(), Error> {
         let Some(quota) = quotas.queued_tasks.filter(|_| self.fleet.is_some()) else { return Ok(()) };
-        match self.store.usage_of(Some(tenant)).await? {
+        match self.store.placements().usage_of(Some(tenant)).await? {
             [0, ..] if self.has_capacity_for(size) => Ok(()),
             [waiting, ..] if waiting >= quota.into() => Error::check_placement(Placement::OverQuota(quota)),
             _ => Ok(()),
@@ -72,7 +73,13 @@ impl Service {
         loop {
             let (changed, host) = (fleet.work.notified(), |error: Error| Fault::Host(error.to_string()));
             let allowed = Resources::allowed_by(&self.quotas_of_tenant(tenant).await.map_err(host)?);
-            match self.store.reserve_quota(id, allowed).await.map_err(|error| host(error.into()))? {
+            match self
+                .store
+                .placements()
+                .reserve_quota(id, allowed)
+                .await
+                .map_err(|error| host(error.into()))?
+            {
                 QuotaReservation::Reserved => return Ok(()),
                 QuotaReservation::Gone => return Err(Fault::Host("another node has taken it over".into())),
                 QuotaReservation::MustWait if allowed.holds(Resources::for_one(size)) => {}
@@ -110,7 +117,7 @@ impl Service {
         {
             return Ok(LOOK_EVERY);
         }
-        let heads = self.store.heads().await?;
+        let heads = self.store.queue().heads().await?;
         if heads.is_empty() {
             return Ok(LOOK_EVERY);
         }
@@ -119,13 +126,15 @@ impl Service {
         match choose(&heads, config.quotas, &report, room, |shape| self.pools.is_warm(shape)) {
             Choice::Wait(time) => Ok(time.unwrap_or(LOOK_EVERY)),
             Choice::End(task) => {
-                self.store.pin_here(task).await?;
+                self.store.queue().pin_here(task).await?;
                 fleet.chores.notify_one();
                 Ok(AFTER_A_MISS)
             }
             Choice::Take(claim) => {
                 let head = heads.iter().find(|head| head.line == claim.line);
-                let Some(claimed) = self.store.claim(claim).await? else { return Ok(AFTER_A_MISS) };
+                let Some(claimed) = self.store.queue().claim(claim).await?.pop() else {
+                    return Ok(AFTER_A_MISS);
+                };
                 head.inspect(|head| self.queue.set_quotas(&head.tenant, &head.quotas.or(config.quotas)));
                 self.take_up(claimed).map(|()| Duration::ZERO)
             }

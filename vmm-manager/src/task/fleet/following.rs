@@ -60,7 +60,7 @@ impl Follower {
         while !self.copy.borrow().done {
             let mut claims = fleet.claimed.subscribe();
             let mut pause = LOOK_EVERY;
-            if let Ok(found) = service.store.task_with_node(self.id).await {
+            if let Ok(found) = service.store.nodes().task_with_node(self.id).await {
                 let (stored, node) = found?;
                 self.publish_if_further(stored);
                 if let Some(node) = node.filter(|_| !self.copy.borrow().done) {
@@ -186,8 +186,13 @@ impl Service {
         (id, attempt, channel): (Uuid, u32, Channel),
         range: Range<u64>,
     ) -> Result<Bytes, Error> {
-        let node =
-            self.store.task_with_node(id).await?.and_then(|(_, node)| node).ok_or(Error::NodeUnavailable)?;
+        let node = self
+            .store
+            .nodes()
+            .task_with_node(id)
+            .await?
+            .and_then(|(_, node)| node)
+            .ok_or(Error::NodeUnavailable)?;
         let length = range.end - range.start;
         let body =
             fleet.ask(&node, format!("/tasks/{id}/{attempt}/{channel}/{}/{length}", range.start)).await?;

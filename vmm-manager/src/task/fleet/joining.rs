@@ -48,7 +48,7 @@ impl Fleet {
             (Identity::generate()?, config.fleet.node_name.clone().unwrap_or_else(host_name));
         let (address, certificate) = (listener.local_addr()?, identity.certificate.to_vec());
         let own = Peer { id: store.node().to_owned(), term: 0, name, address, certificate };
-        store.add_receipt_key(&receipt_key.id(), &receipt_key.pem()).await?;
+        store.nodes().add_receipt_key(&receipt_key.id(), &receipt_key.pem()).await?;
         let membership = Membership::begin(store, &own, config.fleet.lease()).await?;
         tracing::info!(node_id = own.id, name = own.name, %address, "joined the fleet");
         Ok(Some(Self {
@@ -81,9 +81,11 @@ async fn address_towards_database(config: &Config) -> io::Result<IpAddr> {
 /// That it can be read and written, and goes with this database. A node with another bucket would lose files,
 /// and a fleet with another's bucket would sweep them away.
 pub async fn check_bucket(url: &ObjectStoreUrl, store: &Store) -> Result<(), StartError> {
-    let (bucket, id) =
-        (Bucket::open(url, CHECKING / 5)?, store.settle("id", &Uuid::now_v7().to_string()).await?);
-    let has_bucket = store.setting("has_bucket").await?.is_some();
+    let (bucket, id) = (
+        Bucket::open(url, CHECKING / 5)?,
+        store.settings().get_or_insert("id", &Uuid::now_v7().to_string()).await?,
+    );
+    let has_bucket = store.settings().get("has_bucket").await?.is_some();
     let checking = async {
         match unless_missing(bucket.range(MARK, 0..id.len() as u64).await)? {
             Some(mark) if mark != id => Err(io::Error::other("it belongs to a fleet with another database")),
@@ -95,5 +97,5 @@ pub async fn check_bucket(url: &ObjectStoreUrl, store: &Store) -> Result<(), Sta
     };
     let checked = tokio::time::timeout(CHECKING, checking).await;
     checked.unwrap_or(Err(io::Error::other("it does not answer"))).map_err(StartError::Bucket)?;
-    Ok(store.settle("has_bucket", "").await.map(drop)?)
+    Ok(store.settings().get_or_insert("has_bucket", "").await.map(drop)?)
 }

@@ -27,26 +27,26 @@ impl Service {
 
     /// Returns whether there may be more.
     async fn take_over_some(self: &Arc<Self>, fleet: &Fleet) -> Result<bool, Error> {
-        for id in self.store.to_cancel(false, u32::MAX).await? {
+        for id in self.store.queue().to_cancel(false, u32::MAX).await? {
             lock(&self.live).get(&id).inspect(|live| live.cancel.cancel());
         }
         if self.draining.is_cancelled() {
             return Ok(false);
         }
-        for name in self.store.mark_lapsed().await? {
+        for name in self.store.losses().mark_lapsed().await? {
             tracing::warn!(node = name, "a node is lost: its lease has run out");
         }
-        let lost = self.store.placements_on_lost_nodes(AT_ONCE).await?;
+        let lost = self.store.losses().placements_on_lost_nodes(AT_ONCE).await?;
         for id in lost {
-            if !self.store.take_from_lost_node(id).await?
-                && let Some((record, spec)) = self.store.sandbox(Caller::host().scope(), id).await?
+            if !self.store.losses().take_from_lost_node(id).await?
+                && let Some((record, spec)) = self.store.sandboxes().get(Caller::host().scope(), id).await?
             {
                 self.nodes().write_off(record, &spec).await?;
             }
         }
-        let cancelled = self.store.to_cancel(true, AT_ONCE).await?;
+        let cancelled = self.store.queue().to_cancel(true, AT_ONCE).await?;
         for id in &cancelled {
-            self.store.pin_here(*id).await?;
+            self.store.queue().pin_here(*id).await?;
         }
         self.take_up_strays().await?;
         self.end_orphaned_imports().await?;
@@ -56,7 +56,8 @@ impl Service {
 
     async fn take_up_strays(self: &Arc<Self>) -> Result<(), Error> {
         let is_stray = |id: &Uuid| !lock(&self.live).contains_key(id) && !self.lasting.keeps(*id);
-        for id in BTreeSet::from_iter(self.store.placed_ids().await?.into_iter().filter(is_stray)) {
+        for id in BTreeSet::from_iter(self.store.placements().ids_here().await?.into_iter().filter(is_stray))
+        {
             // Its row is read again, since it may have ended, or been handed over, after the first look.
             let _handover = self.handover.lock().await;
             if !is_stray(&id) {
@@ -72,7 +73,7 @@ impl Service {
     }
 
     async fn take_up_stray(self: &Arc<Self>, id: Uuid) -> Result<(), Error> {
-        let Some(row) = self.store.placed_here(Some(id)).await?.pop() else {
+        let Some(row) = self.store.placements().tasks_here(Some(id)).await?.pop() else {
             return self.end_stray_sandbox(id).await;
         };
         self.load_quotas(&row.task.tenant).await?;

@@ -35,7 +35,8 @@ pub struct Membership {
 impl Membership {
     pub async fn begin(store: &Store, own: &Peer, length: Duration) -> Result<Arc<Self>, StartError> {
         let deadline = Instant::now() + length;
-        let lease = store.join(own, embercell_runtime::machines::this_boot()?, length + MARGIN).await?;
+        let lease =
+            store.leases().join(own, embercell_runtime::machines::this_boot()?, length + MARGIN).await?;
         let report = Report { version: env!("CARGO_PKG_VERSION").into(), ..Report::default() };
         let (is_drained, lost, ended) = Default::default();
         let membership =

@@ -1,6 +1,5 @@
 //! The service's part for when its host is a node of a fleet. `docs/fleet.md` describes the whole.
 
-mod choice;
 mod dispatch;
 mod files;
 mod following;
@@ -25,7 +24,6 @@ use self::membership::Membership;
 use super::Service;
 use crate::peers::Links;
 
-pub use self::choice::{Availability, Choice, choose};
 pub use self::files::result_files;
 pub use self::joining::check_bucket;
 
@@ -65,7 +63,7 @@ impl Service {
 
     async fn keep_listening(&self, fleet: &Fleet) {
         loop {
-            if let Ok(mut notices) = self.store.listen().await {
+            if let Ok(mut notices) = self.store.notices().listen().await {
                 fleet.work.notify_waiters();
                 while let Some(notice) = notices.next().await {
                     match notice {

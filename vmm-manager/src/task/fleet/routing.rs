@@ -58,7 +58,7 @@ impl Service {
         if self.fleet.is_none() || self.lasting.keeps(id) {
             return Ok(());
         }
-        match self.store.node_of(id).await? {
+        match self.store.nodes().node_of(id).await? {
             Some((Some(node), _)) => Err(Error::Elsewhere(node.into())),
             Some((None, false)) => Err(Error::NodeUnavailable),
             _ => Ok(()),
@@ -70,7 +70,7 @@ impl Service {
         let (Some(fleet), id) = (&self.fleet, view.inspect(|task| task.id)) else { return Ok(()) };
         let placed = async {
             while !lock(&self.live).contains_key(&id) && !view.inspect(|task| task.done) {
-                match self.store.task_with_node(id).await?.ok_or(Error::NotFound("task"))? {
+                match self.store.nodes().task_with_node(id).await?.ok_or(Error::NotFound("task"))? {
                     (_, Some(node)) if node.id != fleet.id.to_string() => {
                         return Err(Error::Elsewhere(node.into()));
                     }
@@ -99,7 +99,7 @@ impl Service {
                 })
         };
         let nodes =
-            self.store.nodes(None, None, u32::MAX).await?.into_iter().filter(|(node, _)| is_fit(node));
+            self.store.nodes().list(None, None, u32::MAX).await?.into_iter().filter(|(node, _)| is_fit(node));
         let mut nodes = Vec::from_iter(nodes.filter_map(|(node, peer)| Some((node, peer?))));
         // Reports are a second old, so a burst must not all go to the one that looked best.
         let start = usize::from_le_bytes(random_bytes()?).checked_rem(nodes.len()).unwrap_or(0);
@@ -133,7 +133,8 @@ impl Service {
         shape: &Shape,
     ) -> Result<(), Error> {
         let Some(fleet) = &self.fleet else { return Ok(()) };
-        let is_drained = self.store.nodes(Some(fleet.id), None, 1).await?.iter().any(|(own, _)| own.drained);
+        let is_drained =
+            self.store.nodes().list(Some(fleet.id), None, 1).await?.iter().any(|(own, _)| own.drained);
         let is_fit = !is_drained && fleet.membership.report().runtime_for(shape.tier(), None).is_some();
         let has_capacity = is_fit && self.has_capacity_for(shape.size());
         let own_rank = is_fit.then_some((has_capacity, has_capacity && self.pools.is_warm(shape)));
@@ -142,7 +143,7 @@ impl Service {
         }
         let (others, warm) = (
             self.candidates(caller, shape.tier(), Some(shape)).await?,
-            self.store.warm_nodes(&shape.key()).await?,
+            self.store.nodes().warm_for(&shape.key()).await?,
         );
         let rank = |node: &Node| {
             (

@@ -30,8 +30,8 @@ impl Service {
                 if round % 60 == 59 {
                     self.sweep_homes().await?;
                 }
-                if self.store.take_chore("next_sweep", LITTER_AFTER).await? {
-                    self.store.forget_old_commit_counts().await?;
+                if self.store.settings().take_chore("next_sweep", LITTER_AFTER).await? {
+                    self.store.settings().forget_old_commit_counts().await?;
                     self.sweep_bucket(fleet).await?;
                 }
                 Ok::<(), Error>(())
@@ -59,7 +59,7 @@ impl Service {
     async fn sweep_homes(&self) -> Result<(), Error> {
         let (dirs, ids) = (
             self.lasting.dirs.clone(),
-            std::collections::BTreeSet::from_iter(self.store.sandbox_and_snapshot_ids().await?),
+            std::collections::BTreeSet::from_iter(self.store.sandboxes().ids_with_snapshots().await?),
         );
         let is_new = move |dirs: &crate::task::SandboxDirs, name: &str| {
             name.parse().is_ok_and(|id| is_younger_than(LITTER_AFTER, &dirs.of(id).0))
@@ -73,11 +73,17 @@ impl Service {
             while let Some(key) = keys.try_next().await? {
                 let name = key.split('/').nth(1).unwrap_or_default();
                 let is_needed = match (folder, name.parse::<Uuid>(), Digest::from_hex(name)) {
-                    ("inputs", Ok(task), _) => self.store.has_placement(task).await?,
-                    ("uploads", Ok(upload), _) => self.store.is_upload_needed(upload).await?,
+                    ("inputs", Ok(task), _) => self.store.placements().contains(task).await?,
+                    ("uploads", Ok(upload), _) => self.store.placements().is_upload_needed(upload).await?,
                     ("images", _, Some(digest)) => {
-                        self.store.is_image_named(&digest).await?
-                            || self.store.images_in_use().await?.iter().any(|(_, used)| *used == digest)
+                        self.store.catalog().is_image_named(&digest).await?
+                            || self
+                                .store
+                                .placements()
+                                .images_in_use()
+                                .await?
+                                .iter()
+                                .any(|(_, used)| *used == digest)
                     }
                     _ => true,
                 };

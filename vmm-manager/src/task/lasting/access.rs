@@ -58,7 +58,7 @@ impl Service {
             return Ok(handle);
         }
         let (record, spec) =
-            self.store.sandbox(caller.scope(), id).await?.ok_or(Error::NotFound("sandbox"))?;
+            self.store.sandboxes().get(caller.scope(), id).await?.ok_or(Error::NotFound("sandbox"))?;
         if record.done {
             return Ok(self.open_handle(record, spec).0);
         }
@@ -142,8 +142,12 @@ impl Service {
         match self.handle_to_see(caller, id).await {
             // As it is stored. It will not change here, so nobody waits for it to.
             Err(Error::Elsewhere(_) | Error::NodeUnavailable) => {
-                let (record, spec) =
-                    self.store.sandbox(caller.scope(), id).await?.ok_or(Error::NotFound("sandbox"))?;
+                let (record, spec) = self
+                    .store
+                    .sandboxes()
+                    .get(caller.scope(), id)
+                    .await?
+                    .ok_or(Error::NotFound("sandbox"))?;
                 let (handle, _) = self.open_handle(record, spec);
                 handle.enter(Phase::Paused);
                 Ok(self.view_of(handle))
@@ -159,7 +163,7 @@ impl Service {
         cursor: Option<Uuid>,
         limit: u32,
     ) -> Result<Page<SandboxRecord>, Error> {
-        let ids = self.store.sandbox_ids(caller.scope(), filter, cursor, limit + 1).await?;
+        let ids = self.store.sandboxes().ids(caller.scope(), filter, cursor, limit + 1).await?;
         let (Page { items: ids, next_cursor }, mut items) =
             (Page::of(ids, limit, Uuid::to_string), Vec::new());
         for id in ids {
@@ -196,7 +200,7 @@ impl Service {
     pub(in crate::task) async fn forget_sandboxes(&self, ids: &[Uuid]) -> Result<(), Error> {
         let dirs: Vec<_> = ids.iter().map(|id| self.lasting.dirs.of(*id)).collect();
         blocking(move || dirs.iter().try_for_each(|dir| remove_folder(&dir.0))).await?;
-        Ok(self.store.delete_sandboxes(ids).await?)
+        Ok(self.store.sandboxes().delete(ids).await?)
     }
 
     pub async fn extend_sandbox(
@@ -252,7 +256,7 @@ impl Service {
             let turn = handle.turn.lock().await;
             let record = SandboxRecord { visibility, ..handle.record.borrow().clone() };
             let event = Event::visibility_changed(&caller, "sandbox", id, &record);
-            service.store.set_sandbox_visibility(&record, event).await?;
+            service.store.sandboxes().set_visibility(&record, event).await?;
             handle.record.send_modify(|record| record.visibility = visibility);
             if visibility == Visibility::Owner {
                 std::mem::replace(&mut *lock(&handle.unshared), service.stopping.child_token()).cancel();

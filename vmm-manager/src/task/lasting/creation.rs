@@ -57,7 +57,9 @@ impl Service {
         caller.settings = self.settings_of(&caller.key.tenant).await?;
         let idempotency = key.map(|key| idempotency_of(key, &request));
         let made_before = async || match &idempotency {
-            Some(given) => same_request(self.store.sandbox_made_with(caller.own(), &given.key).await?, given),
+            Some(given) => {
+                same_request(self.store.sandboxes().made_with(caller.own(), &given.key).await?, given)
+            }
             None => Ok(None),
         };
         if let Some(id) = made_before().await? {
@@ -137,7 +139,7 @@ impl Service {
                 (SandboxRow { record, spec, output_bytes: 0 }, Event::sandbox_admitted(caller, record))
             });
             let rows = rows.collect();
-            let placed = self.store.insert_sandboxes(rows, idempotency, arrival).await?;
+            let placed = self.store.sandboxes().insert(rows, idempotency, arrival).await?;
             if placed.is_refusal() {
                 return Error::check_placement(placed).map(|()| false);
             }
@@ -170,7 +172,7 @@ impl Service {
 
     /// For one whose row was stored although its creation seemed to fail, and whose files are gone.
     pub(in crate::task) async fn end_stray_sandbox(self: &Arc<Self>, id: Uuid) -> Result<(), Error> {
-        let found = self.store.sandbox(Caller::host().scope(), id).await?;
+        let found = self.store.sandboxes().get(Caller::host().scope(), id).await?;
         if let Some((record, spec)) = found.filter(|(record, _)| !record.done) {
             let fault = Fault::Host("the database went away as it was created".into());
             self.take_charge_of(record, spec, None, Stage::Ending(fault.into()));
@@ -187,7 +189,7 @@ impl Service {
         for id in all.iter().filter_map(|id| id.parse::<Uuid>().ok()) {
             let dir = self.lasting.dirs.of(id);
             let has_leftovers = dir.private().is_ok() && unfinished.iter().all(|(record, _)| record.id != id);
-            if has_leftovers && self.store.sandbox(Caller::host().scope(), id).await?.is_some() {
+            if has_leftovers && self.store.sandboxes().get(Caller::host().scope(), id).await?.is_some() {
                 dir.clear_out()?;
             }
         }

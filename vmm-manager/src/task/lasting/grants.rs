@@ -131,7 +131,7 @@ impl Service {
         let (keys, mut dead) =
             (BTreeSet::from_iter(lock(&grants.list).iter().map(|grant| grant.key)), Vec::new());
         for id in keys {
-            if !self.store.key(id).await?.is_some_and(|key| key.is_valid_at(now())) {
+            if !self.store.keys().get(id).await?.is_some_and(|key| key.is_valid_at(now())) {
                 dead.push(id);
             }
         }
@@ -155,7 +155,7 @@ impl Service {
         let grant = Grant::new(caller, Reach::Port(request.port), request.ttl_seconds.map(seconds_from_now))?;
         let (shown, token) = (self.shown(id, &grant).ok_or(Error::NotFound("port"))?, grant.token.clone());
         let opened = Event::port_opened(caller, &handle.record.borrow(), Some(&shown));
-        self.store.audit(opened).await?;
+        self.store.audit().add(opened).await?;
         self.forget_dead_keys_grants(&handle.grants).await?;
         handle.grants.change(|list| list.push(grant)).map(|()| (shown, token))
     }
@@ -178,7 +178,7 @@ impl Service {
         embercell_sys::files::sync(&handle.grants.path)
             .and_then(|()| embercell_sys::files::sync(&handle.dir.0))?;
         let closed = Event::port_closed(caller, &handle.record.borrow(), grant);
-        Ok(self.store.audit(closed).await?)
+        Ok(self.store.audit().add(closed).await?)
     }
 
     /// The caller's tokens for [`Reach::Control`] and [`Reach::AllPorts`]. They are the same each time.
@@ -193,7 +193,7 @@ impl Service {
                     let grant = Grant::new(caller, reach, None)?;
                     if reach == Reach::AllPorts {
                         let opened = Event::port_opened(caller, &handle.record.borrow(), None);
-                        self.store.audit(opened).await?;
+                        self.store.audit().add(opened).await?;
                     }
                     handle.grants.change(|list| list.push(grant.clone()))?;
                     grant
@@ -227,7 +227,7 @@ impl Service {
             Some((id, handle.grants.find(|grant| covers(grant.reach) && is_proved(&grant.token))?, handle))
         });
         let Some((sandbox, grant, handle)) = found else { return Ok(None) };
-        let Some(key) = self.store.key(grant.key).await?.filter(|key| key.is_valid_at(now())) else {
+        let Some(key) = self.store.keys().get(grant.key).await?.filter(|key| key.is_valid_at(now())) else {
             return Ok(None);
         };
         let settings = self.settings_of(&key.tenant).await?;

@@ -220,7 +220,7 @@ impl Service {
         let (mut record, mut spec) = (handle.record.borrow().clone(), SandboxSpec::clone(&handle.spec()));
         let event = change(&mut record, &mut spec)?;
         let row = SandboxRow { record: &record, spec: &spec, output_bytes: handle.commands.held_bytes() };
-        self.store.update_sandbox(row, event, used).await?;
+        self.store.sandboxes().update(row, event, used).await?;
         *lock(&handle.spec) = Arc::new(spec);
         handle.record.send_replace(record);
         Ok(())

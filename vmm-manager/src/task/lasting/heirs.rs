@@ -120,7 +120,7 @@ impl Service {
         let (owner, visibility) =
             (handle.record.borrow().owner.clone(), request.visibility.unwrap_or_default());
         let mut old = match &name {
-            Some(name) => self.store.snapshots_named(&as_tenant.key.tenant, name).await?,
+            Some(name) => self.store.snapshots().named(&as_tenant.key.tenant, name).await?,
             None => Vec::new(),
         };
         old.retain(|old| old.owner == owner || (old.is_shared() && visibility == Visibility::Tenant));
@@ -160,7 +160,7 @@ impl Service {
                 let replaces =
                     old.iter().map(|old| (old, Event::snapshot_deleted(&as_tenant, old))).collect();
                 let created = Event::snapshot_created(&as_tenant, &snapshot);
-                match service.store.insert_snapshot(&snapshot, &spec, created, replaces).await? {
+                match service.store.snapshots().insert(&snapshot, &spec, created, replaces).await? {
                     true => Ok(snapshot),
                     false => Err(taken(&snapshot.name)),
                 }
@@ -184,7 +184,7 @@ impl Service {
     ) -> Result<NewSandbox, Error> {
         let unknown = || Refusal::invalid("snapshot", "you have no such snapshot, and none is shared");
         let id = self.snapshot_to_start(caller, name).await?.ok_or_else(unknown)?.id;
-        let (snapshot, saved) = self.store.snapshot(id).await?.ok_or_else(unknown)?;
+        let (snapshot, saved) = self.store.snapshots().get(id).await?.ok_or_else(unknown)?;
         self.require_here(snapshot.id).await?;
         let mut plan = sandbox::plan_over_snapshot(request, saved.plan, caller, &self.config())?;
         plan.access.only_shared_secrets |= snapshot.owner != caller.key.owner;

@@ -58,7 +58,7 @@ pub struct Lasting {
 
 impl Lasting {
     pub async fn open(state_dir: &Path, records: &Path, store: &Store) -> Result<Self, Error> {
-        let warrants = Mutex::new(Warrant::find_all(state_dir, &store.unfinished_sandboxes().await?)?);
+        let warrants = Mutex::new(Warrant::find_all(state_dir, &store.sandboxes().unfinished().await?)?);
         let pending_audit = PendingAudit::open(records, store).await?;
         Ok(Self { dirs: SandboxDirs::open(records)?, handles: Mutex::default(), warrants, pending_audit })
     }

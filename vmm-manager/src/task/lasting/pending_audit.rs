@@ -36,7 +36,7 @@ impl PendingAudit {
             action: Some("sandbox.command_started".into()),
             ..Selection::default()
         };
-        let committed = store.audit_entries(&selection, None, files.len() as u32).await?;
+        let committed = store.audit().entries(&selection, None, files.len() as u32).await?;
         let mut events = BTreeMap::new();
         for file in files {
             let name = file.file_name().to_string_lossy().into_owned();
@@ -76,7 +76,7 @@ impl PendingAudit {
         let _turn = self.committing.lock().await;
         let events = lock(&self.events).clone();
         if !events.is_empty() {
-            store.audit_all(events.values().cloned().collect()).await?;
+            store.audit().add_all(events.values().cloned().collect()).await?;
         }
         for id in events.keys() {
             lock(&self.events).remove(id);

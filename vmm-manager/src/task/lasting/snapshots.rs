@@ -22,8 +22,8 @@ impl Service {
         owner: Option<&str>,
     ) -> Result<SnapshotRecord, Error> {
         let candidates = match id_or_name.parse() {
-            Ok(id) => Vec::from_iter(self.store.snapshot(id).await?.map(|(snapshot, _)| snapshot)),
-            Err(_) => self.store.snapshots_named(&caller.key.tenant, id_or_name).await?,
+            Ok(id) => Vec::from_iter(self.store.snapshots().get(id).await?.map(|(snapshot, _)| snapshot)),
+            Err(_) => self.store.snapshots().named(&caller.key.tenant, id_or_name).await?,
         };
         caller.pick(candidates, owner)?.ok_or(Error::NotFound("snapshot"))
     }
@@ -37,10 +37,10 @@ impl Service {
         let Ok(id) = id_or_name.parse() else {
             return Ok(meant_by(
                 &caller.key.owner,
-                self.store.snapshots_named(&caller.key.tenant, id_or_name).await?,
+                self.store.snapshots().named(&caller.key.tenant, id_or_name).await?,
             ));
         };
-        let found = self.store.snapshot(id).await?.map(|(snapshot, _)| snapshot);
+        let found = self.store.snapshots().get(id).await?.map(|(snapshot, _)| snapshot);
         Ok(found.filter(|snapshot| snapshot.tenant == caller.key.tenant && caller.scope().shows(snapshot)))
     }
 
@@ -50,7 +50,7 @@ impl Service {
         cursor: Option<Uuid>,
         limit: u32,
     ) -> Result<Page<SnapshotRecord>, Error> {
-        let snapshots = self.store.snapshots(caller.scope(), cursor, limit + 1).await?;
+        let snapshots = self.store.snapshots().list(caller.scope(), cursor, limit + 1).await?;
         Ok(Page::of(snapshots, limit, |snapshot| snapshot.id.to_string()))
     }
 
@@ -65,7 +65,7 @@ impl Service {
         let snapshot = SnapshotRecord { visibility, ..self.snapshot(caller, id_or_name, owner).await? };
         caller.require_control(&snapshot)?;
         let event = Event::visibility_changed(caller, "snapshot", snapshot.id, &snapshot);
-        match self.store.set_snapshot_visibility(&snapshot, event).await? {
+        match self.store.snapshots().set_visibility(&snapshot, event).await? {
             true => Ok(snapshot),
             false => Err(Error::NameTaken {
                 name: snapshot.name.unwrap_or_default(),
@@ -89,7 +89,7 @@ impl Service {
         }
         let deleted = Event::snapshot_deleted(caller, &snapshot);
         self.detached(|service| async move {
-            service.store.delete_snapshot(snapshot.id, deleted).await?;
+            service.store.snapshots().delete(snapshot.id, deleted).await?;
             erase(service.lasting.dirs.of(snapshot.id)).await
         })
         .await

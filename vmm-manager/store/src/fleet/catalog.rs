@@ -9,30 +9,33 @@ use crate::audit::Event;
 use crate::sql::{Row, sql};
 use crate::{Result, Store};
 
-impl Store {
+#[derive(Clone, Copy)]
+pub struct CatalogRepository<'a>(pub(crate) &'a Store);
+
+impl CatalogRepository<'_> {
     /// It rises with each change.
-    pub async fn catalog_revision(&self) -> Result<u64> {
-        self.database.amount(&sql!("SELECT CAST(SUM(revision) AS BIGINT) AS amount FROM catalog")).await
+    pub async fn revision(self) -> Result<u64> {
+        self.0.database.amount(&sql!("SELECT CAST(SUM(revision) AS BIGINT) AS amount FROM catalog")).await
     }
 
     /// A name that was removed has no image.
-    pub async fn catalog(&self) -> Result<BTreeMap<String, Option<NamedImage>>> {
+    pub async fn all(self) -> Result<BTreeMap<String, Option<NamedImage>>> {
         let read = |row: &Row| {
             Ok((row.get("name")?, row.get::<Option<&str>>("record")?.map(serde_json::from_str).transpose()?))
         };
-        self.database.rows(&sql!("SELECT name, record FROM catalog")).await?.iter().map(read).collect()
+        self.0.database.rows(&sql!("SELECT name, record FROM catalog")).await?.iter().map(read).collect()
     }
 
     /// In the catalog, or by any tenant.
-    pub async fn is_image_named(&self, digest: &Digest) -> Result<bool> {
+    pub async fn is_image_named(self, digest: &Digest) -> Result<bool> {
         let query = sql!(
             "SELECT name FROM catalog WHERE digest = $1 UNION ALL SELECT name FROM images WHERE digest = $1 LIMIT 1",
             digest.to_string()
         );
-        Ok(!self.database.rows(&query).await?.is_empty())
+        Ok(!self.0.database.rows(&query).await?.is_empty())
     }
 
-    pub async fn put_in_catalog(&self, name: &str, named: Option<&NamedImage>, event: Event) -> Result<()> {
+    pub async fn put(self, name: &str, named: Option<&NamedImage>, event: Event) -> Result<()> {
         let put = sql!(
             "INSERT INTO catalog VALUES ($1, $2, $3, 1) \
              ON CONFLICT (name) DO UPDATE SET record = $2, digest = $3, revision = catalog.revision + 1",
@@ -40,6 +43,6 @@ impl Store {
             named.map(serde_json::to_string).transpose()?,
             named.map(|named| named.digest.to_string()),
         );
-        self.change(&put, event).await.map(drop)
+        self.0.change(&put, event).await.map(drop)
     }
 }

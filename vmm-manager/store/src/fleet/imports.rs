@@ -9,42 +9,45 @@ use crate::conditions::within;
 use crate::sql::{record, sql};
 use crate::{Idempotency, Result, Store};
 
-impl Store {
+#[derive(Clone, Copy)]
+pub struct ImportRepository<'a>(pub(crate) &'a Store);
+
+impl ImportRepository<'_> {
     /// Returns false, and stores nothing, if the idempotency key is taken.
-    pub async fn insert_import(&self, import: &Import, idempotency: Option<&Idempotency>) -> Result<bool> {
+    pub async fn insert(self, import: &Import, idempotency: Option<&Idempotency>) -> Result<bool> {
         let insert = sql!(
             "INSERT INTO imports VALUES ($1, $2, $3, $4, $5, $6, $7, NULL, $8) ON CONFLICT DO NOTHING",
             import.id,
             &import.tenant,
             &import.owner,
-            &self.node,
-            self.term(),
+            &self.0.node,
+            self.0.term(),
             idempotency.map(|idempotency| &idempotency.key),
             idempotency.map(|idempotency| &idempotency.request_sha256),
             serde_json::to_string(import)?,
         );
-        let mut transaction = self.database.begin().await?;
+        let mut transaction = self.0.database.begin().await?;
         let is_new = transaction.run(&insert).await?;
         transaction.commit().await.map(|()| is_new)
     }
 
-    pub async fn end_import(&self, import: &Import) -> Result<()> {
+    pub async fn end(self, import: &Import) -> Result<()> {
         let update = sql!(
             "UPDATE imports SET ended_at = $2, record = $3 WHERE id = $1 AND ended_at IS NULL",
             import.id,
             import.ended_at,
             serde_json::to_string(import)?,
         );
-        self.database.write(&update).await.map(drop)
+        self.0.database.write(&update).await.map(drop)
     }
 
-    pub async fn import_made_with(&self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
-        self.made_with("SELECT id, request_sha256 FROM imports", scope, key).await
+    pub async fn made_with(self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
+        self.0.find_made_with("SELECT id, request_sha256 FROM imports", scope, key).await
     }
 
     /// Newest first.
-    pub async fn imports(
-        &self,
+    pub async fn list(
+        self,
         scope: Scope<'_>,
         only: Option<Uuid>,
         before: Option<Uuid>,
@@ -55,25 +58,25 @@ impl Store {
             .bind_some(" AND id = ", only)
             .bind_some(" AND id < ", before)
             .bind(" ORDER BY id DESC LIMIT ", limit);
-        self.database.all(&query, record).await
+        self.0.database.all(&query, record).await
     }
 
-    pub async fn count_unfinished_imports(&self, tenant: &str) -> Result<u64> {
+    pub async fn count_unfinished(self, tenant: &str) -> Result<u64> {
         let count =
             sql!("SELECT COUNT(*) AS amount FROM imports WHERE tenant = $1 AND ended_at IS NULL", tenant);
-        self.database.amount(&count).await
+        self.0.database.amount(&count).await
     }
 
     /// Those that are not done, and whose daemon is gone.
-    pub async fn orphaned_imports(&self) -> Result<Vec<Import>> {
+    pub async fn orphaned(self) -> Result<Vec<Import>> {
         let query = sql!(
             "SELECT record FROM imports WHERE ended_at IS NULL AND NOT EXISTS \
              (SELECT 1 FROM nodes WHERE nodes.id = node AND nodes.term = imports.term AND is_down = 0)"
         );
-        self.database.all(&query, record).await
+        self.0.database.all(&query, record).await
     }
 
-    pub async fn expire_imports(&self, ended_before: Timestamp) -> Result<()> {
-        self.database.write(&sql!("DELETE FROM imports WHERE ended_at < $1", ended_before)).await.map(drop)
+    pub async fn expire(self, ended_before: Timestamp) -> Result<()> {
+        self.0.database.write(&sql!("DELETE FROM imports WHERE ended_at < $1", ended_before)).await.map(drop)
     }
 }

@@ -16,32 +16,6 @@ pub struct Lease {
 }
 
 impl Store {
-    /// Begins a new term. What the node had is still its own, unless others have taken it over.
-    /// `length` is how long they wait after each renewal.
-    pub async fn join(&self, own: &Peer, boot: &str, length: Duration) -> Result<Lease> {
-        let (server, milliseconds) = (self.server()?.apart(), length.as_millis() as u64);
-        let join = sql!(
-            "INSERT INTO nodes (id, name, address, certificate, boot, term, seen_at, lease_until, is_down) \
-             VALUES ($1, $2, $3, $4, $5, 1, now_ms(), now_ms() + $6, 0) ON CONFLICT (id) DO UPDATE \
-             SET name = $2, address = $3, certificate = $4, boot = $5, term = nodes.term + 1, seen_at = now_ms(), \
-             lease_until = CASE WHEN nodes.is_down = 0 AND nodes.unfinished_starts > 0 \
-             THEN nodes.lease_until ELSE now_ms() + $6 END, \
-             unfinished_starts = 1 + (1 - nodes.is_down) * nodes.unfinished_starts, is_down = 0, warm = '', report = '{}' \
-             WHERE nodes.boot = $5 OR nodes.lease_until < now_ms() RETURNING term",
-            &self.node,
-            &own.name,
-            own.address.to_string(),
-            hex::encode(&own.certificate),
-            boot,
-            milliseconds,
-        );
-        let in_use = "this node's lease is held from another boot; unless state_dir is a copy of a running \
-                      node's, try again when the lease has run out";
-        let term = server.once(&join).await?.first().ok_or(StoreError::Misplaced(in_use))?.amount("term")?;
-        self.term.store(term, Relaxed);
-        Ok(Lease { store: self.clone(), server, milliseconds })
-    }
-
     pub(super) fn term(&self) -> u64 {
         self.term.load(Relaxed)
     }
@@ -102,5 +76,36 @@ impl Lease {
     /// From now on every use of the store fails at once.
     pub fn give_up(&self) {
         self.server.given_up.cancel();
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct LeaseRepository<'a>(pub(crate) &'a Store);
+
+impl LeaseRepository<'_> {
+    /// Begins a new term. What the node had is still its own, unless others have taken it over.
+    /// `length` is how long they wait after each renewal.
+    pub async fn join(self, own: &Peer, boot: &str, length: Duration) -> Result<Lease> {
+        let (server, milliseconds) = (self.0.server()?.apart(), length.as_millis() as u64);
+        let join = sql!(
+            "INSERT INTO nodes (id, name, address, certificate, boot, term, seen_at, lease_until, is_down) \
+             VALUES ($1, $2, $3, $4, $5, 1, now_ms(), now_ms() + $6, 0) ON CONFLICT (id) DO UPDATE \
+             SET name = $2, address = $3, certificate = $4, boot = $5, term = nodes.term + 1, seen_at = now_ms(), \
+             lease_until = CASE WHEN nodes.is_down = 0 AND nodes.unfinished_starts > 0 \
+             THEN nodes.lease_until ELSE now_ms() + $6 END, \
+             unfinished_starts = 1 + (1 - nodes.is_down) * nodes.unfinished_starts, is_down = 0, warm = '', report = '{}' \
+             WHERE nodes.boot = $5 OR nodes.lease_until < now_ms() RETURNING term",
+            &self.0.node,
+            &own.name,
+            own.address.to_string(),
+            hex::encode(&own.certificate),
+            boot,
+            milliseconds,
+        );
+        let in_use = "this node's lease is held from another boot; unless state_dir is a copy of a running \
+                      node's, try again when the lease has run out";
+        let term = server.once(&join).await?.first().ok_or(StoreError::Misplaced(in_use))?.amount("term")?;
+        self.0.term.store(term, Relaxed);
+        Ok(Lease { store: self.0.clone(), server, milliseconds })
     }
 }

@@ -1,20 +1,19 @@
 //! The tables that only a fleet has. Their SQL is PostgreSQL's own.
 
-mod catalog;
-mod imports;
-mod leases;
-mod losses;
+pub(crate) mod catalog;
+pub(crate) mod imports;
+pub(crate) mod leases;
+pub(crate) mod losses;
 mod moving;
-mod nodes;
-mod notices;
-mod places;
-mod queue;
-mod settings;
+pub(crate) mod nodes;
+pub(crate) mod notices;
+pub(crate) mod places;
+pub(crate) mod queue;
+pub(crate) mod settings;
 
 pub use self::leases::Lease;
 pub use self::notices::{Notice, Notices};
 pub use self::places::{Arrival, Placement, QuotaReservation};
-pub use self::queue::{Claim, Head};
 use crate::database::Database;
 use crate::postgres::Server;
 use crate::{Result, Store, StoreError};

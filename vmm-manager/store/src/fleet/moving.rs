@@ -41,7 +41,7 @@ impl Store {
 
     /// It fails if `own` has been used since, or the node joined without it: the two cannot be merged.
     pub async fn has_copy_of(&self, own: &Self) -> Result<bool> {
-        let Some((node, _)) = self.nodes(self.node.parse().ok(), None, 1).await?.pop() else {
+        let Some((node, _)) = self.nodes().list(self.node.parse().ok(), None, 1).await?.pop() else {
             return Ok(false);
         };
         let newest = sql!("SELECT sha256 FROM audit WHERE node = $1 ORDER BY number DESC LIMIT 1", node.id);

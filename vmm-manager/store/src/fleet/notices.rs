@@ -28,21 +28,6 @@ pub struct Notices {
     server: Server,
 }
 
-impl Store {
-    pub async fn listen(&self) -> Result<Notices> {
-        let server = self.server()?.clone();
-        let listening = async {
-            let mut listener = server.listener().await?;
-            listener.listen_all([TO_ALL, &self.node]).await.map(|()| listener)
-        };
-        Ok(Notices { listener: within(LISTENING, &server.given_up, listening).await?, server })
-    }
-
-    pub async fn announce_cancels(&self) -> Result<()> {
-        self.database.write(&sql!("SELECT pg_notify($1, 'cancelled')", TO_ALL)).await.map(drop)
-    }
-}
-
 impl Notices {
     /// Absent once notices may have been missed.
     pub async fn next(&mut self) -> Option<Notice> {
@@ -51,5 +36,23 @@ impl Notices {
             "cancelled" => Notice::Cancelled,
             other => other.parse().map_or(Notice::Work, Notice::Claimed),
         })
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct NoticeRepository<'a>(pub(crate) &'a Store);
+
+impl NoticeRepository<'_> {
+    pub async fn listen(self) -> Result<Notices> {
+        let server = self.0.server()?.clone();
+        let listening = async {
+            let mut listener = server.listener().await?;
+            listener.listen_all([TO_ALL, &self.0.node]).await.map(|()| listener)
+        };
+        Ok(Notices { listener: within(LISTENING, &server.given_up, listening).await?, server })
+    }
+
+    pub async fn announce_cancels(self) -> Result<()> {
+        self.0.database.write(&sql!("SELECT pg_notify($1, 'cancelled')", TO_ALL)).await.map(drop)
     }
 }

@@ -209,25 +209,6 @@ impl Store {
         transaction.run(&self.new_placement(id, tenant, plan, Placement::Pinned, false, 0)?).await.map(drop)
     }
 
-    /// For a place on this node.
-    pub async fn reserve_quota(&self, id: Uuid, allowed: Resources) -> Result<QuotaReservation> {
-        let mut take = sql!(
-            "WITH own AS (SELECT id, tenant, cpus, memory_mib, is_seated FROM places WHERE id = $1 AND node = $2 \
-             FOR NO KEY UPDATE), chosen AS (SELECT id, tenant, cpus, memory_mib FROM own WHERE is_seated = 0)",
-            id,
-            &self.node,
-        );
-        push_reservation(&mut take, allowed).push(
-            ", marked AS (UPDATE places SET is_seated = 1 WHERE id = (SELECT id FROM seated)) \
-             SELECT is_seated + (SELECT COUNT(*) FROM seated) AS is_seated FROM own",
-        );
-        Ok(match self.database.write(&take).await?.first().map(|row| row.flag("is_seated")).transpose()? {
-            Some(true) => QuotaReservation::Reserved,
-            Some(false) => QuotaReservation::MustWait,
-            None => QuotaReservation::Gone,
-        })
-    }
-
     pub(crate) async fn vacate(&self, transaction: &mut Transaction, id: Uuid) -> Result<()> {
         let vacate = sql!(
             "WITH old AS (DELETE FROM places WHERE id = $1 RETURNING tenant, cpus, memory_mib, input_bytes, is_seated) \
@@ -254,68 +235,103 @@ impl Store {
         );
         transaction.run(&requeue).await.map(drop)
     }
+}
+
+#[derive(Clone, Copy)]
+pub struct PlacementRepository<'a>(pub(crate) &'a Store);
+
+impl PlacementRepository<'_> {
+    /// For a place on this node.
+    pub async fn reserve_quota(self, id: Uuid, allowed: Resources) -> Result<QuotaReservation> {
+        let mut take = sql!(
+            "WITH own AS (SELECT id, tenant, cpus, memory_mib, is_seated FROM places WHERE id = $1 AND node = $2 \
+             FOR NO KEY UPDATE), chosen AS (SELECT id, tenant, cpus, memory_mib FROM own WHERE is_seated = 0)",
+            id,
+            &self.0.node,
+        );
+        push_reservation(&mut take, allowed).push(
+            ", marked AS (UPDATE places SET is_seated = 1 WHERE id = (SELECT id FROM seated)) \
+             SELECT is_seated + (SELECT COUNT(*) FROM seated) AS is_seated FROM own",
+        );
+        Ok(
+            match self.0.database.write(&take).await?.first().map(|row| row.flag("is_seated")).transpose()? {
+                Some(true) => QuotaReservation::Reserved,
+                Some(false) => QuotaReservation::MustWait,
+                None => QuotaReservation::Gone,
+            },
+        )
+    }
 
     /// For a task of this node's that has not started.
-    pub async fn hand_back(&self, id: Uuid) -> Result<()> {
+    pub async fn hand_back(self, id: Uuid) -> Result<()> {
         let mut lock = sql!("UPDATE tasks SET node = node WHERE id = $1 AND state = 'queued'", id);
-        let mut transaction = self.database.begin().await?;
-        if transaction.run(self.fence(&mut lock)).await? {
-            self.requeue(&mut transaction, id).await?;
+        let mut transaction = self.0.database.begin().await?;
+        if transaction.run(self.0.fence(&mut lock)).await? {
+            self.0.requeue(&mut transaction, id).await?;
         }
         transaction.commit().await
     }
 
     /// Of this node's tasks and sandboxes.
-    pub async fn placed_ids(&self) -> Result<Vec<Uuid>> {
-        self.database.all(&sql!("SELECT id FROM places WHERE node = $1 ORDER BY id", &self.node), id).await
+    pub async fn ids_here(self) -> Result<Vec<Uuid>> {
+        self.0
+            .database
+            .all(&sql!("SELECT id FROM places WHERE node = $1 ORDER BY id", &self.0.node), id)
+            .await
     }
 
     /// This node's tasks, oldest first.
-    pub async fn placed_here(&self, only: Option<Uuid>) -> Result<Vec<Unfinished>> {
+    pub async fn tasks_here(self, only: Option<Uuid>) -> Result<Vec<Unfinished>> {
         let mut query = sql!(
             "SELECT record, plan, cancel_requested, is_seated, is_forsaken FROM places JOIN tasks USING (id) \
              WHERE places.node = $1",
-            &self.node,
+            &self.0.node,
         );
-        self.database.all(query.bind_some(" AND id = ", only).push(" ORDER BY id"), unfinished).await
+        self.0.database.all(query.bind_some(" AND id = ", only).push(" ORDER BY id"), unfinished).await
     }
 
-    pub async fn has_placement(&self, id: Uuid) -> Result<bool> {
-        Ok(!self.database.rows(&sql!("SELECT id FROM places WHERE id = $1", id)).await?.is_empty())
+    pub async fn contains(self, id: Uuid) -> Result<bool> {
+        Ok(!self.0.database.rows(&sql!("SELECT id FROM places WHERE id = $1", id)).await?.is_empty())
     }
 
     /// How many wait and how many are seated, and the bytes of their inputs: one tenant's, or everyone's.
-    pub async fn usage_of(&self, tenant: Option<&str>) -> Result<[u64; 3]> {
+    pub async fn usage_of(self, tenant: Option<&str>) -> Result<[u64; 3]> {
         let mut query = sql!(
             "SELECT CAST(SUM(waiting) AS BIGINT) AS waiting, CAST(SUM(seats) AS BIGINT) AS seats, \
              CAST(SUM(input_bytes) AS BIGINT) AS input_bytes FROM holdings"
         );
         let read = |row: &Row| Ok([row.amount("waiting")?, row.amount("seats")?, row.amount("input_bytes")?]);
-        Ok(self.database.first(query.bind_some(" WHERE tenant = ", tenant), read).await?.unwrap_or_default())
+        Ok(self
+            .0
+            .database
+            .first(query.bind_some(" WHERE tenant = ", tenant), read)
+            .await?
+            .unwrap_or_default())
     }
 
-    pub async fn is_upload_needed(&self, id: Uuid) -> Result<bool> {
+    pub async fn is_upload_needed(self, id: Uuid) -> Result<bool> {
         let query = sql!(
             "SELECT id FROM uploads WHERE id = $1 UNION ALL SELECT upload FROM held_uploads WHERE upload = $1 LIMIT 1",
             id
         );
-        Ok(!self.database.rows(&query).await?.is_empty())
+        Ok(!self.0.database.rows(&query).await?.is_empty())
     }
 
     /// Of the uploads that are deleted, and that a tenant's tasks still hold.
-    pub async fn held_upload_bytes(&self, tenant: &str) -> Result<u64> {
+    pub async fn held_upload_bytes(self, tenant: &str) -> Result<u64> {
         let sum = sql!(
             "SELECT CAST(SUM(size_bytes) AS BIGINT) AS amount FROM (SELECT DISTINCT upload, size_bytes FROM held_uploads \
              WHERE tenant = $1 AND NOT EXISTS (SELECT 1 FROM uploads WHERE id = upload)) AS each_upload",
             tenant
         );
-        self.database.amount(&sum).await
+        self.0.database.amount(&sum).await
     }
 
     /// Of all that is queued or running, on any node.
-    pub async fn images_in_use(&self) -> Result<BTreeSet<(String, Digest)>> {
+    pub async fn images_in_use(self) -> Result<BTreeSet<(String, Digest)>> {
         let read = |row: &Row| Ok((row.get("tenant")?, row.json::<Shape>("shape")?.image_digest().clone()));
-        self.database
+        self.0
+            .database
             .rows(&sql!("SELECT DISTINCT tenant, shape FROM places"))
             .await?
             .iter()

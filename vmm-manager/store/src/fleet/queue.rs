@@ -2,36 +2,14 @@
 
 use std::time::Duration;
 
-use embercell_policy::Shape;
-use embercell_policy::resources::Resources;
-use embercell_types::tenancy::{Quotas, TenantSettings};
+use embercell_policy::fairness::{Claim, Head};
+use embercell_types::tenancy::TenantSettings;
 use uuid::Uuid;
 
 use super::places::{PLAN_FORMAT, held, push_reservation};
 use crate::sql::{Row, id, sql};
 use crate::tasks::unfinished;
 use crate::{Result, Store, Unfinished};
-
-/// The first of one tenant's queued tasks of one shape.
-#[derive(Debug, Clone)]
-pub struct Head {
-    pub task: Uuid,
-    pub tenant: String,
-    pub line: String,
-    pub shape: Shape,
-    /// For this long, it is only for a node that is warm for it.
-    pub reserved_for: Duration,
-    /// The rest is the tenant's.
-    pub quotas: Quotas,
-    pub held: Resources,
-    pub last_served: u64,
-}
-
-pub struct Claim<'a> {
-    pub line: &'a str,
-    pub allowed: Resources,
-    pub is_warm: bool,
-}
 
 fn head(row: &Row) -> Result<Head> {
     Ok(Head {
@@ -46,9 +24,12 @@ fn head(row: &Row) -> Result<Head> {
     })
 }
 
-impl Store {
+#[derive(Clone, Copy)]
+pub struct QueueRepository<'a>(pub(crate) &'a Store);
+
+impl QueueRepository<'_> {
     /// It leaps through the index from each line to the next.
-    pub async fn heads(&self) -> Result<Vec<Head>> {
+    pub async fn heads(self) -> Result<Vec<Head>> {
         let query = sql!(
             "WITH RECURSIVE heads AS ( \
                (SELECT id, tenant, line, shape, format, cold_after FROM places WHERE node IS NULL ORDER BY line, id LIMIT 1) \
@@ -61,7 +42,7 @@ impl Store {
              WHERE format <= $1",
             PLAN_FORMAT,
         );
-        self.database.all(&query, head).await
+        self.0.database.all(&query, head).await
     }
 
     /// Seats the first task of a line that no other node is taking. One try: if its answer is lost, the task is
@@ -69,17 +50,17 @@ impl Store {
     ///
     /// The commit does not wait for the disk, because the tenant's holdings are locked until then. A claim that a
     /// crash undoes is fenced off before its command starts.
-    pub async fn claim(&self, Claim { line, allowed, is_warm }: Claim<'_>) -> Result<Option<Unfinished>> {
+    pub async fn claim(self, Claim { line, allowed, is_warm, .. }: Claim<'_>) -> Result<Vec<Unfinished>> {
         // With `line = $2`, the planner would be free to go through all lines in order of id.
         let mut claim = sql!(
             "WITH chosen AS (SELECT places.id, places.tenant, cpus, memory_mib, cold_after FROM places, \
              LATERAL (SELECT 1 FROM tasks WHERE tasks.id = places.id FOR NO KEY UPDATE SKIP LOCKED) AS task \
              WHERE places.node IS NULL AND line >= $2 AND line <= $2 AND ($3 = 1 OR cold_after <= now_ms()) AND ",
-            &self.node,
+            &self.0.node,
             line,
             is_warm,
         );
-        self.push_lease(&mut claim).push(
+        self.0.push_lease(&mut claim).push(
             " AND is_drained = 0) ORDER BY line, places.id LIMIT 1 FOR NO KEY UPDATE OF places SKIP LOCKED)",
         );
         push_reservation(&mut claim, allowed).push(
@@ -89,31 +70,31 @@ impl Store {
              RETURNING record, plan, cancel_requested, is_seated, is_forsaken, pg_notify(origin, tasks.id), \
              CASE WHEN is_movable = 1 THEN set_config('synchronous_commit', 'off', true) END",
         );
-        self.server()?.once(&claim).await?.first().map(unfinished).transpose()
+        self.0.server()?.once(&claim).await?.iter().map(unfinished).collect()
     }
 
     /// Makes a queued task this node's without a seat, for it to end.
-    pub async fn pin_here(&self, task: Uuid) -> Result<()> {
+    pub async fn pin_here(self, task: Uuid) -> Result<()> {
         let mut pin = sql!(
             "WITH taken AS (UPDATE tasks SET node = $2 WHERE id = $1 AND node = '' AND ",
             task,
-            &self.node
+            &self.0.node
         );
-        self.push_lease(&mut pin).push(
+        self.0.push_lease(&mut pin).push(
             ") RETURNING id) UPDATE places SET node = $2 WHERE id = (SELECT id FROM taken) RETURNING pg_notify(origin, id)",
         );
-        self.database.write(&pin).await.map(drop)
+        self.0.database.write(&pin).await.map(drop)
     }
 
     /// This node's tasks that are to be cancelled, or else those in the queue.
-    pub async fn to_cancel(&self, is_queued: bool, limit: u32) -> Result<Vec<Uuid>> {
+    pub async fn to_cancel(self, is_queued: bool, limit: u32) -> Result<Vec<Uuid>> {
         let query = sql!(
             "SELECT id FROM tasks WHERE cancel_requested = 1 AND ended_at IS NULL AND node = $1 \
              AND (SELECT format FROM places WHERE places.id = tasks.id) <= $3 LIMIT $2",
-            if is_queued { "" } else { &self.node },
+            if is_queued { "" } else { &self.0.node },
             limit,
             PLAN_FORMAT,
         );
-        self.database.all(&query, id).await
+        self.0.database.all(&query, id).await
     }
 }

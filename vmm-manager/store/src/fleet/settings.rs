@@ -5,40 +5,44 @@ use std::time::Duration;
 use crate::sql::sql;
 use crate::{Result, Store};
 
-impl Store {
-    pub async fn setting(&self, name: &str) -> Result<Option<String>> {
-        self.database
+#[derive(Clone, Copy)]
+pub struct SettingRepository<'a>(pub(crate) &'a Store);
+
+impl SettingRepository<'_> {
+    pub async fn get(self, name: &str) -> Result<Option<String>> {
+        self.0
+            .database
             .first(&sql!("SELECT value FROM fleet_settings WHERE name = $1", name), |row| row.get("value"))
             .await
     }
 
     /// Returns the value that stands, which is the first that any node proposed.
-    pub async fn settle(&self, name: &str, proposed: &str) -> Result<String> {
+    pub async fn get_or_insert(self, name: &str, proposed: &str) -> Result<String> {
         let insert =
             sql!("INSERT INTO fleet_settings VALUES ($1, $2) ON CONFLICT DO NOTHING", name, proposed);
-        self.database.write(&insert).await?;
-        Ok(self.setting(name).await?.ok_or(sqlx::Error::RowNotFound)?)
+        self.0.database.write(&insert).await?;
+        Ok(self.0.settings().get(name).await?.ok_or(sqlx::Error::RowNotFound)?)
     }
 
     /// True for one node in each `period`.
-    pub async fn take_chore(&self, name: &str, period: Duration) -> Result<bool> {
+    pub async fn take_chore(self, name: &str, period: Duration) -> Result<bool> {
         let take = sql!(
             "INSERT INTO fleet_settings VALUES ($1, CAST(now_ms() + $2 AS TEXT)) ON CONFLICT (name) DO UPDATE \
              SET value = excluded.value WHERE CAST(fleet_settings.value AS BIGINT) <= now_ms() RETURNING name",
             name,
             period.as_millis() as u64,
         );
-        Ok(!self.database.write(&take).await?.is_empty())
+        Ok(!self.0.database.write(&take).await?.is_empty())
     }
 
     /// A node looks a count up for about as long as its lease, which is an hour at most.
-    pub async fn forget_old_commit_counts(&self) -> Result<()> {
+    pub async fn forget_old_commit_counts(self) -> Result<()> {
         let delete = sql!("DELETE FROM commit_counts WHERE used_at < now_ms() - 24 * 3600 * 1000");
-        self.database.write(&delete).await.map(drop)
+        self.0.database.write(&delete).await.map(drop)
     }
 
     /// Returns false if the tenant would be more than `burst` ahead of its rate, with a request that takes `cost`.
-    pub async fn spend_rate(&self, tenant: &str, cost: Duration, burst: Duration) -> Result<bool> {
+    pub async fn spend_rate(self, tenant: &str, cost: Duration, burst: Duration) -> Result<bool> {
         let spend = sql!(
             "INSERT INTO rates VALUES ($1, 1000 * now_ms() + $2) ON CONFLICT (tenant) DO UPDATE \
              SET used_until = GREATEST(rates.used_until + $2, excluded.used_until) \
@@ -47,6 +51,6 @@ impl Store {
             cost.as_micros() as u64,
             burst.as_micros() as u64,
         );
-        Ok(!self.database.write(&spend).await?.is_empty())
+        Ok(!self.0.database.write(&spend).await?.is_empty())
     }
 }

@@ -47,25 +47,28 @@ async fn tenants_and_keys(store: &Store) {
     for name in names.iter().rev() {
         add_tenant(store, name).await;
     }
-    let listed = store.tenants(None, Some("t-z"), 3).await.unwrap();
+    let listed = store.tenants().list(None, Some("t-z"), 3).await.unwrap();
     assert_eq!(Vec::from_iter(listed.iter().map(|tenant| &tenant.name)), names[1..4]);
-    assert!(store.tenant("t\0").await.unwrap().is_none());
+    assert!(store.tenants().get("t\0").await.unwrap().is_none());
 
     let (old, new) =
         (TenantSettings::default(), TenantSettings { allow_root: true, ..TenantSettings::default() });
-    assert!(!store.insert_tenant("ta", &new, now(), event()).await.unwrap());
-    assert!(store.update_tenant("ta", &old, &new, event()).await.unwrap());
-    assert!(!store.update_tenant("ta", &old, &old, event()).await.unwrap());
+    assert!(!store.tenants().insert("ta", &new, now(), event()).await.unwrap());
+    assert!(store.tenants().update("ta", &old, &new, event()).await.unwrap());
+    assert!(!store.tenants().update("ta", &old, &old, event()).await.unwrap());
 
     let key = Key { id: Uuid::now_v7(), ..caller("ta").key };
-    store.insert_key(&key, "hash", event()).await.unwrap();
-    assert!(store.caller_with("hash").await.unwrap().unwrap().settings.allow_root);
+    store.keys().insert(&key, "hash", event()).await.unwrap();
+    assert!(store.keys().caller_with("hash").await.unwrap().unwrap().settings.allow_root);
     for _ in 0..2 {
-        store.revoke_key(key.id, now(), event()).await.unwrap();
+        store.keys().revoke(key.id, now(), event()).await.unwrap();
     }
-    assert!(store.keys(caller("ta").own(), false, None, 9).await.unwrap()[0].revoked_at.is_some());
-    assert_eq!(store.access_changes().await.unwrap(), 2);
-    assert!(store.delete_tenant("ta", event()).await.unwrap() && store.key(key.id).await.unwrap().is_none());
+    assert!(store.keys().list(caller("ta").own(), false, None, 9).await.unwrap()[0].revoked_at.is_some());
+    assert_eq!(store.tenants().changes_since(0).await.unwrap().0, 2);
+    assert!(
+        store.tenants().delete("ta", event()).await.unwrap()
+            && store.keys().get(key.id).await.unwrap().is_none()
+    );
 }
 
 async fn tasks(store: &Store) {
@@ -74,41 +77,41 @@ async fn tasks(store: &Store) {
     let (first, second) = (add_task(store, "busy", labelled).await, add_task(store, "busy", json!({})).await);
     let ids = async |filter: Filter, before| {
         Vec::from_iter(
-            store.task_ids(own.scope(), &filter, before, 9).await.unwrap().into_iter().map(|(id, _)| id),
+            store.tasks().ids(own.scope(), &filter, before, 9).await.unwrap().into_iter().map(|(id, _)| id),
         )
     };
     assert_eq!(ids(Filter::default(), None).await, [second.id, first.id]);
     let labels = vec![("b".into(), "2".into()), ("a".into(), "1".into())];
     assert_eq!(ids(Filter { labels, ..Filter::default() }, Some(second.id)).await, [first.id]);
-    assert!(store.task(caller("t0").scope(), first.id).await.unwrap().is_none());
+    assert!(store.tasks().get(caller("t0").scope(), first.id).await.unwrap().is_none());
 
-    assert!(store.mark_running(&Task { state: State::Running, ..first.clone() }).await.unwrap());
+    assert!(store.tasks().mark_running(&Task { state: State::Running, ..first.clone() }).await.unwrap());
     let running = Filter { states: vec![State::Running, State::Failed], ..Filter::default() };
-    assert_eq!(store.request_cancel(own.scope(), &running, None).await.unwrap(), [first.id]);
-    let unfinished = store.unfinished_tasks().await.unwrap();
+    assert_eq!(store.tasks().request_cancel(own.scope(), &running, None).await.unwrap(), [first.id]);
+    let unfinished = store.tasks().unfinished().await.unwrap();
     assert_eq!(Vec::from_iter(unfinished.iter().map(|row| row.cancel_requested)), [true, false]);
 
     assert_eq!(
         [finish(store, &first).await, finish(store, &first).await, finish(store, &second).await],
         [true, false, true]
     );
-    let used = store.usage("busy", None, None).await.unwrap();
+    let used = store.usage().total("busy", None, None).await.unwrap();
     assert_eq!((used.tasks, used.cpu_ms), (2, 1 << 41));
-    let stored: u64 = store.oldest_finished(9).await.unwrap().iter().map(|(.., bytes)| bytes).sum();
-    assert!(stored > 0 && stored == store.finished_bytes().await.unwrap());
-    assert!(!store.delete_tenant("busy", event()).await.unwrap());
-    store.delete_tasks(&[first.id, second.id, first.id]).await.unwrap();
-    assert_eq!(store.tenant("busy").await.unwrap().unwrap().stored_bytes, 0);
+    let stored: u64 = store.tasks().oldest_finished(9).await.unwrap().iter().map(|(.., bytes)| bytes).sum();
+    assert!(stored > 0 && stored == store.tasks().finished_bytes().await.unwrap());
+    assert!(!store.tenants().delete("busy", event()).await.unwrap());
+    store.tasks().delete(&[first.id, second.id, first.id]).await.unwrap();
+    assert_eq!(store.tenants().get("busy").await.unwrap().unwrap().stored_bytes, 0);
 
     let key = Idempotency { key: "k".into(), request_sha256: "hash".into() };
     let mut outcomes = Vec::new();
     for (task, plan) in [task_of("busy", json!({})), task_of("busy", json!({}))] {
         let arrival = store.is_shared().then(|| arrival(true, Quotas::default()));
         outcomes
-            .push((task.id, store.insert_task(&task, &plan, Some(&key), event(), arrival).await.unwrap()));
+            .push((task.id, store.tasks().insert(&task, &plan, Some(&key), event(), arrival).await.unwrap()));
     }
     assert_eq!(
-        (outcomes[1].1, store.task_made_with(own.own(), "k").await.unwrap()),
+        (outcomes[1].1, store.tasks().made_with(own.own(), "k").await.unwrap()),
         (Placement::Duplicate, Some((outcomes[0].0, "hash".into())))
     );
 }
@@ -124,11 +127,11 @@ async fn uploads_secrets_and_images(store: &Store) {
         expires_at,
     };
     let (kept, expired) = (upload(now() + LONG), upload(now()));
-    store.insert_upload(&expired, None).await.unwrap();
-    store.insert_upload(&kept, Some("k")).await.unwrap();
-    assert_eq!(store.insert_upload(&upload(now() + LONG), Some("k")).await.unwrap().id, kept.id);
-    assert_eq!(store.uploads(caller("rich").own(), None, 9).await.unwrap().len(), 1);
-    assert_eq!(store.expire_uploads().await.unwrap(), [expired.id]);
+    store.uploads().insert(&expired, None).await.unwrap();
+    store.uploads().insert(&kept, Some("k")).await.unwrap();
+    assert_eq!(store.uploads().insert(&upload(now() + LONG), Some("k")).await.unwrap().id, kept.id);
+    assert_eq!(store.uploads().list(caller("rich").own(), None, 9).await.unwrap().len(), 1);
+    assert_eq!(store.uploads().expire().await.unwrap(), [expired.id]);
 
     let [name, tenant, owner, header] = ["token", "rich", "ci", "Authorization"].map(String::from);
     let (hosts, visibility) = (Vec::new(), Visibility::Tenant);
@@ -148,18 +151,18 @@ async fn uploads_secrets_and_images(store: &Store) {
         (&of("ann", Visibility::Tenant, "second that is shared"), None, false),
         (&of("ann", Visibility::Owner, "personal"), None, true),
     ] {
-        assert_eq!(store.put_secret(put, replaces, event()).await.unwrap(), expected, "{}", put.sealed);
+        assert_eq!(store.secrets().put(put, replaces, event()).await.unwrap(), expected, "{}", put.sealed);
     }
     for (owner, sealed) in [("ann", "personal"), ("bob", "new")] {
         assert_eq!(
-            meant_by(owner, store.secrets_named("rich", "token").await.unwrap()).unwrap().sealed,
+            meant_by(owner, store.secrets().named("rich", "token").await.unwrap()).unwrap().sealed,
             sealed
         );
     }
-    assert!(store.secrets_named("rich", "toke").await.unwrap().is_empty());
-    let all = store.secrets(Caller::host().scope(), "", 9).await.unwrap();
+    assert!(store.secrets().named("rich", "toke").await.unwrap().is_empty());
+    let all = store.secrets().list(Caller::host().scope(), "", 9).await.unwrap();
     assert_eq!(Vec::from_iter(all.iter().map(|(cursor, _)| cursor)), ["rich/token", "rich/token,ann"]);
-    assert_eq!(store.secrets(Caller::host().scope(), "rich/token", 9).await.unwrap().len(), 1);
+    assert_eq!(store.secrets().list(Caller::host().scope(), "rich/token", 9).await.unwrap().len(), 1);
 
     let image = |name: &str, content: &str| {
         let record = json!({
@@ -176,11 +179,11 @@ async fn uploads_secrets_and_images(store: &Store) {
         (&new, Some(old.clone()), true),
         (&image("b", "new"), None, true),
     ] {
-        assert_eq!(store.put_image(put, replaces.as_slice(), event()).await.unwrap(), expected);
+        assert_eq!(store.images().put(put, replaces.as_slice(), event()).await.unwrap(), expected);
     }
-    store.delete_image(&old, event()).await.unwrap();
-    assert_eq!(store.images_named("rich", &Lookup::Name("a".into())).await.unwrap()[0].digest, new.digest);
-    assert_eq!(store.tenant("rich").await.unwrap().unwrap().stored_bytes, (5 << 30) + 100);
+    store.images().delete(&old, event()).await.unwrap();
+    assert_eq!(store.images().named("rich", &Lookup::Name("a".into())).await.unwrap()[0].digest, new.digest);
+    assert_eq!(store.tenants().get("rich").await.unwrap().unwrap().stored_bytes, (5 << 30) + 100);
 
     // Records from before state format 3.
     let earlier = [
@@ -212,7 +215,7 @@ async fn uploads_secrets_and_images(store: &Store) {
         .await
         .unwrap();
     for (name, .., expected) in earlier {
-        let found = store.images_named("rich", &Lookup::Name(name.into())).await.unwrap();
+        let found = store.images().named("rich", &Lookup::Name(name.into())).await.unwrap();
         assert_eq!(found[0].visibility, expected, "{name}");
     }
 }
@@ -230,35 +233,36 @@ async fn sandboxes(store: &Store) {
     let spec = SandboxSpec { plan, from_disk: false };
     let arrival = store.is_shared().then(|| Arrival { is_pinned: true, ..arrival(false, Quotas::default()) });
     let row = SandboxRow { record: &record, spec: &spec, output_bytes: 0 };
-    assert!(!store.insert_sandboxes(vec![(row, event())], None, arrival).await.unwrap().is_refusal());
+    assert!(!store.sandboxes().insert(vec![(row, event())], None, arrival).await.unwrap().is_refusal());
     let filter = SandboxFilter {
         labels: vec![("a".into(), "1".into())],
         states: vec![SandboxState::Queued],
         ..Default::default()
     };
-    assert_eq!(store.sandbox_ids(own.scope(), &filter, None, 9).await.unwrap(), [record.id]);
-    assert_eq!(store.unfinished_sandboxes().await.unwrap().len(), 1);
+    assert_eq!(store.sandboxes().ids(own.scope(), &filter, None, 9).await.unwrap(), [record.id]);
+    assert_eq!(store.sandboxes().unfinished().await.unwrap().len(), 1);
 
     record.end(SandboxState::Stopped, None);
     store
-        .update_sandbox(SandboxRow { record: &record, spec: &spec, output_bytes: 7 }, None, None)
+        .sandboxes()
+        .update(SandboxRow { record: &record, spec: &spec, output_bytes: 7 }, None, None)
         .await
         .unwrap();
-    assert!(store.unfinished_sandboxes().await.unwrap().is_empty());
-    assert!(store.sandbox(own.scope(), record.id).await.unwrap().unwrap().0.done);
-    store.delete_sandboxes(&[record.id]).await.unwrap();
-    assert!(store.sandbox_and_snapshot_ids().await.unwrap().is_empty());
+    assert!(store.sandboxes().unfinished().await.unwrap().is_empty());
+    assert!(store.sandboxes().get(own.scope(), record.id).await.unwrap().unwrap().0.done);
+    store.sandboxes().delete(&[record.id]).await.unwrap();
+    assert!(store.sandboxes().ids_with_snapshots().await.unwrap().is_empty());
 }
 
 async fn the_audit_chain_holds_under_writers_at_once(store: &Store) {
-    futures_util::future::try_join_all((0..30).map(|_| store.audit(event()))).await.unwrap();
+    futures_util::future::try_join_all((0..30).map(|_| store.audit().add(event()))).await.unwrap();
     let (selection, mut chain, mut cursor) =
         (Selection { oldest_first: true, ..Selection::default() }, Chain::default(), None);
-    while let page @ [.., (last, _)] = &store.audit_entries(&selection, cursor, 7).await.unwrap()[..] {
+    while let page @ [.., (last, _)] = &store.audit().entries(&selection, cursor, 7).await.unwrap()[..] {
         page.iter().for_each(|(_, entry)| chain.extend(entry).unwrap());
         cursor = Some(*last);
     }
     assert!(chain.finish().unwrap()[store.node()].number > 30);
-    assert!(store.prune_audit(now() + LONG).await.unwrap());
-    assert_eq!(store.audit_entries(&selection, None, 9).await.unwrap().len(), 1);
+    assert!(store.audit().prune(now() + LONG).await.unwrap());
+    assert_eq!(store.audit().entries(&selection, None, 9).await.unwrap().len(), 1);
 }

@@ -1,19 +1,21 @@
 use std::collections::BTreeSet;
 
+use embercell_policy::fairness::Claim;
 use embercell_types::node::Report;
 
 use super::*;
 
 async fn enqueue(store: &Store, tenant: &str, quotas: Quotas) -> (Task, Placement) {
     let (task, plan) = task_of(tenant, json!({}));
-    let placed = store.insert_task(&task, &plan, None, event(), Some(arrival(false, quotas))).await.unwrap();
+    let placed =
+        store.tasks().insert(&task, &plan, None, event(), Some(arrival(false, quotas))).await.unwrap();
     (task, placed)
 }
 
 async fn claim(store: &Store, quotas: Quotas) -> Option<Task> {
-    let line = store.heads().await.unwrap().pop()?.line;
-    let claim = Claim { line: &line, allowed: Resources::allowed_by(&quotas), is_warm: false };
-    store.claim(claim).await.unwrap().map(|row| row.task)
+    let line = store.queue().heads().await.unwrap().pop()?.line;
+    let claim = Claim { line: &line, allowed: Resources::allowed_by(&quotas), is_warm: false, most: 1 };
+    store.queue().claim(claim).await.unwrap().pop().map(|row| row.task)
 }
 
 #[tokio::test]
@@ -39,42 +41,43 @@ async fn nodes_that_claim_at_once_get_each_task_once_and_stay_within_a_quota() {
     };
     let claimed = futures_util::future::join_all(nodes.iter().map(claim_all)).await.concat();
     assert_eq!([claimed.len(), BTreeSet::from_iter(claimed.iter().map(|(_, task)| task.id)).len()], [25; 2]);
-    assert_eq!(nodes[0].usage_of(None).await.unwrap()[..2], [15, 25]);
+    assert_eq!(nodes[0].placements().usage_of(None).await.unwrap()[..2], [15, 25]);
 
     // A node with room must not let a newcomer overtake those that wait.
     let (node, task) = &claimed[0];
     assert!(finish(node, task).await);
     let (task, plan) = task_of("acme", json!({}));
     assert_eq!(
-        node.insert_task(&task, &plan, None, event(), Some(arrival(true, quotas))).await.unwrap(),
+        node.tasks().insert(&task, &plan, None, event(), Some(arrival(true, quotas))).await.unwrap(),
         Placement::Queued
     );
-    let oldest = node.heads().await.unwrap()[0].task;
+    let oldest = node.queue().heads().await.unwrap()[0].task;
     assert_eq!(claim(node, quotas).await.unwrap().id, oldest);
 }
 
 #[tokio::test]
 async fn a_node_without_its_lease_can_write_nothing() {
     let mut postgres = Postgres::start();
-    let ((lost, lease), (clone, _)) =
+    let ((lost, lease), (survivor, _)) =
         (postgres.node("lost", Duration::ZERO).await, postgres.node("heir", LONG).await);
-    add_tenant(&clone, "acme").await;
+    add_tenant(&survivor, "acme").await;
     let (mut running, waiting) =
         (add_task(&lost, "acme", json!({})).await, add_task(&lost, "acme", json!({})).await);
     running.state = State::Running;
     assert!(
-        lost.mark_running(&running).await.unwrap() && !clone.take_from_lost_node(running.id).await.unwrap()
+        lost.tasks().mark_running(&running).await.unwrap()
+            && !survivor.losses().take_from_lost_node(running.id).await.unwrap()
     );
-    assert!(!finish(&clone, &running).await);
+    assert!(!finish(&survivor, &running).await);
 
-    assert_eq!(clone.mark_lapsed().await.unwrap(), ["lost"]);
+    assert_eq!(survivor.losses().mark_lapsed().await.unwrap(), ["lost"]);
     assert!(matches!(lease.renew(&Report::default(), &[]).await, Err(StoreError::Fenced)));
-    assert!(!finish(&lost, &running).await && !lost.mark_running(&waiting).await.unwrap());
-    for id in clone.placements_on_lost_nodes(9).await.unwrap() {
-        assert!(clone.take_from_lost_node(id).await.unwrap());
+    assert!(!finish(&lost, &running).await && !lost.tasks().mark_running(&waiting).await.unwrap());
+    for id in survivor.losses().placements_on_lost_nodes(9).await.unwrap() {
+        assert!(survivor.losses().take_from_lost_node(id).await.unwrap());
     }
     assert!(
-        matches!(&clone.unfinished_tasks().await.unwrap()[..], [row] if row.task.id == running.id && row.is_orphaned)
+        matches!(&survivor.tasks().unfinished().await.unwrap()[..], [row] if row.task.id == running.id && row.is_orphaned)
     );
     assert!(claim(&lost, Quotas::default()).await.is_none());
 
@@ -85,7 +88,10 @@ async fn a_node_without_its_lease_can_write_nothing() {
         [finish(&again, &running).await, finish(&lost, &waiting).await, finish(&again, &waiting).await],
         [false, false, true]
     );
-    assert!(matches!(lost.join(&peer("copy"), "another boot", LONG).await, Err(StoreError::Misplaced(_))));
+    assert!(matches!(
+        lost.leases().join(&peer("copy"), "another boot", LONG).await,
+        Err(StoreError::Misplaced(_))
+    ));
 }
 
 #[tokio::test]
@@ -95,36 +101,43 @@ async fn a_warm_node_is_first_and_one_node_takes_each_chore() {
     add_tenant(&cold, "acme").await;
     let (task, plan) = task_of("acme", json!({}));
     lease.renew(&Report::default(), &[plan.profile.shape().key()]).await.unwrap();
-    let (mut notices, with_room) =
-        (cold.listen().await.unwrap(), Arrival { is_warm: false, ..arrival(true, Quotas::default()) });
+    let (mut notices, with_room) = (
+        cold.notices().listen().await.unwrap(),
+        Arrival { is_warm: false, ..arrival(true, Quotas::default()) },
+    );
     assert_eq!(
-        cold.insert_task(&task, &plan, None, event(), Some(with_room)).await.unwrap(),
+        cold.tasks().insert(&task, &plan, None, event(), Some(with_room)).await.unwrap(),
         Placement::Queued
     );
     assert!(matches!(notices.next().await, Some(Notice::Work)));
 
     cold.database.write(&sql!("UPDATE places SET cold_after = cold_after + 3600000")).await.unwrap();
     assert!(claim(&cold, Quotas::default()).await.is_none());
-    let (line, allowed) = (&warm.heads().await.unwrap()[0].line, with_room.allowed);
-    assert!(warm.claim(Claim { line, allowed, is_warm: true }).await.unwrap().is_some());
+    let (line, allowed) = (&warm.queue().heads().await.unwrap()[0].line, with_room.allowed);
+    assert!(
+        warm.queue().claim(Claim { line, allowed, is_warm: true, most: 1 }).await.unwrap().pop().is_some()
+    );
     assert!(matches!(notices.next().await, Some(Notice::Claimed(id)) if id == task.id));
 
-    assert!(cold.take_chore("sweep", LONG).await.unwrap() && !warm.take_chore("sweep", LONG).await.unwrap());
+    assert!(
+        cold.settings().take_chore("sweep", LONG).await.unwrap()
+            && !warm.settings().take_chore("sweep", LONG).await.unwrap()
+    );
 }
 
 #[tokio::test]
 async fn starts_that_fail_extend_a_lease_only_once() {
     let mut postgres = Postgres::start();
-    let (clone, _) = postgres.node("heir", LONG).await;
+    let (survivor, _) = postgres.node("heir", LONG).await;
     postgres.node("failing", Duration::ZERO).await;
     let (_, second) = postgres.node("failing", LONG).await;
     second.renew(&Report::default(), &[]).await.unwrap();
-    assert_eq!(clone.mark_lapsed().await.unwrap(), ["failing"]);
+    assert_eq!(survivor.losses().mark_lapsed().await.unwrap(), ["failing"]);
     assert!(matches!(second.finish_start().await, Err(StoreError::Fenced)));
 
     postgres.node("failing", Duration::ZERO).await;
     postgres.node("failing", LONG).await.1.finish_start().await.unwrap();
-    assert!(clone.mark_lapsed().await.unwrap().is_empty());
+    assert!(survivor.losses().mark_lapsed().await.unwrap().is_empty());
 }
 
 #[tokio::test]
@@ -136,11 +149,11 @@ async fn what_a_later_release_has_admitted_is_left_alone() {
     add_task(&lost, "acme", json!({})).await;
     enqueue(&old, "acme", Quotas::default()).await;
     old.database.write(&sql!("UPDATE tasks SET cancel_requested = 1")).await.unwrap();
-    old.mark_lapsed().await.unwrap();
+    old.losses().mark_lapsed().await.unwrap();
     for (format, found) in [(2u32, 1), (3, 0)] {
         old.database.write(&sql!("UPDATE places SET format = $1", format)).await.unwrap();
-        assert_eq!(old.heads().await.unwrap().len(), found);
-        assert_eq!(old.to_cancel(true, 9).await.unwrap().len(), found);
-        assert_eq!(old.placements_on_lost_nodes(9).await.unwrap().len(), found);
+        assert_eq!(old.queue().heads().await.unwrap().len(), found);
+        assert_eq!(old.queue().to_cancel(true, 9).await.unwrap().len(), found);
+        assert_eq!(old.losses().placements_on_lost_nodes(9).await.unwrap().len(), found);
     }
 }

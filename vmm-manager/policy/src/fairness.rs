@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use embercell_policy::Shape;
-use embercell_policy::resources::Resources;
-use embercell_store::{Claim, Head};
 use embercell_types::node::Report;
 use embercell_types::tenancy::Quotas;
 use uuid::Uuid;
+
+use crate::Shape;
+use crate::resources::Resources;
 
 /// A host's room.
 #[derive(Debug, Clone, Copy)]
@@ -16,6 +16,35 @@ pub struct Availability {
     pub now: Resources,
     /// Once its tasks have ended. Long-lived sandboxes keep theirs.
     pub in_time: Resources,
+}
+
+/// The first of one tenant's queued tasks of one shape.
+#[derive(Debug, Clone)]
+pub struct Head {
+    pub task: Uuid,
+    pub tenant: String,
+    pub line: String,
+    pub shape: Shape,
+    /// For this long, it is only for a node that is warm for it.
+    pub reserved_for: Duration,
+    /// The rest is the tenant's.
+    pub quotas: Quotas,
+    pub held: Resources,
+    pub last_served: u64,
+}
+
+pub struct Claim<'a> {
+    pub line: &'a str,
+    pub allowed: Resources,
+    pub is_warm: bool,
+    /// How many tasks the node takes at most.
+    pub most: u32,
+}
+
+/// Orders the tenants that wait: the one that holds the fewest CPUs is first, and among equals the one that was
+/// served longest ago.
+pub fn rank(held: Resources, last_served: u64) -> impl Ord {
+    (held.cpus, last_served)
 }
 
 pub enum Choice<'a> {
@@ -50,11 +79,11 @@ pub fn choose<'a>(
     }
     let within_quotas =
         firsts.into_values().filter(|(head, _)| allowed(head).holds(head.held.plus(need(head))));
-    match within_quotas.min_by_key(|(head, _)| (head.held.cpus, head.last_served)) {
+    match within_quotas.min_by_key(|(head, _)| rank(head.held, head.last_served)) {
         // Nobody overtakes the tenant whose turn it is, so small tasks cannot starve a large one.
         Some((head, false)) if !head.reserved_for.is_zero() => Choice::Wait(Some(head.reserved_for)),
         Some((head, is_warm)) if room.now.holds(need(head)) => {
-            Choice::Take(Claim { line: &head.line, allowed: allowed(head), is_warm })
+            Choice::Take(Claim { line: &head.line, allowed: allowed(head), is_warm, most: 1 })
         }
         _ => Choice::Wait(None),
     }
