@@ -12,7 +12,7 @@ use crate::boot::Kernel;
 use crate::failure::{failure, internal};
 use crate::personality::Identity;
 use crate::process::Process;
-use crate::processes::{Manner, Processes};
+use crate::processes::Processes;
 use crate::tunnel::Tunnels;
 use crate::{cgroup, launch, measure, newcomer, trust};
 
@@ -29,8 +29,8 @@ fn later(work: impl Future<Output = Result<Reply, Failure>> + 'static) -> Result
     Ok(Progress::Later(Box::pin(work)))
 }
 
-fn opened(process: Rc<Process>) -> Progress {
-    Progress::Now(Reply::Opened { pid: process.pid.as_raw().cast_unsigned() })
+fn started(process: Rc<Process>) -> Progress {
+    Progress::Now(Reply::Started { pid: process.pid.as_raw().cast_unsigned() })
 }
 
 pub struct Guest {
@@ -52,10 +52,7 @@ impl Guest {
 
     pub async fn answer(&self, request: Request) -> Result<Progress, Failure> {
         let find = |id| self.processes.get(id);
-        if let Request::Start { process, .. }
-        | Request::Open { process, .. }
-        | Request::Connect { process, .. } = request
-        {
+        if let Request::Start { process, .. } | Request::Connect { process, .. } = request {
             self.highest_id.update(|highest| highest.max(process));
         }
         match request {
@@ -67,17 +64,13 @@ impl Guest {
             Request::MakeFolder { path, owner } => {
                 launch::make_workdir(&path, &owner).map(|()| Progress::Now(Reply::Done))
             }
-            Request::Start { process, launch } => self
-                .processes
-                .start(process, &launch, Manner::Alone)
-                .await
-                .map(|_| Progress::Now(Reply::Done)),
+            Request::StartInVersion2 { .. } => Err(failure(FailureKind::Internal, "that call is retired")),
             // A child would freeze before its exec, and the agent wait for it for ever.
-            Request::Open { process, .. } if self.is_frozen.get() => find(process).map(opened),
-            Request::Open { process, launch, terminal } => {
-                self.processes.start(process, &launch, Manner::OneOfMany { terminal }).await.map(opened)
+            Request::Start { process, .. } if self.is_frozen.get() => find(process).map(started),
+            Request::Start { process, launch, terminal } => {
+                self.processes.start(process, &launch, terminal).await.map(started)
             }
-            Request::Find { process } => find(process).map(opened),
+            Request::Find { process } => find(process).map(started),
             Request::Wait { process } => {
                 let process = find(process)?;
                 later(async move { Ok(process.wait().await) })

@@ -33,7 +33,7 @@ impl Group {
                 Ok(Self::Listed(Cgroup::under_gvisor(id)?, Rc::clone(reaper)))
             }
             (Kernel::Gvisor, _) => Ok(Self::Everyone(Rc::clone(reaper))),
-            (Kernel::Linux, Program::Command { .. }) => Cgroup::for_command(id).map(Self::Cgroup),
+            (Kernel::Linux, _) if program.is_command() => Cgroup::for_command(id).map(Self::Cgroup),
             (Kernel::Linux, _) => Cgroup::for_helper(id).map(Self::Cgroup),
         }
     }

@@ -69,7 +69,7 @@ pub async fn spawn(
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let confinement = Confinement::new(&launch.profile).map_err(internal)?;
     // A helper never suspends itself, so it waits only if a command does that was started before it.
-    let may_wait = kernel == Kernel::Gvisor && matches!(launch.program, Program::Command { .. });
+    let may_wait = kernel == Kernel::Gvisor && launch.program.is_command();
     let gate = may_wait.then(|| gate.clone());
     confine(&mut command, gate, confinement, group, &launch.workdir, session).map_err(internal)?;
 
@@ -108,7 +108,7 @@ fn command_for(program: &Program) -> anyhow::Result<Command> {
         Program::ReadFiles => helper(files::READ_HELPER),
         Program::ExportRoot => helper(files::EXPORT_HELPER),
         Program::FileCall => helper(files::CALL_HELPER),
-        Program::Command { argv, env } => {
+        Program::Command { argv, env } | Program::Task { argv, env } => {
             let (name, arguments) = argv.split_first().context("the command is empty")?;
             let mut command = Command::new(name);
             command.args(arguments).env_clear().envs(env.iter().cloned());

@@ -62,11 +62,13 @@ pub struct Process {
 }
 
 impl Kind {
-    pub fn of(program: &Program, is_one_of_many: bool) -> Self {
+    pub fn of(program: &Program) -> Self {
         match program {
-            _ if !is_one_of_many => Self::Alone,
             Program::Command { .. } => Self::SandboxCommand,
-            _ => Self::FileCall,
+            Program::FileCall => Self::FileCall,
+            Program::Task { .. } | Program::WriteFiles | Program::ReadFiles | Program::ExportRoot => {
+                Self::Alone
+            }
         }
     }
 }

@@ -23,15 +23,6 @@ use crate::{launch, stdio};
 
 const REHEARSAL_DEADLINE: Duration = Duration::from_secs(2);
 
-#[derive(Clone, Copy)]
-pub enum Manner {
-    /// A task's command, or a helper before or after it.
-    Alone,
-    OneOfMany {
-        terminal: Option<Window>,
-    },
-}
-
 pub struct Processes {
     link: Link,
     kernel: Kernel,
@@ -68,16 +59,16 @@ impl Processes {
         &self,
         id: ProcessId,
         launch: &Launch,
-        manner: Manner,
+        terminal: Option<Window>,
     ) -> Result<Rc<Process>, Failure> {
         if !self.started.borrow().contains_key(&id) {
-            let kind = Kind::of(&launch.program, matches!(manner, Manner::OneOfMany { .. }));
+            let kind = Kind::of(&launch.program);
             if kind == Kind::SandboxCommand
                 && let Some(bytes) = self.largest_allocation.take()
             {
                 self.spawner.refuse_allocations_over(bytes).await.map_err(internal)?;
             }
-            let child = self.spawn(id, launch, manner).await;
+            let child = self.spawn(id, launch, terminal).await;
             let process = child.map(|child| Process::follow(id, kind, child, launch, &self.link));
             self.started.borrow_mut().insert(id, process);
         }
@@ -118,23 +109,29 @@ impl Processes {
 
     /// It leaves no process. An image that has no shell, or one that hangs, only goes without.
     pub async fn rehearse(&self) -> anyhow::Result<()> {
-        if let Ok(child) = self.spawn(ProcessId::MAX, &Launch::rehearsal(), Manner::Alone).await {
+        if let Ok(child) = self.spawn(ProcessId::MAX, &Launch::rehearsal(), None).await {
             let _ = tokio::time::timeout(REHEARSAL_DEADLINE, child.status).await;
             child.group.kill().await?;
         }
         Ok(())
     }
 
-    async fn spawn(&self, id: ProcessId, launch: &Launch, manner: Manner) -> Result<Child, Failure> {
-        let (user, is_one_of_many) = (&launch.profile.user, matches!(manner, Manner::OneOfMany { .. }));
+    async fn spawn(
+        &self,
+        id: ProcessId,
+        launch: &Launch,
+        terminal: Option<Window>,
+    ) -> Result<Child, Failure> {
+        let user = &launch.profile.user;
+        let is_one_of_many = Kind::of(&launch.program) != Kind::Alone;
         if !is_one_of_many && launch.program != Program::ReadFiles {
             launch::make_workdir(&launch.workdir, user)?;
         }
-        let opened = match manner {
-            Manner::OneOfMany { terminal: Some(window) } => {
+        let opened = match terminal {
+            Some(window) => {
                 Terminal::open(user, window).map(|(terminal, pipes, ends)| (Some(terminal), pipes, ends))
             }
-            _ => stdio::open(user).map(|(pipes, ends)| (None, pipes, ends)),
+            None => stdio::open(user).map(|(pipes, ends)| (None, pipes, ends)),
         };
         let (terminal, pipes, mut child_ends) = opened.map_err(internal)?;
         if launch.program == Program::ExportRoot {

@@ -8,6 +8,8 @@ const MAGIC: &[u8; 6] = b"EMBERC";
 
 /// Raised whenever a message is added.
 pub const VERSION: u16 = 3;
+/// A paused or running sandbox keeps its agent through upgrades, so the host speaks every released version.
+pub const OLDEST_VERSION: u16 = 2;
 
 /// Greets the peer and returns the version that it speaks.
 pub async fn exchange(connection: &mut (impl AsyncRead + AsyncWrite + Unpin)) -> Result<u16, Error> {

@@ -35,7 +35,8 @@ pub enum Request {
     Ping,
     /// Makes a clone its own machine. It comes before anything of a tenant's runs, and may come again.
     Personalize(Personality),
-    Start {
+    /// How an agent of version 2 starts a task's command. Later ones refuse it.
+    StartInVersion2 {
         process: ProcessId,
         launch: Launch,
     },
@@ -55,15 +56,13 @@ pub enum Request {
     /// Makes room for the user who stands in for an image's root. It comes before anything runs.
     Accommodate(Newcomer),
 
-    // From version 2 on, for sandboxes that run many processes.
-    /// Starts a process that can be killed apart from the others. A command takes its input by
-    /// [`Self::Feed`]. The working folder must exist.
-    Open {
+    /// Starts a process. It is answered with the pid.
+    Start {
         process: ProcessId,
         launch: Launch,
         terminal: Option<Window>,
     },
-    /// Answered as [`Self::Open`] was.
+    /// Answered as [`Self::Start`] was.
     Find {
         process: ProcessId,
     },
@@ -150,7 +149,7 @@ pub struct Personality {
 pub struct Launch {
     pub program: Program,
     pub profile: Profile,
-    /// Made, and given to the user, if it is missing.
+    /// A task and its helpers make it if it is missing, and give it to the user.
     pub workdir: String,
     /// The host keeps the deadline too. This one holds while the host is away.
     pub timeout: Option<Duration>,
@@ -161,7 +160,7 @@ impl Launch {
     pub fn rehearsal() -> Self {
         let argv = ["/bin/sh", "-c", "command -v none; : /home/*/.*"].map(String::from).into();
         Self {
-            program: Program::Command { argv, env: Vec::new() },
+            program: Program::Task { argv, env: Vec::new() },
             profile: Profile::nobody(),
             workdir: "/".into(),
             timeout: None,
@@ -171,10 +170,9 @@ impl Launch {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Program {
-    Command {
-        argv: Vec<String>,
-        env: Vec<(String, String)>,
-    },
+    /// One of the many commands of a long-lived sandbox. It can be killed apart from the others, and takes its
+    /// input by [`Request::Feed`], so that a saved guest has all of it.
+    Command { argv: Vec<String>, env: Vec<(String, String)> },
     /// Reads [`crate::files::Incoming`] records on standard input.
     WriteFiles,
     /// Reads a [`crate::files::Selection`], and writes [`crate::files::Outgoing`] records.
@@ -183,6 +181,15 @@ pub enum Program {
     ExportRoot,
     /// Reads a [`crate::file_calls::FileCall`], and writes [`crate::file_calls::FileReply`] records.
     FileCall,
+    /// The only command of its sandbox. Its input is a stream, as a helper's is. From version 3 on.
+    Task { argv: Vec<String>, env: Vec<(String, String)> },
+}
+
+impl Program {
+    /// Whether it is a tenant's command, and not one of the agent's helpers.
+    pub fn is_command(&self) -> bool {
+        matches!(self, Self::Command { .. } | Self::Task { .. })
+    }
 }
 
 /// How a process is confined. It is the same on every runtime.
@@ -213,7 +220,7 @@ pub enum Reply {
     Done,
     Failed(Failure),
     Exited(Exit),
-    Opened {
+    Started {
         pid: u32,
     },
     /// How many bytes of input the process has been given.

@@ -56,12 +56,18 @@ impl Baseline {
     async fn connect(&self, vm: BareVm) -> io::Result<Restored> {
         let (dial::Connection { stream: connection, .. }, was_reset) =
             vm.within_deadline(dial::first(|| vm.dial(), vm.until_reset())).await?;
-        Ok(Restored { vm, connection, was_reset, launch: self.launch(), next_process: 0 })
+        Ok(Restored {
+            vm,
+            connection,
+            was_reset,
+            launch: self.launch(|argv, env| Program::Task { argv, env }),
+            next_process: 0,
+        })
     }
 
-    fn launch(&self) -> Launch {
+    fn launch(&self, program: fn(Vec<String>, Vec<(String, String)>) -> Program) -> Launch {
         let job = &self.plan.job;
-        let program = Program::Command { argv: job.argv.clone(), env: job.env.clone().into_iter().collect() };
+        let program = program(job.argv.clone(), job.env.clone().into_iter().collect());
         Launch {
             program,
             profile: process_profile(&self.plan.profile),
@@ -78,7 +84,10 @@ impl Baseline {
     /// Two calls to the agent, and nothing else.
     pub async fn run_command_in(&self, sandbox: &Guest) -> Result<(), Fault> {
         let (handle, _outputs) = sandbox.client().new_process();
-        match tokio::try_join!(handle.open(Some(self.launch()), None), handle.wait())? {
+        match tokio::try_join!(
+            handle.start(self.launch(|argv, env| Program::Command { argv, env }), None),
+            handle.wait()
+        )? {
             (Ok(_), (Exit { status: Status::Code(0), .. }, _)) => Ok(()),
             other => Err(Fault::Agent(format!("the bare command failed: {other:?}"))),
         }
@@ -94,7 +103,11 @@ impl Restored {
     pub async fn run_command(&mut self) -> io::Result<()> {
         let process = self.next_process;
         self.next_process += 1;
-        self.call(&[Request::Start { process, launch: self.launch.clone() }, Request::Wait { process }]).await
+        self.call(&[
+            Request::Start { process, launch: self.launch.clone(), terminal: None },
+            Request::Wait { process },
+        ])
+        .await
     }
 
     /// After this, the connection is known to work.
@@ -134,7 +147,8 @@ async fn round_trip(connection: &mut UnixStream, requests: &[Request]) -> io::Re
             }
             None | Some(Frame::Stream(..)) => {}
             Some(Frame::Message(Answer {
-                reply: Reply::Done | Reply::Exited(Exit { status: Status::Code(0), .. }),
+                reply:
+                    Reply::Done | Reply::Started { .. } | Reply::Exited(Exit { status: Status::Code(0), .. }),
                 ..
             })) => {
                 unanswered -= 1;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use embercell_policy::{ImageFacts, Purpose};
-use embercell_runtime::guest::{AgentClient, Fault, Guest, Pipes};
+use embercell_runtime::guest::{AgentClient, Fault, Guest};
 use embercell_runtime::machines::Orphan;
 use embercell_store::Unfinished;
 use embercell_sys::files::remove_folder;
@@ -13,7 +13,7 @@ use embercell_types::record::{Channel, State};
 use embercell_types::sandbox::SandboxState;
 use uuid::Uuid;
 
-use super::attempt::Attempt;
+use super::attempt::{Attempt, Pipes};
 use super::custody::Custody;
 use super::ending::Ending;
 use super::folders::remove_orphans;
@@ -114,8 +114,9 @@ impl Service {
                 orphan.adopt(&self.config()).await.map_err(|error| Fault::Lost(error.to_string()))?;
             let client = AgentClient::default();
             client.skip_process_ids_below(next_process);
-            let pipes =
-                Pipes::resume(&client, custody.run.process, [task.stdout.size_bytes, task.stderr.size_bytes]);
+            let (control, outputs) =
+                client.known_process(custody.run.process, [task.stdout.size_bytes, task.stderr.size_bytes]);
+            let pipes = Pipes { stdin: control.resume_stdin(), control, outputs };
             let sandbox = Guest::adopt(machine, Some(image), &plan.profile, client).await?;
             Ok((plan, sandbox, pipes, self.standing_of(&task.tenant).await.map_err(host)?))
         };

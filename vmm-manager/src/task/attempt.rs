@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use embercell_policy::config::mib_to_bytes;
 use embercell_policy::{Plan, Purpose};
 use embercell_protocol::files::Selection;
-use embercell_protocol::message::{Exit, Program, Status};
-use embercell_runtime::guest::{Collection, Control, Fault, Guest, Pipes, Process};
+use embercell_protocol::link::{Reader, Writer};
+use embercell_protocol::message::{Exit, Launch, Program, Status};
+use embercell_runtime::guest::{Collection, Fault, Guest, Process, process_profile};
 use embercell_sys::threads::blocking_if_there;
 use embercell_types::record::{Channel, Runtime, State};
 use embercell_types::time::now;
@@ -93,8 +94,9 @@ impl Attempt<'_> {
         if self.live.cancel.is_cancelled() {
             return Ok(Ending::Cancelled);
         }
-        let pipes = self.sandbox.pipes();
-        let run = Stopwatch::begin(pipes.process, self.sandbox.cpu_time());
+        let (control, outputs) = self.sandbox.client().new_process();
+        let pipes = Pipes { stdin: control.stdin(), control, outputs };
+        let run = Stopwatch::begin(pipes.control.id, self.sandbox.cpu_time());
         self.mark_running(run, called).await?;
         self.see_through(pipes, Stopwatch::begin(run.process, run.cpu_before), inputs, job.timeout).await
     }
@@ -121,11 +123,17 @@ impl Attempt<'_> {
     ) -> Result<Ending, Fault> {
         let (job, mut env) = (&self.plan.job, self.plan.job.env.clone());
         env.extend(self.grant.variables().into_iter().chain(inputs.env));
-        let program = Program::Command { argv: job.argv.clone(), env: env.into_iter().collect() };
-        let mut process = match self.sandbox.run(pipes, program, &job.workdir, job.timeout).await? {
-            Ok(process) => process,
-            Err(failure) => return Ok(Ending::NotLaunched(failure)),
+        let program = Program::Task { argv: job.argv.clone(), env: env.into_iter().collect() };
+        let launch = Launch {
+            program,
+            profile: process_profile(&self.plan.profile),
+            workdir: job.workdir.clone(),
+            timeout: Some(job.timeout),
         };
+        let mut process = pipes;
+        if let Err(failure) = process.control.start_promptly(launch).await? {
+            return Ok(Ending::NotLaunched(failure));
+        }
         let ending = self.supervise(&mut process, time_left).await;
         let cpu =
             self.sandbox.cpu_time().zip(run.cpu_before).map(|(after, before)| after.saturating_sub(before));
@@ -190,7 +198,7 @@ impl Attempt<'_> {
 
     async fn supervise(
         &self,
-        Process { control, stdin, stdout, stderr }: &mut Process<'_>,
+        Pipes { control, stdin, outputs: [stdout, stderr] }: &mut Pipes,
         time_left: Duration,
     ) -> Result<Ending, Fault> {
         let (live, max_bytes) = (self.live, mib_to_bytes(self.service.config().limits.output_mib));
@@ -200,7 +208,7 @@ impl Attempt<'_> {
             let stderr = output::record(stderr, Channel::Stderr, &folder, max_bytes, &live.task);
             tokio::try_join!(stdout, stderr).map(drop).map_err(Fault::from)
         });
-        let (mut feeding, mut exit) = (pin!(live.stdin.feed(stdin)), pin!(control.wait()));
+        let (mut feeding, mut exit) = (pin!(live.stdin.feed(stdin)), pin!(control.exit()));
         let mut timeout = pin!(tokio::time::sleep(time_left));
         let (mut recorded, mut fed) = (false, false);
         let running = async {
@@ -245,7 +253,7 @@ impl Attempt<'_> {
     }
 
     /// The command's result stands whatever the guest does here. Only the host's own failure is an error.
-    async fn collect_artifacts(&self, command: &Control<'_>) -> Result<(), Fault> {
+    async fn collect_artifacts(&self, command: &Process) -> Result<(), Fault> {
         let (job, limits) = (&self.plan.job, &self.service.config().limits);
         let selection = Selection {
             patterns: job.artifacts.clone(),
@@ -272,4 +280,10 @@ impl Attempt<'_> {
         });
         outcome.or_else(|fault| if matches!(fault, Fault::Host(_)) { Err(fault) } else { Ok(()) })
     }
+}
+
+pub struct Pipes {
+    pub control: Process,
+    pub stdin: Writer,
+    pub outputs: [Reader; 2],
 }

@@ -15,8 +15,9 @@ use embercell_types::record::{Artifact, OmittedArtifact};
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 
+use super::helper::Helper;
 use super::pace::TransferDeadline;
-use super::{Fault, Guest, Process};
+use super::{Fault, Guest};
 
 /// What making a file costs the pace, in bytes, however small the file is.
 const FILE_COST_BYTES: usize = 16 << 10;
@@ -43,7 +44,7 @@ fn broken(what: &str) -> Fault {
 impl Guest {
     pub async fn collect(&self, workdir: &str, collection: &mut Collection) -> Result<(), Fault> {
         let helper = self.spawn(Program::ReadFiles, workdir).await?;
-        let Process { control, stdin, mut stdout, .. } =
+        let Helper { process, stdin, mut stdout, .. } =
             helper.map_err(|failure| Fault::Agent(failure.message))?;
         let mut request = Vec::new();
         frame::encode(&collection.selection, &mut request).map_err(std::io::Error::other)?;
@@ -53,7 +54,7 @@ impl Guest {
             while let Some(bytes) = pace.step(stdout.next()).await? {
                 pace.credit(collection.receive(&bytes).await?);
             }
-            let exit = pace.step(control.wait()).await??;
+            let exit = pace.step(process.exit()).await??;
             match exit.status == Status::Code(0)
                 && collection.unread.is_empty()
                 && collection.current.is_none()

@@ -60,7 +60,9 @@ where
 async fn greet(dialing: impl Future<Output = io::Result<UnixStream>>) -> Result<Connection, Error> {
     let mut connection = dialing.await?;
     match greeting::exchange(&mut connection).await? {
-        version @ 1..=greeting::VERSION => Ok(Connection { stream: connection, version }),
+        version @ greeting::OLDEST_VERSION..=greeting::VERSION => {
+            Ok(Connection { stream: connection, version })
+        }
         unknown => Err(Error::Version(unknown)),
     }
 }
@@ -93,7 +95,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_silent_connection_loses_to_a_later_one() {
-        let (outcome, attempts) = race_against(&[b"", b"", b"EMBERC\x01\x00"]).await;
+        let (outcome, attempts) = race_against(&[b"", b"", b"EMBERC\x02\x00"]).await;
         assert!(outcome.is_ok() && attempts >= 3);
     }
 

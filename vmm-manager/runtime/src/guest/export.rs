@@ -7,10 +7,10 @@ use bytes::Bytes;
 use embercell_images::special_files::SpecialFile;
 use embercell_protocol::message::{self, Program, Request, Status};
 
-use super::handle::answered;
+use super::helper::{Helper, read_error};
 use super::pace::TransferDeadline;
-use super::process::complaint;
-use super::{Answered, Fault, Guest, Process, client};
+use super::process::answered;
+use super::{Answered, Fault, Guest, client};
 
 /// The agent answers no ping while it works on one call.
 const FILES_PER_CALL: usize = 100;
@@ -46,7 +46,7 @@ impl Guest {
         &self,
         mut store: impl FnMut(Bytes) -> Stored,
     ) -> Result<Result<(), ExportError>, Fault> {
-        let Process { control, mut stdout, mut stderr, .. } =
+        let Helper { process, mut stdout, mut stderr, .. } =
             match self.spawn(Program::ExportRoot, "/").await? {
                 Ok(helper) => helper,
                 Err(failure) => return Err(Fault::Agent(failure.message)),
@@ -58,11 +58,11 @@ impl Guest {
                 return Ok(Err(ExportError::Store(error)));
             }
         }
-        let status = pace.step(control.wait()).await??.status;
+        let status = pace.step(process.exit()).await??.status;
         if status == Status::Code(0) {
             return Ok(Ok(()));
         }
-        let why = self.guard(pace.step(complaint(&mut stderr))).await?;
+        let why = self.guard(pace.step(read_error(&mut stderr))).await?;
         match status {
             Status::Code(_) => Ok(Err(ExportError::File(why))),
             Status::Signal(_) => Err(Fault::Agent(why)),

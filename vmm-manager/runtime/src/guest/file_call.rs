@@ -7,11 +7,11 @@ use bytes::{Bytes, BytesMut};
 use embercell_protocol::file_calls::{FileCall, FileReply};
 use embercell_protocol::frame;
 use embercell_protocol::link::{Reader, Writer};
-use embercell_protocol::message::{Launch, Profile, Program, stdio_streams};
+use embercell_protocol::message::{Launch, Profile, Program};
 use futures_util::{Stream, StreamExt};
 
-use super::handle::Lease;
 use super::pace::{PATIENCE, TransferDeadline};
+use super::process::Lease;
 use super::{AgentClient, Fault};
 
 /// Dropping it ends the helper.
@@ -32,11 +32,10 @@ impl AgentClient {
         profile.max_processes *= 2;
         let launch = Launch { program: Program::FileCall, profile, workdir: "/".into(), timeout: None };
         let (handle, [output, _]) = self.new_process();
-        let (input, lease) = (self.link().writer(stdio_streams(handle.id)[0]), Lease(handle));
+        let input = handle.stdin();
+        let lease = Lease(handle);
         let mut pace = TransferDeadline::start(self);
-        pace.step(lease.0.open(Some(launch), None))
-            .await??
-            .map_err(|failure| Fault::Agent(failure.message))?;
+        pace.step(lease.0.start(launch, None)).await??.map_err(|failure| Fault::Agent(failure.message))?;
         let mut record = Vec::new();
         frame::encode(call, &mut record).map_err(io::Error::other)?;
         self.guard(pace.step(input.write(&record))).await?;

@@ -7,9 +7,9 @@ use embercell_protocol::link::Writer;
 use embercell_protocol::message::{Program, Status};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
+use super::helper::{Helper, read_error};
 use super::pace::TransferDeadline;
-use super::process::complaint;
-use super::{Fault, Guest, Process};
+use super::{Fault, Guest};
 
 impl Guest {
     /// `open` gives the content of each file in turn, and its size. The inner error says why the guest
@@ -20,11 +20,11 @@ impl Guest {
         files: &[InputFile],
         open: impl Fn(usize) -> std::io::Result<(R, u64)>,
     ) -> Result<Result<(), String>, Fault> {
-        let Process { control, stdin, mut stderr, .. } =
-            match self.spawn(Program::WriteFiles, workdir).await? {
-                Ok(helper) => helper,
-                Err(failure) => return Ok(Err(failure.message)),
-            };
+        let Helper { process, stdin, mut stderr, .. } = match self.spawn(Program::WriteFiles, workdir).await?
+        {
+            Ok(helper) => helper,
+            Err(failure) => return Ok(Err(failure.message)),
+        };
         let send = async {
             let mut pace = TransferDeadline::start(&self.agent);
             for (index, file) in files.iter().enumerate() {
@@ -36,12 +36,14 @@ impl Guest {
         };
         // A helper that fails stops reading, so its exit must be able to cut the sending short.
         let exit = tokio::select! {
-            exit = control.wait() => exit?,
+            exit = process.exit() => exit?,
             stalled = send => stalled?,
         };
         match exit.status {
             Status::Code(0) => Ok(Ok(())),
-            _ => self.guard(TransferDeadline::start(&self.agent).step(complaint(&mut stderr))).await.map(Err),
+            _ => {
+                self.guard(TransferDeadline::start(&self.agent).step(read_error(&mut stderr))).await.map(Err)
+            }
         }
     }
 }

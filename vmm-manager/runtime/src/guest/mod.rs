@@ -7,7 +7,7 @@ pub mod dial;
 mod export;
 mod fault;
 mod file_call;
-mod handle;
+mod helper;
 mod inputs;
 mod pace;
 mod personality;
@@ -25,12 +25,13 @@ use std::time::Duration;
 
 use embercell_images::Image;
 use embercell_policy::{Profile, StandIn};
-use embercell_protocol::message::{self, Failure, Launch, Measures, Newcomer, Program, Reply, Request};
+use embercell_protocol::message::{self, Measures, Newcomer, Program, Reply, Request};
 use embercell_types::accounts::Account;
 use embercell_types::record::{Size, Start};
 use uuid::Uuid;
 
 use self::agent::AgentConnection;
+use self::helper::Helper;
 use crate::machines::{Machine, MachineRecord};
 use crate::network::Network;
 
@@ -40,8 +41,8 @@ pub use self::export::ExportError;
 pub use self::fault::Fault;
 pub use self::fault::not_started;
 pub use self::file_call::FileHelper;
-pub use self::handle::{Answered, Handle};
-pub use self::process::{Control, Pipes, Process};
+pub use self::process::{Answered, Process};
+
 pub use self::profile::{process_profile, process_profile_of};
 pub use self::provider::Provider;
 pub use self::saving::Frozen;
@@ -84,7 +85,7 @@ impl Guest {
     /// The inner error says why it could not be made.
     pub async fn make_folder(&self, path: &str) -> Answered<()> {
         let request = Request::MakeFolder { path: path.to_owned(), owner: self.profile.user.clone() };
-        handle::answered(self.agent.ask(request).await?, client::done)
+        process::answered(self.agent.ask(request).await?, client::done)
     }
 
     /// As the guest tells it, but for what only the host can see.
@@ -138,34 +139,9 @@ impl Guest {
         self.machine.network()
     }
 
-    pub fn pipes(&self) -> Pipes {
-        Pipes::open(&self.agent)
-    }
-
-    /// The inner error is the program's own, such as not being found.
-    pub async fn run(
-        &self,
-        pipes: Pipes,
-        program: Program,
-        workdir: &str,
-        timeout: Duration,
-    ) -> Result<Result<Process<'_>, Failure>, Fault> {
-        let launch = Launch {
-            program,
-            profile: self.profile.clone(),
-            workdir: workdir.to_owned(),
-            timeout: Some(timeout),
-        };
-        Process::start(&self.agent, pipes, launch).await
-    }
-
     /// For one of the agent's own helpers.
-    async fn spawn(&self, program: Program, workdir: &str) -> Result<Result<Process<'_>, Failure>, Fault> {
-        let mut profile = self.profile.clone();
-        // It must start even while a command's processes, dead or alive, fill the cap.
-        profile.max_processes += 1;
-        Process::spawn(&self.agent, Launch { program, profile, workdir: workdir.to_owned(), timeout: None })
-            .await
+    async fn spawn(&self, program: Program, workdir: &str) -> Answered<Helper> {
+        Helper::start(&self.agent, program, self.profile.clone(), workdir).await
     }
 
     /// Gives up on `work` when the sandbox fails. Streams need this, because they outlive connections.

@@ -1,94 +1,165 @@
-//! A task's command, or a helper before or after it. A long-lived sandbox's processes have a [`Handle`].
+//! A process in a guest: a task's command, a sandbox's command, or a helper.
 
+use bytes::Bytes;
 use embercell_protocol::link::{Reader, Writer};
 use embercell_protocol::message::{
-    Exit, Failure, FailureKind, Launch, ProcessId, Reply, Request, stdio_streams,
+    Exit, Failure, FailureKind, Launch, ProcessId, Program, Reply, Request, Window, stdio_streams,
 };
 use embercell_types::text::printable;
 
-use super::client::unexpected;
-use super::{AgentClient, Fault, Handle};
+use super::client::{done, unexpected};
+use super::pace::PATIENCE;
+use super::{AgentClient, Fault};
 
-pub struct Process<'a> {
-    pub control: Control<'a>,
-    pub stdin: Writer,
-    pub stdout: Reader,
-    pub stderr: Reader,
+/// The inner error is the process's own, such as not being found or having ended.
+pub type Answered<T> = Result<Result<T, Failure>, Fault>;
+
+/// Each call is sent when it is made, so one need not wait for the answer to the one before.
+#[derive(Clone)]
+pub struct Process {
+    pub(super) client: AgentClient,
+    pub id: ProcessId,
 }
 
-pub struct Control<'a> {
-    agent: &'a AgentClient,
-    process: ProcessId,
-}
+/// Has the agent forget the id when it is dropped.
+pub(super) struct Lease(pub Process);
 
-/// A process's id and streams, before it is started. Its output may overtake the answer to that.
-pub struct Pipes {
-    pub process: ProcessId,
-    stdin: Writer,
-    stdout: Reader,
-    stderr: Reader,
-}
-
-impl Pipes {
-    pub(super) fn open(agent: &AgentClient) -> Self {
-        let (Handle { id: process, .. }, [stdout, stderr]) = agent.new_process();
-        Self { process, stdin: agent.link().writer(stdio_streams(process)[0]), stdout, stderr }
-    }
-
-    /// `stored` is how much of its output and of its errors an earlier daemon took.
-    pub fn resume(client: &AgentClient, process: ProcessId, stored: [u64; 2]) -> Self {
-        let (_, [stdout, stderr]) = client.known_process(process, stored);
-        Self { process, stdin: client.link().resume_writer(stdio_streams(process)[0]), stdout, stderr }
+impl Drop for Lease {
+    fn drop(&mut self) {
+        self.0.forget();
     }
 }
 
-impl<'a> Process<'a> {
-    pub(super) async fn spawn(
-        agent: &'a AgentClient,
+pub(super) fn answered<T>(reply: Reply, read: impl FnOnce(Reply) -> Result<T, Fault>) -> Answered<T> {
+    match reply {
+        Reply::Failed(Failure { kind, message }) => {
+            Ok(Err(Failure { kind, message: printable(&message, 500) }))
+        }
+        other => read(other).map(Ok),
+    }
+}
+
+fn pid(reply: Reply) -> Result<u32, Fault> {
+    if let Reply::Started { pid } = reply { Ok(pid) } else { Err(unexpected(reply)) }
+}
+
+impl AgentClient {
+    pub fn handle(&self, id: ProcessId) -> Process {
+        Process { client: self.clone(), id }
+    }
+
+    /// With its two outputs, which may overtake the answer to its start.
+    pub fn new_process(&self) -> (Process, [Reader; 2]) {
+        let id = self.next_process_id();
+        let [_, outputs @ ..] = stdio_streams(id);
+        (self.handle(id), outputs.map(|stream| self.link().reader(stream)))
+    }
+
+    /// For before the line is connected. The host has `stored` bytes of each output already.
+    pub fn known_process(&self, id: ProcessId, stored: [u64; 2]) -> (Process, [Reader; 2]) {
+        self.skip_process_ids_below(id.saturating_add(1));
+        let [_, outputs @ ..] = stdio_streams(id);
+        let readers = [0, 1].map(|index| self.link().resume_reader(outputs[index], stored[index]));
+        (self.handle(id), readers)
+    }
+}
+
+impl Process {
+    pub fn client(&self) -> &AgentClient {
+        &self.client
+    }
+
+    /// For a program that reads its input from a stream. Open it before the start.
+    pub fn stdin(&self) -> Writer {
+        self.client.link().writer(stdio_streams(self.id)[0])
+    }
+
+    /// As [`Self::stdin`], for a stream that an earlier daemon began. The agent skips what it has had.
+    pub fn resume_stdin(&self) -> Writer {
+        self.client.link().resume_writer(stdio_streams(self.id)[0])
+    }
+
+    /// Answered with its pid. A second start of the same process starts nothing, and gets the same answer.
+    pub fn start(
+        &self,
         launch: Launch,
-    ) -> Result<Result<Self, Failure>, Fault> {
-        Self::start(agent, Pipes::open(agent), launch).await
-    }
-
-    /// One that has been started before is not started again.
-    pub(super) async fn start(
-        agent: &'a AgentClient,
-        pipes: Pipes,
-        launch: Launch,
-    ) -> Result<Result<Self, Failure>, Fault> {
-        let Pipes { process, stdin, stdout, stderr } = pipes;
-        match agent.ask(Request::Start { process, launch }).await? {
-            Reply::Done => Ok(Ok(Self { control: Control { agent, process }, stdin, stdout, stderr })),
-            Reply::Failed(Failure { kind, message }) if kind != FailureKind::Internal => {
-                Ok(Err(Failure { kind, message: printable(&message, 500) }))
+        terminal: Option<Window>,
+    ) -> impl Future<Output = Answered<u32>> + use<> {
+        let process = self.id;
+        let reply = match launch.program {
+            // A task that was adopted across an upgrade may not have been started yet.
+            Program::Task { argv, env } if !self.client.speaks(3) => {
+                let launch = Launch { program: Program::Command { argv, env }, ..launch };
+                drop(self.client.call(Request::StartInVersion2 { process, launch }));
+                self.client.call(Request::Find { process })
             }
-            other => Err(unexpected(other)),
+            _ => self.client.call(Request::Start { process, launch, terminal }),
+        };
+        async move { answered(reply.await?, pid) }
+    }
+
+    /// For a guest that runs nothing else, and so must answer soon. The agent's own failure is then a fault.
+    pub async fn start_promptly(&self, launch: Launch) -> Answered<()> {
+        let started = self.client.monitor().timeout(PATIENCE, self.start(launch, None)).await;
+        match started.ok_or_else(|| Fault::Agent("it left a call unanswered".into()))?? {
+            Err(Failure { kind: FailureKind::Internal, message }) => Err(Fault::Agent(message)),
+            outcome => Ok(outcome.map(drop)),
         }
     }
-}
 
-impl Control<'_> {
+    /// Answered as its start was.
+    pub fn find(&self) -> impl Future<Output = Answered<u32>> + use<> {
+        let reply = self.client.call(Request::Find { process: self.id });
+        async move { answered(reply.await?, pid) }
+    }
+
     /// The caller sets the deadline.
-    pub async fn wait(&self) -> Result<Exit, Fault> {
-        self.agent.handle(self.process).wait().await.map(|(exit, _)| exit)
+    pub async fn exit(&self) -> Result<Exit, Fault> {
+        self.wait().await.map(|(exit, _)| exit)
     }
 
-    /// Returns once the process and all its descendants are gone.
+    /// If it left a process that has its output open, also returns the sizes within which its own output lies.
+    pub fn wait(&self) -> impl Future<Output = Result<(Exit, Option<[u64; 2]>), Fault>> + use<> {
+        let reply = self.client.call(Request::Wait { process: self.id });
+        async move {
+            match reply.await? {
+                Reply::Exited(exit) => Ok((exit, None)),
+                Reply::ExitedLeavingOutputOpen { exit, output_sizes } => Ok((exit, Some(output_sizes))),
+                other => Err(unexpected(other)),
+            }
+        }
+    }
+
+    /// Answered with the size of its whole input, once it has room. That may take any time.
+    pub fn feed(
+        &self,
+        offset: u64,
+        bytes: Bytes,
+        close: bool,
+    ) -> impl Future<Output = Answered<u64>> + use<> {
+        let reply = self.client.call(Request::Feed { process: self.id, offset, bytes, close });
+        let size = |reply| if let Reply::Fed { size } = reply { Ok(size) } else { Err(unexpected(reply)) };
+        async move { answered(reply.await?, size) }
+    }
+
+    pub async fn signal(&self, signal: u8) -> Answered<()> {
+        answered(self.client.ask(Request::Signal { process: self.id, signal }).await?, done)
+    }
+
+    pub async fn resize(&self, window: Window) -> Answered<()> {
+        answered(self.client.ask(Request::Resize { process: self.id, window }).await?, done)
+    }
+
+    /// With all that descends from it.
     pub async fn kill(&self) -> Result<(), Fault> {
-        self.agent.order(Request::Kill { process: self.process }).await
+        match self.client.ask(Request::Kill { process: self.id }).await? {
+            Reply::Failed(Failure { kind: FailureKind::NeverStarted, .. }) => Ok(()),
+            other => done(other),
+        }
     }
-}
 
-/// Why a helper failed, in its own words. The caller sets the deadline.
-pub(super) async fn complaint(stderr: &mut Reader) -> String {
-    let mut text = Vec::new();
-    while text.len() < 4096
-        && let Some(bytes) = stderr.next().await
-    {
-        text.extend_from_slice(&bytes);
-    }
-    match String::from_utf8_lossy(&text).trim() {
-        "" => "the files could not be moved".to_owned(),
-        text => printable(text, 500),
+    /// This kills it if it still runs.
+    pub fn forget(&self) {
+        drop(self.client.call(Request::Forget { process: self.id }));
     }
 }

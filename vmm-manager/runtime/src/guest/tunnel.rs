@@ -6,13 +6,13 @@ use std::task::{Context, Poll};
 
 use embercell_protocol::frame::CHUNK_BYTES;
 use embercell_protocol::link::{Reader, Writer};
-use embercell_protocol::message::{Request, stdio_streams};
+use embercell_protocol::message::Request;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::AgentClient;
 use super::client::done;
-use super::handle::{Answered, Lease, answered};
+use super::process::{Answered, Lease, answered};
 
 /// Dropping it closes the connection.
 pub struct Tunnel {
@@ -25,7 +25,7 @@ impl AgentClient {
     pub async fn connect(&self, port: u16, held: impl Send + 'static) -> Answered<Tunnel> {
         let (handle, [output, _]) = self.new_process();
         let (process, lease) = (handle.id, Lease(handle));
-        let input = self.link().writer(stdio_streams(process)[0]);
+        let input = lease.0.stdin();
         Ok(answered(self.ask(Request::Connect { process, port }).await?, done)?.map(|()| {
             let (stream, far_end) = tokio::io::duplex(2 * CHUNK_BYTES);
             let pumping = async move {

@@ -12,7 +12,7 @@ use super::agent::AgentConnection;
 use super::fault::{Fault, not_started};
 use super::personality::personalize;
 use super::profile::process_profile;
-use super::{AgentClient, Guest, Process};
+use super::{AgentClient, Guest};
 use crate::machines::{Machine, PreparedInstance};
 
 /// For one that hangs. And on cgroup v1, a frozen one that is killed dies only when it is thawed.
@@ -46,11 +46,13 @@ impl WarmInstance {
     /// Spares its task the faults and the empty caches that a first process meets. It leaves no process.
     pub async fn rehearse(&self) -> Result<(), Fault> {
         // An image that has no shell goes without.
-        let Ok(Process { control, .. }) = Process::spawn(&self.agent, Launch::rehearsal()).await? else {
+        let (process, _outputs) = self.agent.new_process();
+        let _stdin = process.stdin();
+        if process.start_promptly(Launch::rehearsal()).await?.is_err() {
             return Ok(());
-        };
-        let _ = tokio::time::timeout(self.patience(), control.wait()).await;
-        control.kill().await
+        }
+        let _ = tokio::time::timeout(self.patience(), process.exit()).await;
+        process.kill().await
     }
 
     /// Returns once it is claimed, and has shown that it still answers. Its clock is then set afresh.

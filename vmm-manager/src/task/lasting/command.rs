@@ -7,7 +7,7 @@ use std::{fs, io};
 use bytes::Bytes;
 use embercell_protocol::frame::CHUNK_BYTES;
 use embercell_protocol::message::ProcessId;
-use embercell_runtime::guest::{Answered, Handle};
+use embercell_runtime::guest::{Answered, Process};
 use embercell_store::Idempotency;
 use embercell_sys::files::{read_json, write_json};
 use embercell_sys::threads::lock;
@@ -152,7 +152,7 @@ pub struct StdinFeed {
 impl StdinFeed {
     async fn feed(
         &mut self,
-        process_handle: &Handle,
+        process_handle: &Process,
         offset: u64,
         bytes: Bytes,
         close: bool,
@@ -163,7 +163,7 @@ impl StdinFeed {
         Ok(*self.size.insert(answered?.map_err(|_| Error::StdinClosed)?))
     }
 
-    pub async fn size(&mut self, process_handle: &Handle) -> Result<u64, Error> {
+    pub async fn size(&mut self, process_handle: &Process) -> Result<u64, Error> {
         if let Some(pending) = &mut self.pending {
             let _ = pending.await;
         }
@@ -176,7 +176,7 @@ impl StdinFeed {
     /// The guest skips what it has had before. Returns the offset that follows `bytes`.
     pub async fn pour(
         &mut self,
-        process_handle: &Handle,
+        process_handle: &Process,
         mut offset: u64,
         mut bytes: Bytes,
     ) -> Result<u64, Error> {
@@ -188,7 +188,7 @@ impl StdinFeed {
         Ok(offset)
     }
 
-    pub async fn close(&mut self, process_handle: &Handle) -> Result<u64, Error> {
+    pub async fn close(&mut self, process_handle: &Process) -> Result<u64, Error> {
         self.feed(process_handle, 0, Bytes::new(), true).await
     }
 }

@@ -8,12 +8,13 @@ use bytes::Bytes;
 use embercell_policy::CommandSpec;
 use embercell_protocol::link::Reader;
 use embercell_protocol::message::{Exit, Failure, FailureKind, Launch, Program, Window};
-use embercell_runtime::guest::{Fault, Handle, process_profile_of};
+use embercell_runtime::guest::{Fault, Process, process_profile_of};
 use embercell_store::Idempotency;
 use embercell_sys::error::unless_missing;
 use embercell_types::record::{Channel, State};
 use embercell_types::sandbox::{CommandRecord, TerminalSize};
 use embercell_types::time::now;
+use futures_util::FutureExt;
 use jiff::Timestamp;
 use uuid::Uuid;
 
@@ -37,7 +38,7 @@ pub struct Launching {
 
 pub struct Attached {
     pub command: Arc<Command>,
-    pub process_handle: Handle,
+    pub process_handle: Process,
     pub outputs: [Reader; 2],
 }
 
@@ -129,9 +130,9 @@ impl Attached {
         // All three calls are sent now, so a short command costs one trip to the guest.
         let (opened, stdin) = match start {
             Some(Start { launch, terminal, stdin }) => {
-                (process_handle.open(Some(launch), terminal), Ok(stdin))
+                (process_handle.start(launch, terminal).boxed(), Ok(stdin))
             }
-            None => (process_handle.open(None, None), undelivered_input(&command)),
+            None => (process_handle.find().boxed(), undelivered_input(&command)),
         };
         let has_input = stdin.as_ref().is_ok_and(|stdin| !stdin.is_empty());
         let fed = stdin.map(|stdin| {
@@ -196,7 +197,7 @@ fn undelivered_input(command: &Command) -> io::Result<Bytes> {
 struct Supervisor<'a> {
     handle: &'a Arc<SandboxHandle>,
     command: &'a Command,
-    process_handle: &'a Handle,
+    process_handle: &'a Process,
     oom_kills_before: u64,
 }
 
