@@ -32,7 +32,7 @@ pub fn is_current(image: &Image) -> bool {
     image.recipe() == Some(&RECIPE.digest())
 }
 
-/// Absent if it came out with just the packages that `current` has, in the same versions.
+/// Builds the image. Returns `None` if it has the same packages as `current`, in the same versions.
 pub fn build(image_store: &ImageStore, run: Runner, current: Option<&Image>) -> io::Result<Option<Image>> {
     let staging = image_store.stage()?;
     let scripts = TempDir::new_in(staging.path())?;
@@ -50,7 +50,7 @@ pub fn build(image_store: &ImageStore, run: Runner, current: Option<&Image>) -> 
         .map(Some)
 }
 
-/// What goes with the tree of a `base` that is carried to another host.
+/// The metadata that accompanies the tree of a `base` image when it is copied to another host.
 #[derive(Serialize, Deserialize)]
 pub struct Label {
     recipe_sha256: String,
@@ -58,13 +58,14 @@ pub struct Label {
 }
 
 impl Label {
-    /// Absent unless a recipe made the image.
+    /// Returns `None` if the image was not built from a recipe.
     pub fn of(image: &Image) -> Option<Self> {
         Some(Self { recipe_sha256: image.recipe()?.into(), config: image.config().clone() })
     }
 }
 
-/// Moves `tree` in, which must be on the depot's file system. The operator vouches for it.
+/// Moves `tree` into the store as an image. It must be on the store's file system. Its content is not
+/// verified, because it comes from the operator.
 pub fn adopt(image_store: &ImageStore, tree: &Path, label: Label) -> io::Result<Image> {
     let staging = image_store.stage()?;
     std::fs::rename(tree, staging.tree()).at("move", tree)?;

@@ -22,16 +22,17 @@ pub struct Catalog {
     names: PathBuf,
 }
 
-/// How the image called `base` stands.
+/// The state of the image called `base`.
 pub enum Base {
-    /// It is missing, or an earlier recipe made it.
+    /// The image is missing, or was built from an earlier recipe.
     Due,
     Current(Image),
-    /// It is the operator's own, and theirs to keep current.
+    /// The operator imported the image, so Embercell does not rebuild it.
     Imported,
 }
 
-/// The wait may be for a collection that needs this very executor to get on.
+/// Opens an image from async code. Opening may wait for a garbage collection that needs this executor in
+/// order to finish, so the wait goes through `block_in_place`.
 pub fn image_in(image_store: &ImageStore, digest: &Digest) -> io::Result<Option<Image>> {
     match image_store.get_held(digest) {
         None => tokio::task::block_in_place(|| image_store.get(digest)),
@@ -54,7 +55,7 @@ impl Catalog {
         self.names.join(digest::of_bytes(name))
     }
 
-    /// Of several names for one digest, that with the fewest rights.
+    /// If several names have the digest that is looked up, returns the one with the fewest rights.
     pub fn find(&self, lookup: &Lookup) -> io::Result<Option<NamedImage>> {
         match lookup {
             Lookup::Name(name) => read(&self.file_of(name)),
@@ -65,7 +66,7 @@ impl Catalog {
         }
     }
 
-    /// What a task's `image` means here, in any of its spellings.
+    /// Finds the catalog entry for a task's `image` field, which may be a name, a digest or `NAME@DIGEST`.
     pub fn meant_by(&self, text: &str) -> io::Result<Option<NamedImage>> {
         let found = Lookup::parse(text).ok().map(|lookup| self.find(&lookup)).transpose()?.flatten();
         match (found, text.parse::<Reference>()) {
@@ -78,7 +79,7 @@ impl Catalog {
 
     pub fn open(&self, text: &str) -> io::Result<Option<(NamedImage, Image)>> {
         let Ok(lookup) = Lookup::parse(text) else { return Ok(None) };
-        // The name can move, and its old image be collected, between the two steps.
+        // Between the two steps, the name may move to another image and the old one be garbage-collected.
         for _ in 0..2 {
             let Some(named) = self.find(&lookup)? else { break };
             if let Some(image) = image_in(&self.image_store, &named.digest)? {
@@ -88,7 +89,7 @@ impl Catalog {
         Ok(None)
     }
 
-    /// In order of name.
+    /// Returns every entry, sorted by name.
     pub fn all(&self) -> io::Result<Vec<NamedImage>> {
         let files = names_in(&self.names)?.into_iter().filter(|file| Digest::from_hex(file).is_some());
         let mut all = files
@@ -98,7 +99,7 @@ impl Catalog {
         Ok(all)
     }
 
-    /// The image must be held meanwhile.
+    /// The caller must keep the [`Image`] open during the call, so that it is not garbage-collected.
     pub fn put(&self, named: &NamedImage) -> io::Result<()> {
         make_private_folder(&self.names)?;
         let mut file = NamedTempFile::new_in(&self.names).at("write in", &self.names)?;
@@ -121,7 +122,7 @@ impl Catalog {
         })
     }
 
-    /// The image must be held meanwhile.
+    /// Points the name `base` at `image`.
     pub fn put_base(&self, image: &Image) -> io::Result<()> {
         let named = image.named(BASE_NAME.into(), Origin::Setup.into());
         self.put(&NamedImage { tier_floor: Tier::Trusted, ..named })

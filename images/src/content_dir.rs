@@ -1,8 +1,8 @@
 //! A folder of immutable entries with movable names. Kernels, runtimes and snapshots each have one.
 //!
 //! ```text
-//! SHELF/ENTRY/manifest.json    and the entry's files
-//! SHELF/names/NAME             a link to an entry
+//! DIR/ENTRY/manifest.json    and the entry's files
+//! DIR/names/NAME             a link to an entry
 //! ```
 //!
 //! An entry appears whole or not at all, and a reader needs no lock.
@@ -46,25 +46,26 @@ impl ContentDir {
         names_in(&self.0.join("names"))
     }
 
-    /// The folder of every entry, be it named or not, readable or not.
+    /// Returns the folder of every entry, including unnamed and unreadable ones.
     pub fn folders(&self) -> io::Result<Vec<PathBuf>> {
         let is_id = |name: &String| name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
         Ok(names_in(&self.0)?.into_iter().filter(is_id).map(|id| self.0.join(id)).collect())
     }
 
-    /// Those that can be read, be they named or not.
+    /// Returns every readable entry, including unnamed ones.
     pub fn entries<M: DeserializeOwned>(&self) -> io::Result<Vec<Entry<M>>> {
         Ok(self.folders()?.iter().filter_map(|folder| read_entry(folder).ok()).collect())
     }
 
-    /// Waits for any other writer, in any process, and clears what an interrupted one left.
+    /// Begins a new entry. Waits for any other writer, in any process, and removes what an interrupted writer
+    /// left.
     pub fn stage(&self) -> io::Result<Staging> {
         let lock = self.open()?;
         lock.lock().at("lock", &self.0)?;
         self.stage_under(lock)
     }
 
-    /// Absent while there is another writer.
+    /// Like [`Self::stage`], but returns `None` if there is another writer.
     pub fn try_stage(&self) -> io::Result<Option<Staging>> {
         let lock = self.open()?;
         match lock.try_lock() {
@@ -91,7 +92,7 @@ impl ContentDir {
     }
 }
 
-/// Names come from callers, so one must never act as a path.
+/// Joins `name` to `folder`. Names come from callers, so anything that could act as a path is rejected.
 fn child(folder: &Path, name: &str) -> io::Result<PathBuf> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     let starts_well = name.starts_with(|first: char| first.is_ascii_alphanumeric());
@@ -109,7 +110,7 @@ fn read_entry<M: DeserializeOwned>(path: &Path) -> io::Result<Entry<M>> {
     Ok(Entry { folder, id: digest::of_bytes(bytes), manifest })
 }
 
-/// An entry being made. Dropping it removes it.
+/// An entry that is being written. Dropping it removes the unfinished entry.
 pub struct Staging {
     content_dir: ContentDir,
     folder: TempDir,
@@ -121,7 +122,7 @@ impl Staging {
         self.folder.path()
     }
 
-    /// Takes entries off the shelf, each at one stroke, and then the names that led to them.
+    /// Removes the entries in `folders`, each atomically, and then the names that pointed to them.
     pub fn discard<'a>(self, folders: impl IntoIterator<Item = &'a Path>) -> io::Result<()> {
         for (number, folder) in folders.into_iter().enumerate() {
             fs::rename(folder, self.path().join(number.to_string())).at("remove", folder)?;
@@ -131,7 +132,8 @@ impl Staging {
         links.filter(|link| !link.exists()).try_for_each(|link| fs::remove_file(&link).at("remove", &link))
     }
 
-    /// Puts the entry on the shelf and points `name` at it. The manifest must identify the content.
+    /// Adds the entry and points `name` at it. The manifest must identify the content, because its hash is
+    /// the entry's id.
     pub fn publish<M: Serialize>(self, name: &str, manifest: M) -> io::Result<Entry<M>> {
         let bytes = serde_json::to_vec_pretty(&manifest)?;
         let id = digest::of_bytes(&bytes);
@@ -160,7 +162,7 @@ mod tests {
     #[test]
     fn a_name_moves_and_the_old_entry_stays() {
         let folder = TempDir::new().unwrap();
-        let content_dir = ContentDir::new(folder.path().join("shelf"));
+        let content_dir = ContentDir::new(folder.path().join("content"));
         assert!(content_dir.get::<u32>("a").unwrap().is_none());
         let old = content_dir.stage().unwrap().publish("a", 1).unwrap();
         let new = content_dir.stage().unwrap().publish("a", 2).unwrap();

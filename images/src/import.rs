@@ -1,4 +1,4 @@
-//! Makes an image in a depot, from layers or from a root tarball.
+//! Creates an image in the store, from layers or from a root tarball.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -23,8 +23,9 @@ const NO_ROOT: &str = "it is neither an image archive nor a root file system, wh
     system folders and no Dockerfile. If it has a Dockerfile, build that and import what `docker save` gives. If it is a root all the same, \
     give its `entrypoint` or `cmd`";
 
-/// Of the layers in the depot, only those in `own` are used. To know a digest is not to have its content, so
-/// every other layer must come from `source`. A failure cancels `progress`.
+/// Imports an image from its layers. A stored layer is reused only if `own` accepts its digest. Every other
+/// layer must come from `source`, because knowing a digest does not prove access to its content. A failure
+/// cancels `progress`.
 pub fn layers(
     image_store: &ImageStore,
     pinned: &Pinned,
@@ -70,7 +71,7 @@ pub fn layers(
             }
             tree.map_or(Ok(()), |tree| tree.add_volumes(&pinned.volumes).and_then(|()| tree.finish()))
         };
-        // So that the scope does not wait for the other layers.
+        // Cancel the remaining downloads on failure, so that the scope does not wait for them.
         apply_all().inspect_err(|_| progress.cancel.cancel())
     })?;
     if let Some(image) = existing {
@@ -123,7 +124,7 @@ fn apply(tree: &mut Tree, layer: &Layer, staging: &Staging, progress: &ImportPro
 /// Where a root tarball comes from.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Maker {
-    /// It must show that it is a root, or come with a command.
+    /// The tarball must look like a root file system, unless its config has a command.
     Unknown,
     Build,
 }
@@ -155,7 +156,8 @@ pub fn root_tarball(
     staging.publish(&digest, config, Vec::new(), None)
 }
 
-/// For an image that has no manifest. No manifest or config is a JSON list, so none has this digest.
+/// Computes the digest of an image that has no manifest. It hashes a JSON list, which no manifest or config
+/// is, so it cannot collide with their digests.
 pub(crate) fn digest_of_root(content_sha256: &str, config: &ImageConfig) -> io::Result<Digest> {
     let ImageConfig { user, workdir, entrypoint, cmd, env } = config;
     Ok(Digest::of(serde_json::to_vec(&(content_sha256, user, workdir, entrypoint, cmd, env))?))

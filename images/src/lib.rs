@@ -1,4 +1,4 @@
-//! An OCI image in, a content-addressed, read-only root out. `docs/images.md` describes the whole.
+//! Turns OCI images into content-addressed, read-only root file systems. See `docs/images.md`.
 
 mod accounts;
 pub mod archive;

@@ -11,7 +11,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use crate::rejection::Cause;
 
-/// What a registry must be told that the client reads.
+/// The `Accept` header for requesting a manifest from a registry.
 pub const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, \
     application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, \
@@ -56,7 +56,7 @@ impl Platform {
 }
 
 fn wrong_platform<'a>(found: impl Iterator<Item = &'a Platform>) -> io::Error {
-    // Attestations sit in an index as images for no platform.
+    // An index lists attestations as images for the platform `unknown`.
     let found = found.filter(|platform| platform.os != "unknown").take(16);
     let found: Vec<_> =
         found.map(|Platform { os, architecture, .. }| format!("{os}/{architecture}")).collect();
@@ -66,7 +66,7 @@ fn wrong_platform<'a>(found: impl Iterator<Item = &'a Platform>) -> io::Error {
     ))
 }
 
-/// An index or a manifest. Their media types are often absent, so it is the fields that tell which.
+/// An index or a manifest. The media type is often absent, so the fields tell which of the two it is.
 #[derive(Deserialize)]
 pub(crate) struct Document {
     pub manifests: Option<Vec<Descriptor>>,
@@ -79,7 +79,7 @@ pub(crate) fn parse<T: DeserializeOwned>(what: &str, bytes: &[u8]) -> io::Result
         .map_err(|error| Cause::Malformed.because(format_args!("{what} is malformed: {error}")))
 }
 
-/// Of this host's platform, the variant that asks the least of the CPU.
+/// Chooses the manifest for this host's platform, in the variant that needs the fewest CPU features.
 pub(crate) fn choose(manifests: &[Descriptor]) -> io::Result<&Descriptor> {
     let fitting = manifests.iter().filter(|entry| entry.platform.as_ref().is_none_or(Platform::is_ours));
     fitting
@@ -133,7 +133,7 @@ pub(crate) fn pin(digest: Digest, configuration: &[u8], blobs: Vec<Blob>) -> io:
     if volumes.iter().map(|path| path.len() + 1).sum::<usize>() > MAX_VOLUME_BYTES {
         return Err(Cause::TooLarge.because("the paths of the image's volumes take more than 16 KiB"));
     }
-    // A lone empty word is how a Dockerfile takes its base's entrypoint away.
+    // A Dockerfile clears its base image's entrypoint by setting it to one empty string.
     let entrypoint = entrypoint.filter(|words| words != &[""]);
     let variables = env.iter().flatten().filter_map(|variable| variable.split_once('='));
     let config = ImageConfig {

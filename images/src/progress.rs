@@ -13,20 +13,20 @@ use tokio_util::sync::CancellationToken;
 
 use crate::rejection::Cause;
 
-/// A small image may expand any amount: a few empty files already pack very well.
+/// Expansion that is allowed on top of the ratio limit, because even a few empty files compress very well.
 const FREE_EXPANSION_BYTES: u64 = 64 << 20;
-/// No import takes the last of the disk from the database and from running tasks.
+/// Disk space that imports must leave free for the database and for running tasks.
 const DISK_RESERVE_BYTES: u64 = 512 << 20;
 const DISK_CHECK_EVERY_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Limits {
-    /// Of what arrives, and again of what it unpacks to.
+    /// The limit on the downloaded size, and separately on the unpacked size.
     pub bytes: u64,
-    /// Where `bytes` comes from.
+    /// The name of the setting that `bytes` comes from, for error messages.
     pub bytes_setting: &'static str,
     pub files: u64,
-    /// How many times larger than what arrived an image may grow.
+    /// The highest allowed ratio of unpacked size to downloaded size.
     pub expansion: u64,
     pub time: Duration,
 }
@@ -72,7 +72,7 @@ impl ImportProgress {
         *lock(&self.progress)
     }
 
-    /// Each stage has the whole time limit.
+    /// Starts `stage` and resets the clock, because each stage gets the whole time limit.
     pub fn enter(&self, stage: Stage) {
         (lock(&self.progress).stage, *lock(&self.began)) = (stage, Instant::now());
     }
@@ -102,7 +102,7 @@ impl ImportProgress {
         Ok(())
     }
 
-    /// Begins to count the expansion of `total_bytes`, of which `fetched_bytes` are here already.
+    /// Starts the unpacking stage for `total_bytes` of input, of which `fetched_bytes` are already on disk.
     pub(crate) fn begin_unpacking(&self, total_bytes: u64, fetched_bytes: u64) -> io::Result<()> {
         self.enter(Stage::Unpacking);
         *lock(&self.progress) =
@@ -119,7 +119,7 @@ impl ImportProgress {
         lock(&self.progress).unpacked_bytes += bytes;
     }
 
-    /// For every byte that comes out of a decompressor, be it part of a file or not.
+    /// Counts a decompressor's output against the limits, whether or not the bytes belong to a file.
     pub(crate) fn note_expanded(&self, bytes: u64) -> io::Result<()> {
         let (expanded, factor) = (add(&self.expanded, bytes), self.limits.expansion);
         if expanded > self.current().total_bytes.saturating_mul(factor).saturating_add(FREE_EXPANSION_BYTES) {
@@ -131,7 +131,7 @@ impl ImportProgress {
         self.check_size(expanded).and_then(|()| self.check())
     }
 
-    /// Before a file, a folder or a link is made. A small one takes a whole block too.
+    /// Counts a file, folder or link before it is created. Even a small one takes a whole block.
     pub(crate) fn note_file(&self, size: u64, on_disk_of: &Path) -> io::Result<()> {
         const BLOCK: u64 = 4096;
         if add(&self.files, 1) > self.limits.files {

@@ -12,7 +12,7 @@ use embercell_types::digest;
 /// Runs one step of a build. The caller decides how its output is shown.
 pub type Runner<'a> = &'a dyn Fn(&mut Command) -> io::Result<()>;
 
-/// What every script that downloads from the distribution sources.
+/// The script that is sourced by every build script that downloads distribution packages.
 pub const APT_SOURCES: (&str, &str) = ("images/apt-sources.sh", include_str!("../apt-sources.sh"));
 
 pub struct Recipe {

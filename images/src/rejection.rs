@@ -1,4 +1,4 @@
-//! Why an image is not imported, where the cause is the image's or its registry's and not the host's.
+//! Import failures that are the fault of the image or its registry, and not of the host.
 
 use std::{fmt, io};
 
@@ -19,7 +19,7 @@ pub enum Cause {
 }
 
 impl Cause {
-    /// As callers see it.
+    /// The error code that API clients see.
     pub fn code(self) -> &'static str {
         match self {
             Self::NotFound => "image_not_found",
@@ -37,13 +37,13 @@ impl Cause {
         }
     }
 
-    /// It travels as an I/O error, so that it passes through readers and writers.
+    /// Wraps a rejection in an `io::Error`, so that it can pass through readers and writers.
     pub fn because(self, message: impl fmt::Display) -> io::Error {
         io::Error::other(Rejection { cause: self, message: message.to_string() })
     }
 }
 
-/// Its message names no path of the host's, and may quote what the image said.
+/// Why an import was rejected. The message names no host path, but may quote text from the image.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Rejection {
     pub cause: Cause,

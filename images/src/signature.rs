@@ -22,7 +22,8 @@ const SIGNATURE_ANNOTATION: &str = "dev.cosignproject.cosign/signature";
 const CLAIM_TYPE: &str = "cosign container image signature";
 const BUNDLE_TYPE: &str = "application/vnd.dev.sigstore.bundle";
 pub const STATEMENT_TYPE: &str = "application/vnd.in-toto+json";
-/// An attestation has the same envelope, and vouches for nothing.
+/// The predicate type of a signature. An attestation has the same envelope, but does not count as a
+/// signature.
 const SIGNING_PREDICATE: &str = "https://sigstore.dev/cosign/sign/v1";
 const MAX_CANDIDATES: usize = 64;
 
@@ -31,14 +32,15 @@ pub trait Repository: Source {
     /// The manifest or index with this tag.
     fn tagged(&self, tag: &str) -> io::Result<Option<Vec<u8>>>;
 
-    /// The index of what refers to `digest`, if the registry keeps such.
+    /// Returns the index of the manifests that refer to `digest`, or `None` if the registry has no referrers
+    /// API.
     fn referrers(&self, digest: &Digest) -> io::Result<Option<Vec<u8>>>;
 }
 
 #[derive(Debug, Clone)]
 pub struct PublicKey {
     point: Vec<u8>,
-    /// Of the key in DER form.
+    /// The digest of the key in DER form.
     pub fingerprint: Digest,
 }
 
@@ -80,7 +82,7 @@ pub fn verify(repository: &dyn Repository, image: &Pinned, keys: &[PublicKey]) -
     let mut found_any = false;
     for digest in image.index_digest.iter().chain([&image.digest]) {
         let claims = layers(repository.tagged(&format!("sha256-{}.sig", digest.hex()))?);
-        // Asked for only if no claim will do, because some registries fail at it.
+        // Bundles are fetched only if no claim is valid, because some registries fail that request.
         let bundles = std::iter::once_with(|| bundles(repository, digest)).flat_map(|found| match found {
             Ok(bundles) => Vec::from_iter(bundles),
             Err(error) => vec![Err(error)],
@@ -107,7 +109,8 @@ pub fn verify(repository: &dyn Repository, image: &Pinned, keys: &[PublicKey]) -
     )))
 }
 
-/// Anyone who can push can add a broken signature, and that must not hide a good one.
+/// Turns a missing or damaged document into `None`. Anyone who can push can add a broken signature, and that
+/// must not hide a good one.
 fn readable(document: io::Result<Vec<u8>>) -> io::Result<Option<Vec<u8>>> {
     use Cause::{DigestMismatch, NotFound, TooLarge, Truncated};
     match document.as_ref().map_err(Rejection::cause_of) {

@@ -11,7 +11,7 @@ use crate::rejection::{Cause, concerning};
 
 const MAX_NESTED_INDEXES: usize = 4;
 
-/// A registry keeps the two apart.
+/// A registry serves manifests and blobs from different endpoints.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Kind {
     Manifest,
@@ -19,10 +19,11 @@ pub enum Kind {
 }
 
 pub trait Source: Sync {
-    /// Writes the content that is said to have `digest`, each byte once.
+    /// Writes the content stored under `digest` to `sink`, unverified. No byte may be written twice.
     fn fetch(&self, kind: Kind, digest: &Digest, sink: &mut dyn Write) -> io::Result<()>;
 
-    /// A file on the depot's disk that is known to be this blob.
+    /// Returns a file on the image store's file system that is already verified to be this blob, if there is
+    /// one.
     fn checked_file(&self, _: &Blob) -> Option<PathBuf> {
         None
     }
@@ -60,7 +61,8 @@ pub(crate) fn check_digest(expected: &Digest, found: &Digest) -> io::Result<()> 
     Ok(())
 }
 
-/// What has reached `sink` is to be thrown away if this fails.
+/// Copies `blob` to `sink`, checking its size and digest. On failure, the caller must discard what was
+/// written.
 pub(crate) fn copy(source: &dyn Source, kind: Kind, blob: &Blob, sink: impl Write) -> io::Result<()> {
     let mut checking = Checking { sink, blob, hasher: Hasher::default(), size: 0 };
     source.fetch(kind, &blob.digest, &mut checking)?;
@@ -80,7 +82,8 @@ pub(crate) fn document(source: &dyn Source, kind: Kind, blob: &Blob) -> io::Resu
     copy(source, kind, blob, &mut bytes).map(|()| bytes)
 }
 
-/// Follows an index or a manifest to this host's image. `expected` is the digest that it was asked for by.
+/// Resolves an index or a manifest to the image for this host. `expected` is the digest that `bytes` was
+/// requested by, if any.
 pub fn pin(source: &dyn Source, mut bytes: Vec<u8>, expected: Option<&Digest>) -> io::Result<Pinned> {
     let first = Digest::of(&bytes);
     check_digest(expected.unwrap_or(&first), &first).map_err(concerning("the manifest"))?;

@@ -14,14 +14,15 @@ use crate::unpack::{Xattr, read_xattrs};
 const SETUID: u32 = 0o4000;
 const SETGID: u32 = 0o2000;
 const GROUP_EXECUTE: u32 = 0o010;
-/// Files with attributes, and the folders above them. A sandbox keeps each open, at two descriptors of the host's.
+/// The limit on files with attributes plus the folders above them. A sandbox keeps each open, which costs the
+/// host two descriptors.
 const MAX_KEPT_OPEN: usize = 5000;
 const MAX_BYTES: usize = 16 << 20;
 
 pub struct SpecialFile {
-    /// As it is inside a sandbox.
+    /// The path inside a sandbox.
     pub path: PathBuf,
-    /// Only where the overlay's copy would have another.
+    /// Set only if the overlay's copy of the file would get a different mode.
     pub mode: Option<u32>,
     pub xattrs: Vec<Xattr>,
 }
@@ -34,7 +35,7 @@ impl SpecialFile {
     }
 }
 
-/// A folder comes before what is in it.
+/// Lists the special files in `tree`, each folder before its contents.
 pub fn list(tree: &Path, progress: &ImportProgress) -> io::Result<Vec<SpecialFile>> {
     let (mut files, mut kept_open, mut bytes) = (Vec::new(), BTreeSet::new(), 0);
     for entry in WalkDir::new(tree) {
@@ -72,7 +73,8 @@ fn too_large(limit: String) -> io::Error {
         .because(format_args!("the base has over {limit}, which only a build in a microVM can keep"))
 }
 
-/// gVisor's overlay copies a file as a `chown` leaves it, and a folder with the setgid bit of the one that it is in.
+/// Returns the mode if copying could change it. When gVisor's overlay copies a file, it clears the bits that
+/// `chown` clears, and a copied folder takes its parent's setgid bit.
 fn fragile_mode(entry: &DirEntry) -> io::Result<Option<u32>> {
     let mode = entry.metadata()?.mode() & 0o7777;
     let copy_differs = match entry.path().parent().filter(|_| entry.file_type().is_dir()) {

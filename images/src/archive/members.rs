@@ -1,4 +1,5 @@
-//! The files of an image archive, each kept under its own digest. No name of the archive's reaches the disk.
+//! Extracts the files of an image archive and stores each under its digest. No file name from the archive is
+//! used on disk.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -18,15 +19,15 @@ use crate::unpack::{Entries, Expander, Kind, parts};
 const MAX_MEMBERS: usize = 10_000;
 const MAX_PATH_BYTES: usize = 256;
 const LAYOUT_MARK: &str = "oci-layout";
-/// Tools name an image's config and layers as they like, and a layout may have other files too. A tar that has more
-/// such names before a layout's mark is no image archive.
+/// How many unfamiliar file names may come before the `oci-layout` file. Tools name an image's config and
+/// layers as they like, and a layout may have other files too, but a tar with more is not an image archive.
 const MAX_STRANGERS: usize = 100;
 const LISTS: [&str; 2] = [super::INDEX, super::DOCKER_MANIFEST];
 
 pub struct Members {
     staging: Staging,
     files: BTreeMap<String, Blob>,
-    /// `docker save` writes a layer once, and links to it.
+    /// Each link's target, by the link's path. `docker save` writes a repeated layer once, and links to it.
     links: BTreeMap<String, String>,
 }
 
@@ -34,7 +35,7 @@ fn plain(path: &[u8]) -> Option<String> {
     String::from_utf8(parts(path).ok()?.join(&b'/')).ok().filter(|path| path.len() <= MAX_PATH_BYTES)
 }
 
-/// No image archive needs such a file, and a root has little else.
+/// An image archive needs no file in these folders, while a root file system has little outside them.
 fn is_in_system_folder(path: &str) -> bool {
     ["bin", "dev", "etc", "lib", "lib64", "sbin", "usr", "var"]
         .contains(&path.split('/').next().unwrap_or_default())
@@ -49,7 +50,7 @@ fn has_usual_name(path: &str) -> bool {
 }
 
 impl Members {
-    /// Absent if the file is some other tar.
+    /// Returns `None` if the tar is not an image archive.
     pub fn extract(
         mut file: &File,
         image_store: &ImageStore,
@@ -96,7 +97,8 @@ impl Members {
         Ok(is_archive.then_some(members))
     }
 
-    /// A root may have a `manifest.json` of its own.
+    /// Whether `manifest.json` is Docker's list of images. A root file system may have an unrelated file of
+    /// that name.
     fn lists_docker_images(&self) -> io::Result<bool> {
         let Some(blob) = self.get(super::DOCKER_MANIFEST) else { return Ok(false) };
         let text = io::BufReader::new(File::open(self.file(blob))?.take(MAX_DOCUMENT_BYTES));

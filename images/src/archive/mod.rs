@@ -21,7 +21,8 @@ use crate::source::{self, Kind, Source};
 
 const INDEX: &str = "index.json";
 const DOCKER_MANIFEST: &str = "manifest.json";
-/// The first has a whole reference. The second has that, or only a tag.
+/// The annotations that name an image. The first holds a full reference, and the second either that or only a
+/// tag.
 const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
 
 pub const NO_LAYOUT: &str = "the folder is no OCI layout: it has no index.json that lists an image. If it has a \
@@ -56,7 +57,8 @@ fn lacks(path: &str) -> io::Error {
     Cause::Malformed.because(format_args!("the archive lacks {path:?}"))
 }
 
-/// The entries that have the name or tag `wanted`. With none wanted, there must be only one image.
+/// Returns the entries that have the name or tag `wanted`. If that is `None`, the archive must have only one
+/// image.
 fn select<T>(
     entries: Vec<T>,
     wanted: Option<&str>,
@@ -84,7 +86,7 @@ fn select<T>(
     Ok(chosen)
 }
 
-/// `names` may be bare tags.
+/// Returns the first of `names` that is a reference and not just a tag.
 fn whole_name(names: Vec<&str>) -> Option<String> {
     names.into_iter().find(|name| name.contains([':', '/'])).map(String::from)
 }
@@ -98,7 +100,7 @@ impl Archive {
         [INDEX, DOCKER_MANIFEST].iter().any(|list| folder.join(list).exists())
     }
 
-    /// Absent if the file is some other tar.
+    /// Returns `None` if the tar is not an image archive.
     pub fn in_file(
         file: &File,
         image_store: &ImageStore,
@@ -112,7 +114,7 @@ impl Archive {
 
     pub fn find(&self, tag: Option<&str>) -> io::Result<Found> {
         let index = self.read(INDEX)?.map(|index| oci::parse::<Document>(INDEX, &index)).transpose()?;
-        // Docker 25.0 lists an image that has no tag only in its older form.
+        // Docker 25.0 lists an untagged image only in `manifest.json`, the older format.
         match (index.and_then(|index| index.manifests).filter(|entries| !entries.is_empty()), &self.0) {
             (Some(entries), _) => self.find_in_layout(entries, tag),
             (None, Place::Tar(members)) => self.find_as_docker_saved(members, tag),
@@ -132,8 +134,9 @@ impl Archive {
         Ok(Found { image: source::pin(self, manifest, None)?, name: whole_name(names(entry)) })
     }
 
-    /// This older form has no manifest to take a digest of. The config's alone would not do: whoever has the
-    /// digest is given the depot's image, so it must show that they have the layers too.
+    /// The older `docker save` format has no manifest to take a digest of, so the digest covers the config
+    /// and the layers. Whoever presents a digest gets the stored image, so it must prove that they have the
+    /// layers too.
     fn find_as_docker_saved(&self, members: &Members, tag: Option<&str>) -> io::Result<Found> {
         fn names(entry: &DockerEntry) -> Vec<&str> {
             entry.repo_tags.iter().flatten().map(String::as_str).collect()

@@ -9,7 +9,7 @@ use rustix::fs::FileType;
 use crate::rejection::Cause;
 
 pub const BLOCK: u64 = 4096;
-/// An inode's number is its offset in these.
+/// An inode's number is its offset on the disk, in units of this many bytes.
 pub const SLOT: u64 = 32;
 pub const SUPERBLOCK_OFFSET: u64 = 1024;
 pub const SUPERBLOCK_BYTES: u64 = 128;
@@ -17,7 +17,8 @@ pub const INODE_BYTES: u64 = 64;
 const ENTRY_BYTES: usize = 12;
 const XATTR_HEADER_BYTES: usize = 12;
 
-/// Inodes are counted from the disk's start, and nothing is shared or compressed. So the other fields are zero.
+/// Encodes the superblock. Inodes are counted from the disk's start, and nothing is shared or compressed, so
+/// the remaining fields are zero.
 pub fn superblock(root: u16, inodes: u64, blocks: u32) -> Vec<u8> {
     const MAGIC: u32 = 0xe0f5_e1e2;
     const HAS_MTIME: u32 = 2;
@@ -34,17 +35,18 @@ pub fn superblock(root: u16, inodes: u64, blocks: u32) -> Vec<u8> {
     .concat()
 }
 
-/// In the extended form, which has room for any owner, size and time.
+/// An inode in the extended format, whose fields are wide enough for any owner, size and time.
 pub struct Inode {
     pub metadata: Metadata,
     pub serial: u32,
     pub links: u32,
     pub size: u64,
-    /// From [`xattrs`].
+    /// The extended attributes, as encoded by [`xattrs`].
     pub xattrs: Vec<u8>,
-    /// The content's whole blocks follow each other from here.
+    /// Where the content starts. Its full blocks are contiguous.
     pub first_block: u32,
-    /// How much of the content's end comes right after the inode, in place of a last block.
+    /// How many of the content's last bytes are stored right after the inode, instead of in a block of their
+    /// own.
     pub tail_bytes: u64,
 }
 
@@ -70,7 +72,7 @@ impl Inode {
     }
 }
 
-/// An attribute of a kind that is not listed here is the host's, and is left out.
+/// Encodes extended attributes. Kinds that are not listed here belong to the host, and are left out.
 pub fn xattrs(attributes: &[(Vec<u8>, Vec<u8>)]) -> io::Result<Vec<u8>> {
     let too_large = || Cause::TooLarge.because("a file's extended attributes are too large");
     let mut encoded = Vec::new();
@@ -97,7 +99,7 @@ pub struct Entry {
     pub kind: FileType,
 }
 
-/// Splits a folder's entries, which must be in order of name, into those of each block.
+/// Splits a folder's entries, which must be sorted by name, into groups that each fit in one block.
 pub fn blocks_of(mut entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
     std::iter::from_fn(move || {
         let mut used = 0;
@@ -110,7 +112,7 @@ pub fn blocks_of(mut entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
     })
 }
 
-/// The entries come first, and then their names. It is not padded.
+/// Encodes one block of a folder, without padding: first the entries, and then their names.
 pub fn folder_block(entries: &[Entry]) -> Vec<u8> {
     let (mut block, mut name_offset) = (Vec::new(), entries.len() * ENTRY_BYTES);
     for entry in entries {

@@ -1,7 +1,9 @@
-//! Packs a tree into the read-only disk that microVMs share. It is uncompressed, so that guests read it at no cost.
+//! Packs a tree into the read-only disk that microVMs share. The disk is uncompressed, so that guests read it
+//! at no cost.
 //!
-//! It takes one pass, and holds only the folders on its way and the hard links. mkfs.erofs holds about 6 KiB for
-//! every file, so an image of many small ones could take the host's memory.
+//! Packing takes one pass, and keeps in memory only the folders on the current path and the hard links.
+//! mkfs.erofs keeps about 6 KiB for every file, so an image of many small files could exhaust the host's
+//! memory.
 
 mod format;
 mod space;
@@ -21,9 +23,9 @@ use self::format::{BLOCK, Entry, INODE_BYTES, Inode, SLOT, SUPERBLOCK_OFFSET};
 use self::space::Space;
 use crate::progress::ImportProgress;
 
-/// Between two looks at the gauge.
+/// How much is copied between checks of the import's limits and cancellation.
 const COPY_BYTES: u64 = 8 << 20;
-/// The kernel's limit, on a value and on a list of names.
+/// The kernel's limit on the size of an attribute's value, and of a file's list of attribute names.
 const XATTR_BYTES: usize = 64 << 10;
 
 struct Packer<'a> {
@@ -32,17 +34,17 @@ struct Packer<'a> {
     progress: &'a ImportProgress,
     space: Space,
     inodes: u32,
-    /// The number on the disk of each of the tree's files that has several names.
+    /// For each file with several hard links, maps its inode number in the tree to its number on the disk.
     linked: HashMap<u64, u64>,
     buffers: [Vec<u8>; 2],
 }
 
-/// Nothing may change `tree` meanwhile.
+/// Writes `tree` to a new disk at `path`. The tree must not change during the call.
 pub fn pack(tree: &Path, path: &Path, progress: &ImportProgress) -> io::Result<()> {
     let (disk, buffers) = (File::create_new(path).at("make", path)?, [(); 2].map(|()| vec![0; XATTR_BYTES]));
     let mut packer =
         Packer { disk, path, progress, space: Space::new(), inodes: 0, linked: HashMap::new(), buffers };
-    // It is placed first, so its number is small.
+    // The root is placed first, so its inode number fits the superblock's 16 bits.
     let root =
         packer.add_folder(tree, tree.symlink_metadata()?, None)?.try_into().map_err(io::Error::other)?;
     let Packer { disk, space, inodes, .. } = packer;
@@ -52,7 +54,7 @@ pub fn pack(tree: &Path, path: &Path, progress: &ImportProgress) -> io::Result<(
 }
 
 impl Packer<'_> {
-    /// Each of these returns the inode's number.
+    /// Returns the number of the new inode, as the other `add` methods do.
     fn add_folder(&mut self, path: &Path, metadata: Metadata, parent: Option<u64>) -> io::Result<u64> {
         let entry = |name: Vec<u8>| Entry { name: name.into(), inode: 0, kind: FileType::Directory };
         let mut entries = vec![entry(".".into()), entry("..".into())];
@@ -121,7 +123,7 @@ impl Packer<'_> {
         self.disk.write_all_at(&inode.encode(&tail), number * SLOT).map(|()| number)
     }
 
-    /// Finds room for an inode and its content.
+    /// Allocates space for an inode and its content.
     fn place(&mut self, path: &Path, metadata: Metadata, size: u64) -> io::Result<(u64, Inode)> {
         let xattrs = format::xattrs(&self.xattrs_of(path)?)?;
         let head = INODE_BYTES + xattrs.len() as u64;

@@ -1,4 +1,4 @@
-//! Hands out the disk: whole blocks for content, and parts of blocks for inodes.
+//! Allocates the disk's space: whole blocks for content, and parts of blocks for inodes.
 
 use std::collections::VecDeque;
 use std::io;
@@ -6,7 +6,8 @@ use std::io;
 use super::format::{BLOCK, SLOT, SUPERBLOCK_BYTES, SUPERBLOCK_OFFSET};
 use crate::rejection::Cause;
 
-/// With more, inodes would be packed tighter, and lie further from their neighbours.
+/// How many partly filled blocks stay open for inodes. More would pack inodes tighter, but further from their
+/// neighbours.
 const OPEN_BLOCKS: usize = 16;
 
 pub struct Space {
@@ -20,14 +21,14 @@ impl Space {
         Self { blocks: 1, open: [SUPERBLOCK_OFFSET + SUPERBLOCK_BYTES].into() }
     }
 
-    /// Returns the first one's number.
+    /// Allocates enough blocks for `bytes`, and returns the number of the first.
     pub fn take_blocks(&mut self, bytes: u64) -> io::Result<u32> {
         let end = u32::try_from(bytes.div_ceil(BLOCK)).ok().and_then(|count| self.blocks.checked_add(count));
         let end = end.ok_or_else(|| Cause::TooLarge.because("the image is larger than 16 TiB"))?;
         Ok(std::mem::replace(&mut self.blocks, end))
     }
 
-    /// Returns its offset. What fits in a block lies in one.
+    /// Allocates an inode and returns its offset. An inode that fits in one block never spans two.
     pub fn take_inode(&mut self, bytes: u64) -> io::Result<u64> {
         let bytes = bytes.next_multiple_of(SLOT);
         if let Some(free) = self.open.iter_mut().find(|free| **free + bytes <= free.next_multiple_of(BLOCK)) {

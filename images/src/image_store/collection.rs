@@ -1,4 +1,5 @@
-//! Removes the images that nothing names and nothing uses, and then the layers that no image has.
+//! Garbage collection. Removes the images that have no name and no user, and then the layers that no image
+//! has.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -19,13 +20,13 @@ pub struct Freed {
     pub bytes: u64,
 }
 
-/// Images that nobody can open or name for as long as this lives.
+/// Images that are locked for removal. Nobody can open or name them until this is dropped.
 pub struct Condemned {
     image_store: ImageStore,
     locks: Vec<(Digest, File)>,
 }
 
-/// Absent if the folder is in use, or gone.
+/// Locks `folder` exclusively. Returns `None` if it is in use or gone.
 fn seize(folder: &Path) -> Option<File> {
     let lock = File::open(folder).ok().filter(|lock| lock.try_lock().is_ok())?;
     (lock.metadata().ok()?.ino() == folder.metadata().ok()?.ino()).then_some(lock)
@@ -40,7 +41,7 @@ impl ImageStore {
         Ok(Condemned { image_store: self.clone(), locks: locks.collect() })
     }
 
-    /// By any process.
+    /// Whether any process has any of the store's images open.
     pub fn is_in_use(&self) -> io::Result<bool> {
         let roots = self.folder.join(ROOTS);
         Ok(names_in(&roots)?.iter().any(|name| seize(&roots.join(name)).is_none()))
@@ -62,7 +63,8 @@ impl Condemned {
         self.locks.is_empty()
     }
 
-    /// `named` must be read afresh: an image can have been named between the first look and its lock.
+    /// Removes the images that are not in `named`. The caller must read `named` again after locking, because
+    /// an image may have been given a name just before it was locked.
     pub fn remove(self, named: &BTreeSet<Digest>) -> io::Result<Freed> {
         let (image_store, mut freed) = (self.image_store, Freed::default());
         for (digest, _lock) in self.locks.into_iter().filter(|(digest, _)| !named.contains(digest)) {

@@ -1,4 +1,4 @@
-//! An image in a depot.
+//! An image in the image store.
 
 use std::fs::{self, File};
 use std::io;
@@ -27,7 +27,7 @@ pub(super) struct Manifest {
     pub accounts: Accounts,
     pub layers: Vec<Blob>,
     pub size_bytes: u64,
-    /// The digest of the recipe, if one made it.
+    /// The digest of the recipe that built the image, if any.
     pub recipe: Option<String>,
 }
 
@@ -39,11 +39,11 @@ pub(super) struct Held {
     _lock: File,
 }
 
-/// While it or a clone of it lives, no process collects it.
+/// An open image. No process garbage-collects the image while this handle or a clone of it exists.
 #[derive(Debug, Clone)]
 pub struct Image(pub(super) Arc<Held>);
 
-/// Absent if the folder is not there, or went while this waited for the lock.
+/// Takes a shared lock on `folder`. Returns `None` if the folder is missing, or was removed during the wait.
 pub(super) fn hold(folder: &Path) -> io::Result<Option<File>> {
     let Some(lock) = unless_missing(File::open(folder)).at("open", folder)? else { return Ok(None) };
     lock.lock_shared().at("lock", folder)?;
@@ -52,7 +52,7 @@ pub(super) fn hold(folder: &Path) -> io::Result<Option<File>> {
 }
 
 impl Image {
-    /// Its record under `name`: in the catalog, with the least rights.
+    /// Returns a catalog record for this image under `name`, with the fewest rights.
     pub fn named(&self, name: String, provenance: Provenance) -> NamedImage {
         NamedImage {
             name,
@@ -78,12 +78,12 @@ impl Image {
         Ok(Some(Self(Arc::new(Held { digest: digest.clone(), folder, manifest, _lock: lock }))))
     }
 
-    /// Covers the files and the config.
+    /// The digest covers both the files and the config.
     pub fn digest(&self) -> &Digest {
         &self.0.digest
     }
 
-    /// Tells two imports of one digest apart. Their files are the same, and the blocks of their disks are not.
+    /// Distinguishes two imports of one digest. They have the same files, but their disks' blocks differ.
     pub fn edition(&self) -> Uuid {
         self.0.manifest.edition
     }
@@ -100,17 +100,17 @@ impl Image {
         &self.0.manifest.layers
     }
 
-    /// Unpacked.
+    /// The size of the unpacked image.
     pub fn size_bytes(&self) -> u64 {
         self.0.manifest.size_bytes
     }
 
-    /// The tree, the disk and the layers, as if it shared none.
+    /// The disk space for the tree, the EROFS disk and the layers, counted as if no layer were shared.
     pub fn stored_bytes(&self) -> u64 {
         2 * self.size_bytes() + self.layers().iter().map(|layer| layer.size).sum::<u64>()
     }
 
-    /// All of it is in there.
+    /// The folder that holds all of the image's files.
     pub fn folder(&self) -> &Path {
         &self.0.folder
     }

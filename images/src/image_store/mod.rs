@@ -6,10 +6,10 @@
 //!           layers/HEX     a hard link to each layer, as it arrived
 //!           manifest.json
 //! layers/HEX               one more link, by which images find the layers that they share
-//! staging/ANY/             an import under way, or an image on its way out
+//! staging/ANY/             an import under way, or an image being removed
 //! ```
 //!
-//! Whoever uses a folder in `roots` or `staging` holds a lock on it, and collection removes no locked folder.
+//! Whoever uses a folder in `roots` or `staging` locks it, and garbage collection removes no locked folder.
 
 mod collection;
 mod image;
@@ -36,13 +36,14 @@ const TREE: &str = "root";
 const EROFS: &str = "root.erofs";
 const MANIFEST: &str = "manifest.json";
 
-/// The part of an image's folder from which another depot can make the rest.
+/// The entries of an image's folder from which another store can rebuild the rest.
 pub const PORTABLE: [&str; 2] = [MANIFEST, TREE];
 
 #[derive(Debug, Clone)]
 pub struct ImageStore {
     folder: PathBuf,
-    /// So that a thousand tasks of one image share one descriptor and one manifest.
+    /// The images that this process has open, so that all tasks of an image share one descriptor and one
+    /// manifest.
     open: Arc<Mutex<BTreeMap<Digest, Weak<image::Held>>>>,
 }
 
@@ -51,12 +52,12 @@ impl ImageStore {
         Self { folder, open: Arc::default() }
     }
 
-    /// Never waits. Absent unless this process has the image in use.
+    /// Returns the image only if this process already has it open. Never waits.
     pub fn get_held(&self, digest: &Digest) -> Option<Image> {
         self.open.lock().unwrap_or_else(PoisonError::into_inner).get(digest)?.upgrade().map(Image)
     }
 
-    /// Waits while a collection is making up its mind about the image.
+    /// Opens the image. Blocks while a garbage collection has it locked.
     pub fn get(&self, digest: &Digest) -> io::Result<Option<Image>> {
         if let Some(image) = self.get_held(digest) {
             return Ok(Some(image));
@@ -76,7 +77,7 @@ impl ImageStore {
         self.folder.join(LAYERS).join(digest.hex())
     }
 
-    /// Only root may enter them, because a tree holds setuid programs.
+    /// Only root may enter these folders, because an image's tree holds setuid programs.
     fn make_folders(&self) -> io::Result<()> {
         let make =
             |path: PathBuf| DirBuilder::new().recursive(true).mode(0o700).create(&path).at("make", &path);

@@ -1,4 +1,4 @@
-//! An image in the making. It appears in its depot whole or not at all.
+//! An image that is being assembled. It appears in the store whole or not at all.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -17,10 +17,10 @@ use super::{EROFS, Image, ImageStore, LAYERS, MANIFEST, ROOTS, STAGING, TREE};
 use crate::erofs;
 use crate::progress::{self, ImportProgress, Limits};
 
-/// Each further try means that a collection came at just the wrong moment.
+/// How often a step is tried. A try fails only when it races with a garbage collection.
 const TRIES: usize = 10;
 
-/// Dropping it removes it.
+/// The folder of an unfinished image. Dropping this removes the folder.
 pub struct Staging {
     image_store: ImageStore,
     folder: TempDir,
@@ -28,7 +28,7 @@ pub struct Staging {
 }
 
 impl ImageStore {
-    /// Also clears what a killed process left.
+    /// Creates a staging folder, after removing any that a killed process left.
     pub fn stage(&self) -> io::Result<Staging> {
         self.make_folders()?;
         self.clear_staging()?;
@@ -59,7 +59,7 @@ impl Staging {
         self.path().join(LAYERS).join(digest.hex())
     }
 
-    /// Returns whether the depot had the layer.
+    /// Hard-links a layer that the store already has into this image. Returns false if the store lacks it.
     pub(crate) fn borrow_layer(&self, blob: &Blob) -> bool {
         let shared = self.image_store.shared_layer(&blob.digest);
         shared.metadata().is_ok_and(|found| found.len() == blob.size)
@@ -71,7 +71,7 @@ impl Staging {
         progress.enter(Stage::Packing);
         progress::check_room(progress.stored_bytes(), self.path())?;
         std::thread::scope(|scope| {
-            // The tree is written out meanwhile, which leaves less for the sync that counts.
+            // Flushing the tree in parallel leaves less to do for the sync in `publish`.
             let _ = std::thread::Builder::new().spawn_scoped(scope, || self.sync());
             let disk = self.path().join(EROFS);
             erofs::pack(&self.tree(), &disk, progress).map(|()| disk)
@@ -82,7 +82,8 @@ impl Staging {
         rustix::fs::syncfs(File::open(self.path())?).at("sync", self.path())
     }
 
-    /// For once it is packed. If the depot has come to have `digest` meanwhile, that one stays.
+    /// Moves the image into the store, after [`Self::pack`]. If the store has gained an image with `digest`
+    /// in the meantime, that image is kept and returned.
     pub(crate) fn publish(
         self,
         digest: &Digest,
@@ -110,7 +111,8 @@ impl Staging {
         Err(io::ErrorKind::ResourceBusy).at("make", &root)
     }
 
-    /// For once it holds a copy of the [`super::PORTABLE`] part of the image with `digest`. The caller vouches for it.
+    /// Packs and publishes an image whose [`super::PORTABLE`] entries have been copied into this folder. The
+    /// content is not checked against `digest`, so the caller must trust its source.
     pub fn complete(self, digest: &Digest) -> io::Result<Image> {
         let path = self.path().join(MANIFEST);
         let Manifest { config, layers, recipe, .. } =
@@ -120,12 +122,13 @@ impl Staging {
         self.publish(digest, config, layers, recipe)
     }
 
-    /// Offers the layer to other images, or swaps it for theirs. A failure costs only disk space.
+    /// Links the layer into the shared folder, or replaces it with a link to the copy that is already there.
+    /// A failure costs only disk space.
     fn share(&self, digest: &Digest) {
         let (own, shared) = (self.layer(digest), self.image_store.shared_layer(digest));
         let spare = own.with_extension("shared");
         if fs::hard_link(&own, &shared).is_err() && fs::hard_link(&shared, &spare).is_ok() {
-            // Between two links to one file, a rename leaves both.
+            // If both names are links to the same file, `rename` does nothing and leaves `spare` behind.
             let _ = (fs::rename(&spare, &own), fs::remove_file(&spare));
         }
     }

@@ -12,13 +12,14 @@ use super::entries::{Entry, Kind};
 use crate::rejection::Cause;
 
 pub const DEFAULT_ACL: &[u8] = b"system.posix_acl_default";
-/// The kernel's limit, on a value and on a list of names.
+/// The kernel's limit on the size of an attribute's value, and of a file's list of attribute names.
 const XATTR_BYTES: usize = 64 << 10;
 
 /// A name and a value.
 pub type Xattr = (Vec<u8>, Vec<u8>);
 
-/// The others are for the host's kernel: they steer overlays and security modules.
+/// Whether an image may set this attribute. The others are dropped, because they control the host kernel's
+/// overlays and security modules.
 fn is_kept(name: &[u8]) -> bool {
     name.starts_with(b"user.")
         || [DEFAULT_ACL, b"system.posix_acl_access", b"security.capability"].contains(&name)
@@ -40,12 +41,12 @@ pub fn apply(path: &Path, entry: &Entry) -> io::Result<()> {
     set_time(path, entry.modified)
 }
 
-/// Those that a folder had in a lower layer, or that a new file took from its folder.
+/// Removes the attributes that a folder had in a lower layer, or that a new file inherited from its folder.
 pub fn clear_xattrs(path: &Path) -> io::Result<()> {
     Ok(xattr_names(path)?.iter().try_for_each(|name| rustix::fs::lremovexattr(path, name.as_slice()))?)
 }
 
-/// Those that an image keeps.
+/// Lists the file's attributes that pass [`is_kept`].
 fn xattr_names(path: &Path) -> io::Result<Vec<Vec<u8>>> {
     let mut buffer = [MaybeUninit::uninit(); XATTR_BYTES];
     let names: &[u8] = match rustix::fs::llistxattr(path, &mut buffer) {
@@ -74,7 +75,7 @@ pub fn set_time(path: &Path, (tv_sec, nanoseconds): (i64, u32)) -> io::Result<()
     Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }
 
-/// For a change to a folder's entries that the image does not record in the folder's time.
+/// Runs `change`, and then restores the folder's modification time.
 pub fn keeping_time(folder: &Path, change: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
     let time = time_of(folder)?;
     change().and_then(|()| set_time(folder, time))

@@ -1,4 +1,5 @@
-//! Reads a file that may be gzip or zstd. Its first bytes say which: media types are often wrong.
+//! Reads a file that may be compressed with gzip or zstd. The format is detected from its first bytes,
+//! because media types are often wrong.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
@@ -13,7 +14,7 @@ use crate::rejection::{Cause, Rejection};
 
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// What comes out is counted against the limits, and hashed.
+/// Decompresses a file, hashes the output, and counts it against the import's limits.
 pub struct Expander<'a> {
     decoder: Decoder<'a>,
     progress: &'a ImportProgress,
@@ -87,7 +88,7 @@ fn blame(format: &str, error: io::Error) -> io::Error {
     }
 }
 
-/// A stream has any number of frames, and some of them hold no content.
+/// A zstd stream has any number of frames, some of which hold no content.
 fn read_zstd(decoder: &mut FrameDecoder, input: &mut Input, buffer: &mut [u8]) -> io::Result<usize> {
     while decoder.can_collect() == 0 {
         let step = match decoder.is_finished() {

@@ -10,7 +10,7 @@ use tar::{EntryType, Header};
 use crate::rejection::Cause;
 
 const BLOCK: u64 = 512;
-/// For all that describes one entry.
+/// The limit on the total size of one entry's PAX and GNU extension headers.
 const MAX_EXTENSION_BYTES: u64 = 1 << 20;
 const XATTR_KEY: &[u8] = b"SCHILY.xattr.";
 
@@ -39,7 +39,7 @@ pub struct Entry {
     pub xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-/// What earlier headers have said of the next entry.
+/// The values that PAX and GNU extension headers have set for the next entry.
 #[derive(Default)]
 struct Extensions {
     bytes: u64,
@@ -52,7 +52,7 @@ struct Extensions {
     xattrs: Vec<(Vec<u8>, Vec<u8>)>,
 }
 
-/// Reading from it gives the content of the last entry.
+/// The entries of a tar stream. `Read` yields the content of the entry that `next` last returned.
 pub struct Entries<R> {
     input: R,
     content_left: u64,
@@ -73,7 +73,8 @@ impl<R: Read> Entries<R> {
         Self { input, content_left: 0, padding: 0, has_end_marker: false }
     }
 
-    /// umoci ends a layer without one, and a layer has a digest to show that it is whole.
+    /// Fails if the stream had no end marker. Layers skip this check, because umoci omits the marker and a
+    /// layer's digest already shows that it is complete.
     pub fn require_end_marker(&self) -> io::Result<()> {
         if self.has_end_marker { Ok(()) } else { Err(truncated()) }
     }
@@ -158,7 +159,7 @@ fn until_nul(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-/// A blank field is zero.
+/// Parses a numeric header field, treating a blank one as zero.
 fn number<T: Default>(field: &[u8], parse: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     match field.iter().all(|byte| matches!(byte, 0 | b' ')) {
         true => Ok(T::default()),
@@ -223,7 +224,7 @@ impl Extensions {
             EntryType::GNUSparse => return Err(sparse()),
             _ => return Err(malformed("it has a tar entry of an unknown type")),
         };
-        // The highest id would tell the kernel to leave root as the owner.
+        // `chown` takes `u32::MAX` to mean "unchanged", which would leave root as the owner.
         let id = |stated: Option<u64>, field: &[u8], parse: fn(&Header) -> io::Result<u64>| {
             let id = stated.map_or_else(|| number(field, || parse(header)), Ok)?;
             let id = u32::try_from(id).ok().filter(|id| *id != u32::MAX);

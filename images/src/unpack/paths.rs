@@ -1,7 +1,7 @@
 //! Resolves an image's paths as if its tree were `/`.
 //!
-//! What comes out is a path on the host with no link in it, so the kernel follows none. That holds for as
-//! long as only one thread changes the tree.
+//! The result is a host path with no symlink in it, so the kernel follows none. That holds as long as only
+//! one thread changes the tree.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -12,14 +12,14 @@ use embercell_sys::error::unless_missing;
 
 use crate::rejection::Cause;
 
-/// With the depot's own path, it stays under the kernel's 4096.
+/// Short enough to stay under the kernel's limit of 4096 with the store's own path in front.
 const MAX_PATH_BYTES: usize = 3500;
 const MAX_NAME_BYTES: usize = 255;
-/// Removing and packing a tree both recurse.
+/// Depth is limited because removing and packing a tree both recurse.
 const MAX_DEPTH: usize = 256;
 const MAX_LINKS: usize = 40;
 
-/// The names in an entry's path. The root has none.
+/// Splits an entry's path into its components. The root has none.
 pub fn parts(path: &[u8]) -> io::Result<Vec<&[u8]>> {
     let mut parts = Vec::new();
     for part in path.split(|byte| *byte == b'/') {
@@ -34,7 +34,7 @@ pub fn parts(path: &[u8]) -> io::Result<Vec<&[u8]>> {
     Ok(parts)
 }
 
-/// `name` in `folder`, which is under `root`.
+/// Joins `name` to `folder`, which is under `root`, and checks the limits on length and depth.
 pub fn child(root: &Path, folder: &Path, name: &[u8]) -> io::Result<PathBuf> {
     let path = folder.join(OsStr::from_bytes(name));
     let inner = path.as_os_str().as_bytes().get(root.as_os_str().len()..).unwrap_or_default();
@@ -47,7 +47,8 @@ pub fn child(root: &Path, folder: &Path, name: &[u8]) -> io::Result<PathBuf> {
     Ok(path)
 }
 
-/// The folder that `parts` lead to, if there is one. `missing` may make one, and says whether it did.
+/// Returns the folder that `parts` lead to, if there is one. `missing` is called for each folder that does
+/// not exist, and returns whether it created it.
 pub fn folder(
     root: &Path,
     parts: &[&[u8]],

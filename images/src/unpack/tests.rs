@@ -71,7 +71,7 @@ impl Jail {
         layers.iter().try_for_each(|layer| tree.apply(layer.as_slice(), style))
     }
 
-    /// All that would show a change to the host's folder.
+    /// Returns the metadata that would reveal any change outside the tree.
     fn host(&self) -> impl PartialEq + std::fmt::Debug + use<> {
         let describe = |name| {
             let found = self.path(name).metadata().unwrap();

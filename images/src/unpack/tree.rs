@@ -23,26 +23,27 @@ const MAX_TARGET_BYTES: usize = 4095;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Style {
-    /// Its whiteouts remove what lower layers made.
+    /// An OCI layer, whose whiteouts remove what lower layers made.
     Layer,
-    /// A whole root, in which no name is special.
+    /// A complete root file system, in which whiteout names are ordinary files.
     Root,
 }
 
 pub struct Tree<'a> {
     root: PathBuf,
     progress: &'a ImportProgress,
-    /// Entries mostly come folder by folder.
+    /// The folder of the previous entry, cached because entries mostly come folder by folder.
     current: Option<Current>,
-    /// What the present layer has made, which its own whiteouts spare.
+    /// The paths that the current layer has created. The layer's own whiteouts do not remove them.
     fresh: PathSet,
-    /// Devices, and so the hard links to them.
+    /// The paths of skipped device files. Hard links to them are skipped too.
     left_out: PathSet,
     has_default_acl: bool,
     buffer: Vec<u8>,
 }
 
-/// The folder whose entries are being changed. Nothing else is, so no link can appear on the way to it.
+/// The folder whose entries are being changed. Nothing outside it changes meanwhile, so no symlink can appear
+/// in its cached path.
 struct Current {
     named: Vec<u8>,
     path: PathBuf,
@@ -80,7 +81,7 @@ fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// For a folder that the image has no entry for.
+/// Creates a folder that the image has no entry for.
 fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
     attributes::keeping_time(path.parent().unwrap_or(path), || fs::create_dir(path))?;
     attributes::clear_xattrs(path)?;
@@ -126,7 +127,8 @@ impl<'a> Tree<'a> {
         has_shell || (!is_project && (has("usr") || (has("etc") && (has("bin") || has("sbin")))))
     }
 
-    /// Docker makes each that is missing. It is an ordinary folder here, since all of a sandbox's root is its own.
+    /// Creates each missing volume, as Docker does. Here a volume is an ordinary folder, because a sandbox's
+    /// whole root is private to it.
     pub fn add_volumes(&self, volumes: &[String]) -> io::Result<()> {
         for volume in volumes {
             let make = |path: &Path| {
@@ -137,7 +139,8 @@ impl<'a> Tree<'a> {
         Ok(())
     }
 
-    /// A runtime mounts over the first three from the host's side, so they must not be links.
+    /// Ensures that `/dev`, `/proc`, `/sys` and `/tmp` exist. A runtime mounts over the first three from the
+    /// host, so they must not be symlinks.
     pub fn finish(self) -> io::Result<()> {
         for path in ["dev", "proc", "sys"].map(|name| self.root.join(name)) {
             if !path.symlink_metadata().is_ok_and(|found| found.is_dir()) {
@@ -233,7 +236,7 @@ impl<'a> Tree<'a> {
 
     fn white_out(&mut self, parents: &[&[u8]], name: &[u8]) -> io::Result<()> {
         self.leave()?;
-        // What is under such a name is the bookkeeping of aufs.
+        // Entries inside a `.wh.` folder are aufs metadata, and are ignored.
         let Some(hidden) = name.strip_prefix(WHITEOUT) else { return Ok(()) };
         let Some(folder) = paths::folder(&self.root, parents, |_| Ok(false))? else { return Ok(()) };
         attributes::keeping_time(&folder, || match hidden {
@@ -266,7 +269,8 @@ impl<'a> Tree<'a> {
         }
     }
 
-    /// Makes the folder, and any above it, if the image has had no entry for it.
+    /// Makes `parts` the current folder, and creates it and its parents if the image has had no entry for
+    /// them.
     fn enter(&mut self, parts: &[&[u8]]) -> io::Result<PathBuf> {
         let named = parts.join(&b'/');
         if let Some(current) = self.current.as_ref().filter(|current| current.named == named) {

@@ -1,4 +1,5 @@
-//! The certificate authority that one sandbox trusts, so that the gateway can stand in for a secret's hosts.
+//! The certificate authority that one sandbox trusts, so that the gateway can terminate TLS for a secret's
+//! hosts.
 
 use std::io;
 
@@ -13,7 +14,8 @@ use time::{Duration, OffsetDateTime};
 
 const NAME: &str = "Embercell sandbox CA";
 
-/// Each sandbox has its own, and its key never enters one. No `Debug`, so that it cannot reach a log.
+/// Each sandbox has its own authority, whose private key never enters a sandbox. No `Debug`, so that the key
+/// cannot reach a log.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Authority {
     pub certificate_pem: String,

@@ -1,4 +1,4 @@
-//! What a sandbox may reach, and the gateway that takes it there. `docs/networking.md` describes the whole.
+//! The gateway that carries and filters sandboxes' network traffic. See `docs/networking.md`.
 
 pub mod authority;
 pub mod gateway;

@@ -1,4 +1,5 @@
-//! Turns a destination into addresses, each with its verdict. Only these are ever connected to.
+//! Resolves a destination and checks each address against the rules. The gateway connects only to addresses
+//! that were checked here.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -17,7 +18,7 @@ use rtnetlink::RouteMessageBuilder;
 use rtnetlink::packet_route::route::RouteType;
 
 const LOOKUP_DEADLINE: Duration = Duration::from_secs(15);
-/// Of each family.
+/// The most addresses to use of each family, IPv4 and IPv6.
 const MAX_ADDRESSES: usize = 8;
 
 pub struct Resolver {
@@ -26,7 +27,8 @@ pub struct Resolver {
 }
 
 impl Resolver {
-    /// Reads /etc/hosts, and /etc/resolv.conf if there are no `servers`. It opens no file after that.
+    /// Reads /etc/hosts, and /etc/resolv.conf if `servers` is empty. The resolver opens no file after this
+    /// call.
     pub fn open(servers: &[SocketAddr]) -> io::Result<Self> {
         let server = |address: &SocketAddr| {
             let mut server = NameServerConfig::udp_and_tcp(address.ip());
@@ -35,7 +37,7 @@ impl Resolver {
         };
         let servers = match (servers, hickory_resolver::system_conf::read_system_conf()) {
             ([], Ok((system, _))) => system.name_servers,
-            // As libc does where the file names none.
+            // Use localhost, as libc does when resolv.conf names no server.
             ([], Err(_)) => vec![server(&(Ipv4Addr::LOCALHOST, 53).into())],
             _ => servers.iter().map(server).collect(),
         };
@@ -47,11 +49,12 @@ impl Resolver {
         Ok(Self { dns: builder.build().map_err(io::Error::other)?, routes })
     }
 
-    /// IPv4 first. For a host that the operator chose; a sandbox's go through [`Self::judge`].
+    /// Returns the addresses unchecked, IPv4 first. Use this for a host that the operator chose, and
+    /// [`Self::judge`] for a sandbox's destination.
     pub async fn resolve(&self, host: &Host) -> Result<Vec<IpAddr>, Failure> {
         let name = match host {
             Host::Address(address) => return Ok(vec![*address]),
-            // The final dot keeps a search domain from making it another name.
+            // The final dot stops a search domain from being appended.
             Host::Name(name) => {
                 hickory_proto::rr::Name::from_ascii(format!("{name}.")).map_err(|_| Failure::NameNotFound)?
             }
@@ -70,7 +73,8 @@ impl Resolver {
         }
     }
 
-    /// For a destination that has passed [`Rules::check`], so that a refused name is never looked up.
+    /// Resolves `destination` and checks each address. The destination must have passed [`Rules::check`], so
+    /// that a refused name is never looked up.
     pub async fn judge(
         &self,
         rules: &Rules,
@@ -96,7 +100,8 @@ impl Resolver {
         Ok(false)
     }
 
-    /// The kernel's routes know of addresses that no device lists, and of one that was added a moment ago.
+    /// Asks the kernel's routing table, which also covers addresses that no device lists and ones that were
+    /// only just added.
     async fn is_routed_to_the_host(&self, address: IpAddr) -> Result<bool, Failure> {
         let query = RouteMessageBuilder::<IpAddr>::new()
             .destination_prefix(address, IpNet::from(address).prefix_len());
@@ -104,7 +109,7 @@ impl Resolver {
         let no_route = [libc::ENETUNREACH, libc::EHOSTUNREACH, libc::EACCES, libc::EINVAL, libc::EOPNOTSUPP];
         match std::pin::pin!(self.routes.route().get(query).execute()).try_next().await {
             Ok(Some(route)) => Ok(route.header.kind != RouteType::Unicast),
-            // A proxy may still have a way there.
+            // An address with no route is not the host's, and a proxy may still reach it.
             Err(rtnetlink::Error::NetlinkError(error)) if no_route.contains(&-error.raw_code()) => Ok(false),
             _ => Err(Failure::Unreachable),
         }

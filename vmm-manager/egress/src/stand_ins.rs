@@ -1,4 +1,5 @@
-//! The addresses that stand in for names inside one sandbox.
+//! Stand-in addresses: the synthetic IPv4 addresses that a sandbox's DNS returns, which the gateway maps back
+//! to host names.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -25,8 +26,8 @@ impl StandIns {
         self.names.get(&address)
     }
 
-    /// Also says whether it is new. It is picked by hash, so an address whose name was forgotten
-    /// most likely leads to the same name again, or nowhere.
+    /// Returns the name's address, and whether it was newly assigned. Addresses are picked by hash, so the
+    /// address of an evicted name most likely maps to that name again, or to none.
     pub fn address_for(&mut self, name: &Name) -> (Ipv4Addr, bool) {
         if let Some(address) = self.addresses.get(name) {
             return (*address, false);
@@ -36,7 +37,8 @@ impl StandIns {
         let mut bits = hasher.finish() as u32;
         loop {
             let address = Ipv4Addr::from_bits(RANGE.addr().to_bits() | (bits & RANGE.hostmask().to_bits()));
-            // The link's own addresses are in the first 256, and some programs shun a last 0 or 255.
+            // Skip the first 256 addresses, which the sandbox's link uses, and those ending in 0 or 255,
+            // which some programs reject.
             let is_usable =
                 address.octets()[..3] != GATEWAY.octets()[..3] && !matches!(address.octets()[3], 0 | 255);
             if is_usable && !self.names.contains_key(&address) {
@@ -61,7 +63,7 @@ impl StandIns {
         }
     }
 
-    /// Oldest first.
+    /// Returns every mapping, oldest first.
     pub fn all(&self) -> Vec<(Ipv4Addr, Name)> {
         self.by_age.iter().filter_map(|address| Some((*address, self.name_at(*address)?.clone()))).collect()
     }

@@ -39,9 +39,9 @@ pub const REPORT_EVERY: Duration = Duration::from_secs(1);
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Settings {
     pub uid: u32,
-    /// An empty folder.
+    /// An empty folder to `chroot` into.
     pub root: PathBuf,
-    /// Its cgroup's limit.
+    /// The memory limit of the gateway's cgroup.
     pub memory_bytes: u64,
     pub resolvers: Vec<SocketAddr>,
     pub proxy: Option<Proxy>,
@@ -51,7 +51,7 @@ pub struct Settings {
 /// All that one sandbox may do. No `Debug`: it holds secrets.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Permit {
-    /// Whose share of the gateway's memory its connections take.
+    /// The tenant whose share of the gateway's memory the sandbox's connections use.
     pub tenant: String,
     pub rules: Rules,
     pub secrets: Vec<Secret>,
@@ -60,17 +60,18 @@ pub struct Permit {
 
 #[derive(Serialize, Deserialize)]
 pub enum Order {
-    /// `stand_ins` are those that an earlier gateway handed out.
+    /// The first order. `stand_ins` are the addresses that an earlier gateway process gave this sandbox.
     Begin { permit: Permit, limits: Limits, stand_ins: Vec<(Ipv4Addr, Name)> },
-    /// Cuts the connections that the new permit does not allow.
+    /// Replaces the permit, and cuts the connections that the new one does not allow.
     Replace(Permit),
-    /// The guest's processes are dead, and its kernel is sending what they left. A report says when that has passed.
+    /// The guest's processes are dead, and its kernel is sending their remaining data. A report with
+    /// `is_drained` follows once that is forwarded.
     Drain,
-    /// The guest is gone. What it has already sent is passed on, and then comes the last report.
+    /// The guest is gone. The gateway forwards what it has already received, and then sends the last report.
     Finish,
 }
 
-/// What has happened since the one before.
+/// What has happened since the previous report.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
     pub ledger: Ledger,
@@ -86,7 +87,7 @@ pub async fn send(writer: &mut (impl AsyncWrite + Unpin), message: &impl Seriali
 }
 
 fn parse<T: DeserializeOwned>(json: &[u8]) -> io::Result<T> {
-    // serde's message could quote a secret.
+    // serde's error message is dropped, because it could quote a secret.
     serde_json::from_slice(json).map_err(|_| io::ErrorKind::InvalidData.into())
 }
 
@@ -121,7 +122,8 @@ pub async fn hand_over(control: &UnixStream, descriptors: [BorrowedFd<'_>; 3]) -
     control.async_io(Interest::WRITABLE, attempt).await.map(drop)
 }
 
-/// Blocks. The list is short if the gateway is out of descriptors, and absent if the daemon has gone.
+/// Blocks until the daemon sends a sandbox's descriptors. Some are missing if the gateway is out of
+/// descriptors. Returns `None` if the daemon has gone.
 pub fn take_over(control: BorrowedFd) -> io::Result<Option<Vec<OwnedFd>>> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(3))];
     let mut rights = RecvAncillaryBuffer::new(&mut space);

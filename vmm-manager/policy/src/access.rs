@@ -16,13 +16,15 @@ use crate::refusal::{Refusal, checked_name, require};
 const MAX_ENTRIES: usize = 256;
 const MAX_SECRETS: usize = 64;
 
-/// The ceilings are not kept with it. Those of the moment apply, while it waits and while it runs.
+/// The egress and secrets that a request asked for. The host's and tenant's ceilings are not stored here,
+/// because the current ones always apply, both in the queue and while running.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Access {
     pub asked: Asked,
     /// The secret's name for each variable.
     pub secrets: BTreeMap<String, String>,
-    /// Another owner chose its secrets' names and started its processes, so it gets none of its owner's personal ones.
+    /// True for a sandbox cloned from another owner's. That owner chose the secrets' names and started the
+    /// processes, so the new owner's personal secrets are withheld.
     #[serde(default)]
     pub only_shared_secrets: bool,
 }
@@ -65,7 +67,8 @@ impl Access {
     }
 }
 
-/// What this caller may reach, if `request` is within the ceilings of the moment.
+/// Checks `request` against the host's and the tenant's current ceilings, and returns the egress that it asks
+/// for.
 pub fn asked(request: EgressRequest, caller: &Caller, config: &Config) -> Result<Asked, Refusal> {
     let rules = caller.settings.egress.rules(config.egress.ceiling(), request.into());
     Access::check_asked(&rules).map(|()| rules.asked)

@@ -11,12 +11,13 @@ use uuid::Uuid;
 use crate::caller::Caller;
 use crate::refusal::{Refusal, checked_name, require};
 
-/// A tenant's settings are read at each request.
+/// The limit on a tenant's egress entries, which are read on every request.
 const MAX_TENANT_ENTRIES: usize = 1024;
 const MAX_SECRET_HOSTS: usize = 64;
 
 impl Caller {
-    /// The key that this caller gets for `request`. An admin cannot make one that outdoes their own.
+    /// Validates `request` and returns the new key's record. An admin cannot create a key with more rights or
+    /// a later expiry than their own.
     pub fn grant(&self, request: KeyRequest, id: Uuid, now: Timestamp) -> Result<Key, Refusal> {
         self.require_role(Role::Admin)?;
         require(request.ttl_seconds != Some(0), "ttl_seconds", "must be at least 1")?;
@@ -39,7 +40,7 @@ impl Caller {
         Ok(key)
     }
 
-    /// The settings that this caller may give a tenant, and the name if the request has one.
+    /// Validates `request`, and returns the tenant's name, if given, and its settings.
     pub fn settle(&self, request: TenantRequest) -> Result<(Option<String>, TenantSettings), Refusal> {
         self.require_role(Role::Operator)?;
         let Object(quotas) = request.quotas.unwrap_or_default();
@@ -77,7 +78,8 @@ impl Caller {
         Ok((request.name.map(|name| checked_name("name", name)).transpose()?, settings))
     }
 
-    /// The secret that this caller makes with `request`, and its value. The tenant is for the caller to check.
+    /// Validates `request`, and returns the secret's record and its value. The code that calls this must
+    /// check access to the secret's tenant.
     pub fn bind(&self, request: SecretRequest, now: Timestamp) -> Result<(Secret, String), Refusal> {
         self.require_role(Role::User)?;
         let name =

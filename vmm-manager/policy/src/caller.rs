@@ -13,7 +13,8 @@ use crate::refusal::Refusal;
 pub struct Caller {
     pub key: Key,
     pub settings: TenantSettings,
-    /// Another node has counted this request, and chosen this one for it.
+    /// True if another node forwarded the request here, after counting it against the rate limit and choosing
+    /// this node for it.
     pub was_sent_on: bool,
 }
 
@@ -33,7 +34,7 @@ impl Scope<'_> {
         self.has_tenant(tenant) && self.owner.is_none_or(|own| own == owner)
     }
 
-    /// What it contains, and what is shared with its tenant.
+    /// Whether `thing` is in this scope, or is shared with the scope's tenant.
     pub fn shows(&self, thing: &impl Owned) -> bool {
         self.contains(thing.tenant(), thing.owner()) || (thing.is_shared() && self.has_tenant(thing.tenant()))
     }
@@ -44,7 +45,7 @@ impl Caller {
         Self { key, settings, was_sent_on: false }
     }
 
-    /// Root on the host, who can write the database anyway.
+    /// The caller for root on the host. It has every right, because root can write the database anyway.
     pub fn host() -> Self {
         let key = Key {
             id: Uuid::nil(),
@@ -59,7 +60,7 @@ impl Caller {
         Self::new(key, TenantSettings::default())
     }
 
-    /// Whose things it can see and change. It can also see those that are shared with its tenant.
+    /// The things that the caller can see and change. It can also see those that are shared with its tenant.
     pub fn scope(&self) -> Scope<'_> {
         let Scope { tenant, owner } = self.own();
         Scope {
@@ -68,7 +69,7 @@ impl Caller {
         }
     }
 
-    /// Its owner's things alone, whatever its role.
+    /// Only the things of the caller's own owner, whatever its role.
     pub fn own(&self) -> Scope<'_> {
         Scope { tenant: Some(&self.key.tenant), owner: Some(&self.key.owner) }
     }
@@ -81,14 +82,14 @@ impl Caller {
         self.scope().contains(thing.tenant(), thing.owner())
     }
 
-    /// For a change to a thing that the caller can see.
+    /// Checks that the caller may change `thing`, which it can already see.
     pub fn require_control(&self, thing: &impl Owned) -> Result<(), Refusal> {
         self.require_role(Role::User)?;
         if self.controls(thing) { Ok(()) } else { Err(Refusal::NotOwner) }
     }
 
-    /// Which of the things with one name the caller means: `owner`'s, or else the one that it would use itself.
-    /// An admin need not name the owner of the only one.
+    /// Picks among things with the same name: `owner`'s if that is given, or else the caller's own or the
+    /// shared one. If there is only one, an admin need not name its owner.
     pub fn pick<T: Owned>(&self, mut candidates: Vec<T>, owner: Option<&str>) -> Result<Option<T>, Refusal> {
         candidates.retain(|one| self.scope().shows(one) && owner.is_none_or(|owner| one.owner() == owner));
         if candidates.windows(2).all(|pair| pair[0].owner() == pair[1].owner()) {
@@ -100,7 +101,7 @@ impl Caller {
             .ok_or_else(|| Refusal::invalid("owner", "is required, because several owners have that name"))
     }
 
-    /// For figures that tell of all tenants together.
+    /// Checks that the caller may see statistics that cover all tenants.
     pub fn require_oversight(&self) -> Result<(), Refusal> {
         if self.key.role == Role::Monitor { Ok(()) } else { self.require_role(Role::Operator) }
     }

@@ -1,4 +1,4 @@
-//! Admission of one command, or one call on files, in a sandbox that runs.
+//! Admission of one command or file operation in a running sandbox.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::refusal::{Refusal, require};
 use crate::{Plan, job};
 
 const MAX_PATH_BYTES: usize = 4095;
-/// It goes to the guest in one message.
+/// Inline input is limited because it goes to the guest in one message.
 const MAX_INLINE_STDIN_BYTES: usize = 1 << 20;
 
 /// A command that may run. No `Debug`: its variables and its input must never reach a log.
@@ -31,7 +31,8 @@ pub struct CommandSpec {
 }
 
 impl Plan {
-    /// Any of the image's users, because the sandbox is all one tenant's. But root only if it was granted.
+    /// Resolves the user to run as. Any of the image's users is allowed, because the whole sandbox belongs to
+    /// one tenant, but root needs `allow_root`.
     pub fn account(&self, name: Option<&str>, accounts: &Accounts) -> Result<Account, Refusal> {
         let (own, allow_root) = (self.profile.user(), self.profile.allow_root());
         let Some(name) = name.filter(|name| *name != own.name) else { return Ok(own.clone()) };
@@ -90,7 +91,8 @@ impl Plan {
     }
 }
 
-/// `..` is left for the guest's kernel, since only that knows where links lead.
+/// Makes `path` absolute against `base`. `..` is left for the guest's kernel, since only that knows where
+/// symlinks lead.
 pub fn absolute_path(field: &str, path: &str, base: &str) -> Result<String, Refusal> {
     require(!path.is_empty(), field, "is empty")?;
     require(!path.contains('\0'), field, "contains a NUL character")?;

@@ -8,11 +8,11 @@ use embercell_types::request::Tier;
 
 pub struct ImageFacts {
     pub digest: Digest,
-    /// The loosest tier that its provenance allows.
+    /// The loosest tier that the image may run in.
     pub tier_floor: Tier,
     pub allow_root: bool,
     pub config: ImageConfig,
-    /// Absent until it has been imported.
+    /// `None` until the image has been imported.
     pub accounts: Option<Accounts>,
 }
 

@@ -1,4 +1,4 @@
-//! Which images may be brought in, and by whom.
+//! Which images may be imported, and by whom.
 
 use embercell_types::digest::Digest;
 use embercell_types::image::{BuildRequest, ConfigRequest, Credentials, ImportRequest, Origin, Provenance};
@@ -13,17 +13,18 @@ use crate::config::Registries;
 use crate::refusal::{Refusal, require};
 
 const MAX_CREDENTIAL_BYTES: usize = 16 << 10;
-/// Each command gets a shell of its own, as in a Dockerfile, and the first to fail ends the build.
+/// A script that runs a build's commands. Each gets its own shell, as in a Dockerfile, and the first failure
+/// ends the build.
 const RUN_EACH: &str = r#"for step; do printf '+ %s\n' "$step" >&2; /bin/sh -c "$step" || exit; done"#;
 
 /// An admitted import.
 #[derive(Clone)]
 pub struct Order {
-    /// Absent where an archive is to supply it.
+    /// `None` if the name is to come from the archive.
     pub name: Option<String>,
     pub supply: Supply,
     pub config: ConfigRequest,
-    /// Absent for the catalog.
+    /// `None` for an import into the catalog.
     pub tenant: Option<String>,
     pub visibility: Visibility,
     pub tier_floor: Tier,
@@ -38,7 +39,7 @@ pub enum Supply {
 }
 
 impl Order {
-    /// `has_file` says that an archive comes with the request: an upload, or a file of the host's.
+    /// `has_file` is true if an archive comes with the request, as an upload or as a file on the host.
     pub fn admit(
         request: ImportRequest,
         has_file: bool,
@@ -127,7 +128,7 @@ impl Order {
         })
     }
 
-    /// `own` is what the archive calls its image.
+    /// Returns the requested name, or else `own`, which is the name that the archive gives its image.
     pub fn name_or(&self, own: Option<&str>) -> Result<String, Refusal> {
         let name = self.name.as_deref().or(own);
         checked_image_name(
@@ -137,7 +138,9 @@ impl Order {
     }
 }
 
-/// Colleagues run a shared image by its name, with their own secrets. So no user can choose what a name means.
+/// Checks that the caller may share an image with the tenant. Other owners run a shared image by name with
+/// their own secrets, so a user may share only one that is named by the reference it was pulled from
+/// (`is_as_served`).
 pub fn check_sharing(caller: &Caller, is_as_served: bool) -> Result<(), Refusal> {
     caller.require_role(if is_as_served { Role::User } else { Role::Admin })
 }
@@ -192,7 +195,8 @@ pub fn check_archives(field: &'static str, rules: &Registries) -> Result<(), Ref
     if rules.allows_archives() { Ok(()) } else { Err(Refusal::ImageNotAllowed { field, why }) }
 }
 
-/// A tenant's image must meet today's rules each time that it is used, whatever held when it came.
+/// Checks a tenant's image against the current rules. This runs on each use, because the rules may have
+/// changed since the import.
 pub fn check_provenance(provenance: &Provenance, rules: &Registries, keys: &[Digest]) -> Result<(), Refusal> {
     let (Origin::Registry, Some(reference)) = (provenance.origin, &provenance.reference) else {
         return check_archives("image", rules);

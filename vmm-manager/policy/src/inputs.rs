@@ -31,7 +31,7 @@ pub enum InputFile {
 #[derive(PartialEq)]
 pub enum Content {
     Inline(Vec<u8>),
-    /// `field` is where the request named it.
+    /// `field` is the request field that named the upload, for error messages.
     Upload {
         id: Uuid,
         field: String,
@@ -114,7 +114,8 @@ fn file(request: FileRequest, place: &str) -> Result<(InputFile, Content), Refus
     ))
 }
 
-/// Takes the one of text, base64 and an upload's id that is present.
+/// Reads content that is given as text, as base64 or as an upload's id. At most one of the three may be
+/// present.
 pub(super) fn content(fields: [String; 3], values: [Option<String>; 3]) -> Result<Option<Content>, Refusal> {
     let mut present = fields.iter().zip(&values).filter(|(_, value)| value.is_some());
     if let (Some((first, _)), Some((second, _))) = (present.next(), present.next()) {

@@ -1,4 +1,4 @@
-//! The command that a request runs, and what is brought back from it.
+//! The command that a request runs, and the artifacts to collect afterwards.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,10 +14,11 @@ use crate::user::Casting;
 
 /// Linux refuses a longer argument or variable.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
-/// For the arguments, and again for the environment. Together they stay well under Linux's 2 MiB.
+/// The limit on all arguments, and separately on the environment. Together they stay well under Linux's 2
+/// MiB.
 const MAX_LIST_BYTES: usize = 768 << 10;
 const MAX_PATTERNS: usize = 256;
-/// The host matches every artifact's name against all of them.
+/// The patterns' total size is limited because the host matches every artifact's name against all of them.
 const MAX_PATTERN_BYTES: usize = 8 << 10;
 const MAX_RETRIES: u32 = 10;
 const MAX_LABELS: usize = 64;

@@ -1,4 +1,4 @@
-//! Admission: one pure function from a request to what may run, or to the reason why nothing may.
+//! Admission: pure functions that turn a request into a plan of what may run, or into a refusal.
 
 mod access;
 mod administration;
@@ -47,14 +47,16 @@ pub struct Plan {
     pub profile: Profile,
     pub job: Job,
     pub access: Access,
-    /// What it takes on disk until it is done: all that came in the request, and each upload.
+    /// The size of the request, without its uploads. It takes this much disk space until the task is done.
     pub request_bytes: u64,
     pub uploads: Vec<(Uuid, u64)>,
-    /// Its image, if that was still to be imported. The user and the working folder are then provisional.
+    /// Set if the image had not been imported at admission. The user and the working folder are then
+    /// provisional.
     pub pull: Option<Pull>,
     wishes: Wishes,
     pub purpose: Purpose,
-    /// In a fleet, the files of its input folder. They are in the bucket, for whichever node runs it.
+    /// In a fleet, the files of the task's input folder. They are stored in the bucket, so that any node can
+    /// run the task.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub shared_inputs: Vec<SharedInput>,
 }
@@ -69,31 +71,32 @@ pub struct SharedInput {
 #[serde(rename_all = "snake_case")]
 pub enum Purpose {
     Command,
-    /// What its commands leave becomes an image.
+    /// An image build. The file system that its commands leave becomes an image.
     Build,
-    /// The operator's, which may be root whatever the tenant may.
+    /// A build for the operator's catalog, which may run as root whatever the tenant's settings are.
     CatalogBuild,
 }
 
 impl Purpose {
-    /// Whose images and rights at registries the task has: its tenant's, or else the catalog's.
+    /// The tenant whose images and registry credentials the task uses, or `None` for the catalog's.
     pub fn image_tenant(self, tenant: &str) -> Option<&str> {
         (self != Self::CatalogBuild).then_some(tenant)
     }
 }
 
 impl Plan {
-    /// The request, and the uploads that it names.
+    /// The size of the request plus the uploads that it names.
     pub fn input_bytes(&self) -> u64 {
         self.request_bytes + self.uploads.iter().map(|(_, bytes)| bytes).sum::<u64>()
     }
 
-    /// Whether another node can take it over. Input that comes later, and a build's import, are with the first.
+    /// Whether another node can take the task over. Streamed input and a build's import are tied to the node
+    /// that accepted the task.
     pub fn is_movable(&self) -> bool {
         !self.job.stdin_open && self.purpose == Purpose::Command
     }
 
-    /// Settles what was provisional.
+    /// Replaces the provisional user, working folder and variables, once the image has been imported.
     pub fn with_image(mut self, image: &ImageFacts) -> Result<Self, Refusal> {
         let casting = user::cast(&self.wishes, image, self.profile.allow_root())?;
         self.profile.recast(&casting);

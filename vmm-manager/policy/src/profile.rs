@@ -1,4 +1,4 @@
-//! The sandbox that a request gets.
+//! The size, runtime and user that a request is granted.
 
 use embercell_types::accounts::Account;
 use embercell_types::record::{Isolation, Runtime, Size};
@@ -11,7 +11,8 @@ use crate::refusal::{Refusal, require};
 use crate::user::{Casting, StandIn};
 use crate::{Caller, ImageFacts, Shape};
 
-/// A sandbox's shape, and what binds when a task claims it. Only admission makes one.
+/// An instance's [`Shape`], plus the user settings that apply once a task claims the instance. Only admission
+/// creates a profile.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Profile {
     shape: Shape,
@@ -42,7 +43,8 @@ impl Profile {
         (self.user, self.stand_in) = (casting.user.clone(), casting.stand_in.clone());
     }
 
-    /// A task may start long after it was admitted. It must not run on what the operator has since withdrawn.
+    /// Checks that the operator has not withdrawn root or changed the tier's runtime. A task may start long
+    /// after it was admitted.
     pub fn check_still_granted(&self, allow_root: bool, config: &Config) -> Result<(), &'static str> {
         match config.tiers.runtime(self.shape.tier()) {
             _ if self.allow_root && !allow_root => {

@@ -33,7 +33,7 @@ pub enum Refusal {
     NotOwner,
     #[error("{field}: {entry} is not allowed: {why}")]
     EgressNotAllowed { field: String, entry: String, why: String },
-    /// It does not quote the name, which may be a value that was put there by mistake.
+    /// The message does not quote the name, which may be a secret's value that was put there by mistake.
     #[error("{field}: you have no secret of that name, and none is shared; see `embercell secrets list`")]
     UnknownSecret { field: String },
     #[error("{what} needs a microVM, and the tier `{tier}` runs on gVisor on this host")]

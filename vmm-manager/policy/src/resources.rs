@@ -3,7 +3,7 @@
 use embercell_types::record::{Amounts, Size};
 use embercell_types::tenancy::Quotas;
 
-/// An amount of what tasks share.
+/// An amount of the host's resources, and a number of tasks.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Resources {
     pub tasks: u64,
@@ -12,8 +12,9 @@ pub struct Resources {
     pub disk_mib: u64,
 }
 
-/// Whether one more may join the queue, in which `own` of `all` are its tenant's. A tenant leaves a place free for
-/// each ten that it has, so that no backlog shuts the others out. One that has a quota is bound by that instead.
+/// Whether a tenant may queue one more task, when `own` of the `all` queued tasks are its own. For every ten
+/// tasks that it has queued, it must leave one slot free, so that its backlog cannot shut others out. A
+/// tenant with a queue quota is limited by that instead.
 pub fn has_place_in_queue(capacity: u32, all: u64, own: u64, has_quota: bool) -> bool {
     let left_for_others = if has_quota { 0 } else { (own + 1) / 10 };
     all + 1 + left_for_others <= capacity.into()

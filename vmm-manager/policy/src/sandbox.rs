@@ -1,4 +1,5 @@
-//! Admission of long-lived sandboxes. A new one is admitted as a task is, and a saved one keeps what it was given.
+//! Admission of long-lived sandboxes. A new sandbox is admitted like a task, and a saved one keeps its
+//! original plan.
 
 use std::collections::BTreeMap;
 
@@ -19,15 +20,17 @@ pub use crate::access::asked;
 
 const MAX_FORKS: u32 = 100;
 
-/// What is kept of an admitted sandbox, or of a snapshot. Its job's command is the main one, if it has any.
+/// What is stored of an admitted sandbox or a snapshot. The plan's command is the sandbox's main command, if
+/// it has one.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct SandboxSpec {
     pub plan: Plan,
-    /// Its next start does without the memory that was saved.
+    /// True if the next start boots from the saved disk and ignores the saved memory.
     pub from_disk: bool,
 }
 
-/// A sandbox outlasts changes of the config, and must not be used on a boundary that its tier no longer has.
+/// Checks that the caller may use the sandbox's tier, and that the tier has not been disabled or given a
+/// stronger runtime since the sandbox started.
 pub fn check_tier(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
     let (tier, runtime) = (plan.profile.shape().tier(), plan.profile.shape().runtime());
     caller.require_tier(tier)?;
@@ -38,12 +41,12 @@ pub fn check_tier(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), R
     }
 }
 
-/// For what gives it more time.
+/// Checks that the sandbox's size is still within the tenant's limits, before it is extended or resumed.
 pub fn check_renewal(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
     check_size(plan.profile.shape().size(), &caller.settings, config)
 }
 
-/// Whether this caller could have made a sandbox of this plan afresh.
+/// Checks that this caller could have created a new sandbox with this plan.
 pub fn check_clone(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
     let shape = plan.profile.shape();
     caller.require_role(Role::User)?;
@@ -89,7 +92,7 @@ pub fn has_main_command(request: &SandboxRequest) -> bool {
     request.command.is_some() || request.start_image_command == Some(true)
 }
 
-/// The task that needs the same sandbox.
+/// Converts the request into a task request for the same sandbox, so that both go through one admission.
 pub fn as_task(request: &SandboxRequest) -> Result<TaskRequest, Refusal> {
     let SandboxRequest { image, tier, user, env, workdir, files, resources, egress, secrets, labels, .. } =
         request.clone();
@@ -117,7 +120,7 @@ pub fn as_task(request: &SandboxRequest) -> Result<TaskRequest, Refusal> {
     })
 }
 
-/// The plan of a sandbox that starts from a snapshot with `saved`.
+/// Returns the plan for a sandbox that starts from a snapshot. `saved` is the snapshot's plan.
 pub fn plan_over_snapshot(
     request: &SandboxRequest,
     mut saved: Plan,

@@ -1,4 +1,5 @@
-//! All that is fixed when a sandbox starts. Nothing in it is a tenant's, so it can start before its task exists.
+//! The settings that are fixed when an instance starts. None is specific to a tenant, so an instance can
+//! start before its task exists.
 
 use embercell_types::digest::{self, Digest};
 use embercell_types::record::{Runtime, Size};
@@ -14,7 +15,8 @@ pub struct DiskRate {
     pub operations_per_second: u64,
 }
 
-/// A runtime starts nothing without one, and only policy makes one. Sandboxes of one shape are interchangeable.
+/// A runtime needs a shape to start an instance, and only this crate creates shapes. Instances with the same
+/// shape are interchangeable.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Shape {
     tier: Tier,
@@ -43,12 +45,12 @@ impl Shape {
         })
     }
 
-    /// On `runtime`, if that is the stronger.
+    /// Switches to `runtime` if that isolates more strongly than the current one.
     pub fn strengthened(self, runtime: Runtime) -> Self {
         if self.runtime.is_weaker_than(runtime) { Self { runtime, ..self } } else { self }
     }
 
-    /// The same on each node of a fleet.
+    /// A short hash of the shape, which is the same on every node of a fleet.
     pub fn key(&self) -> String {
         digest::of_bytes(serde_json::json!(self).to_string())[..16].to_owned()
     }

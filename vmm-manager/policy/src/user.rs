@@ -1,4 +1,5 @@
-//! Who a command runs as, and where. Only this needs an image's files, so only this can wait for an import.
+//! Decides a command's user, working folder and variables. This is the only part of admission that needs the
+//! image's files, so it is redone after a pending import.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ImageFacts, Refusal};
 
-/// The first ordinary user of nearly every distribution.
+/// The uid that replaces root. It is the first ordinary user in nearly every distribution.
 const STAND_IN_ID: u32 = 1000;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-/// What of a request bears on it.
+/// The fields of a request that affect the user and the working folder.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Wishes {
     user: Option<String>,
@@ -35,7 +36,7 @@ impl From<&TaskRequest> for Wishes {
 pub struct StandIn {
     /// The image's own user, as the image spells it.
     pub replaces: String,
-    /// They become the stand-in's.
+    /// The folders whose owner is changed to the substitute user.
     pub folders: Vec<String>,
 }
 
@@ -56,7 +57,7 @@ pub(super) fn cast(wishes: &Wishes, image: &ImageFacts, allow_root: bool) -> Res
         None if image.accounts.is_none() => ordinary(name, STAND_IN_ID),
         None => return Err(Refusal::invalid("user", format!("the image has no user or group {name:?}"))),
     };
-    // As under Docker, which images for OpenShift count on.
+    // A numeric user with no passwd entry gets group 0, as under Docker. Images for OpenShift rely on that.
     if wishes.user.is_none() && name.parse().is_ok_and(|uid| accounts.with_uid(uid).is_none()) {
         user.gid = 0;
     }
@@ -67,7 +68,8 @@ pub(super) fn cast(wishes: &Wishes, image: &ImageFacts, allow_root: bool) -> Res
             return Err(Refusal::RootNotAllowed);
         }
         user = stand_in_for(user, accounts, env.remove("HOME"));
-        // The image's own command may count on starting in `/`.
+        // Move to the home folder only for the request's command. The image's own may rely on starting in
+        // `/`.
         if workdir == "/" && wishes.has_command {
             workdir = user.home.clone();
         }
@@ -93,7 +95,8 @@ fn ordinary(name: &str, id: u32) -> Account {
     Account { name: name.to_owned(), uid: id, gid: id, groups: Vec::new(), home: String::new() }
 }
 
-/// A user who is merely in root's group keeps all but that.
+/// Returns the ordinary user that replaces root. A user who is only in root's group keeps their uid, and
+/// loses just that group.
 fn stand_in_for(own: Account, accounts: &Accounts, home_variable: Option<String>) -> Account {
     let mut user = match accounts.with_uid(STAND_IN_ID) {
         _ if own.uid != 0 => own,

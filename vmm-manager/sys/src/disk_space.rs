@@ -1,6 +1,6 @@
-//! The host's space under a sandbox's disk, which is a sparse file.
+//! Allocates and releases the host's disk space behind a sandbox's disk, which is a sparse file.
 //!
-//! A guest takes a write that the host has no room for as a broken disk, and may lose all that is on it.
+//! If the host runs out of space for a write, the guest sees a broken disk and may lose all the data on it.
 
 use std::fs::File;
 use std::io;
@@ -11,7 +11,8 @@ use nix::fcntl::{FallocateFlags, fallocate};
 
 use crate::sparse::for_each_extent;
 
-/// Returns false where the file system cannot do it. What was never written still reads as a hole.
+/// Preallocates `bytes` for the disk, or returns false if the file system cannot. Parts that were never
+/// written still read as holes.
 pub fn allocate(disk: &File, bytes: u64) -> io::Result<bool> {
     match fallocate(disk, FallocateFlags::FALLOC_FL_KEEP_SIZE, 0, bytes.cast_signed()) {
         Err(Errno::EOPNOTSUPP) => Ok(false),
@@ -28,7 +29,7 @@ pub fn written_bytes(disk: &File) -> io::Result<u64> {
     Ok(bytes)
 }
 
-/// Nothing may write to it meanwhile.
+/// Frees the preallocated space that was never written. Nothing may write to the disk during the call.
 pub fn release_unwritten(disk: &File) -> io::Result<()> {
     let release = |Range { start, end }: Range<u64>| match end.saturating_sub(start) {
         0 => Ok(()),

@@ -11,7 +11,7 @@ pub fn format(path: &Path, bytes: u64) -> io::Result<()> {
     File::create_new(path).and_then(|file| file.set_len(bytes)).at("make", path)?;
     // No journal and no backup superblocks: the disk is thrown away, and every used block is copied per clone.
     let output = Command::new("mke2fs")
-        // After a plain `su`, root's PATH lacks it.
+        // After a plain `su`, root's PATH lacks the folder of `mke2fs`.
         .env("PATH", "/usr/sbin:/sbin:/usr/bin:/bin")
         .args(["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0"])
         .args(["-O", "^has_journal,^resize_inode,sparse_super2", "-E", "lazy_itable_init=1,num_backup_sb=0"])

@@ -15,7 +15,7 @@ pub fn make_private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).at("make", path)
 }
 
-/// Follows no link inside the folder, and is content if it is already gone.
+/// Removes a folder and its contents without following symlinks. Succeeds if the folder is already gone.
 pub fn remove_folder(path: &Path) -> io::Result<()> {
     unless_missing(std::fs::remove_dir_all(path)).map(drop).at("remove", path)
 }
@@ -25,13 +25,13 @@ pub fn sync(path: &Path) -> io::Result<()> {
     File::open(path).and_then(|file| file.sync_all()).at("sync", path)
 }
 
-/// Whole or not at all, should the process die. It does not survive a power cut.
+/// Replaces a file atomically, even if the process dies. It is not synced, so it may not survive a power cut.
 pub fn replace_file(path: &Path, content: &[u8]) -> io::Result<()> {
     let unfinished = path.with_extension("new");
     std::fs::write(&unfinished, content).and_then(|()| std::fs::rename(&unfinished, path)).at("write", path)
 }
 
-/// serde's message could quote a value.
+/// Reads a JSON file. serde's error message is dropped, because it could quote a secret value.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     let bytes = std::fs::read(path).at("read", path)?;
     serde_json::from_slice(&bytes).map_err(|_| io::ErrorKind::InvalidData).at("read", path)
@@ -41,7 +41,7 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> io::Result<()> {
     replace_file(path, &serde_json::to_vec(value)?)
 }
 
-/// The names in a folder, which need not exist.
+/// Returns the names in a folder, or none if the folder does not exist.
 pub fn names_in(folder: &Path) -> io::Result<Vec<String>> {
     let entries = unless_missing(fs::read_dir(folder)).at("list", folder)?.into_iter().flatten();
     entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned())).collect()

@@ -1,4 +1,5 @@
-//! Quick checks of the host. Failing one is a sure no; only booting a microVM is a sure yes.
+//! Facts about the host, and quick checks of it. A failed check proves the host unfit, but only booting a
+//! microVM proves it fit.
 
 use std::fs::{self, File};
 use std::io;
@@ -22,7 +23,7 @@ impl CgroupVersion {
         if self == Self::V2 { on_v2 } else { on_v1 }
     }
 
-    /// Those that sandboxes need.
+    /// The controllers that sandboxes need.
     pub fn controllers(self) -> &'static [&'static str] {
         self.choose(&["pids", "cpu", "io", "memory"], &["pids", "cpu", "cpuacct", "freezer", "memory"])
     }
@@ -184,7 +185,7 @@ pub fn cpus() -> u32 {
     std::thread::available_parallelism().map_or(1, |count| count.get() as u32)
 }
 
-/// Differs between two hosts on which the same snapshot may not load.
+/// A hash of the CPU and the kernel. A snapshot may not load on a host with a different fingerprint.
 pub fn fingerprint() -> String {
     let info = cpu_info();
     let cpu = ["vendor_id", "cpu family", "model", "stepping", "microcode", "flags"]
@@ -193,7 +194,7 @@ pub fn fingerprint() -> String {
     hex::encode(Sha256::digest(format!("{cpu:?} {kernel}")))
 }
 
-/// What of a CPU a running guest relies on.
+/// The properties of a CPU that a running guest relies on.
 #[derive(Debug, Clone, serde::Serialize, serde::Deserialize)]
 pub struct Cpu {
     pub model: String,

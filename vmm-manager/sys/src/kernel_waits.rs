@@ -1,4 +1,4 @@
-//! Waits for the kernel's word that a file has changed, appeared or has something to read.
+//! Waits for the kernel to report that a file has changed, appeared or become readable.
 
 use std::fs::File;
 use std::io;
@@ -16,7 +16,7 @@ fn register(file: impl AsFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>>
     Ok(unsafe { AsyncFd::register_with_interest(file.as_fd().try_clone_to_owned()?, interest) }?)
 }
 
-/// For a process's handle, this is when the process has ended.
+/// Waits until `handle` is readable. A pidfd becomes readable when its process has ended.
 pub async fn until_readable(handle: impl AsFd) -> io::Result<()> {
     register(handle, Interest::READABLE)?.readable().await.map(drop)
 }
@@ -26,7 +26,8 @@ pub async fn until_line(path: &Path, line: &str) -> io::Result<()> {
     until_content(path, |text| text.lines().any(|found| found == line)).await
 }
 
-/// Asks `is_awaited` now, and after each change of a cgroup's events file.
+/// Waits until `is_awaited` accepts the content of a cgroup's events file. It is called at once, and again
+/// after each change.
 pub async fn until_content(path: &Path, is_awaited: impl Fn(&str) -> bool) -> io::Result<()> {
     let file = File::open(path)?;
     let changes = register(&file, Interest::PRIORITY)?;

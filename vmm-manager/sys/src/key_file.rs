@@ -13,7 +13,8 @@ pub fn read(path: &Path) -> io::Result<Option<[u8; 32]>> {
     key.map(Some).ok_or(io::Error::other("it must hold 64 hex digits")).at("read", path)
 }
 
-/// Leaves one that is there, or that someone else makes meanwhile.
+/// Creates a key file with a random key. A file that already exists, or that another process creates
+/// meanwhile, is kept.
 pub fn make(path: &Path) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new("/"));
     if path.exists() {

@@ -13,10 +13,10 @@ use crate::error::Doing;
 
 /// The device detaches itself when its last user goes.
 const AUTOCLEAR: u32 = 4;
-/// The host does not cache the data a second time, outside the sandbox's memory limit.
+/// With direct I/O, the host does not cache the data a second time, outside the sandbox's memory limit.
 const DIRECT_IO: u32 = 16;
 
-/// `struct loop_config`. All that is not named stays zero.
+/// The kernel's `struct loop_config`. The fields that are not named here stay zero.
 #[repr(C, align(8))]
 pub struct LoopConfig {
     descriptor: u32,
@@ -30,7 +30,8 @@ const _: () = assert!(size_of::<LoopConfig>() == 304);
 nix::ioctl_none_bad!(find_free, 0x4C82);
 nix::ioctl_write_ptr_bad!(configure, 0x4C0A, LoopConfig);
 
-/// Keep it until the device is mounted.
+/// An attached loop device. Keep this until the device is mounted, because it detaches when its last user
+/// closes it.
 pub struct LoopDevice {
     pub path: PathBuf,
     pub number: u64,
@@ -48,7 +49,7 @@ impl LoopDevice {
             flags: AUTOCLEAR | DIRECT_IO,
             after_flags: [0; 60],
         };
-        // Anyone on the machine may take a free device first.
+        // Retry, because another process may take the free device first.
         for _ in 0..1000 {
             // SAFETY: LOOP_CTL_GET_FREE takes no argument.
             let index = unsafe { find_free(control.as_raw_fd()) }.doing("find a free loop device")?;

@@ -61,7 +61,8 @@ pub fn message(kind: i32, flags: i32, family: i32, attributes: &[Attributes]) ->
     [&length.to_ne_bytes()[..], &kind, &flags, &[0; 8], &family, &attributes].concat()
 }
 
-/// To the namespace that it was opened in. The kernel answers within the send, so nothing here waits.
+/// A netlink socket, bound to the network namespace that it was opened in. The kernel answers during the
+/// send, so no call waits.
 pub struct Connection(Mutex<Socket>);
 
 impl Connection {

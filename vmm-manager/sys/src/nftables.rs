@@ -11,7 +11,7 @@ use crate::netlink::{self, Attributes, Connection, bytes, nested, number, text};
 
 const TABLE: &str = "embercell";
 const IP: i32 = libc::NFPROTO_IPV4;
-/// An attribute holds under 64 KiB.
+/// Set elements are sent in groups, because a netlink attribute must be under 64 KiB.
 const ELEMENTS_IN_A_MESSAGE: usize = 1024;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -21,7 +21,7 @@ pub enum Field {
     Protocol,
     Port,
     IcmpType,
-    /// Zero, in a key, for a protocol that has no ports.
+    /// A zero that takes the port's place in a key, for a protocol that has no ports.
     NoPort,
 }
 
@@ -59,7 +59,7 @@ impl Field {
         expression("payload", &[target, number(2, base), number(3, offset), number(4, length)])
     }
 
-    /// The kernel ignores it. `nft list` formats by it.
+    /// The kernel ignores the data type, but `nft list` uses it for formatting.
     fn data_type(self) -> i32 {
         match self {
             Self::Source | Self::Destination => 7,
@@ -118,7 +118,7 @@ pub fn reset() -> Clause {
     Clause(expression("reject", &[number(1, libc::NFT_REJECT_TCP_RST)]))
 }
 
-/// With ICMP's "port unreachable".
+/// Rejects the packet with ICMP's "port unreachable".
 pub fn reject() -> Clause {
     Clause(expression("reject", &[number(1, libc::NFT_REJECT_ICMP_UNREACH), bytes(2, &[3])]))
 }
@@ -145,7 +145,7 @@ fn request(kind: i32, flags: i32, family: i32, attributes: &[Attributes]) -> Vec
     netlink::message(libc::NFNL_SUBSYS_NFTABLES << 8 | kind, flags, family, &attributes)
 }
 
-/// Takes effect whole, or not at all.
+/// A list of changes that the kernel applies atomically.
 #[derive(Default)]
 pub struct Batch(Vec<Vec<u8>>);
 
@@ -185,14 +185,15 @@ impl Batch {
         );
     }
 
-    /// For [`count_in`] to fill.
+    /// Adds a set of at most `size` keys, which [`count_in`] fills.
     pub fn counting_set(&mut self, name: &str, key: &[Field], size: usize) {
         self.set(name, libc::NFT_SET_EVAL, key, nested(9, &[number(1, size as i32)]));
     }
 
     pub fn set_of_ranges(&mut self, name: &str, ranges: &Vec<Ipv4Net>) {
         self.set(name, libc::NFT_SET_INTERVAL, &[Field::Destination], Vec::new());
-        // The kernel refuses ranges that overlap. Each is its first address, and the one after its last.
+        // The kernel refuses ranges that overlap. Each range is sent as its first address and the address
+        // after its last.
         let elements = Ipv4Net::aggregate(ranges).into_iter().flat_map(|range| {
             let after = range
                 .broadcast()
@@ -216,7 +217,7 @@ impl Batch {
     }
 }
 
-/// Each key of a counting set, in which a field takes four bytes, and its count of packets.
+/// Returns each key of a counting set with its packet count. Each field of a key takes four bytes.
 pub fn counts(connection: &Connection, set: &str) -> io::Result<Vec<(Vec<u8>, u64)>> {
     let answers =
         connection.exchange(&request(libc::NFT_MSG_GETSETELEM, libc::NLM_F_DUMP, IP, &[text(2, set)]))?;

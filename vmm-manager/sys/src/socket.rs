@@ -17,7 +17,7 @@ pub struct PinnedSocket {
 }
 
 impl PinnedSocket {
-    /// `path` is followed up to its last part, so only that part may be in the sandbox's hands.
+    /// Symlinks are followed in all but the last part of `path`, so the sandbox must control only that part.
     pub fn open(path: &Path, owner: u32) -> io::Result<Self> {
         let inode = File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path);
         let inode = inode.at("open", path)?;

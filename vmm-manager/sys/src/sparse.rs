@@ -49,12 +49,13 @@ pub fn copy_without_zeros(source: &File, target: &File) -> io::Result<u64> {
     sum_of_pages(source, |offset, pages| target.write_all_at(pages, offset))
 }
 
-/// It finds damage, not forgery. Zeros count as a hole does, since a backup may turn one into the other.
+/// A checksum that detects damage, not forgery. Zeros and holes count the same, since a backup may turn one
+/// into the other.
 pub fn checksum(path: &Path) -> io::Result<u64> {
     File::open(path).and_then(|file| sum_of_pages(&file, |_, _| Ok(()))).at("read", path)
 }
 
-/// Also shows `visit` each run of pages that are not zeros.
+/// Computes the checksum, and calls `visit` for each run of pages that are not all zeros.
 fn sum_of_pages(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<u64> {
     let (length, mut buffer) = (file.metadata()?.len(), vec![0; PIECE as usize]);
     let (mut hasher, mut offset) = (Xxh64::new(length), 0);
@@ -83,7 +84,7 @@ fn sum_of_pages(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>
     Ok(hasher.digest())
 }
 
-/// Has the kernel read it into the page cache, and does not wait for that.
+/// Asks the kernel to read the file into the page cache, without waiting for the read.
 pub fn prefetch(path: &Path) -> io::Result<()> {
     let file = File::open(path).at("open", path)?;
     for_each_extent(&file, |extent| {

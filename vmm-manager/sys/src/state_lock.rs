@@ -16,7 +16,8 @@ use crate::error::Doing;
 use crate::files::make_private_folder;
 use crate::threads::lock;
 
-/// A record lock does not keep out its own process, and is lost if that opens the file again and closes it.
+/// The locks that this process holds. A record lock does not exclude its own process, and is lost if that
+/// process opens and closes the file again.
 static HELD: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
 
 pub struct StateLock {
@@ -25,7 +26,7 @@ pub struct StateLock {
 }
 
 impl StateLock {
-    /// Returns none if another has it.
+    /// Returns `None` if the lock is already held, by this process or another.
     pub fn take(state_dir: &Path) -> io::Result<Option<Self>> {
         make_private_folder(state_dir)?;
         let path = state_dir.canonicalize().at("find", state_dir)?.join("lock");

@@ -13,7 +13,8 @@ pub async fn blocking<T: Send + 'static>(
     tokio::task::spawn_blocking(work).await?
 }
 
-/// Most tasks have no files, and should not pay for a trip to another thread to find that out.
+/// Runs `work` off the async threads if `path` exists, and otherwise returns the default. Most tasks have no
+/// files, so this saves them a switch of threads.
 pub async fn blocking_if_there<T: Default + Send + 'static>(
     path: PathBuf,
     work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
@@ -21,7 +22,8 @@ pub async fn blocking_if_there<T: Default + Send + 'static>(
     if path.try_exists().at("find", &path)? { blocking(move || work(&path)).await } else { Ok(T::default()) }
 }
 
-/// For work that moves its thread to another namespace, after which the thread is fit for nothing else.
+/// Runs `work` on a new thread and waits for it. Use this for work that enters another namespace, after which
+/// the thread cannot be reused.
 pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     std::thread::scope(|scope| {
         let thread = std::thread::Builder::new().spawn_scoped(scope, work)?;
@@ -29,7 +31,7 @@ pub fn on_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io
     })
 }
 
-/// One task's panic should not take the others with it.
+/// Locks a mutex and ignores poisoning, so that one task's panic does not spread to the others.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,4 +1,4 @@
-//! An image's users and groups, read once on the host so that admission knows who a name is.
+//! An image's users and groups, read once on the host so that admission can resolve user names.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -65,7 +65,7 @@ impl Accounts {
 
     /// Resolves `USER` or `USER:GROUP`, each a name or a number. Numbers and `root` need no entry in the image.
     pub fn resolve(&self, spec: &str) -> Option<Account> {
-        // The highest id tells the kernel to leave an id as it is, which would leave root.
+        // The kernel takes `u32::MAX` to mean "unchanged", which would leave the process as root.
         let number = |text: &str| text.parse::<u32>().ok().filter(|id| *id != u32::MAX);
         let (user, group) = spec.split_once(':').map_or((spec, None), |(user, group)| (user, Some(group)));
         let unlisted = |uid: u32| {

@@ -27,7 +27,7 @@ impl Digest {
         &self.0
     }
 
-    /// Enough for a person to tell it from others.
+    /// The first 12 hex digits, for display.
     pub fn short(&self) -> &str {
         &self.0[..12]
     }

@@ -1,4 +1,4 @@
-//! Images and imports, as callers spell and see them. An image's JSON is also what is stored.
+//! The API's requests and records for images and imports. An image is stored as the same JSON.
 
 use std::collections::BTreeMap;
 
@@ -61,12 +61,13 @@ impl Owned for NamedImage {
 }
 
 impl NamedImage {
-    /// Whether its name is the reference that it was pulled by, so that it is what anyone would pull.
+    /// Whether the image's name is the reference that it was pulled from, so that anyone who pulled that name
+    /// would get it.
     pub fn is_as_served(&self) -> bool {
         self.provenance.reference.as_ref().is_some_and(|reference| reference.name() == self.name)
     }
 
-    /// Whether `NAME@DIGEST` means this image, which it does under any tag of the name.
+    /// Whether the `NAME@DIGEST` reference matches this image. The tag in the image's own name is ignored.
     pub fn is_pinned_by(&self, reference: &Reference) -> bool {
         let is_its_name =
             |name: Reference| Reference { version: reference.version.clone(), ..name } == *reference;
@@ -232,7 +233,7 @@ spelled_as_in_json!(Origin, ImportState);
 /// The image that `setup` builds, and the default.
 pub const BASE_NAME: &str = "base";
 
-/// What a caller means by an image's name.
+/// How a caller identifies an image: by name or by digest.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Lookup {
     Name(String),

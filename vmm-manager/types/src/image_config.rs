@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// It is copied into every task, and must fit what `execve` takes.
+/// The config's size is limited because it is copied into every task, and must fit what `execve` takes.
 const MAX_BYTES: usize = 96 << 10;
 const MAX_PATH_BYTES: usize = 1024;
 
@@ -24,7 +24,7 @@ impl ImageConfig {
         [self.entrypoint.as_slice(), &self.cmd].concat()
     }
 
-    /// With its working folder made absolute and plain.
+    /// Validates the config, and makes its working folder absolute and normalized.
     pub fn checked(mut self) -> Result<Self, &'static str> {
         let variables = self.env.iter().flat_map(|(name, value)| [name, value]);
         let strings =

@@ -58,7 +58,7 @@ pub struct ProvedTier {
 }
 
 impl Report {
-    /// What the node would run `tier` on, unless that is weaker than `at_least`.
+    /// Returns the node's runtime for `tier`, or `None` if it has none or that is weaker than `at_least`.
     pub fn runtime_for(&self, tier: Tier, at_least: Option<Runtime>) -> Option<Runtime> {
         let runtime = self.tiers.iter().find(|proved| proved.tier == tier)?.runtime;
         at_least.is_none_or(|least| !runtime.is_weaker_than(least)).then_some(runtime)
@@ -72,7 +72,7 @@ pub struct Peer {
     pub term: u64,
     pub name: String,
     pub address: SocketAddr,
-    /// DER.
+    /// The node's certificate, in DER form.
     pub certificate: Vec<u8>,
 }
 

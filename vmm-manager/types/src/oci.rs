@@ -37,11 +37,11 @@ pub struct Blob {
     pub size: u64,
 }
 
-/// One platform's image, pinned: all that it takes to fetch and check the rest.
+/// One platform's image, resolved to digests. This is enough to fetch and verify its layers.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Pinned {
     pub digest: Digest,
-    /// Of the index that led to it.
+    /// The digest of the index that listed this image, if any.
     pub index_digest: Option<Digest>,
     pub config: ImageConfig,
     #[serde(default)]
@@ -52,6 +52,6 @@ pub struct Pinned {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Layer {
     pub blob: Blob,
-    /// Of the tar inside it.
+    /// The digest of the uncompressed tar.
     pub diff_id: Digest,
 }

@@ -130,7 +130,8 @@ pub struct Output {
 }
 
 impl Output {
-    /// The bytes that the preview is known to have just as they were written.
+    /// Returns the preview's bytes if they are exactly what was written, or none if invalid UTF-8 may have
+    /// been replaced.
     pub fn exact_start(&self) -> &[u8] {
         if self.preview.contains(char::REPLACEMENT_CHARACTER) { &[] } else { self.preview.as_bytes() }
     }
@@ -239,12 +240,12 @@ pub struct Page<T> {
 }
 
 impl<T> Page<T> {
-    /// For a list that is never split.
+    /// Returns all of `items` as a single page.
     pub fn whole(items: Vec<T>) -> Self {
         Self { items, next_cursor: None }
     }
 
-    /// `items` has one more than `limit` if there is a next page.
+    /// Makes a page of at most `limit` items. The caller passes one extra item if there is a next page.
     pub fn of(mut items: Vec<T>, limit: u32, cursor: impl Fn(&T) -> String) -> Self {
         let has_more = items.len() > limit as usize;
         items.truncate(limit as usize);
@@ -261,7 +262,7 @@ impl<T> Page<(String, T)> {
 }
 
 impl Task {
-    /// Its command, output, artifacts and egress record.
+    /// The stored size of the task's command, output, artifacts and egress record.
     pub fn stored_bytes(&self) -> u64 {
         let command = self.command.iter().map(|word| word.len() as u64);
         let artifacts = self.artifacts.iter().map(|artifact| artifact.size_bytes);

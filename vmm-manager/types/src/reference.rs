@@ -33,7 +33,7 @@ pub enum Version {
 }
 
 impl Reference {
-    /// Every spelling of a reference has the same name.
+    /// Returns the short, canonical name, which is the same for every way of writing the reference.
     pub fn name(&self) -> String {
         let Self { registry, repository, version } = self;
         let short =
@@ -74,7 +74,7 @@ fn split_registry(text: &str) -> (Option<&str>, &str) {
     }
 }
 
-/// The one spelling of a registry's host and port.
+/// Returns the canonical form of a registry's host and port.
 pub fn normal_registry(text: &str) -> Result<String, &'static str> {
     let text = text.to_ascii_lowercase();
     let (host, port) = match text.rsplit_once(':') {

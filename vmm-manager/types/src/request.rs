@@ -1,4 +1,4 @@
-//! A task as its caller spells it. `null` means the same as an absent field.
+//! The API's request for a task. `null` means the same as an absent field.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -112,7 +112,7 @@ pub enum CommandLine {
     Argv(Vec<String>),
 }
 
-/// By hand, because an untagged enum's error does not say which element is wrong.
+/// Implemented by hand, because an untagged enum's error does not say which element is wrong.
 impl<'de> Deserialize<'de> for CommandLine {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Either;

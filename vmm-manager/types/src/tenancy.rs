@@ -1,4 +1,4 @@
-//! Tenants, keys and secrets, as callers spell and see them.
+//! The API's requests and records for tenants, keys and secrets.
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -96,7 +96,8 @@ impl Quotas {
         }
     }
 
-    /// A quota of zero that would shut the tenant out for good, which is what revoking its keys is for.
+    /// Returns the name of a quota that is zero and so would lock the tenant out. Revoking its keys is the
+    /// way to do that.
     pub fn impossible(&self) -> Option<&'static str> {
         let named = [
             ("running_tasks", self.running_tasks),
@@ -120,8 +121,8 @@ pub struct TenantEgress {
 }
 
 impl TenantEgress {
-    /// What is absent is the host's. But a tenant that has an `allow` list is meant to have nothing
-    /// else, so it keeps only the exceptions that it lists.
+    /// Returns the tenant's ceiling, taking absent settings from the host's. A tenant with its own `allow`
+    /// list is meant to reach nothing else, so it inherits only the private exceptions that are on that list.
     pub fn under(&self, host: &Ceiling) -> Ceiling {
         let Self { allow, allow_internet, allow_private, deny } = self.clone();
         let inherited = match &allow {

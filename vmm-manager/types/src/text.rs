@@ -18,8 +18,8 @@ pub fn printable(text: &str, max_chars: usize) -> String {
     shown
 }
 
-/// Decodes as much as is whole, and says how many bytes that was. Only a character that is cut short at
-/// the very end is left over; other invalid bytes become U+FFFD.
+/// Decodes UTF-8, and returns the text and how many bytes were used. Only an incomplete character at the very
+/// end is left over; other invalid bytes become U+FFFD.
 pub fn decode_whole_characters(bytes: &[u8]) -> (String, usize) {
     let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
     let is_cut_short = str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());

@@ -29,7 +29,8 @@ pub struct Consumption {
 }
 
 impl Consumption {
-    /// Of an attempt that has ended. What spans all attempts is counted with the last.
+    /// The usage of an attempt that has ended. Input and egress span all attempts, so they are counted with
+    /// the last.
     pub fn of(task: &Task, input_bytes: u64, is_last: bool) -> Self {
         let run_ms = task.timings.run_ms.unwrap_or(0.0).round() as u64;
         let attempt = Self {

@@ -31,18 +31,21 @@ pub trait Owned {
         self.visibility() == Visibility::Tenant
     }
 
-    /// For an owner of its tenant. A name never leads to another owner's private thing, even for an admin.
+    /// Whether `owner`, who is in the same tenant, can use this by name. A name never resolves to another
+    /// owner's private thing, even for an admin.
     fn is_usable_by(&self, owner: &str) -> bool {
         self.owner() == owner || self.is_shared()
     }
 
-    /// For two of one tenant that have the same name. Each owner has it once, and it is shared once.
+    /// Whether two things with the same name and tenant conflict. Each owner may use a name once, and only
+    /// one thing with that name may be shared.
     fn clashes_with(&self, other: &Self) -> bool {
         self.owner() == other.owner() || (self.is_shared() && other.is_shared())
     }
 }
 
-/// What a name means to `owner`, of those in the tenant that have it: their own, or else the shared one.
+/// Picks what a name refers to for `owner`, among the tenant's things with that name: their own, or else the
+/// shared one.
 pub fn meant_by<T: Owned>(owner: &str, candidates: Vec<T>) -> Option<T> {
     candidates.into_iter().filter(|one| one.is_usable_by(owner)).min_by_key(|one| one.owner() != owner)
 }

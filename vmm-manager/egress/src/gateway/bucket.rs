@@ -1,4 +1,4 @@
-//! A rate, of which one second's worth may come at once.
+//! A token bucket that allows bursts of one second's worth.
 
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -9,7 +9,7 @@ const BURST: Duration = Duration::from_secs(1);
 
 pub struct Bucket {
     per_second: f64,
-    /// When all that has been taken is paid for.
+    /// When the bucket will be full again, if nothing more is taken.
     full_at: Mutex<Instant>,
 }
 
@@ -18,7 +18,8 @@ impl Bucket {
         Self { per_second: per_second.max(1) as f64, full_at: Mutex::new(Instant::now()) }
     }
 
-    /// Takes on credit. If that is more than there was, returns when the next taking may be.
+    /// Takes `amount`, even if the bucket has less. In that case, returns the time until which the caller
+    /// must wait.
     pub fn take(&self, amount: usize) -> Option<Instant> {
         let (mut full_at, now) =
             (self.full_at.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());

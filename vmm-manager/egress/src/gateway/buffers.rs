@@ -1,8 +1,9 @@
 //! Keeps one connection's buffers, the kernel's included, within the memory that it has reserved.
 //!
-//! The kernel enlarges a socket's buffers by itself. A send buffer holds only what the gateway writes, so its growth
-//! can be reserved afterwards, or else undone. A receive buffer is filled by the server at once, and shrinking it
-//! frees nothing. So its size is locked, except during a read for which the budget has room.
+//! The kernel enlarges a socket's buffers by itself. A send buffer holds only what the gateway writes, so its
+//! growth can be reserved afterwards, or else undone. A receive buffer is filled by the server at once, and
+//! shrinking it frees nothing. So its size is locked, except during a read while the budget has memory to
+//! spare.
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -13,15 +14,16 @@ use tokio::net::TcpStream;
 
 use super::memory::{Purpose, Reservation};
 
-/// What every connection has: the gateway's own buffers, and four of the kernel's at their first size.
+/// The memory that every connection reserves: the gateway's own buffers, and four kernel buffers at their
+/// initial size.
 pub const CONNECTION_BYTES: u64 = 768 << 10;
 const FIRST_SIZE_BYTES: usize = 128 << 10;
-/// For two TLS sessions, and for what masking holds.
+/// The extra memory for two TLS sessions, and for the bytes that masking holds back.
 const TLS_BYTES: u64 = 256 << 10;
 /// The most that the pages in a pipe can hold.
 const SPLICE_BYTES: u64 = 1 << 20;
-/// A receive buffer may grow only while the budget has this much to spare. One read can add more. That is counted
-/// all the same, and fits in the memory that [`Purpose::Speed`] leaves for new connections.
+/// A receive buffer may grow only while the budget has this much to spare. One read can add more than this.
+/// The excess is still counted, and fits in the memory that [`Purpose::Speed`] leaves for new connections.
 const GROWTH_MARGIN_BYTES: u64 = 4 << 20;
 const CHECK_EVERY_BYTES: usize = 64 << 10;
 
@@ -40,9 +42,9 @@ pub struct Buffers<'a> {
 
 struct State {
     reservation: Reservation,
-    /// For receiving from the server.
+    /// The size of the buffer for receiving from the server.
     receive_size: usize,
-    /// For sending to the server, and to the guest.
+    /// The sizes of the buffers for sending to the server and to the guest, in that order.
     send_sizes: [usize; 2],
     unchecked_bytes: usize,
     are_send_sizes_locked: bool,
@@ -50,13 +52,14 @@ struct State {
 }
 
 impl<'a> Buffers<'a> {
-    /// `reservation` has [`CONNECTION_BYTES`].
+    /// `reservation` must already hold [`CONNECTION_BYTES`].
     pub fn new(
         guest: &'a TcpStream,
         server: &'a TcpStream,
         mut reservation: Reservation,
     ) -> io::Result<Self> {
-        // A host may start its sockets with more, and never enlarge them.
+        // A host may be configured to start sockets with a larger buffer and never enlarge it. Keep that size
+        // if it can be reserved.
         let mut receive_size = SockRef::from(server).recv_buffer_size()?;
         let is_kept = receive_size > FIRST_SIZE_BYTES
             && setsockopt(server, BufferLocks, &RECEIVE_LOCK).is_ok()
@@ -110,7 +113,7 @@ impl<'a> Buffers<'a> {
         outcome
     }
 
-    /// Now and then, reserves what the send buffers have grown by.
+    /// Counts forwarded bytes, and every [`CHECK_EVERY_BYTES`] reserves what the send buffers have grown by.
     pub fn note_passed(&self, bytes: usize) {
         let mut state = self.state();
         state.unchecked_bytes = state.unchecked_bytes.saturating_add(bytes);

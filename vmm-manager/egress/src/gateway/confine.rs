@@ -1,4 +1,4 @@
-//! Gives up all that the gateway does not need, before it reads a sandbox's first byte.
+//! Drops every privilege that the gateway does not need, before it reads a sandbox's first byte.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -14,7 +14,8 @@ use seccompiler::{
 
 use crate::wire::Settings;
 
-/// Sockets, memory and time. Nothing here opens a file, starts a process, listens or signals.
+/// The allowed system calls, for sockets, memory and time. None opens a file, starts a process, listens or
+/// sends a signal.
 const ALLOWED: &[libc::c_long] = &[
     libc::SYS_accept4,
     libc::SYS_bind,
@@ -60,11 +61,11 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_writev,
 ];
 
-/// Applies to every thread.
+/// Confines every thread of this process.
 pub fn enter(Settings { uid, root, .. }: &Settings) -> io::Result<()> {
     let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
-    // Its memory holds secrets.
+    // No core dumps, because the gateway's memory holds secrets.
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     chroot(root)?;
     chdir("/")?;
@@ -91,7 +92,7 @@ fn filter() -> Result<BpfProgram, seccompiler::BackendError> {
     let not_executable = || argument(2, SeccompCmpOp::MaskedEq(libc::PROT_EXEC as u64), 0);
     let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|call| (*call, Vec::new())).collect();
     rules.extend([
-        // No Unix sockets: those with abstract names are within reach of any root folder.
+        // No Unix sockets, because a chroot does not hide those with abstract names.
         (libc::SYS_socket, vec![is(0, libc::AF_INET)?, is(0, libc::AF_INET6)?]),
         (libc::SYS_mmap, vec![not_executable()?]),
         (libc::SYS_mprotect, vec![not_executable()?]),

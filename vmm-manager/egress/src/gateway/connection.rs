@@ -1,4 +1,5 @@
-//! One TCP connection of a sandbox: decide, connect, see what it speaks, pass it on.
+//! Serves one TCP connection of a sandbox: checks the rules, connects, detects the protocol and forwards the
+//! traffic.
 
 use std::io;
 use std::net::IpAddr;
@@ -23,18 +24,21 @@ use super::splice::Splice;
 use super::upstream::Outside;
 use super::{dns, relay, socket, tls};
 
-/// How long bytes that may yet become TLS or HTTP are held back. They may be all that a client says.
+/// How long to hold back bytes that could still turn out to be TLS or HTTP. The client may send no more until
+/// the server answers.
 const HOLD_BACK: Duration = Duration::from_millis(250);
-/// An opening is parsed anew for each piece, so one that comes a byte at a time would be costly.
+/// The most reads that a client's first message may take. It is parsed again after each, so one byte at a
+/// time would be costly.
 const MAX_PIECES: usize = 256;
-/// How long a side gets to take what came before a reset.
+/// How long each side gets to receive the pending data before its connection is reset.
 const LAST_WORDS: Duration = Duration::from_secs(10);
-/// A command that gave up on a server which does not answer should not wait for it again at its end.
+/// How long a pending connect may go on once the guest's processes have exited. It is short, so that a
+/// command that gave up on a silent server does not wait for it again at its end.
 const LAST_CONNECT: Duration = Duration::from_secs(3);
-/// Once the guest is gone, this long is spent on passing on what has arrived from it.
+/// How long to keep forwarding data that has already arrived, once the guest is gone.
 const LINGER: Duration = Duration::from_secs(1);
 
-/// Unless both sides end in order, both are reset.
+/// Serves the connection until it ends. Unless both sides close cleanly, both are reset.
 pub async fn serve(
     mut stream: TcpStream,
     destination: Destination,
@@ -69,7 +73,7 @@ pub async fn serve(
         if outcome.is_ok() {
             [&stream, &server].into_iter().for_each(socket::close_gently);
         } else {
-            // No process is left to hear of the reset.
+            // While draining, no process is left to see the reset, so record that data was lost.
             guest.was_cut_short |= sandbox.draining.is_cancelled()
                 && socket::has_unread(&stream)
                 && outcome.is_err_and(|error| error.kind() != io::ErrorKind::PermissionDenied);
@@ -121,7 +125,7 @@ async fn until_revoked(destination: &Destination, address: IpAddr, sandbox: &San
         {
             return reason;
         }
-        // The sender is the sandbox's, and so outlives this.
+        // This cannot fail, because `sandbox` owns the sender.
         let _ = permits.changed().await;
     }
 }
@@ -158,11 +162,12 @@ async fn pass_on(
         }
         Opening::Http if is_untouched => exchange.run(guest, server, guest_gone).await,
         Opening::Tls(_) | Opening::Ssh => relay::run(guest, server, splice).await,
-        // Web servers are shared among sites and forgive much, so there the gateway passes only what it can read.
+        // Web servers host many sites and parse leniently, so on web ports the gateway forwards only what it
+        // can read.
         Opening::Other | Opening::Incomplete if server_spoke || !WEB_PORTS.contains(&destination.port) => {
             relay::run(guest, server, splice).await
         }
-        // One side closed before a word was said.
+        // One side closed before the protocol could be detected.
         Opening::Incomplete => Ok(()),
         _ => {
             sandbox.refuse(destination, Reason::ProtocolNotAllowed);
@@ -174,13 +179,13 @@ async fn pass_on(
 struct Listened {
     /// `Incomplete` if a side closed first.
     opening: Opening,
-    /// Nothing has passed either way.
+    /// No byte has been forwarded in either direction.
     is_untouched: bool,
     server_spoke: bool,
 }
 
-/// Reads the client's opening, and puts back what has not been passed on. Meanwhile the server is heard,
-/// so one that speaks first needs no timer.
+/// Reads the client's first bytes to detect the protocol, and puts back those that were not forwarded. The
+/// server's bytes are forwarded meanwhile, so a protocol in which the server speaks first needs no timer.
 async fn listen(guest: &mut Guest<'_>, server: &mut Server<'_>, port: u16) -> io::Result<Listened> {
     let (mut heard, mut passed, mut server_spoke) = (Vec::new(), 0, false);
     let (mut from_guest, mut from_server) = (vec![0; 4096], vec![0; 4096]);

@@ -1,4 +1,5 @@
-//! The sandbox's name server. It asks no other: an allowed name gets a stand-in, and the rest do not exist.
+//! The sandbox's DNS server. It forwards no query: an allowed name gets a stand-in address, and any other
+//! gets NXDOMAIN.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::AsRawFd;
@@ -13,7 +14,7 @@ use tokio::net::{TcpStream, UdpSocket};
 
 use super::sandbox::Sandbox;
 
-/// A question takes a fifth of this at most.
+/// A DNS question takes at most a fifth of this.
 const MAX_QUERY_BYTES: usize = 1500;
 const TTL_SECONDS: u32 = 60;
 
@@ -25,7 +26,7 @@ pub async fn serve_udp(socket: &UdpSocket, sandbox: &Sandbox) -> io::Result<()> 
     }
 }
 
-/// Records the questions whose answers the guest did not stay for.
+/// Handles the queries that were still queued when the guest ended, so that they are recorded.
 pub fn drain(socket: &UdpSocket, sandbox: &Sandbox) {
     let _ = (0..1024).try_for_each(|_| answer_datagram(socket, sandbox));
 }
@@ -39,7 +40,7 @@ fn answer_datagram(socket: &UdpSocket, sandbox: &Sandbox) -> io::Result<()> {
     if let Some(ControlMessageOwned::Ipv4PacketInfo(mut info)) = received.cmsgs()?.next()
         && let Some(reply) = answer(&query[..length], sandbox)
     {
-        // A client believes only the server that it asked, whichever that was.
+        // Reply from the address that the client sent to, because it ignores replies from any other.
         (info.ipi_spec_dst, info.ipi_ifindex) = (info.ipi_addr, 0);
         let source = [ControlMessage::Ipv4PacketInfo(&info)];
         let _ =
@@ -78,14 +79,15 @@ pub fn answer(query: &[u8], sandbox: &Sandbox) -> Option<Vec<u8>> {
 }
 
 fn look_up(question: &Query, sandbox: &Sandbox, answers: &mut Vec<Record>) -> ResponseCode {
-    // This escapes a dot or a NUL inside a label, and then it is no valid name.
+    // `to_ascii` escapes a dot or a NUL inside a label, so such a name fails to parse below.
     let text = question.name.to_ascii();
     let allowed = text
         .parse::<Name>()
         .map_err(|_| Reason::InvalidName)
         .and_then(|name| sandbox.permit().rules.check_lookup(&Host::Name(name.clone())).map(|()| name));
     match (allowed, question.query_type) {
-        // Programs look up addresses' names unasked, and do without.
+        // Programs make reverse lookups on their own and cope without an answer, so these are not recorded as
+        // denied.
         (_, RecordType::PTR) => return ResponseCode::NXDomain,
         (Ok(name), RecordType::A) => {
             let address = RData::A(sandbox.stand_in_for(&name).into());
@@ -93,7 +95,7 @@ fn look_up(question: &Query, sandbox: &Sandbox, answers: &mut Vec<Record>) -> Re
         }
         (Ok(_), _) => {}
         (Err(reason), kind) => {
-            // One lookup asks for both families, and counts once.
+            // One lookup sends both an A and an AAAA query, so the AAAA query is not counted.
             let shown = text.strip_suffix('.').unwrap_or(&text).to_lowercase();
             sandbox.deny(shown, Protocol::Dns, None, reason, (kind != RecordType::AAAA).into());
             return ResponseCode::NXDomain;

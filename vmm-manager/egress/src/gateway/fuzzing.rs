@@ -1,4 +1,4 @@
-//! The gateway's parsers, without its sockets.
+//! Exposes the gateway's parsers to the fuzz targets, without its sockets.
 
 pub use super::dns::answer;
 pub use super::http::Exchange;

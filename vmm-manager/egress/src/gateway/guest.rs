@@ -1,4 +1,5 @@
-//! The sandbox's end of a connection. Every byte through it is counted, and held to the sandbox's rate.
+//! The sandbox's end of a connection. Every byte through it is counted, and limited to the sandbox's
+//! bandwidth.
 
 use std::io::{self, Read};
 use std::net::Shutdown;
@@ -28,7 +29,7 @@ pub struct Guest<'a> {
     pub buffers: &'a Buffers<'a>,
     sandbox: &'a Sandbox,
     destination: &'a Destination,
-    /// Read and counted already, and to be read again.
+    /// Bytes that were read, counted and put back. The next read returns them first.
     unread: Bytes,
     pauses: [Option<Pin<Box<Sleep>>>; 2],
     finishing: Pin<Box<WaitForCancellationFuture<'a>>>,
@@ -44,7 +45,8 @@ impl<'a> Guest<'a> {
         sandbox: &'a Sandbox,
         destination: &'a Destination,
     ) -> Self {
-        // A fresh connection is no way out of a debt.
+        // Start paused if the sandbox is over its bandwidth limit, so that a new connection does not evade
+        // it.
         let (pauses, finishing) =
             ([SENT, RECEIVED].map(|_| pause(sandbox, 0)), Box::pin(sandbox.finishing.cancelled()));
         Self {
@@ -64,12 +66,13 @@ impl<'a> Guest<'a> {
         self.unread = bytes.into();
     }
 
-    /// Resolves when nothing more can be received by the guest.
+    /// Resolves when the guest can no longer receive.
     pub fn gone(&self) -> impl Future<Output = ()> + use<'a> {
         self.sandbox.draining.run_until_cancelled(self.stream.ready(Interest::ERROR)).map(drop)
     }
 
-    /// What has arrived is read straight from the kernel. Unless the guest had closed, that is not the whole.
+    /// Reads what has already arrived straight from the kernel, once the guest is gone. Unless the guest had
+    /// closed the connection, the data may be incomplete.
     fn read_remains(&mut self, buffer: &mut ReadBuf) -> io::Result<usize> {
         let outcome = (&*SockRef::from(self.stream)).read(buffer.initialize_unfilled());
         self.was_cut_short =

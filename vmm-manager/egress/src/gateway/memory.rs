@@ -1,12 +1,13 @@
-//! Divides the gateway's memory among tenants and sandboxes, so that none can make it pass its limit.
+//! Divides the gateway's memory among tenants and sandboxes, so that none can push the gateway over its
+//! limit.
 //!
-//! A tenant may hold three times what is still free, and a sandbox as much as its tenant may still take. So one
-//! tenant alone can use three quarters, and whoever comes next always finds some left.
+//! A tenant may hold three times what is still free, and a sandbox as much as its tenant may still take. So
+//! one tenant alone can use three quarters, and some is always left for the next.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// For the program itself, and for each sandbox's rules and record.
+/// Memory kept outside the budget, for the program itself and for each sandbox's rules and ledger.
 pub(super) const KEPT_BACK_BYTES: u64 = 64 << 20;
 
 pub struct Budget {
@@ -22,14 +23,14 @@ struct Held {
     last_sandbox: u64,
 }
 
-/// What one sandbox takes its memory from.
+/// One sandbox's handle for reserving memory from the budget.
 pub struct Share {
     budget: Arc<Budget>,
     tenant: String,
     sandbox: u64,
 }
 
-/// One connection's memory. Dropping it gives that back.
+/// One connection's memory, which returns to the budget when this is dropped.
 pub struct Reservation {
     share: Arc<Share>,
     bytes: u64,
@@ -37,9 +38,10 @@ pub struct Reservation {
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
-    /// The connection cannot go on without it.
+    /// The connection cannot continue without the memory.
     Needed,
-    /// It only makes the connection faster, and must leave room for new ones.
+    /// The memory only makes the connection faster, so it is granted only while plenty is left for new
+    /// connections.
     Speed,
 }
 
@@ -85,7 +87,7 @@ impl Share {
 }
 
 impl Reservation {
-    /// Returns false, and changes nothing, if that would be more than its share.
+    /// Reserves `bytes` more. Returns false, and changes nothing, if that would exceed the sandbox's share.
     pub fn add(&mut self, bytes: u64, purpose: Purpose) -> bool {
         let mut held = self.share.budget.held();
         let is_allowed = self.share.allows(&held, bytes, purpose);
@@ -100,7 +102,7 @@ impl Reservation {
         self.share.allows(&self.share.budget.held(), bytes, purpose)
     }
 
-    /// Counts memory that the kernel has taken already, whatever the share.
+    /// Counts memory that the kernel has already allocated, even if it exceeds the share.
     pub fn add_taken(&mut self, bytes: u64) {
         self.share.count(&mut self.share.budget.held(), bytes);
         self.bytes += bytes;

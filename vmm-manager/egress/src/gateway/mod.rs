@@ -39,10 +39,10 @@ use crate::wire;
 /// The argument that makes the binary a gateway.
 pub const COMMAND: &str = "gateway";
 
-/// More would only share the same memory bus.
+/// More threads would only compete for the same memory bus.
 pub const MAX_THREADS: usize = 16;
 
-/// Returns when the daemon has gone.
+/// Runs the gateway until the daemon closes the control socket.
 pub fn run() -> io::Result<()> {
     let control = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     control.peer_addr().map_err(|_| io::Error::other("the server starts this by itself"))?;

@@ -1,22 +1,22 @@
-//! Tells from a client's first bytes whether its connection names a host.
+//! Detects a connection's protocol from the client's first bytes, and reads the server name if it is TLS.
 
 use embercell_types::egress::secret::is_token;
 use rustls::server::Acceptor;
 
-/// No longer first line or ClientHello is waited for.
+/// The longest first line or ClientHello that the gateway waits for.
 const MAX_BYTES: usize = 64 << 10;
 const MAX_METHOD_BYTES: usize = 32;
 
 #[derive(Debug, PartialEq)]
 pub enum Opening {
-    /// It could still become any of the others.
+    /// More bytes are needed to tell the protocol.
     Incomplete,
-    /// With the server name, if it has one.
+    /// TLS, with the server name (SNI) if the ClientHello has one.
     Tls(Option<String>),
     Http,
     Ssh,
     Other,
-    /// A server might read a name in it that the gateway cannot.
+    /// The gateway cannot parse the bytes, but a server might find a host name in them.
     Unreadable,
 }
 
@@ -53,7 +53,8 @@ fn client_hello(mut bytes: &[u8]) -> Opening {
     Opening::Incomplete
 }
 
-/// Lenient, as servers are. The strict parser comes after.
+/// Detects the protocol from the first line. This is as lenient as servers are; HTTP is parsed strictly
+/// later.
 fn first_line(bytes: &[u8]) -> Opening {
     let (method, is_ssh) =
         (bytes.iter().take_while(|byte| is_token(**byte)).count(), bytes.starts_with(b"SSH-"));
@@ -65,7 +66,7 @@ fn first_line(bytes: &[u8]) -> Opening {
         None => Opening::Incomplete,
         // HTTP/2 without TLS, as gRPC speaks it.
         Some(line) if line == b"PRI * HTTP/2.0\r" => Opening::Other,
-        // Before SSH, because to a web server `SSH-` is just a method.
+        // Checked before SSH, because a web server would take `SSH-` for the start of a method.
         Some(line) if memchr::memmem::find(&line, b"HTTP/").is_some() => Opening::Http,
         Some(_) if is_ssh => Opening::Ssh,
         Some(_) => Opening::Other,

@@ -1,4 +1,4 @@
-//! Runs the two directions of a connection, so that each side sees the other's end, or its failure.
+//! Runs the two directions of a connection, so that each side sees when the other closes or fails.
 
 use std::io;
 use std::pin::pin;
@@ -11,10 +11,11 @@ use super::guest::Guest;
 use super::server::Server;
 use super::splice::Splice;
 
-/// For [`pump`] to go on to the end.
+/// A byte limit that makes [`pump`] run to the end of the stream.
 pub const ALL: u64 = u64::MAX;
 
-/// With the limit on connections, these bound what one sandbox can make the gateway hold.
+/// The buffer sizes for each direction. With the limit on connections, they bound the memory that one sandbox
+/// can make the gateway use.
 pub const UP_BYTES: usize = 32 << 10;
 pub const DOWN_BYTES: usize = 64 << 10;
 
@@ -32,13 +33,15 @@ pub fn halves<S: Stream>(stream: S, buffer_bytes: usize) -> (BufReader<ReadHalf<
     (BufReader::with_capacity(buffer_bytes, reader), writer)
 }
 
-/// Every failure to write is a broken pipe, which tells it from a failure to read.
+/// Writes and flushes `bytes`. Every failure becomes `BrokenPipe`, so that callers can tell it from a failure
+/// to read.
 pub async fn send(writer: &mut impl Writer, bytes: &[u8]) -> io::Result<()> {
     let sending = async { writer.write_all(bytes).await.and(writer.flush().await) };
     sending.await.map_err(|_| io::ErrorKind::BrokenPipe.into())
 }
 
-/// Empty at the end. Many programs close TLS without notice, and their peers take that for the end too.
+/// Returns the next buffered bytes, or none at the end of the stream. A TLS close without `close_notify`
+/// counts as the end, because many programs close that way and their peers accept it.
 pub async fn next(reader: &mut impl Reader) -> io::Result<&[u8]> {
     match reader.fill_buf().await {
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => Ok(&[]),
@@ -61,7 +64,7 @@ pub async fn pump(
         send(writer, &bytes[..length]).await?;
         reader.consume(length);
         passed += length as u64;
-        // A splice takes two more descriptors, which a conversation is not worth.
+        // Splice only large transfers, because the pipe costs two more descriptors.
         if let Some(splice) = splice.filter(|splice| {
             passed >= DOWN_BYTES as u64 && passed < most && splice.buffers.reserve_for_splice()
         }) {
@@ -71,7 +74,7 @@ pub async fn pump(
     Ok(passed)
 }
 
-/// Passes bytes both ways, unread.
+/// Forwards bytes in both directions without parsing them.
 pub async fn run(guest: &mut Guest<'_>, server: Server<'_>, splice: Splice<'_>) -> io::Result<()> {
     let guest_gone = guest.gone();
     let ((mut from_guest, mut to_guest), (mut from_server, mut to_server)) =
@@ -81,14 +84,16 @@ pub async fn run(guest: &mut Guest<'_>, server: Server<'_>, splice: Splice<'_>) 
     both_ways(up, down, guest_gone).await
 }
 
-/// Each direction gives back its writer when its reader has ended. Either may do so while the other goes on.
+/// Runs both directions. Each future returns its writer when its reader has ended, and the other may continue
+/// after that.
 pub async fn both_ways(
     up: impl Future<Output = io::Result<impl Writer>>,
     down: impl Future<Output = io::Result<impl Writer>>,
     guest_gone: impl Future<Output = ()>,
 ) -> io::Result<()> {
     let (mut up, mut down) = (pin!(up), pin!(down));
-    // A side that has stopped reading may have said why, so the other direction runs out before the reset.
+    // A side that has stopped reading may have sent the reason, so after a write error the other direction
+    // finishes before the reset.
     let is_the_writers = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
     tokio::select! {
         sent = &mut up => match sent {

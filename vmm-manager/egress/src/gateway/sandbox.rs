@@ -18,13 +18,15 @@ pub struct Sandbox {
     pub permit: watch::Sender<Arc<Permit>>,
     pub bandwidth: Bucket,
     pub lookups: Bucket,
-    /// The guest is gone.
+    /// Cancelled when the guest is gone.
     pub finishing: CancellationToken,
-    /// Its processes are gone, so nobody receives any more. `finishing` implies it.
+    /// Cancelled when the guest's processes are gone, so that nothing receives any more. Cancelling
+    /// `finishing` cancels this too.
     pub draining: CancellationToken,
-    /// It was given time to send what its processes left, so a connection that is still open has been cut.
+    /// True if the guest was given time to send what its processes left. A connection that is still open
+    /// after that has been cut short.
     pub was_asked_to_drain: AtomicBool,
-    /// There is something to report that should not wait.
+    /// Notified when a report should be sent without waiting for the next interval.
     pub news: Notify,
     stand_ins: Mutex<StandIns>,
     unreported: Mutex<Report>,
@@ -93,8 +95,8 @@ impl Sandbox {
         change(lock(&self.unreported).ledger.allowed(&host, Some(destination.port)));
     }
 
-    /// Checks a name that a connection to `destination` carries, as its SNI or in a request.
-    /// Many sites can share an address, so one that is dialled by number may name only what is allowed too.
+    /// Checks a host name that a connection to `destination` carries, in its SNI or in a request. Many sites
+    /// can share an address, so a connection to an IP address may carry only names that are allowed too.
     pub fn agrees(&self, destination: &Destination, named: &str) -> bool {
         let verdict = match named.parse() {
             Ok(host) if host == destination.host => Ok(()),

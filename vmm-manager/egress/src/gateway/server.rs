@@ -1,4 +1,5 @@
-//! The server's end of a connection. What is read from it can enlarge its buffer, so each read goes through [`Buffers`].
+//! The server's end of a connection. A read can enlarge the kernel's receive buffer, so each read goes
+//! through [`Buffers`].
 
 use std::io;
 use std::pin::Pin;

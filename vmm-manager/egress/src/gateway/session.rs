@@ -22,7 +22,8 @@ use super::upstream::Outside;
 use super::{connection, dns, socket};
 use crate::wire::{self, Order, Report};
 
-/// More than a listener holds, so only a guest that lives on could reach it.
+/// The most queued connections to accept at the end. This exceeds a listener's backlog, so only a guest that
+/// is still connecting could reach it.
 const MAX_WAITING: usize = 4096;
 
 pub async fn serve(
@@ -65,7 +66,7 @@ pub async fn serve(
     wire::send(&mut reports, &Report { is_last: true, ..sandbox.take_report() }).await
 }
 
-/// Dropping it resets them all.
+/// A sandbox's open connections. Dropping this resets them all.
 struct Connections {
     sandbox: Arc<Sandbox>,
     outside: Arc<Outside>,
@@ -96,7 +97,8 @@ impl Connections {
     }
 
     fn take(&mut self, stream: TcpStream) {
-        // The rules hand a connection over untranslated, so its local end is where the guest sent it.
+        // TPROXY does not translate addresses, so the socket's local address is the one that the guest
+        // connected to.
         let (Ok(SocketAddr::V4(target)), Ok(())) = (stream.local_addr(), socket::prepare(&stream)) else {
             return;
         };
@@ -115,9 +117,9 @@ impl Connections {
         ));
     }
 
-    /// Takes those that wait, and returns once all have ended.
+    /// Accepts the connections that are still queued, and returns once every connection has ended.
     async fn see_out(&mut self, listener: &TcpListener) {
-        // Straight from the kernel, because the reactor may not have seen them yet.
+        // Accept straight from the kernel, because tokio's reactor may not have seen the connections yet.
         for (socket, _) in std::iter::from_fn(|| SockRef::from(listener).accept().ok()).take(MAX_WAITING) {
             if let Ok(stream) = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into()))
             {

@@ -1,4 +1,4 @@
-//! The gateway's TCP connections, on either side: how they begin, are shared, and end.
+//! Sets up, shares and closes the gateway's TCP sockets, on both the guest's side and the server's.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -13,12 +13,15 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
-/// What the kernel holds for a peer that does not read. Its default is megabytes for each connection.
+/// The most unsent data that the kernel queues for a peer that does not read. Its default is megabytes for
+/// each connection.
 const MAX_QUEUED_BYTES: u32 = 128 << 10;
-/// A connection may idle for as long as its sandbox lives, but not outlast a peer that has vanished.
+/// Keepalive probes end a connection whose peer has vanished. Otherwise it may idle for as long as its
+/// sandbox lives.
 const KEEPALIVE: Duration = Duration::from_secs(30);
 
-/// From here on, closing resets the connection. So no failure, not even the gateway's death, looks like an end.
+/// Sets the socket's options. From here on, closing it sends a reset, so that no failure looks like a clean
+/// end, not even the gateway's death.
 pub fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_zero_linger()?;
     SockRef::from(stream).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEPALIVE))?;
@@ -34,13 +37,14 @@ pub fn has_unread(stream: &TcpStream) -> bool {
     SockRef::from(stream).peek(&mut [MaybeUninit::uninit()]).is_ok_and(|length| length > 0)
 }
 
-/// A reset discards what has not gone out, which may be all that explains it. The caller sets the deadline.
+/// Waits until all queued data has been sent. A reset would discard that data, which may be the only
+/// explanation that the peer gets. The caller sets the deadline.
 pub async fn until_sent(stream: &TcpStream) -> io::Result<()> {
     std::future::poll_fn(|context| poll_sent(stream, context)).await
 }
 
 fn poll_sent(stream: &TcpStream, context: &mut Context) -> Poll<io::Result<()>> {
-    // With this mark, a socket is writable only when it has nothing left to send.
+    // With a low-water mark of 1, a socket is writable only when it has nothing left to send.
     SockRef::from(stream).set_tcp_notsent_lowat(1)?;
     let is_sent = || match poll(&mut [PollFd::new(stream.as_fd(), PollFlags::POLLOUT)], PollTimeout::ZERO)? {
         0 => Err(io::ErrorKind::WouldBlock.into()),
@@ -89,7 +93,8 @@ impl AsyncWrite for Shared<'_> {
         Poll::Ready(Ok(()))
     }
 
-    /// The end follows the last byte in any case, and after it nothing tells when that has left.
+    /// Waits for the queued data first. The FIN follows the last byte in any case, and after a shutdown the
+    /// socket no longer shows when that byte has left.
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context) -> Poll<io::Result<()>> {
         ready!(poll_sent(self.0, context))?;
         Poll::Ready(SockRef::from(self.0).shutdown(Shutdown::Write))

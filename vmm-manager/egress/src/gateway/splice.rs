@@ -12,12 +12,14 @@ use tokio::net::TcpStream;
 use super::buffers::Buffers;
 use super::sandbox::Sandbox;
 
-/// The pipe may take less. It holds references to the kernel's pages, not copies.
+/// The most that one `splice` moves, though the pipe may take less. A pipe holds references to the kernel's
+/// pages, not copies.
 const STEP_BYTES: u32 = 1 << 20;
-/// A guest that has taken this much is reading, and may have a whole step queued. That wakes the gateway less often.
+/// Once a guest has received this much, it is clearly reading, and may have [`STEP_BYTES`] queued. That wakes
+/// the gateway less often.
 const FLOWING_BYTES: u64 = 8 << 20;
 
-/// Only for bytes that are neither decrypted nor masked.
+/// The sockets to splice between. Use this only for bytes that need no decrypting or masking.
 #[derive(Clone, Copy)]
 pub struct Splice<'a> {
     pub server: &'a TcpStream,
@@ -28,8 +30,8 @@ pub struct Splice<'a> {
 }
 
 impl Splice<'_> {
-    /// Passes up to `most` bytes, fewer only if the server ends, and returns how many.
-    /// Whoever else reads from the server must have nothing buffered.
+    /// Forwards up to `most` bytes, fewer only if the server closes, and returns how many. Any other reader
+    /// of the server must have an empty buffer.
     pub async fn pass(self, most: u64) -> io::Result<u64> {
         let ((outlet, inlet), mut passed) = (io::pipe()?, 0);
         let step = |from: BorrowedFd, to: BorrowedFd, length| {

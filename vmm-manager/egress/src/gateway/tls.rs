@@ -1,4 +1,5 @@
-//! Stands between a sandbox and a secret's host: the guest trusts the gateway, and the gateway verifies the server.
+//! Terminates TLS between a sandbox and a secret's host. The guest trusts the gateway, and the gateway
+//! verifies the server.
 
 use std::io;
 use std::path::Path;
@@ -48,7 +49,7 @@ pub fn connector(ca_file: Option<&Path>) -> io::Result<TlsConnector> {
     let config = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
     let mut config = config.map_err(io::Error::other)?.with_root_certificates(roots).with_no_client_auth();
     config.alpn_protocols = vec![HTTP_1.into()];
-    // A resumed session would show a server that two sandboxes are neighbours.
+    // A resumed session would reveal to a server that two sandboxes share a host.
     config.resumption = rustls::client::Resumption::disabled();
     Ok(Arc::new(config).into())
 }
@@ -62,7 +63,8 @@ fn acceptor(name: &Name, authority: &Authority) -> Option<TlsAcceptor> {
     Some(Arc::new(config).into())
 }
 
-/// The guest's handshake comes second, so it never succeeds where the real one would not have.
+/// Handshakes with the server before the guest, so that the guest's handshake never succeeds where a direct
+/// one would have failed.
 pub async fn terminate(
     guest: &mut Guest<'_>,
     server: Server<'_>,
@@ -74,7 +76,7 @@ pub async fn terminate(
     let guest_gone = guest.gone();
     let handshakes = async {
         let expected = ServerName::try_from(name.to_string()).map_err(|_| Failure::CertificateInvalid)?;
-        // rustls would read 4 KiB at a time.
+        // Without this buffer, rustls would read 4 KiB at a time.
         let server = BufReader::with_capacity(relay::UP_BYTES, server);
         let server = connector.connect(expected, server).await.map_err(|error| {
             match error.get_ref().and_then(|cause| cause.downcast_ref()) {

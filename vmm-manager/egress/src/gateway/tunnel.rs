@@ -12,7 +12,8 @@ use tokio::net::TcpStream;
 
 const MAX_ANSWER_BYTES: usize = 16 << 10;
 
-/// Asks for an address, never a name: the proxy might resolve that to one that was not checked.
+/// Sends `CONNECT` with an address, never a name, because the proxy might resolve a name to an address that
+/// was not checked.
 pub async fn tunnel(proxy: &Proxy, stream: &mut TcpStream, target: SocketAddr) -> io::Result<()> {
     let mut request = format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n");
     if let Some(credentials) = &proxy.credentials {
@@ -20,7 +21,7 @@ pub async fn tunnel(proxy: &Proxy, stream: &mut TcpStream, target: SocketAddr) -
         request += &format!("Proxy-Authorization: Basic {credentials}\r\n");
     }
     stream.write_all((request + "\r\n").as_bytes()).await?;
-    // A byte at a time, because the server's first words may come right behind the answer.
+    // Read one byte at a time, because the server's first bytes may come right behind the proxy's answer.
     let mut answer = Vec::new();
     while !answer.ends_with(b"\r\n\r\n") && !answer.ends_with(b"\n\n") {
         answer.push(stream.read_u8().await?);

@@ -18,10 +18,10 @@ use super::{socket, tls};
 use crate::resolver::Resolver;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
-/// After this long, the next address joins the race, as in RFC 8305.
+/// How long to wait before also trying the next address, as in RFC 8305.
 const HEAD_START: Duration = Duration::from_millis(250);
 
-/// The way out of the host, which all sandboxes share. Imports from registries take it too.
+/// Makes outbound connections from the host. All sandboxes share it, and so do imports from registries.
 pub struct Outside {
     pub resolver: Resolver,
     pub tls: TlsConnector,
@@ -42,7 +42,7 @@ impl Outside {
     }
 
     async fn reach(&self, target: SocketAddr) -> Result<TcpStream, Failure> {
-        // A private exception is on this side of the proxy.
+        // Only public addresses go through the proxy. An allowed private address is reached directly.
         let Some(proxy) = self.proxy.as_ref().filter(|_| address::classify(target.ip()) == Class::Public)
         else {
             return dial(target).await;
@@ -71,7 +71,8 @@ async fn dial(target: SocketAddr) -> Result<TcpStream, Failure> {
     })
 }
 
-/// The first success, or else the first failure: the later addresses are the less likely to work.
+/// Tries the addresses with staggered starts. Returns the first success, or else the first failure, because
+/// later addresses are less likely to work.
 async fn race<T, Attempt: Future<Output = Result<T, Failure>>>(
     addresses: &[IpAddr],
     attempt: impl Fn(IpAddr) -> Attempt,

@@ -1,4 +1,4 @@
-//! The config that is in force, and what a reload may not change of it.
+//! The config that is in force, and the keys that a reload cannot change.
 
 use std::sync::Arc;
 
@@ -6,7 +6,8 @@ use tokio::sync::watch;
 
 use super::Config;
 
-/// Follows reloads. Take [`Self::get`] once for each decision, so that it rests on one config.
+/// The current config, which follows reloads. Call [`Self::get`] once for each decision, so that the decision
+/// rests on one version.
 #[derive(Clone)]
 pub struct Current(watch::Receiver<Arc<Config>>);
 
@@ -27,7 +28,7 @@ impl Current {
 }
 
 impl Config {
-    /// The keys that differ in `new`, of those that are read only at the start.
+    /// Returns the keys that differ in `new` and are read only at startup.
     pub fn needing_restart(&self, new: &Self) -> Vec<&'static str> {
         let differences = [
             ("listen", self.listen != new.listen),

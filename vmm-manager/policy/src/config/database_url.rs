@@ -1,4 +1,4 @@
-//! `database_url`, and the protection that its parameters ask for.
+//! Parses `database_url`, and decides how TLS is used from its parameters.
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -7,15 +7,15 @@ use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use url::Url;
 
-/// It may hold a password, so neither `Debug` nor an error shows it.
+/// The URL may hold a password, so neither `Debug` nor an error shows it.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct DatabaseUrl {
-    /// Without the parameters that `mode`, `root_file` and `needs_proof` stand for.
+    /// The URL without the parameters that were parsed into the fields below.
     url: Url,
     mode: Option<Mode>,
     root_file: Option<PathBuf>,
-    /// `channel_binding=require` or `sslrootcert=system`: the server must prove that it is the one that is named.
+    /// Set by `channel_binding=require` or `sslrootcert=system`. The server must then prove its host name.
     needs_proof: bool,
 }
 
@@ -31,13 +31,13 @@ enum Mode {
 #[derive(Debug, PartialEq)]
 pub enum DatabaseTls {
     Off,
-    /// Plain text if the server has no TLS.
+    /// TLS if the server offers it, and otherwise plain text.
     IfOffered,
-    /// With any certificate.
+    /// TLS, accepting any certificate.
     Unverified,
     /// The certificate must be from an authority in this file.
     VerifyAuthority(PathBuf),
-    /// It must also have the server's name. With no file, the system's authorities serve.
+    /// The certificate must also match the server's name. With no file, the system's authorities are trusted.
     VerifyName(Option<PathBuf>),
 }
 
@@ -61,7 +61,7 @@ impl TryFrom<String> for DatabaseUrl {
                 ("sslcert" | "sslkey" | "host" | "port" | "dbname" | "user" | "password", _) => {
                     parsed.url.query_pairs_mut().append_pair(&name, &value);
                 }
-                // sqlx would log an unknown one with its value, and go on without what it asked for.
+                // sqlx would log an unknown parameter with its value, and then ignore it.
                 _ => {
                     return Err(
                         "its parameters may be sslmode, sslrootcert, sslcert, sslkey, channel_binding, \
@@ -93,7 +93,7 @@ impl Mode {
 }
 
 impl DatabaseUrl {
-    /// All of it but what [`Self::tls`] answers for.
+    /// Returns the URL with its password, but without the parameters that [`Self::tls`] covers.
     pub fn reveal(&self) -> &str {
         self.url.as_str()
     }
@@ -107,10 +107,10 @@ impl DatabaseUrl {
         host.map(|host| host.trim_matches(['[', ']']).to_owned())
     }
 
-    /// Whoever reads or changes this connection has the whole fleet. So beyond this machine, the server is verified
-    /// unless the URL asks for less, and only `sslmode=disable` gives plain text.
+    /// Decides how to secure the connection. Whoever can read or alter it controls the whole fleet. So a
+    /// remote server is verified unless the URL asks for less, and only `sslmode=disable` gives plain text.
     ///
-    /// `host` is the one that is connected to, which the environment supplies if the URL has none.
+    /// `host` is the host that is connected to, which comes from the environment if the URL has none.
     pub fn tls(&self, host: &str) -> DatabaseTls {
         let is_local = host.eq_ignore_ascii_case("localhost")
             || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback());
@@ -118,7 +118,7 @@ impl DatabaseUrl {
             (Some(Mode::Disable), _) => DatabaseTls::Off,
             // PostgreSQL speaks no TLS on a Unix socket.
             _ if host.starts_with('/') => DatabaseTls::Off,
-            // sqlx has no channel binding. Checking the name keeps out the same impostor.
+            // sqlx has no channel binding, but verifying the name stops the same attack.
             (_, file) if self.needs_proof => DatabaseTls::VerifyName(file),
             (Some(Mode::Prefer | Mode::Require | Mode::VerifyCa), Some(file)) => {
                 DatabaseTls::VerifyAuthority(file)

@@ -10,9 +10,9 @@ use url::Url;
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Fleet {
-    /// Absent for the host's name.
+    /// Defaults to the host's name.
     pub node_name: Option<String>,
-    /// Absent for port 7071 of the address from which the database is reached.
+    /// Defaults to port 7071 of the local address from which the database is reached.
     pub address: Option<SocketAddr>,
     pub lease_seconds: u32,
     pub database_connections: u32,
@@ -46,8 +46,8 @@ impl Fleet {
     }
 }
 
-/// `https://KEY:SECRET@HOST/BUCKET/PREFIX?region=REGION`. The key is required: without one, an S3 client asks a
-/// cloud's metadata service.
+/// `https://KEY:SECRET@HOST/BUCKET/PREFIX?region=REGION`. The key is required, because without one an S3
+/// client would ask the cloud's metadata service.
 #[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ObjectStoreUrl {
@@ -76,7 +76,7 @@ impl TryFrom<String> for ObjectStoreUrl {
             let (access_key, secret_key) = (decoded(url.username())?, decoded(url.password()?)?);
             let (endpoint, bucket, prefix) =
                 (url.origin().ascii_serialization(), bucket.to_owned(), decoded(prefix)?);
-            // These two go into a header.
+            // The access key and the region go into an HTTP header.
             let is_plain = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
             (url.fragment().is_none() && !bucket.is_empty() && is_plain(&access_key) && is_plain(&region))
                 .then_some(Self { endpoint, bucket, prefix, region, access_key, secret_key })

@@ -21,7 +21,7 @@ pub struct ConfigError {
 }
 
 impl Config {
-    /// A file that was named must exist. The default one need not.
+    /// Loads the file `named`, which must exist, or else the default file, which need not.
     pub fn load(named: Option<&Path>) -> Result<Self, ConfigError> {
         let path = named.unwrap_or(Path::new(DEFAULT_PATH));
         let parsed = match std::fs::read_to_string(path) {
@@ -88,7 +88,7 @@ impl Config {
         within("limits.import_seconds", limits.import_seconds, any.clone());
         within("retention.task_seconds", self.retention.task_seconds.unwrap_or(1), any.clone());
         within("retention.tasks_mib", self.retention.tasks_mib.unwrap_or(1), any.clone());
-        // With less, the entry that tells of a pruning would itself be pruned at once.
+        // With less than a minute, the audit entry that records a pruning would itself be pruned at once.
         within("retention.audit_seconds", self.retention.audit_seconds.unwrap_or(60), 60..=u32::MAX);
         within("fleet.lease_seconds", self.fleet.lease_seconds, 5..=3600);
         within("fleet.database_connections", self.fleet.database_connections, 2..=1000);
@@ -146,7 +146,7 @@ impl Config {
     }
 }
 
-/// The usual message quotes the line, and that may hold a password.
+/// Formats a syntax error. toml's own message quotes the line, so it is not used if it may show a password.
 fn syntax_mistake(text: &str, error: &toml::de::Error) -> String {
     let usual = error.to_string();
     match error
@@ -170,7 +170,8 @@ fn remove(table: &mut Table, path: &[&Segment]) -> bool {
     }
 }
 
-/// [`Size`] ignores unknown fields, as a part of a response must. A config file must not.
+/// Parses `[sizes]` and rejects unknown fields. [`Size`] itself ignores them, because it is also part of API
+/// responses.
 pub(super) fn sizes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, Size>, D::Error> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields, expecting = "a table of cpus, memory_mib and disk_mib")]

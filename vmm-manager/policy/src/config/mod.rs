@@ -55,7 +55,7 @@ pub struct Config {
     pub limits: Limits,
     pub capacity: Capacity,
     pub retention: Retention,
-    /// For each tenant that has no quota of its own.
+    /// The default quotas, for tenants that have none of their own.
     pub quotas: Quotas,
     pub egress: Egress,
     pub registries: Registries,
@@ -136,7 +136,7 @@ pub struct Tls {
     pub key_file: PathBuf,
 }
 
-/// What callers may hold of the server.
+/// Limits on clients' connections to the API server.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Http {
@@ -156,7 +156,7 @@ impl Http {
     }
 }
 
-/// What a request gets where it is silent.
+/// The values for fields that a request leaves out.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Defaults {
@@ -173,7 +173,7 @@ impl Default for Defaults {
     }
 }
 
-/// The most that one task, one sandbox or one import, gets.
+/// The limits for each task, sandbox or import.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
@@ -231,7 +231,7 @@ impl Limits {
     }
 }
 
-/// The most that all tasks together get. Where a key is absent, the host's size decides.
+/// The limits for all tasks together. An absent key is derived from the host's size.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Capacity {
@@ -239,9 +239,10 @@ pub struct Capacity {
     pub memory_mib: Option<u32>,
     pub disk_mib: Option<u32>,
     pub queued_tasks: u32,
-    /// For sandboxes that wait for a task.
+    /// The memory for warm instances that wait in pools.
     pub pool_memory_mib: Option<u32>,
-    /// For a gVisor sandbox that is over its limit, until a process has been killed.
+    /// The memory that is lent to a gVisor sandbox over its limit, until one of its processes has been
+    /// killed.
     pub burst_memory_mib: Option<u32>,
     pub snapshots_mib: u32,
 }
@@ -260,13 +261,13 @@ impl Default for Capacity {
     }
 }
 
-/// When finished tasks and audit entries are forgotten. What has no setting is kept.
+/// When finished tasks and audit entries are deleted. Without a setting, they are kept.
 #[derive(Debug, Clone, Copy, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Retention {
-    /// From a task's end.
+    /// Counted from the task's end.
     pub task_seconds: Option<u32>,
-    /// For all tenants' together.
+    /// The limit on the stored tasks of all tenants together.
     pub tasks_mib: Option<u32>,
     pub audit_seconds: Option<u32>,
 }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{Capacity, Config};
 
-/// Each sandbox takes a user id, and a `state_dir` has 8192.
+/// Each pooled instance takes a user id, and a `state_dir` has 8192 of those.
 const MOST_MEMBERS: u32 = 4096;
 const USUAL_MIN: u32 = 2;
 const USUAL_MAX: u32 = 8;
@@ -27,7 +27,7 @@ impl Pool {
         self.image.as_deref().unwrap_or(&config.defaults.image)
     }
 
-    /// Absent only in a config that was refused.
+    /// Returns `None` only for a config that fails validation.
     pub fn size(&self, config: &Config) -> Option<Size> {
         match &self.size {
             Some(name) => config.sizes.get(name).copied(),

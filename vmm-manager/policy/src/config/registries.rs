@@ -11,7 +11,7 @@ use serde::Deserialize;
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Registries {
-    /// Registries, each perhaps with the start of a repository. Absent means any.
+    /// The allowed registries, each with an optional repository prefix. `None` allows any.
     pub allow: Option<Vec<String>>,
     pub allow_private: Vec<Entry>,
     pub require_digest: bool,
@@ -28,7 +28,7 @@ pub struct RegistryHost {
     pub password_file: Option<PathBuf>,
     /// `NAME` for the program `docker-credential-NAME`, or a program's absolute path.
     pub credential_helper: Option<String>,
-    /// Who may use the credentials, besides the catalog. `*` is every tenant.
+    /// The tenants that may use the credentials, which catalog imports always may. `*` means every tenant.
     pub tenants: Vec<String>,
     pub plain_http: bool,
     pub mirror: Option<Mirror>,
@@ -39,9 +39,9 @@ pub struct RegistryHost {
 #[serde(try_from = "String")]
 pub struct Mirror {
     registry: String,
-    /// Empty, or ending in `/`.
+    /// The path in front of each repository name. It is empty or ends in `/`.
     prefix: String,
-    /// It was written with `http://`.
+    /// True if the mirror's URL starts with `http://`.
     pub plain_http: bool,
 }
 
@@ -70,7 +70,7 @@ impl TryFrom<String> for Mirror {
 }
 
 impl Mirror {
-    /// What the mirror calls an image.
+    /// Returns the reference under which the mirror serves `original`.
     pub fn reference_for(&self, original: &Reference) -> Reference {
         let repository = format!("{}{}", self.prefix, original.repository);
         Reference { registry: self.registry.clone(), repository, version: original.version.clone() }
@@ -90,7 +90,8 @@ impl std::fmt::Debug for RegistryHost {
 }
 
 impl Registries {
-    /// An upload or a build would be a way round a limit on registries, so such a limit turns them off.
+    /// Whether tenants may upload or build images. That would bypass an allowlist or required signatures, so
+    /// either of those turns it off by default.
     pub fn allows_archives(&self) -> bool {
         self.allow_archives.unwrap_or(self.allow.is_none() && self.signature_key_files.is_empty())
     }

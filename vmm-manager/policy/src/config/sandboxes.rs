@@ -1,4 +1,4 @@
-//! The ways into long-lived sandboxes that are not the API's own: their ports, and E2B's SDKs.
+//! `[ports]` and `[e2b]`: access to long-lived sandboxes through their ports, and through E2B's SDKs.
 
 use embercell_types::egress::entry::Entry;
 use embercell_types::request::Tier;
@@ -7,7 +7,7 @@ use serde::Deserialize;
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Ports {
-    /// Every name below it belongs to guests, and none of them reaches the API.
+    /// Requests for any subdomain of this go to guests, and never to the API.
     pub domain: String,
 }
 
@@ -29,12 +29,12 @@ impl Ports {
     }
 }
 
-/// What a sandbox gets that is made through E2B's API.
+/// The settings for sandboxes that are created through E2B's API.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct E2b {
     pub tier: Tier,
-    /// These two are what it gets when it asks for the internet.
+    /// `allow` and `allow_internet` are the egress that a sandbox gets when it asks for internet access.
     pub allow: Vec<Entry>,
     pub allow_internet: bool,
 }

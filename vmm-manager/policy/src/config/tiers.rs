@@ -7,7 +7,7 @@ use serde::Deserialize;
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tiers {
-    /// It cannot be disabled: it is what a request gets by default.
+    /// This tier cannot be disabled, because it is the default for requests.
     untrusted: Setting<Runtime>,
     standard: Setting<Choice>,
     trusted: Setting<Choice>,
@@ -48,7 +48,7 @@ impl Tiers {
         }
     }
 
-    /// From the strictest tier to the loosest.
+    /// Returns the enabled tiers with their runtimes, from the strictest to the loosest.
     pub fn enabled(&self) -> impl Iterator<Item = (Tier, Runtime)> {
         [Tier::Untrusted, Tier::Standard, Tier::Trusted]
             .into_iter()

@@ -13,7 +13,8 @@ const CPU_PERIOD_MICROS: u64 = 100_000;
 pub struct Limits {
     pub cpus: u32,
     pub memory_bytes: u64,
-    /// If present, the group stalls at its memory limit and nothing is killed. The server may then add this much.
+    /// If set, the group stalls at its memory limit and nothing is killed. The server may then raise the
+    /// limit by this much.
     #[serde(default)]
     pub burst_bytes: Option<u64>,
     pub threads: u32,
@@ -22,7 +23,8 @@ pub struct Limits {
 impl Cgroup {
     pub fn create(&self, limits: &Limits) -> io::Result<()> {
         self.make()?;
-        // Checked before anything runs in the group, because nothing else could end it.
+        // Checked before anything runs in the group, because without `cgroup.kill` nothing could end its
+        // processes.
         if self.version == CgroupVersion::V2 && !self.file("cgroup.kill").exists() {
             return Err(io::Error::other("this kernel cannot kill a cgroup; Linux 5.14 or later is needed"));
         }
@@ -30,7 +32,7 @@ impl Cgroup {
         self.prepare_memory(limits)
     }
 
-    /// The files of the limits that are no longer as they were set.
+    /// Returns the names of the limit files whose values no longer match `limits`.
     pub fn altered_limits(&self, limits: &Limits) -> Vec<&'static str> {
         let is_altered =
             |(file, value): &(&str, String)| self.read(file).is_none_or(|found| found.trim() != value);
@@ -53,13 +55,15 @@ impl Cgroup {
         settings
     }
 
-    /// A tenth of the usual share. With less, it could be kept waiting while it holds one of the kernel's locks.
+    /// Lowers the group's CPU weight to a tenth of the default, or restores it. With less, the group could be
+    /// kept waiting while it holds one of the kernel's locks.
     pub fn set_yielding(&self, yielding: bool) -> io::Result<()> {
         let (file, usual) = self.version.choose(("cpu.weight", 100), ("cpu.shares", 1024));
         self.write(file, if yielding { usual / 10 } else { usual })
     }
 
-    /// Both rates are for each second. On v2 only: v1 charges buffered writes to no group, so its throttle would miss nearly all of them.
+    /// Limits disk bytes and operations per second. This needs cgroup v2: v1 charges buffered writes to no
+    /// group, so its throttle would miss nearly all of them.
     pub fn limit_disk(&self, device: u64, bytes: u64, operations: u64) -> io::Result<()> {
         let device = format!("{}:{}", libc::major(device), libc::minor(device));
         self.write(

@@ -11,11 +11,11 @@ use crate::error::{Doing, unless_missing};
 use crate::host::{CgroupVersion, proc_field};
 use crate::kernel_waits;
 
-/// How many descriptors a kill holds at once.
+/// How many pidfds [`Cgroup::kill`] holds at once.
 const BATCH: usize = 64;
 
 impl Cgroup {
-    /// A process joins the group by writing `0` to each of these files.
+    /// Opens the group's `cgroup.procs` files. A process joins the group by writing `0` to each.
     pub fn entrances(&self) -> io::Result<Vec<File>> {
         let paths = self.own_folders().into_iter().map(|folder| folder.join("cgroup.procs"));
         paths.map(|path| File::options().write(true).open(&path).at("open", &path)).collect()
@@ -25,8 +25,8 @@ impl Cgroup {
         self.read("cgroup.procs").unwrap_or_default().lines().filter_map(|pid| pid.parse().ok()).collect()
     }
 
-    /// Handles on those of `pids` that are members. A pid may have been reused since it was read, so
-    /// membership is checked after each handle is open.
+    /// Opens a pidfd for each of `pids` that is a member. A pid may have been reused since it was read, so
+    /// membership is checked after the pidfds are open.
     fn pin(&self, pids: &[u32]) -> io::Result<Vec<OwnedFd>> {
         let mut handles = Vec::new();
         for pid in pids {
@@ -63,7 +63,7 @@ impl Cgroup {
         })
     }
 
-    /// Kills every member. On v1, one whose fork was under way may be missed.
+    /// Kills every member. On v1, a process whose fork was under way may be missed.
     pub fn kill(&self) -> io::Result<()> {
         if self.version == CgroupVersion::V2 {
             return unless_missing(self.write("cgroup.kill", 1)).map(drop);

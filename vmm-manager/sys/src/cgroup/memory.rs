@@ -13,22 +13,23 @@ use crate::host::CgroupVersion;
 use crate::kernel_waits;
 use crate::threads::blocking;
 
-/// A group that is this near to its limit has reached it. On v1, what the kernel allocates for a stalled group's
-/// system calls fails, so it is better not to wait for the stall.
+/// A group within this margin of its limit counts as having reached it. On v1, the kernel's allocations for a
+/// stalled group's system calls fail, so it is better to act before the stall.
 pub const STALL_MARGIN_BYTES: u64 = 32 << 20;
 
 /// On v1, the limit on memory and swap together. It may never be below the one on memory.
 const V1_WITH_SWAP: &str = "memory.memsw.limit_in_bytes";
 
 impl Cgroup {
-    /// The files that hold the limit, from the lowest value up.
+    /// Returns the files that set the memory limit, with their values, lowest first.
     pub fn memory_settings(&self, limits: &Limits) -> Vec<(&'static str, u64)> {
         let bytes = limits.memory_bytes;
         match (self.version, limits.burst_bytes) {
             // The kernel throttles a group by how far it is above `memory.high`, and most of all from 18% on.
             (CgroupVersion::V2, Some(_)) => vec![("memory.high", bytes), ("memory.max", bytes + bytes / 4)],
             (CgroupVersion::V2, None) => vec![("memory.max", bytes)],
-            // Swap would put a guest's memory on the host's disk. The file is absent where there can be none.
+            // Swap would put a guest's memory on the host's disk. The file is absent if the kernel does not
+            // account for swap.
             (CgroupVersion::V1, _) if self.file(V1_WITH_SWAP).exists() => {
                 vec![("memory.limit_in_bytes", bytes), (V1_WITH_SWAP, bytes)]
             }
@@ -36,7 +37,7 @@ impl Cgroup {
         }
     }
 
-    /// What a new group needs beside its limit.
+    /// Turns off swap on v2. On v1, turns off the OOM killer for a group that is meant to stall.
     pub fn prepare_memory(&self, limits: &Limits) -> io::Result<()> {
         match self.version {
             CgroupVersion::V2 => unless_missing(self.write("memory.swap.max", 0)).map(drop),
@@ -45,19 +46,19 @@ impl Cgroup {
         }
     }
 
-    /// The limit as it is now.
+    /// Reads the current memory limit from the kernel.
     pub fn memory_limit_bytes(&self, limits: &Limits) -> Option<u64> {
         self.number(self.memory_settings(limits).first()?.0)
     }
 
-    /// `memory_bytes` must be no less than the limit is now.
+    /// Raises the limit to `memory_bytes`, which must be at least the current limit.
     pub fn raise_memory(&self, limits: &Limits, memory_bytes: u64) -> io::Result<()> {
         let settings = self.memory_settings(&Limits { memory_bytes, ..*limits });
         settings.into_iter().rev().try_for_each(|(file, bytes)| self.write(file, bytes))
     }
 
-    /// This blocks while the kernel takes back what is over the limit. Of a group that stalls, it kills nothing:
-    /// it fails if too much is left.
+    /// Lowers the limit to `limits`, and blocks while the kernel reclaims the excess. In a group that is
+    /// meant to stall, nothing is killed: the call fails if too much memory is still in use.
     pub fn lower_memory(&self, limits: &Limits) -> io::Result<()> {
         self.memory_settings(limits).into_iter().try_for_each(|(file, bytes)| {
             if file == "memory.max" && limits.burst_bytes.is_some() && self.memory_bytes() > Some(bytes) {
@@ -67,13 +68,13 @@ impl Cgroup {
         })
     }
 
-    /// All but the cache of files on disk.
+    /// The memory in use, minus the page cache of files on disk.
     fn unreclaimable_bytes(&self) -> Option<u64> {
         let [cache, shared] = self.counters("memory.stat", [self.version.choose("file", "cache"), "shmem"]);
         Some(self.memory_bytes()?.saturating_sub(cache?.saturating_sub(shared?)))
     }
 
-    /// Whether the kernel has next to nothing left to take back from a group that stalls at `limit_bytes`.
+    /// Whether the group has reached `limit_bytes`, with almost nothing left for the kernel to reclaim.
     pub fn has_reached(&self, limit_bytes: u64) -> bool {
         // On v1, a group that has stalled keeps the last of its cache.
         let has_stalled =
@@ -82,7 +83,7 @@ impl Cgroup {
         used > Some(limit_bytes.saturating_sub(STALL_MARGIN_BYTES))
     }
 
-    /// Returns once [`Self::has_reached`].
+    /// Waits until [`Self::has_reached`] is true.
     pub async fn until_reached(&self, limit_bytes: u64) -> io::Result<()> {
         let has_reached = || self.has_reached(limit_bytes);
         if self.version == CgroupVersion::V2 {
@@ -98,8 +99,8 @@ impl Cgroup {
         Ok(())
     }
 
-    /// On v1, signals when the use passes `threshold_bytes`, when cache is taken back, and when the group stalls.
-    /// This blocks for a kernel grace period.
+    /// On v1, returns an eventfd that is signalled when usage passes `threshold_bytes`, when cache is
+    /// reclaimed, and when the group stalls. This blocks for a kernel grace period.
     fn subscribe(&self, threshold_bytes: u64) -> io::Result<EventFd> {
         let events = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
         let threshold = threshold_bytes.to_string();
@@ -113,7 +114,7 @@ impl Cgroup {
         Ok(events)
     }
 
-    /// With what the kernel spends on the group.
+    /// The group's memory usage, including the kernel memory that is charged to it.
     pub fn memory_bytes(&self) -> Option<u64> {
         self.number(self.version.choose("memory.current", "memory.usage_in_bytes"))
     }
@@ -126,7 +127,7 @@ impl Cgroup {
         self.counter(self.version.choose("memory.events", "memory.oom_control"), "oom_kill").unwrap_or(0)
     }
 
-    /// The files with its use of memory, and with what makes that up.
+    /// Returns the paths of the files that report total memory usage and its breakdown.
     pub fn memory_counters(&self) -> [PathBuf; 2] {
         [self.version.choose("memory.current", "memory.usage_in_bytes"), "memory.stat"]
             .map(|name| self.file(name))

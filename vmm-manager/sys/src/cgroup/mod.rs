@@ -22,7 +22,7 @@ const TOP: &str = "embercell";
 #[derive(Debug, Clone)]
 pub struct Cgroup {
     pub version: CgroupVersion,
-    /// Below the root of each hierarchy.
+    /// The group's path below the root of each hierarchy.
     name: PathBuf,
 }
 
@@ -38,11 +38,13 @@ impl Cgroup {
         let make = || {
             [&root, &top, &own].into_iter().try_for_each(|group| group.make().and_then(|()| group.delegate()))
         };
-        // A daemon that stops removes the top group if it is empty, as it is in the middle of this.
+        // Retry, because another daemon that is stopping removes the top group if it is empty, as it briefly
+        // is here.
         make().or_else(|_| make()).or_else(|_| make()).map(|()| own)
     }
 
-    /// For the instance's group, once its last sandbox has gone.
+    /// Removes the daemon's group once its last sandbox has gone, and the top group too if that is then
+    /// empty.
     pub fn remove_with_top(&self) -> io::Result<()> {
         self.remove()?;
         let _ = Self { version: self.version, name: TOP.into() }.remove();
@@ -112,7 +114,7 @@ impl Cgroup {
         self.counters(file, [key])[0]
     }
 
-    /// From one reading of the file.
+    /// Reads several counters from a single read of the file.
     fn counters<const N: usize>(&self, file: &str, keys: [&str; N]) -> [Option<u64>; N] {
         let text = self.read(file).unwrap_or_default();
         keys.map(|key| text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' ')?.parse().ok()))
@@ -125,7 +127,8 @@ impl Cgroup {
         }
     }
 
-    /// From every hierarchy there is, because on v1 runsc adds the group to those that Embercell does not use.
+    /// Removes the group from every hierarchy, because on v1 runsc also adds it to those that Embercell does
+    /// not use.
     pub fn remove(&self) -> io::Result<()> {
         let hierarchies = match self.version {
             CgroupVersion::V2 => vec![String::new()],

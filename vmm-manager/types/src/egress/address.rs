@@ -48,7 +48,8 @@ pub const PRIVATE: &[IpNet] = &[
     v6([0xfc00, 0, 0, 0, 0, 0, 0, 0], 7),
 ];
 
-/// The documentation ranges are not here: no network routes them, and tests stand on them for the internet.
+/// The documentation ranges are left out. No network routes them, and the tests use them to simulate the
+/// internet.
 pub const SPECIAL: &[IpNet] = &[
     v4([0, 0, 0, 0], 8),
     v4([127, 0, 0, 0], 8),
@@ -79,7 +80,7 @@ pub fn classify(address: IpAddr) -> Class {
     }
 }
 
-/// `Public` unless all of the range is something else.
+/// Returns `Public` unless the whole range lies in another class.
 pub fn classify_range(range: IpNet) -> Class {
     let within = |ranges: &[IpNet]| ranges.iter().any(|outer| outer.contains(&range));
     let is_global = range.addr().is_ipv4() || within(&[GLOBAL_V6]);
@@ -91,7 +92,8 @@ pub fn classify_range(range: IpNet) -> Class {
     }
 }
 
-/// An IPv6-only host reaches IPv4 through this one wrapping, so it is judged by what it wraps.
+/// Returns the IPv4 address inside a NAT64 address. An IPv6-only host reaches IPv4 this way, so the rules
+/// apply to the inner address.
 pub fn behind_nat64(address: IpAddr) -> Option<IpAddr> {
     match address {
         IpAddr::V6(v6) if NAT64.contains(&address) => Some(Ipv4Addr::from_bits(v6.to_bits() as u32).into()),

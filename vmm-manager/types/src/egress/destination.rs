@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use crate::text::spelled_as_text;
 
-/// What is wrong with a text. It reads on from the text itself.
+/// A parse error, worded to follow the text that failed, as in `"a..b" is not a host name`.
 pub type Problem = &'static str;
 
 /// A host name in lower case, with no final dot. No parser can take it for an address.
@@ -18,7 +18,7 @@ impl Name {
         &self.0
     }
 
-    /// At any depth. No name is under itself.
+    /// Whether this name is a subdomain of `parent`, at any depth. A name is not under itself.
     pub fn is_under(&self, parent: &Self) -> bool {
         self.0.strip_suffix(&parent.0).is_some_and(|rest| rest.ends_with('.'))
     }

@@ -29,20 +29,21 @@ pub struct Range(pub IpNet);
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Ports {
-    /// What an entry means that names none.
+    /// Ports 80 and 443, the default for an entry that names no port.
     Web,
     Span(u16, u16),
 }
 
 impl Entry {
-    /// Whether `other` reaches nothing that this does not.
+    /// Whether this entry allows everything that `other` does.
     pub fn covers(&self, other: &Self) -> bool {
         let within =
             |(first, last): (u16, u16)| self.ports.spans().any(|(low, high)| low <= first && last <= high);
         self.hosts.covers(&other.hosts) && other.ports.spans().all(within)
     }
 
-    /// One entry for each span of ports. Different entries may cover them.
+    /// Splits the entry into one for each span of ports, because different entries of a list may cover
+    /// different spans.
     pub fn parts(&self) -> impl Iterator<Item = Self> {
         self.ports
             .spans()
@@ -93,7 +94,7 @@ impl FromStr for Range {
         let malformed = "is not an address, or a range such as 203.0.113.0/24";
         let (address, prefix) =
             text.split_once('/').map_or((text, None), |(address, bits)| (address, Some(bits)));
-        // The standard parser, because ipnet's takes leading zeros, which others read as octal.
+        // Use the standard parser, because ipnet's accepts leading zeros, which other programs read as octal.
         let address: IpAddr = address.parse().map_err(|_| malformed)?;
         let range = match prefix {
             Some(bits) => {

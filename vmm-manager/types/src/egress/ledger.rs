@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// In each list. What does not fit is added up under [`OTHERS`].
+/// The limit on rows in each list. Further destinations are summed in one row with the host [`OTHERS`].
 pub const MAX_ROWS: usize = 128;
 pub const OTHERS: &str = "*";
 const MAX_TEXT_CHARS: usize = 253;
@@ -51,7 +51,7 @@ impl Reason {
     }
 }
 
-/// Why a connection that was allowed came to nothing.
+/// Why an allowed connection failed.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Failure {
@@ -164,7 +164,7 @@ impl Ledger {
         row
     }
 
-    /// The sum stays bounded and printable, whatever `other` holds.
+    /// Merges `other` into this ledger. The result stays bounded and printable, whatever `other` holds.
     pub fn add(&mut self, other: Self) {
         for more in other.allowed {
             let row = self.allowed(&more.host, more.port);
@@ -187,7 +187,7 @@ impl Ledger {
         self.incomplete |= other.incomplete;
     }
 
-    /// Roughly what it takes to keep.
+    /// An estimate of the ledger's stored size.
     pub fn stored_bytes(&self) -> u64 {
         let hosts = self.allowed.iter().map(|row| &row.host).chain(self.denied.iter().map(|row| &row.host));
         hosts.map(|host| host.len() as u64 + 100).sum()

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// For one sandbox.
+/// The network limits for one sandbox.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct Limits {
     pub connections: u32,

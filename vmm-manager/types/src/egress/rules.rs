@@ -1,4 +1,4 @@
-//! The decisions. All are pure, and admission, the gateway and `egress check` share them.
+//! The egress rules. They are pure functions, shared by admission, the gateway and `egress check`.
 
 use std::net::IpAddr;
 
@@ -16,7 +16,7 @@ use super::ledger::Reason;
 pub struct Ceiling {
     pub allow: Vec<Entry>,
     pub allow_internet: bool,
-    /// A name here may resolve to a private address. A range here is private.
+    /// Exceptions to the ban on private addresses: names that may resolve to one, and private ranges.
     pub allow_private: Vec<Entry>,
     pub deny: Vec<Range>,
 }
@@ -29,7 +29,7 @@ pub struct Asked {
     pub allow_internet: bool,
 }
 
-/// A connection must pass all three.
+/// The host's ceiling, the tenant's ceiling and the task's request. A connection must pass all three.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Rules {
     pub host: Ceiling,
@@ -41,7 +41,7 @@ pub fn covering<'a>(entries: &'a [Entry], entry: &Entry) -> Option<&'a Entry> {
     entries.iter().find(|outer| outer.covers(entry))
 }
 
-/// Refuses what no setting opens. Otherwise says whether the range is private.
+/// Returns whether the class is private, or an error for the classes that no setting can allow.
 fn is_private(class: Class) -> Result<bool, Reason> {
     match class {
         Class::Metadata => Err(Reason::MetadataAddress),
@@ -55,7 +55,8 @@ fn require(holds: bool, reason: Reason) -> Result<(), Reason> {
 }
 
 impl Ceiling {
-    /// Whether a task may ask for `entry`. The parts of a wide range that are closed stay closed.
+    /// Checks that a task may ask for `entry`. Admitting a wide range does not open the blocked addresses
+    /// inside it.
     pub fn admits(&self, entry: &Entry) -> Result<(), Reason> {
         let mut private = false;
         if let Hosts::Range(Range(range)) = entry.hosts {
@@ -111,7 +112,7 @@ impl Rules {
         self.ceilings().iter().try_for_each(|ceiling| ceiling.admits(entry))
     }
 
-    /// Whether a name gets an answer: it does if it may be reached on some port.
+    /// Checks that a name may be looked up, which it may if it is reachable on some port.
     pub fn check_lookup(&self, host: &Host) -> Result<(), Reason> {
         let hosts = Hosts::from(host);
         let names = |entry: &Entry| entry.hosts.covers(&hosts);
@@ -120,7 +121,7 @@ impl Rules {
         require(self.asked.allow_internet || self.asked.allow.iter().any(names), Reason::NotRequested)
     }
 
-    /// All that can be decided before a name is resolved.
+    /// Checks everything that can be decided before the destination's name is resolved.
     pub fn check(&self, destination: &Destination) -> Result<(), Reason> {
         let entry = Entry::from(destination);
         self.admits(&entry)?;
@@ -136,7 +137,7 @@ impl Rules {
         for form in [address].into_iter().chain(address::behind_nat64(address)) {
             require(!self.ceilings().iter().any(|ceiling| ceiling.denies(form.into())), Reason::DeniedRange)?;
         }
-        // An exception serves only a task that asked for it, by its name or by its range.
+        // A private exception applies only if the task asked for it, by name or by range.
         let by_address = Destination { host: Host::Address(address), port: destination.port };
         let [as_named, by_address] = [destination, &by_address].map(Entry::from);
         let is_excepted =
@@ -146,7 +147,8 @@ impl Rules {
         require(!private || is_open(&as_named) || is_open(&by_address), reason)
     }
 
-    /// The entry to ask for. A refused lookup has no port, so then the ceilings' own ports are the guess.
+    /// Suggests an entry that the task could ask for to reach `host`. A refused lookup has no port, so the
+    /// web ports and those in the ceilings are tried.
     pub fn suggest(&self, host: &Host, port: Option<u16>) -> Option<Entry> {
         let hosts = Hosts::from(host);
         let listed =

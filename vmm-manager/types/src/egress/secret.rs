@@ -1,4 +1,4 @@
-//! A secret as the gateway holds it, and what makes one fit to be inserted.
+//! A secret as the gateway holds it, and the validation of its hosts, header and value.
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +10,7 @@ use super::rules::covering;
 const MIN_VALUE_BYTES: usize = 8;
 const MAX_VALUE_BYTES: usize = 8192;
 
-/// These decide where a request goes or where it ends.
+/// The headers that route or frame a request, and so cannot hold a secret.
 const FRAMING_HEADERS: [&str; 8] = [
     "host",
     "connection",
@@ -28,7 +28,7 @@ pub struct Secret {
     pub name: String,
     pub hosts: Vec<Entry>,
     pub header: String,
-    /// Marks where the value goes. It opens nothing by itself.
+    /// The text that the sandbox sends in place of the value. It grants no access by itself.
     pub placeholder: String,
     pub value: String,
     /// The sandbox's owner chose the value.
@@ -40,7 +40,8 @@ impl Secret {
         covering(&self.hosts, &destination.into()).is_some()
     }
 
-    /// It may have been stored under looser rules. The error names the field.
+    /// Validates the secret again, because it may have been stored under looser rules. The error names the
+    /// field.
     pub fn check(&self) -> Result<(), String> {
         check_value(&self.value).map_err(|problem| format!("its value {problem}"))?;
         self.hosts.iter().try_for_each(|host| check_host(host).map_err(|problem| format!("{host} {problem}")))
@@ -57,7 +58,8 @@ pub fn check_host(entry: &Entry) -> Result<(), Problem> {
     }
 }
 
-/// Whether names under it belong to different owners. Some domains, as `za`, are listed only by their second level.
+/// Whether the subdomains of `name` belong to different owners. Some domains, such as `za`, are listed only
+/// by their second level.
 fn is_public_suffix(name: &str) -> bool {
     [format!("any-name.{name}"), format!("any-name.co.{name}")].iter().any(|below| {
         psl::suffix(below.as_bytes())
@@ -75,7 +77,7 @@ pub fn check_header(name: &str) -> Result<(), Problem> {
     }
 }
 
-/// Whether HTTP allows it in a method or a header's name.
+/// Whether HTTP allows `byte` in a method or a header's name.
 pub fn is_token(byte: u8) -> bool {
     byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(&byte)
 }

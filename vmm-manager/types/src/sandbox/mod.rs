@@ -1,4 +1,4 @@
-//! Long-lived sandboxes, their commands, files, ports and snapshots, as callers spell and see them.
+//! The API's requests and records for long-lived sandboxes and their commands, files, ports and snapshots.
 
 mod record;
 mod request;

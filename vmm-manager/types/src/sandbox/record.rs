@@ -60,12 +60,12 @@ pub struct SandboxRecord {
 }
 
 impl SandboxRecord {
-    /// It has expired and could not be paused, so the host keeps it frozen.
+    /// Whether the sandbox has expired but could not be paused, so that the host keeps it frozen.
     pub fn is_held(&self) -> bool {
         self.state == SandboxState::Running && self.paused_at.is_some()
     }
 
-    /// It also ends a hold.
+    /// Restarts the time to live. If the sandbox [is held](Self::is_held), this also clears that state.
     pub fn renew(&mut self) {
         if self.is_held() {
             (self.error, self.paused_at) = (None, None);
@@ -160,9 +160,9 @@ pub struct CommandOutput {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum TerminalNotice {
-    /// It comes first, and says where the output begins.
+    /// The first message, which gives the offset at which the output begins.
     Offset(u64),
-    /// One of these two comes last.
+    /// The last message is either `Done` or `Error`.
     Done(Box<CommandRecord>),
     Error(TaskError),
 }

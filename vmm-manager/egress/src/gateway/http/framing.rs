@@ -1,4 +1,5 @@
-//! Where an HTTP/1 message ends. Chunks are framed anew, so a receiver cannot find another end than the gateway did.
+//! Finds where an HTTP/1 message ends. Chunks are re-encoded, so the receiver cannot disagree with the
+//! gateway about that.
 
 use std::borrow::Cow;
 use std::io;
@@ -42,7 +43,7 @@ fn number(digits: &[u8], radix: u32) -> io::Result<u64> {
 }
 
 impl Framing {
-    /// `otherwise` is for a message that says nothing. One that could be read in two ways is an error.
+    /// Returns `otherwise` if no header sets the framing. Ambiguous framing is an error.
     pub fn of(headers: &[Header], otherwise: Self) -> io::Result<Self> {
         match (values(headers, "transfer-encoding").as_slice(), values(headers, "content-length").as_slice())
         {
@@ -56,7 +57,7 @@ impl Framing {
     }
 }
 
-/// Appends one line, and says whether it was whole. It is not at the end of the stream.
+/// Appends one line to `text`. Returns false if the stream ends before the newline.
 async fn read_line(reader: &mut impl Reader, text: &mut Vec<u8>) -> io::Result<bool> {
     while let bytes @ [_, ..] = next(reader).await? {
         let end = memchr::memchr(b'\n', bytes);
@@ -73,7 +74,8 @@ async fn read_line(reader: &mut impl Reader, text: &mut Vec<u8>) -> io::Result<b
     Ok(false)
 }
 
-/// Reads lines into `head` up to a blank one that is not before all others. False if the stream ends first.
+/// Reads lines into `head` up to a blank line, skipping leading blank lines. Returns false if the stream ends
+/// first.
 pub async fn read_head(reader: &mut impl Reader, head: &mut Vec<u8>) -> io::Result<bool> {
     while read_line(reader, head).await? {
         if (head.ends_with(b"\n\n") || head.ends_with(b"\n\r\n")) && !head.trim_ascii().is_empty() {
@@ -90,7 +92,7 @@ pub fn write_header(head: &mut Vec<u8>, name: &str, value: &[u8]) {
     head.extend([name.as_bytes(), b": ", value, b"\r\n"].concat());
 }
 
-/// Passes each piece on as it comes.
+/// Forwards a body piece by piece, as it arrives.
 pub async fn pass_body(
     reader: &mut impl Reader,
     writer: &mut impl Writer,
@@ -111,12 +113,12 @@ pub async fn pass_body(
     send(writer, &mask.finish()).await
 }
 
-/// What a body goes through on its way.
+/// Transforms a body while it is forwarded.
 pub trait Filter {
-    /// Returns how much of `piece` it took, and what comes out for that.
+    /// Returns how many bytes of `piece` were consumed, and the output for them.
     fn take<'a>(&mut self, piece: &'a [u8]) -> io::Result<(usize, Cow<'a, [u8]>)>;
 
-    /// Returns what it has held back, and masks the `trailers`.
+    /// Returns the output that was held back, and masks `trailers`.
     fn end(&mut self, trailers: &mut [u8]) -> io::Result<Vec<u8>>;
 }
 
@@ -152,7 +154,7 @@ async fn pass_bytes(
     Ok(())
 }
 
-/// Nothing for an empty piece, whose chunk would end the body.
+/// Encodes `piece` as a chunk. An empty piece gives no bytes, because an empty chunk would end the body.
 fn chunk(piece: &[u8]) -> Vec<u8> {
     if piece.is_empty() {
         Vec::new()
@@ -179,7 +181,7 @@ pub async fn pass_in_chunks(
     send(writer, &[&chunk(&last)[..], b"0\r\n", &trailers, b"\r\n"].concat()).await
 }
 
-/// Returns the trailers, and leaves the last chunk to its caller.
+/// Forwards the chunks and returns the trailers. The caller writes the final, empty chunk.
 async fn pass_chunks(
     reader: &mut impl Reader,
     writer: &mut impl Writer,
@@ -205,7 +207,7 @@ async fn pass_chunks(
     else {
         return Err(invalid());
     };
-    // Some servers take a trailer for a header.
+    // Drop a `Host` trailer, because some servers treat trailers as headers.
     for trailer in parsed.iter().filter(|trailer| !trailer.name.eq_ignore_ascii_case("host")) {
         write_header(&mut end, trailer.name, trailer.value);
     }
@@ -226,7 +228,7 @@ mod tests {
 
     const VALUE: &str = "abababac";
 
-    /// What is passed on of a body, and what is left for the next message.
+    /// Returns the forwarded body, and how many bytes are left for the next message.
     fn pass(mut bytes: &[u8], framing: Framing, read_size: usize) -> io::Result<(String, usize)> {
         let (mut reader, mut passed) = (BufReader::with_capacity(read_size, &mut bytes), Vec::new());
         pass_body(

@@ -1,4 +1,5 @@
-//! Decompresses a reply from a secret's host, which was asked not to compress it, so that it can be masked.
+//! Decompresses a reply so that it can be masked, when a secret's host uses gzip although it was asked not
+//! to.
 
 use std::borrow::Cow;
 use std::io::{self, Write};
@@ -8,7 +9,8 @@ use flate2::write::MultiGzDecoder;
 use super::framing::{Filter, invalid};
 use super::mask::Mask;
 
-/// Deflate expands by 1032 at most, and this bounds what one step holds.
+/// How much input is decompressed at a time. Deflate expands by a factor of at most 1032, so this bounds each
+/// step's output.
 const STEP_BYTES: usize = 64;
 const ENOUGH_BYTES: usize = 32 << 10;
 
@@ -37,7 +39,7 @@ impl Filter for Gunzip<'_> {
                 break;
             }
         }
-        // So that a stream of events is not delayed.
+        // Flush now, so that a stream of events is not delayed.
         self.decoder.flush().map_err(|_| invalid())?;
         Ok((taken, self.take_output().into()))
     }

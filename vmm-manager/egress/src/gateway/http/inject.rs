@@ -1,4 +1,4 @@
-//! Puts a secret's value where its placeholder stands, in the one header that it is bound to.
+//! Replaces a secret's placeholder with its value, only in the header that the secret is bound to.
 
 use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
@@ -7,7 +7,8 @@ use memchr::memmem;
 
 use super::{Exchange, Hidden};
 
-/// Returns the encoded forms of the values, which the response must not show either.
+/// Inserts the secrets into `headers`. Returns any base64 forms that it made of them, which must be masked in
+/// the response too.
 pub fn secrets(
     headers: &mut Vec<(&str, Vec<u8>)>,
     Exchange { destination, sandbox, .. }: Exchange,
@@ -23,7 +24,7 @@ pub fn secrets(
             sandbox.note(destination, |row| row.note_secret(&secret.name));
         }
     }
-    // A compressed echo would pass the mask.
+    // Ask for no compression, because masking would miss a secret in a compressed reply.
     let asks_for_compression = |name: &str| {
         ["accept-encoding", "sec-websocket-extensions"].iter().any(|one| name.eq_ignore_ascii_case(one))
     };

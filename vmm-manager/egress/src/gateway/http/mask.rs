@@ -8,14 +8,14 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 #[derive(Clone, PartialEq)]
 pub struct Hidden {
     pub value: String,
-    /// The sandbox's owner chose it, and it holds nobody else's secret.
+    /// True if the sandbox's owner chose the value, and it contains nobody else's secret.
     pub is_personal: bool,
 }
 
-/// It keeps every length, so framing stays true.
+/// Overwrites secrets with `*`. Lengths do not change, so the message's framing stays valid.
 ///
-/// Personal values are looked for only in what the others' masking has left. One that was chosen to overlap another
-/// would otherwise break that one's match, or tell by its own whether a guess was right.
+/// Personal values are masked after all others. Otherwise an owner could choose a value that overlaps another
+/// secret, to break that secret's match or to test a guess at it.
 #[derive(Default)]
 pub struct Mask {
     others: Stage,
@@ -37,13 +37,14 @@ impl Mask {
         self.personal.cover(bytes);
     }
 
-    /// Holds back no more than it must, so a stream of events is not delayed.
+    /// Masks the next piece of a body. Holds back only bytes that could begin a secret, so that a stream of
+    /// events is not delayed.
     pub fn pass<'a>(&mut self, piece: &'a [u8]) -> Cow<'a, [u8]> {
         let piece = self.others.pass(piece.into());
         self.personal.pass(piece)
     }
 
-    /// What was held back, at the body's end.
+    /// Returns the bytes that are still held back when the body ends.
     pub fn finish(&mut self) -> Vec<u8> {
         let mut rest = self.personal.pass(std::mem::take(&mut self.others.held).into()).into_owned();
         rest.append(&mut self.personal.held);
@@ -51,7 +52,8 @@ impl Mask {
     }
 }
 
-/// As it is, and as the common encoders of URLs and JSON write it. Each escapes other characters.
+/// Returns the value itself, and the forms that common URL and JSON encoders give it. Each encoder escapes
+/// different characters.
 fn spellings(Hidden { value, .. }: Hidden) -> Vec<String> {
     let escaped = |is_escaped: &dyn Fn(char) -> bool, escape: &dyn Fn(char) -> String| {
         String::from_iter(value.chars().map(|one| if is_escaped(one) { escape(one) } else { one.into() }))
@@ -84,9 +86,10 @@ fn spellings(Hidden { value, .. }: Hidden) -> Vec<String> {
 
 #[derive(Default)]
 struct Stage {
-    /// Longest first, so that a value which contains another is not broken up before it is found.
+    /// The byte strings to mask. The longest is first, so that a value which contains another is not broken
+    /// up before it is found.
     hidden: Vec<Vec<u8>>,
-    /// The end of what has come, which may be the start of something hidden.
+    /// The last bytes received, held back because they may be the start of a secret.
     held: Vec<u8>,
 }
 

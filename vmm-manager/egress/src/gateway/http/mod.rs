@@ -1,5 +1,6 @@
-//! HTTP/1 that the gateway can read. It follows each message's framing, and otherwise stays out of the way:
-//! both directions run at once, so interim and early responses, pipelining and closing work as they would directly.
+//! Proxies the HTTP/1 traffic that the gateway can read. It follows each message's framing and changes little
+//! else. Both directions run at once, so interim and early responses, pipelining and closing work as on a
+//! direct connection.
 
 mod framing;
 mod gzip;
@@ -20,27 +21,27 @@ use super::relay::{self, DOWN_BYTES, Stream, UP_BYTES};
 use super::sandbox::Sandbox;
 use super::splice::Splice;
 
-/// A client that is further ahead of its responses waits.
+/// How many requests may await a response before the client has to wait.
 const MAX_PIPELINED: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Exchange<'a> {
     pub destination: &'a Destination,
     pub sandbox: &'a Sandbox,
-    /// The server is one that the gateway verified. Only then is a secret inserted.
+    /// True if the gateway terminated TLS and verified the server. Only then are secrets inserted.
     pub is_terminated: bool,
     pub splice: Option<Splice<'a>>,
 }
 
-/// What it takes to follow the response to a request.
+/// What the response side needs to know about a request.
 #[derive(Default)]
 struct Expected {
     is_head: bool,
     /// The client speaks HTTP/1.1.
     knows_chunks: bool,
-    /// Told if the server switches protocols, and otherwise dropped.
+    /// Signalled if the server switches protocols, and otherwise dropped.
     upgrade: Option<oneshot::Sender<()>>,
-    /// Encoded forms of secrets that the request was given.
+    /// The encoded forms of the secrets that were inserted into the request.
     hidden: Vec<Hidden>,
 }
 

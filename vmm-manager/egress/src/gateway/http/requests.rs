@@ -1,4 +1,5 @@
-//! Checks each request, and writes its head anew, so the server cannot find a header that the gateway did not.
+//! Checks each request and re-encodes its head, so that the server cannot see a header that the gateway
+//! missed.
 
 use std::io;
 
@@ -26,12 +27,12 @@ pub async fn pass(
         let Checked { head, framing, offers_upgrade, mut expected } = check(exchange, &head)?;
         let (upgrade, switched) = oneshot::channel();
         expected.upgrade = offers_upgrade.then_some(upgrade);
-        // Nobody listens once a response could not be followed.
+        // The receiver is gone if a response could not be parsed.
         let _ = expect.send(expected).await;
         relay::send(server, &head).await?;
         framing::pass_body(guest, server, framing, &mut Mask::default(), None).await?;
 
-        // Only the server's word makes what follows anything but a request.
+        // The bytes that follow are parsed as requests, unless the server agrees to switch protocols.
         let closed = async {
             match relay::next(guest).await? {
                 [] => Ok(()),
@@ -77,7 +78,8 @@ fn check(exchange: Exchange, bytes: &[u8]) -> io::Result<Checked> {
     let mut fields: Vec<_> =
         request.headers.iter().map(|header| (header.name, header.value.to_vec())).collect();
     let is_upgrade = |name: &str| name.eq_ignore_ascii_case("upgrade");
-    // The gateway can mask a secret in no other protocol.
+    // Where secrets are inserted, allow only an upgrade to WebSocket, because the gateway can mask no other
+    // protocol.
     let is_unmasked = |offer: &[u8]| exchange.is_terminated && !offer.eq_ignore_ascii_case(b"websocket");
     fields.retain(|(name, offer)| !(is_upgrade(name) && (hides_requests(offer) || is_unmasked(offer))));
     let hidden = if exchange.is_terminated { inject::secrets(&mut fields, exchange) } else { Vec::new() };
@@ -88,7 +90,8 @@ fn check(exchange: Exchange, bytes: &[u8]) -> io::Result<Checked> {
     Ok(Checked { head, framing, offers_upgrade: fields.iter().any(|(name, _)| is_upgrade(name)), expected })
 }
 
-/// After these upgrades, requests would name hosts out of sight. A server is free to decline them.
+/// Whether the upgrade would let the client name hosts where the gateway cannot check them. Removing the
+/// offer is harmless, because a server may decline it anyway.
 fn hides_requests(offer: &[u8]) -> bool {
     [&b"h2"[..], b"http/", b"tls/"]
         .iter()

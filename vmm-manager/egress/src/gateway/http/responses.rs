@@ -1,4 +1,4 @@
-//! Follows the server's responses, to see it switch protocols and to mask what it echoes.
+//! Parses the server's responses, to detect a switch of protocols and to mask any secret that it echoes.
 
 use std::io;
 
@@ -24,7 +24,8 @@ pub async fn pass(
 ) -> io::Result<()> {
     let (mut request, mut values) = (None, Vec::new());
     loop {
-        // Before the wait too, so that a value which is replaced meanwhile stays hidden.
+        // Collect the secrets both before and after the wait, so that a value which is replaced meanwhile is
+        // still masked.
         let mut note_values = || {
             let permit = sandbox.permit();
             for secret in
@@ -40,7 +41,7 @@ pub async fn pass(
         let mut head = Vec::new();
         let read = framing::read_head(server, &mut head).await;
         note_values();
-        // A response may come unasked, as a 408 does.
+        // A response such as 408 may arrive without a request.
         let mut expected = request.take().or_else(|| requests.try_recv().ok()).unwrap_or_default();
         let Parsed { status, framing, coding } = match read
             .and_then(|is_whole| if is_whole { parse(&head, &expected).map(Some) } else { Ok(None) })
@@ -49,7 +50,7 @@ pub async fn pass(
             Ok(None) if head.is_empty() => return Ok(()),
             Err(error) if is_terminated || error.kind() != io::ErrorKind::InvalidData => return Err(error),
             Ok(None) if is_terminated => return Err(invalid()),
-            // With nothing to mask, what a server says is for the client to make sense of.
+            // There is nothing to mask, so an unparsable response is forwarded as it is.
             _ => {
                 drop((requests, expected));
                 relay::send(guest, &head).await?;
@@ -101,7 +102,7 @@ struct Parsed {
 
 enum Coding {
     Identity,
-    /// With the head that suits the body once it is decompressed and chunked.
+    /// `decoded_head` is the response head, rewritten for a decompressed and chunked body.
     Gzip {
         decoded_head: Vec<u8>,
     },

@@ -1,4 +1,5 @@
-//! Masks what a secret's host sends over a WebSocket. A message may be framed anew, as RFC 6455 lets a proxy do.
+//! Masks what a secret's host sends over a WebSocket. A message may be split into different frames, as RFC
+//! 6455 lets a proxy do.
 
 use std::io::{self, Cursor};
 
@@ -14,7 +15,7 @@ const MAX_CONTROL_BYTES: u64 = 125;
 
 pub async fn pass(server: &mut impl Reader, guest: &mut impl Writer, mask: &mut Mask) -> io::Result<()> {
     while let Some((mut header, mut left)) = read_header(server).await? {
-        // The first three would mean an extension, and none was offered.
+        // The RSV bits would mean an extension, and none was offered. A server must not mask its frames.
         if header.rsv1 || header.rsv2 || header.rsv3 || header.mask.is_some() {
             return Err(invalid());
         }
@@ -50,7 +51,7 @@ pub async fn pass(server: &mut impl Reader, guest: &mut impl Writer, mask: &mut 
     Ok(())
 }
 
-/// With the length of its payload. Absent at the end of the stream.
+/// Returns a frame's header and its payload's length, or `None` at the end of the stream.
 async fn read_header(server: &mut impl Reader) -> io::Result<Option<(FrameHeader, u64)>> {
     let mut bytes = Vec::new();
     while let [byte, ..] = next(server).await? {
