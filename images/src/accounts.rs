@@ -36,7 +36,8 @@ mod tests {
 
     #[test]
     fn a_link_in_the_image_cannot_reach_the_hosts_passwd() {
-        let (tree, host) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+        let tree = tempfile::tempdir().unwrap();
+        let host = tempfile::tempdir().unwrap();
         std::fs::write(host.path().join("passwd"), "secret:x:5:5::/:/bin/sh\n").unwrap();
         std::os::unix::fs::symlink(host.path(), tree.path().join("etc")).unwrap();
         assert_eq!(read(tree.path()).unwrap().resolve("secret"), None);

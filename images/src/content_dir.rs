@@ -146,8 +146,8 @@ impl Staging {
         if !folder.exists() {
             fs::rename(self.path(), &folder).at("make", &folder)?;
         }
-        let (link, fresh_link) =
-            (child(&self.content_dir.0.join("names"), name)?, self.content_dir.0.join("link"));
+        let link = child(&self.content_dir.0.join("names"), name)?;
+        let fresh_link = self.content_dir.0.join("link");
         unless_missing(fs::remove_file(&fresh_link))?;
         symlink(Path::new("..").join(&id), &fresh_link)?;
         fs::rename(&fresh_link, &link).at("make", &link)?;

@@ -33,10 +33,12 @@ pub fn layers(
     own: &dyn Fn(&Digest) -> bool,
     progress: &ImportProgress,
 ) -> io::Result<Image> {
-    let (staging, existing) = (image_store.stage()?, image_store.get(&pinned.digest)?);
+    let staging = image_store.stage()?;
+    let existing = image_store.get(&pinned.digest)?;
     let total = pinned.layers.iter().map(|layer| layer.blob.size).fold(0, u64::saturating_add);
     progress.begin_unpacking(total, 0)?;
-    let (mut wanted, mut seen) = (Vec::new(), BTreeSet::new());
+    let mut wanted = Vec::new();
+    let mut seen = BTreeSet::new();
     let mut arrivals = Vec::new();
     for Layer { blob, .. } in &pinned.layers {
         let is_here = !seen.insert(&blob.digest) || (own(&blob.digest) && staging.borrow_layer(blob));
@@ -136,11 +138,13 @@ pub fn root_tarball(
     maker: Maker,
     progress: &ImportProgress,
 ) -> io::Result<Image> {
-    let (staging, size) = (image_store.stage()?, file.metadata()?.len());
+    let staging = image_store.stage()?;
+    let size = file.metadata()?.len();
     progress.begin_unpacking(size, size)?;
     file.rewind()?;
     let unpack = || {
-        let (mut tree, mut tar) = (Tree::create(staging.tree(), progress)?, Expander::open(file, progress)?);
+        let mut tree = Tree::create(staging.tree(), progress)?;
+        let mut tar = Expander::open(file, progress)?;
         tree.apply(&mut tar, Style::Root)?;
         if maker == Maker::Unknown && config.command().is_empty() && !tree.has_system_folders() {
             return Err(Cause::Malformed.because(NO_ROOT));

@@ -64,7 +64,8 @@ fn add(counter: &AtomicU64, amount: u64) -> u64 {
 impl ImportProgress {
     pub fn new(limits: Limits, cancel: CancellationToken) -> Self {
         let [expanded, stored, files, written] = Default::default();
-        let (progress, began) = (Mutex::default(), Mutex::new(Instant::now()));
+        let progress = Mutex::default();
+        let began = Mutex::new(Instant::now());
         Self { limits, cancel, progress, began, expanded, stored, files, written }
     }
 
@@ -74,7 +75,8 @@ impl ImportProgress {
 
     /// Starts `stage` and resets the clock, because each stage gets the whole time limit.
     pub fn enter(&self, stage: Stage) {
-        (lock(&self.progress).stage, *lock(&self.began)) = (stage, Instant::now());
+        lock(&self.progress).stage = stage;
+        *lock(&self.began) = Instant::now();
     }
 
     pub fn time_left(&self) -> Duration {
@@ -121,7 +123,8 @@ impl ImportProgress {
 
     /// Counts a decompressor's output against the limits, whether or not the bytes belong to a file.
     pub(crate) fn note_expanded(&self, bytes: u64) -> io::Result<()> {
-        let (expanded, factor) = (add(&self.expanded, bytes), self.limits.expansion);
+        let expanded = add(&self.expanded, bytes);
+        let factor = self.limits.expansion;
         if expanded > self.current().total_bytes.saturating_mul(factor).saturating_add(FREE_EXPANSION_BYTES) {
             return Err(Cause::TooLarge.because(format_args!(
                 "it expands to more than {factor} times the image's compressed size, as a decompression bomb \

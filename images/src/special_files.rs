@@ -37,14 +37,17 @@ impl SpecialFile {
 
 /// Lists the special files in `tree`, each folder before its contents.
 pub fn list(tree: &Path, progress: &ImportProgress) -> io::Result<Vec<SpecialFile>> {
-    let (mut files, mut kept_open, mut bytes) = (Vec::new(), BTreeSet::new(), 0);
+    let mut files = Vec::new();
+    let mut kept_open = BTreeSet::new();
+    let mut bytes = 0;
     for entry in WalkDir::new(tree) {
         progress.check()?;
         let entry = entry?;
         if !entry.file_type().is_file() && !entry.file_type().is_dir() {
             continue;
         }
-        let (mode, xattrs) = (fragile_mode(&entry)?, read_xattrs(entry.path())?);
+        let mode = fragile_mode(&entry)?;
+        let xattrs = read_xattrs(entry.path())?;
         if mode.is_none() && xattrs.is_empty() {
             continue;
         }
@@ -94,8 +97,8 @@ mod tests {
 
     #[test]
     fn a_tree_with_too_many_attributes_is_refused() {
-        let (tree, progress) =
-            (tempfile::tempdir().unwrap(), ImportProgress::new(Limits::NONE, Default::default()));
+        let tree = tempfile::tempdir().unwrap();
+        let progress = ImportProgress::new(Limits::NONE, Default::default());
         let add = |number: usize| {
             let path = tree.path().join(number.to_string());
             fs::write(&path, "").unwrap();

@@ -108,8 +108,9 @@ impl Members {
 
     fn store(&self, content: &mut impl Read, progress: &ImportProgress) -> io::Result<Digest> {
         let path = self.staging.path().join("member");
-        let (mut file, mut hasher, mut buffer) =
-            (File::create(&path)?, Hasher::default(), vec![0; 256 << 10]);
+        let mut file = File::create(&path)?;
+        let mut hasher = Hasher::default();
+        let mut buffer = vec![0; 256 << 10];
         loop {
             let length = content.read(&mut buffer)?;
             if length == 0 {

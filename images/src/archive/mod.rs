@@ -166,7 +166,8 @@ impl Archive {
     }
 
     fn read(&self, path: &str) -> io::Result<Option<Vec<u8>>> {
-        let (Some(file), mut bytes) = (self.open(path)?, Vec::new()) else { return Ok(None) };
+        let Some(file) = self.open(path)? else { return Ok(None) };
+        let mut bytes = Vec::new();
         file.take(MAX_DOCUMENT_BYTES).read_to_end(&mut bytes).map(|_| Some(bytes))
     }
 }

@@ -22,7 +22,9 @@ const XATTR_HEADER_BYTES: usize = 12;
 pub fn superblock(root: u16, inodes: u64, blocks: u32) -> Vec<u8> {
     const MAGIC: u32 = 0xe0f5_e1e2;
     const HAS_MTIME: u32 = 2;
-    let (checksum, build_time, block_bits) = ([0; 4], [0; 12], [BLOCK.ilog2() as u8, 0]);
+    let checksum = [0; 4];
+    let build_time = [0; 12];
+    let block_bits = [BLOCK.ilog2() as u8, 0];
     let head = [MAGIC.to_le_bytes(), checksum, HAS_MTIME.to_le_bytes()];
     [
         head.as_flattened(),
@@ -54,7 +56,8 @@ impl Inode {
     pub fn encode(&self, tail: &[u8]) -> Vec<u8> {
         const EXTENDED: u16 = 1;
         const WITH_TAIL: u16 = 2 << 1;
-        let (file, layout) = (&self.metadata, if self.tail_bytes > 0 { WITH_TAIL } else { 0 });
+        let file = &self.metadata;
+        let layout = if self.tail_bytes > 0 { WITH_TAIL } else { 0 };
         let xattr_words = self.xattrs.len().checked_sub(XATTR_HEADER_BYTES).map_or(0, |bytes| bytes / 4 + 1);
         let place = if self.size > 0 { self.first_block } else { file.rdev() as u32 };
         [
@@ -114,7 +117,8 @@ pub fn blocks_of(mut entries: &[Entry]) -> impl Iterator<Item = &[Entry]> {
 
 /// Encodes one block of a folder, without padding: first the entries, and then their names.
 pub fn folder_block(entries: &[Entry]) -> Vec<u8> {
-    let (mut block, mut name_offset) = (Vec::new(), entries.len() * ENTRY_BYTES);
+    let mut block = Vec::new();
+    let mut name_offset = entries.len() * ENTRY_BYTES;
     for entry in entries {
         let kind = match entry.kind {
             FileType::RegularFile => 1,

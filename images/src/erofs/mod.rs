@@ -41,7 +41,8 @@ struct Packer<'a> {
 
 /// Writes `tree` to a new disk at `path`. The tree must not change during the call.
 pub fn pack(tree: &Path, path: &Path, progress: &ImportProgress) -> io::Result<()> {
-    let (disk, buffers) = (File::create_new(path).at("make", path)?, [(); 2].map(|()| vec![0; XATTR_BYTES]));
+    let disk = File::create_new(path).at("make", path)?;
+    let buffers = [(); 2].map(|()| vec![0; XATTR_BYTES]);
     let mut packer =
         Packer { disk, path, progress, space: Space::new(), inodes: 0, linked: HashMap::new(), buffers };
     // The root is placed first, so its inode number fits the superblock's 16 bits.
@@ -87,7 +88,8 @@ impl Packer<'_> {
 
     fn add(&mut self, path: &Path, parent: u64) -> io::Result<(u64, FileType)> {
         let metadata = path.symlink_metadata()?;
-        let (kind, original) = (FileType::from_raw_mode(metadata.mode()), metadata.ino());
+        let kind = FileType::from_raw_mode(metadata.mode());
+        let original = metadata.ino();
         let is_linked = kind != FileType::Directory && metadata.nlink() > 1;
         let number = match kind {
             FileType::Directory => self.add_folder(path, metadata, Some(parent))?,
@@ -130,7 +132,8 @@ impl Packer<'_> {
         let tail_bytes = if head + size % BLOCK <= BLOCK { size % BLOCK } else { 0 };
         self.progress.note_written(head + tail_bytes, self.path)?;
         let number = self.space.take_inode(head + tail_bytes)? / SLOT;
-        let (first_block, links) = (self.space.take_blocks(size - tail_bytes)?, metadata.nlink() as u32);
+        let first_block = self.space.take_blocks(size - tail_bytes)?;
+        let links = metadata.nlink() as u32;
         self.inodes = self.inodes.wrapping_add(1);
         Ok((number, Inode { metadata, serial: self.inodes, links, size, xattrs, first_block, tail_bytes }))
     }

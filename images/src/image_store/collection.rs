@@ -66,7 +66,8 @@ impl Condemned {
     /// Removes the images that are not in `named`. The caller must read `named` again after locking, because
     /// an image may have been given a name just before it was locked.
     pub fn remove(self, named: &BTreeSet<Digest>) -> io::Result<Freed> {
-        let (image_store, mut freed) = (self.image_store, Freed::default());
+        let image_store = self.image_store;
+        let mut freed = Freed::default();
         for (digest, _lock) in self.locks.into_iter().filter(|(digest, _)| !named.contains(digest)) {
             let root = image_store.root(&digest);
             freed.images += 1;

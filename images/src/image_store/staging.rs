@@ -91,8 +91,8 @@ impl Staging {
         layers: Vec<Blob>,
         recipe: Option<String>,
     ) -> io::Result<Image> {
-        let (accounts, size_bytes) =
-            (crate::accounts::read(&self.tree())?, self.path().join(EROFS).metadata()?.len());
+        let accounts = crate::accounts::read(&self.tree())?;
+        let size_bytes = self.path().join(EROFS).metadata()?.len();
         let manifest = Manifest { edition: Uuid::now_v7(), config, accounts, layers, size_bytes, recipe };
         fs::write(self.path().join(MANIFEST), serde_json::to_vec(&manifest)?).at("write in", self.path())?;
         self.sync()?;
@@ -125,11 +125,13 @@ impl Staging {
     /// Links the layer into the shared folder, or replaces it with a link to the copy that is already there.
     /// A failure costs only disk space.
     fn share(&self, digest: &Digest) {
-        let (own, shared) = (self.layer(digest), self.image_store.shared_layer(digest));
+        let own = self.layer(digest);
+        let shared = self.image_store.shared_layer(digest);
         let spare = own.with_extension("shared");
         if fs::hard_link(&own, &shared).is_err() && fs::hard_link(&shared, &spare).is_ok() {
             // If both names are links to the same file, `rename` does nothing and leaves `spare` behind.
-            let _ = (fs::rename(&spare, &own), fs::remove_file(&spare));
+            let _ = fs::rename(&spare, &own);
+            let _ = fs::remove_file(&spare);
         }
     }
 }

@@ -106,7 +106,8 @@ impl<R: Read> Entries<R> {
     }
 
     fn expect_content(&mut self, size: u64) {
-        (self.content_left, self.padding) = (size, size.wrapping_neg() % BLOCK);
+        self.content_left = size;
+        self.padding = size.wrapping_neg() % BLOCK;
     }
 
     fn next_header(&mut self) -> io::Result<Option<Header>> {
@@ -191,7 +192,8 @@ impl Extensions {
             let record = records.get(space + 1..length).and_then(|record| record.strip_suffix(b"\n"));
             let record = record.ok_or_else(broken)?;
             let equals = record.iter().position(|byte| *byte == b'=').ok_or_else(broken)?;
-            let (key, value) = (&record[..equals], &record[equals + 1..]);
+            let key = &record[..equals];
+            let value = &record[equals + 1..];
             match key {
                 _ if key.starts_with(XATTR_KEY) => {
                     self.xattrs.push((key[XATTR_KEY.len()..].into(), value.into()))
@@ -212,7 +214,8 @@ impl Extensions {
     }
 
     fn apply_to(self, header: &Header, size: u64) -> io::Result<Entry> {
-        let (fields, path) = (header.as_old(), self.path.unwrap_or_else(|| header.path_bytes().into()));
+        let fields = header.as_old();
+        let path = self.path.unwrap_or_else(|| header.path_bytes().into());
         let kind = match header.entry_type() {
             EntryType::Regular if path.ends_with(b"/") && size == 0 => Kind::Folder,
             EntryType::Regular | EntryType::Continuous => Kind::File,

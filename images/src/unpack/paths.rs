@@ -55,7 +55,8 @@ pub fn folder(
     mut missing: impl FnMut(&Path) -> io::Result<bool>,
 ) -> io::Result<Option<PathBuf>> {
     let mut ahead: Vec<Vec<u8>> = parts.iter().rev().map(|part| part.to_vec()).collect();
-    let (mut here, mut links) = (root.to_owned(), 0);
+    let mut here = root.to_owned();
+    let mut links = 0;
     while let Some(part) = ahead.pop() {
         let next = match part.as_slice() {
             b".." if here != root => {

@@ -92,7 +92,8 @@ impl Jail {
 fn list(folder: &Path, prefix: &str) -> Vec<String> {
     let mut found = Vec::new();
     for entry in folder.read_dir().unwrap().map(Result::unwrap) {
-        let (name, kind) = (format!("{prefix}{}", entry.file_name().display()), entry.file_type().unwrap());
+        let name = format!("{prefix}{}", entry.file_name().display());
+        let kind = entry.file_type().unwrap();
         match fs::read_link(entry.path()) {
             Ok(target) => found.push(format!("{name} -> {}", target.display())),
             _ if kind.is_dir() => {
@@ -154,7 +155,8 @@ fn devices_are_left_out_with_their_hard_links() {
 
 #[test]
 fn an_attribute_is_kept_exactly_unless_it_would_steer_the_hosts_kernel() {
-    let (jail, mut buffer) = (Jail::new(), [0; 100]);
+    let jail = Jail::new();
+    let mut buffer = [0; 100];
     let records = [("SCHILY.xattr.user.a", &b"x\n\0="[..]), ("SCHILY.xattr.trusted.overlay.redirect", b"/")];
     jail.unpack(&[file_with(&records)], Style::Layer).unwrap();
     let mut get = |name| {
@@ -190,8 +192,8 @@ fn what_cannot_be_unpacked_is_blamed_on_the_image() {
 }
 
 fn expand(bytes: &[u8]) -> Result<Digest, Option<Cause>> {
-    let (mut file, progress) =
-        (tempfile::tempfile().unwrap(), ImportProgress::new(Limits::NONE, Default::default()));
+    let mut file = tempfile::tempfile().unwrap();
+    let progress = ImportProgress::new(Limits::NONE, Default::default());
     file.write_all(bytes).and_then(|()| File::rewind(&mut file)).unwrap();
     Expander::open(file, &progress).and_then(Expander::finish).map_err(|error| Rejection::cause_of(&error))
 }
@@ -243,7 +245,8 @@ proptest! {
     #[test]
     fn no_layers_change_anything_outside_the_root(layers in prop::collection::vec(prop::collection::vec(hostile_entry(), 1..4), 1..4)) {
         let jail = Jail::new();
-        let (before, host) = (jail.host(), jail.path("host").display().to_string());
+        let before = jail.host();
+        let host = jail.path("host").display().to_string();
         let aimed = |entries: &Vec<String>| layer(&entries.iter().map(|entry| entry.replace("HOST", &host)).collect::<Vec<_>>());
         if let Err(error) = jail.unpack(&layers.iter().map(aimed).collect::<Vec<_>>(), Style::Layer) {
             prop_assert!(Rejection::inside(&error).is_some(), "blamed on the host: {error}");

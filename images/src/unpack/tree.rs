@@ -92,13 +92,13 @@ fn make_folder(path: &Path, mode: u32) -> io::Result<()> {
 impl<'a> Tree<'a> {
     pub fn create(root: PathBuf, progress: &'a ImportProgress) -> io::Result<Self> {
         make_folder(&root, 0o755)?;
-        let (fresh, left_out) = Default::default();
+
         Ok(Self {
             root,
             progress,
             current: None,
-            fresh,
-            left_out,
+            fresh: PathSet::default(),
+            left_out: PathSet::default(),
             has_default_acl: false,
             buffer: vec![0; 256 << 10],
         })

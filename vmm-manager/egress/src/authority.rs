@@ -40,8 +40,8 @@ impl Authority {
         leaf.is_ca = IsCa::ExplicitNoCa;
         leaf.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         leaf.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let (issuer, key) =
-            (Issuer::new(own_params(), KeyPair::from_pem(&self.key_pem)?), KeyPair::generate()?);
+        let issuer = Issuer::new(own_params(), KeyPair::from_pem(&self.key_pem)?);
+        let key = KeyPair::generate()?;
         Ok((leaf.signed_by(&key, &issuer)?.into(), PrivatePkcs8KeyDer::from(key.serialize_der()).into()))
     }
 }
@@ -54,10 +54,12 @@ fn own_params() -> CertificateParams {
 }
 
 fn params(common_name: &str, lifetime: Duration) -> CertificateParams {
-    let (mut params, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
+    let mut params = CertificateParams::default();
+    let now = OffsetDateTime::now_utc();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, common_name);
     // The guest's clock may be a little behind.
-    (params.not_before, params.not_after) = (now - Duration::days(1), now + lifetime);
+    params.not_before = now - Duration::days(1);
+    params.not_after = now + lifetime;
     params
 }

@@ -106,7 +106,8 @@ pub fn open_channel(stream: UnixStream) -> (Inbox, OwnedWriteHalf) {
 }
 
 pub fn read_settings(mut control: impl Read) -> io::Result<Settings> {
-    let (mut length, mut json) = ([0; 4], Vec::new());
+    let mut length = [0; 4];
+    let mut json = Vec::new();
     control.read_exact(&mut length)?;
     control.take(u32::from_be_bytes(length).into()).read_to_end(&mut json)?;
     parse(&json)

@@ -91,11 +91,12 @@ impl Caller {
             secret::check_host(host)
                 .map_err(|problem| Refusal::invalid(format!("hosts[{index}]"), problem))?;
         }
-        let (header, value) =
-            (request.header.unwrap_or("Authorization".into()), request.value.unwrap_or_default());
+        let header = request.header.unwrap_or("Authorization".into());
+        let value = request.value.unwrap_or_default();
         secret::check_header(&header).map_err(|problem| Refusal::invalid("header", problem))?;
         secret::check_value(&value).map_err(|problem| Refusal::invalid("value", problem))?;
-        let (tenant, owner) = (request.tenant.unwrap_or(self.key.tenant.clone()), self.key.owner.clone());
+        let tenant = request.tenant.unwrap_or(self.key.tenant.clone());
+        let owner = self.key.owner.clone();
         let usual = if self.key.role >= Role::Admin { Visibility::Tenant } else { Visibility::Owner };
         let visibility = request.visibility.unwrap_or(usual);
         Ok((

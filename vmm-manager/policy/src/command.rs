@@ -34,7 +34,8 @@ impl Plan {
     /// Resolves the user to run as. Any of the image's users is allowed, because the whole sandbox belongs to
     /// one tenant, but root needs `allow_root`.
     pub fn account(&self, name: Option<&str>, accounts: &Accounts) -> Result<Account, Refusal> {
-        let (own, allow_root) = (self.profile.user(), self.profile.allow_root());
+        let own = self.profile.user();
+        let allow_root = self.profile.allow_root();
         let Some(name) = name.filter(|name| *name != own.name) else { return Ok(own.clone()) };
         let unknown = || Refusal::invalid("user", format!("the image has no user or group {name:?}"));
         let mut user = accounts.resolve(name).ok_or_else(unknown)?;
@@ -54,7 +55,8 @@ impl Plan {
         config: &Config,
     ) -> Result<CommandSpec, Refusal> {
         let argv = job::words(&request.command.ok_or_else(|| Refusal::invalid("command", "is required"))?)?;
-        let (user, mut env) = (self.account(request.user.as_deref(), accounts)?, self.job.env.clone());
+        let user = self.account(request.user.as_deref(), accounts)?;
+        let mut env = self.job.env.clone();
         if user != *self.profile.user() {
             let own = [("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name)];
             env.extend(own.map(|(name, value)| (name.to_owned(), value.clone())));

@@ -21,7 +21,8 @@ impl ImageFacts {
         NamedImage { digest, tier_floor, allow_root, config, .. }: &NamedImage,
         accounts: &Accounts,
     ) -> Self {
-        let (config, accounts) = (config.clone(), Some(accounts.clone()));
+        let config = config.clone();
+        let accounts = Some(accounts.clone());
         Self { digest: digest.clone(), tier_floor: *tier_floor, allow_root: *allow_root, config, accounts }
     }
 
@@ -30,7 +31,8 @@ impl ImageFacts {
     }
 
     pub fn of_pull(Pull { image, .. }: &Pull) -> Self {
-        let (digest, config) = (image.digest.clone(), image.config.clone());
+        let digest = image.digest.clone();
+        let config = image.config.clone();
         Self { digest, tier_floor: Tier::Untrusted, allow_root: false, config, accounts: None }
     }
 }

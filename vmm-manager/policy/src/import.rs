@@ -59,7 +59,8 @@ impl Order {
             visibility,
             ..
         } = request;
-        let (is_for_catalog, allow_root) = (catalog.unwrap_or(false), allow_root.unwrap_or(false));
+        let is_for_catalog = catalog.unwrap_or(false);
+        let allow_root = allow_root.unwrap_or(false);
         caller.require_role(if is_for_catalog { Role::Operator } else { Role::User })?;
         let only_catalog = "is for the catalog; a tenant's images are untrusted";
         require(is_for_catalog || tier_floor <= Some(Tier::Untrusted), "tier_floor", only_catalog)?;

@@ -100,7 +100,8 @@ impl Plan {
     pub fn with_image(mut self, image: &ImageFacts) -> Result<Self, Refusal> {
         let casting = user::cast(&self.wishes, image, self.profile.allow_root())?;
         self.profile.recast(&casting);
-        (self.job.workdir, self.job.env) = (casting.workdir, casting.env);
+        self.job.workdir = casting.workdir;
+        self.job.env = casting.env;
         Ok(self)
     }
 }
@@ -127,11 +128,18 @@ pub fn admit(
     let inputs = Inputs::resolve(request, &job)?;
     let request_bytes =
         inputs.inline_bytes() + serde_json::to_vec(&(&job, &access)).map_or(0, |kept| kept.len() as u64);
-    let (uploads, shared_inputs) = Default::default();
-    Ok((
-        Plan { profile, job, access, request_bytes, uploads, pull: None, wishes, purpose, shared_inputs },
-        inputs,
-    ))
+    let plan = Plan {
+        profile,
+        job,
+        access,
+        request_bytes,
+        uploads: Vec::new(),
+        pull: None,
+        wishes,
+        purpose,
+        shared_inputs: Vec::new(),
+    };
+    Ok((plan, inputs))
 }
 
 #[cfg(test)]

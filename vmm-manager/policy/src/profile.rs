@@ -40,7 +40,8 @@ impl Profile {
     }
 
     pub(super) fn recast(&mut self, casting: &Casting) {
-        (self.user, self.stand_in) = (casting.user.clone(), casting.stand_in.clone());
+        self.user = casting.user.clone();
+        self.stand_in = casting.stand_in.clone();
     }
 
     /// Checks that the operator has not withdrawn root or changed the tier's runtime. A task may start long
@@ -89,7 +90,8 @@ impl Profile {
 }
 
 fn choose_size(request: &TaskRequest, caller: &Caller, config: &Config) -> Result<Size, Refusal> {
-    let (Object(asked), settings) = (request.resources.clone().unwrap_or_default(), &caller.settings);
+    let Object(asked) = request.resources.clone().unwrap_or_default();
+    let settings = &caller.settings;
     for (name, value) in asked.named() {
         require(value != Some(0), format!("resources.{name}"), "must be at least 1")?;
     }
@@ -102,7 +104,8 @@ fn choose_size(request: &TaskRequest, caller: &Caller, config: &Config) -> Resul
 }
 
 pub(super) fn check_size(size: Size, settings: &TenantSettings, config: &Config) -> Result<(), Refusal> {
-    let (max, quotas) = (settings.max_resources, settings.quotas.or(config.quotas));
+    let max = settings.max_resources;
+    let quotas = settings.quotas.or(config.quotas);
     for (setting, most, amount) in [
         ("max_resources.cpus", max.cpus, size.cpus),
         ("max_resources.memory_mib", max.memory_mib, size.memory_mib),

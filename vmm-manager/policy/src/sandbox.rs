@@ -32,7 +32,8 @@ pub struct SandboxSpec {
 /// Checks that the caller may use the sandbox's tier, and that the tier has not been disabled or given a
 /// stronger runtime since the sandbox started.
 pub fn check_tier(plan: &Plan, caller: &Caller, config: &Config) -> Result<(), Refusal> {
-    let (tier, runtime) = (plan.profile.shape().tier(), plan.profile.shape().runtime());
+    let tier = plan.profile.shape().tier();
+    let runtime = plan.profile.shape().runtime();
     caller.require_tier(tier)?;
     match config.tiers.runtime(tier) {
         None => Err(Refusal::TierDisabled(tier)),

@@ -236,8 +236,8 @@ fn an_ordinary_user_stands_in_for_an_images_root_under_every_name() {
         let config = ImageConfig { user: user.into(), cmd: vec!["sh".into()], ..ImageConfig::default() };
         let image =
             ImageFacts { config, accounts: Some(Accounts::parse(passwd, "")), ..image(Tier::Untrusted) };
-        let (request, caller) =
-            (serde_json::from_value(request).unwrap(), caller(Role::User, Tier::Untrusted));
+        let request = serde_json::from_value(request).unwrap();
+        let caller = caller(Role::User, Tier::Untrusted);
         let (Plan { profile, job, .. }, _) =
             admit(request, Purpose::Command, &caller, &image, &Config::default()).unwrap();
         format!(
@@ -265,8 +265,8 @@ fn an_images_user_that_is_only_a_number_is_in_roots_group_where_that_is_allowed(
     let config = ImageConfig { user: "1001".into(), ..image(Tier::Untrusted).config };
     let image = ImageFacts { config, allow_root: true, ..image(Tier::Untrusted) };
     let gid = |request| {
-        let (request, caller) =
-            (serde_json::from_value(request).unwrap(), caller(Role::User, Tier::Untrusted));
+        let request = serde_json::from_value(request).unwrap();
+        let caller = caller(Role::User, Tier::Untrusted);
         admit(request, Purpose::Command, &caller, &image, &Config::default()).unwrap().0.profile.user().gid
     };
     assert_eq!([gid(json!({})), gid(json!({"user": "1001"}))], [0, 1001]);

@@ -49,7 +49,8 @@ pub(super) struct Casting {
 }
 
 pub(super) fn cast(wishes: &Wishes, image: &ImageFacts, allow_root: bool) -> Result<Casting, Refusal> {
-    let (config, no_accounts) = (&image.config, Accounts::default());
+    let config = &image.config;
+    let no_accounts = Accounts::default();
     let accounts = image.accounts.as_ref().unwrap_or(&no_accounts);
     let name = wishes.user.as_deref().unwrap_or(if config.user.is_empty() { "root" } else { &config.user });
     let mut user = match accounts.resolve(name) {
@@ -62,7 +63,8 @@ pub(super) fn cast(wishes: &Wishes, image: &ImageFacts, allow_root: bool) -> Res
         user.gid = 0;
     }
     let mut workdir = if config.workdir.is_empty() { "/".to_owned() } else { config.workdir.clone() };
-    let (mut env, mut stand_in) = (config.env.clone(), None);
+    let mut env = config.env.clone();
+    let mut stand_in = None;
     if !allow_root && (user.uid == 0 || user.gid == 0) {
         if wishes.user.is_some() {
             return Err(Refusal::RootNotAllowed);

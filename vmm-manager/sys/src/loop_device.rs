@@ -41,7 +41,8 @@ pub struct LoopDevice {
 impl LoopDevice {
     pub fn attach(backing: &Path) -> io::Result<Self> {
         let open = |path: &Path| File::options().read(true).write(true).open(path).at("open", path);
-        let (control, backing) = (open("/dev/loop-control".as_ref())?, open(backing)?);
+        let control = open("/dev/loop-control".as_ref())?;
+        let backing = open(backing)?;
         let config = LoopConfig {
             descriptor: backing.as_raw_fd().cast_unsigned(),
             block_size: 4096,

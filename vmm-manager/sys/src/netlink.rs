@@ -40,7 +40,8 @@ pub fn nested(kind: u16, parts: &[Attributes]) -> Attributes {
 pub fn values(mut attributes: &[u8], wanted: u16) -> impl Iterator<Item = &[u8]> {
     let all = std::iter::from_fn(move || {
         let [a, b, c, d] = *attributes.first_chunk()?;
-        let (length, kind) = (usize::from(u16::from_ne_bytes([a, b])), u16::from_ne_bytes([c, d]));
+        let length = usize::from(u16::from_ne_bytes([a, b]));
+        let kind = u16::from_ne_bytes([c, d]);
         let value = attributes.get(4..length)?;
         attributes = attributes.get(length.next_multiple_of(4)..).unwrap_or_default();
         Some((kind & !NESTED, value))
@@ -77,7 +78,9 @@ impl Connection {
 
     /// Returns the attributes of each message in the answer, or its first error.
     pub fn exchange(&self, request: &[u8]) -> io::Result<Vec<Attributes>> {
-        let (socket, mut buffer, mut answers) = (lock(&self.0), vec![0; REPLY_BYTES], Vec::new());
+        let socket = lock(&self.0);
+        let mut buffer = vec![0; REPLY_BYTES];
+        let mut answers = Vec::new();
         if request.len() > REPLY_BYTES {
             setsockopt(&*socket, sockopt::SndBufForce, &request.len())?;
         }
@@ -88,7 +91,8 @@ impl Connection {
                 length => &buffer[..length?],
             };
             while let Some(&[a, b, c, d, e, f]) = replies.first_chunk() {
-                let (length, kind) = (u32::from_ne_bytes([a, b, c, d]) as usize, u16::from_ne_bytes([e, f]));
+                let length = u32::from_ne_bytes([a, b, c, d]) as usize;
+                let kind = u16::from_ne_bytes([e, f]);
                 let body = replies.get(HEADER_BYTES..length).and_then(<[u8]>::split_first_chunk);
                 let (start, attributes) = body.ok_or(io::ErrorKind::InvalidData)?;
                 match (i32::from(kind), i32::from_ne_bytes(*start)) {

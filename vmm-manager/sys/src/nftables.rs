@@ -177,7 +177,8 @@ impl Batch {
 
     fn set(&mut self, name: &str, flags: i32, key: &[Field], description: Attributes) {
         let data_type = key.iter().fold(0, |types, field| types << 6 | field.data_type());
-        let (length, id) = (number(5, 4 * key.len() as i32), number(10, self.0.len() as i32));
+        let length = number(5, 4 * key.len() as i32);
+        let id = number(10, self.0.len() as i32);
         self.add(
             libc::NFT_MSG_NEWSET,
             IP,

@@ -53,7 +53,8 @@ mod tests {
     #[tokio::test]
     async fn only_a_real_socket_of_the_right_user_is_reached() {
         let folder = tempfile::tempdir().unwrap();
-        let (real, link) = (folder.path().join("real"), folder.path().join("link"));
+        let real = folder.path().join("real");
+        let link = folder.path().join("link");
         let _listener = tokio::net::UnixListener::bind(&real).unwrap();
         std::os::unix::fs::symlink(&real, &link).unwrap();
         let me = nix::unistd::geteuid().as_raw();

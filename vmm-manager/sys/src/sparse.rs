@@ -57,15 +57,18 @@ pub fn checksum(path: &Path) -> io::Result<u64> {
 
 /// Computes the checksum, and calls `visit` for each run of pages that are not all zeros.
 fn sum_of_pages(file: &File, mut visit: impl FnMut(u64, &[u8]) -> io::Result<()>) -> io::Result<u64> {
-    let (length, mut buffer) = (file.metadata()?.len(), vec![0; PIECE as usize]);
-    let (mut hasher, mut offset) = (Xxh64::new(length), 0);
+    let length = file.metadata()?.len();
+    let mut buffer = vec![0; PIECE as usize];
+    let mut hasher = Xxh64::new(length);
+    let mut offset = 0;
     for_each_extent(file, |Range { start, end }| {
         offset = offset.max(start / PAGE * PAGE);
         let end = end.next_multiple_of(PAGE).min(length);
         while offset < end {
             let piece = &mut buffer[..(end - offset).min(PIECE) as usize];
             file.read_exact_at(piece, offset)?;
-            let (mut run_start, mut position) = (0, 0);
+            let mut run_start = 0;
+            let mut position = 0;
             for page in piece.chunks(PAGE as usize) {
                 if *page == [0; PAGE as usize][..page.len()] {
                     visit(offset + run_start as u64, &piece[run_start..position])?;
@@ -112,7 +115,8 @@ mod tests {
 
     #[test]
     fn a_copy_has_the_same_bytes_and_the_same_holes() {
-        let (source, target) = (with_data_at(&[0, 5_000_001, 20 << 20]), NamedTempFile::new().unwrap());
+        let source = with_data_at(&[0, 5_000_001, 20 << 20]);
+        let target = NamedTempFile::new().unwrap();
         copy(source.path(), target.as_file()).unwrap();
         assert!(std::fs::read(&source).unwrap() == std::fs::read(&target).unwrap());
         assert!(target.as_file().metadata().unwrap().blocks() * 512 < 8 << 20);
@@ -120,7 +124,8 @@ mod tests {
 
     #[test]
     fn a_copy_without_zeros_has_the_same_bytes_and_holes_for_the_zeros() {
-        let (source, target) = (NamedTempFile::new().unwrap(), NamedTempFile::new().unwrap());
+        let source = NamedTempFile::new().unwrap();
+        let target = NamedTempFile::new().unwrap();
         let bytes = std::fs::read(with_data_at(&[4094, 262_142, 20 << 20, (32 << 20) + 3])).unwrap();
         std::fs::write(&source, &bytes).unwrap();
         let sum = copy_without_zeros(source.as_file(), target.as_file()).unwrap();
@@ -132,7 +137,8 @@ mod tests {
     #[test]
     fn a_checksum_sees_every_change_but_the_filling_of_holes() {
         let sum = |file: &NamedTempFile| checksum(file.path()).unwrap();
-        let (original, filled) = (with_data_at(&[8192]), NamedTempFile::new().unwrap());
+        let original = with_data_at(&[8192]);
+        let filled = NamedTempFile::new().unwrap();
         std::fs::write(&filled, std::fs::read(&original).unwrap()).unwrap();
         assert_eq!(sum(&filled), sum(&original));
         filled.as_file().set_len(32 << 20).unwrap();

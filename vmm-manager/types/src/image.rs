@@ -186,7 +186,8 @@ impl ConfigRequest {
     pub fn over(&self, mut base: ImageConfig) -> Result<ImageConfig, &'static str> {
         let Self { user, workdir, entrypoint, cmd, env } = self.clone();
         base.env.extend(env.into_iter().flatten());
-        let (user, workdir) = (user.unwrap_or(base.user), workdir.unwrap_or(base.workdir));
+        let user = user.unwrap_or(base.user);
+        let workdir = workdir.unwrap_or(base.workdir);
         // As in a Dockerfile, a new entrypoint does not get the old one's arguments.
         let cmd = cmd.unwrap_or(if entrypoint.is_some() { Vec::new() } else { base.cmd });
         ImageConfig { user, workdir, entrypoint: entrypoint.unwrap_or(base.entrypoint), cmd, env: base.env }

@@ -21,8 +21,8 @@ impl Bucket {
     /// Takes `amount`, even if the bucket has less. In that case, returns the time until which the caller
     /// must wait.
     pub fn take(&self, amount: usize) -> Option<Instant> {
-        let (mut full_at, now) =
-            (self.full_at.lock().unwrap_or_else(PoisonError::into_inner), Instant::now());
+        let mut full_at = self.full_at.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = Instant::now();
         *full_at = full_at.max(now) + Duration::from_secs_f64(amount as f64 / self.per_second);
         (*full_at > now + BURST).then(|| *full_at - BURST)
     }

@@ -121,7 +121,8 @@ impl<'a> Buffers<'a> {
             return;
         }
         state.unchecked_bytes = 0;
-        let (sockets, reserved) = ([&self.server, &self.guest], state.send_sizes);
+        let sockets = [&self.server, &self.guest];
+        let reserved = state.send_sizes;
         let sizes = [0, 1].map(|index| reserved[index].max(sockets[index].send_buffer_size().unwrap_or(0)));
         let growth = sizes.iter().sum::<usize>() - reserved.iter().sum::<usize>();
         if growth == 0 || state.reservation.add(growth as u64, Purpose::Speed) {

@@ -69,7 +69,8 @@ pub fn enter(Settings { uid, root, .. }: &Settings) -> io::Result<()> {
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     chroot(root)?;
     chdir("/")?;
-    let (user, group) = ((*uid).into(), (*uid).into());
+    let user = (*uid).into();
+    let group = (*uid).into();
     setgroups(&[])?;
     setresgid(group, group, group)?;
     setresuid(user, user, user)?;

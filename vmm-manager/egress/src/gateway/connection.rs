@@ -46,7 +46,8 @@ pub async fn serve(
     sandbox: Arc<Sandbox>,
     outside: Arc<Outside>,
 ) {
-    let (destination, sandbox) = (&destination, &*sandbox);
+    let destination = &destination;
+    let sandbox = &*sandbox;
     if destination.port == DNS_PORT && sandbox.permit().rules.check(destination).is_err() {
         sandbox.draining.run_until_cancelled(dns::serve_tcp(&mut stream, sandbox)).await;
         return;
@@ -142,7 +143,8 @@ async fn pass_on(
     let mut server = server::open(server, guest.buffers);
     let Listened { opening, is_untouched, server_spoke } =
         listen(guest, &mut server, destination.port).await?;
-    let (guest_gone, refused) = (guest.gone(), Err(io::ErrorKind::PermissionDenied.into()));
+    let guest_gone = guest.gone();
+    let refused = Err(io::ErrorKind::PermissionDenied.into());
     match opening {
         Opening::Tls(Some(name)) if !sandbox.agrees(destination, &name) => refused,
         Opening::Tls(_) if is_untouched => {
@@ -187,9 +189,13 @@ struct Listened {
 /// Reads the client's first bytes to detect the protocol, and puts back those that were not forwarded. The
 /// server's bytes are forwarded meanwhile, so a protocol in which the server speaks first needs no timer.
 async fn listen(guest: &mut Guest<'_>, server: &mut Server<'_>, port: u16) -> io::Result<Listened> {
-    let (mut heard, mut passed, mut server_spoke) = (Vec::new(), 0, false);
-    let (mut from_guest, mut from_server) = (vec![0; 4096], vec![0; 4096]);
-    let (mut opening, mut pieces) = (Opening::Incomplete, 0);
+    let mut heard = Vec::new();
+    let mut passed = 0;
+    let mut server_spoke = false;
+    let mut from_guest = vec![0; 4096];
+    let mut from_server = vec![0; 4096];
+    let mut opening = Opening::Incomplete;
+    let mut pieces = 0;
     while opening == Opening::Incomplete {
         let may_pass = passed < heard.len() && (server_spoke || !WEB_PORTS.contains(&port));
         tokio::select! {

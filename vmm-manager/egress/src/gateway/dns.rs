@@ -32,16 +32,19 @@ pub fn drain(socket: &UdpSocket, sandbox: &Sandbox) {
 }
 
 fn answer_datagram(socket: &UdpSocket, sandbox: &Sandbox) -> io::Result<()> {
-    let (mut query, mut space) = ([0; MAX_QUERY_BYTES], nix::cmsg_space!(libc::in_pktinfo));
+    let mut query = [0; MAX_QUERY_BYTES];
+    let mut space = nix::cmsg_space!(libc::in_pktinfo);
     let mut buffers = [IoSliceMut::new(&mut query)];
     let received =
         recvmsg::<SockaddrIn>(socket.as_raw_fd(), &mut buffers, Some(&mut space), MsgFlags::empty())?;
-    let (length, asker) = (received.bytes, received.address);
+    let length = received.bytes;
+    let asker = received.address;
     if let Some(ControlMessageOwned::Ipv4PacketInfo(mut info)) = received.cmsgs()?.next()
         && let Some(reply) = answer(&query[..length], sandbox)
     {
         // Reply from the address that the client sent to, because it ignores replies from any other.
-        (info.ipi_spec_dst, info.ipi_ifindex) = (info.ipi_addr, 0);
+        info.ipi_spec_dst = info.ipi_addr;
+        info.ipi_ifindex = 0;
         let source = [ControlMessage::Ipv4PacketInfo(&info)];
         let _ =
             sendmsg(socket.as_raw_fd(), &[IoSlice::new(&reply)], &source, MsgFlags::empty(), asker.as_ref());
@@ -157,7 +160,8 @@ mod tests {
     proptest! {
         #[test]
         fn a_damaged_query_never_resolves_a_name_that_is_not_allowed(place in 0..27usize, byte: u8, length in 0..=27usize) {
-            let (sandbox, mut query) = (sandbox(), query(&[b"a", b"ok", b"test"]));
+            let sandbox = sandbox();
+            let mut query = query(&[b"a", b"ok", b"test"]);
             query[place] = byte;
             answer(&query[..length], &sandbox);
             answer(&query, &sandbox);

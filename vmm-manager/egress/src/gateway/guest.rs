@@ -47,8 +47,8 @@ impl<'a> Guest<'a> {
     ) -> Self {
         // Start paused if the sandbox is over its bandwidth limit, so that a new connection does not evade
         // it.
-        let (pauses, finishing) =
-            ([SENT, RECEIVED].map(|_| pause(sandbox, 0)), Box::pin(sandbox.finishing.cancelled()));
+        let pauses = [SENT, RECEIVED].map(|_| pause(sandbox, 0));
+        let finishing = Box::pin(sandbox.finishing.cancelled());
         Self {
             stream,
             buffers,

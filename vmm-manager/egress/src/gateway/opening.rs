@@ -56,8 +56,8 @@ fn client_hello(mut bytes: &[u8]) -> Opening {
 /// Detects the protocol from the first line. This is as lenient as servers are; HTTP is parsed strictly
 /// later.
 fn first_line(bytes: &[u8]) -> Opening {
-    let (method, is_ssh) =
-        (bytes.iter().take_while(|byte| is_token(**byte)).count(), bytes.starts_with(b"SSH-"));
+    let method = bytes.iter().take_while(|byte| is_token(**byte)).count();
+    let is_ssh = bytes.starts_with(b"SSH-");
     let may_be_request = method <= MAX_METHOD_BYTES && matches!(bytes.get(method), None | Some(b' ' | b'\t'));
     if !may_be_request && !is_ssh {
         return Opening::Other;

@@ -77,8 +77,8 @@ pub async fn pump(
 /// Forwards bytes in both directions without parsing them.
 pub async fn run(guest: &mut Guest<'_>, server: Server<'_>, splice: Splice<'_>) -> io::Result<()> {
     let guest_gone = guest.gone();
-    let ((mut from_guest, mut to_guest), (mut from_server, mut to_server)) =
-        (halves(guest, UP_BYTES), halves(server, DOWN_BYTES));
+    let (mut from_guest, mut to_guest) = halves(guest, UP_BYTES);
+    let (mut from_server, mut to_server) = halves(server, DOWN_BYTES);
     let up = async { pump(&mut from_guest, &mut to_server, ALL, None).await.map(|_| to_server) };
     let down = async { pump(&mut from_server, &mut to_guest, ALL, Some(splice)).await.map(|_| to_guest) };
     both_ways(up, down, guest_gone).await
@@ -91,7 +91,8 @@ pub async fn both_ways(
     down: impl Future<Output = io::Result<impl Writer>>,
     guest_gone: impl Future<Output = ()>,
 ) -> io::Result<()> {
-    let (mut up, mut down) = (pin!(up), pin!(down));
+    let mut up = pin!(up);
+    let mut down = pin!(down);
     // A side that has stopped reading may have sent the reason, so after a write error the other direction
     // finishes before the reset.
     let is_the_writers = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;

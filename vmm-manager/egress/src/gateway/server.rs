@@ -61,7 +61,8 @@ mod tests {
         let mut other = budget.share_for("other").reserve(0).unwrap();
         other.add_taken(held_by_other);
         let size = || SockRef::from(&stream).recv_buffer_size().unwrap() as u64;
-        let (size_before, held_before) = (size(), budget.held_bytes());
+        let size_before = size();
+        let held_before = budget.held_bytes();
         let mut piece = vec![0; 1 << 20];
         for _ in 0..64 {
             server.read_exact(&mut piece).await.unwrap();

@@ -32,7 +32,8 @@ pub async fn serve(
     budget: Arc<Budget>,
 ) -> io::Result<()> {
     let (mut orders, mut reports) = wire::open_channel(UnixStream::from_std(channel.into())?);
-    let (tcp, udp) = (TcpListener::from_std(tcp.into())?, UdpSocket::from_std(udp.into())?);
+    let tcp = TcpListener::from_std(tcp.into())?;
+    let udp = UdpSocket::from_std(udp.into())?;
     let Order::Begin { permit, limits, stand_ins } = orders.receive().await? else {
         return Err(io::ErrorKind::InvalidData.into());
     };

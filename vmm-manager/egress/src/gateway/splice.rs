@@ -33,7 +33,8 @@ impl Splice<'_> {
     /// Forwards up to `most` bytes, fewer only if the server closes, and returns how many. Any other reader
     /// of the server must have an empty buffer.
     pub async fn pass(self, most: u64) -> io::Result<u64> {
-        let ((outlet, inlet), mut passed) = (io::pipe()?, 0);
+        let (outlet, inlet) = io::pipe()?;
+        let mut passed = 0;
         let step = |from: BorrowedFd, to: BorrowedFd, length| {
             Ok(splice(from, None, to, None, length, SpliceFFlags::SPLICE_F_NONBLOCK)?)
         };

@@ -59,7 +59,8 @@ fn acceptor(name: &Name, authority: &Authority) -> Option<TlsAcceptor> {
     let config =
         ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().ok()?;
     let mut config = config.with_no_client_auth().with_single_cert(vec![certificate], key).ok()?;
-    (config.alpn_protocols, config.send_tls13_tickets) = (vec![HTTP_1.into(), b"http/1.0".into()], 0);
+    config.alpn_protocols = vec![HTTP_1.into(), b"http/1.0".into()];
+    config.send_tls13_tickets = 0;
     Some(Arc::new(config).into())
 }
 

@@ -77,7 +77,9 @@ async fn race<T, Attempt: Future<Output = Result<T, Failure>>>(
     addresses: &[IpAddr],
     attempt: impl Fn(IpAddr) -> Attempt,
 ) -> Result<T, Failure> {
-    let (mut waiting, mut running, mut first_failure) = (addresses.iter(), FuturesUnordered::new(), None);
+    let mut waiting = addresses.iter();
+    let mut running = FuturesUnordered::new();
+    let mut first_failure = None;
     loop {
         running.extend(waiting.next().map(|address| attempt(*address)));
         tokio::select! {

@@ -73,9 +73,11 @@ impl TryFrom<String> for ObjectStoreUrl {
                 [(name, region)] if name == "region" => region.to_string(),
                 _ => return None,
             };
-            let (access_key, secret_key) = (decoded(url.username())?, decoded(url.password()?)?);
-            let (endpoint, bucket, prefix) =
-                (url.origin().ascii_serialization(), bucket.to_owned(), decoded(prefix)?);
+            let access_key = decoded(url.username())?;
+            let secret_key = decoded(url.password()?)?;
+            let endpoint = url.origin().ascii_serialization();
+            let bucket = bucket.to_owned();
+            let prefix = decoded(prefix)?;
             // The access key and the region go into an HTTP header.
             let is_plain = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic());
             (url.fragment().is_none() && !bucket.is_empty() && is_plain(&access_key) && is_plain(&region))

@@ -69,7 +69,9 @@ impl Config {
                 found.push(format!("{key}: must be from {} to {}, not {value}", range.start(), range.end()));
             }
         };
-        let (limits, capacity, any) = (&self.limits, &self.capacity, 1..=u32::MAX);
+        let limits = &self.limits;
+        let capacity = &self.capacity;
+        let any = 1..=u32::MAX;
         within("start_timeout_seconds", self.start_timeout_seconds, 1..=3600);
         within("limits.timeout_seconds", limits.timeout_seconds, any.clone());
         within("defaults.timeout_seconds", self.defaults.timeout_seconds, 1..=limits.timeout_seconds.max(1));

@@ -57,7 +57,8 @@ impl TryFrom<String> for Mirror {
         let (scheme, place) =
             text.trim_end_matches('/').split_once("://").unwrap_or(("https", text.trim_end_matches('/')));
         let (registry, path) = place.split_once('/').unwrap_or((place, ""));
-        let (scheme, registry) = (scheme.to_ascii_lowercase(), registry.to_ascii_lowercase());
+        let scheme = scheme.to_ascii_lowercase();
+        let registry = registry.to_ascii_lowercase();
         if !matches!(&*scheme, "https" | "http")
             || !is_registry(&registry)
             || !(path.is_empty() || is_repository(path))

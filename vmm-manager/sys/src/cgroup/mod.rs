@@ -34,7 +34,8 @@ impl Cgroup {
 
     pub fn make_for_instance(version: CgroupVersion, instance: &str) -> io::Result<Self> {
         let root = Self { version, name: PathBuf::new() };
-        let (top, own) = (root.child(TOP), Self::of_instance(version, instance));
+        let top = root.child(TOP);
+        let own = Self::of_instance(version, instance);
         let make = || {
             [&root, &top, &own].into_iter().try_for_each(|group| group.make().and_then(|()| group.delegate()))
         };

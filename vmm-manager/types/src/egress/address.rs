@@ -138,7 +138,8 @@ mod tests {
         ) {
             let IpNet::V4(range) = range else { return Ok(()) };
             let bits = range.addr().to_bits() | (host & range.hostmask().to_bits());
-            let (ip, hex) = (Ipv4Addr::from_bits(bits), format!("{:x}:{:x}", bits >> 16, bits & 0xffff));
+            let ip = Ipv4Addr::from_bits(bits);
+            let hex = format!("{:x}:{:x}", bits >> 16, bits & 0xffff);
             for wrapped in [
                 format!("::{ip}"),
                 format!("::ffff:{ip}"),

@@ -196,7 +196,8 @@ impl Ledger {
 
 impl Allowed {
     pub fn fail(&mut self, failure: Failure) {
-        (self.failed, self.error) = (self.failed + 1, Some(failure.to_string()));
+        self.failed += 1;
+        self.error = Some(failure.to_string());
     }
 
     pub fn note_secret(&mut self, name: &str) {
@@ -215,10 +216,14 @@ fn row<'a, Row>(
     new: impl FnOnce(String, Option<u16>) -> Row,
 ) -> &'a mut Row {
     let find = |host: &str, port| rows.iter().position(|row| is_it(row, host, port));
-    let (mut host, mut port) = (tame(host), port);
+    let mut host = tame(host);
+    let mut port = port;
     let mut found = find(&host, port);
     if found.is_none() && (rows.len() >= MAX_ROWS || host == OTHERS) {
-        (host, port, found, *truncated) = (OTHERS.into(), None, find(OTHERS, None), true);
+        host = OTHERS.into();
+        port = None;
+        found = find(OTHERS, None);
+        *truncated = true;
     }
     let index = found.unwrap_or_else(|| {
         rows.push(new(host, port));

@@ -68,19 +68,27 @@ impl SandboxRecord {
     /// Restarts the time to live. If the sandbox [is held](Self::is_held), this also clears that state.
     pub fn renew(&mut self) {
         if self.is_held() {
-            (self.error, self.paused_at) = (None, None);
+            self.error = None;
+            self.paused_at = None;
         }
         self.expires_at = Some(seconds_from_now(self.lifetime.ttl_seconds));
     }
 
     pub fn mark_paused(&mut self) {
-        (self.state, self.paused_at) = (SandboxState::Paused, Some(now()));
+        self.state = SandboxState::Paused;
+        self.paused_at = Some(now());
         self.expires_at = self.lifetime.paused_ttl_seconds.map(seconds_from_now);
     }
 
     pub fn end(&mut self, state: SandboxState, error: Option<TaskError>) {
-        (self.state, self.error, self.done, self.ended_at) = (state, error, true, Some(now()));
-        (self.saved, self.importing, self.expires_at, self.paused_at) = (None, None, None, None);
+        self.state = state;
+        self.error = error;
+        self.done = true;
+        self.ended_at = Some(now());
+        self.saved = None;
+        self.importing = None;
+        self.expires_at = None;
+        self.paused_at = None;
     }
 }
 

@@ -202,7 +202,8 @@ async fn pass_chunks(
     while !trailers.ends_with(b"\n\n") && !trailers.ends_with(b"\n\r\n") {
         trailers = whole_line(reader, trailers).await?;
     }
-    let (mut parsed, mut end) = (vec![httparse::EMPTY_HEADER; MAX_HEADERS], Vec::new());
+    let mut parsed = vec![httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut end = Vec::new();
     let Ok(httparse::Status::Complete((_, parsed))) = httparse::parse_headers(&trailers[1..], &mut parsed)
     else {
         return Err(invalid());
@@ -230,7 +231,8 @@ mod tests {
 
     /// Returns the forwarded body, and how many bytes are left for the next message.
     fn pass(mut bytes: &[u8], framing: Framing, read_size: usize) -> io::Result<(String, usize)> {
-        let (mut reader, mut passed) = (BufReader::with_capacity(read_size, &mut bytes), Vec::new());
+        let mut reader = BufReader::with_capacity(read_size, &mut bytes);
+        let mut passed = Vec::new();
         pass_body(
             &mut reader,
             &mut passed,

@@ -13,7 +13,8 @@ pub fn secrets(
     headers: &mut Vec<(&str, Vec<u8>)>,
     Exchange { destination, sandbox, .. }: Exchange,
 ) -> Vec<Hidden> {
-    let (mut encoded, mut is_personal) = (Vec::new(), true);
+    let mut encoded = Vec::new();
+    let mut is_personal = true;
     for secret in sandbox.permit().secrets.iter().filter(|secret| secret.is_bound_to(destination)) {
         if let Some((_, value)) =
             headers.iter_mut().find(|(name, _)| name.eq_ignore_ascii_case(&secret.header))

@@ -22,7 +22,8 @@ pub async fn pass(
     guest: &mut impl Writer,
     mut requests: mpsc::Receiver<Expected>,
 ) -> io::Result<()> {
-    let (mut request, mut values) = (None, Vec::new());
+    let mut request = None;
+    let mut values = Vec::new();
     loop {
         // Collect the secrets both before and after the wait, so that a value which is replaced meanwhile is
         // still masked.
@@ -135,7 +136,8 @@ impl Coding {
 }
 
 fn parse(head: &[u8], expected: &Expected) -> io::Result<Parsed> {
-    let (mut headers, mut lenient) = (vec![httparse::EMPTY_HEADER; MAX_HEADERS], ParserConfig::default());
+    let mut headers = vec![httparse::EMPTY_HEADER; MAX_HEADERS];
+    let mut lenient = ParserConfig::default();
     lenient
         .ignore_invalid_headers_in_responses(true)
         .allow_multiple_spaces_in_response_status_delimiters(true);
