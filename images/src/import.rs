@@ -15,7 +15,7 @@ use crate::image_store::Staging;
 use crate::progress::ImportProgress;
 use crate::rejection::{Cause, concerning};
 use crate::source::{self, Kind, Source};
-use crate::unpack::{Expander, Style, Tree};
+use crate::unpack::{Decompressor, Style, Tree};
 use crate::{Image, ImageStore};
 
 const FETCHES_AT_ONCE: usize = 3;
@@ -39,16 +39,16 @@ pub fn layers(
     progress.begin_unpacking(total, 0)?;
     let mut wanted = Vec::new();
     let mut seen = BTreeSet::new();
-    let mut arrivals = Vec::new();
+    let mut downloads = Vec::new();
     for Layer { blob, .. } in &pinned.layers {
-        let is_here = !seen.insert(&blob.digest) || (own(&blob.digest) && staging.borrow_layer(blob));
-        let (report, arrival) = mpsc::channel();
+        let is_here = !seen.insert(&blob.digest) || (own(&blob.digest) && staging.link_stored_layer(blob));
+        let (report, download) = mpsc::channel();
         if is_here {
             progress.note_fetched(blob.size);
         } else {
             wanted.push((blob, report));
         }
-        arrivals.push((!is_here).then_some(arrival));
+        downloads.push((!is_here).then_some(download));
     }
 
     let wanted = Mutex::new(wanted.into_iter());
@@ -64,12 +64,13 @@ pub fn layers(
                 std::thread::Builder::new().spawn_scoped(scope, work)?;
             }
             let mut tree = existing.is_none().then(|| Tree::create(staging.tree(), progress)).transpose()?;
-            for (number, (layer, arrival)) in (1..).zip(pinned.layers.iter().zip(arrivals)) {
+            for (number, (layer, download)) in (1..).zip(pinned.layers.iter().zip(downloads)) {
                 let part =
                     format!("layer {number} of {} ({})", pinned.layers.len(), layer.blob.digest.short());
-                let arrived = arrival.map_or(Ok(()), |arrival| arrival.recv().map_err(io::Error::other)?);
+                let downloaded =
+                    download.map_or(Ok(()), |download| download.recv().map_err(io::Error::other)?);
                 let apply = |()| tree.iter_mut().try_for_each(|tree| apply(tree, layer, &staging, progress));
-                arrived.and_then(apply).map_err(concerning(part))?;
+                downloaded.and_then(apply).map_err(concerning(part))?;
             }
             tree.map_or(Ok(()), |tree| tree.add_volumes(&pinned.volumes).and_then(|()| tree.finish()))
         };
@@ -96,17 +97,17 @@ fn fetch(source: &dyn Source, blob: &Blob, staging: &Staging, progress: &ImportP
         source,
         Kind::Blob,
         blob,
-        BufWriter::with_capacity(256 << 10, Arriving { file, path: &path, progress }),
+        BufWriter::with_capacity(256 << 10, LayerWriter { file, path: &path, progress }),
     )
 }
 
-struct Arriving<'a> {
+struct LayerWriter<'a> {
     file: File,
     path: &'a Path,
     progress: &'a ImportProgress,
 }
 
-impl Write for Arriving<'_> {
+impl Write for LayerWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.progress.note_written(bytes.len() as u64, self.path)?;
         self.file.write(bytes).inspect(|length| self.progress.note_fetched(*length as u64))
@@ -118,7 +119,7 @@ impl Write for Arriving<'_> {
 }
 
 fn apply(tree: &mut Tree, layer: &Layer, staging: &Staging, progress: &ImportProgress) -> io::Result<()> {
-    let mut tar = Expander::open(File::open(staging.layer(&layer.blob.digest))?, progress)?;
+    let mut tar = Decompressor::open(File::open(staging.layer(&layer.blob.digest))?, progress)?;
     tree.apply(&mut tar, Style::Layer)?;
     source::check_digest(&layer.diff_id, &tar.finish()?).map_err(concerning("its content"))
 }
@@ -144,7 +145,7 @@ pub fn root_tarball(
     file.rewind()?;
     let unpack = || {
         let mut tree = Tree::create(staging.tree(), progress)?;
-        let mut tar = Expander::open(file, progress)?;
+        let mut tar = Decompressor::open(file, progress)?;
         tree.apply(&mut tar, Style::Root)?;
         if maker == Maker::Unknown && config.command().is_empty() && !tree.has_system_folders() {
             return Err(Cause::Malformed.because(NO_ROOT));

@@ -153,13 +153,13 @@ impl ImportProgress {
     pub fn note_written(&self, bytes: u64, on_disk_of: &Path) -> io::Result<()> {
         let written = add(&self.written, bytes);
         if written / DISK_CHECK_EVERY_BYTES != (written - bytes) / DISK_CHECK_EVERY_BYTES {
-            check_room(0, on_disk_of)?;
+            check_free_space(0, on_disk_of)?;
         }
         self.check()
     }
 }
 
-pub(crate) fn check_room(bytes: u64, on_disk_of: &Path) -> io::Result<()> {
+pub(crate) fn check_free_space(bytes: u64, on_disk_of: &Path) -> io::Result<()> {
     let disk = rustix::fs::statvfs(on_disk_of).at("measure", on_disk_of)?;
     if disk.f_bavail.saturating_mul(disk.f_frsize) < bytes.saturating_add(DISK_RESERVE_BYTES) {
         return Err(Cause::TooLarge.because("the host's disk has no room for the image"));

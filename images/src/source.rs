@@ -29,14 +29,14 @@ pub trait Source: Sync {
     }
 }
 
-struct Checking<'a, W> {
+struct VerifyingWriter<'a, W> {
     sink: W,
     blob: &'a Blob,
     hasher: Hasher,
     size: u64,
 }
 
-impl<W: Write> Write for Checking<'_, W> {
+impl<W: Write> Write for VerifyingWriter<'_, W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.size += bytes.len() as u64;
         if self.size > self.blob.size {
@@ -64,14 +64,14 @@ pub(crate) fn check_digest(expected: &Digest, found: &Digest) -> io::Result<()> 
 /// Copies `blob` to `sink`, checking its size and digest. On failure, the caller must discard what was
 /// written.
 pub(crate) fn copy(source: &dyn Source, kind: Kind, blob: &Blob, sink: impl Write) -> io::Result<()> {
-    let mut checking = Checking { sink, blob, hasher: Hasher::default(), size: 0 };
-    source.fetch(kind, &blob.digest, &mut checking)?;
-    checking.flush()?;
-    if checking.size < blob.size {
-        let why = format!("it is truncated: {} of its {} bytes arrived", checking.size, blob.size);
+    let mut writer = VerifyingWriter { sink, blob, hasher: Hasher::default(), size: 0 };
+    source.fetch(kind, &blob.digest, &mut writer)?;
+    writer.flush()?;
+    if writer.size < blob.size {
+        let why = format!("it is truncated: {} of its {} bytes arrived", writer.size, blob.size);
         return Err(Cause::Truncated.because(why));
     }
-    check_digest(&blob.digest, &checking.hasher.into_digest())
+    check_digest(&blob.digest, &writer.hasher.into_digest())
 }
 
 pub(crate) fn document(source: &dyn Source, kind: Kind, blob: &Blob) -> io::Result<Vec<u8>> {

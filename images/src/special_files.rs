@@ -46,7 +46,7 @@ pub fn list(tree: &Path, progress: &ImportProgress) -> io::Result<Vec<SpecialFil
         if !entry.file_type().is_file() && !entry.file_type().is_dir() {
             continue;
         }
-        let mode = fragile_mode(&entry)?;
+        let mode = mode_to_restore(&entry)?;
         let xattrs = read_xattrs(entry.path())?;
         if mode.is_none() && xattrs.is_empty() {
             continue;
@@ -78,7 +78,7 @@ fn too_large(limit: String) -> io::Error {
 
 /// Returns the mode if copying could change it. When gVisor's overlay copies a file, it clears the bits that
 /// `chown` clears, and a copied folder takes its parent's setgid bit.
-fn fragile_mode(entry: &DirEntry) -> io::Result<Option<u32>> {
+fn mode_to_restore(entry: &DirEntry) -> io::Result<Option<u32>> {
     let mode = entry.metadata()?.mode() & 0o7777;
     let copy_differs = match entry.path().parent().filter(|_| entry.file_type().is_dir()) {
         Some(parent) => mode & (SETUID | SETGID) != 0 || parent.metadata()?.mode() & SETGID != 0,

@@ -14,14 +14,14 @@ use crate::image_store::Staging;
 use crate::oci::MAX_DOCUMENT_BYTES;
 use crate::progress::ImportProgress;
 use crate::rejection::Cause;
-use crate::unpack::{Entries, Expander, Kind, parts};
+use crate::unpack::{Decompressor, Entries, Kind, parts};
 
 const MAX_MEMBERS: usize = 10_000;
 const MAX_PATH_BYTES: usize = 256;
-const LAYOUT_MARK: &str = "oci-layout";
+const LAYOUT_FILE: &str = "oci-layout";
 /// How many unfamiliar file names may come before the `oci-layout` file. Tools name an image's config and
 /// layers as they like, and a layout may have other files too, but a tar with more is not an image archive.
-const MAX_STRANGERS: usize = 100;
+const MAX_UNKNOWN_NAMES: usize = 100;
 const LISTS: [&str; 2] = [super::INDEX, super::DOCKER_MANIFEST];
 
 pub struct Members {
@@ -45,7 +45,7 @@ fn has_usual_name(path: &str) -> bool {
     let top = path.split('/').next().unwrap_or_default();
     let stem = top.trim_start_matches("sha256:").split('.').next().unwrap_or_default();
     LISTS.contains(&top)
-        || ["", "blobs", LAYOUT_MARK, "repositories"].contains(&top)
+        || ["", "blobs", LAYOUT_FILE, "repositories"].contains(&top)
         || Digest::from_hex(stem).is_some()
 }
 
@@ -59,20 +59,20 @@ impl Members {
         let size = file.metadata()?.len();
         progress.begin_unpacking(size, size)?;
         file.rewind()?;
-        let mut entries = Entries::new(Expander::open(file.try_clone()?, progress)?);
+        let mut entries = Entries::new(Decompressor::open(file.try_clone()?, progress)?);
         let mut members =
             Self { staging: image_store.stage()?, files: BTreeMap::new(), links: BTreeMap::new() };
-        let mut strangers = 0;
+        let mut unknown_names = 0;
         while let Some(entry) = entries.next()? {
             let path = plain(&entry.path);
             if !path.as_deref().is_some_and(has_usual_name) {
-                strangers += 1;
-                if strangers > MAX_STRANGERS && !members.files.contains_key(LAYOUT_MARK) {
+                unknown_names += 1;
+                if unknown_names > MAX_UNKNOWN_NAMES && !members.files.contains_key(LAYOUT_FILE) {
                     return Ok(None);
                 }
             }
             let is_kept = |path: &String| {
-                has_usual_name(path) || (strangers <= MAX_STRANGERS && !is_in_system_folder(path))
+                has_usual_name(path) || (unknown_names <= MAX_UNKNOWN_NAMES && !is_in_system_folder(path))
             };
             let Some(path) = path.filter(is_kept) else { continue };
             if members.files.len() + members.links.len() == MAX_MEMBERS {
@@ -93,7 +93,7 @@ impl Members {
         }
         let has = |name: &str| members.files.contains_key(name);
         let is_archive = LISTS.into_iter().any(has)
-            && (strangers == 0 || has(LAYOUT_MARK) || members.lists_docker_images()?);
+            && (unknown_names == 0 || has(LAYOUT_FILE) || members.lists_docker_images()?);
         Ok(is_archive.then_some(members))
     }
 

@@ -28,9 +28,9 @@ const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontai
 pub const NO_LAYOUT: &str = "the folder is no OCI layout: it has no index.json that lists an image. If it has a \
     Dockerfile, build that and import what `docker save` gives. If it is a root file system, import a tar of it";
 
-pub struct Archive(Place);
+pub struct Archive(Location);
 
-enum Place {
+enum Location {
     Folder(PathBuf),
     Tar(Members),
 }
@@ -93,7 +93,7 @@ fn whole_name(names: Vec<&str>) -> Option<String> {
 
 impl Archive {
     pub fn in_folder(path: &Path) -> Self {
-        Self(Place::Folder(path.to_owned()))
+        Self(Location::Folder(path.to_owned()))
     }
 
     pub fn may_be_in(folder: &Path) -> bool {
@@ -108,7 +108,7 @@ impl Archive {
     ) -> io::Result<Option<Self>> {
         Ok(Members::extract(file, image_store, progress)
             .map_err(concerning("the archive"))?
-            .map(Place::Tar)
+            .map(Location::Tar)
             .map(Self))
     }
 
@@ -117,8 +117,8 @@ impl Archive {
         // Docker 25.0 lists an untagged image only in `manifest.json`, the older format.
         match (index.and_then(|index| index.manifests).filter(|entries| !entries.is_empty()), &self.0) {
             (Some(entries), _) => self.find_in_layout(entries, tag),
-            (None, Place::Tar(members)) => self.find_as_docker_saved(members, tag),
-            (None, Place::Folder(_)) => Err(Cause::Malformed.because(NO_LAYOUT)),
+            (None, Location::Tar(members)) => self.find_as_docker_saved(members, tag),
+            (None, Location::Folder(_)) => Err(Cause::Malformed.because(NO_LAYOUT)),
         }
     }
 
@@ -159,8 +159,8 @@ impl Archive {
 
     fn open(&self, path: &str) -> io::Result<Option<File>> {
         let path = match &self.0 {
-            Place::Folder(folder) => Some(folder.join(path)),
-            Place::Tar(members) => members.get(path).map(|blob| members.file(blob)),
+            Location::Folder(folder) => Some(folder.join(path)),
+            Location::Tar(members) => members.get(path).map(|blob| members.file(blob)),
         };
         path.map_or(Ok(None), |path| unless_missing(File::open(&path)).at("open", &path))
     }
@@ -180,7 +180,7 @@ impl Source for Archive {
     }
 
     fn checked_file(&self, blob: &Blob) -> Option<PathBuf> {
-        let Place::Tar(members) = &self.0 else { return None };
+        let Location::Tar(members) = &self.0 else { return None };
         Some(members.file(blob)).filter(|file| file.metadata().is_ok_and(|found| found.len() == blob.size))
     }
 }

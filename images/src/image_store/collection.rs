@@ -21,36 +21,37 @@ pub struct Freed {
 }
 
 /// Images that are locked for removal. Nobody can open or name them until this is dropped.
-pub struct Condemned {
+pub struct RemovalCandidates {
     image_store: ImageStore,
     locks: Vec<(Digest, File)>,
 }
 
 /// Locks `folder` exclusively. Returns `None` if it is in use or gone.
-fn seize(folder: &Path) -> Option<File> {
+fn try_lock_folder(folder: &Path) -> Option<File> {
     let lock = File::open(folder).ok().filter(|lock| lock.try_lock().is_ok())?;
     (lock.metadata().ok()?.ino() == folder.metadata().ok()?.ino()).then_some(lock)
 }
 
 impl ImageStore {
-    pub fn condemn(&self, named: &BTreeSet<Digest>) -> io::Result<Condemned> {
+    pub fn condemn(&self, named: &BTreeSet<Digest>) -> io::Result<RemovalCandidates> {
         let digests =
             names_in(&self.folder.join(ROOTS))?.into_iter().filter_map(|name| Digest::from_hex(&name));
         let unnamed = digests.filter(|digest| !named.contains(digest));
-        let locks = unnamed.filter_map(|digest| seize(&self.root(&digest)).map(|lock| (digest, lock)));
-        Ok(Condemned { image_store: self.clone(), locks: locks.collect() })
+        let locks =
+            unnamed.filter_map(|digest| try_lock_folder(&self.root(&digest)).map(|lock| (digest, lock)));
+        Ok(RemovalCandidates { image_store: self.clone(), locks: locks.collect() })
     }
 
     /// Whether any process has any of the store's images open.
     pub fn is_in_use(&self) -> io::Result<bool> {
         let roots = self.folder.join(ROOTS);
-        Ok(names_in(&roots)?.iter().any(|name| seize(&roots.join(name)).is_none()))
+        Ok(names_in(&roots)?.iter().any(|name| try_lock_folder(&roots.join(name)).is_none()))
     }
 
     pub(super) fn clear_staging(&self) -> io::Result<()> {
         let parent = self.folder.join(STAGING);
         for folder in names_in(&parent)?.iter().map(|name| parent.join(name)) {
-            if let Some(_lock) = seize(&folder) {
+            if let Some(_lock) = try_lock_folder(&folder) {
                 unless_missing(fs::remove_dir_all(&folder)).at("remove", &folder)?;
             }
         }
@@ -58,7 +59,7 @@ impl ImageStore {
     }
 }
 
-impl Condemned {
+impl RemovalCandidates {
     pub fn is_empty(&self) -> bool {
         self.locks.is_empty()
     }

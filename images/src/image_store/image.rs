@@ -32,7 +32,7 @@ pub(super) struct Manifest {
 }
 
 #[derive(Debug)]
-pub(super) struct Held {
+pub(super) struct OpenImage {
     digest: Digest,
     folder: PathBuf,
     manifest: Manifest,
@@ -41,10 +41,10 @@ pub(super) struct Held {
 
 /// An open image. No process garbage-collects the image while this handle or a clone of it exists.
 #[derive(Debug, Clone)]
-pub struct Image(pub(super) Arc<Held>);
+pub struct Image(pub(super) Arc<OpenImage>);
 
 /// Takes a shared lock on `folder`. Returns `None` if the folder is missing, or was removed during the wait.
-pub(super) fn hold(folder: &Path) -> io::Result<Option<File>> {
+pub(super) fn lock_folder_shared(folder: &Path) -> io::Result<Option<File>> {
     let Some(lock) = unless_missing(File::open(folder)).at("open", folder)? else { return Ok(None) };
     lock.lock_shared().at("lock", folder)?;
     let inode = lock.metadata()?.ino();
@@ -72,10 +72,10 @@ impl Image {
     }
 
     pub(super) fn open(folder: PathBuf, digest: &Digest) -> io::Result<Option<Self>> {
-        let Some(lock) = hold(&folder)? else { return Ok(None) };
+        let Some(lock) = lock_folder_shared(&folder)? else { return Ok(None) };
         let path = folder.join(MANIFEST);
         let manifest = serde_json::from_slice(&fs::read(&path).at("read", &path)?).at("understand", &path)?;
-        Ok(Some(Self(Arc::new(Held { digest: digest.clone(), folder, manifest, _lock: lock }))))
+        Ok(Some(Self(Arc::new(OpenImage { digest: digest.clone(), folder, manifest, _lock: lock }))))
     }
 
     /// The digest covers both the files and the config.

@@ -25,7 +25,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use embercell_sys::error::Doing;
 use embercell_types::digest::Digest;
 
-pub use self::collection::{Condemned, Freed};
+pub use self::collection::{Freed, RemovalCandidates};
 pub use self::image::Image;
 pub use self::staging::Staging;
 
@@ -44,7 +44,7 @@ pub struct ImageStore {
     folder: PathBuf,
     /// The images that this process has open, so that all tasks of an image share one descriptor and one
     /// manifest.
-    open: Arc<Mutex<BTreeMap<Digest, Weak<image::Held>>>>,
+    open: Arc<Mutex<BTreeMap<Digest, Weak<image::OpenImage>>>>,
 }
 
 impl ImageStore {

@@ -37,7 +37,7 @@ impl ImageStore {
             let private = Permissions::from_mode(0o700);
             let folder = tempfile::Builder::new().prefix("").permissions(private).tempdir_in(&parent);
             let folder = folder.at("write in", &parent)?;
-            if let Some(lock) = image::hold(folder.path())? {
+            if let Some(lock) = image::lock_folder_shared(folder.path())? {
                 fs::create_dir(folder.path().join(LAYERS))?;
                 return Ok(Staging { image_store: self.clone(), folder, _lock: lock });
             }
@@ -60,7 +60,7 @@ impl Staging {
     }
 
     /// Hard-links a layer that the store already has into this image. Returns false if the store lacks it.
-    pub(crate) fn borrow_layer(&self, blob: &Blob) -> bool {
+    pub(crate) fn link_stored_layer(&self, blob: &Blob) -> bool {
         let shared = self.image_store.shared_layer(&blob.digest);
         shared.metadata().is_ok_and(|found| found.len() == blob.size)
             && fs::hard_link(shared, self.layer(&blob.digest)).is_ok()
@@ -69,7 +69,7 @@ impl Staging {
     /// Makes the disk from the tree, and returns its path.
     pub(crate) fn pack(&self, progress: &ImportProgress) -> io::Result<PathBuf> {
         progress.enter(Stage::Packing);
-        progress::check_room(progress.stored_bytes(), self.path())?;
+        progress::check_free_space(progress.stored_bytes(), self.path())?;
         std::thread::scope(|scope| {
             // Flushing the tree in parallel leaves less to do for the sync in `publish`.
             let _ = std::thread::Builder::new().spawn_scoped(scope, || self.sync());

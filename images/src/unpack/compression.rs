@@ -15,7 +15,7 @@ use crate::rejection::{Cause, Rejection};
 const BUFFER_BYTES: usize = 256 << 10;
 
 /// Decompresses a file, hashes the output, and counts it against the import's limits.
-pub struct Expander<'a> {
+pub struct Decompressor<'a> {
     decoder: Decoder<'a>,
     progress: &'a ImportProgress,
     hasher: Hasher,
@@ -38,7 +38,7 @@ impl Read for Metered<'_> {
     }
 }
 
-impl<'a> Expander<'a> {
+impl<'a> Decompressor<'a> {
     pub fn open(file: File, progress: &'a ImportProgress) -> io::Result<Self> {
         let mut input = BufReader::with_capacity(BUFFER_BYTES, Metered(file, progress));
         let decoder = match input.fill_buf()? {
@@ -61,15 +61,15 @@ impl<'a> Expander<'a> {
     }
 }
 
-impl Read for Expander<'_> {
+impl Read for Decompressor<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let length = match &mut self.decoder {
             Decoder::Plain(input) => input.read(buffer)?,
-            Decoder::Gzip(decoder) => decoder.read(buffer).map_err(|error| blame("gzip", error))?,
+            Decoder::Gzip(decoder) => decoder.read(buffer).map_err(|error| classify_error("gzip", error))?,
             Decoder::Zstd(decoder, input) => {
                 let outcome = read_zstd(decoder, input, buffer);
                 self.progress.check()?;
-                outcome.map_err(|error| blame("zstd", error))?
+                outcome.map_err(|error| classify_error("zstd", error))?
             }
         };
         self.progress.note_expanded(length as u64)?;
@@ -78,7 +78,7 @@ impl Read for Expander<'_> {
     }
 }
 
-fn blame(format: &str, error: io::Error) -> io::Error {
+fn classify_error(format: &str, error: io::Error) -> io::Error {
     match error.kind() {
         _ if error.raw_os_error().is_some() || Rejection::inside(&error).is_some() => error,
         io::ErrorKind::UnexpectedEof => {

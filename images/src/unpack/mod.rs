@@ -7,7 +7,7 @@ mod paths;
 mod tree;
 
 pub(crate) use attributes::{Xattr, read_xattrs};
-pub(crate) use compression::Expander;
+pub(crate) use compression::Decompressor;
 pub(crate) use entries::{Entries, Kind};
 pub(crate) use paths::parts;
 pub(crate) use tree::{Style, Tree};

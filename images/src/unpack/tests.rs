@@ -11,7 +11,7 @@ use ruzstd::encoding::{CompressionLevel, compress_to_vec};
 use tar::{Builder, EntryType, Header};
 use tempfile::TempDir;
 
-use super::{Expander, Style, Tree};
+use super::{Decompressor, Style, Tree};
 use crate::progress::{ImportProgress, Limits};
 use crate::rejection::{Cause, Rejection};
 
@@ -195,7 +195,9 @@ fn expand(bytes: &[u8]) -> Result<Digest, Option<Cause>> {
     let mut file = tempfile::tempfile().unwrap();
     let progress = ImportProgress::new(Limits::NONE, Default::default());
     file.write_all(bytes).and_then(|()| File::rewind(&mut file)).unwrap();
-    Expander::open(file, &progress).and_then(Expander::finish).map_err(|error| Rejection::cause_of(&error))
+    Decompressor::open(file, &progress)
+        .and_then(Decompressor::finish)
+        .map_err(|error| Rejection::cause_of(&error))
 }
 
 #[test]

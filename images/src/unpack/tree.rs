@@ -37,7 +37,7 @@ pub struct Tree<'a> {
     /// The paths that the current layer has created. The layer's own whiteouts do not remove them.
     fresh: PathSet,
     /// The paths of skipped device files. Hard links to them are skipped too.
-    left_out: PathSet,
+    skipped: PathSet,
     has_default_acl: bool,
     buffer: Vec<u8>,
 }
@@ -98,7 +98,7 @@ impl<'a> Tree<'a> {
             progress,
             current: None,
             fresh: PathSet::default(),
-            left_out: PathSet::default(),
+            skipped: PathSet::default(),
             has_default_acl: false,
             buffer: vec![0; 256 << 10],
         })
@@ -157,7 +157,7 @@ impl<'a> Tree<'a> {
         let Some((name, parents)) = parts.split_last() else {
             self.leave()?;
             return match entry.kind {
-                Kind::Folder => self.describe(&self.root.clone(), entry, true),
+                Kind::Folder => self.set_attributes(&self.root.clone(), entry, true),
                 _ => Err(malformed("the root must be a folder")),
             };
         };
@@ -171,7 +171,7 @@ impl<'a> Tree<'a> {
             return self.link(&path, &entry.target);
         }
         if entry.kind == Kind::Folder && path.symlink_metadata().is_ok_and(|found| found.is_dir()) {
-            return self.describe(&path, entry, true);
+            return self.set_attributes(&path, entry, true);
         }
         remove(&path)?;
         match entry.kind {
@@ -185,14 +185,14 @@ impl<'a> Tree<'a> {
             }
             Kind::Symlink => return Err(malformed("the link's target is no path")),
             Kind::Device | Kind::HardLink => {
-                self.left_out.insert(&path);
+                self.skipped.insert(&path);
                 return Ok(());
             }
         }
-        self.describe(&path, entry, self.has_default_acl)
+        self.set_attributes(&path, entry, self.has_default_acl)
     }
 
-    fn describe(&mut self, path: &Path, entry: &Entry, may_have_xattrs: bool) -> io::Result<()> {
+    fn set_attributes(&mut self, path: &Path, entry: &Entry, may_have_xattrs: bool) -> io::Result<()> {
         if may_have_xattrs {
             attributes::clear_xattrs(path)?;
         }
@@ -229,7 +229,7 @@ impl<'a> Tree<'a> {
                     _ => error,
                 })
             }
-            None if self.left_out.contains(&original) => Ok(()),
+            None if self.skipped.contains(&original) => Ok(()),
             _ => Err(dangling()),
         }
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::ImageFacts;
 use crate::config::Config;
 use crate::refusal::{Refusal, require};
-use crate::user::Casting;
+use crate::user::ResolvedUser;
 
 /// Linux refuses a longer argument or variable.
 const MAX_STRING_BYTES: usize = (128 << 10) - 1;
@@ -39,7 +39,7 @@ pub struct Job {
 impl Job {
     pub(super) fn resolve(
         request: &TaskRequest,
-        casting: Casting,
+        resolved: ResolvedUser,
         image: &ImageFacts,
         config: &Config,
     ) -> Result<Self, Refusal> {
@@ -47,8 +47,8 @@ impl Job {
         require(retries <= MAX_RETRIES, "retries", format!("must be at most {MAX_RETRIES}"))?;
         Ok(Self {
             argv: argv(request, image)?,
-            env: casting.env,
-            workdir: casting.workdir,
+            env: resolved.env,
+            workdir: resolved.workdir,
             stdin_open: request.stdin_open.unwrap_or(false),
             artifacts: artifacts(request)?,
             timeout: timeout(request.timeout_seconds, config)?,

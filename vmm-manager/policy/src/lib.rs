@@ -39,7 +39,7 @@ use uuid::Uuid;
 pub use self::shape::{DiskRate, Shape};
 pub use self::user::StandIn;
 use crate::config::Config;
-use crate::user::Wishes;
+use crate::user::UserRequest;
 
 /// What is kept of an admitted request until its task is done.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -53,7 +53,8 @@ pub struct Plan {
     /// Set if the image had not been imported at admission. The user and the working folder are then
     /// provisional.
     pub pull: Option<Pull>,
-    wishes: Wishes,
+    /// Kept for [`Self::with_image`]. The field's name is part of the stored JSON.
+    wishes: UserRequest,
     pub purpose: Purpose,
     /// In a fleet, the files of the task's input folder. They are stored in the bucket, so that any node can
     /// run the task.
@@ -98,10 +99,10 @@ impl Plan {
 
     /// Replaces the provisional user, working folder and variables, once the image has been imported.
     pub fn with_image(mut self, image: &ImageFacts) -> Result<Self, Refusal> {
-        let casting = user::cast(&self.wishes, image, self.profile.allow_root())?;
-        self.profile.recast(&casting);
-        self.job.workdir = casting.workdir;
-        self.job.env = casting.env;
+        let resolved = user::resolve(&self.wishes, image, self.profile.allow_root())?;
+        self.profile.set_user(&resolved);
+        self.job.workdir = resolved.workdir;
+        self.job.env = resolved.env;
         Ok(self)
     }
 }
@@ -120,10 +121,10 @@ pub fn admit(
 ) -> Result<(Plan, Inputs), Refusal> {
     caller.require_role(Role::User)?;
     let allow_root = caller.settings.allow_root || image.allow_root || purpose == Purpose::CatalogBuild;
-    let wishes = Wishes::from(&request);
-    let casting = user::cast(&wishes, image, allow_root)?;
-    let profile = Profile::resolve(&request, caller, image, &casting, config)?;
-    let job = Job::resolve(&request, casting, image, config)?;
+    let wishes = UserRequest::from(&request);
+    let resolved = user::resolve(&wishes, image, allow_root)?;
+    let profile = Profile::resolve(&request, caller, image, &resolved, config)?;
+    let job = Job::resolve(&request, resolved, image, config)?;
     let access = Access::resolve(&request, caller, config)?;
     let inputs = Inputs::resolve(request, &job)?;
     let request_bytes =

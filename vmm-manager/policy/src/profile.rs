@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
 use crate::refusal::{Refusal, require};
-use crate::user::{Casting, StandIn};
+use crate::user::{ResolvedUser, StandIn};
 use crate::{Caller, ImageFacts, Shape};
 
 /// An instance's [`Shape`], plus the user settings that apply once a task claims the instance. Only admission
@@ -26,22 +26,22 @@ impl Profile {
         request: &TaskRequest,
         caller: &Caller,
         image: &ImageFacts,
-        casting: &Casting,
+        resolved: &ResolvedUser,
         config: &Config,
     ) -> Result<Self, Refusal> {
         let tier = request.tier.unwrap_or_default();
         caller.require_tier(tier)?;
         Ok(Self {
             shape: Shape::resolve(tier, choose_size(request, caller, config)?, image, config)?,
-            user: casting.user.clone(),
-            stand_in: casting.stand_in.clone(),
-            allow_root: casting.allow_root,
+            user: resolved.user.clone(),
+            stand_in: resolved.stand_in.clone(),
+            allow_root: resolved.allow_root,
         })
     }
 
-    pub(super) fn recast(&mut self, casting: &Casting) {
-        self.user = casting.user.clone();
-        self.stand_in = casting.stand_in.clone();
+    pub(super) fn set_user(&mut self, resolved: &ResolvedUser) {
+        self.user = resolved.user.clone();
+        self.stand_in = resolved.stand_in.clone();
     }
 
     /// Checks that the operator has not withdrawn root or changed the tier's runtime. A task may start long

@@ -232,7 +232,7 @@ proptest! {
 
 #[test]
 fn an_ordinary_user_stands_in_for_an_images_root_under_every_name() {
-    let cast = |user: &str, passwd: &str, request: Value| {
+    let resolve = |user: &str, passwd: &str, request: Value| {
         let config = ImageConfig { user: user.into(), cmd: vec!["sh".into()], ..ImageConfig::default() };
         let image =
             ImageFacts { config, accounts: Some(Accounts::parse(passwd, "")), ..image(Tier::Untrusted) };
@@ -251,13 +251,13 @@ fn an_ordinary_user_stands_in_for_an_images_root_under_every_name() {
     };
     let command = || json!({"command": "true"});
     for root in ["", "root", "0", "0:5"] {
-        assert_eq!(cast(root, "", command()), "user 1000:1000 /home/user /home/user", "{root}");
+        assert_eq!(resolve(root, "", command()), "user 1000:1000 /home/user /home/user", "{root}");
     }
-    assert_eq!(cast("", "", json!({})), "user 1000:1000 /home/user /");
-    assert_eq!(cast("", "node:x:1000:0::/srv:/bin/sh", command()), "node 1000:1000 /srv /srv");
-    assert_eq!(cast("", "user:x:0:0::/:/bin/sh", command()), "sandbox 1000:1000 /home/user /home/user");
-    assert_eq!(cast("app", "app:x:7:0::/:/bin/sh", command()), "app 7:7 /home/user /home/user");
-    assert_eq!(cast("1001", "", command()), "1001 1001:1001 /tmp /tmp");
+    assert_eq!(resolve("", "", json!({})), "user 1000:1000 /home/user /");
+    assert_eq!(resolve("", "node:x:1000:0::/srv:/bin/sh", command()), "node 1000:1000 /srv /srv");
+    assert_eq!(resolve("", "user:x:0:0::/:/bin/sh", command()), "sandbox 1000:1000 /home/user /home/user");
+    assert_eq!(resolve("app", "app:x:7:0::/:/bin/sh", command()), "app 7:7 /home/user /home/user");
+    assert_eq!(resolve("1001", "", command()), "1001 1001:1001 /tmp /tmp");
 }
 
 #[test]

@@ -16,13 +16,13 @@ const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/s
 
 /// The fields of a request that affect the user and the working folder.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Wishes {
+pub struct UserRequest {
     user: Option<String>,
     workdir: Option<String>,
     has_command: bool,
 }
 
-impl From<&TaskRequest> for Wishes {
+impl From<&TaskRequest> for UserRequest {
     fn from(request: &TaskRequest) -> Self {
         Self {
             user: request.user.clone(),
@@ -40,7 +40,7 @@ pub struct StandIn {
     pub folders: Vec<String>,
 }
 
-pub(super) struct Casting {
+pub(super) struct ResolvedUser {
     pub user: Account,
     pub allow_root: bool,
     pub stand_in: Option<StandIn>,
@@ -48,31 +48,35 @@ pub(super) struct Casting {
     pub env: BTreeMap<String, String>,
 }
 
-pub(super) fn cast(wishes: &Wishes, image: &ImageFacts, allow_root: bool) -> Result<Casting, Refusal> {
+pub(super) fn resolve(
+    request: &UserRequest,
+    image: &ImageFacts,
+    allow_root: bool,
+) -> Result<ResolvedUser, Refusal> {
     let config = &image.config;
     let no_accounts = Accounts::default();
     let accounts = image.accounts.as_ref().unwrap_or(&no_accounts);
-    let name = wishes.user.as_deref().unwrap_or(if config.user.is_empty() { "root" } else { &config.user });
+    let name = request.user.as_deref().unwrap_or(if config.user.is_empty() { "root" } else { &config.user });
     let mut user = match accounts.resolve(name) {
         Some(user) => user,
         None if image.accounts.is_none() => ordinary(name, STAND_IN_ID),
         None => return Err(Refusal::invalid("user", format!("the image has no user or group {name:?}"))),
     };
     // A numeric user with no passwd entry gets group 0, as under Docker. Images for OpenShift rely on that.
-    if wishes.user.is_none() && name.parse().is_ok_and(|uid| accounts.with_uid(uid).is_none()) {
+    if request.user.is_none() && name.parse().is_ok_and(|uid| accounts.with_uid(uid).is_none()) {
         user.gid = 0;
     }
     let mut workdir = if config.workdir.is_empty() { "/".to_owned() } else { config.workdir.clone() };
     let mut env = config.env.clone();
     let mut stand_in = None;
     if !allow_root && (user.uid == 0 || user.gid == 0) {
-        if wishes.user.is_some() {
+        if request.user.is_some() {
             return Err(Refusal::RootNotAllowed);
         }
         user = stand_in_for(user, accounts, env.remove("HOME"));
         // Move to the home folder only for the request's command. The image's own may rely on starting in
         // `/`.
-        if workdir == "/" && wishes.has_command {
+        if workdir == "/" && request.has_command {
             workdir = user.home.clone();
         }
         stand_in =
@@ -84,13 +88,13 @@ pub(super) fn cast(wishes: &Wishes, image: &ImageFacts, allow_root: bool) -> Res
     {
         env.entry(name.to_owned()).or_insert_with(|| value.to_owned());
     }
-    let workdir = match wishes.workdir.as_deref() {
+    let workdir = match request.workdir.as_deref() {
         None => workdir,
         Some(path) if path.is_empty() || path.starts_with('/') => path.to_owned(),
         Some(relative) => format!("{workdir}/{relative}"),
     };
     let workdir = pattern::normalize(&workdir).map_err(|problem| Refusal::invalid("workdir", problem))?;
-    Ok(Casting { user, allow_root, stand_in, workdir, env })
+    Ok(ResolvedUser { user, allow_root, stand_in, workdir, env })
 }
 
 fn ordinary(name: &str, id: u32) -> Account {

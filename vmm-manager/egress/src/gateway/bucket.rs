@@ -27,9 +27,9 @@ impl Bucket {
         (*full_at > now + BURST).then(|| *full_at - BURST)
     }
 
-    pub async fn pay(&self, amount: usize) {
-        if let Some(turn) = self.take(amount) {
-            tokio::time::sleep_until(turn).await;
+    pub async fn acquire(&self, amount: usize) {
+        if let Some(ready_at) = self.take(amount) {
+            tokio::time::sleep_until(ready_at).await;
         }
     }
 }

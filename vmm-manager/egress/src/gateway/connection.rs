@@ -31,10 +31,10 @@ const HOLD_BACK: Duration = Duration::from_millis(250);
 /// time would be costly.
 const MAX_PIECES: usize = 256;
 /// How long each side gets to receive the pending data before its connection is reset.
-const LAST_WORDS: Duration = Duration::from_secs(10);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a pending connect may go on once the guest's processes have exited. It is short, so that a
 /// command that gave up on a silent server does not wait for it again at its end.
-const LAST_CONNECT: Duration = Duration::from_secs(3);
+const DRAIN_CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 /// How long to keep forwarding data that has already arrived, once the guest is gone.
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -55,7 +55,7 @@ pub async fn serve(
     let carry = async {
         let connected = tokio::select! {
             connected = connect(destination, sandbox, &outside) => connected,
-            () = async { sandbox.draining.cancelled().await; tokio::time::sleep(LAST_CONNECT).await } => return true,
+            () = async { sandbox.draining.cancelled().await; tokio::time::sleep(DRAIN_CONNECT_TIMEOUT).await } => return true,
         };
         let Some((server, address)) = connected else { return false };
         let Ok(buffers) = Buffers::new(&stream, &server, reservation) else {
@@ -72,14 +72,14 @@ pub async fn serve(
             outcome = pass_on(&mut guest, &server, destination, sandbox, &outside) => outcome,
         };
         if outcome.is_ok() {
-            [&stream, &server].into_iter().for_each(socket::close_gently);
+            [&stream, &server].into_iter().for_each(socket::disable_reset_on_close);
         } else {
             // While draining, no process is left to see the reset, so record that data was lost.
             guest.was_cut_short |= sandbox.draining.is_cancelled()
                 && socket::has_unread(&stream)
                 && outcome.is_err_and(|error| error.kind() != io::ErrorKind::PermissionDenied);
             let to_guest = sandbox.draining.run_until_cancelled(socket::until_sent(&stream));
-            let _ = tokio::time::timeout(LAST_WORDS, async {
+            let _ = tokio::time::timeout(FLUSH_TIMEOUT, async {
                 tokio::join!(to_guest, socket::until_sent(&server))
             })
             .await;
@@ -141,12 +141,12 @@ async fn pass_on(
     let splice = Splice { server, guest: guest.stream, buffers: guest.buffers, sandbox, destination };
     let exchange = Exchange { destination, sandbox, is_terminated: false, splice: Some(splice) };
     let mut server = server::open(server, guest.buffers);
-    let Listened { opening, is_untouched, server_spoke } =
-        listen(guest, &mut server, destination.port).await?;
+    let Detected { opening, is_untouched, server_spoke } =
+        detect_protocol(guest, &mut server, destination.port).await?;
     let guest_gone = guest.gone();
     let refused = Err(io::ErrorKind::PermissionDenied.into());
     match opening {
-        Opening::Tls(Some(name)) if !sandbox.agrees(destination, &name) => refused,
+        Opening::Tls(Some(name)) if !sandbox.allows_name(destination, &name) => refused,
         Opening::Tls(_) if is_untouched => {
             let permit = sandbox.permit();
             match (&destination.host, &permit.authority) {
@@ -178,7 +178,7 @@ async fn pass_on(
     }
 }
 
-struct Listened {
+struct Detected {
     /// `Incomplete` if a side closed first.
     opening: Opening,
     /// No byte has been forwarded in either direction.
@@ -188,8 +188,8 @@ struct Listened {
 
 /// Reads the client's first bytes to detect the protocol, and puts back those that were not forwarded. The
 /// server's bytes are forwarded meanwhile, so a protocol in which the server speaks first needs no timer.
-async fn listen(guest: &mut Guest<'_>, server: &mut Server<'_>, port: u16) -> io::Result<Listened> {
-    let mut heard = Vec::new();
+async fn detect_protocol(guest: &mut Guest<'_>, server: &mut Server<'_>, port: u16) -> io::Result<Detected> {
+    let mut received = Vec::new();
     let mut passed = 0;
     let mut server_spoke = false;
     let mut from_guest = vec![0; 4096];
@@ -197,14 +197,14 @@ async fn listen(guest: &mut Guest<'_>, server: &mut Server<'_>, port: u16) -> io
     let mut opening = Opening::Incomplete;
     let mut pieces = 0;
     while opening == Opening::Incomplete {
-        let may_pass = passed < heard.len() && (server_spoke || !WEB_PORTS.contains(&port));
+        let may_pass = passed < received.len() && (server_spoke || !WEB_PORTS.contains(&port));
         tokio::select! {
             length = guest.read(&mut from_guest) => match length? {
                 0 => break,
                 length => {
-                    heard.extend(&from_guest[..length]);
+                    received.extend(&from_guest[..length]);
                     pieces += 1;
-                    opening = if pieces > MAX_PIECES { Opening::Unreadable } else { opening::read(&heard) };
+                    opening = if pieces > MAX_PIECES { Opening::Unreadable } else { opening::read(&received) };
                 }
             },
             length = server.read(&mut from_server) => match length? {
@@ -215,11 +215,11 @@ async fn listen(guest: &mut Guest<'_>, server: &mut Server<'_>, port: u16) -> io
                 }
             },
             () = tokio::time::sleep(HOLD_BACK), if may_pass => {
-                server.write_all(&heard[passed..]).await?;
-                passed = heard.len();
+                server.write_all(&received[passed..]).await?;
+                passed = received.len();
             }
         }
     }
-    guest.put_back(heard.split_off(passed));
-    Ok(Listened { opening, is_untouched: passed == 0 && !server_spoke, server_spoke })
+    guest.put_back(received.split_off(passed));
+    Ok(Detected { opening, is_untouched: passed == 0 && !server_spoke, server_spoke })
 }

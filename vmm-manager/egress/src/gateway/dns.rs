@@ -22,7 +22,7 @@ pub async fn serve_udp(socket: &UdpSocket, sandbox: &Sandbox) -> io::Result<()> 
     loop {
         socket.async_io(Interest::READABLE, || answer_datagram(socket, sandbox)).await?;
         tokio::task::coop::consume_budget().await;
-        sandbox.lookups.pay(1).await;
+        sandbox.lookups.acquire(1).await;
     }
 }
 
@@ -55,13 +55,13 @@ fn answer_datagram(socket: &UdpSocket, sandbox: &Sandbox) -> io::Result<()> {
 pub async fn serve_tcp(stream: &mut TcpStream, sandbox: &Sandbox) -> io::Result<()> {
     let mut buffer = [0; MAX_QUERY_BYTES];
     while let Ok(length) = stream.read_u16().await {
-        sandbox.lookups.pay(1).await;
+        sandbox.lookups.acquire(1).await;
         let query = buffer.get_mut(..length.into()).ok_or(io::ErrorKind::InvalidData)?;
         stream.read_exact(query).await?;
         let reply = answer(query, sandbox).ok_or(io::ErrorKind::InvalidData)?;
         stream.write_all(&[&(reply.len() as u16).to_be_bytes(), reply.as_slice()].concat()).await?;
     }
-    super::socket::close_gently(stream);
+    super::socket::disable_reset_on_close(stream);
     Ok(())
 }
 

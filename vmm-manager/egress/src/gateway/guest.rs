@@ -73,7 +73,7 @@ impl<'a> Guest<'a> {
 
     /// Reads what has already arrived straight from the kernel, once the guest is gone. Unless the guest had
     /// closed the connection, the data may be incomplete.
-    fn read_remains(&mut self, buffer: &mut ReadBuf) -> io::Result<usize> {
+    fn read_remaining(&mut self, buffer: &mut ReadBuf) -> io::Result<usize> {
         let outcome = (&*SockRef::from(self.stream)).read(buffer.initialize_unfilled());
         self.was_cut_short =
             outcome.is_err() && (self.had_backlog || self.sandbox.was_asked_to_drain.load(Relaxed));
@@ -112,7 +112,7 @@ impl AsyncRead for Guest<'_> {
         }
         ready!(self.poll_pause(context, SENT));
         let length = match self.finishing.as_mut().poll(context) {
-            Poll::Ready(()) => self.read_remains(buffer),
+            Poll::Ready(()) => self.read_remaining(buffer),
             Poll::Pending => ready!(Shared(self.stream).poll_read_some(context, buffer)),
         };
         Poll::Ready(length.map(|length| self.charge(SENT, length)))

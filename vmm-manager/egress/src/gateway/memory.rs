@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 /// Memory kept outside the budget, for the program itself and for each sandbox's rules and ledger.
-pub(super) const KEPT_BACK_BYTES: u64 = 64 << 20;
+pub(super) const OVERHEAD_BYTES: u64 = 64 << 20;
 
 pub struct Budget {
     capacity: u64,
@@ -47,7 +47,7 @@ pub enum Purpose {
 
 impl Budget {
     pub fn within(limit_bytes: u64) -> Self {
-        Self { capacity: limit_bytes.saturating_sub(KEPT_BACK_BYTES), held: Mutex::default() }
+        Self { capacity: limit_bytes.saturating_sub(OVERHEAD_BYTES), held: Mutex::default() }
     }
 
     pub fn share_for(self: &Arc<Self>, tenant: &str) -> Arc<Share> {
@@ -129,7 +129,7 @@ mod tests {
 
     #[test]
     fn no_sandbox_and_no_tenant_takes_all_and_what_is_dropped_comes_back() {
-        let budget = Arc::new(Budget::within(KEPT_BACK_BYTES + 1000));
+        let budget = Arc::new(Budget::within(OVERHEAD_BYTES + 1000));
         let fill = |tenant| {
             let share = budget.share_for(tenant);
             Vec::from_iter(std::iter::from_fn(|| share.reserve(1)))

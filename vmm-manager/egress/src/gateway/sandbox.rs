@@ -27,7 +27,7 @@ pub struct Sandbox {
     /// after that has been cut short.
     pub was_asked_to_drain: AtomicBool,
     /// Notified when a report should be sent without waiting for the next interval.
-    pub news: Notify,
+    pub report_due: Notify,
     stand_ins: Mutex<StandIns>,
     unreported: Mutex<Report>,
 }
@@ -48,7 +48,7 @@ impl Sandbox {
             draining: finishing.child_token(),
             finishing,
             was_asked_to_drain: AtomicBool::new(false),
-            news: Notify::new(),
+            report_due: Notify::new(),
             stand_ins: Mutex::new(stand_ins),
             unreported: Mutex::default(),
         }
@@ -63,7 +63,7 @@ impl Sandbox {
         let (address, is_new) = table.address_for(name);
         if is_new {
             lock(&self.unreported).stand_ins.push((address, name.clone()));
-            self.news.notify_one();
+            self.report_due.notify_one();
         }
         address
     }
@@ -97,7 +97,7 @@ impl Sandbox {
 
     /// Checks a host name that a connection to `destination` carries, in its SNI or in a request. Many sites
     /// can share an address, so a connection to an IP address may carry only names that are allowed too.
-    pub fn agrees(&self, destination: &Destination, named: &str) -> bool {
+    pub fn allows_name(&self, destination: &Destination, named: &str) -> bool {
         let verdict = match named.parse() {
             Ok(host) if host == destination.host => Ok(()),
             Ok(host @ Host::Name(_)) if matches!(destination.host, Host::Address(_)) => {
@@ -112,7 +112,7 @@ impl Sandbox {
 
     pub fn note_drained(&self) {
         lock(&self.unreported).is_drained = true;
-        self.news.notify_one();
+        self.report_due.notify_one();
     }
 
     pub fn take_report(&self) -> Report {

@@ -39,7 +39,7 @@ mod tests {
     use super::*;
     use crate::gateway::buffers::CONNECTION_BYTES;
     use crate::gateway::memory::Budget;
-    use crate::gateway::memory::KEPT_BACK_BYTES;
+    use crate::gateway::memory::OVERHEAD_BYTES;
 
     async fn connect_to_flood() -> TcpStream {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
@@ -52,7 +52,7 @@ mod tests {
     /// the receive buffer grew from then on, and how much more the connection has reserved.
     async fn download_beside(held_by_other: u64) -> (u64, u64) {
         let stream = connect_to_flood().await;
-        let budget = Arc::new(Budget::within(KEPT_BACK_BYTES + (256 << 20)));
+        let budget = Arc::new(Budget::within(OVERHEAD_BYTES + (256 << 20)));
         let reservation = budget.share_for("tenant").reserve(CONNECTION_BYTES).unwrap();
         let buffers = Buffers::new(&stream, &stream, reservation).unwrap();
         let mut server = open(&stream, &buffers);
@@ -83,7 +83,7 @@ mod tests {
         for (capacity, kept_kib) in [(256 << 20, 200), (2 << 20, 128)] {
             let stream = connect_to_flood().await;
             SockRef::from(&stream).set_recv_buffer_size(100 << 10).unwrap();
-            let budget = Arc::new(Budget::within(KEPT_BACK_BYTES + capacity));
+            let budget = Arc::new(Budget::within(OVERHEAD_BYTES + capacity));
             let reservation = budget.share_for("tenant").reserve(CONNECTION_BYTES).unwrap();
             let _buffers = Buffers::new(&stream, &stream, reservation).unwrap();
             assert_eq!(SockRef::from(&stream).recv_buffer_size().unwrap() as u64, kept_kib << 10);

@@ -57,13 +57,13 @@ pub async fn serve(
                 },
                 outcome = &mut serving => return outcome.map(drop),
                 _ = ticks.tick() => wire::send(&mut reports, &sandbox.take_report()).await?,
-                () = sandbox.news.notified() => wire::send(&mut reports, &sandbox.take_report()).await?,
+                () = sandbox.report_due.notified() => wire::send(&mut reports, &sandbox.take_report()).await?,
             }
         }
     }
     dns::drain(&udp, &sandbox);
     sandbox.finishing.cancel();
-    connections.see_out(&tcp).await;
+    connections.finish_all(&tcp).await;
     wire::send(&mut reports, &Report { is_last: true, ..sandbox.take_report() }).await
 }
 
@@ -79,13 +79,13 @@ struct Connections {
 impl Connections {
     async fn accept(&mut self, listener: &TcpListener) -> io::Result<()> {
         let draining = self.sandbox.draining.clone();
-        draining.run_until_cancelled(self.accept_at_its_pace(listener)).await.transpose()?;
-        self.see_out(listener).await;
+        draining.run_until_cancelled(self.accept_rate_limited(listener)).await.transpose()?;
+        self.finish_all(listener).await;
         self.sandbox.note_drained();
         std::future::pending().await
     }
 
-    async fn accept_at_its_pace(&mut self, listener: &TcpListener) -> io::Result<()> {
+    async fn accept_rate_limited(&mut self, listener: &TcpListener) -> io::Result<()> {
         let pace = Bucket::new(self.limits.connections_per_second.into());
         loop {
             match listener.accept().await {
@@ -93,7 +93,7 @@ impl Connections {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}
                 Err(error) => return Err(error),
             }
-            pace.pay(1).await;
+            pace.acquire(1).await;
         }
     }
 
@@ -119,7 +119,7 @@ impl Connections {
     }
 
     /// Accepts the connections that are still queued, and returns once every connection has ended.
-    async fn see_out(&mut self, listener: &TcpListener) {
+    async fn finish_all(&mut self, listener: &TcpListener) {
         // Accept straight from the kernel, because tokio's reactor may not have seen the connections yet.
         for (socket, _) in std::iter::from_fn(|| SockRef::from(listener).accept().ok()).take(MAX_WAITING) {
             if let Ok(stream) = socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket.into()))

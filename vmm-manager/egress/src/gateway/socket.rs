@@ -29,7 +29,7 @@ pub fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)
 }
 
-pub fn close_gently(stream: &TcpStream) {
+pub fn disable_reset_on_close(stream: &TcpStream) {
     let _ = SockRef::from(stream).set_linger(None);
 }
 

@@ -33,14 +33,14 @@ impl Splice<'_> {
     /// Forwards up to `most` bytes, fewer only if the server closes, and returns how many. Any other reader
     /// of the server must have an empty buffer.
     pub async fn pass(self, most: u64) -> io::Result<u64> {
-        let (outlet, inlet) = io::pipe()?;
+        let (pipe_reader, pipe_writer) = io::pipe()?;
         let mut passed = 0;
         let step = |from: BorrowedFd, to: BorrowedFd, length| {
             Ok(splice(from, None, to, None, length, SpliceFFlags::SPLICE_F_NONBLOCK)?)
         };
         while passed < most {
             let wanted = (most - passed).min(STEP_BYTES.into()) as usize;
-            let read = || self.buffers.receive(|| step(self.server.as_fd(), inlet.as_fd(), wanted));
+            let read = || self.buffers.receive(|| step(self.server.as_fd(), pipe_writer.as_fd(), wanted));
             let mut held = self.server.async_io(Interest::READABLE, read).await?;
             if held == 0 {
                 break;
@@ -53,12 +53,12 @@ impl Splice<'_> {
             while held > 0 {
                 let sent = self
                     .guest
-                    .async_io(Interest::WRITABLE, || step(outlet.as_fd(), self.guest.as_fd(), held))
+                    .async_io(Interest::WRITABLE, || step(pipe_reader.as_fd(), self.guest.as_fd(), held))
                     .await;
                 let sent = sent.map_err(|_| io::ErrorKind::BrokenPipe)?;
                 held -= sent;
                 self.sandbox.note(self.destination, |row| row.bytes_received += sent as u64);
-                self.sandbox.bandwidth.pay(sent).await;
+                self.sandbox.bandwidth.acquire(sent).await;
             }
         }
         Ok(passed)

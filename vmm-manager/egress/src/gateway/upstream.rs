@@ -19,7 +19,7 @@ use crate::resolver::Resolver;
 
 const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
 /// How long to wait before also trying the next address, as in RFC 8305.
-const HEAD_START: Duration = Duration::from_millis(250);
+const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 /// Makes outbound connections from the host. All sandboxes share it, and so do imports from registries.
 pub struct Outside {
@@ -88,7 +88,7 @@ async fn race<T, Attempt: Future<Output = Result<T, Failure>>>(
                 Some(Err(failure)) => first_failure = first_failure.or(Some(failure)),
                 None => return Err(first_failure.unwrap_or(Failure::Unreachable)),
             },
-            () = tokio::time::sleep(HEAD_START), if waiting.len() > 0 => {}
+            () = tokio::time::sleep(ATTEMPT_DELAY), if waiting.len() > 0 => {}
         }
     }
 }

@@ -16,7 +16,7 @@ pub struct DatabaseUrl {
     mode: Option<Mode>,
     root_file: Option<PathBuf>,
     /// Set by `channel_binding=require` or `sslrootcert=system`. The server must then prove its host name.
-    needs_proof: bool,
+    must_verify_name: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,12 +49,12 @@ impl TryFrom<String> for DatabaseUrl {
         let url = url.filter(|url| url.fragment().is_none());
         let url =
             url.ok_or("must be postgres://USER:PASSWORD@HOST/DATABASE, with the password percent-encoded")?;
-        let mut parsed = Self { url: url.clone(), mode: None, root_file: None, needs_proof: false };
+        let mut parsed = Self { url: url.clone(), mode: None, root_file: None, must_verify_name: false };
         parsed.url.set_query(None);
         for (name, value) in url.query_pairs() {
             match (&*name, &*value) {
                 ("sslmode", mode) => parsed.mode = Some(Mode::named(mode)?),
-                ("sslrootcert", "system") | ("channel_binding", "require") => parsed.needs_proof = true,
+                ("sslrootcert", "system") | ("channel_binding", "require") => parsed.must_verify_name = true,
                 ("sslrootcert", path) => parsed.root_file = Some(path.into()),
                 ("channel_binding", "prefer" | "disable") => {}
                 ("channel_binding", _) => return Err("channel_binding must be require, prefer or disable"),
@@ -70,7 +70,7 @@ impl TryFrom<String> for DatabaseUrl {
                 }
             }
         }
-        if parsed.mode == Some(Mode::Disable) && (parsed.needs_proof || parsed.root_file.is_some()) {
+        if parsed.mode == Some(Mode::Disable) && (parsed.must_verify_name || parsed.root_file.is_some()) {
             return Err(
                 "sslmode=disable checks nothing, so it cannot go with sslrootcert or channel_binding=require",
             );
@@ -119,7 +119,7 @@ impl DatabaseUrl {
             // PostgreSQL speaks no TLS on a Unix socket.
             _ if host.starts_with('/') => DatabaseTls::Off,
             // sqlx has no channel binding, but verifying the name stops the same attack.
-            (_, file) if self.needs_proof => DatabaseTls::VerifyName(file),
+            (_, file) if self.must_verify_name => DatabaseTls::VerifyName(file),
             (Some(Mode::Prefer | Mode::Require | Mode::VerifyCa), Some(file)) => {
                 DatabaseTls::VerifyAuthority(file)
             }

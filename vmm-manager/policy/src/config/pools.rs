@@ -7,9 +7,9 @@ use serde::Deserialize;
 use super::{Capacity, Config};
 
 /// Each pooled instance takes a user id, and a `state_dir` has 8192 of those.
-const MOST_MEMBERS: u32 = 4096;
-const USUAL_MIN: u32 = 2;
-const USUAL_MAX: u32 = 8;
+const MAX_POOL_SIZE: u32 = 4096;
+const DEFAULT_MIN: u32 = 2;
+const DEFAULT_MAX: u32 = 8;
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a [[pools]] table")]
@@ -41,11 +41,11 @@ impl Pool {
     }
 
     pub fn min(&self) -> u32 {
-        self.min.unwrap_or(USUAL_MIN.min(self.max.unwrap_or(u32::MAX)))
+        self.min.unwrap_or(DEFAULT_MIN.min(self.max.unwrap_or(u32::MAX)))
     }
 
     pub fn max(&self) -> u32 {
-        self.max.unwrap_or(USUAL_MAX.max(self.min()))
+        self.max.unwrap_or(DEFAULT_MAX.max(self.min()))
     }
 
     pub fn idle_seconds(&self) -> u32 {
@@ -73,8 +73,8 @@ pub(super) fn mistakes(config: &Config) -> Vec<String> {
             note(".tier", format!("{} is disabled", pool.tier));
         }
         for (key, value) in [(".min", pool.min), (".max", pool.max)] {
-            if value > Some(MOST_MEMBERS) {
-                note(key, format!("must be at most {MOST_MEMBERS}"));
+            if value > Some(MAX_POOL_SIZE) {
+                note(key, format!("must be at most {MAX_POOL_SIZE}"));
             }
         }
         if pool.min() > pool.max() {

@@ -27,7 +27,7 @@ impl Cgroup {
 
     /// Opens a pidfd for each of `pids` that is a member. A pid may have been reused since it was read, so
     /// membership is checked after the pidfds are open.
-    fn pin(&self, pids: &[u32]) -> io::Result<Vec<OwnedFd>> {
+    fn open_pidfds(&self, pids: &[u32]) -> io::Result<Vec<OwnedFd>> {
         let mut handles = Vec::new();
         for pid in pids {
             match Pid::from_raw(pid.cast_signed()).map(|raw| pidfd_open(raw, PidfdFlags::empty())) {
@@ -70,7 +70,7 @@ impl Cgroup {
         }
         unless_missing(self.write("pids.max", 0))?;
         for batch in self.members().chunks(BATCH) {
-            for handle in self.pin(batch)? {
+            for handle in self.open_pidfds(batch)? {
                 let _ = pidfd_send_signal(handle, Signal::KILL);
             }
         }
@@ -96,7 +96,7 @@ impl Cgroup {
                 .at("watch", &path);
         }
         while let Some(member) = self.members().first() {
-            for handle in self.pin(&[*member])? {
+            for handle in self.open_pidfds(&[*member])? {
                 kernel_waits::until_readable(handle).await?;
             }
             tokio::task::yield_now().await;

@@ -148,7 +148,7 @@ impl Ledger {
         reason: impl ToString,
         count: u64,
     ) -> &mut Denied {
-        let kind = (tame(&protocol.to_string()), tame(&reason.to_string()));
+        let kind = (sanitize(&protocol.to_string()), sanitize(&reason.to_string()));
         let is_it = |row: &Denied, host: &str, port| {
             row.host == host
                 && row.port == port
@@ -176,12 +176,12 @@ impl Ledger {
             ] {
                 *sum = sum.saturating_add(part);
             }
-            row.error = more.error.as_deref().map(tame).or(row.error.take());
+            row.error = more.error.as_deref().map(sanitize).or(row.error.take());
             more.secrets.iter().for_each(|name| row.note_secret(name));
         }
         for more in other.denied {
             let row = self.deny(&more.host, more.protocol, more.port, more.reason, more.count);
-            row.allow = more.allow.as_deref().map(tame).filter(|_| row.host != OTHERS);
+            row.allow = more.allow.as_deref().map(sanitize).filter(|_| row.host != OTHERS);
         }
         self.truncated |= other.truncated;
         self.incomplete |= other.incomplete;
@@ -201,7 +201,7 @@ impl Allowed {
     }
 
     pub fn note_secret(&mut self, name: &str) {
-        let name = tame(name);
+        let name = sanitize(name);
         if self.secrets.len() < MAX_SECRETS_IN_A_ROW && !self.secrets.contains(&name) {
             self.secrets.push(name);
         }
@@ -216,7 +216,7 @@ fn row<'a, Row>(
     new: impl FnOnce(String, Option<u16>) -> Row,
 ) -> &'a mut Row {
     let find = |host: &str, port| rows.iter().position(|row| is_it(row, host, port));
-    let mut host = tame(host);
+    let mut host = sanitize(host);
     let mut port = port;
     let mut found = find(&host, port);
     if found.is_none() && (rows.len() >= MAX_ROWS || host == OTHERS) {
@@ -232,7 +232,7 @@ fn row<'a, Row>(
     &mut rows[index]
 }
 
-fn tame(text: &str) -> String {
+fn sanitize(text: &str) -> String {
     text.chars()
         .take(MAX_TEXT_CHARS)
         .map(|character| if character.is_ascii_graphic() { character } else { '?' })

@@ -25,7 +25,7 @@ pub fn invalid() -> io::Error {
     io::ErrorKind::InvalidData.into()
 }
 
-pub fn broke_off() -> io::Error {
+pub fn aborted() -> io::Error {
     io::ErrorKind::ConnectionAborted.into()
 }
 
@@ -105,9 +105,9 @@ pub async fn pass_body(
         Framing::UntilClose => None,
         Framing::Chunked => return pass_in_chunks(reader, writer, framing, mask).await,
     };
-    if mask.hides_nothing() {
+    if mask.is_empty() {
         let passed = pump(reader, writer, length.unwrap_or(ALL), splice).await?;
-        return if length.is_none_or(|length| length == passed) { Ok(()) } else { Err(broke_off()) };
+        return if length.is_none_or(|length| length == passed) { Ok(()) } else { Err(aborted()) };
     }
     pass_bytes(reader, writer, length, mask, false).await?;
     send(writer, &mask.finish()).await
@@ -128,7 +128,7 @@ impl Filter for Mask {
     }
 
     fn end(&mut self, trailers: &mut [u8]) -> io::Result<Vec<u8>> {
-        self.cover(trailers);
+        self.mask_in_place(trailers);
         Ok(self.finish())
     }
 }
@@ -144,7 +144,7 @@ async fn pass_bytes(
         let bytes = next(reader).await?;
         let length = left.map_or(bytes.len(), |left| left.min(bytes.len() as u64) as usize);
         if length == 0 {
-            return left.map_or(Ok(()), |_| Err(broke_off()));
+            return left.map_or(Ok(()), |_| Err(aborted()));
         }
         let (length, piece) = filter.take(&bytes[..length])?;
         send(writer, &if in_chunks { chunk(&piece).into() } else { piece }).await?;
@@ -216,7 +216,7 @@ async fn pass_chunks(
 }
 
 async fn whole_line(reader: &mut impl Reader, mut text: Vec<u8>) -> io::Result<Vec<u8>> {
-    if read_line(reader, &mut text).await? { Ok(text) } else { Err(broke_off()) }
+    if read_line(reader, &mut text).await? { Ok(text) } else { Err(aborted()) }
 }
 
 #[cfg(test)]
@@ -237,7 +237,7 @@ mod tests {
             &mut reader,
             &mut passed,
             framing,
-            &mut Mask::new([crate::gateway::http::Hidden { value: VALUE.into(), is_personal: false }]),
+            &mut Mask::new([crate::gateway::http::MaskedValue { value: VALUE.into(), is_personal: false }]),
             None,
         )
         .now_or_never()

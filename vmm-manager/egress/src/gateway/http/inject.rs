@@ -5,14 +5,14 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
 use embercell_types::egress::secret::Secret;
 use memchr::memmem;
 
-use super::{Exchange, Hidden};
+use super::{Exchange, MaskedValue};
 
 /// Inserts the secrets into `headers`. Returns any base64 forms that it made of them, which must be masked in
 /// the response too.
 pub fn secrets(
     headers: &mut Vec<(&str, Vec<u8>)>,
     Exchange { destination, sandbox, .. }: Exchange,
-) -> Vec<Hidden> {
+) -> Vec<MaskedValue> {
     let mut encoded = Vec::new();
     let mut is_personal = true;
     for secret in sandbox.permit().secrets.iter().filter(|secret| secret.is_bound_to(destination)) {
@@ -31,7 +31,7 @@ pub fn secrets(
     };
     headers.retain(|(name, _)| !asks_for_compression(name));
     headers.push(("Accept-Encoding", b"identity".into()));
-    encoded.into_iter().map(|value| Hidden { value, is_personal }).collect()
+    encoded.into_iter().map(|value| MaskedValue { value, is_personal }).collect()
 }
 
 fn fill(header: &[u8], secret: &Secret, encoded: &mut Vec<String>) -> Option<Vec<u8>> {

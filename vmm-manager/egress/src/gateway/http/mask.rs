@@ -6,7 +6,7 @@ use memchr::memmem;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 
 #[derive(Clone, PartialEq)]
-pub struct Hidden {
+pub struct MaskedValue {
     pub value: String,
     /// True if the sandbox's owner chose the value, and it contains nobody else's secret.
     pub is_personal: bool,
@@ -23,18 +23,18 @@ pub struct Mask {
 }
 
 impl Mask {
-    pub fn new(hidden: impl IntoIterator<Item = Hidden>) -> Self {
-        let (personal, others) = hidden.into_iter().partition(|hidden| hidden.is_personal);
+    pub fn new(masked: impl IntoIterator<Item = MaskedValue>) -> Self {
+        let (personal, others) = masked.into_iter().partition(|masked| masked.is_personal);
         Self { others: Stage::new(others), personal: Stage::new(personal) }
     }
 
-    pub fn hides_nothing(&self) -> bool {
-        self.others.hidden.is_empty() && self.personal.hidden.is_empty()
+    pub fn is_empty(&self) -> bool {
+        self.others.masked.is_empty() && self.personal.masked.is_empty()
     }
 
-    pub fn cover(&self, bytes: &mut [u8]) {
-        self.others.cover(bytes);
-        self.personal.cover(bytes);
+    pub fn mask_in_place(&self, bytes: &mut [u8]) {
+        self.others.mask_in_place(bytes);
+        self.personal.mask_in_place(bytes);
     }
 
     /// Masks the next piece of a body. Holds back only bytes that could begin a secret, so that a stream of
@@ -54,17 +54,17 @@ impl Mask {
 
 /// Returns the value itself, and the forms that common URL and JSON encoders give it. Each encoder escapes
 /// different characters.
-fn spellings(Hidden { value, .. }: Hidden) -> Vec<String> {
+fn encodings(MaskedValue { value, .. }: MaskedValue) -> Vec<String> {
     let escaped = |is_escaped: &dyn Fn(char) -> bool, escape: &dyn Fn(char) -> String| {
         String::from_iter(value.chars().map(|one| if is_escaped(one) { escape(one) } else { one.into() }))
     };
     let percent = |one: char| utf8_percent_encode(&one.to_string(), NON_ALPHANUMERIC).to_string();
-    let mut spellings = Vec::new();
+    let mut encodings = Vec::new();
     // RFC 3986, Python's `quote`, JavaScript's `encodeURIComponent`, and HTML forms.
     for kept in ["-._~", "-._~/", "-._~!'()*", "-._*"] {
         let is_escaped = |one: char| !one.is_ascii_alphanumeric() && !kept.contains(one);
         let in_url = escaped(&is_escaped, &percent);
-        spellings.extend([
+        encodings.extend([
             in_url.replace("%20", "+"),
             in_url,
             escaped(&is_escaped, &|one| percent(one).to_lowercase()),
@@ -78,31 +78,31 @@ fn spellings(Hidden { value, .. }: Hidden) -> Vec<String> {
             true => format!("\\u{:04x}", u32::from(one)),
             false => one.into(),
         };
-        spellings.push(in_json.chars().map(escape).collect());
+        encodings.push(in_json.chars().map(escape).collect());
     }
-    spellings.extend([in_json.replace('/', "\\/"), in_json, value]);
-    spellings
+    encodings.extend([in_json.replace('/', "\\/"), in_json, value]);
+    encodings
 }
 
 #[derive(Default)]
 struct Stage {
     /// The byte strings to mask. The longest is first, so that a value which contains another is not broken
     /// up before it is found.
-    hidden: Vec<Vec<u8>>,
+    masked: Vec<Vec<u8>>,
     /// The last bytes received, held back because they may be the start of a secret.
     held: Vec<u8>,
 }
 
 impl Stage {
-    fn new(values: Vec<Hidden>) -> Self {
-        let mut hidden: Vec<_> = values.into_iter().flat_map(spellings).map(String::into_bytes).collect();
-        hidden.sort_by(|one, other| other.len().cmp(&one.len()).then(one.cmp(other)));
-        hidden.dedup();
-        Self { hidden, held: Vec::new() }
+    fn new(values: Vec<MaskedValue>) -> Self {
+        let mut masked: Vec<_> = values.into_iter().flat_map(encodings).map(String::into_bytes).collect();
+        masked.sort_by(|one, other| other.len().cmp(&one.len()).then(one.cmp(other)));
+        masked.dedup();
+        Self { masked, held: Vec::new() }
     }
 
-    fn cover(&self, bytes: &mut [u8]) {
-        for value in &self.hidden {
+    fn mask_in_place(&self, bytes: &mut [u8]) {
+        for value in &self.masked {
             for start in memmem::find_iter(bytes, value).collect::<Vec<_>>() {
                 bytes[start..][..value.len()].fill(b'*');
             }
@@ -110,16 +110,16 @@ impl Stage {
     }
 
     fn pass<'a>(&mut self, piece: Cow<'a, [u8]>) -> Cow<'a, [u8]> {
-        let Some(longest) = self.hidden.first().map(Vec::len) else { return piece };
+        let Some(longest) = self.masked.first().map(Vec::len) else { return piece };
         let mut bytes = [&self.held, &*piece].concat();
         let could_go_on = |start: &usize| {
-            self.hidden
+            self.masked
                 .iter()
                 .any(|value| value.len() > bytes.len() - start && value.starts_with(&bytes[*start..]))
         };
         let undecided =
             (bytes.len().saturating_sub(longest)..bytes.len()).find(could_go_on).unwrap_or(bytes.len());
-        self.cover(&mut bytes);
+        self.mask_in_place(&mut bytes);
         self.held = bytes.split_off(undecided);
         bytes.into()
     }
@@ -129,8 +129,8 @@ impl Stage {
 mod tests {
     use super::*;
 
-    fn hidden(value: &str, is_personal: bool) -> Hidden {
-        Hidden { value: value.into(), is_personal }
+    fn masked(value: &str, is_personal: bool) -> MaskedValue {
+        MaskedValue { value: value.into(), is_personal }
     }
 
     #[test]
@@ -138,7 +138,7 @@ mod tests {
         let echo = b"a long chosen text: Bearer token-1234.";
         for guess in ["a long chosen text: Bearer t", "a long chosen text: Bearer x"] {
             for cut in 0..echo.len() {
-                let mut mask = Mask::new([hidden(guess, true), hidden("token-1234", false)]);
+                let mut mask = Mask::new([masked(guess, true), masked("token-1234", false)]);
                 let passed =
                     [mask.pass(&echo[..cut]), mask.pass(&echo[cut..]), mask.finish().into()].concat();
                 assert_eq!(passed, b"a long chosen text: Bearer **********.");
@@ -148,7 +148,7 @@ mod tests {
 
     #[test]
     fn it_knows_how_urls_and_json_write_a_value() {
-        let mask = Mask::new([hidden("a/b+c&d e=", true)]);
+        let mask = Mask::new([masked("a/b+c&d e=", true)]);
         for echo in [
             "a%2Fb%2Bc%26d%20e%3D",
             "a%2fb%2bc%26d%20e%3d",
@@ -160,14 +160,14 @@ mod tests {
             r"a/b\u002Bc\u0026d e=",
         ] {
             let mut bytes = Vec::from(echo);
-            mask.cover(&mut bytes);
+            mask.mask_in_place(&mut bytes);
             assert_eq!(bytes, vec![b'*'; echo.len()], "{echo}");
         }
     }
 
     #[test]
     fn only_what_could_become_the_value_is_held_back() {
-        let mut mask = Mask::new([hidden("abababac", false)]);
+        let mut mask = Mask::new([masked("abababac", false)]);
         assert_eq!(*mask.pass(b"data: 1\n\n"), *b"data: 1\n\n");
         assert_eq!(*mask.pass(b"data: aba"), *b"data: ");
         assert_eq!(mask.finish(), b"aba");

@@ -16,7 +16,7 @@ use embercell_types::egress::destination::Destination;
 use embercell_types::egress::ledger::Failure;
 use tokio::sync::{mpsc, oneshot};
 
-use self::mask::{Hidden, Mask};
+use self::mask::{Mask, MaskedValue};
 use super::relay::{self, DOWN_BYTES, Stream, UP_BYTES};
 use super::sandbox::Sandbox;
 use super::splice::Splice;
@@ -42,7 +42,7 @@ struct Expected {
     /// Signalled if the server switches protocols, and otherwise dropped.
     upgrade: Option<oneshot::Sender<()>>,
     /// The encoded forms of the secrets that were inserted into the request.
-    hidden: Vec<Hidden>,
+    masked: Vec<MaskedValue>,
 }
 
 impl Exchange<'_> {

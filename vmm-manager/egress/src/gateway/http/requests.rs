@@ -82,11 +82,11 @@ fn check(exchange: Exchange, bytes: &[u8]) -> io::Result<Checked> {
     // protocol.
     let is_unmasked = |offer: &[u8]| exchange.is_terminated && !offer.eq_ignore_ascii_case(b"websocket");
     fields.retain(|(name, offer)| !(is_upgrade(name) && (hides_requests(offer) || is_unmasked(offer))));
-    let hidden = if exchange.is_terminated { inject::secrets(&mut fields, exchange) } else { Vec::new() };
+    let masked = if exchange.is_terminated { inject::secrets(&mut fields, exchange) } else { Vec::new() };
     let mut head = format!("{method} {target} HTTP/1.{minor}\r\n").into_bytes();
     fields.iter().for_each(|(name, value)| write_header(&mut head, name, value));
     head.extend(b"\r\n");
-    let expected = Expected { is_head: method == "HEAD", knows_chunks: minor > 0, upgrade: None, hidden };
+    let expected = Expected { is_head: method == "HEAD", knows_chunks: minor > 0, upgrade: None, masked };
     Ok(Checked { head, framing, offers_upgrade: fields.iter().any(|(name, _)| is_upgrade(name)), expected })
 }
 
@@ -104,17 +104,19 @@ fn is_for_this_host(
     target: &str,
     hosts: &[&[u8]],
 ) -> bool {
-    let agrees = |named: &str| {
+    let allows_name = |named: &str| {
         let is_port = |port: &str| port.bytes().all(|byte| byte.is_ascii_digit());
         let split = split_port(named).ok().filter(|(_, port)| port.is_none_or(is_port));
-        sandbox.agrees(destination, split.map_or(named, |(host, _)| host))
+        sandbox.allows_name(destination, split.map_or(named, |(host, _)| host))
     };
     let in_target = (!target.starts_with('/') && target != "*").then(|| {
         let rest =
             ["http://", "https://"].iter().find_map(|scheme| target.strip_prefix(scheme)).unwrap_or(target);
         rest.split(['/', '?']).next().unwrap_or(rest)
     });
-    if !hosts.iter().all(|host| agrees(&String::from_utf8_lossy(host))) || !in_target.is_none_or(agrees) {
+    if !hosts.iter().all(|host| allows_name(&String::from_utf8_lossy(host)))
+        || !in_target.is_none_or(allows_name)
+    {
         return false;
     }
     // With no Host, a shared server would hand the secret to whichever site is its default.

@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 
 use super::framing::{self, Framing, MAX_HEADERS, invalid};
 use super::gzip::Gunzip;
-use super::{Exchange, Expected, Hidden, Mask, websocket};
+use super::{Exchange, Expected, Mask, MaskedValue, websocket};
 use crate::gateway::relay::{self, ALL, Reader, Writer};
 
 const SWITCHING_PROTOCOLS: u16 = 101;
@@ -32,9 +32,9 @@ pub async fn pass(
             for secret in
                 permit.secrets.iter().filter(|secret| is_terminated && secret.is_bound_to(destination))
             {
-                let hidden = Hidden { value: secret.value.clone(), is_personal: secret.is_personal };
-                if !values.contains(&hidden) {
-                    values.push(hidden);
+                let masked = MaskedValue { value: secret.value.clone(), is_personal: secret.is_personal };
+                if !values.contains(&masked) {
+                    values.push(masked);
                 }
             }
         };
@@ -58,13 +58,13 @@ pub async fn pass(
                 return relay::pump(server, guest, ALL, splice).await.map(drop);
             }
         };
-        let mut mask = Mask::new(values.iter().chain(&expected.hidden).cloned());
+        let mut mask = Mask::new(values.iter().chain(&expected.masked).cloned());
         let has_body = framing != Framing::Length(0);
         match coding {
-            _ if !has_body || mask.hides_nothing() => {}
+            _ if !has_body || mask.is_empty() => {}
             Coding::Identity => {}
             Coding::Gzip { decoded_head: mut head } if expected.knows_chunks => {
-                mask.cover(&mut head);
+                mask.mask_in_place(&mut head);
                 relay::send(guest, &head).await?;
                 drop(expected);
                 framing::pass_in_chunks(server, guest, framing, &mut Gunzip::new(&mut mask)).await?;
@@ -76,12 +76,12 @@ pub async fn pass(
                 return Ok(());
             }
         }
-        mask.cover(&mut head);
+        mask.mask_in_place(&mut head);
         relay::send(guest, &head).await?;
         match status {
             SWITCHING_PROTOCOLS => {
                 let _ = expected.upgrade.take().ok_or_else(invalid)?.send(());
-                return match mask.hides_nothing() {
+                return match mask.is_empty() {
                     true => relay::pump(server, guest, ALL, splice).await.map(drop),
                     false => websocket::pass(server, guest, &mut mask).await,
                 };

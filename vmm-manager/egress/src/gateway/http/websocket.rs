@@ -7,7 +7,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use tungstenite::protocol::frame::FrameHeader;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 
-use super::framing::{broke_off, invalid};
+use super::framing::{aborted, invalid};
 use super::mask::Mask;
 use crate::gateway::relay::{Reader, Writer, next, send};
 
@@ -23,7 +23,7 @@ pub async fn pass(server: &mut impl Reader, guest: &mut impl Writer, mask: &mut 
             let mut payload =
                 vec![0; Some(left).filter(|left| *left <= MAX_CONTROL_BYTES).ok_or_else(invalid)? as usize];
             server.read_exact(&mut payload).await?;
-            mask.cover(&mut payload);
+            mask.mask_in_place(&mut payload);
             send_frame(guest, &header, &payload).await?;
             continue;
         }
@@ -32,7 +32,7 @@ pub async fn pass(server: &mut impl Reader, guest: &mut impl Writer, mask: &mut 
             let bytes = if left == 0 { &[] } else { next(server).await? };
             let length = left.min(bytes.len() as u64) as usize;
             if length == 0 && left > 0 {
-                return Err(broke_off());
+                return Err(aborted());
             }
             let mut payload = mask.pass(&bytes[..length]).into_owned();
             server.consume(length);
@@ -61,7 +61,7 @@ async fn read_header(server: &mut impl Reader) -> io::Result<Option<(FrameHeader
             return Ok(Some(header));
         }
     }
-    if bytes.is_empty() { Ok(None) } else { Err(broke_off()) }
+    if bytes.is_empty() { Ok(None) } else { Err(aborted()) }
 }
 
 async fn send_frame(guest: &mut impl Writer, header: &FrameHeader, payload: &[u8]) -> io::Result<()> {
