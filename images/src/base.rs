@@ -9,10 +9,10 @@ use embercell_types::image_config::ImageConfig;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use crate::image_store::Staging;
+use crate::image_store::{Image, ImageStore, Staging};
 use crate::progress::{ImportProgress, Limits};
 use crate::recipe::{APT_SOURCES, Recipe, Runner};
-use crate::{Image, ImageStore, file_hash, import};
+use crate::{file_hash, import};
 
 const CONFIG: &str = include_str!("../base/config.json");
 const PACKAGE_LIST: &str = "var/lib/dpkg/status";

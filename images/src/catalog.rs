@@ -14,7 +14,8 @@ use embercell_types::reference::Reference;
 use embercell_types::request::Tier;
 use tempfile::NamedTempFile;
 
-use crate::{Image, ImageStore, base};
+use crate::base;
+use crate::image_store::{Image, ImageStore};
 
 #[derive(Debug, Clone)]
 pub struct Catalog {

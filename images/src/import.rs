@@ -11,12 +11,11 @@ use embercell_types::digest::Digest;
 use embercell_types::image_config::ImageConfig;
 use embercell_types::oci::{Blob, Layer, Pinned};
 
-use crate::image_store::Staging;
+use crate::image_store::{Image, ImageStore, Staging};
 use crate::progress::ImportProgress;
 use crate::rejection::{Cause, concerning};
 use crate::source::{self, Kind, Source};
 use crate::unpack::{Decompressor, Style, Tree};
-use crate::{Image, ImageStore};
 
 const FETCHES_AT_ONCE: usize = 3;
 const NO_ROOT: &str = "it is neither an image archive nor a root file system, which has a shell, or else \

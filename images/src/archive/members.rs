@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use embercell_types::digest::{Digest, Hasher};
 use embercell_types::oci::Blob;
 
-use crate::ImageStore;
-use crate::image_store::Staging;
+use super::format::{DOCKER_MANIFEST, DockerEntry, INDEX};
+use crate::image_store::{ImageStore, Staging};
 use crate::oci::MAX_DOCUMENT_BYTES;
 use crate::progress::ImportProgress;
 use crate::rejection::Cause;
@@ -22,7 +22,7 @@ const LAYOUT_FILE: &str = "oci-layout";
 /// How many unfamiliar file names may come before the `oci-layout` file. Tools name an image's config and
 /// layers as they like, and a layout may have other files too, but a tar with more is not an image archive.
 const MAX_UNKNOWN_NAMES: usize = 100;
-const LISTS: [&str; 2] = [super::INDEX, super::DOCKER_MANIFEST];
+const LISTS: [&str; 2] = [INDEX, DOCKER_MANIFEST];
 
 pub struct Members {
     staging: Staging,
@@ -100,10 +100,9 @@ impl Members {
     /// Whether `manifest.json` is Docker's list of images. A root file system may have an unrelated file of
     /// that name.
     fn lists_docker_images(&self) -> io::Result<bool> {
-        let Some(blob) = self.get(super::DOCKER_MANIFEST) else { return Ok(false) };
+        let Some(blob) = self.get(DOCKER_MANIFEST) else { return Ok(false) };
         let text = io::BufReader::new(File::open(self.file(blob))?.take(MAX_DOCUMENT_BYTES));
-        Ok(serde_json::from_reader::<_, Vec<super::DockerEntry>>(text)
-            .is_ok_and(|entries| !entries.is_empty()))
+        Ok(serde_json::from_reader::<_, Vec<DockerEntry>>(text).is_ok_and(|entries| !entries.is_empty()))
     }
 
     fn store(&self, content: &mut impl Read, progress: &ImportProgress) -> io::Result<Digest> {

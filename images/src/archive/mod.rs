@@ -1,5 +1,6 @@
 //! Images that come as files: an OCI layout, as a folder or a tar; a `docker save` archive; a root tarball.
 
+mod format;
 mod members;
 
 use std::collections::BTreeSet;
@@ -10,17 +11,15 @@ use std::path::{Path, PathBuf};
 use embercell_sys::error::{Doing, unless_missing};
 use embercell_types::digest::Digest;
 use embercell_types::oci::{Blob, Pinned};
-use serde::Deserialize;
 
+use self::format::{DOCKER_MANIFEST, DockerEntry, INDEX};
 use self::members::Members;
-use crate::ImageStore;
+use crate::image_store::ImageStore;
 use crate::oci::{self, Descriptor, Document, MAX_DOCUMENT_BYTES};
 use crate::progress::ImportProgress;
 use crate::rejection::{Cause, concerning};
 use crate::source::{self, Kind, Source};
 
-const INDEX: &str = "index.json";
-const DOCKER_MANIFEST: &str = "manifest.json";
 /// The annotations that name an image. The first holds a full reference, and the second either that or only a
 /// tag.
 const NAME_ANNOTATIONS: [&str; 2] = ["io.containerd.image.name", "org.opencontainers.image.ref.name"];
@@ -39,14 +38,6 @@ enum Location {
 pub struct Found {
     pub image: Pinned,
     pub name: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct DockerEntry {
-    config: String,
-    repo_tags: Option<Vec<String>>,
-    layers: Option<Vec<String>>,
 }
 
 fn blob_path(digest: &Digest) -> String {

@@ -12,7 +12,8 @@ use embercell_sys::files::names_in;
 use embercell_types::digest::Digest;
 use serde::{Deserialize, Serialize};
 
-use super::{EROFS, ImageStore, LAYERS, ROOTS, STAGING};
+use super::image::EROFS;
+use super::store::{ImageStore, LAYERS, ROOTS, STAGING};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Freed {

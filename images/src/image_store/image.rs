@@ -18,7 +18,11 @@ use embercell_types::visibility::Visibility;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
-use super::{EROFS, MANIFEST, TREE};
+pub(super) const TREE: &str = "root";
+pub(super) const EROFS: &str = "root.erofs";
+pub(super) const MANIFEST: &str = "manifest.json";
+/// The entries of an image's folder from which another store can rebuild the rest.
+pub const PORTABLE: [&str; 2] = [MANIFEST, TREE];
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Manifest {

@@ -12,12 +12,12 @@ use embercell_types::oci::{Blob, Stage};
 use tempfile::TempDir;
 use uuid::Uuid;
 
-use super::image::{self, Manifest};
-use super::{EROFS, Image, ImageStore, LAYERS, MANIFEST, ROOTS, STAGING, TREE};
+use super::image::{self, EROFS, Image, MANIFEST, Manifest, TREE};
+use super::store::{ImageStore, LAYERS, ROOTS, STAGING};
 use crate::erofs;
 use crate::progress::{self, ImportProgress, Limits};
 
-/// How often a step is tried. A try fails only when it races with a garbage collection.
+/// The most tries of a step that can lose a race with a garbage collection.
 const TRIES: usize = 10;
 
 /// The folder of an unfinished image. Dropping this removes the folder.

@@ -9,7 +9,7 @@ use embercell_types::egress::rules::{Asked, Rules};
 use embercell_types::request::{EgressRequest, TaskRequest};
 use serde::{Deserialize, Serialize};
 
-use crate::Caller;
+use crate::caller::Caller;
 use crate::config::Config;
 use crate::refusal::{Refusal, checked_name, require};
 

@@ -9,8 +9,9 @@ use embercell_types::sandbox::{CommandRequest, TerminalSize};
 
 use crate::config::Config;
 use crate::inputs::{Content, check_env, content};
+use crate::job;
+use crate::plan::Plan;
 use crate::refusal::{Refusal, require};
-use crate::{Plan, job};
 
 const MAX_PATH_BYTES: usize = 4095;
 /// Inline input is limited because it goes to the guest in one message.

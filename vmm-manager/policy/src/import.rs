@@ -8,7 +8,7 @@ use embercell_types::request::{CommandLine, Object, TaskRequest, Tier};
 use embercell_types::tenancy::Role;
 use embercell_types::visibility::Visibility;
 
-use crate::Caller;
+use crate::caller::Caller;
 use crate::config::Registries;
 use crate::refusal::{Refusal, require};
 

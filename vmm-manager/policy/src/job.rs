@@ -7,8 +7,8 @@ use embercell_protocol::pattern::Pattern;
 use embercell_types::request::{CommandLine, TaskRequest};
 use serde::{Deserialize, Serialize};
 
-use crate::ImageFacts;
 use crate::config::Config;
+use crate::facts::ImageFacts;
 use crate::refusal::{Refusal, require};
 use crate::user::ResolvedUser;
 
@@ -26,7 +26,7 @@ const MAX_LABELS: usize = 64;
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Job {
     pub argv: Vec<String>,
-    /// The image's variables. The request's own are [`super::Inputs`].
+    /// The image's variables. The request's own are [`crate::Inputs`].
     pub env: BTreeMap<String, String>,
     pub workdir: String,
     pub stdin_open: bool,

@@ -6,10 +6,12 @@ use embercell_types::request::{Object, TaskRequest};
 use embercell_types::tenancy::TenantSettings;
 use serde::{Deserialize, Serialize};
 
+use crate::caller::Caller;
 use crate::config::Config;
+use crate::facts::ImageFacts;
 use crate::refusal::{Refusal, require};
+use crate::shape::Shape;
 use crate::user::{ResolvedUser, StandIn};
-use crate::{Caller, ImageFacts, Shape};
 
 /// An instance's [`Shape`], plus the user settings that apply once a task claims the instance. Only admission
 /// creates a profile.

@@ -5,7 +5,8 @@ use embercell_types::sandbox::{Lifetime, SandboxRecord, SandboxState};
 use embercell_types::time::{now, seconds_from_now};
 use uuid::Uuid;
 
-use crate::{Caller, Plan};
+use crate::caller::Caller;
+use crate::plan::Plan;
 
 pub fn queued_task(caller: &Caller, Plan { profile, job, access, pull, .. }: &Plan, image: String) -> Task {
     let fractional =

@@ -10,11 +10,14 @@ use embercell_types::tenancy::Role;
 use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
+use crate::caller::Caller;
 use crate::config::Config;
 use crate::inputs::check_env;
+use crate::job;
+use crate::plan::Plan;
 use crate::profile::check_size;
 use crate::refusal::{Refusal, checked_name, require};
-use crate::{Caller, Plan, Shape, job};
+use crate::shape::Shape;
 
 pub use crate::access::asked;
 

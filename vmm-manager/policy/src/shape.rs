@@ -7,7 +7,8 @@ use embercell_types::request::Tier;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Config, mib_to_bytes};
-use crate::{ImageFacts, Refusal};
+use crate::facts::ImageFacts;
+use crate::refusal::Refusal;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct DiskRate {

@@ -2,10 +2,11 @@ use embercell_types::accounts::Accounts;
 use embercell_types::image_config::ImageConfig;
 use embercell_types::record::{Runtime, Size};
 use embercell_types::request::Tier;
-use embercell_types::tenancy::{Key, KeyRequest};
+use embercell_types::tenancy::{Key, KeyRequest, Role};
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
+use crate::config::Config;
 use crate::*;
 
 fn caller(role: Role, tier_floor: Tier) -> Caller {

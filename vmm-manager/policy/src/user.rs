@@ -8,7 +8,8 @@ use embercell_types::accounts::{Account, Accounts};
 use embercell_types::request::TaskRequest;
 use serde::{Deserialize, Serialize};
 
-use crate::{ImageFacts, Refusal};
+use crate::facts::ImageFacts;
+use crate::refusal::Refusal;
 
 /// The uid that replaces root. It is the first ordinary user in nearly every distribution.
 const STAND_IN_ID: u32 = 1000;

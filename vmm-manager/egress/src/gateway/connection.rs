@@ -55,7 +55,10 @@ pub async fn serve(
     let carry = async {
         let connected = tokio::select! {
             connected = connect(destination, sandbox, &outside) => connected,
-            () = async { sandbox.draining.cancelled().await; tokio::time::sleep(DRAIN_CONNECT_TIMEOUT).await } => return true,
+            () = async {
+                sandbox.draining.cancelled().await;
+                tokio::time::sleep(DRAIN_CONNECT_TIMEOUT).await
+            } => return true,
         };
         let Some((server, address)) = connected else { return false };
         let Ok(buffers) = Buffers::new(&stream, &server, reservation) else {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use super::Config;
+use super::settings::Config;
 
 /// The current config, which follows reloads. Call [`Self::get`] once for each decision, so that the decision
 /// rests on one version.

@@ -1,15 +1,12 @@
 //! Reads the config file, and reports all its mistakes in one run.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use embercell_types::record::Size;
-use serde::{Deserialize, Deserializer};
 use serde_path_to_error::Segment;
 use toml::{Table, Value};
 
-use super::Config;
+use super::settings::Config;
 
 pub const DEFAULT_PATH: &str = "/etc/embercell/embercell.toml";
 
@@ -170,22 +167,6 @@ fn remove(table: &mut Table, path: &[&Segment]) -> bool {
         }
         _ => table.remove(key).is_some(),
     }
-}
-
-/// Parses `[sizes]` and rejects unknown fields. [`Size`] itself ignores them, because it is also part of API
-/// responses.
-pub(super) fn sizes<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, Size>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields, expecting = "a table of cpus, memory_mib and disk_mib")]
-    struct Strict {
-        cpus: u32,
-        memory_mib: u32,
-        disk_mib: u32,
-    }
-    let sizes = BTreeMap::<String, Strict>::deserialize(deserializer)?.into_iter();
-    Ok(sizes
-        .map(|(name, Strict { cpus, memory_mib, disk_mib })| (name, Size { cpus, memory_mib, disk_mib }))
-        .collect())
 }
 
 #[cfg(test)]

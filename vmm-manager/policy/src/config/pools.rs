@@ -1,57 +1,11 @@
-//! The warm pools that the operator asks for.
+//! Validates `[[pools]]`, the warm pools that the operator asks for.
 
 use embercell_types::record::Size;
-use embercell_types::request::Tier;
-use serde::Deserialize;
 
-use super::{Capacity, Config};
+use super::settings::{Capacity, Config, Pool};
 
 /// Each pooled instance takes a user id, and a `state_dir` has 8192 of those.
 const MAX_POOL_SIZE: u32 = 4096;
-const DEFAULT_MIN: u32 = 2;
-const DEFAULT_MAX: u32 = 8;
-
-#[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, expecting = "a [[pools]] table")]
-pub struct Pool {
-    image: Option<String>,
-    pub tier: Tier,
-    size: Option<String>,
-    min: Option<u32>,
-    max: Option<u32>,
-    idle_seconds: Option<u32>,
-}
-
-impl Pool {
-    pub fn image<'a>(&'a self, config: &'a Config) -> &'a str {
-        self.image.as_deref().unwrap_or(&config.defaults.image)
-    }
-
-    /// Returns `None` only for a config that fails validation.
-    pub fn size(&self, config: &Config) -> Option<Size> {
-        match &self.size {
-            Some(name) => config.sizes.get(name).copied(),
-            None => config.smallest_size(&config.defaults.resources),
-        }
-    }
-
-    pub fn size_name<'a>(&'a self, config: &'a Config) -> Option<&'a str> {
-        let found = || config.sizes.iter().find(|(_, size)| Some(**size) == self.size(config));
-        self.size.as_deref().or_else(|| found().map(|(name, _)| name.as_str()))
-    }
-
-    pub fn min(&self) -> u32 {
-        self.min.unwrap_or(DEFAULT_MIN.min(self.max.unwrap_or(u32::MAX)))
-    }
-
-    pub fn max(&self) -> u32 {
-        self.max.unwrap_or(DEFAULT_MAX.max(self.min()))
-    }
-
-    pub fn idle_seconds(&self) -> u32 {
-        self.idle_seconds.unwrap_or(60)
-    }
-}
 
 pub(super) fn mistakes(config: &Config) -> Vec<String> {
     let mut found = Vec::new();

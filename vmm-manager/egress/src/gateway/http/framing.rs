@@ -7,7 +7,7 @@ use std::io;
 use httparse::Header;
 use tokio::io::AsyncBufReadExt;
 
-use super::Mask;
+use super::mask::Mask;
 use crate::gateway::relay::{ALL, Reader, Writer, next, pump, send};
 use crate::gateway::splice::Splice;
 
@@ -237,7 +237,10 @@ mod tests {
             &mut reader,
             &mut passed,
             framing,
-            &mut Mask::new([crate::gateway::http::MaskedValue { value: VALUE.into(), is_personal: false }]),
+            &mut Mask::new([crate::gateway::http::mask::MaskedValue {
+                value: VALUE.into(),
+                is_personal: false,
+            }]),
             None,
         )
         .now_or_never()

@@ -5,7 +5,8 @@ use base64::engine::general_purpose::{STANDARD, STANDARD_PAD_INDIFFERENT};
 use embercell_types::egress::secret::Secret;
 use memchr::memmem;
 
-use super::{Exchange, MaskedValue};
+use super::exchange::Exchange;
+use super::mask::MaskedValue;
 
 /// Inserts the secrets into `headers`. Returns any base64 forms that it made of them, which must be masked in
 /// the response too.

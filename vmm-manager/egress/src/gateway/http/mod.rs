@@ -2,6 +2,7 @@
 //! else. Both directions run at once, so interim and early responses, pipelining and closing work as on a
 //! direct connection.
 
+mod exchange;
 mod framing;
 mod gzip;
 mod inject;
@@ -12,38 +13,15 @@ mod websocket;
 
 use std::io;
 
-use embercell_types::egress::destination::Destination;
 use embercell_types::egress::ledger::Failure;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
-use self::mask::{Mask, MaskedValue};
 use super::relay::{self, DOWN_BYTES, Stream, UP_BYTES};
-use super::sandbox::Sandbox;
-use super::splice::Splice;
+
+pub use self::exchange::Exchange;
 
 /// How many requests may await a response before the client has to wait.
 const MAX_PIPELINED: usize = 16;
-
-#[derive(Clone, Copy)]
-pub struct Exchange<'a> {
-    pub destination: &'a Destination,
-    pub sandbox: &'a Sandbox,
-    /// True if the gateway terminated TLS and verified the server. Only then are secrets inserted.
-    pub is_terminated: bool,
-    pub splice: Option<Splice<'a>>,
-}
-
-/// What the response side needs to know about a request.
-#[derive(Default)]
-struct Expected {
-    is_head: bool,
-    /// The client speaks HTTP/1.1.
-    knows_chunks: bool,
-    /// Signalled if the server switches protocols, and otherwise dropped.
-    upgrade: Option<oneshot::Sender<()>>,
-    /// The encoded forms of the secrets that were inserted into the request.
-    masked: Vec<MaskedValue>,
-}
 
 impl Exchange<'_> {
     pub async fn run(

@@ -9,8 +9,10 @@ use httparse::Request;
 use memchr::memmem;
 use tokio::sync::{mpsc, oneshot};
 
+use super::exchange::{Exchange, Expected};
 use super::framing::{self, Framing, MAX_HEADERS, invalid, values, write_header};
-use super::{Exchange, Expected, Mask, inject};
+use super::inject;
+use super::mask::Mask;
 use crate::gateway::relay::{self, ALL, Reader, Writer};
 
 pub async fn pass(

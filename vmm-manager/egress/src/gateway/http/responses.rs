@@ -6,9 +6,11 @@ use embercell_types::egress::ledger::Failure;
 use httparse::{ParserConfig, Response};
 use tokio::sync::mpsc;
 
+use super::exchange::{Exchange, Expected};
 use super::framing::{self, Framing, MAX_HEADERS, invalid};
 use super::gzip::Gunzip;
-use super::{Exchange, Expected, Mask, MaskedValue, websocket};
+use super::mask::{Mask, MaskedValue};
+use super::websocket;
 use crate::gateway::relay::{self, ALL, Reader, Writer};
 
 const SWITCHING_PROTOCOLS: u16 = 101;
