@@ -41,7 +41,7 @@ pub struct BucketError(String);
 #[derive(Clone)]
 pub struct Bucket(Arc<dyn ObjectStore>);
 
-/// It is `NotFound` for a missing object, and else holds a [`BucketError`].
+/// The error is `NotFound` for a missing object, and otherwise holds a [`BucketError`].
 fn failed(error: object_store::Error) -> io::Error {
     let (mut told, mut cause) = (error.to_string(), std::error::Error::source(&error));
     while let Some(inner) = cause {
@@ -59,7 +59,7 @@ fn failed(error: object_store::Error) -> io::Error {
 }
 
 impl Bucket {
-    /// It tries each request again for as long as `patience`.
+    /// Each request is retried for as long as `patience`.
     pub fn open(url: &ObjectStoreUrl, patience: Duration) -> io::Result<Self> {
         let is_plain = url.endpoint.starts_with("http:");
         let client = ClientOptions::new().with_allow_http(is_plain).with_no_system_certificates(is_plain);
@@ -109,7 +109,7 @@ impl Bucket {
         self.put(key, tokio::fs::File::open(path).await.at("open", path)?, async { Ok(()) }).await
     }
 
-    /// A transfer that breaks off is taken up again where it was.
+    /// A transfer that breaks off is resumed.
     pub async fn stream(&self, key: &str) -> io::Result<BoxStream<'static, io::Result<Bytes>>> {
         Ok(self.0.get(&key.into()).await.map_err(failed)?.into_stream().map_err(failed).boxed())
     }
@@ -126,7 +126,7 @@ impl Bucket {
         target.flush().await
     }
 
-    /// `path` appears whole or not at all. One that is there already is taken to be the object.
+    /// `path` appears whole or not at all. A file that exists already is assumed to be the object.
     pub async fn fetch(&self, key: &str, path: &Path) -> io::Result<()> {
         let Some(folder) = path.parent().filter(|_| !path.exists()) else { return Ok(()) };
         make_private_folder(folder)?;

@@ -37,10 +37,12 @@ pub fn push_labels(query: &mut Sql, of_row: &'static str, labels: &[(String, Str
     }
 }
 
-/// A row must have one of the states, if there are any.
-pub fn push_states(query: &mut Sql, states: &[impl ToString]) {
-    for (position, state) in states.iter().enumerate() {
-        query.bind(if position == 0 { " AND state IN (" } else { ", " }, state.to_string());
+/// Requires `column` to have one of the values. Adds no condition if there are none.
+pub fn push_one_of(query: &mut Sql, column: &'static str, values: &[impl ToString]) {
+    let Some((first, rest)) = values.split_first() else { return };
+    query.push(" AND ").push(column).bind(" IN (", first.to_string());
+    for value in rest {
+        query.bind(", ", value.to_string());
     }
-    query.push(if states.is_empty() { "" } else { ")" });
+    query.push(")");
 }

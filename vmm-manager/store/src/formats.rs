@@ -1,12 +1,12 @@
 //! Brings a database to the newest format.
 
 use crate::database::Transaction;
+use crate::error::{Result, StoreError};
 use crate::sql::{Sql, sql};
-use crate::{Result, StoreError};
 
 /// A database at format `n` has had the first `n` of `scripts`. Never change one that was released.
 ///
-/// Nodes of the release before go on running while a fleet is upgraded. So a script may only add, and no
+/// Nodes of the previous release keep running while a fleet is upgraded. So a script may only add, and no
 /// statement says `*`.
 pub struct Formats {
     table: &'static str,
@@ -19,10 +19,11 @@ pub const COMMON: Formats = Formats {
         include_str!("migrations/0001.sql"),
         include_str!("migrations/0002.sql"),
         include_str!("migrations/0003.sql"),
+        include_str!("migrations/0004.sql"),
     ],
 };
 
-/// What PostgreSQL has besides.
+/// The further tables that only PostgreSQL has.
 pub const OF_FLEET: Formats = Formats {
     table: "fleet_migrations",
     scripts: &[include_str!("migrations/fleet-0001.sql"), include_str!("migrations/fleet-0002.sql")],
@@ -31,7 +32,7 @@ pub const OF_FLEET: Formats = Formats {
 impl Formats {
     pub async fn apply(&self, transaction: &mut Transaction) -> Result<()> {
         let on_table = |mut start: Sql, end| start.push(self.table).push(end).clone();
-        transaction.exclude("migrations").await?;
+        transaction.lock("migrations").await?;
         transaction
             .run(&on_table(sql!("CREATE TABLE IF NOT EXISTS "), " (format BIGINT PRIMARY KEY)"))
             .await?;

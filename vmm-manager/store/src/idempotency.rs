@@ -4,7 +4,8 @@ use embercell_policy::Scope;
 use uuid::Uuid;
 
 use crate::conditions::within;
-use crate::{Result, Store};
+use crate::database::Database;
+use crate::error::Result;
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct Idempotency {
@@ -12,15 +13,13 @@ pub struct Idempotency {
     pub request_sha256: String,
 }
 
-impl Store {
-    pub(super) async fn find_made_with(
-        &self,
-        start: &'static str,
-        scope: Scope<'_>,
-        key: &str,
-    ) -> Result<Option<(Uuid, String)>> {
-        let mut query = within(start, scope);
-        query.bind(" AND idempotency_key = ", key);
-        self.database.first(&query, |row| Ok((row.parsed("id")?, row.get("request_sha256")?))).await
-    }
+pub async fn find(
+    database: &Database,
+    start: &'static str,
+    scope: Scope<'_>,
+    key: &str,
+) -> Result<Option<(Uuid, String)>> {
+    let mut query = within(start, scope);
+    query.bind(" AND idempotency_key = ", key);
+    database.first(&query, |row| Ok((row.parsed("id")?, row.get("request_sha256")?))).await
 }

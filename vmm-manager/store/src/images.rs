@@ -9,9 +9,10 @@ use embercell_types::visibility::{Owned, Visibility};
 use serde::Deserialize;
 
 use crate::audit::Event;
-use crate::names::{NamedRow, Namesakes};
+use crate::context::Context;
+use crate::error::Result;
+use crate::names::{self, LockedName, NamedRow};
 use crate::sql::{Row, record, sql};
-use crate::{Result, Store};
 
 #[derive(Deserialize)]
 struct StatedVisibility {
@@ -22,7 +23,7 @@ impl NamedRow for NamedImage {
     const TABLE: &'static str = "images";
     const COLUMNS: &'static str = "record";
 
-    /// A record from before state format 3 may state no visibility. It is then shared only as its registry served it.
+    /// A record from before state format 3 may state no visibility. It is then shared only if it is as its registry served it.
     fn read(row: &Row) -> Result<Self> {
         let named: Self = record(row)?;
         let usual = if named.is_as_served() { Visibility::Tenant } else { Visibility::Owner };
@@ -35,14 +36,18 @@ impl NamedRow for NamedImage {
 }
 
 #[derive(Clone, Copy)]
-pub struct ImageRepository<'a>(pub(crate) &'a Store);
+pub struct ImageRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl ImageRepository<'_> {
     /// Returns false, and changes nothing, if the name is taken or one of `old` has changed.
     pub async fn put(self, new: &NamedImage, old: &[NamedImage], event: Event) -> Result<bool> {
-        let mut transaction = self.0.database.begin().await?;
-        let namesakes = Namesakes::lock(&mut transaction, new.tenant(), &new.name).await?;
-        let Some(key) = namesakes.replace(&mut transaction, old, new).await? else { return Ok(false) };
+        let mut transaction = self.context.database.begin().await?;
+        let locked = LockedName::lock(&mut transaction, new.tenant(), &new.name).await?;
+        let Some(key) = locked.replace(&mut transaction, old, new).await? else {
+            return transaction.roll_back(false).await;
+        };
         let insert = sql!(
             "INSERT INTO images (tenant, name, digest, stored_bytes, record) VALUES ($1, $2, $3, $4, $5)",
             new.tenant(),
@@ -51,57 +56,60 @@ impl ImageRepository<'_> {
             new.stored_bytes,
             serde_json::to_string(new)?,
         );
-        self.0.commit_if_changed(transaction, &insert, event).await
+        transaction.commit_if_changed(insert, vec![self.context.audit(event)]).await
     }
 
-    /// A name that has moved meanwhile stays.
+    /// Deletes a name, unless it has been changed since `named` was read.
     pub async fn delete(self, named: &NamedImage, event: Event) -> Result<()> {
-        let mut transaction = self.0.database.begin().await?;
-        let mut namesakes = Namesakes::lock(&mut transaction, named.tenant(), &named.name).await?;
-        match namesakes.delete(&mut transaction, named).await? {
-            true => self.0.commit_with(transaction, event).await,
-            false => Ok(()),
+        let mut transaction = self.context.database.begin().await?;
+        let mut locked = LockedName::lock(&mut transaction, named.tenant(), &named.name).await?;
+        match locked.delete(&mut transaction, named).await? {
+            true => transaction.commit_with(vec![self.context.audit(event)]).await,
+            false => transaction.roll_back(()).await,
         }
     }
 
-    /// In every tenant.
+    /// Deletes the image's names in every tenant.
     pub async fn delete_names_of(self, digest: &Digest) -> Result<()> {
-        self.0
+        self.context
             .database
             .write(&sql!("DELETE FROM images WHERE digest = $1", digest.to_string()))
             .await
             .map(drop)
     }
 
-    /// Of all owners.
+    /// The images that match `lookup`, of all owners.
     pub async fn named(self, tenant: &str, lookup: &Lookup) -> Result<Vec<NamedImage>> {
         match lookup {
-            Lookup::Name(name) => self.0.all_named(tenant, name).await,
-            Lookup::Digest(digest) => self.0.images().names_of(tenant, digest).await,
+            Lookup::Name(name) => names::all_named(&self.context.database, tenant, name).await,
+            Lookup::Digest(digest) => self.names_of(tenant, digest).await,
         }
     }
 
-    /// Of all owners.
+    /// The image's names in a tenant, of all owners.
     pub async fn names_of(self, tenant: &str, digest: &Digest) -> Result<Vec<NamedImage>> {
         let query = sql!(
             "SELECT record FROM images WHERE tenant = $1 AND digest = $2 ORDER BY name",
             tenant,
             digest.to_string()
         );
-        self.0.database.all(&query, NamedImage::read).await
+        self.context.database.all(&query, NamedImage::read).await
     }
 
-    /// Those that `scope` shows, each with its cursor.
+    /// The images that are visible in `scope`, each with its cursor.
     pub async fn list(self, scope: Scope<'_>, cursor: &str, limit: u32) -> Result<Vec<(String, NamedImage)>> {
-        self.0.shown_in(scope, cursor, limit).await
+        names::shown_in(&self.context.database, scope, cursor, limit).await
     }
 
     pub async fn count(self, tenant: &str) -> Result<u64> {
-        self.0.database.amount(&sql!("SELECT COUNT(*) AS amount FROM images WHERE tenant = $1", tenant)).await
+        self.context
+            .database
+            .amount(&sql!("SELECT COUNT(*) AS amount FROM images WHERE tenant = $1", tenant))
+            .await
     }
 
     pub async fn digests(self) -> Result<BTreeSet<Digest>> {
         let query = sql!("SELECT DISTINCT digest FROM images");
-        self.0.database.rows(&query).await?.iter().map(|row| row.parsed("digest")).collect()
+        self.context.database.rows(&query).await?.iter().map(|row| row.parsed("digest")).collect()
     }
 }

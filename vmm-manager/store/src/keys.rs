@@ -5,10 +5,12 @@ use embercell_types::tenancy::{Key, Role};
 use jiff::Timestamp;
 use uuid::Uuid;
 
+use crate::access_changes;
 use crate::audit::Event;
 use crate::conditions::within;
+use crate::context::Context;
+use crate::error::Result;
 use crate::sql::{Row, sql};
-use crate::{Result, Store};
 
 const SELECT: &str = "SELECT id, tenant, owner, role, tier_floor, created_at, expires_at, revoked_at, \
                       (SELECT settings FROM tenants WHERE name = tenant) AS settings FROM api_keys";
@@ -27,7 +29,9 @@ fn key(row: &Row) -> Result<Key> {
 }
 
 #[derive(Clone, Copy)]
-pub struct KeyRepository<'a>(pub(crate) &'a Store);
+pub struct KeyRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl KeyRepository<'_> {
     pub async fn insert(self, key: &Key, secret_sha256: &str, event: Event) -> Result<()> {
@@ -43,17 +47,17 @@ impl KeyRepository<'_> {
             key.created_at,
             key.expires_at,
         );
-        self.0.change(&insert, event).await.map(drop)
+        self.context.change(insert, event).await.map(drop)
     }
 
     /// Whether the key is still valid is for the caller to judge.
     pub async fn caller_with(self, secret_sha256: &str) -> Result<Option<Caller>> {
         let caller = |row: &Row| Ok(Caller::new(key(row)?, row.json("settings")?));
-        self.0.database.first(sql!(SELECT).bind(" WHERE secret_sha256 = ", secret_sha256), caller).await
+        self.context.database.first(sql!(SELECT).bind(" WHERE secret_sha256 = ", secret_sha256), caller).await
     }
 
     pub async fn get(self, id: Uuid) -> Result<Option<Key>> {
-        self.0.database.first(sql!(SELECT).bind(" WHERE id = ", id), key).await
+        self.context.database.first(sql!(SELECT).bind(" WHERE id = ", id), key).await
     }
 
     /// Newest first.
@@ -66,15 +70,17 @@ impl KeyRepository<'_> {
     ) -> Result<Vec<Key>> {
         let mut query = within(SELECT, scope);
         query.bind_some(" AND role <> ", (!with_operators).then(|| Role::Operator.to_string()));
-        self.0
+        self.context
             .database
             .all(query.bind_some(" AND id < ", before).bind(" ORDER BY id DESC LIMIT ", limit), key)
             .await
     }
 
     pub async fn revoke(self, id: Uuid, now: Timestamp, event: Event) -> Result<()> {
+        let Some(key) = self.get(id).await? else { return Ok(()) };
         let revoke =
             sql!("UPDATE api_keys SET revoked_at = $1 WHERE id = $2 AND revoked_at IS NULL", now, id);
-        self.0.change_access(&revoke, event).await.map(drop)
+        let transaction = access_changes::begin(&self.context.database, &key.tenant).await?;
+        transaction.commit_if_changed(revoke, vec![self.context.audit(event)]).await.map(drop)
     }
 }

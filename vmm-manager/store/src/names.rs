@@ -6,15 +6,15 @@
 use embercell_policy::Scope;
 use embercell_types::visibility::Owned;
 
-use crate::database::Transaction;
+use crate::database::{Database, Transaction};
+use crate::error::Result;
 use crate::sql::{Row, Sql, sql};
-use crate::{Result, Store};
 
 const PAGE: u32 = 200;
 
-pub(super) trait NamedRow: Owned + Sized {
+pub trait NamedRow: Owned + Sized {
     const TABLE: &'static str;
-    /// Those that `read` needs, besides `name`.
+    /// The columns that `read` needs, besides `name`.
     const COLUMNS: &'static str;
 
     fn read(row: &Row) -> Result<Self>;
@@ -23,7 +23,7 @@ pub(super) trait NamedRow: Owned + Sized {
     fn is_unchanged_from(&self, earlier: &Self) -> bool;
 }
 
-pub(super) fn name_in(key: &str) -> &str {
+pub fn name_in(key: &str) -> &str {
     key.split_once(',').map_or(key, |(name, _)| name)
 }
 
@@ -51,21 +51,21 @@ fn keyed<T: NamedRow>(row: &Row) -> Result<(String, T)> {
     Ok((row.get("name")?, T::read(row)?))
 }
 
-/// The rows that have one name. No other writer can change them until the transaction ends.
-pub(super) struct Namesakes<'a, T> {
+/// The rows that have one name, locked against other writers until the transaction ends.
+pub struct LockedName<'a, T> {
     tenant: &'a str,
     name: &'a str,
     rows: Vec<(String, T)>,
 }
 
-impl<'a, T: NamedRow> Namesakes<'a, T> {
+impl<'a, T: NamedRow> LockedName<'a, T> {
     pub async fn lock(transaction: &mut Transaction, tenant: &'a str, name: &'a str) -> Result<Self> {
-        transaction.exclude(&format!("{} {tenant} {name}", T::TABLE)).await?;
+        transaction.lock(&format!("{} {tenant} {name}", T::TABLE)).await?;
         let rows = transaction.rows(&select_named::<T>(tenant, name)).await?;
         Ok(Self { tenant, name, rows: with_keys(&rows, name)? })
     }
 
-    /// Leaves `earlier` out from now on, and returns its key. Absent if it has changed or gone.
+    /// Removes `earlier` from this list, and returns its key. Returns `None` if it has changed or gone.
     pub fn take(&mut self, earlier: &T) -> Option<String> {
         let is_it = |(_, row): &(String, T)| row.owner() == earlier.owner() && row.is_unchanged_from(earlier);
         self.rows.iter().position(is_it).map(|position| self.rows.remove(position).0)
@@ -80,7 +80,7 @@ impl<'a, T: NamedRow> Namesakes<'a, T> {
             .await
     }
 
-    /// Absent if the name is taken.
+    /// Returns the key to store `new` under, or `None` if the name is taken.
     pub fn key_for(&self, new: &T) -> Option<String> {
         if self.rows.iter().any(|(_, row)| row.clashes_with(new)) {
             return None;
@@ -89,7 +89,7 @@ impl<'a, T: NamedRow> Namesakes<'a, T> {
         Some(if is_bare { self.name.to_owned() } else { format!("{},{}", self.name, new.owner()) })
     }
 
-    /// Deletes `replaced`, and returns the key for `new`. Absent if one of them has changed, or the name is taken.
+    /// Deletes `replaced`, and returns the key for `new`. Returns `None` if one of them has changed, or the name is taken.
     pub async fn replace(
         mut self,
         transaction: &mut Transaction,
@@ -105,36 +105,35 @@ impl<'a, T: NamedRow> Namesakes<'a, T> {
     }
 }
 
-impl Store {
-    /// Of all owners.
-    pub(super) async fn all_named<T: NamedRow>(&self, tenant: &str, name: &str) -> Result<Vec<T>> {
-        let rows = self.database.rows(&select_named::<T>(tenant, name)).await?;
-        Ok(with_keys(&rows, name)?.into_iter().map(|(_, row)| row).collect())
-    }
+/// The rows with this name, of all owners.
+pub async fn all_named<T: NamedRow>(database: &Database, tenant: &str, name: &str) -> Result<Vec<T>> {
+    let rows = database.rows(&select_named::<T>(tenant, name)).await?;
+    Ok(with_keys(&rows, name)?.into_iter().map(|(_, row)| row).collect())
+}
 
-    /// In order of tenant and name, each with its cursor, which is `TENANT/KEY`.
-    pub(super) async fn shown_in<T: NamedRow>(
-        &self,
-        scope: Scope<'_>,
-        cursor: &str,
-        limit: u32,
-    ) -> Result<Vec<(String, T)>> {
-        let (mut shown, mut cursor) = (Vec::new(), cursor.to_owned());
-        loop {
-            let (tenant, key) = cursor.split_once('/').unwrap_or_default();
-            let mut query = select::<T>();
-            query.bind(" WHERE (tenant, name) > (", tenant).bind(", ", key).push(")");
-            query.bind_some(" AND tenant = ", scope.tenant).bind(" ORDER BY tenant, name LIMIT ", PAGE);
-            let page = self.database.all(&query, keyed::<T>).await?;
-            let is_last = page.len() < PAGE as usize;
-            for (key, row) in page {
-                cursor = format!("{}/{key}", row.tenant());
-                shown.extend(scope.shows(&row).then(|| (cursor.clone(), row)));
-            }
-            if is_last || shown.len() >= limit as usize {
-                shown.truncate(limit as usize);
-                return Ok(shown);
-            }
+/// The rows visible in `scope`, in order of tenant and name, each with its cursor, which is `TENANT/KEY`.
+pub async fn shown_in<T: NamedRow>(
+    database: &Database,
+    scope: Scope<'_>,
+    cursor: &str,
+    limit: u32,
+) -> Result<Vec<(String, T)>> {
+    let mut shown = Vec::new();
+    let mut cursor = cursor.to_owned();
+    loop {
+        let (tenant, key) = cursor.split_once('/').unwrap_or_default();
+        let mut query = select::<T>();
+        query.bind(" WHERE (tenant, name) > (", tenant).bind(", ", key).push(")");
+        query.bind_some(" AND tenant = ", scope.tenant).bind(" ORDER BY tenant, name LIMIT ", PAGE);
+        let page = database.all(&query, keyed::<T>).await?;
+        let is_last = page.len() < PAGE as usize;
+        for (key, row) in page {
+            cursor = format!("{}/{key}", row.tenant());
+            shown.extend(scope.shows(&row).then(|| (cursor.clone(), row)));
+        }
+        if is_last || shown.len() >= limit as usize {
+            shown.truncate(limit as usize);
+            return Ok(shown);
         }
     }
 }

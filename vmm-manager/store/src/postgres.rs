@@ -12,9 +12,9 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 
+use crate::error::{Result, StoreError};
 use crate::postgres_session::{connect, connect_options};
 use crate::sql::{Row, Sql};
-use crate::{Result, StoreError};
 
 const CONNECTING: Duration = Duration::from_secs(5);
 const ANSWERING: Duration = Duration::from_secs(20);
@@ -27,15 +27,15 @@ const TRY_AGAIN_AFTER: Duration = Duration::from_millis(200);
 pub struct Server {
     pool: Arc<Pool>,
     patience: Duration,
-    /// From then on, nothing waits for the database.
+    /// Once this is cancelled, nothing waits for the database.
     pub given_up: CancellationToken,
 }
 
 /// sqlx's pool pings each connection that comes back, which would double the round trips of the queue.
 struct Pool {
     options: PgConnectOptions,
-    places: Arc<Semaphore>,
-    /// The one released latest is last.
+    permits: Arc<Semaphore>,
+    /// The most recently released connection is last.
     idle: Mutex<Vec<IdleConnection>>,
 }
 
@@ -45,15 +45,15 @@ struct IdleConnection {
     since: Instant,
 }
 
-/// Unless it is released, it is closed, which also rolls its transaction back.
+/// Dropping a connection without `release` closes it, which also rolls its transaction back.
 pub struct Connection {
     inner: Box<PgConnection>,
     server: Server,
     /// Its key in `commit_counts`.
     id: Uuid,
-    /// What its count will be if the open transaction commits. Absent if that one is not counted.
+    /// The connection's count if the open transaction commits. `None` if that transaction is not counted.
     commits: Option<u64>,
-    _place: OwnedSemaphorePermit,
+    _permit: OwnedSemaphorePermit,
 }
 
 #[derive(Clone, Copy)]
@@ -70,7 +70,7 @@ impl Pool {
     fn new(options: PgConnectOptions, connections: u32) -> Arc<Self> {
         Arc::new(Self {
             options,
-            places: Semaphore::new(connections as usize).into(),
+            permits: Semaphore::new(connections as usize).into(),
             idle: Mutex::default(),
         })
     }
@@ -110,7 +110,7 @@ pub fn within<T>(
 }
 
 impl Server {
-    /// It connects once, so that the error has the cause.
+    /// Connects once without retrying, so that the error names the cause.
     pub async fn open(url: &DatabaseUrl, connections: u32, patience: Duration) -> Result<Self> {
         let options = connect_options(url)?;
         let given_up = CancellationToken::new();
@@ -120,8 +120,8 @@ impl Server {
         Ok(Self { pool, patience, given_up })
     }
 
-    /// With one connection of its own, which no other work can hold up.
-    pub fn apart(&self) -> Self {
+    /// Returns a handle with one connection of its own, which no other work can hold up.
+    pub fn with_own_connection(&self) -> Self {
         Self { pool: Pool::new(self.pool.options.clone(), 1), ..self.clone() }
     }
 
@@ -132,18 +132,18 @@ impl Server {
 
     pub async fn connection(&self) -> Result<Connection> {
         let acquire = async {
-            let place =
-                Arc::clone(&self.pool.places).acquire_owned().await.map_err(|_| sqlx::Error::PoolClosed)?;
+            let permit =
+                Arc::clone(&self.pool.permits).acquire_owned().await.map_err(|_| sqlx::Error::PoolClosed)?;
             let (inner, id) = match self.pool.take_idle() {
                 Some(idle) => (idle.inner, idle.id),
                 None => (connect(&self.pool.options).await?, Uuid::now_v7()),
             };
-            Ok(Connection { inner: inner.into(), server: self.clone(), id, commits: None, _place: place })
+            Ok(Connection { inner: inner.into(), server: self.clone(), id, commits: None, _permit: permit })
         };
         within(CONNECTING, &self.given_up, acquire).await
     }
 
-    /// One try, in a transaction of its own.
+    /// Runs a statement in a transaction of its own, without retrying.
     pub async fn once(&self, statement: &Sql) -> Result<Vec<Row>> {
         let mut connection = self.connection().await?;
         let rows = connection.rows(statement).await?;
@@ -151,7 +151,7 @@ impl Server {
         Ok(rows)
     }
 
-    /// `step` must do no harm if it has gone through already.
+    /// Retries `step` through an outage. It must do no harm if an earlier try went through.
     pub async fn persist<T, Step: Future<Output = Result<T>>>(
         &self,
         mut step: impl FnMut() -> Step,
@@ -160,7 +160,7 @@ impl Server {
         loop {
             match step().await {
                 Err(error)
-                    if error.may_pass() && Instant::now() < deadline && !self.given_up.is_cancelled() =>
+                    if error.is_transient() && Instant::now() < deadline && !self.given_up.is_cancelled() =>
                 {
                     tracing::debug!(%error, "trying the database again");
                     tokio::time::sleep(TRY_AGAIN_AFTER).await;
@@ -170,7 +170,7 @@ impl Server {
         }
     }
 
-    /// It waits for a transaction that is still open there, which ends when its session times out.
+    /// Returns a connection's count. It waits for that connection's open transaction to end or time out.
     async fn commits_of(&self, id: Uuid) -> Result<u64> {
         let ask = || async {
             let mut connection = self.connection().await?;
@@ -182,7 +182,7 @@ impl Server {
     }
 
     pub async fn close(&self) {
-        self.pool.places.close();
+        self.pool.permits.close();
         while let Some(idle) = self.pool.take_idle() {
             let _ = timeout(Duration::from_millis(100), sqlx::Connection::close(idle.inner)).await;
         }
@@ -232,7 +232,9 @@ impl Connection {
             self.release();
             return Ok(());
         };
-        let (server, id, commits) = (self.server.clone(), self.id, self.commits);
+        let server = self.server.clone();
+        let id = self.id;
+        let commits = self.commits;
         drop(self);
         let Some(commits) = commits else { return Err(error) };
         match server.commits_of(id).await {
@@ -248,7 +250,7 @@ impl Connection {
             .map(drop)
     }
 
-    /// It may have a large table to index.
+    /// The deadline is long, because a script may index a large table.
     pub async fn migrate(&mut self, script: &'static str) -> Result<()> {
         // Text sorts by its bytes, as in SQLite, whatever the database's locale is.
         let script = AssertSqlSafe(script.replace(" TEXT", " TEXT COLLATE \"C\""));

@@ -13,7 +13,7 @@ use rustls::pki_types::pem::PemObject;
 use sqlx::postgres::{PgConnectOptions, PgSslMode};
 use sqlx::{ConnectOptions, PgConnection};
 
-use crate::{Result, StoreError};
+use crate::error::Result;
 
 /// As statements, because PgBouncer refuses a start-up packet with settings that it does not know.
 const SETTINGS: &str = concat!(
@@ -46,28 +46,6 @@ pub async fn connect(options: &PgConnectOptions) -> sqlx::Result<PgConnection> {
     Ok(connection)
 }
 
-/// What to do about a failed handshake, ready to be put after its error. sqlx passes most causes on as text alone.
-pub fn tls_advice(error: &StoreError) -> &'static str {
-    const ADVICE: [(&str, &str); 5] = [
-        ("does not support TLS", "; turn TLS on there, or add sslmode=disable on a network that you trust"),
-        ("UnknownIssuer", "; name the authority that signed the server's certificate with sslrootcert=FILE"),
-        (
-            "not valid for name",
-            "; use a name that the certificate has, or sslrootcert=FILE with sslmode=verify-ca",
-        ),
-        (
-            "UnsupportedCertVersion",
-            "; the server's certificate is X.509 version 1: issue it again with a subjectAltName",
-        ),
-        (
-            "CaUsedAsEndEntity",
-            "; the server's certificate is marked as an authority: issue it again with CA:FALSE",
-        ),
-    ];
-    let said = error.to_string();
-    ADVICE.iter().find(|(cause, _)| said.contains(cause)).map_or("", |(_, advice)| advice)
-}
-
 fn roots_in(file: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
     let text = std::fs::read_to_string(file).at("read sslrootcert", file)?;
     let roots = CertificateDer::pem_slice_iter(text.trim_start_matches('\u{feff}').as_bytes());
@@ -80,7 +58,7 @@ fn roots_in(file: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
     }
 }
 
-/// sqlx would refuse them all for one that it cannot use.
+/// Leaves out unusable certificates, because one would make sqlx refuse them all.
 fn system_roots() -> Vec<CertificateDer<'static>> {
     let found = rustls_native_certs::load_native_certs().certs.into_iter();
     found.filter(|root| RootCertStore::empty().add(root.clone()).is_ok()).collect()

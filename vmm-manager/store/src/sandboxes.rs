@@ -4,13 +4,18 @@ use embercell_policy::Scope;
 use embercell_policy::sandbox::SandboxSpec;
 use embercell_types::sandbox::{SandboxRecord, SandboxState};
 use embercell_types::usage::Consumption;
+use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use crate::audit::Event;
-use crate::conditions::{push_labels, push_scope, push_states, shown_in};
+use crate::conditions::{push_labels, push_one_of, push_scope, shown_in};
+use crate::context::Context;
 use crate::database::Transaction;
-use crate::sql::{Sql, id, sql};
-use crate::{Arrival, Idempotency, Placement, Result, Store, StoreError, usage, with_spec};
+use crate::error::{Result, StoreError};
+use crate::fleet::placements::{self, Arrival, Placement};
+use crate::idempotency::{self, Idempotency};
+use crate::sql::{Row, Sql, id, sql};
+use crate::usage;
 
 /// A sandbox matches if it has every label and any of the states.
 #[derive(Debug, Clone, Default)]
@@ -26,21 +31,22 @@ pub struct SandboxFilter {
 pub struct SandboxRow<'a> {
     pub record: &'a SandboxRecord,
     pub spec: &'a SandboxSpec,
-    /// Of its commands.
+    /// The size of its commands' stored output.
     pub output_bytes: u64,
 }
 
 impl SandboxRow<'_> {
-    /// The record, the charter, and all that the sandbox stores.
+    /// The record and the spec as JSON, and the total bytes that the sandbox stores.
     fn texts(&self) -> Result<(String, String, u64)> {
-        let (record, spec) = (serde_json::to_string(self.record)?, serde_json::to_string(self.spec)?);
+        let record = serde_json::to_string(self.record)?;
+        let spec = serde_json::to_string(self.spec)?;
         let saved = self.record.saved.as_ref().map_or(0, |saved| saved.size_bytes);
         let bytes = (record.len() + spec.len()) as u64 + saved + self.output_bytes;
         Ok((record, spec, bytes))
     }
 
-    /// Further conditions can be added.
-    pub(super) fn update(&self) -> Result<Sql> {
+    /// The statement that updates the row. Further conditions can be added to it.
+    pub(crate) fn update(&self) -> Result<Sql> {
         let (record, spec, bytes) = self.texts()?;
         Ok(sql!(
             "UPDATE sandboxes SET state = $1, ended_at = $2, stored_bytes = $3, charter = $4, record = $5 WHERE id = $6",
@@ -54,55 +60,63 @@ impl SandboxRow<'_> {
     }
 }
 
-impl Store {
-    /// The lock waits for an earlier try that is still being committed.
-    async fn has_state(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<bool> {
-        let query = sql!("SELECT state FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE", record.id);
-        let state = transaction.rows(&query).await?.first().map(|row| row.parsed("state")).transpose()?;
-        Ok(state == Some(record.state))
-    }
+/// The lock waits for an earlier try that is still being committed.
+async fn has_state(transaction: &mut Transaction, record: &SandboxRecord) -> Result<bool> {
+    let query = sql!("SELECT state FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE", record.id);
+    let state = transaction.rows(&query).await?.first().map(|row| row.parsed("state")).transpose()?;
+    Ok(state == Some(record.state))
+}
 
-    /// In a fleet, it has a place for as long as it is queued or running.
-    pub(super) async fn commit_sandbox(
-        &self,
-        mut transaction: Transaction,
-        row: SandboxRow<'_>,
-        event: Option<Event>,
-    ) -> Result<()> {
-        let SandboxRow { record, spec, .. } = row;
-        if let Some(event) = event {
-            self.append(&mut transaction, event).await?;
-        }
-        match record.state {
-            _ if !self.is_shared() => {}
-            SandboxState::Running => {}
-            SandboxState::Queued => self.pin(&mut transaction, record.id, &record.tenant, &spec.plan).await?,
-            _ => self.vacate(&mut transaction, record.id).await?,
-        }
-        transaction.commit().await
+/// Commits an update of a sandbox's row. In a fleet, a sandbox has a placement while it is queued or running.
+pub async fn commit_update(
+    context: &Context,
+    mut transaction: Transaction,
+    row: SandboxRow<'_>,
+    event: Option<Event>,
+) -> Result<()> {
+    let SandboxRow { record, spec, .. } = row;
+    if let Some(event) = event {
+        transaction.run_steps(vec![context.audit(event)]).await?;
     }
+    match record.state {
+        _ if !context.is_shared() => {}
+        SandboxState::Running => {}
+        SandboxState::Queued => {
+            placements::pin(context, &mut transaction, record.id, &record.tenant, &spec.plan).await?
+        }
+        _ => _ = transaction.run(&placements::delete(record.id)).await?,
+    }
+    transaction.commit().await
+}
+
+/// Reads the record and the spec of a sandbox or a snapshot.
+pub fn with_spec<T: DeserializeOwned>(row: &Row) -> Result<(T, SandboxSpec)> {
+    Ok((row.json("record")?, row.json("charter")?))
 }
 
 #[derive(Clone, Copy)]
-pub struct SandboxRepository<'a>(pub(crate) &'a Store);
+pub struct SandboxRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl SandboxRepository<'_> {
-    /// All or none. `arrival` is for a fleet.
+    /// Stores all of the sandboxes or none. `arrival` must be given in a fleet, and only there.
     pub async fn insert(
         self,
         rows: Vec<(SandboxRow<'_>, Event)>,
         idempotency: Option<&Idempotency>,
         arrival: Option<Arrival>,
     ) -> Result<Placement> {
-        let mut transaction = self.0.database.begin().await?;
+        let mut transaction = self.context.database.begin().await?;
         for (row, admitted) in &rows {
-            let ((record, spec, bytes), id) = (row.texts()?, row.record.id);
+            let (record, spec, bytes) = row.texts()?;
+            let id = row.record.id;
             let insert = sql!(
                 "INSERT INTO sandboxes VALUES ($1, $2, $3, $4, $5, NULL, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
                 id,
                 &row.record.tenant,
                 &row.record.owner,
-                &self.0.node,
+                &self.context.node,
                 row.record.state.to_string(),
                 bytes,
                 idempotency.map(|idempotency| &idempotency.key),
@@ -112,22 +126,28 @@ impl SandboxRepository<'_> {
                 row.record.visibility.to_string(),
             );
             if !transaction.run(&insert).await? {
-                return Ok(Placement::Duplicate);
+                return transaction.roll_back(Placement::Duplicate).await;
             }
             for (name, value) in &row.record.labels {
                 transaction
                     .run(&sql!("INSERT INTO sandbox_labels VALUES ($1, $2, $3)", id, name, value))
                     .await?;
             }
-            self.0.append(&mut transaction, admitted.clone()).await?;
+            transaction.run_steps(vec![self.context.audit(admitted.clone())]).await?;
         }
         for (SandboxRow { record, spec, .. }, _) in rows {
             let Some(arrival) = &arrival else { break };
-            let placed =
-                self.0.place(&mut transaction, record.id, &record.tenant, &spec.plan, arrival).await?;
+            let placed = placements::insert(
+                self.context,
+                &mut transaction,
+                record.id,
+                &record.tenant,
+                &spec.plan,
+                arrival,
+            )
+            .await?;
             if placed.is_refusal() {
-                transaction.roll_back().await;
-                return Ok(placed);
+                return transaction.roll_back(placed).await;
             }
         }
         transaction.commit().await.map(|()| Placement::Pinned)
@@ -141,24 +161,24 @@ impl SandboxRepository<'_> {
         used: Option<&Consumption>,
     ) -> Result<()> {
         let mut update = row.update()?;
-        self.0.fence(&mut update);
+        self.context.fence(&mut update);
         let once = || async {
-            let mut transaction = self.0.database.begin().await?;
-            if used.is_some() && self.0.is_shared() && self.0.has_state(&mut transaction, row.record).await? {
+            let mut transaction = self.context.database.begin().await?;
+            if used.is_some() && self.context.is_shared() && has_state(&mut transaction, row.record).await? {
                 return transaction.commit().await;
             }
-            if !transaction.run(&update).await? && self.0.is_shared() {
+            if !transaction.run(&update).await? && self.context.is_shared() {
                 return Err(StoreError::Fenced);
             }
             if let Some(used) = used {
-                usage::add(&mut transaction, &row.record.tenant, used).await?;
+                transaction.run(&usage::add(&row.record.tenant, used)).await?;
             }
-            self.0.commit_sandbox(transaction, row, event.clone()).await
+            commit_update(self.context, transaction, row, event.clone()).await
         };
-        self.0.database.persist(once).await
+        self.context.database.persist(once).await
     }
 
-    /// It must have ended, or be this node's and not be changing.
+    /// The sandbox must have ended, or be this node's and not be changing.
     pub async fn set_visibility(self, record: &SandboxRecord, event: Event) -> Result<()> {
         let update = sql!(
             "UPDATE sandboxes SET visibility = $1, record = $2 WHERE id = $3 AND state = $4",
@@ -167,11 +187,11 @@ impl SandboxRepository<'_> {
             record.id,
             record.state.to_string(),
         );
-        if self.0.change(&update, event).await? { Ok(()) } else { Err(StoreError::Fenced) }
+        if self.context.change(update, event).await? { Ok(()) } else { Err(StoreError::Fenced) }
     }
 
     pub async fn delete(self, ids: &[Uuid]) -> Result<()> {
-        let mut transaction = self.0.database.begin().await?;
+        let mut transaction = self.context.database.begin().await?;
         for id in ids {
             transaction.run(&sql!("DELETE FROM sandboxes WHERE id = $1", *id)).await?;
         }
@@ -180,10 +200,10 @@ impl SandboxRepository<'_> {
 
     pub async fn get(self, scope: Scope<'_>, id: Uuid) -> Result<Option<(SandboxRecord, SandboxSpec)>> {
         let mut query = shown_in("SELECT record, charter FROM sandboxes", scope);
-        self.0.database.first(query.bind(" AND id = ", id), with_spec).await
+        self.context.database.first(query.bind(" AND id = ", id), with_spec).await
     }
 
-    /// From beyond `cursor`.
+    /// The ids of the matching sandboxes after `cursor`.
     pub async fn ids(
         self,
         scope: Scope<'_>,
@@ -194,33 +214,34 @@ impl SandboxRepository<'_> {
         let mut query = shown_in("SELECT id FROM sandboxes", scope);
         push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
         push_labels(&mut query, "SELECT 1 FROM sandbox_labels WHERE sandbox = sandboxes.id", &filter.labels);
-        push_states(&mut query, &filter.states);
+        push_one_of(&mut query, "state", &filter.states);
         match filter.oldest_first {
             true => query.bind_some(" AND id > ", cursor).bind(" ORDER BY id LIMIT ", limit),
             false => query.bind_some(" AND id < ", cursor).bind(" ORDER BY id DESC LIMIT ", limit),
         };
-        self.0.database.all(&query, id).await
+        self.context.database.all(&query, id).await
     }
 
-    /// This node's, oldest first.
+    /// This node's unfinished sandboxes, oldest first.
     pub async fn unfinished(self) -> Result<Vec<(SandboxRecord, SandboxSpec)>> {
         let query = sql!(
             "SELECT record, charter FROM sandboxes WHERE ended_at IS NULL AND node = $1 ORDER BY id",
-            &self.0.node
+            &self.context.node
         );
-        self.0.database.all(&query, with_spec).await
+        self.context.database.all(&query, with_spec).await
     }
 
-    /// Of this node's sandboxes and snapshots.
+    /// The ids of this node's sandboxes and snapshots.
     pub async fn ids_with_snapshots(self) -> Result<Vec<String>> {
         let query = sql!(
             "SELECT id FROM sandboxes WHERE node = $1 UNION ALL SELECT id FROM snapshots WHERE node = $1",
-            &self.0.node
+            &self.context.node
         );
-        self.0.database.all(&query, |row| row.get("id")).await
+        self.context.database.all(&query, |row| row.get("id")).await
     }
 
     pub async fn made_with(self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
-        self.0.find_made_with("SELECT id, request_sha256 FROM sandboxes", scope, key).await
+        idempotency::find(&self.context.database, "SELECT id, request_sha256 FROM sandboxes", scope, key)
+            .await
     }
 }

@@ -4,10 +4,12 @@ use embercell_policy::Scope;
 use embercell_types::tenancy::Secret;
 use embercell_types::visibility::{Owned, Visibility};
 
+use crate::access_changes;
 use crate::audit::Event;
-use crate::names::{NamedRow, Namesakes, name_in};
+use crate::context::Context;
+use crate::error::Result;
+use crate::names::{self, LockedName, NamedRow, name_in};
 use crate::sql::{Row, sql};
-use crate::{Result, Store};
 
 #[derive(Clone)]
 pub struct StoredSecret {
@@ -57,18 +59,19 @@ impl NamedRow for StoredSecret {
 }
 
 #[derive(Clone, Copy)]
-pub struct SecretRepository<'a>(pub(crate) &'a Store);
+pub struct SecretRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl SecretRepository<'_> {
     /// Returns false, and changes nothing, if the name is taken or `old` has changed.
     pub async fn put(self, new: &StoredSecret, old: Option<&StoredSecret>, event: Event) -> Result<bool> {
         let Secret { name, tenant, owner, visibility, hosts, header, created_at, updated_at } = &new.secret;
-        let mut transaction = self.0.begin_access_change().await?;
-        let namesakes = Namesakes::lock(&mut transaction, tenant, name).await?;
-        let Some(key) =
-            namesakes.replace(&mut transaction, old.map_or(&[], std::slice::from_ref), new).await?
+        let mut transaction = access_changes::begin(&self.context.database, tenant).await?;
+        let locked = LockedName::lock(&mut transaction, tenant, name).await?;
+        let Some(key) = locked.replace(&mut transaction, old.map_or(&[], std::slice::from_ref), new).await?
         else {
-            return Ok(false);
+            return transaction.roll_back(false).await;
         };
         let insert = sql!(
             "INSERT INTO secrets (tenant, name, owner, visibility, is_made_by_admin, hosts, header, sealed, \
@@ -84,37 +87,37 @@ impl SecretRepository<'_> {
             *created_at,
             *updated_at,
         );
-        self.0.commit_if_changed(transaction, &insert, event).await
+        transaction.commit_if_changed(insert, vec![self.context.audit(event)]).await
     }
 
-    /// Of all owners.
+    /// The secrets with this name, of all owners.
     pub async fn named(self, tenant: &str, name: &str) -> Result<Vec<StoredSecret>> {
-        self.0.all_named(tenant, name).await
+        names::all_named(&self.context.database, tenant, name).await
     }
 
-    /// Those that `scope` shows, each with its cursor.
+    /// The secrets that are visible in `scope`, each with its cursor.
     pub async fn list(
         self,
         scope: Scope<'_>,
         cursor: &str,
         limit: u32,
     ) -> Result<Vec<(String, StoredSecret)>> {
-        self.0.shown_in(scope, cursor, limit).await
+        names::shown_in(&self.context.database, scope, cursor, limit).await
     }
 
     pub async fn count_made_by_users(self, tenant: &str) -> Result<u64> {
         let count =
             sql!("SELECT COUNT(*) AS amount FROM secrets WHERE tenant = $1 AND is_made_by_admin = 0", tenant);
-        self.0.database.amount(&count).await
+        self.context.database.amount(&count).await
     }
 
-    /// Returns false, and changes nothing, if it has changed.
+    /// Returns false, and changes nothing, if the secret has changed since `old` was read.
     pub async fn delete(self, old: &StoredSecret, event: Event) -> Result<bool> {
-        let mut transaction = self.0.begin_access_change().await?;
-        let mut namesakes = Namesakes::lock(&mut transaction, old.tenant(), &old.secret.name).await?;
-        if !namesakes.delete(&mut transaction, old).await? {
-            return Ok(false);
+        let mut transaction = access_changes::begin(&self.context.database, old.tenant()).await?;
+        let mut locked = LockedName::lock(&mut transaction, old.tenant(), &old.secret.name).await?;
+        if !locked.delete(&mut transaction, old).await? {
+            return transaction.roll_back(false).await;
         }
-        self.0.commit_with(transaction, event).await.map(|()| true)
+        transaction.commit_with(vec![self.context.audit(event)]).await.map(|()| true)
     }
 }

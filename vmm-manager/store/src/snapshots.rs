@@ -6,9 +6,11 @@ use embercell_types::sandbox::SnapshotRecord;
 use uuid::Uuid;
 
 use crate::audit::Event;
-use crate::names::{NamedRow, Namesakes};
+use crate::context::Context;
+use crate::error::Result;
+use crate::names::{self, LockedName, NamedRow};
+use crate::sandboxes::with_spec;
 use crate::sql::{Row, record, sql};
-use crate::{Result, Store, with_spec};
 
 const PAGE: u32 = 200;
 
@@ -26,7 +28,9 @@ impl NamedRow for SnapshotRecord {
 }
 
 #[derive(Clone, Copy)]
-pub struct SnapshotRepository<'a>(pub(crate) &'a Store);
+pub struct SnapshotRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl SnapshotRepository<'_> {
     /// Returns false, and changes nothing, if its name is taken by any but those that it `replaces`.
@@ -37,37 +41,39 @@ impl SnapshotRepository<'_> {
         created: Event,
         replaces: Vec<(&SnapshotRecord, Event)>,
     ) -> Result<bool> {
-        let (mut transaction, mut key) = (self.0.database.begin().await?, None);
+        let mut transaction = self.context.database.begin().await?;
+        let mut key = None;
         if let Some(name) = &snapshot.name {
-            let mut namesakes = Namesakes::lock(&mut transaction, &snapshot.tenant, name).await?;
+            let mut locked = LockedName::lock(&mut transaction, &snapshot.tenant, name).await?;
             for (old, deleted) in replaces {
-                if namesakes.delete(&mut transaction, old).await? {
-                    self.0.append(&mut transaction, deleted).await?;
+                if locked.delete(&mut transaction, old).await? {
+                    transaction.run_steps(vec![self.context.audit(deleted)]).await?;
                 }
             }
-            let Some(free) = namesakes.key_for(snapshot) else { return Ok(false) };
+            let Some(free) = locked.key_for(snapshot) else { return transaction.roll_back(false).await };
             key = Some(free);
         }
         let insert = sql!(
             "INSERT INTO snapshots VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING",
             snapshot.id,
             &snapshot.tenant,
-            &self.0.node,
+            &self.context.node,
             key,
             snapshot.saved.size_bytes,
             serde_json::to_string(spec)?,
             serde_json::to_string(snapshot)?,
         );
-        self.0.commit_if_changed(transaction, &insert, created).await
+        transaction.commit_if_changed(insert, vec![self.context.audit(created)]).await
     }
 
     /// Returns false, and changes nothing, if another is shared under its name.
     pub async fn set_visibility(self, snapshot: &SnapshotRecord, event: Event) -> Result<bool> {
-        let (mut transaction, mut key) = (self.0.database.begin().await?, None);
+        let mut transaction = self.context.database.begin().await?;
+        let mut key = None;
         if let Some(name) = &snapshot.name {
-            let mut namesakes = Namesakes::lock(&mut transaction, &snapshot.tenant, name).await?;
-            namesakes.take(snapshot);
-            let Some(free) = namesakes.key_for(snapshot) else { return Ok(false) };
+            let mut locked = LockedName::lock(&mut transaction, &snapshot.tenant, name).await?;
+            locked.take(snapshot);
+            let Some(free) = locked.key_for(snapshot) else { return transaction.roll_back(false).await };
             key = Some(free);
         }
         let update = sql!(
@@ -76,37 +82,38 @@ impl SnapshotRepository<'_> {
             serde_json::to_string(snapshot)?,
             snapshot.id
         );
-        self.0.commit_if_changed(transaction, &update, event).await.map(|_| true)
+        transaction.commit_if_changed(update, vec![self.context.audit(event)]).await.map(|_| true)
     }
 
     pub async fn delete(self, id: Uuid, event: Event) -> Result<()> {
-        self.0.change(&sql!("DELETE FROM snapshots WHERE id = $1", id), event).await.map(drop)
+        self.context.change(sql!("DELETE FROM snapshots WHERE id = $1", id), event).await.map(drop)
     }
 
     pub async fn get(self, id: Uuid) -> Result<Option<(SnapshotRecord, SandboxSpec)>> {
-        self.0
+        self.context
             .database
             .first(&sql!("SELECT record, charter FROM snapshots WHERE id = $1", id), with_spec)
             .await
     }
 
-    /// Of all owners.
+    /// The snapshots with this name, of all owners.
     pub async fn named(self, tenant: &str, name: &str) -> Result<Vec<SnapshotRecord>> {
-        self.0.all_named(tenant, name).await
+        names::all_named(&self.context.database, tenant, name).await
     }
 
-    /// Those that `scope` shows, newest first.
+    /// The snapshots that are visible in `scope`, newest first.
     pub async fn list(
         self,
         scope: Scope<'_>,
         before: Option<Uuid>,
         limit: u32,
     ) -> Result<Vec<SnapshotRecord>> {
-        let (mut shown, mut before) = (Vec::new(), Some(before.unwrap_or(Uuid::max())));
+        let mut shown = Vec::new();
+        let mut before = Some(before.unwrap_or(Uuid::max()));
         while let Some(id) = before.filter(|_| shown.len() < limit as usize) {
             let mut query = sql!("SELECT record FROM snapshots WHERE id < $1", id);
             query.bind_some(" AND tenant = ", scope.tenant).bind(" ORDER BY id DESC LIMIT ", PAGE);
-            let page: Vec<SnapshotRecord> = self.0.database.all(&query, record).await?;
+            let page: Vec<SnapshotRecord> = self.context.database.all(&query, record).await?;
             before = page.get(PAGE as usize - 1).map(|last| last.id);
             shown.extend(page.into_iter().filter(|snapshot| scope.shows(snapshot)));
         }

@@ -11,7 +11,7 @@ use sqlx::sqlite::SqliteRow;
 use sqlx::{AssertSqlSafe, Column, Decode, Encode, Postgres, Row as _, Sqlite, Type, TypeInfo};
 use uuid::Uuid;
 
-use crate::Result;
+use crate::error::Result;
 
 #[derive(Clone)]
 pub enum Value {
@@ -53,7 +53,7 @@ values_from! {
     Timestamp => Number(Timestamp::as_millisecond),
 }
 
-/// Its text is made of literals alone. All else is a value.
+/// A statement. Its text is built only from literals, and everything else is a bound value.
 #[derive(Clone)]
 pub struct Sql {
     text: String,
@@ -73,7 +73,7 @@ impl Sql {
         Self { text: text.into(), values }
     }
 
-    /// `row` must be of this same table, so that its columns' names are this program's own.
+    /// Builds an insert of `row`. The row must come from SQLite's `table`, since its column names go into the text.
     pub fn copying(row: &Row, table: &'static str) -> Result<Self> {
         let Row::Sqlite(source) = row else { return Err(sqlx::Error::RowNotFound.into()) };
         let columns = Vec::from_iter(source.columns().iter().filter(|column| column.name() != "rowid"));
@@ -90,12 +90,31 @@ impl Sql {
         Ok(insert)
     }
 
+    /// Makes one script for SQLite. sqlx numbers the parameters through a whole script, so they are renumbered.
+    pub fn join(statements: impl Iterator<Item = Self>) -> Self {
+        let mut script = Self::new("", Vec::new());
+        for statement in statements {
+            let mut pieces = statement.text.split('$');
+            script.text.extend(pieces.next());
+            for piece in pieces {
+                let rest = piece.trim_start_matches(|character: char| character.is_ascii_digit());
+                let _ = match piece[..piece.len() - rest.len()].parse::<usize>() {
+                    Ok(number) => write!(script.text, "${}{rest}", script.values.len() + number),
+                    Err(_) => write!(script.text, "${piece}"),
+                };
+            }
+            script.text.push_str(";\n");
+            script.values.extend(statement.values);
+        }
+        script
+    }
+
     pub fn push(&mut self, text: &'static str) -> &mut Self {
         self.text.push_str(text);
         self
     }
 
-    /// Adds `text`, and then a place for `value`.
+    /// Adds `text`, and then a parameter for `value`.
     pub fn bind(&mut self, text: &'static str, value: impl Into<Value>) -> &mut Self {
         self.values.push(value.into());
         let _ = write!(self.text, "{text}${}", self.values.len());
@@ -109,7 +128,7 @@ impl Sql {
         }
     }
 
-    pub(super) fn query<Db: sqlx::Database>(&self) -> Query<'_, Db, Db::Arguments>
+    pub fn query<Db: sqlx::Database>(&self) -> Query<'_, Db, Db::Arguments>
     where
         for<'a> Option<&'a str>: Encode<'a, Db> + Type<Db>,
         for<'a> Option<i64>: Encode<'a, Db> + Type<Db>,

@@ -11,10 +11,18 @@ use jiff::Timestamp;
 use uuid::Uuid;
 
 use crate::audit::Event;
-use crate::conditions::{push_labels, push_scope, push_states, shown_in, within};
-use crate::database::Transaction;
+use crate::conditions::{push_labels, push_one_of, push_scope, shown_in, within};
+use crate::context::Context;
+use crate::error::Result;
+use crate::fleet::placements::{self, Arrival, Placement, PlacementRepository};
+use crate::idempotency::{self, Idempotency};
 use crate::sql::{Row, Sql, id, record, sql};
-use crate::{Arrival, Idempotency, Placement, Result, Store, usage};
+use crate::step::Step;
+use crate::unfinished::{Unfinished, unfinished};
+use crate::usage;
+
+/// How many tasks one transaction marks as cancelled. Other writers get a turn between two of them.
+const CANCELLED_AT_ONCE: usize = 50;
 
 /// A task matches if it has every label and any of the states.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -25,30 +33,9 @@ pub struct Filter {
     pub owner: Option<String>,
 }
 
-pub struct Unfinished {
-    pub task: Task,
-    pub plan: Plan,
-    pub cancel_requested: bool,
-    /// It is known to count against its tenant's quotas in a fleet.
-    pub is_reserved: bool,
-    /// The node that had it was lost.
-    pub is_orphaned: bool,
-}
-
-pub(super) fn unfinished(row: &Row) -> Result<Unfinished> {
-    Ok(Unfinished {
-        task: record(row)?,
-        plan: row.json("plan")?,
-        cancel_requested: row.flag("cancel_requested")?,
-        is_reserved: row.flag("is_seated")?,
-        is_orphaned: row.flag("is_forsaken")?,
-    })
-}
-
-/// With the sum in step, a quota is checked without a scan.
-async fn charge_tenant(transaction: &mut Transaction, tenant: &str, bytes: i64) -> Result<()> {
-    let update = sql!("UPDATE tenants SET task_bytes = task_bytes + $1 WHERE name = $2", bytes, tenant);
-    transaction.run(&update).await.map(drop)
+/// Keeps the tenant's total up to date, so that its quota is checked without a scan.
+fn charge_tenant(tenant: &str, bytes: i64) -> Step {
+    Step::Run(sql!("UPDATE tenants SET task_bytes = task_bytes + $1 WHERE name = $2", bytes, tenant))
 }
 
 fn newest(scope: Scope<'_>, filter: &Filter, before: Option<Uuid>, limit: u32) -> Sql {
@@ -87,15 +74,17 @@ fn matching(start: &'static str, scope: Scope<'_>, filter: &Filter) -> Sql {
     let mut query = within(start, scope);
     push_scope(&mut query, Scope { tenant: filter.tenant.as_deref(), owner: filter.owner.as_deref() });
     push_labels(&mut query, "SELECT 1 FROM task_labels WHERE task = tasks.id", &filter.labels);
-    push_states(&mut query, &filter.states);
+    push_one_of(&mut query, "state", &filter.states);
     query
 }
 
 #[derive(Clone, Copy)]
-pub struct TaskRepository<'a>(pub(crate) &'a Store);
+pub struct TaskRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl TaskRepository<'_> {
-    /// `arrival` is for a fleet.
+    /// Stores a task with its audit entry. `arrival` must be given in a fleet, and only there.
     pub async fn insert(
         self,
         task: &Task,
@@ -110,7 +99,7 @@ impl TaskRepository<'_> {
             task.id,
             &task.tenant,
             &task.owner,
-            &self.0.node,
+            &self.context.node,
             task.state.to_string(),
             idempotency.map(|idempotency| &idempotency.key),
             idempotency.map(|idempotency| &idempotency.request_sha256),
@@ -118,32 +107,35 @@ impl TaskRepository<'_> {
             serde_json::to_string(task)?,
             task.visibility.to_string(),
         );
-        let once = || async {
-            let mut transaction = self.0.database.begin().await?;
-            if !transaction.run(&insert).await? {
-                return Ok(Placement::Duplicate);
-            }
-            for (name, value) in &task.labels {
-                let label = sql!(
-                    "INSERT INTO task_labels (task, name, value) VALUES ($1, $2, $3)",
-                    task.id,
-                    name,
-                    value
-                );
-                transaction.run(&label).await?;
-            }
-            self.0.append(&mut transaction, admitted.clone()).await?;
-            let placed = match &arrival {
-                Some(arrival) => self.0.place(&mut transaction, task.id, &task.tenant, plan, arrival).await?,
-                None => Placement::Reserved,
-            };
-            match placed.is_refusal() {
-                true => transaction.roll_back().await,
-                false => transaction.commit().await?,
-            }
-            Ok(placed)
+        let label = |(name, value): (&String, &String)| {
+            Step::Run(sql!(
+                "INSERT INTO task_labels (task, name, value) VALUES ($1, $2, $3)",
+                task.id,
+                name,
+                value
+            ))
         };
-        self.0.database.persist(once).await
+        let mut steps = Vec::from_iter(task.labels.iter().map(label));
+        steps.push(self.context.audit(admitted));
+        let Some(arrival) = &arrival else {
+            let is_new = self.context.database.begin().await?.commit_if_changed(insert, steps).await?;
+            return Ok(if is_new { Placement::Reserved } else { Placement::Duplicate });
+        };
+        let once = || async {
+            let mut transaction = self.context.database.begin().await?;
+            if !transaction.run(&insert).await? {
+                return transaction.roll_back(Placement::Duplicate).await;
+            }
+            transaction.run_steps(steps.clone()).await?;
+            let placed =
+                placements::insert(self.context, &mut transaction, task.id, &task.tenant, plan, arrival)
+                    .await?;
+            match placed.is_refusal() {
+                true => transaction.roll_back(placed).await,
+                false => transaction.commit().await.map(|()| placed),
+            }
+        };
+        self.context.database.persist(once).await
     }
 
     /// Returns false, and changes nothing, if the task is no longer this node's.
@@ -155,18 +147,23 @@ impl TaskRepository<'_> {
             record,
             task.id
         );
-        Ok(!self.0.database.write(self.0.fence(&mut update).push(" RETURNING id")).await?.is_empty())
+        Ok(!self
+            .context
+            .database
+            .write(self.context.fence(&mut update).push(" RETURNING id"))
+            .await?
+            .is_empty())
     }
 
-    /// The task is done, or queued again. Returns false, and changes nothing, if it is no longer this node's.
+    /// Stores a task that is done or queued again. Returns false, and changes nothing, if it is no longer this node's.
     pub async fn end_attempt(
         self,
         task: &Task,
         receipt: Option<&Envelope>,
         used: &Consumption,
     ) -> Result<bool> {
-        let (record, receipt) =
-            (serde_json::to_string(task)?, receipt.map(serde_json::to_string).transpose()?);
+        let record = serde_json::to_string(task)?;
+        let receipt = receipt.map(serde_json::to_string).transpose()?;
         let texts = record.len() + receipt.as_ref().map_or(0, String::len);
         let bytes = if task.done { texts as u64 + task.stored_bytes() } else { 0 };
         let mut update = sql!(
@@ -179,45 +176,58 @@ impl TaskRepository<'_> {
             task.ended_at,
             task.id,
         );
-        let mut transaction = self.0.database.begin().await?;
-        if !transaction.run(self.0.fence(&mut update)).await? {
-            return Ok(false);
+        self.context.fence(&mut update);
+        let mut steps =
+            vec![charge_tenant(&task.tenant, bytes.cast_signed()), Step::Run(usage::add(&task.tenant, used))];
+        if self.context.is_shared() {
+            steps.push(Step::Run(if task.done {
+                placements::delete(task.id)
+            } else {
+                placements::requeue(task.id)
+            }));
         }
-        charge_tenant(&mut transaction, &task.tenant, bytes.cast_signed()).await?;
-        usage::add(&mut transaction, &task.tenant, used).await?;
-        match task.done {
-            _ if !self.0.is_shared() => {}
-            true => self.0.vacate(&mut transaction, task.id).await?,
-            false => self.0.requeue(&mut transaction, task.id).await?,
-        }
-        transaction.commit().await.map(|()| true)
+        self.context.database.begin().await?.commit_if_changed(update, steps).await
     }
 
     /// Marks the unfinished tasks that match, or just the one with `only`, and returns their ids.
+    ///
+    /// It takes several commits, so after an error or a crash only the oldest of them may be marked.
     pub async fn request_cancel(
         self,
         scope: Scope<'_>,
         filter: &Filter,
         only: Option<Uuid>,
     ) -> Result<Vec<Uuid>> {
-        let mut update = matching("UPDATE tasks SET cancel_requested = 1", scope, filter);
-        update.bind_some(" AND id = ", only).push(" AND state IN ('queued', 'running') RETURNING id");
-        self.0.database.write(&update).await?.iter().map(id).collect()
+        const IS_UNFINISHED: &str = " AND state IN ('queued', 'running')";
+        let mut query = matching("SELECT id FROM tasks", scope, filter);
+        query.bind_some(" AND id = ", only).push(IS_UNFINISHED);
+        let mut found = self.context.database.all(&query, id).await?;
+        found.sort_unstable();
+        let mut marked = Vec::new();
+        for ids in found.chunks(CANCELLED_AT_ONCE) {
+            let mut update = sql!("UPDATE tasks SET cancel_requested = 1 WHERE 1 = 1");
+            push_one_of(&mut update, "id", ids);
+            push_one_of(&mut update, "state", &filter.states);
+            for row in self.context.database.write(update.push(IS_UNFINISHED).push(" RETURNING id")).await? {
+                marked.push(id(&row)?);
+            }
+        }
+        Ok(marked)
     }
 
     /// Rows are locked in order, because other nodes may be deleting some of the same.
     pub async fn delete(self, ids: &[Uuid]) -> Result<()> {
-        let (mut transaction, mut freed) = (self.0.database.begin().await?, BTreeMap::<String, i64>::new());
+        let mut transaction = self.context.database.begin().await?;
+        let mut freed = BTreeMap::<String, i64>::new();
         for id in BTreeSet::from_iter(ids) {
             let delete = sql!("DELETE FROM tasks WHERE id = $1 RETURNING tenant, stored_bytes", *id);
             for row in transaction.rows(&delete).await? {
                 *freed.entry(row.get("tenant")?).or_default() += row.get::<i64>("stored_bytes")?;
             }
         }
-        for (tenant, bytes) in freed {
-            charge_tenant(&mut transaction, &tenant, -bytes).await?;
-        }
-        transaction.commit().await
+        transaction
+            .commit_with(freed.iter().map(|(tenant, bytes)| charge_tenant(tenant, -bytes)).collect())
+            .await
     }
 
     /// The tasks and sandboxes that ended longest ago, each with that time and its stored bytes.
@@ -230,41 +240,41 @@ impl TaskRepository<'_> {
         let read = |row: &Row| {
             Ok((id(row)?, row.time("ended_at")?.unwrap_or_default(), row.amount("stored_bytes")?))
         };
-        self.0.database.all(&query, read).await
+        self.context.database.all(&query, read).await
     }
 
-    /// Of every finished task and sandbox.
+    /// The bytes that all finished tasks and sandboxes store.
     pub async fn finished_bytes(self) -> Result<u64> {
         let sum = sql!(
             "SELECT CAST(COALESCE(SUM(task_bytes), 0) + (SELECT COALESCE(SUM(stored_bytes), 0) FROM sandboxes \
              WHERE ended_at IS NOT NULL) AS BIGINT) AS amount FROM tenants"
         );
-        self.0.database.amount(&sum).await
+        self.context.database.amount(&sum).await
     }
 
     pub async fn receipt(self, id: Uuid) -> Result<Option<Envelope>> {
         let query = sql!("SELECT receipt FROM tasks WHERE id = $1 AND receipt IS NOT NULL", id);
-        self.0.database.first(&query, |row| row.json("receipt")).await
+        self.context.database.first(&query, |row| row.json("receipt")).await
     }
 
     pub async fn get(self, scope: Scope<'_>, id: Uuid) -> Result<Option<Task>> {
         let read = |row: &Row| Ok(Task { visibility: row.parsed("visibility")?, ..record(row)? });
-        self.0
+        self.context
             .database
             .first(shown_in("SELECT record, visibility FROM tasks", scope).bind(" AND id = ", id), read)
             .await
     }
 
-    /// Absent if `scope` does not show it.
+    /// Returns `None` if the task is not visible in `scope`.
     pub async fn visibility(self, scope: Scope<'_>, id: Uuid) -> Result<Option<Visibility>> {
         let mut query = shown_in("SELECT visibility FROM tasks", scope);
-        self.0.database.first(query.bind(" AND id = ", id), |row| row.parsed("visibility")).await
+        self.context.database.first(query.bind(" AND id = ", id), |row| row.parsed("visibility")).await
     }
 
     pub async fn set_visibility(self, task: &Task, event: Event) -> Result<()> {
         let update =
             sql!("UPDATE tasks SET visibility = $1 WHERE id = $2", task.visibility.to_string(), task.id);
-        self.0.change(&update, event).await.map(drop)
+        self.context.change(update, event).await.map(drop)
     }
 
     /// The ids and sizes in bytes of the newest matching tasks that `scope` shows.
@@ -275,39 +285,37 @@ impl TaskRepository<'_> {
         before: Option<Uuid>,
         limit: u32,
     ) -> Result<Vec<(Uuid, u64)>> {
-        // An index has the order only within one state, so each is asked for apart, in one snapshot.
+        // An index has the order only within one state, so each state is queried separately, in one snapshot.
         let parts: Vec<&[State]> = match filter.states.is_empty() || !filter.labels.is_empty() {
             true => vec![&filter.states],
             false => filter.states.chunks(1).collect(),
         };
-        let (mut snapshot, mut found) = (self.0.database.snapshot().await?, BTreeMap::new());
+
         let mut queries = Vec::from_iter(parts.into_iter().map(|states| {
             newest(scope, &Filter { states: states.to_vec(), ..filter.clone() }, before, limit)
         }));
         queries.extend(scope.owner.map(|_| newest_shared(scope, filter, before, limit)));
-        for query in queries {
-            for row in snapshot.rows(&query).await? {
-                found.insert(id(&row)?, row.amount("bytes")?);
-            }
+        let mut found = BTreeMap::new();
+        for row in self.context.database.rows_in_snapshot(&queries).await? {
+            found.insert(id(&row)?, row.amount("bytes")?);
         }
-        snapshot.commit().await?;
         Ok(found.into_iter().rev().take(limit as usize).collect())
     }
 
-    /// This node's, oldest first.
+    /// This node's unfinished tasks, oldest first.
     pub async fn unfinished(self) -> Result<Vec<Unfinished>> {
-        if self.0.is_shared() {
-            return self.0.placements().tasks_here(None).await;
+        if self.context.is_shared() {
+            return PlacementRepository { context: self.context }.tasks_here(None).await;
         }
         let query = sql!(
             "SELECT record, plan, cancel_requested, 1 AS is_seated, 0 AS is_forsaken FROM tasks \
              WHERE state IN ('queued', 'running') AND node = $1 ORDER BY id",
-            &self.0.node,
+            &self.context.node,
         );
-        self.0.database.all(&query, unfinished).await
+        self.context.database.all(&query, unfinished).await
     }
 
     pub async fn made_with(self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
-        self.0.find_made_with("SELECT id, request_sha256 FROM tasks", scope, key).await
+        idempotency::find(&self.context.database, "SELECT id, request_sha256 FROM tasks", scope, key).await
     }
 }

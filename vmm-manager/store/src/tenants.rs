@@ -1,14 +1,13 @@
-//! Tenant rows, and the counter that tells a daemon when a tenant, a key or a secret has changed.
-
-use std::collections::BTreeSet;
+//! Tenant rows.
 
 use embercell_types::tenancy::{Tenant, TenantSettings};
 use jiff::Timestamp;
 
+use crate::access_changes::{self, Changed};
 use crate::audit::Event;
-use crate::database::Transaction;
-use crate::sql::{Row, Sql, sql};
-use crate::{Result, Store, StoreError};
+use crate::context::Context;
+use crate::error::{Result, StoreError};
+use crate::sql::{Row, sql};
 
 fn tenant(row: &Row) -> Result<Tenant> {
     Ok(Tenant {
@@ -23,28 +22,10 @@ fn settings(row: &Row) -> Result<TenantSettings> {
     row.json("settings")
 }
 
-impl Store {
-    pub(super) async fn begin_access_change(&self) -> Result<Transaction> {
-        let mut transaction = self.database.begin().await?;
-        transaction.run(&sql!("UPDATE access_changes SET count = count + 1")).await?;
-        Ok(transaction)
-    }
-
-    /// As [`Self::change`], for a change that a running daemon must notice.
-    pub(super) async fn change_access(&self, change: &Sql, event: Event) -> Result<bool> {
-        self.commit_if_changed(self.begin_access_change().await?, change, event).await
-    }
-}
-
-#[derive(Debug, PartialEq)]
-pub enum Changed {
-    Tenants(BTreeSet<String>),
-    /// It is not known whose they were.
-    All,
-}
-
 #[derive(Clone, Copy)]
-pub struct TenantRepository<'a>(pub(crate) &'a Store);
+pub struct TenantRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl TenantRepository<'_> {
     /// Returns false if the name is taken.
@@ -61,7 +42,7 @@ impl TenantRepository<'_> {
             serde_json::to_string(settings)?,
             now,
         );
-        self.0.change(&insert, event).await
+        self.context.change(insert, event).await
     }
 
     /// Returns false, and changes nothing, if the settings are no longer `old`.
@@ -72,20 +53,22 @@ impl TenantRepository<'_> {
         new: &TenantSettings,
         event: Event,
     ) -> Result<bool> {
-        // It holds the counter's row, so no other change comes between the comparison and this one.
-        let mut transaction = self.0.begin_access_change().await?;
+        // The transaction holds the counter's row, so no other change comes between the comparison and this one.
+        let mut transaction = access_changes::begin(&self.context.database, name).await?;
         let found = transaction.rows(&sql!("SELECT settings FROM tenants WHERE name = $1", name)).await?;
         if found.first().map(settings).transpose()?.as_ref() != Some(old) {
-            return Ok(false);
+            return transaction.roll_back(false).await;
         }
         let update =
             sql!("UPDATE tenants SET settings = $1 WHERE name = $2", serde_json::to_string(new)?, name);
-        self.0.commit_if_changed(transaction, &update, event).await
+        transaction.commit_if_changed(update, vec![self.context.audit(event)]).await
     }
 
-    /// Its keys and secrets go with it. Returns false, and deletes nothing, if it has anything else.
+    /// Deletes a tenant with its keys and secrets. Returns false, and deletes nothing, if it has other records.
     pub async fn delete(self, name: &str, event: Event) -> Result<bool> {
-        match self.0.change_access(&sql!("DELETE FROM tenants WHERE name = $1", name), event).await {
+        let transaction = access_changes::begin(&self.context.database, name).await?;
+        let delete = sql!("DELETE FROM tenants WHERE name = $1", name);
+        match transaction.commit_if_changed(delete, vec![self.context.audit(event)]).await {
             Err(StoreError::Database(sqlx::Error::Database(error))) if error.is_foreign_key_violation() => {
                 Ok(false)
             }
@@ -94,12 +77,15 @@ impl TenantRepository<'_> {
     }
 
     pub async fn get(self, name: &str) -> Result<Option<Tenant>> {
-        Ok(self.0.tenants().list(Some(name), None, 1).await?.pop())
+        Ok(self.list(Some(name), None, 1).await?.pop())
     }
 
-    /// Cheaper than [`Self::tenant`], which also adds up all that the tenant stores.
+    /// Cheaper than [`Self::get`], which also adds up all that the tenant stores.
     pub async fn settings(self, name: &str) -> Result<Option<TenantSettings>> {
-        self.0.database.first(&sql!("SELECT settings FROM tenants WHERE name = $1", name), settings).await
+        self.context
+            .database
+            .first(&sql!("SELECT settings FROM tenants WHERE name = $1", name), settings)
+            .await
     }
 
     /// In order of name.
@@ -114,15 +100,15 @@ impl TenantRepository<'_> {
              FROM tenants WHERE name > $1",
             after.unwrap_or(""),
         );
-        self.0
+        self.context
             .database
             .all(query.bind_some(" AND name = ", only).bind(" ORDER BY name LIMIT ", limit), tenant)
             .await
     }
 
-    /// The number of changes to keys, tenants and secrets so far, and whose they were since there were `seen`.
+    /// Returns the number of changes so far, and the tenants affected since that number was `seen`. Updating or
+    /// deleting a tenant, revoking a key and any write to a secret count. Adding a tenant or a key does not.
     pub async fn changes_since(self, seen: u64) -> Result<(u64, Changed)> {
-        let count = self.0.database.amount(&sql!("SELECT count AS amount FROM access_changes")).await?;
-        Ok((count, if count == seen { Changed::Tenants(BTreeSet::new()) } else { Changed::All }))
+        access_changes::since(&self.context.database, seen).await
     }
 }

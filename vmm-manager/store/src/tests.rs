@@ -1,12 +1,16 @@
 //! The store's tests. Those in `both` run on each database, and those in `fleet` on PostgreSQL.
 
+mod batches;
 mod both;
 mod fleet;
+mod lost_commits;
 
 use std::process::{Child, Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use embercell_policy::config::Config;
 use embercell_policy::resources::Resources;
+use embercell_policy::sandbox::SandboxSpec;
 use embercell_policy::{Caller, ImageFacts, Plan, Purpose};
 use embercell_types::accounts::Accounts;
 use embercell_types::image_config::ImageConfig;
@@ -18,8 +22,12 @@ use embercell_types::time::now;
 use embercell_types::usage::Consumption;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+use uuid::Uuid;
 
 use crate::audit::Event;
+use crate::error::Result;
+use crate::sql::sql;
+use crate::store::FILE;
 use crate::*;
 
 /// A server of a test's own, on a socket in its folder.
@@ -35,14 +43,19 @@ impl Postgres {
         Self { server: server.arg(folder.path()).stderr(Stdio::null()).spawn().unwrap(), folder }
     }
 
-    async fn store(&mut self, name: &str) -> Result<Store> {
-        let (folder, began) = (self.folder.path().display(), Instant::now());
+    fn config(&self, name: &str, url: &str) -> Config {
+        let folder = self.folder.path().display();
         let config = format!(
-            "state_dir = '{folder}/{name}'\ndatabase_url = 'postgres:///postgres?user=embercell&host={folder}'\n\
-             object_store_url = 'http://a:b@bucket.invalid/c'"
+            "state_dir = '{folder}/{name}'\ndatabase_url = '{url}'\nobject_store_url = 'http://a:b@bucket.invalid/c'"
         );
+        Config::parse(&config).unwrap()
+    }
+
+    async fn store(&mut self, name: &str) -> Result<Store> {
+        let url = format!("postgres:///postgres?user=embercell&host={}", self.folder.path().display());
+        let began = Instant::now();
         loop {
-            match Store::named_by(&Config::parse(&config).unwrap()).await {
+            match Store::named_by(&self.config(name, &url)).await {
                 Err(StoreError::Unreachable(_)) if began.elapsed().as_secs() < 200 => {
                     assert!(
                         self.server.try_wait().unwrap().is_none(),
@@ -116,7 +129,7 @@ fn arrival(has_capacity: bool, quotas: Quotas) -> Arrival {
     }
 }
 
-/// It is the store's own node's.
+/// Adds a task that is reserved on the store's own node.
 async fn add_task(store: &Store, tenant: &str, request: Value) -> Task {
     let ((task, plan), arrival) =
         (task_of(tenant, request), store.is_shared().then(|| arrival(true, Quotas::default())));

@@ -6,8 +6,9 @@ use embercell_types::time::now;
 use uuid::Uuid;
 
 use crate::conditions::within;
+use crate::context::Context;
+use crate::error::Result;
 use crate::sql::{Row, Sql, id, sql};
-use crate::{Result, Store};
 
 fn upload(row: &Row) -> Result<Upload> {
     Ok(Upload {
@@ -27,10 +28,12 @@ fn unexpired(scope: Scope<'_>) -> Sql {
 }
 
 #[derive(Clone, Copy)]
-pub struct UploadRepository<'a>(pub(crate) &'a Store);
+pub struct UploadRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl UploadRepository<'_> {
-    /// Returns the upload that now stands: the earlier one, if the idempotency key is taken.
+    /// Returns the stored upload, which is the earlier one if the idempotency key is taken.
     pub async fn insert(self, new: &Upload, idempotency_key: Option<&str>) -> Result<Upload> {
         let insert = sql!(
             "INSERT INTO uploads (id, tenant, owner, node, idempotency_key, size_bytes, sha256, expires_at) \
@@ -41,45 +44,48 @@ impl UploadRepository<'_> {
             new.id,
             &new.tenant,
             &new.owner,
-            &self.0.node,
+            &self.context.node,
             idempotency_key,
             new.size_bytes,
             &new.sha256,
             new.expires_at,
         );
-        let mut transaction = self.0.database.begin().await?;
-        let stands = upload(transaction.rows(&insert).await?.first().ok_or(sqlx::Error::RowNotFound)?)?;
-        transaction.commit().await.map(|()| stands)
+        let mut transaction = self.context.database.begin().await?;
+        let stored = upload(transaction.rows(&insert).await?.first().ok_or(sqlx::Error::RowNotFound)?)?;
+        transaction.commit().await.map(|()| stored)
     }
 
     pub async fn get(self, scope: Scope<'_>, id: Uuid) -> Result<Option<Upload>> {
-        self.0.database.first(unexpired(scope).bind(" AND id = ", id), upload).await
+        self.context.database.first(unexpired(scope).bind(" AND id = ", id), upload).await
     }
 
     /// Newest first.
     pub async fn list(self, scope: Scope<'_>, before: Option<Uuid>, limit: u32) -> Result<Vec<Upload>> {
         let mut query = unexpired(scope);
-        self.0
+        self.context
             .database
             .all(query.bind_some(" AND id < ", before).bind(" ORDER BY id DESC LIMIT ", limit), upload)
             .await
     }
 
     pub async fn made_with(self, scope: Scope<'_>, idempotency_key: &str) -> Result<Option<Upload>> {
-        self.0.database.first(unexpired(scope).bind(" AND idempotency_key = ", idempotency_key), upload).await
+        self.context
+            .database
+            .first(unexpired(scope).bind(" AND idempotency_key = ", idempotency_key), upload)
+            .await
     }
 
     pub async fn delete(self, id: Uuid) -> Result<()> {
-        self.0.database.write(&sql!("DELETE FROM uploads WHERE id = $1", id)).await.map(drop)
+        self.context.database.write(&sql!("DELETE FROM uploads WHERE id = $1", id)).await.map(drop)
     }
 
     /// Returns the ids of the uploads that expired.
     pub async fn expire(self) -> Result<Vec<Uuid>> {
         let delete = sql!("DELETE FROM uploads WHERE expires_at <= $1 RETURNING id", now());
-        self.0.database.write(&delete).await?.iter().map(id).collect()
+        self.context.database.write(&delete).await?.iter().map(id).collect()
     }
 
     pub async fn ids(self, tenant: Option<&str>) -> Result<Vec<Uuid>> {
-        self.0.database.all(&within("SELECT id FROM uploads", Scope { tenant, owner: None }), id).await
+        self.context.database.all(&within("SELECT id FROM uploads", Scope { tenant, owner: None }), id).await
     }
 }

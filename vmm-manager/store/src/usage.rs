@@ -4,9 +4,9 @@ use embercell_types::time::now;
 use embercell_types::usage::{Consumption, hour_of};
 use jiff::Timestamp;
 
-use crate::database::Transaction;
-use crate::sql::{Row, sql};
-use crate::{Result, Store};
+use crate::context::Context;
+use crate::error::Result;
+use crate::sql::{Row, Sql, sql};
 
 const COLUMNS: [&str; 10] = [
     "tasks",
@@ -21,8 +21,9 @@ const COLUMNS: [&str; 10] = [
     "egress_received_bytes",
 ];
 
-pub(super) async fn add(transaction: &mut Transaction, tenant: &str, used: &Consumption) -> Result<()> {
-    let add = sql!(
+/// The statement that adds `used` to the current hour.
+pub fn add(tenant: &str, used: &Consumption) -> Sql {
+    sql!(
         "INSERT INTO usage VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) \
          ON CONFLICT (tenant, hour) DO UPDATE SET tasks = usage.tasks + $3, run_ms = usage.run_ms + $4, \
          cpu_ms = usage.cpu_ms + $5, reserved_memory_mib_ms = usage.reserved_memory_mib_ms + $6, \
@@ -41,8 +42,7 @@ pub(super) async fn add(transaction: &mut Transaction, tenant: &str, used: &Cons
         used.artifact_bytes,
         used.egress_sent_bytes,
         used.egress_received_bytes,
-    );
-    transaction.run(&add).await.map(drop)
+    )
 }
 
 fn consumption(row: &Row) -> Result<Consumption> {
@@ -61,10 +61,12 @@ fn consumption(row: &Row) -> Result<Consumption> {
 }
 
 #[derive(Clone, Copy)]
-pub struct UsageRepository<'a>(pub(crate) &'a Store);
+pub struct UsageRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl UsageRepository<'_> {
-    /// Of the hours that begin at or after `since`, and before `until`.
+    /// Sums the hours that begin at or after `since`, and before `until`.
     pub async fn total(
         self,
         tenant: &str,
@@ -79,6 +81,6 @@ impl UsageRepository<'_> {
             .bind(" FROM usage WHERE tenant = ", tenant)
             .bind_some(" AND hour >= ", since)
             .bind_some(" AND hour < ", until);
-        Ok(self.0.database.first(&query, consumption).await?.unwrap_or_default())
+        Ok(self.context.database.first(&query, consumption).await?.unwrap_or_default())
     }
 }

@@ -25,13 +25,19 @@ impl Default for Head {
 
 impl Head {
     pub fn followed_by(self, node: &str, time: Timestamp, event: Event) -> Entry {
-        let (node, number, previous_sha256) = (node.to_owned(), self.number + 1, self.sha256);
-        let entry = Entry { node, number, time, event, previous_sha256, sha256: String::new() };
+        let entry = Entry {
+            node: node.to_owned(),
+            number: self.number + 1,
+            time,
+            event,
+            previous_sha256: self.sha256,
+            sha256: String::new(),
+        };
         Entry { sha256: hash(json!(entry)), ..entry }
     }
 }
 
-/// Of JSON and not of an [`Entry`], so that it covers the fields of later releases too.
+/// Hashes JSON and not an [`Entry`], so that the hash covers the fields of later releases too.
 fn hash(mut entry: Value) -> String {
     entry.as_object_mut().and_then(|fields| fields.remove("sha256"));
     entry.sort_all_objects();
@@ -58,7 +64,7 @@ struct Link {
     previous_sha256: String,
 }
 
-struct Stretch {
+struct Segment {
     /// The number of the first entry that was seen.
     first: u64,
     pruned_through: u64,
@@ -67,7 +73,7 @@ struct Stretch {
 
 /// Checks whole logs, each node's from its oldest entry on.
 #[derive(Default)]
-pub struct Chain(BTreeMap<String, Stretch>);
+pub struct Chain(BTreeMap<String, Segment>);
 
 impl Chain {
     pub fn extend(&mut self, entry: &Value) -> Result<(), Broken> {
@@ -77,24 +83,24 @@ impl Chain {
             return Err(Broken::Changed(head.number));
         }
         let before = Head { number: head.number.saturating_sub(1), sha256: previous_sha256 };
-        let stretch = self.0.entry(node).or_insert_with(|| Stretch {
+        let segment = self.0.entry(node).or_insert_with(|| Segment {
             first: head.number,
             pruned_through: 0,
             head: if head.number > 1 { before.clone() } else { Head::default() },
         });
-        if stretch.head != before {
+        if segment.head != before {
             return Err(Broken::Unlinked(head.number));
         }
         if entry["action"] == PRUNED {
-            stretch.pruned_through = entry["details"]["through_number"].as_u64().unwrap_or(0);
+            segment.pruned_through = entry["details"]["through_number"].as_u64().unwrap_or(0);
         }
-        stretch.head = head;
+        segment.head = head;
         Ok(())
     }
 
-    /// Each node's head.
+    /// Returns the head of each node's chain.
     pub fn finish(self) -> Result<BTreeMap<String, Head>, Broken> {
-        let whole = |(node, Stretch { first, pruned_through, head })| match first.saturating_sub(1)
+        let whole = |(node, Segment { first, pruned_through, head })| match first.saturating_sub(1)
             <= pruned_through
         {
             true => Ok((node, head)),

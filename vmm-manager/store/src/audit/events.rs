@@ -69,7 +69,7 @@ pub struct Refused {
     pub detail: Option<String>,
 }
 
-pub(super) fn event(
+pub fn event(
     action: &str,
     tenant: Option<&str>,
     actor: impl Into<Actor>,
@@ -86,14 +86,14 @@ fn audience(key: &Key) -> Option<&str> {
     (key.role < Role::Operator).then_some(&key.tenant)
 }
 
-pub(super) fn reach(asked: &Asked) -> Value {
+pub fn reach(asked: &Asked) -> Value {
     json!({
         "allow": Vec::from_iter(asked.allow.iter().take(MAX_LISTED)), "allow_count": asked.allow.len(),
         "allow_internet": asked.allow_internet,
     })
 }
 
-pub(super) fn admission(
+pub fn admission(
     image: &str,
     isolation: &Isolation,
     resources: Size,
@@ -216,7 +216,7 @@ impl Event {
         Self::of_server("server.reloaded", config, receipt_key)
     }
 
-    /// With the config's policy.
+    /// The entry includes the config's policy.
     fn of_server(action: &str, config: &Config, receipt_key: &str) -> Self {
         let (runtime, registries) = (|tier| config.tiers.runtime(tier), &config.registries);
         let details = json!({

@@ -40,7 +40,7 @@ impl Event {
         of_sandbox("sandbox.egress_changed", caller, sandbox, reach(&sandbox.egress.requested))
     }
 
-    /// With no grant, it is for every port.
+    /// Without a grant, the entry applies to every port.
     pub fn port_opened(caller: &Caller, sandbox: &SandboxRecord, grant: Option<&PortGrant>) -> Self {
         let details = json!({"port": grant.map(|grant| grant.port), "grant": grant.map(|grant| grant.id)});
         of_sandbox("sandbox.port_opened", caller, sandbox, details)

@@ -6,16 +6,22 @@ use embercell_types::digest::Digest;
 use embercell_types::image::NamedImage;
 
 use crate::audit::Event;
+use crate::context::Context;
+use crate::error::Result;
 use crate::sql::{Row, sql};
-use crate::{Result, Store};
 
 #[derive(Clone, Copy)]
-pub struct CatalogRepository<'a>(pub(crate) &'a Store);
+pub struct CatalogRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl CatalogRepository<'_> {
-    /// It rises with each change.
+    /// A number that rises with each change to the catalog.
     pub async fn revision(self) -> Result<u64> {
-        self.0.database.amount(&sql!("SELECT CAST(SUM(revision) AS BIGINT) AS amount FROM catalog")).await
+        self.context
+            .database
+            .amount(&sql!("SELECT CAST(SUM(revision) AS BIGINT) AS amount FROM catalog"))
+            .await
     }
 
     /// A name that was removed has no image.
@@ -23,16 +29,22 @@ impl CatalogRepository<'_> {
         let read = |row: &Row| {
             Ok((row.get("name")?, row.get::<Option<&str>>("record")?.map(serde_json::from_str).transpose()?))
         };
-        self.0.database.rows(&sql!("SELECT name, record FROM catalog")).await?.iter().map(read).collect()
+        self.context
+            .database
+            .rows(&sql!("SELECT name, record FROM catalog"))
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 
-    /// In the catalog, or by any tenant.
+    /// Whether the catalog or any tenant has a name for the image.
     pub async fn is_image_named(self, digest: &Digest) -> Result<bool> {
         let query = sql!(
             "SELECT name FROM catalog WHERE digest = $1 UNION ALL SELECT name FROM images WHERE digest = $1 LIMIT 1",
             digest.to_string()
         );
-        Ok(!self.0.database.rows(&query).await?.is_empty())
+        Ok(!self.context.database.rows(&query).await?.is_empty())
     }
 
     pub async fn put(self, name: &str, named: Option<&NamedImage>, event: Event) -> Result<()> {
@@ -43,6 +55,6 @@ impl CatalogRepository<'_> {
             named.map(serde_json::to_string).transpose()?,
             named.map(|named| named.digest.to_string()),
         );
-        self.0.change(&put, event).await.map(drop)
+        self.context.change(put, event).await.map(drop)
     }
 }

@@ -1,4 +1,4 @@
-//! Imports, so that any node can tell of one. Its own node has its progress.
+//! Import rows, so that any node can report on an import. Only the node that runs it knows its progress.
 
 use embercell_policy::Scope;
 use embercell_types::image::Import;
@@ -6,11 +6,15 @@ use jiff::Timestamp;
 use uuid::Uuid;
 
 use crate::conditions::within;
+use crate::context::Context;
+use crate::error::Result;
+use crate::idempotency::{self, Idempotency};
 use crate::sql::{record, sql};
-use crate::{Idempotency, Result, Store};
 
 #[derive(Clone, Copy)]
-pub struct ImportRepository<'a>(pub(crate) &'a Store);
+pub struct ImportRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl ImportRepository<'_> {
     /// Returns false, and stores nothing, if the idempotency key is taken.
@@ -20,13 +24,13 @@ impl ImportRepository<'_> {
             import.id,
             &import.tenant,
             &import.owner,
-            &self.0.node,
-            self.0.term(),
+            &self.context.node,
+            self.context.term(),
             idempotency.map(|idempotency| &idempotency.key),
             idempotency.map(|idempotency| &idempotency.request_sha256),
             serde_json::to_string(import)?,
         );
-        let mut transaction = self.0.database.begin().await?;
+        let mut transaction = self.context.database.begin().await?;
         let is_new = transaction.run(&insert).await?;
         transaction.commit().await.map(|()| is_new)
     }
@@ -38,11 +42,11 @@ impl ImportRepository<'_> {
             import.ended_at,
             serde_json::to_string(import)?,
         );
-        self.0.database.write(&update).await.map(drop)
+        self.context.database.write(&update).await.map(drop)
     }
 
     pub async fn made_with(self, scope: Scope<'_>, key: &str) -> Result<Option<(Uuid, String)>> {
-        self.0.find_made_with("SELECT id, request_sha256 FROM imports", scope, key).await
+        idempotency::find(&self.context.database, "SELECT id, request_sha256 FROM imports", scope, key).await
     }
 
     /// Newest first.
@@ -58,25 +62,29 @@ impl ImportRepository<'_> {
             .bind_some(" AND id = ", only)
             .bind_some(" AND id < ", before)
             .bind(" ORDER BY id DESC LIMIT ", limit);
-        self.0.database.all(&query, record).await
+        self.context.database.all(&query, record).await
     }
 
     pub async fn count_unfinished(self, tenant: &str) -> Result<u64> {
         let count =
             sql!("SELECT COUNT(*) AS amount FROM imports WHERE tenant = $1 AND ended_at IS NULL", tenant);
-        self.0.database.amount(&count).await
+        self.context.database.amount(&count).await
     }
 
-    /// Those that are not done, and whose daemon is gone.
+    /// The unfinished imports whose daemon is gone.
     pub async fn orphaned(self) -> Result<Vec<Import>> {
         let query = sql!(
             "SELECT record FROM imports WHERE ended_at IS NULL AND NOT EXISTS \
              (SELECT 1 FROM nodes WHERE nodes.id = node AND nodes.term = imports.term AND is_down = 0)"
         );
-        self.0.database.all(&query, record).await
+        self.context.database.all(&query, record).await
     }
 
     pub async fn expire(self, ended_before: Timestamp) -> Result<()> {
-        self.0.database.write(&sql!("DELETE FROM imports WHERE ended_at < $1", ended_before)).await.map(drop)
+        self.context
+            .database
+            .write(&sql!("DELETE FROM imports WHERE ended_at < $1", ended_before))
+            .await
+            .map(drop)
     }
 }

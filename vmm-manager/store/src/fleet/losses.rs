@@ -1,46 +1,50 @@
 //! Takes over from nodes whose leases have run out.
 //!
-//! Each step holds the lost node's row, so the node either comes back first and keeps its work, or afterwards.
+//! Each step holds the lost node's row, so a node that returns keeps whatever has not been taken over yet.
 
 use embercell_policy::sandbox::SandboxSpec;
 use embercell_types::sandbox::SandboxRecord;
 use uuid::Uuid;
 
-use super::places::PLAN_FORMAT;
+use super::placements::{self, PLAN_FORMAT};
 use crate::audit::Event;
+use crate::context::Context;
+use crate::error::Result;
+use crate::sandboxes::{SandboxRow, commit_update, with_spec};
 use crate::sql::{id, sql};
-use crate::{Result, SandboxRow, Store, with_spec};
 
 const IS_OF_A_LOST_NODE: &str =
     " AND node IN (SELECT id FROM nodes WHERE id = node AND is_down = 1 FOR SHARE)";
 
 #[derive(Clone, Copy)]
-pub struct LossRepository<'a>(pub(crate) &'a Store);
+pub struct LossRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl LossRepository<'_> {
-    /// Returns the names of those that were up until now.
+    /// Marks the nodes whose leases have run out as down, and returns their names.
     pub async fn mark_lapsed(self) -> Result<Vec<String>> {
         let lapsed = sql!("SELECT id FROM nodes WHERE is_down = 0 AND lease_until < now_ms()");
         let mut names = Vec::new();
-        for id in self.0.database.all(&lapsed, id).await? {
+        for id in self.context.database.all(&lapsed, id).await? {
             let mark = sql!(
                 "UPDATE nodes SET is_down = 1, warm = '' WHERE id = $1 AND is_down = 0 AND lease_until < now_ms() \
                  RETURNING name",
                 id
             );
-            let mut transaction = self.0.database.begin().await?;
+            let mut transaction = self.context.database.begin().await?;
             let Some(name) =
                 transaction.rows(&mark).await?.first().map(|row| row.get::<String>("name")).transpose()?
             else {
                 continue;
             };
-            self.0.commit_with(transaction, Event::node_lost(id, &name)).await?;
+            transaction.commit_with(vec![self.context.audit(Event::node_lost(id, &name))]).await?;
             names.push(name);
         }
         Ok(names)
     }
 
-    /// Of the tasks and sandboxes that this release can read.
+    /// Lists only the tasks and sandboxes that this release can read.
     pub async fn placements_on_lost_nodes(self, limit: u32) -> Result<Vec<Uuid>> {
         let query = sql!(
             "SELECT place.id FROM nodes, LATERAL (SELECT id FROM places WHERE node = nodes.id AND format <= $2 LIMIT $1) \
@@ -48,43 +52,51 @@ impl LossRepository<'_> {
             limit,
             PLAN_FORMAT,
         );
-        self.0.database.all(&query, id).await
+        self.context.database.all(&query, id).await
     }
 
     /// A task that had not started goes back into the queue, if it can. Any other becomes this node's, for it
     /// to end the attempt. Returns false if `id` is no task of a lost node.
     pub async fn take_from_lost_node(self, id: Uuid) -> Result<bool> {
-        let mut take =
-            sql!("UPDATE tasks SET node = $2 WHERE id = $1 AND ended_at IS NULL AND ", id, &self.0.node);
-        self.0.push_lease(&mut take).push(")").push(IS_OF_A_LOST_NODE).push(" RETURNING state");
-        let mut transaction = self.0.database.begin().await?;
+        let mut take = sql!(
+            "UPDATE tasks SET node = $2 WHERE id = $1 AND ended_at IS NULL AND ",
+            id,
+            &self.context.node
+        );
+        self.context.push_lease(&mut take).push(")").push(IS_OF_A_LOST_NODE).push(" RETURNING state");
+        let mut transaction = self.context.database.begin().await?;
         let state =
             transaction.rows(&take).await?.first().map(|row| row.get::<String>("state")).transpose()?;
         if state.is_some() {
             transaction
-                .run(&sql!("UPDATE places SET node = $2, is_forsaken = 1 WHERE id = $1", id, &self.0.node))
+                .run(&sql!(
+                    "UPDATE places SET node = $2, is_forsaken = 1 WHERE id = $1",
+                    id,
+                    &self.context.node
+                ))
                 .await?;
         }
         if state.as_deref() == Some("queued") {
-            self.0.requeue(&mut transaction, id).await?;
+            transaction.run(&placements::requeue(id)).await?;
         }
         transaction.commit().await.map(|()| state.is_some())
     }
 
     /// Stores what has become of a sandbox whose node is down. Returns false if that node is back.
     pub async fn write_off_sandbox(self, row: SandboxRow<'_>, event: Event) -> Result<bool> {
-        let (mut update, mut transaction) = (row.update()?, self.0.database.begin().await?);
+        let mut update = row.update()?;
         update
             .bind(" AND ended_at IS NULL AND state <> ", row.record.state.to_string())
             .push(IS_OF_A_LOST_NODE);
+        let mut transaction = self.context.database.begin().await?;
         if !transaction.run(&update).await? {
-            return Ok(false);
+            return transaction.roll_back(false).await;
         }
-        self.0.commit_sandbox(transaction, row, Some(event)).await.map(|()| true)
+        commit_update(self.context, transaction, row, Some(event)).await.map(|()| true)
     }
 
     pub async fn unfinished_sandboxes_on(self, node: Uuid) -> Result<Vec<(SandboxRecord, SandboxSpec)>> {
         let query = sql!("SELECT record, charter FROM sandboxes WHERE ended_at IS NULL AND node = $1", node);
-        self.0.database.all(&query, with_spec).await
+        self.context.database.all(&query, with_spec).await
     }
 }

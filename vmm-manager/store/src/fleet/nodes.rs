@@ -1,23 +1,29 @@
-//! What nodes and operators know of nodes.
+//! The rows of a fleet's nodes, and their receipt keys.
 
 use embercell_types::node::{Node, NodeState, Peer};
 use embercell_types::record::Task;
 use uuid::Uuid;
 
 use crate::audit::Event;
+use crate::context::Context;
+use crate::error::Result;
 use crate::sql::{Row, record, sql};
-use crate::{Result, Store};
 
 const PEER: &str = "nodes.id AS peer, nodes.name, address, certificate, nodes.term, is_down";
 
-/// Absent if the node is down, or there is none.
+/// Returns `None` if the node is down, or there is none.
 fn peer(row: &Row) -> Result<Option<Peer>> {
     if row.get::<Option<i64>>("is_down")? != Some(0) {
         return Ok(None);
     }
     let certificate = hex::decode(row.get::<&str>("certificate")?).map_err(sqlx::Error::decode)?;
-    let (id, name, address) = (row.get("peer")?, row.get("name")?, row.parsed("address")?);
-    Ok(Some(Peer { id, name, address, certificate, term: row.amount("term")? }))
+    Ok(Some(Peer {
+        id: row.get("peer")?,
+        name: row.get("name")?,
+        address: row.parsed("address")?,
+        certificate,
+        term: row.amount("term")?,
+    }))
 }
 
 fn node(row: &Row) -> Result<(Node, Option<Peer>)> {
@@ -42,7 +48,9 @@ fn node(row: &Row) -> Result<(Node, Option<Peer>)> {
 }
 
 #[derive(Clone, Copy)]
-pub struct NodeRepository<'a>(pub(crate) &'a Store);
+pub struct NodeRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl NodeRepository<'_> {
     /// In order of id.
@@ -58,12 +66,12 @@ impl NodeRepository<'_> {
              (SELECT COUNT(*) FROM places WHERE node = nodes.id) AS running FROM nodes WHERE 1 = 1",
         );
         query.bind_some(" AND id = ", only).bind_some(" AND id > ", after).bind(" ORDER BY id LIMIT ", limit);
-        self.0.database.all(&query, node).await
+        self.context.database.all(&query, node).await
     }
 
     /// The ids of the nodes that could start the shape with this key from a pool.
     pub async fn warm_for(self, shape: &str) -> Result<Vec<Uuid>> {
-        self.0
+        self.context
             .database
             .all(&sql!("SELECT id FROM nodes WHERE strpos(warm, $1) > 0", shape), |row| row.parsed("id"))
             .await
@@ -75,58 +83,58 @@ impl NodeRepository<'_> {
             "SELECT id, term FROM nodes WHERE is_down = 0 AND id = ANY (string_to_array($1, ' '))",
             ids.join(" ")
         );
-        self.0.database.all(&query, |row| Ok((row.get("id")?, row.amount("term")?))).await
+        self.context.database.all(&query, |row| Ok((row.get("id")?, row.amount("term")?))).await
     }
 
     pub async fn is_certificate_of_a_node(self, certificate: &[u8]) -> Result<bool> {
         let query =
             sql!("SELECT id FROM nodes WHERE is_down = 0 AND certificate = $1", hex::encode(certificate));
-        Ok(!self.0.database.rows(&query).await?.is_empty())
+        Ok(!self.context.database.rows(&query).await?.is_empty())
     }
 
     /// A task as it is stored, and its node if that is up.
     pub async fn task_with_node(self, task: Uuid) -> Result<Option<(Task, Option<Peer>)>> {
         let mut query = sql!("SELECT record, ");
         query.push(PEER).bind(" FROM tasks LEFT JOIN nodes ON nodes.id = node WHERE tasks.id = ", task);
-        self.0.database.first(&query, |row| Ok((record(row)?, peer(row)?))).await
+        self.context.database.first(&query, |row| Ok((record(row)?, peer(row)?))).await
     }
 
-    /// Of a sandbox, a snapshot or an import that is another node's: that node if it is up, and whether it has ended.
+    /// For a sandbox, snapshot or import on another node, returns that node if it is up, and whether the thing ended.
     pub async fn node_of(self, id: Uuid) -> Result<Option<(Option<Peer>, bool)>> {
-        let mut query = sql!("SELECT ended_at, ", id, &self.0.node);
+        let mut query = sql!("SELECT ended_at, ", id, &self.context.node);
         query.push(PEER).push(
             " FROM (SELECT node, ended_at FROM sandboxes WHERE id = $1 UNION ALL SELECT node, NULL FROM snapshots \
              WHERE id = $1 UNION ALL SELECT node, ended_at FROM imports WHERE id = $1) AS kept \
              LEFT JOIN nodes ON nodes.id = node WHERE node <> $2",
         );
-        self.0.database.first(&query, |row| Ok((peer(row)?, row.time("ended_at")?.is_some()))).await
+        self.context.database.first(&query, |row| Ok((peer(row)?, row.time("ended_at")?.is_some()))).await
     }
 
     pub async fn set_drained(self, id: Uuid, is_drained: bool, event: Event) -> Result<()> {
         let update =
             sql!("UPDATE nodes SET is_drained = $2 WHERE id = $1 AND is_drained <> $2", id, is_drained);
-        self.0.change(&update, event).await.map(drop)
+        self.context.change(update, event).await.map(drop)
     }
 
-    /// Its snapshots go with it. Returns false, and changes nothing, unless it is down and has no other work.
+    /// Deletes a node with its snapshots. Returns false, and changes nothing, unless it is down and has no other work.
     pub async fn delete(self, id: Uuid, event: Event) -> Result<bool> {
-        let mut transaction = self.0.database.begin().await?;
+        let mut transaction = self.context.database.begin().await?;
         transaction.run(&sql!("DELETE FROM snapshots WHERE node = $1", id)).await?;
         let delete = sql!(
             "DELETE FROM nodes WHERE id = $1 AND is_down = 1 AND NOT EXISTS (SELECT 1 FROM places WHERE node = $1)",
             id
         );
-        self.0.commit_if_changed(transaction, &delete, event).await
+        transaction.commit_if_changed(delete, vec![self.context.audit(event)]).await
     }
 
     pub async fn add_receipt_key(self, id: &str, pem: &str) -> Result<()> {
         let insert = sql!("INSERT INTO receipt_keys VALUES ($1, $2) ON CONFLICT DO NOTHING", id, pem);
-        self.0.database.write(&insert).await.map(drop)
+        self.context.database.write(&insert).await.map(drop)
     }
 
     /// Each id and PEM, in order of id.
     pub async fn receipt_keys(self, after: &str, limit: u32) -> Result<Vec<(String, String)>> {
         let query = sql!("SELECT id, pem FROM receipt_keys WHERE id > $1 ORDER BY id LIMIT $2", after, limit);
-        self.0.database.all(&query, |row| Ok((row.get("id")?, row.get("pem")?))).await
+        self.context.database.all(&query, |row| Ok((row.get("id")?, row.get("pem")?))).await
     }
 }

@@ -6,10 +6,11 @@ use embercell_policy::fairness::{Claim, Head};
 use embercell_types::tenancy::TenantSettings;
 use uuid::Uuid;
 
-use super::places::{PLAN_FORMAT, held, push_reservation};
+use super::placements::{PLAN_FORMAT, reserved_resources};
+use crate::context::Context;
+use crate::error::Result;
 use crate::sql::{Row, id, sql};
-use crate::tasks::unfinished;
-use crate::{Result, Store, Unfinished};
+use crate::unfinished::{Unfinished, unfinished};
 
 fn head(row: &Row) -> Result<Head> {
     Ok(Head {
@@ -19,16 +20,18 @@ fn head(row: &Row) -> Result<Head> {
         shape: row.json("shape")?,
         reserved_for: Duration::from_millis(row.amount("reserved_ms")?),
         quotas: row.json::<TenantSettings>("settings")?.quotas,
-        held: held(row)?,
+        held: reserved_resources(row)?,
         last_served: row.amount("last_served")?,
     })
 }
 
 #[derive(Clone, Copy)]
-pub struct QueueRepository<'a>(pub(crate) &'a Store);
+pub struct QueueRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl QueueRepository<'_> {
-    /// It leaps through the index from each line to the next.
+    /// The oldest task of each line. The query skips through the index from one line to the next.
     pub async fn heads(self) -> Result<Vec<Head>> {
         let query = sql!(
             "WITH RECURSIVE heads AS ( \
@@ -42,59 +45,77 @@ impl QueueRepository<'_> {
              WHERE format <= $1",
             PLAN_FORMAT,
         );
-        self.0.database.all(&query, head).await
+        self.context.database.all(&query, head).await
     }
 
-    /// Seats the first task of a line that no other node is taking. One try: if its answer is lost, the task is
-    /// found among this node's places.
+    /// Takes the first `most` tasks of a line that no other node is taking, or as many as the tenant's quotas allow,
+    /// and returns them oldest first. It is tried once: if the reply is lost, the tasks are found among this node's
+    /// placements.
     ///
-    /// The commit does not wait for the disk, because the tenant's holdings are locked until then. A claim that a
-    /// crash undoes is fenced off before its command starts.
-    pub async fn claim(self, Claim { line, allowed, is_warm, .. }: Claim<'_>) -> Result<Vec<Unfinished>> {
+    /// If all the tasks can move, the commit does not wait for the disk, because the tenant's usage row is locked
+    /// until then. A claim that a crash undoes is fenced off before its command starts.
+    pub async fn claim(self, Claim { line, allowed, is_warm, most }: Claim<'_>) -> Result<Vec<Unfinished>> {
         // With `line = $2`, the planner would be free to go through all lines in order of id.
         let mut claim = sql!(
-            "WITH chosen AS (SELECT places.id, places.tenant, cpus, memory_mib, cold_after FROM places, \
+            "WITH chosen AS (SELECT places.id, places.tenant, cpus, memory_mib, is_movable FROM places, \
              LATERAL (SELECT 1 FROM tasks WHERE tasks.id = places.id FOR NO KEY UPDATE SKIP LOCKED) AS task \
              WHERE places.node IS NULL AND line >= $2 AND line <= $2 AND ($3 = 1 OR cold_after <= now_ms()) AND ",
-            &self.0.node,
+            &self.context.node,
             line,
             is_warm,
+            most,
+            allowed.tasks,
+            allowed.cpus,
+            allowed.memory_mib,
         );
-        self.0.push_lease(&mut claim).push(
-            " AND is_drained = 0) ORDER BY line, places.id LIMIT 1 FOR NO KEY UPDATE OF places SKIP LOCKED)",
-        );
-        push_reservation(&mut claim, allowed).push(
-            ", placed AS (UPDATE places SET node = $1, is_seated = 1 WHERE id = (SELECT id FROM seated) \
-             RETURNING id, origin, is_seated, is_forsaken, is_movable) \
-             UPDATE tasks SET node = $1 FROM placed WHERE tasks.id = (SELECT id FROM placed) \
+        // The tasks of a line have one tenant and one size. `granted` locks the usage row, so it counts from the
+        // row's latest version.
+        self.context.push_lease(&mut claim).push(
+            " AND is_drained = 0) ORDER BY line, places.id LIMIT $4 FOR NO KEY UPDATE OF places SKIP LOCKED), \
+             wanted AS (SELECT array_agg(id ORDER BY id) AS ids, MIN(tenant) AS tenant, MAX(cpus) AS cpus, \
+               MAX(memory_mib) AS memory_mib, MIN(is_movable) AS is_movable FROM chosen), \
+             granted AS (SELECT LEAST(cardinality(ids), $5 - seats, ($6 - holdings.cpus) / NULLIF(wanted.cpus, 0), \
+               ($7 - holdings.memory_mib) / NULLIF(wanted.memory_mib, 0)) AS tasks FROM wanted, holdings \
+               WHERE holdings.tenant = wanted.tenant FOR NO KEY UPDATE OF holdings), \
+             reserved AS (UPDATE holdings SET seats = seats + tasks, cpus = holdings.cpus + tasks * wanted.cpus, \
+               memory_mib = holdings.memory_mib + tasks * wanted.memory_mib, waiting = waiting - tasks, \
+               last_served = nextval('turns') FROM wanted, granted WHERE holdings.tenant = wanted.tenant AND tasks > 0 \
+               RETURNING ids[1:tasks] AS ids), \
+             placed AS (UPDATE places SET node = $1, is_seated = 1 WHERE id = ANY (CAST((SELECT ids FROM reserved) AS TEXT[])) \
+               RETURNING id, origin, is_seated, is_forsaken) \
+             UPDATE tasks SET node = $1 FROM placed \
+             WHERE tasks.id = ANY (CAST((SELECT ids FROM reserved) AS TEXT[])) AND tasks.id = placed.id \
              RETURNING record, plan, cancel_requested, is_seated, is_forsaken, pg_notify(origin, tasks.id), \
-             CASE WHEN is_movable = 1 THEN set_config('synchronous_commit', 'off', true) END",
+             CASE WHEN (SELECT is_movable FROM wanted) = 1 THEN set_config('synchronous_commit', 'off', true) END",
         );
-        self.0.server()?.once(&claim).await?.iter().map(unfinished).collect()
+        let rows = self.context.server()?.once(&claim).await?;
+        let mut claimed = rows.iter().map(unfinished).collect::<Result<Vec<_>>>()?;
+        claimed.sort_unstable_by_key(|row| row.task.id);
+        Ok(claimed)
     }
 
-    /// Makes a queued task this node's without a seat, for it to end.
+    /// Assigns a queued task to this node without reserving quota, so that the node can end it.
     pub async fn pin_here(self, task: Uuid) -> Result<()> {
         let mut pin = sql!(
             "WITH taken AS (UPDATE tasks SET node = $2 WHERE id = $1 AND node = '' AND ",
             task,
-            &self.0.node
+            &self.context.node
         );
-        self.0.push_lease(&mut pin).push(
+        self.context.push_lease(&mut pin).push(
             ") RETURNING id) UPDATE places SET node = $2 WHERE id = (SELECT id FROM taken) RETURNING pg_notify(origin, id)",
         );
-        self.0.database.write(&pin).await.map(drop)
+        self.context.database.write(&pin).await.map(drop)
     }
 
-    /// This node's tasks that are to be cancelled, or else those in the queue.
+    /// The tasks that are marked as cancelled: those in the queue if `is_queued`, and otherwise this node's.
     pub async fn to_cancel(self, is_queued: bool, limit: u32) -> Result<Vec<Uuid>> {
         let query = sql!(
             "SELECT id FROM tasks WHERE cancel_requested = 1 AND ended_at IS NULL AND node = $1 \
              AND (SELECT format FROM places WHERE places.id = tasks.id) <= $3 LIMIT $2",
-            if is_queued { "" } else { &self.0.node },
+            if is_queued { "" } else { &self.context.node },
             limit,
             PLAN_FORMAT,
         );
-        self.0.database.all(&query, id).await
+        self.context.database.all(&query, id).await
     }
 }

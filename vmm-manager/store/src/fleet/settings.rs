@@ -1,30 +1,33 @@
-//! Small facts that all nodes share: settings, whose turn a chore is, tenants' rates and connections' counts.
+//! Small facts that all nodes share: settings, which node runs a periodic job, tenants' rates and connections' counts.
 
 use std::time::Duration;
 
+use crate::context::Context;
+use crate::error::Result;
 use crate::sql::sql;
-use crate::{Result, Store};
 
 #[derive(Clone, Copy)]
-pub struct SettingRepository<'a>(pub(crate) &'a Store);
+pub struct SettingRepository<'a> {
+    pub(crate) context: &'a Context,
+}
 
 impl SettingRepository<'_> {
     pub async fn get(self, name: &str) -> Result<Option<String>> {
-        self.0
+        self.context
             .database
             .first(&sql!("SELECT value FROM fleet_settings WHERE name = $1", name), |row| row.get("value"))
             .await
     }
 
-    /// Returns the value that stands, which is the first that any node proposed.
+    /// Returns the stored value, which is the first that any node proposed.
     pub async fn get_or_insert(self, name: &str, proposed: &str) -> Result<String> {
         let insert =
             sql!("INSERT INTO fleet_settings VALUES ($1, $2) ON CONFLICT DO NOTHING", name, proposed);
-        self.0.database.write(&insert).await?;
-        Ok(self.0.settings().get(name).await?.ok_or(sqlx::Error::RowNotFound)?)
+        self.context.database.write(&insert).await?;
+        Ok(self.get(name).await?.ok_or(sqlx::Error::RowNotFound)?)
     }
 
-    /// True for one node in each `period`.
+    /// Returns true to only one node in each `period`, which then runs the periodic job `name`.
     pub async fn take_chore(self, name: &str, period: Duration) -> Result<bool> {
         let take = sql!(
             "INSERT INTO fleet_settings VALUES ($1, CAST(now_ms() + $2 AS TEXT)) ON CONFLICT (name) DO UPDATE \
@@ -32,13 +35,13 @@ impl SettingRepository<'_> {
             name,
             period.as_millis() as u64,
         );
-        Ok(!self.0.database.write(&take).await?.is_empty())
+        Ok(!self.context.database.write(&take).await?.is_empty())
     }
 
     /// A node looks a count up for about as long as its lease, which is an hour at most.
     pub async fn forget_old_commit_counts(self) -> Result<()> {
         let delete = sql!("DELETE FROM commit_counts WHERE used_at < now_ms() - 24 * 3600 * 1000");
-        self.0.database.write(&delete).await.map(drop)
+        self.context.database.write(&delete).await.map(drop)
     }
 
     /// Returns false if the tenant would be more than `burst` ahead of its rate, with a request that takes `cost`.
@@ -51,6 +54,6 @@ impl SettingRepository<'_> {
             cost.as_micros() as u64,
             burst.as_micros() as u64,
         );
-        Ok(!self.0.database.write(&spend).await?.is_empty())
+        Ok(!self.context.database.write(&spend).await?.is_empty())
     }
 }

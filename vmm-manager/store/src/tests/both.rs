@@ -10,9 +10,11 @@ use crate::audit::{Chain, Selection};
 /// One database serves all of the checks, each with tenants of its own.
 async fn check_all(store: &Store) {
     tenants_and_keys(store).await;
+    changes_are_told_apart_by_tenant(store).await;
     tasks(store).await;
     uploads_secrets_and_images(store).await;
     sandboxes(store).await;
+    a_cancel_marks_more_tasks_than_one_commit_takes(store).await;
     the_audit_chain_holds_under_writers_at_once(store).await;
 }
 
@@ -21,10 +23,10 @@ async fn the_store_works_on_sqlite() {
     let folder = tempfile::tempdir().unwrap();
     let store = Store::open(folder.path()).await.unwrap();
     check_all(&store).await;
-    assert_eq!(Store::open(folder.path()).await.unwrap().node, store.node);
+    assert_eq!(Store::open(folder.path()).await.unwrap().node(), store.node());
 
-    store.database.write(&sql!("INSERT INTO migrations VALUES (1000)")).await.unwrap();
-    store.database.write(&sql!("PRAGMA wal_checkpoint(TRUNCATE)")).await.unwrap();
+    store.context.database.write(&sql!("INSERT INTO migrations VALUES (1000)")).await.unwrap();
+    store.context.database.rows(&sql!("PRAGMA wal_checkpoint(TRUNCATE)")).await.unwrap();
     store.close().await;
     let before = std::fs::read(folder.path().join(FILE)).unwrap();
     assert!(matches!(Store::open(folder.path()).await, Err(StoreError::Newer { format: 1000, .. })));
@@ -36,9 +38,9 @@ async fn the_store_works_on_postgresql() {
     let mut postgres = Postgres::start();
     let (store, _) = postgres.node("a", LONG).await;
     check_all(&store).await;
-    assert_eq!(postgres.store("a").await.unwrap().node, store.node);
+    assert_eq!(postgres.store("a").await.unwrap().node(), store.node());
 
-    store.database.write(&sql!("INSERT INTO fleet_migrations VALUES (1000)")).await.unwrap();
+    store.context.database.write(&sql!("INSERT INTO fleet_migrations VALUES (1000)")).await.unwrap();
     assert!(matches!(postgres.store("a").await, Err(StoreError::Newer { format: 1000, .. })));
 }
 
@@ -69,6 +71,46 @@ async fn tenants_and_keys(store: &Store) {
         store.tenants().delete("ta", event()).await.unwrap()
             && store.keys().get(key.id).await.unwrap().is_none()
     );
+}
+
+async fn changes_are_told_apart_by_tenant(store: &Store) {
+    let since = async |seen| store.tenants().changes_since(seen).await.unwrap();
+    let only = |names: &[&str]| Changed::Tenants(names.iter().map(|name| name.to_string()).collect());
+    // So far, "ta" had its settings changed, a key revoked, and was deleted.
+    assert_eq!(since(0).await, (3, only(&["ta"])));
+    assert_eq!(since(1).await, (3, only(&["ta"])));
+    assert_eq!(since(3).await, (3, only(&[])));
+    assert_eq!(since(4).await, (3, Changed::All));
+
+    let settings = TenantSettings::default();
+    let change = async |name| store.tenants().update(name, &settings, &settings, event()).await.unwrap();
+    assert!(change("t0").await && !change("missing").await && change("t_a").await);
+    assert_eq!(since(3).await, (5, only(&["t0", "t_a"])));
+
+    let as_an_earlier_release = sql!("UPDATE access_changes SET count = count + 1");
+    store.context.database.write(&as_an_earlier_release).await.unwrap();
+    assert!(change("t0").await);
+    assert_eq!(since(5).await, (7, Changed::All));
+    assert_eq!(since(6).await, (7, only(&["t0"])));
+
+    let skip = sql!("UPDATE access_changes SET count = count + $1", access_changes::LOG_LENGTH - 2);
+    store.context.database.write(&skip).await.unwrap();
+    assert!(change("t0").await);
+    let kept = sql!("SELECT MIN(number) AS amount FROM access_change_log");
+    assert_eq!(store.context.database.amount(&kept).await.unwrap(), 7);
+    assert_eq!(since(0).await.1, Changed::All);
+}
+
+async fn a_cancel_marks_more_tasks_than_one_commit_takes(store: &Store) {
+    add_tenant(store, "many").await;
+    let tasks = futures_util::future::join_all((0..120).map(|_| add_task(store, "many", json!({})))).await;
+    assert!(finish(store, &tasks[0]).await);
+    let mut marked =
+        store.tasks().request_cancel(caller("many").scope(), &Filter::default(), None).await.unwrap();
+    marked.sort();
+    assert_eq!(marked, Vec::from_iter(tasks[1..].iter().map(|task| task.id)));
+    let unfinished = store.tasks().unfinished().await.unwrap();
+    assert!(unfinished.iter().all(|row| row.cancel_requested == (row.task.tenant == "many")));
 }
 
 async fn tasks(store: &Store) {
@@ -143,6 +185,7 @@ async fn uploads_secrets_and_images(store: &Store) {
         is_made_by_admin: false,
     };
     let (old, new) = (of("ci", Visibility::Tenant, "old"), of("ci", Visibility::Tenant, "new"));
+    let (seen, _) = store.tenants().changes_since(0).await.unwrap();
     for (put, replaces, expected) in [
         (&new, Some(&old), false),
         (&old, None, true),
@@ -153,6 +196,10 @@ async fn uploads_secrets_and_images(store: &Store) {
     ] {
         assert_eq!(store.secrets().put(put, replaces, event()).await.unwrap(), expected, "{}", put.sealed);
     }
+    assert_eq!(
+        store.tenants().changes_since(seen).await.unwrap(),
+        (seen + 3, Changed::Tenants(["rich".into()].into()))
+    );
     for (owner, sealed) in [("ann", "personal"), ("bob", "new")] {
         assert_eq!(
             meant_by(owner, store.secrets().named("rich", "token").await.unwrap()).unwrap().sealed,
@@ -205,11 +252,13 @@ async fn uploads_secrets_and_images(store: &Store) {
             record.to_string()
         );
         store
-            .change(&insert, Event::image_named(&importer, &serde_json::from_value(record).unwrap()))
+            .context
+            .change(insert, Event::image_named(&importer, &serde_json::from_value(record).unwrap()))
             .await
             .unwrap();
     }
     store
+        .context
         .database
         .write(&sql!(include_str!("../migrations/0003.sql").rsplit("\n\n").next().unwrap()))
         .await

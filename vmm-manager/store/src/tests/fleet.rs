@@ -59,7 +59,7 @@ async fn nodes_that_claim_at_once_get_each_task_once_and_stay_within_a_quota() {
 async fn a_node_without_its_lease_can_write_nothing() {
     let mut postgres = Postgres::start();
     let ((lost, lease), (survivor, _)) =
-        (postgres.node("lost", Duration::ZERO).await, postgres.node("heir", LONG).await);
+        (postgres.node("lost", Duration::ZERO).await, postgres.node("survivor", LONG).await);
     add_tenant(&survivor, "acme").await;
     let (mut running, waiting) =
         (add_task(&lost, "acme", json!({})).await, add_task(&lost, "acme", json!({})).await);
@@ -111,7 +111,7 @@ async fn a_warm_node_is_first_and_one_node_takes_each_chore() {
     );
     assert!(matches!(notices.next().await, Some(Notice::Work)));
 
-    cold.database.write(&sql!("UPDATE places SET cold_after = cold_after + 3600000")).await.unwrap();
+    cold.context.database.write(&sql!("UPDATE places SET cold_after = cold_after + 3600000")).await.unwrap();
     assert!(claim(&cold, Quotas::default()).await.is_none());
     let (line, allowed) = (&warm.queue().heads().await.unwrap()[0].line, with_room.allowed);
     assert!(
@@ -128,7 +128,7 @@ async fn a_warm_node_is_first_and_one_node_takes_each_chore() {
 #[tokio::test]
 async fn starts_that_fail_extend_a_lease_only_once() {
     let mut postgres = Postgres::start();
-    let (survivor, _) = postgres.node("heir", LONG).await;
+    let (survivor, _) = postgres.node("survivor", LONG).await;
     postgres.node("failing", Duration::ZERO).await;
     let (_, second) = postgres.node("failing", LONG).await;
     second.renew(&Report::default(), &[]).await.unwrap();
@@ -148,12 +148,48 @@ async fn what_a_later_release_has_admitted_is_left_alone() {
     add_tenant(&old, "acme").await;
     add_task(&lost, "acme", json!({})).await;
     enqueue(&old, "acme", Quotas::default()).await;
-    old.database.write(&sql!("UPDATE tasks SET cancel_requested = 1")).await.unwrap();
+    old.context.database.write(&sql!("UPDATE tasks SET cancel_requested = 1")).await.unwrap();
     old.losses().mark_lapsed().await.unwrap();
     for (format, found) in [(2u32, 1), (3, 0)] {
-        old.database.write(&sql!("UPDATE places SET format = $1", format)).await.unwrap();
+        old.context.database.write(&sql!("UPDATE places SET format = $1", format)).await.unwrap();
         assert_eq!(old.queue().heads().await.unwrap().len(), found);
         assert_eq!(old.queue().to_cancel(true, 9).await.unwrap().len(), found);
         assert_eq!(old.losses().placements_on_lost_nodes(9).await.unwrap().len(), found);
+    }
+}
+
+#[tokio::test]
+async fn claims_of_several_tasks_take_the_oldest_and_stay_within_each_quota() {
+    let mut postgres = Postgres::start();
+    let mut nodes = Vec::new();
+    for name in ["a", "b", "c", "d"] {
+        nodes.push(postgres.node(name, LONG).await.0);
+    }
+    let size = task_of("any", json!({})).0.resources;
+    for (tenant, quotas) in [
+        ("tasks", Quotas { running_tasks: Some(13), ..Quotas::default() }),
+        ("cpus", Quotas { cpus: Some(13 * size.cpus), ..Quotas::default() }),
+        ("memory", Quotas { memory_mib: Some(14 * size.memory_mib - 1), ..Quotas::default() }),
+    ] {
+        add_tenant(&nodes[0], tenant).await;
+        let mut queued = Vec::new();
+        for _ in 0..30 {
+            queued.push(enqueue(&nodes[0], tenant, quotas).await.0.id);
+        }
+        let heads = nodes[0].queue().heads().await.unwrap();
+        let line = &heads.iter().find(|head| head.tenant == tenant).unwrap().line;
+        let claim = async |node: &Store| {
+            let claim = Claim { line, allowed: Resources::allowed_by(&quotas), is_warm: true, most: 5 };
+            Vec::from_iter(node.queue().claim(claim).await.unwrap().iter().map(|row| row.task.id))
+        };
+        assert_eq!(claim(&nodes[0]).await, queued[..5]);
+        let claimed = futures_util::future::join_all(nodes.iter().map(claim)).await;
+        assert_eq!(BTreeSet::from_iter(claimed.concat()).len(), 8, "{tenant}");
+        assert_eq!(nodes[0].placements().usage_of(Some(tenant)).await.unwrap()[..2], [17, 13]);
+        for (node, ids) in nodes.iter().zip(claimed) {
+            let here = node.placements().ids_here().await.unwrap();
+            assert!(ids.is_sorted() && ids.iter().all(|id| here.contains(id)));
+        }
+        assert!(claim(&nodes[0]).await.is_empty());
     }
 }

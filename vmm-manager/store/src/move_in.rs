@@ -7,10 +7,11 @@ use embercell_policy::config::Config;
 use embercell_sys::error::Doing;
 use embercell_sys::files::sync;
 
+use crate::error::{Result, StoreError};
 use crate::sql::{Row, Sql, sql};
-use crate::{FILE, Result, Store, StoreError};
+use crate::store::{FILE, Store};
 
-/// A row comes after those that it refers to.
+/// A table comes after those that it refers to.
 const TABLES: [&str; 13] = [
     "nodes",
     "tenants",
@@ -28,10 +29,10 @@ const TABLES: [&str; 13] = [
 ];
 
 impl Store {
-    /// The fleet's database, as the node that this host's own database is of.
+    /// Opens the fleet's database under the node id of this host's own database.
     pub async fn open_fleet_of(&self, config: &Config) -> Result<Self> {
-        let fleet = Self::in_fleet(config, &self.node).await?;
-        match fleet.node == self.node {
+        let fleet = Self::in_fleet(config, &self.context.node).await?;
+        match fleet.context.node == self.context.node {
             true => Ok(fleet),
             false => {
                 Err(StoreError::Misplaced("state_dir has the database of one node, and the id of another"))
@@ -39,14 +40,17 @@ impl Store {
         }
     }
 
-    /// It fails if `own` has been used since, or the node joined without it: the two cannot be merged.
+    /// Whether `own` has been copied into this fleet. It fails if `own` has been used since, or if the node joined
+    /// without it, because the two cannot be merged.
     pub async fn has_copy_of(&self, own: &Self) -> Result<bool> {
-        let Some((node, _)) = self.nodes().list(self.node.parse().ok(), None, 1).await?.pop() else {
+        let Some((node, _)) = self.nodes().list(self.context.node.parse().ok(), None, 1).await?.pop() else {
             return Ok(false);
         };
         let newest = sql!("SELECT sha256 FROM audit WHERE node = $1 ORDER BY number DESC LIMIT 1", node.id);
         let hash = |row: &Row| row.get::<String>("sha256");
-        match own.database.first(&newest, hash).await? == self.database.first(&newest, hash).await? {
+        match own.context.database.first(&newest, hash).await?
+            == self.context.database.first(&newest, hash).await?
+        {
             true => Ok(true),
             false => Err(StoreError::Misplaced(
                 "this host is in the fleet already, and its own database has gone another way since; \
@@ -55,15 +59,15 @@ impl Store {
         }
     }
 
-    /// All or nothing.
+    /// Copies all of `own`'s records in one transaction.
     pub async fn copy_from(&self, own: &Self) -> Result<()> {
-        let mut transaction = self.database.begin().await?;
+        let mut transaction = self.context.database.begin().await?;
         for table in TABLES {
             let mut after = Some(0);
             while let Some(rowid) = after {
                 let mut page = sql!("SELECT rowid, * FROM ");
                 page.push(table).bind(" WHERE rowid > ", rowid).push(" ORDER BY rowid LIMIT 100");
-                let page = own.database.rows(&page).await?;
+                let page = own.context.database.rows(&page).await?;
                 after = page.last().map(|row| row.get::<i64>("rowid")).transpose()?;
                 for row in page {
                     transaction.run(&Sql::copying(&row, table)?).await?;
@@ -73,9 +77,9 @@ impl Store {
         transaction.commit().await
     }
 
-    /// Its file stays, under another name.
+    /// Closes the database, and renames its file.
     pub async fn set_aside(self, state_dir: &Path) -> Result<()> {
-        self.database.write(&sql!("PRAGMA wal_checkpoint(TRUNCATE)")).await?;
+        self.context.database.rows(&sql!("PRAGMA wal_checkpoint(TRUNCATE)")).await?;
         self.close().await;
         let path = state_dir.join(FILE);
         let renamed: io::Result<()> =
