@@ -1,4 +1,4 @@
-//! Decides which of the fleet's queued tasks a node takes next. The turns are those of one host's queue.
+//! Decides which of the fleet's queued tasks a node takes next. Tenants take turns as in one host's queue.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,24 +10,29 @@ use uuid::Uuid;
 use crate::Shape;
 use crate::resources::Resources;
 
-/// A host's room.
+/// The most tasks in one claim. It bounds how far a tenant can get ahead of its turn at one node.
+const MAX_CLAIM: u32 = 16;
+/// Bounds the work of sizing a claim.
+const MAX_TURNS_AHEAD: u64 = 64;
+
+/// A host's free CPUs, memory and disk.
 #[derive(Debug, Clone, Copy)]
 pub struct Availability {
     pub now: Resources,
-    /// Once its tasks have ended. Long-lived sandboxes keep theirs.
+    /// What will be free once the host's tasks have ended. Long-lived sandboxes keep their resources.
     pub in_time: Resources,
 }
 
-/// The first of one tenant's queued tasks of one shape.
+/// The oldest task of a line. A line is one tenant's queued tasks of one shape.
 #[derive(Debug, Clone)]
 pub struct Head {
     pub task: Uuid,
     pub tenant: String,
     pub line: String,
     pub shape: Shape,
-    /// For this long, it is only for a node that is warm for it.
+    /// For this long, only a node with a warm pool for its shape may take the task.
     pub reserved_for: Duration,
-    /// The rest is the tenant's.
+    /// This field and the following ones describe the tenant.
     pub quotas: Quotas,
     pub held: Resources,
     pub last_served: u64,
@@ -49,9 +54,9 @@ pub fn rank(held: Resources, last_served: u64) -> impl Ord {
 
 pub enum Choice<'a> {
     Take(Claim<'a>),
-    /// It is beyond its tenant's quotas, so waiting would never help.
+    /// The task alone exceeds its tenant's quotas, so waiting would never help.
     End(Uuid),
-    /// With the time after which a task that is kept for warmer nodes is free for this one.
+    /// If the next task is reserved for nodes with a warm pool, this is how long that lasts.
     Wait(Option<Duration>),
 }
 
@@ -60,37 +65,90 @@ pub fn choose<'a>(
     heads: &'a [Head],
     usual: Quotas,
     report: &Report,
-    room: Availability,
+    availability: Availability,
     is_warm: impl Fn(&Shape) -> bool,
 ) -> Choice<'a> {
-    let allowed = |head: &Head| Resources::allowed_by(&head.quotas.or(usual));
-    let need = |head: &Head| Resources::for_one(head.shape.size());
-    let mut firsts = BTreeMap::<&str, (&Head, bool)>::new();
+    let mut firsts = BTreeMap::<&str, Contender>::new();
     for head in heads {
-        if !allowed(head).holds(need(head)) {
+        let allowed = Resources::allowed_by(&head.quotas.or(usual));
+        if !allowed.holds(need(head)) {
             return Choice::End(head.task);
         }
         let runtime = report.runtime_for(head.shape.tier(), Some(head.shape.runtime()));
-        let Some(runtime) = runtime.filter(|_| room.in_time.holds(need(head))) else { continue };
-        let is_warm = is_warm(&head.shape.clone().strengthened(runtime));
-        if firsts.get(head.tenant.as_str()).is_none_or(|(first, _)| head.task < first.task) {
-            firsts.insert(&head.tenant, (head, is_warm));
+        let Some(runtime) = runtime.filter(|_| availability.in_time.holds(need(head))) else { continue };
+        let other = firsts.get_mut(head.tenant.as_str());
+        let has_other_lines = other.is_some();
+        match other {
+            Some(older) if older.head.task < head.task => older.has_other_lines = true,
+            _ => {
+                let is_warm = is_warm(&head.shape.clone().strengthened(runtime));
+                let Head { held, last_served, .. } = *head;
+                firsts.insert(
+                    &head.tenant,
+                    Contender { head, is_warm, has_other_lines, allowed, held, last_served },
+                );
+            }
         }
     }
-    let within_quotas =
-        firsts.into_values().filter(|(head, _)| allowed(head).holds(head.held.plus(need(head))));
-    match within_quotas.min_by_key(|(head, _)| rank(head.held, head.last_served)) {
-        // Nobody overtakes the tenant whose turn it is, so small tasks cannot starve a large one.
-        Some((head, false)) if !head.reserved_for.is_zero() => Choice::Wait(Some(head.reserved_for)),
-        Some((head, is_warm)) if room.now.holds(need(head)) => {
-            Choice::Take(Claim { line: &head.line, allowed: allowed(head), is_warm, most: 1 })
-        }
-        _ => Choice::Wait(None),
+    let mut contenders = Vec::from_iter(firsts.into_values());
+    let Some(&mut Contender { head, is_warm, allowed, has_other_lines, .. }) = next_in_turn(&mut contenders)
+    else {
+        return Choice::Wait(None);
+    };
+    // Nobody overtakes the tenant whose turn it is, so small tasks cannot starve a large one.
+    if !is_warm && !head.reserved_for.is_zero() {
+        return Choice::Wait(Some(head.reserved_for));
     }
+    // The line's second task may be younger than the head of another line, which must then go first.
+    let cap = if has_other_lines { 1 } else { MAX_CLAIM };
+    match share_of(&head.tenant, contenders, availability.now, cap) {
+        0 => Choice::Wait(None),
+        most => Choice::Take(Claim { line: &head.line, allowed, is_warm, most }),
+    }
+}
+
+fn need(head: &Head) -> Resources {
+    Resources::for_one(head.shape.size())
+}
+
+/// A tenant, with its oldest task that this node could run.
+struct Contender<'a> {
+    head: &'a Head,
+    is_warm: bool,
+    has_other_lines: bool,
+    allowed: Resources,
+    held: Resources,
+    last_served: u64,
+}
+
+/// Skips the tenants that are at their quotas.
+fn next_in_turn<'a, 'b>(contenders: &'b mut [Contender<'a>]) -> Option<&'b mut Contender<'a>> {
+    let within_quotas = contenders.iter_mut().filter(|one| one.allowed.holds(one.held.plus(need(one.head))));
+    within_quotas.min_by_key(|one| rank(one.held, one.last_served))
+}
+
+/// How many tasks `tenant` would get, up to `cap`, if the node filled `free` with one task at a time. Every tenant is
+/// assumed to have more tasks like its first, so the others' shares of `free` are left for them.
+fn share_of(tenant: &str, mut contenders: Vec<Contender>, mut free: Resources, cap: u32) -> u32 {
+    let latest = contenders.iter().map(|one| one.last_served).max().unwrap_or(0);
+    let mut share = 0;
+    for turn in 1..=MAX_TURNS_AHEAD {
+        let Some(next) = next_in_turn(&mut contenders) else { break };
+        let is_left_to_warm_nodes = !next.is_warm && !next.head.reserved_for.is_zero();
+        if share == cap || is_left_to_warm_nodes || !free.holds(need(next.head)) {
+            break;
+        }
+        free = free.minus(need(next.head));
+        next.held = next.held.plus(need(next.head));
+        next.last_served = latest.saturating_add(turn);
+        share += u32::from(next.head.tenant == tenant);
+    }
+    share
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
@@ -180,5 +238,72 @@ mod tests {
             [true, false].map(|is_warm| chosen(&heads, "untrusted", "gvisor", is_warm)),
             ["1", "wait Some(9ms)"]
         );
+    }
+
+    /// The line and the size of the claim of a cold node that has `cpus` free.
+    fn claim(heads: &[Head], cpus: u64) -> Option<(String, u32)> {
+        let report =
+            serde_json::from_value(json!({"tiers": [{"tier": "untrusted", "runtime": "gvisor"}]})).unwrap();
+        let in_time = Resources::allowed_by(&Quotas::default());
+        let availability = Availability { now: Resources { cpus, ..in_time }, in_time };
+        match choose(heads, Quotas::default(), &report, availability, |_| false) {
+            Choice::Take(claim) => Some((claim.line.into(), claim.most)),
+            _ => None,
+        }
+    }
+
+    #[test]
+    fn a_claim_is_the_tenants_share_of_the_free_capacity() {
+        let most = |heads: &[Head], cpus| claim(heads, cpus).unwrap().1;
+        let first = head(1, "a", "gvisor", 2);
+        let other = head(2, "b", "gvisor", 2);
+        assert_eq!([7, 1000].map(|cpus| most(std::slice::from_ref(&first), cpus)), [3, MAX_CLAIM]);
+        assert_eq!(most(&[first.clone(), other.clone()], 16), 4);
+        assert_eq!(most(&[first.clone(), Head { reserved_for: Duration::from_secs(1), ..other }], 16), 1);
+        assert_eq!(most(&[Head { quotas: Quotas { cpus: Some(5), ..Quotas::default() }, ..first }], 16), 2);
+    }
+
+    #[test]
+    fn a_tenant_with_several_lines_gets_one_task_at_a_time() {
+        for numbers in [[1, 2], [2, 1]] {
+            assert_eq!(
+                claim(&numbers.map(|number| head(number, "a", "gvisor", 1)), 16),
+                Some(("1".into(), 1))
+            );
+        }
+    }
+
+    /// What each tenant holds once the node has claimed all it can, with at most `cap` tasks in a claim.
+    fn fill(mut heads: Vec<Head>, mut cpus: u64, cap: u32) -> Vec<Resources> {
+        let mut turn = 100;
+        while let Some((line, most)) = claim(&heads, cpus) {
+            let head = heads.iter_mut().find(|head| head.line == line).unwrap();
+            for _ in 0..most.min(cap) {
+                cpus = cpus.checked_sub(need(head).cpus).unwrap();
+                head.held = head.held.plus(need(head));
+                assert!(Resources::allowed_by(&head.quotas).holds(head.held));
+            }
+            turn += 1;
+            head.last_served = turn;
+        }
+        heads.iter().map(|head| head.held).collect()
+    }
+
+    proptest! {
+        /// Only ties can go another way, which moves one task.
+        #[test]
+        fn batches_share_a_node_as_single_claims_do(
+            tenants in prop::collection::vec((0..20u64, prop::option::of(1..20u32)), 1..6),
+            cpus in 0..100u64,
+        ) {
+            let heads = Vec::from_iter((0..).zip(tenants).map(|(number, (held, running_tasks))| Head {
+                held: Resources { cpus: held, ..Resources::default() },
+                quotas: Quotas { running_tasks, ..Quotas::default() },
+                ..head(number, &number.to_string(), "gvisor", 1)
+            }));
+            for (batched, single) in fill(heads.clone(), cpus, u32::MAX).iter().zip(fill(heads, cpus, 1)) {
+                prop_assert!(batched.tasks.abs_diff(single.tasks) <= 1);
+            }
+        }
     }
 }
