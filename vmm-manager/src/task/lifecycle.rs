@@ -196,7 +196,11 @@ impl Service {
                 tokens: Tokens::issue(&plan.access)?,
             };
             let permit = grant.first_permit(&settings).await?;
-            let sandbox = self.pools.claim(&plan.profile).await?;
+            let sandbox = self
+                .pools
+                .claim(&plan.profile, embercell_runtime::machines::BootSource::Image, Default::default())
+                .await
+                .map_err(Fault::from)?;
             let session = EgressSession::begin(
                 &self.gateway,
                 sandbox.network(),
@@ -215,7 +219,8 @@ impl Service {
             Err(ending) => return Ok(ending),
         };
         let Claimed { sandbox, session, .. } = claimed.insert(started);
-        let versions = self.provider.runtimes.versions(plan.profile.shape()).await?;
+        let versions =
+            sandbox.versions().cloned().ok_or_else(|| Fault::Host("its versions are not known".into()))?;
         live.task.send_modify(|task| {
             (task.isolation.start, task.versions) = (Some(sandbox.start()), Some(versions))
         });

@@ -13,8 +13,9 @@ use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::client::AgentClient;
 use super::dial::{self, Connection};
-use super::{AgentClient, Fault};
+use super::fault::{Fault, not_started};
 use crate::machines::Machine;
 
 /// A connection that is silent for one of these is pinged, and after one more it is replaced.
@@ -56,20 +57,25 @@ impl Drop for AgentConnection {
 }
 
 impl AgentConnection {
-    /// `has_work` says that a tenant's processes may be running in it.
-    pub async fn connect(machine: Arc<Machine>, client: AgentClient, has_work: bool) -> io::Result<Self> {
+    /// Connects, and then checks the machine's boundary. `has_work` says that a tenant's processes may be running.
+    pub async fn connect(machine: Arc<Machine>, client: AgentClient, has_work: bool) -> Result<Self, Fault> {
+        let fault =
+            |error: io::Error| if has_work { Fault::Lost(error.to_string()) } else { not_started(error) };
         let dialing = dial::first(|| machine.dial(), machine.until_reset());
-        let (Connection { stream: first, version }, was_reset) = if has_work {
+        let connected = if has_work {
             machine.unless_idle(dialing).await
         } else {
             machine.within_deadline(dialing).await
-        }?;
+        };
+        let (Connection { stream: first, version }, was_reset) = connected.map_err(fault)?;
         client.introduce(machine.monitor(), version);
-        let ((breaks, wanted), driver) =
-            (mpsc::unbounded_channel(), Driver { machine, client: client.clone() });
+        let (breaks, wanted) = mpsc::unbounded_channel();
+        let driver = Driver { machine: Arc::clone(&machine), client: client.clone() };
         let driving =
             async move { driver.client.fail(driver.stay_connected(first, was_reset, wanted).await) };
-        Ok(Self { client, breaks, _driver: AbortOnDropHandle::new(tokio::spawn(driving)) })
+        let connection = Self { client, breaks, _driver: AbortOnDropHandle::new(tokio::spawn(driving)) };
+        machine.check_boundary().await.map_err(fault)?;
+        Ok(connection)
     }
 
     pub fn redial(&self) {

@@ -2,6 +2,8 @@
 
 use std::io;
 
+use crate::machines::{Incompatible, StartError};
+
 #[derive(Debug, Clone, thiserror::Error)]
 pub enum Fault {
     #[error("the sandbox did not start: {0}")]
@@ -22,4 +24,33 @@ impl From<io::Error> for Fault {
 
 pub fn not_started(error: io::Error) -> Fault {
     Fault::Start(error.to_string())
+}
+
+/// Why a claim got no sandbox.
+#[derive(Debug, thiserror::Error)]
+pub enum ClaimError {
+    /// Only for [`BootSource::Checkpoint`](crate::machines::BootSource::Checkpoint) with its memory.
+    #[error(transparent)]
+    Incompatible(#[from] Incompatible),
+    #[error(transparent)]
+    Fault(#[from] Fault),
+}
+
+impl From<StartError> for ClaimError {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::Incompatible(why) => why.into(),
+            StartError::Io(error) => not_started(error).into(),
+        }
+    }
+}
+
+/// For callers that start from an image, and so never meet an incompatible checkpoint.
+impl From<ClaimError> for Fault {
+    fn from(error: ClaimError) -> Self {
+        match error {
+            ClaimError::Incompatible(Incompatible(why)) => Self::Start(why),
+            ClaimError::Fault(fault) => fault,
+        }
+    }
 }

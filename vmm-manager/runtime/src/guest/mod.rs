@@ -14,194 +14,20 @@ mod personality;
 mod process;
 mod profile;
 mod provider;
+mod running;
 mod saving;
 mod tunnel;
 mod warm;
 
-use std::io;
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
-
-use embercell_images::Image;
-use embercell_policy::{Profile, StandIn};
-use embercell_protocol::message::{self, Measures, Newcomer, Program, Reply, Request};
-use embercell_types::accounts::Account;
-use embercell_types::record::{Size, Start};
-use uuid::Uuid;
-
-use self::agent::AgentConnection;
-use self::helper::Helper;
-use crate::machines::{Machine, MachineRecord};
-use crate::network::Network;
-
 pub use self::artifacts::Collection;
 pub use self::client::AgentClient;
 pub use self::export::ExportError;
-pub use self::fault::Fault;
-pub use self::fault::not_started;
+pub use self::fault::{ClaimError, Fault, not_started};
 pub use self::file_call::FileHelper;
 pub use self::process::{Answered, Process};
-
 pub use self::profile::{process_profile, process_profile_of};
 pub use self::provider::Provider;
+pub use self::running::Guest;
 pub use self::saving::Frozen;
 pub use self::tunnel::Tunnel;
-pub use self::warm::WarmInstance;
-
-/// One tenant's. Dropping it destroys it.
-pub struct Guest {
-    machine: Arc<Machine>,
-    agent: AgentConnection,
-    profile: message::Profile,
-    start: Start,
-    /// Keeps it from being collected. A sandbox that was saved has a copy of its own.
-    image: Option<Image>,
-}
-
-impl Guest {
-    /// For a machine whose agent has served another line. The streams that go on must be open on `client` already.
-    pub async fn adopt(
-        machine: Machine,
-        image: Option<Image>,
-        profile: &Profile,
-        client: AgentClient,
-    ) -> Result<Self, Fault> {
-        let (machine, lost) = (Arc::new(machine), |error: io::Error| Fault::Lost(error.to_string()));
-        let agent = AgentConnection::connect(Arc::clone(&machine), client, true).await.map_err(lost)?;
-        machine.check_boundary().await.map_err(lost)?;
-        Ok(Self { start: machine.start(), machine, agent, profile: process_profile(profile), image })
-    }
-
-    /// Names it after `id`, sets its clock, and gives it randomness of its own.
-    pub async fn personalize(&self, id: Uuid) -> Result<(), Fault> {
-        personality::personalize(&self.agent, &id.to_string()).await
-    }
-
-    pub fn client(&self) -> &AgentClient {
-        &self.agent
-    }
-
-    /// The inner error says why it could not be made.
-    pub async fn make_folder(&self, path: &str) -> Answered<()> {
-        let request = Request::MakeFolder { path: path.to_owned(), owner: self.profile.user.clone() };
-        process::answered(self.agent.ask(request).await?, client::done)
-    }
-
-    /// As the guest tells it, but for what only the host can see.
-    pub fn measure(&self) -> impl Future<Output = Result<Measures, Fault>> + use<> {
-        let (reply, disk_used_bytes) = (self.agent.ask(Request::Measure), self.machine.disk_used_bytes());
-        async move {
-            match reply.await? {
-                Reply::Measured(told) => {
-                    Ok(Measures { disk_used_bytes: disk_used_bytes.unwrap_or(told.disk_used_bytes), ..told })
-                }
-                other => Err(client::unexpected(other)),
-            }
-        }
-    }
-
-    /// Only root can enter it, and it goes with the sandbox.
-    pub fn folder(&self) -> &Path {
-        self.machine.folder()
-    }
-
-    /// From now until it is halted, a daemon that leaves its sandboxes leaves this one.
-    pub fn keep(&self) -> io::Result<MachineRecord> {
-        self.machine.keep()
-    }
-
-    pub fn will_be_left(&self) -> bool {
-        self.machine.will_be_left()
-    }
-
-    /// Makes its programs trust a certificate authority, given in PEM form.
-    pub async fn trust(&self, certificate: &str) -> Result<(), Fault> {
-        self.agent.order(Request::Trust { certificate: certificate.to_owned() }).await
-    }
-
-    pub async fn accommodate(
-        &self,
-        Account { name, home, .. }: &Account,
-        stand_in: &StandIn,
-    ) -> Result<(), Fault> {
-        let (user, folders) = (self.profile.user.clone(), stand_in.folders.clone());
-        self.agent
-            .order(Request::Accommodate(Newcomer { name: name.clone(), user, home: home.clone(), folders }))
-            .await
-    }
-
-    pub fn image(&self) -> Option<&Image> {
-        self.image.as_ref()
-    }
-
-    pub fn network(&self) -> Arc<Network> {
-        self.machine.network()
-    }
-
-    /// For one of the agent's own helpers.
-    async fn spawn(&self, program: Program, workdir: &str) -> Answered<Helper> {
-        Helper::start(&self.agent, program, self.profile.clone(), workdir).await
-    }
-
-    /// Gives up on `work` when the sandbox fails. Streams need this, because they outlive connections.
-    pub async fn guard<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-        self.agent.guard(work).await
-    }
-
-    /// For `work` that sets no deadline on the agent, such as waiting for a command.
-    pub async fn patiently<T>(&self, work: impl Future<Output = T>) -> T {
-        self.machine.set_patient(true);
-        let outcome = work.await;
-        self.machine.set_patient(false);
-        outcome
-    }
-
-    /// For a sandbox whose every wait is one for a command.
-    pub fn stay_patient(&self) {
-        self.machine.set_patient(true);
-    }
-
-    pub fn start(&self) -> Start {
-        self.start
-    }
-
-    /// Whether the host killed some or all of it for passing its memory limit.
-    pub fn ran_out_of_memory(&self) -> bool {
-        self.machine.workload_ran_out_of_memory()
-    }
-
-    pub fn cpu_time(&self) -> Option<Duration> {
-        self.machine.cpu_time()
-    }
-
-    pub fn peak_memory_mib(&self) -> Option<u64> {
-        self.machine.peak_memory_mib()
-    }
-
-    /// Kills every process, so that the guest's kernel closes their sockets. Returns false if its agent cannot.
-    pub async fn kill_all(&self) -> bool {
-        self.agent.speaks(3) && self.agent.order(Request::KillAll).await.is_ok()
-    }
-
-    /// From now on the host cannot run out of space under its disk. Returns how much space that took.
-    pub async fn allocate_disk(&self, size: Size) -> io::Result<u64> {
-        Ok(if self.machine.allocate_disk(size).await? { size.disk_mib.into() } else { 0 })
-    }
-
-    /// The guest stops in a moment, and never runs again.
-    pub fn halt(&self) {
-        if let Err(error) = self.machine.halt() {
-            tracing::error!(%error, "cannot stop a sandbox");
-        }
-    }
-
-    pub fn yield_cpu(&self) {
-        self.machine.yield_cpu();
-    }
-
-    /// The future resolves once the host is clear of it.
-    pub fn destroy(self) -> impl Future<Output = ()> {
-        self.machine.gone()
-    }
-}
+pub(crate) use self::warm::WarmInstance;

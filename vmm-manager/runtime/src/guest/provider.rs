@@ -1,16 +1,21 @@
-//! Makes sandboxes, in the steps at which they can wait for a task.
+//! Makes sandboxes, in the steps at which a pool can hold them.
 //!
 //! ```text
-//! prepare ─▶ Shell ── start, check, personalize ─▶ Blank ── bind ─▶ Guest
+//! BootSource ── prepare ─▶ PreparedInstance ── start ─▶ WarmInstance ── bind ─▶ Guest
 //! ```
+
+use std::sync::Arc;
 
 use embercell_images::catalog::{Catalog, image_in};
 use embercell_images::{Image, ImageStore};
 use embercell_policy::{Profile, Shape};
+use embercell_sys::threads::blocking;
 
-use super::fault::{Fault, not_started};
-use super::{Guest, WarmInstance};
-use crate::machines::{ExpectedUse, PreparedInstance, Priority, Runtimes};
+use super::client::AgentClient;
+use super::fault::{ClaimError, Fault, not_started};
+use super::running::Guest;
+use super::warm::WarmInstance;
+use crate::machines::{BootSource, ExpectedUse, PreparedInstance, Priority, ResolvedSource, Runtimes};
 
 pub struct Provider {
     pub catalog: Catalog,
@@ -20,6 +25,7 @@ pub struct Provider {
 }
 
 impl Provider {
+    /// Blocks.
     pub fn image_of(&self, shape: &Shape) -> Result<Image, Fault> {
         let image = match image_in(&self.catalog.image_store, shape.image_digest())? {
             None => image_in(&self.image_store, shape.image_digest())?,
@@ -28,18 +34,41 @@ impl Provider {
         image.ok_or_else(|| Fault::Start(format!("image {} is gone", shape.image_digest())))
     }
 
-    pub async fn prepare(
-        &self,
+    pub(crate) async fn prepare(
+        self: &Arc<Self>,
         shape: &Shape,
+        source: BootSource,
         priority: Priority,
         expected_use: ExpectedUse,
     ) -> Result<PreparedInstance, Fault> {
-        self.runtimes.prepare(shape, self.image_of(shape)?, priority, expected_use).await.map_err(not_started)
+        let source = match source {
+            BootSource::Image => {
+                let this = Arc::clone(self);
+                let shape = shape.clone();
+                ResolvedSource::Image(blocking(move || Ok(this.image_of(&shape))).await??, expected_use)
+            }
+            BootSource::Checkpoint(restore) => ResolvedSource::Checkpoint(restore),
+        };
+        self.runtimes.prepare(shape, source, priority).await.map_err(not_started)
     }
 
-    /// Every step at once.
-    pub async fn start(&self, profile: &Profile, expected_use: ExpectedUse) -> Result<Guest, Fault> {
-        let prepared = self.prepare(profile.shape(), Priority::high(), expected_use).await?;
-        Ok(WarmInstance::start(prepared).await?.bind(profile))
+    /// Starts a sandbox from its image, without the pools.
+    pub async fn start(
+        self: &Arc<Self>,
+        profile: &Profile,
+        expected_use: ExpectedUse,
+    ) -> Result<Guest, Fault> {
+        Ok(self.start_from(profile, BootSource::Image, AgentClient::default(), expected_use).await?)
+    }
+
+    pub(crate) async fn start_from(
+        self: &Arc<Self>,
+        profile: &Profile,
+        source: BootSource,
+        client: AgentClient,
+        expected_use: ExpectedUse,
+    ) -> Result<Guest, ClaimError> {
+        let prepared = self.prepare(profile.shape(), source, Priority::high(), expected_use).await?;
+        Ok(WarmInstance::start(prepared, client).await?.bind(profile))
     }
 }

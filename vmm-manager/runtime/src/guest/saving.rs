@@ -11,7 +11,7 @@ use super::agent::Silence;
 use super::client::{done, unexpected};
 use super::pace::PATIENCE;
 use super::{Fault, Guest};
-use crate::machines::Saved;
+use crate::machines::Checkpoint;
 
 /// The guest's processes are frozen, and nothing passes between it and the host.
 pub struct Frozen(Silence);
@@ -47,7 +47,7 @@ impl Guest {
         size: Size,
         versions: Versions,
         with_memory: bool,
-    ) -> Result<Saved, Fault> {
+    ) -> Result<Checkpoint, Fault> {
         Ok(self.machine.save(folder, size, versions, with_memory).await?)
     }
 

@@ -9,7 +9,7 @@ use embercell_protocol::message::Launch;
 use embercell_types::record::Start;
 
 use super::agent::AgentConnection;
-use super::fault::{Fault, not_started};
+use super::fault::{ClaimError, Fault};
 use super::personality::personalize;
 use super::profile::process_profile;
 use super::{AgentClient, Guest};
@@ -23,19 +23,21 @@ pub struct WarmInstance {
     machine: Arc<Machine>,
     agent: AgentConnection,
     start: Start,
-    image: Image,
+    image: Option<Image>,
 }
 
 impl WarmInstance {
-    pub async fn start(prepared: PreparedInstance) -> Result<Self, Fault> {
-        let image = prepared.image();
-        let machine = Arc::new(prepared.start().await.map_err(not_started)?);
-        let agent = AgentConnection::connect(Arc::clone(&machine), AgentClient::default(), false)
-            .await
-            .map_err(not_started)?;
-        machine.check_boundary().await.map_err(not_started)?;
+    /// `client` is the one that the guest is to have.
+    pub async fn start(prepared: PreparedInstance, client: AgentClient) -> Result<Self, ClaimError> {
+        let image = prepared.image.clone();
+        let is_restore = image.is_none();
+        let machine = Arc::new(prepared.start().await?);
+        let agent = AgentConnection::connect(Arc::clone(&machine), client, is_restore).await?;
         let warm = Self { start: machine.start(), machine, agent, image };
-        warm.personalize().await?;
+        // A restored guest has a name already. Its caller personalizes it, before it thaws the guest's processes.
+        if !is_restore {
+            warm.personalize().await?;
+        }
         Ok(warm)
     }
 
@@ -66,10 +68,13 @@ impl WarmInstance {
             };
             self.agent.guard(waiting).await?;
             self.machine.set_dozing(false)?;
-            if !self.machine.is_intact() {
+            let (is_intact, answered) = {
+                let monitor = self.machine.monitor();
+                tokio::join!(self.machine.is_intact(), monitor.timeout(self.patience(), self.personalize()))
+            };
+            if !is_intact {
                 return Err(Fault::Lost("its snapshot was changed under it".into()));
             }
-            let answered = self.machine.monitor().timeout(self.patience(), self.personalize()).await;
             answered.ok_or_else(|| Fault::Lost("it fell silent while it waited".into()))??;
             if !priority.is_low() {
                 self.start = Start::Pool;
@@ -90,6 +95,6 @@ impl WarmInstance {
     /// There is no way back.
     pub fn bind(self, profile: &Profile) -> Guest {
         let Self { machine, agent, start, image } = self;
-        Guest { machine, agent, profile: process_profile(profile), start, image: Some(image) }
+        Guest { machine, agent, profile: process_profile(profile), start, image }
     }
 }

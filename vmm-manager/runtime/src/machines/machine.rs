@@ -13,24 +13,45 @@ use embercell_sys::threads::blocking;
 use embercell_types::record::{Size, Start, Versions};
 use tokio::net::UnixStream;
 
-use super::processes::Processes;
+use super::checkpoint::Checkpoint;
+use super::firecracker::MicroVm;
+use super::firecracker::capture::{self, Memory};
+use super::gvisor::Runsc;
+use super::processes::{Processes, Started};
 use super::record::{self, GuestRecord, MachineRecord};
-use super::{Monitor, Priority, Saved, boundary, firecracker, gvisor};
+use super::{Monitor, Priority, boundary, gvisor};
 use crate::network::Network;
 
 pub struct Machine {
-    pub(super) guest: Guest,
+    pub(super) backend: Backend,
     pub(super) processes: Processes,
     pub(super) network: Arc<Network>,
     pub(super) start: Start,
+    /// Absent for a machine that an earlier daemon started.
+    pub(super) versions: Option<Versions>,
 }
 
-pub(super) enum Guest {
-    Firecracker(firecracker::Guest),
-    Gvisor(Box<gvisor::Guest>),
+pub(super) enum Backend {
+    Firecracker(MicroVm),
+    Gvisor(Box<Runsc>),
 }
 
 impl Machine {
+    pub(super) fn new<B>(started: Started<B>, wrap: fn(B) -> Backend) -> Self {
+        let Started { backend, processes, network, start, versions } = started;
+        Self {
+            backend: wrap(backend),
+            processes,
+            network: Arc::new(network),
+            start,
+            versions: Some(versions),
+        }
+    }
+
+    pub fn versions(&self) -> Option<&Versions> {
+        self.versions.as_ref()
+    }
+
     pub fn id(&self) -> &str {
         &self.processes.resources.id
     }
@@ -53,9 +74,9 @@ impl Machine {
 
     /// Opens a connection to the agent. That it opens does not show that it works.
     pub async fn dial(&self) -> io::Result<UnixStream> {
-        match &self.guest {
-            Guest::Firecracker(guest) => guest.dial().await,
-            Guest::Gvisor(guest) => guest.dial().await,
+        match &self.backend {
+            Backend::Firecracker(vm) => vm.dial().await,
+            Backend::Gvisor(runsc) => runsc.dial().await,
         }
     }
 
@@ -80,12 +101,12 @@ impl Machine {
 
     /// For once the agent answers: a runtime confines itself in steps until its guest runs.
     pub async fn check_boundary(&self) -> io::Result<()> {
-        let pid = match &self.guest {
-            Guest::Firecracker(_) => {
+        let pid = match &self.backend {
+            Backend::Firecracker(_) => {
                 self.vmm().ok_or_else(|| io::Error::other("the VMM is not alone in its cgroup"))?
             }
-            Guest::Gvisor(guest) => {
-                self.within_deadline(guest.kernel_among(|| self.processes.resources.cgroup.members())).await?
+            Backend::Gvisor(runsc) => {
+                self.within_deadline(runsc.kernel_among(|| self.processes.resources.cgroup.members())).await?
             }
         };
         boundary::check(&self.processes.resources, pid, boundary::ALL)
@@ -111,9 +132,9 @@ impl Machine {
             limits: resources.limits,
             network_inode: self.network.inode()?,
             start: self.start,
-            guest: match &self.guest {
-                Guest::Firecracker(_) => GuestRecord::Firecracker,
-                Guest::Gvisor(guest) => GuestRecord::Gvisor(guest.record),
+            guest: match &self.backend {
+                Backend::Firecracker(_) => GuestRecord::Firecracker,
+                Backend::Gvisor(runsc) => GuestRecord::Gvisor(runsc.record),
             },
         })
     }
@@ -132,44 +153,54 @@ impl Machine {
     }
 
     pub fn peak_memory_mib(&self) -> Option<u64> {
-        match &self.guest {
+        match &self.backend {
             // The cgroup's figure would add the host's cache of the disk, which the guest has cached too.
-            Guest::Firecracker(_) => proc_field_mib(
+            Backend::Firecracker(_) => proc_field_mib(
                 &std::fs::read_to_string(format!("/proc/{}/status", self.vmm()?)).ok()?,
                 "VmHWM",
             ),
-            Guest::Gvisor(guest) => Some(guest.peak_memory.bytes()?.div_ceil(1 << 20)),
+            Backend::Gvisor(runsc) => Some(runsc.peak_memory.bytes()?.div_ceil(1 << 20)),
         }
     }
 
-    /// Under gVisor, whose guest cannot see it.
-    pub fn disk_used_bytes(&self) -> Option<u64> {
-        if let Guest::Gvisor(guest) = &self.guest { guest.disk_used_bytes() } else { None }
+    /// Resolves to `None` for a microVM, whose guest reports this itself.
+    pub fn disk_used_bytes(&self) -> impl Future<Output = Option<u64>> + use<> {
+        let measuring = match &self.backend {
+            Backend::Firecracker(_) => None,
+            Backend::Gvisor(runsc) => Some(runsc.disk_used_bytes()),
+        };
+        async move { measuring?.await.ok() }
     }
 
-    fn open_disk(&self) -> io::Result<File> {
-        match &self.guest {
-            Guest::Firecracker(_) => firecracker::saving::open_disk(&self.processes.resources),
-            Guest::Gvisor(_) => File::options().read(true).write(true).open(self.folder().join(gvisor::DISK)),
+    async fn open_disk(&self) -> io::Result<File> {
+        match &self.backend {
+            Backend::Firecracker(_) => capture::open_disk(&self.processes.resources).await,
+            Backend::Gvisor(_) => {
+                let path = self.folder().join(gvisor::DISK);
+                blocking(move || File::options().read(true).write(true).open(path)).await
+            }
         }
     }
 
     /// Takes all of its disk's size from the host's. Returns false where the file system cannot do that.
     pub async fn allocate_disk(&self, size: Size) -> io::Result<bool> {
-        let disk = self.open_disk()?;
+        let disk = self.open_disk().await?;
         blocking(move || disk_space::allocate(&disk, mib_to_bytes(size.disk_mib))).await
     }
 
     /// How much of its disk has ever been written.
     pub async fn disk_written_bytes(&self) -> io::Result<u64> {
-        let disk = self.open_disk()?;
+        let disk = self.open_disk().await?;
         blocking(move || disk_space::written_bytes(&disk)).await
     }
 
     /// Gives the host back the rest. The microVM does not run again before [`Self::resume`].
     pub async fn release_unwritten_disk(&self) -> io::Result<()> {
-        firecracker::saving::snapshot(&self.processes, false).await?;
-        let disk = self.open_disk()?;
+        match self.backend {
+            Backend::Firecracker(_) => capture::pause(&self.processes, Memory::None).await?,
+            Backend::Gvisor(_) => return Err(gvisor::no_checkpoints()),
+        }
+        let disk = self.open_disk().await?;
         blocking(move || disk_space::release_unwritten(&disk)).await
     }
 
@@ -180,26 +211,30 @@ impl Machine {
         size: Size,
         versions: Versions,
         with_memory: bool,
-    ) -> io::Result<Saved> {
-        match self.guest {
-            Guest::Firecracker(_) => {
-                firecracker::saving::save(&self.processes, folder, size, versions, with_memory).await
+    ) -> io::Result<Checkpoint> {
+        match self.backend {
+            Backend::Firecracker(_) => {
+                let memory = if with_memory { Memory::All } else { Memory::None };
+                capture::save(&self.processes, folder, size, versions, memory).await
             }
-            Guest::Gvisor(_) => Err(io::ErrorKind::Unsupported.into()),
+            Backend::Gvisor(_) => Err(gvisor::no_checkpoints()),
         }
     }
 
     pub async fn resume(&self) -> io::Result<()> {
-        firecracker::saving::resume(&self.processes).await
+        match self.backend {
+            Backend::Firecracker(_) => capture::resume(&self.processes).await,
+            Backend::Gvisor(_) => Ok(()),
+        }
     }
 
     /// Whether the host killed for a workload that passed its memory limit. A microVM's own kernel does that.
     pub fn workload_ran_out_of_memory(&self) -> bool {
-        matches!(self.guest, Guest::Gvisor(_)) && self.processes.resources.ran_out_of_memory()
+        matches!(self.backend, Backend::Gvisor(_)) && self.processes.resources.ran_out_of_memory()
     }
 
     fn governor(&self) -> Option<&gvisor::Governor> {
-        if let Guest::Gvisor(guest) = &self.guest { guest.governor.as_ref() } else { None }
+        if let Backend::Gvisor(runsc) = &self.backend { runsc.governor.as_ref() } else { None }
     }
 
     /// While the host awaits nothing of the guest, it may hold the guest for as long as its limits demand.
@@ -217,9 +252,12 @@ impl Machine {
         self.processes.resources.cgroup.freeze(frozen)
     }
 
-    /// A clone reads its snapshot's memory file for as long as it lives.
-    pub fn is_intact(&self) -> bool {
-        !matches!(&self.guest, Guest::Firecracker(guest) if guest.snapshot_has_changed())
+    /// Returns false if the cached checkpoint that backs the guest's memory has changed on disk.
+    pub async fn is_intact(&self) -> bool {
+        match &self.backend {
+            Backend::Firecracker(vm) => vm.is_intact().await,
+            Backend::Gvisor(_) => true,
+        }
     }
 
     /// For one that is about to be destroyed, which it does on its own time.
@@ -229,9 +267,9 @@ impl Machine {
 
     /// For one that has nothing to do. An idle microVM sleeps by itself, but gVisor's kernel polls.
     pub fn set_dozing(&self, dozing: bool) -> io::Result<()> {
-        match self.guest {
-            Guest::Firecracker(_) => Ok(()),
-            Guest::Gvisor(_) => self.processes.resources.cgroup.freeze(dozing),
+        match self.backend {
+            Backend::Firecracker(_) => Ok(()),
+            Backend::Gvisor(_) => self.processes.resources.cgroup.freeze(dozing),
         }
     }
 

@@ -10,11 +10,13 @@ use embercell_policy::config::Config;
 use embercell_sys::threads::blocking;
 
 use super::console::Console;
-use super::machine::{Guest, Machine};
+use super::firecracker::MicroVm;
+use super::gvisor::Runsc;
+use super::machine::{Backend, Machine};
 use super::processes::Processes;
 use super::record::{GuestRecord, MachineRecord};
+use super::resources::HostAllocator;
 use super::resources::HostResources;
-use super::{HostAllocator, firecracker, gvisor};
 use crate::network::Network;
 
 /// Dropping it destroys it, as it does a machine.
@@ -43,15 +45,15 @@ impl Orphan {
         let died = || io::Error::other("its process exited while the server was not running");
         // It may have been halted, or held for its disk rate. On cgroup v1 that also keeps a killed one alive.
         resources.cgroup.freeze(false).map_err(|_| died())?;
-        let (guest, namespace) = match record.guest {
+        let (backend, namespace) = match record.guest {
             GuestRecord::Firecracker => {
                 let vmm = resources.only_process().ok_or_else(died)?;
-                (Guest::Firecracker(firecracker::Guest::of(&resources)), format!("/proc/{vmm}/ns/net").into())
+                (Backend::Firecracker(MicroVm::new(&resources, None)), format!("/proc/{vmm}/ns/net").into())
             }
             GuestRecord::Gvisor(runsc) => {
-                let guest = gvisor::Guest::find(&resources, runsc).map_err(|_| died())?;
-                let namespace = guest.network_namespace();
-                (Guest::Gvisor(Box::new(guest)), namespace)
+                let runsc = Runsc::find(&resources, runsc).map_err(|_| died())?;
+                let namespace = runsc.network_namespace();
+                (Backend::Gvisor(Box::new(runsc)), namespace)
             }
         };
         let namespace = File::open(namespace).map_err(|_| died())?;
@@ -62,7 +64,7 @@ impl Orphan {
         let network = Arc::new(blocking(move || Network::rejoin(namespace, &ceiling)).await?);
         let processes =
             Processes { resources, console: Console::lost()?, start_timeout: config.start_timeout() };
-        let machine = Machine { guest, processes, network, start: record.start };
+        let machine = Machine { backend, processes, network, start: record.start, versions: None };
         // That daemon may have died while it saved the machine.
         machine.resume().await.map(|()| machine)
     }

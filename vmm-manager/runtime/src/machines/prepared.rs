@@ -4,48 +4,42 @@ use std::io;
 
 use embercell_images::Image;
 
-use super::{Machine, firecracker, gvisor};
+use super::firecracker::PreparedVmm;
+use super::gvisor::PreparedRunsc;
+use super::machine::{Backend, Machine};
+use super::source::StartError;
 
-pub struct PreparedInstance(Kind, Image);
+pub struct PreparedInstance {
+    pub(super) backend: PreparedBackend,
+    /// Hold this for as long as the machine runs. It is absent for a checkpoint, which has its own image file.
+    pub image: Option<Image>,
+}
 
-enum Kind {
-    Firecracker(Box<firecracker::PreparedVmm>),
-    Gvisor(Box<gvisor::PreparedRunsc>),
+pub(super) enum PreparedBackend {
+    Firecracker(Box<PreparedVmm>),
+    Gvisor(Box<PreparedRunsc>),
 }
 
 impl PreparedInstance {
-    pub(super) fn of_firecracker(prepared: firecracker::PreparedVmm, image: Image) -> Self {
-        Self(Kind::Firecracker(Box::new(prepared)), image)
-    }
-
-    pub(super) fn of_gvisor(prepared: gvisor::PreparedRunsc, image: Image) -> Self {
-        Self(Kind::Gvisor(Box::new(prepared)), image)
-    }
-
-    /// Whoever starts the shell must hold this for as long as the machine runs.
-    pub fn image(&self) -> Image {
-        self.1.clone()
-    }
-
-    pub async fn start(self) -> io::Result<Machine> {
-        match self.0 {
-            Kind::Firecracker(prepared) => prepared.start().await,
-            Kind::Gvisor(prepared) => prepared.start().await,
-        }
+    pub async fn start(self) -> Result<Machine, StartError> {
+        Ok(match self.backend {
+            PreparedBackend::Firecracker(vmm) => Machine::new(vmm.start().await?, Backend::Firecracker),
+            PreparedBackend::Gvisor(runsc) => Machine::new(runsc.start().await?, Backend::Gvisor),
+        })
     }
 
     pub async fn death(&self) -> io::Error {
-        match &self.0 {
-            Kind::Firecracker(prepared) => prepared.processes().death().await,
+        match &self.backend {
+            PreparedBackend::Firecracker(vmm) => vmm.processes().death().await,
             // It has no process yet.
-            Kind::Gvisor(_) => std::future::pending().await,
+            PreparedBackend::Gvisor(_) => std::future::pending().await,
         }
     }
 
     pub fn memory_bytes(&self) -> u64 {
-        match &self.0 {
-            Kind::Firecracker(prepared) => prepared.processes().resources.cgroup.memory_bytes().unwrap_or(0),
-            Kind::Gvisor(_) => 0,
+        match &self.backend {
+            PreparedBackend::Firecracker(vmm) => vmm.processes().resources.cgroup.memory_bytes().unwrap_or(0),
+            PreparedBackend::Gvisor(_) => 0,
         }
     }
 }

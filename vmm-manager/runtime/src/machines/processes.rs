@@ -3,9 +3,12 @@
 use std::io;
 use std::time::Duration;
 
+use embercell_types::record::{Start, Versions};
+
 use super::console::Console;
 use super::monitor::{Monitor, Timer};
 use super::resources::HostResources;
+use crate::network::Network;
 
 pub(super) struct Processes {
     pub resources: HostResources,
@@ -66,4 +69,13 @@ impl Processes {
             false => format!("its process exited; the console said: {}", self.console.last_words()),
         })
     }
+}
+
+/// What each runtime returns from a start.
+pub(super) struct Started<Backend> {
+    pub backend: Backend,
+    pub processes: Processes,
+    pub network: Network,
+    pub start: Start,
+    pub versions: Versions,
 }

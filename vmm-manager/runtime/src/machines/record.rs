@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use embercell_policy::DiskRate;
 use embercell_sys::cgroup::Limits;
-use embercell_types::record::Start;
+use embercell_types::record::{Start, Versions};
 use serde::{Deserialize, Serialize};
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -47,4 +47,15 @@ impl MachineRecord {
     pub fn is_of_this_boot(&self) -> bool {
         this_boot().is_ok_and(|boot| boot == self.boot)
     }
+}
+
+/// The versions of this daemon and its host, with no guest kernel.
+pub(super) fn host_versions(runtime: String) -> io::Result<Versions> {
+    Ok(Versions {
+        embercell: env!("CARGO_PKG_VERSION").into(),
+        host_kernel: nix::sys::utsname::uname()?.release().to_string_lossy().into_owned(),
+        runtime,
+        guest_kernel: None,
+        guest_kernel_sha256: None,
+    })
 }

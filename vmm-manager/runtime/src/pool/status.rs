@@ -7,9 +7,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::Pools;
-use super::slot::Stage;
-use super::stock::ShapePool;
+use super::entry::Stage;
+use super::keyed::Pool;
+use super::pools::Pools;
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -62,40 +62,43 @@ impl PoolStatus {
 
 impl Pools {
     pub fn status(&self) -> Vec<PoolStatus> {
-        let (host_has_capacity, stocks) = (self.host_has_capacity(), lock(&self.stocks));
-        let left = self.budget_left(&stocks).filter(|_| host_has_capacity);
-        stocks.iter().filter_map(|stock| self.status_of(stock, Some(stock.next_bytes()) <= left)).collect()
+        let host_has_capacity = self.host_has_capacity();
+        let pools = lock(&self.pools);
+        let left = self.budget_left(&pools).filter(|_| host_has_capacity);
+        pools.iter().filter_map(|pool| self.status_of(pool, Some(pool.next_bytes()) <= left)).collect()
     }
 
-    fn status_of(&self, stock: &ShapePool, has_capacity: bool) -> Option<PoolStatus> {
-        let (pool, config, starting) = (stock.pool.as_ref()?, &*self.config.get(), stock.under_way());
+    fn status_of(&self, pool: &Pool, has_capacity: bool) -> Option<PoolStatus> {
+        let wanted = pool.config.as_ref()?;
+        let config = &*self.config.get();
+        let starting = pool.under_way();
         Some(PoolStatus {
-            image: pool.image(config).to_owned(),
-            image_digest: stock.shape.as_ref().map(|shape| shape.image_digest().to_string()),
-            tier: pool.tier,
-            runtime: config.tiers.runtime(pool.tier),
-            size: pool.size_name(config).map(String::from),
-            resources: pool.size(config),
-            state: match stock.need() {
-                _ if stock.trouble.is_some() => PoolState::Failing,
+            image: wanted.image(config).to_owned(),
+            image_digest: pool.shape().map(|shape| shape.image_digest().to_string()),
+            tier: wanted.tier,
+            runtime: config.tiers.runtime(wanted.tier),
+            size: wanted.size_name(config).map(String::from),
+            resources: wanted.size(config),
+            state: match pool.need() {
+                _ if pool.error.is_some() => PoolState::Failing,
                 _ if starting > 0 => PoolState::Filling,
                 None => PoolState::Full,
                 Some(_) if has_capacity => PoolState::Filling,
                 Some(_) => PoolState::Limited,
             },
-            min: stock.demand.min,
-            max: stock.demand.max,
-            target: stock.demand.target,
-            ready: stock.at(Stage::Ready),
-            spare: stock.count(|slot| slot.is_at_rest() && !slot.is_member()),
+            min: pool.demand.min,
+            max: pool.demand.max,
+            target: pool.demand.target,
+            ready: pool.at(Stage::Ready),
+            spare: pool.count(|entry| entry.is_settled() && !entry.is_member()),
             starting,
-            charged_mib: stock.memory_bytes() >> 20,
-            hits: Some(stock.demand.hits),
-            misses: Some(stock.demand.misses),
-            error: stock.trouble.as_ref().map(|trouble| PoolError {
-                message: trouble.message.clone(),
-                failures: trouble.failures,
-                retry_in_seconds: stock.retry_at.duration_since(Instant::now()).as_secs_f64().ceil() as u64,
+            charged_mib: pool.memory_bytes() >> 20,
+            hits: Some(pool.demand.hits),
+            misses: Some(pool.demand.misses),
+            error: pool.error.as_ref().map(|error| PoolError {
+                message: error.message.clone(),
+                failures: error.failures,
+                retry_in_seconds: pool.retry_at.duration_since(Instant::now()).as_secs_f64().ceil() as u64,
             }),
         })
     }

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use embercell_images::Image;
-use embercell_runtime::machines::Saved;
+use embercell_runtime::machines::Checkpoint;
 use embercell_sys::error::{Doing, unless_missing};
 use embercell_sys::files::{make_private_folder, names_in, read_json, sync, write_json};
 use embercell_sys::sparse;
@@ -130,8 +130,8 @@ impl SandboxDir {
         self.0.join("image.erofs")
     }
 
-    pub fn saved(&self) -> io::Result<Option<Saved>> {
-        Saved::open(&self.saved_folder())
+    pub fn saved(&self) -> io::Result<Option<Checkpoint>> {
+        Checkpoint::open(&self.saved_folder())
     }
 
     pub fn private(&self) -> io::Result<Private> {

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use embercell_runtime::guest::{Fault, Frozen};
-use embercell_runtime::machines::Saved;
+use embercell_runtime::machines::Checkpoint;
 use embercell_store::audit::{Actor, Event};
 use embercell_sys::error::Doing;
 use embercell_sys::files::{remove_folder, sync};
@@ -37,7 +37,7 @@ pub struct Pause {
 
 impl Driver {
     /// It keeps its image on the disk even if the name is removed, so a tenant's own counts as part of it.
-    pub fn described(&self, saved: &Saved) -> SavedState {
+    pub fn described(&self, saved: &Checkpoint) -> SavedState {
         let (catalog, name) = (&self.service.provider.catalog, self.handle.record.borrow().image.clone());
         let is_operators = matches!(catalog.meant_by(&name), Ok(Some(_)));
         let image_bytes = self.handle.dir.image().metadata().map_or(0, |file| file.len());
@@ -96,7 +96,7 @@ impl Driver {
         frozen: &mut Option<Frozen>,
         folder: &Path,
         with_memory: bool,
-    ) -> Result<Saved, Error> {
+    ) -> Result<Checkpoint, Error> {
         let record = self.current();
         let versions = record.versions.ok_or_else(|| Fault::Host("its versions are not known".into()))?;
         self.handle.enter(Phase::InFlux);

@@ -7,8 +7,8 @@ use embercell_images::Image;
 use embercell_policy::Plan;
 use embercell_policy::sandbox::ttl;
 use embercell_protocol::message::ProcessId;
-use embercell_runtime::guest::{AgentClient, Fault, Guest, not_started};
-use embercell_runtime::machines::{Incompatible, Orphan, Restore, RestoreError, Saved};
+use embercell_runtime::guest::{AgentClient, ClaimError, Fault, Guest};
+use embercell_runtime::machines::{BootSource, Checkpoint, Incompatible, Orphan, Restore};
 use embercell_store::audit::{Actor, Event};
 use embercell_sys::files::remove_folder;
 use embercell_sys::threads::{blocking, blocking_if_there, lock};
@@ -191,7 +191,11 @@ impl Driver {
 
         let grant = grant(Tokens::issue(&access)?);
         let permit = grant.first_permit(&standing.settings).await?;
-        let sandbox = service.pools.claim(&plan.profile).await?;
+        let sandbox = service
+            .pools
+            .claim(&plan.profile, BootSource::Image, AgentClient::default())
+            .await
+            .map_err(Fault::from)?;
         let session =
             EgressSession::begin(&service.gateway, sandbox.network(), permit, Journal::new(sandbox.folder()));
         let inputs = service.inputs_of(record.id).await?;
@@ -211,7 +215,7 @@ impl Driver {
     async fn restore_saved(
         &self,
         plan: &Plan,
-        saved: Saved,
+        saved: Checkpoint,
         is_fresh: bool,
     ) -> Result<(Guest, Versions, Option<Vec<Attached>>), ExitReason> {
         let with_memory = saved.has_memory() && !self.handle.spec().from_disk;
@@ -219,16 +223,17 @@ impl Driver {
             let saved = saved.clone();
             blocking(move || Ok(saved.check_cpu().and_then(|()| saved.verify()))).await??;
         }
-        let restore = Restore { saved, image: self.handle.dir.image(), with_memory };
-        let (machine, versions) =
-            match self.service.provider.runtimes.restore_saved(plan.profile.shape(), restore).await {
-                Ok(restored) => restored,
-                Err(RestoreError::Incompatible(why)) => return Err(why.into()),
-                Err(RestoreError::Io(error)) => return Err(not_started(error).into()),
-            };
+        let restore = Restore { checkpoint: saved, image: self.handle.dir.image(), with_memory };
         let client = AgentClient::default();
         let attached = with_memory.then(|| self.handle.commands.reattach(&client));
-        let sandbox = Guest::adopt(machine, None, &plan.profile, client).await?;
+        let sandbox =
+            match self.service.pools.claim(&plan.profile, BootSource::Checkpoint(restore), client).await {
+                Ok(sandbox) => sandbox,
+                Err(ClaimError::Incompatible(why)) => return Err(why.into()),
+                Err(ClaimError::Fault(fault)) => return Err(fault.into()),
+            };
+        let versions =
+            sandbox.versions().cloned().ok_or_else(|| Fault::Host("its versions are not known".into()))?;
         self.reclaim(&sandbox, attached.as_deref().unwrap_or_default()).await?;
         Ok((sandbox, versions, attached))
     }

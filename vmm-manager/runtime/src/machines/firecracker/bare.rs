@@ -5,102 +5,99 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use embercell_images::Image;
+use embercell_policy::Shape;
 use embercell_sys::threads::blocking;
 use tokio::net::UnixStream;
 
+use super::cached::CachedCheckpoint;
+use super::capture::{self, Memory, NEW_MEMORY, NEW_STATE};
+use super::context::VmmContext;
 use super::jail::{self, Jail};
-use super::snapshot::Snapshot;
-use super::{Blueprint, Firecracker, Guest, Parts, Vmm, names, saving};
+use super::names;
+use super::runtime::Firecracker;
+use super::vmm::{MicroVm, Vmm};
+use crate::machines::priority::Priority;
 use crate::machines::processes::Processes;
-use crate::machines::{ExpectedUse, Priority};
+use crate::machines::source::ExpectedUse;
 use crate::network;
 
-/// A disk, and a namespace with a tap that is down.
-pub struct BareJail {
-    parts: Arc<Parts>,
-    snapshot: Snapshot,
-    jail: Jail,
-    namespace: File,
-}
-
-/// Dropping it destroys it.
-pub struct BareVm {
-    processes: Processes,
-    guest: Guest,
-}
-
-/// The same with no disk.
+/// A jail with no files, and a namespace with a tap that is down.
 pub struct EmptyJail {
-    parts: Arc<Parts>,
+    context: Arc<VmmContext>,
     jail: Jail,
     namespace: File,
     image: PathBuf,
 }
 
+/// The same with a checkpoint's files.
+pub struct BareJail {
+    filled: EmptyJail,
+    cached: Option<Arc<CachedCheckpoint>>,
+}
+
+/// Dropping it destroys the VM.
+pub struct BareVm {
+    processes: Processes,
+    vm: MicroVm,
+}
+
 impl Firecracker {
-    pub async fn empty_jail(&self, Blueprint { image, size, .. }: Blueprint) -> io::Result<EmptyJail> {
-        let parts = Arc::clone(&self.parts);
+    pub async fn empty_jail(&self, shape: &Shape, image: &Image) -> io::Result<EmptyJail> {
+        let context = Arc::clone(&self.context);
+        let size = shape.size();
+        let image = image.erofs();
         blocking(move || {
-            let jail = Jail::new(&parts, size, Priority::high())?;
-            Ok(EmptyJail {
-                namespace: network::namespace_with_dead_tap(jail.resources.uid)?,
-                parts,
-                jail,
-                image: image.erofs(),
-            })
+            let jail = Jail::new(&context, size, Priority::high())?;
+            let namespace = network::namespace_with_dead_tap(jail.resources.uid)?;
+            Ok(EmptyJail { context, jail, namespace, image })
         })
         .await
     }
 
-    pub async fn bare_jail(&self, blueprint: Blueprint) -> io::Result<BareJail> {
-        let snapshot =
-            self.snapshots.obtain(&blueprint, ExpectedUse::More).await?.ok_or(io::ErrorKind::NotFound)?;
-        let parts = Arc::clone(&self.parts);
+    pub async fn bare_jail(&self, shape: &Shape, image: &Image) -> io::Result<BareJail> {
+        let cached =
+            self.cache.obtain(shape, image, ExpectedUse::More).await?.ok_or(io::ErrorKind::NotFound)?;
+        let mut filled = self.empty_jail(shape, image).await?;
         blocking(move || {
-            let mut jail = Jail::new(&parts, blueprint.size, Priority::high())?;
-            snapshot.provision(&mut jail, &blueprint)?;
-            Ok(BareJail {
-                namespace: network::namespace_with_dead_tap(jail.resources.uid)?,
-                parts,
-                snapshot,
-                jail,
-            })
+            filled.jail.add_checkpoint(&cached.checkpoint.folder, &filled.image)?;
+            Ok(BareJail { filled, cached: Some(cached) })
         })
         .await
     }
 }
 
 impl BareJail {
-    /// Runs the jailer, and loads the snapshot.
+    /// Runs the jailer, and loads the checkpoint.
     pub async fn restore(self) -> io::Result<BareVm> {
-        let Self { parts, snapshot, jail, namespace } = self;
-        let (vmm, _) = Vmm::launch(&parts, move |_| Ok((jail, namespace))).await?;
-        Ok(BareVm { guest: vmm.restore(Arc::new(snapshot)).await?, processes: vmm.processes })
+        let EmptyJail { context, jail, namespace, .. } = self.filled;
+        let (vmm, _) = Vmm::launch(&context, move |_| Ok((jail, namespace))).await?;
+        vmm.load().await?;
+        Ok(BareVm { vm: MicroVm::new(&vmm.processes.resources, self.cached), processes: vmm.processes })
     }
 }
 
 impl BareVm {
-    /// Snapshots it, lets it run on, and restores a clone in `jail`.
-    pub async fn fork(&self, EmptyJail { parts, mut jail, namespace, image }: EmptyJail) -> io::Result<Self> {
-        let resources = &self.processes.resources;
-        saving::snapshot(&self.processes, true).await?;
-        let (root, folder) = (jail::root_of(resources), resources.folder.clone());
+    /// Snapshots it, lets it run on, and restores a clone in `target`.
+    pub async fn fork(&self, mut target: EmptyJail) -> io::Result<Self> {
+        capture::pause(&self.processes, Memory::All).await?;
+        let root = jail::root_of(&self.processes.resources);
+        let folder = self.processes.resources.folder.clone();
         let provision = move || {
-            let [state, memory] = saving::NEW_FILES;
-            for (from, to) in [(state, names::STATE), (memory, names::MEMORY), (names::DISK, names::DISK)] {
+            for (from, to) in
+                [(NEW_STATE, names::STATE), (NEW_MEMORY, names::MEMORY), (names::DISK, names::DISK)]
+            {
                 std::fs::hard_link(root.join(from), folder.join(to))?;
             }
-            jail.add_clone_of(&folder, &image).map(|()| jail)
+            target.jail.add_checkpoint(&folder, &target.image).map(|()| target)
         };
-        let jail = blocking(provision).await?;
-        saving::resume(&self.processes).await?;
-        let (vmm, _) = Vmm::launch(&parts, move |_| Ok((jail, namespace))).await?;
-        vmm.load().await?;
-        Ok(Self { guest: vmm.guest(), processes: vmm.processes })
+        let filled = blocking(provision).await?;
+        capture::resume(&self.processes).await?;
+        BareJail { filled, cached: None }.restore().await
     }
 
     pub async fn dial(&self) -> io::Result<UnixStream> {
-        self.guest.dial().await
+        self.vm.dial().await
     }
 
     pub async fn until_reset(&self) {

@@ -2,9 +2,9 @@
 //! mount, PID, network and IPC namespaces, with the default seccomp filters.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::fs::{OpenOptionsExt, fchown};
+use std::os::unix::fs::{OpenOptionsExt, chown, fchown};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
@@ -12,16 +12,18 @@ use embercell_policy::config::mib_to_bytes;
 use embercell_sys::cgroup::Limits;
 use embercell_sys::error::Doing;
 use embercell_sys::files::make_private_folder;
-use embercell_sys::sparse;
+use embercell_sys::{ext4, sparse};
 use embercell_types::record::Size;
 use nix::sys::signal::{SigSet, Signal};
 use tokio::process::{Child, Command};
 
-use super::{Parts, names};
+use super::context::VmmContext;
+use super::{initramfs, names};
 use crate::assets::firecracker::Release;
 use crate::machines::Priority;
 use crate::machines::launch::{self, Mounts};
 use crate::machines::resources::HostResources;
+use crate::network::{Device, Network};
 
 /// The VMM's own memory, and room for the host to cache the guest's disk.
 const OVERHEAD_MIB: u32 = 96;
@@ -43,7 +45,7 @@ pub fn root_of(resources: &HostResources) -> PathBuf {
 }
 
 impl Jail {
-    pub(super) fn new(parts: &Parts, size: Size, priority: Priority) -> io::Result<Self> {
+    pub(super) fn new(context: &VmmContext, size: Size, priority: Priority) -> io::Result<Self> {
         let page_tables = size.memory_mib / 128;
         let limits = Limits {
             cpus: size.cpus,
@@ -51,47 +53,72 @@ impl Jail {
             burst_bytes: None,
             threads: size.cpus + OVERHEAD_THREADS,
         };
-        let resources = parts.allocator.create(limits, priority)?;
+        let resources = context.allocator.create(limits, priority)?;
         make_private_folder(&root_of(&resources))?;
         Ok(Self {
             resources,
-            release: parts.release.clone(),
+            release: context.release.clone(),
             size,
             mounts: Mounts::default(),
             huge_pages: true,
         })
     }
 
-    /// All that a clone of the snapshot in `folder` needs.
-    pub fn add_clone_of(&mut self, folder: &Path, image: &Path) -> io::Result<()> {
-        // Its guest's memory is a file's, so huge pages would only add 2 MiB to each thread's stack.
+    /// Adds what a kernel needs to boot. The disk is a copy of the one in the folder `checkpoint`, or else is empty.
+    pub fn add_boot_files(
+        &mut self,
+        context: &VmmContext,
+        image: &Path,
+        checkpoint: Option<&Path>,
+    ) -> io::Result<()> {
+        self.create_file(names::INITRAMFS)?.write_all(&initramfs::with_init(context.agent))?;
+        self.share(&context.kernel.vmlinux(), names::KERNEL)?;
+        self.share(image, names::IMAGE)?;
+        if let Some(folder) = checkpoint {
+            return self.copy_disk(folder);
+        }
+        let disk = root_of(&self.resources).join(names::DISK);
+        ext4::format(&disk, mib_to_bytes(self.size.disk_mib))?;
+        chown(&disk, Some(self.resources.uid), Some(self.resources.uid))
+    }
+
+    /// Adds what the VMM needs to load the checkpoint in `folder`.
+    pub fn add_checkpoint(&mut self, folder: &Path, image: &Path) -> io::Result<()> {
+        // The guest's memory is mapped from a file, so huge pages would only add 2 MiB to each thread's stack.
         self.huge_pages = false;
-        sparse::copy(&folder.join(names::DISK), &self.create_file(names::DISK)?)?;
-        self.share(image, names::IMAGE, false)?;
-        [names::STATE, names::MEMORY]
-            .into_iter()
-            .try_for_each(|name| self.share(&folder.join(name), name, false))
+        self.copy_disk(folder)?;
+        self.share(image, names::IMAGE)?;
+        [names::STATE, names::MEMORY].into_iter().try_for_each(|name| self.share(&folder.join(name), name))
+    }
+
+    pub fn with_network(self, context: &VmmContext) -> io::Result<(Self, Network)> {
+        let ceiling = context.config.get().egress.ceiling();
+        Network::create(Device::Tap { owner: self.resources.uid }, &ceiling).map(|network| (self, network))
+    }
+
+    fn copy_disk(&self, checkpoint: &Path) -> io::Result<()> {
+        sparse::copy(&checkpoint.join(names::DISK), &self.create_file(names::DISK)?)
     }
 
     /// Makes an empty file that belongs to the VMM.
-    pub fn create_file(&self, name: &str) -> io::Result<File> {
+    fn create_file(&self, name: &str) -> io::Result<File> {
         let path = root_of(&self.resources).join(name);
         let file = File::options().write(true).create_new(true).mode(0o600).open(&path).at("make", &path)?;
         fchown(&file, Some(self.resources.uid), Some(self.resources.uid)).at("give away", &path)?;
         Ok(file)
     }
 
-    /// Binds a host file into the jail. It may be on any file system, and the VMM cannot replace it.
-    pub fn share(&mut self, source: &Path, name: &str, writable: bool) -> io::Result<()> {
+    /// Binds a host file into the jail, read-only. It may be on any file system, and the VMM cannot replace it.
+    fn share(&mut self, source: &Path, name: &str) -> io::Result<()> {
         self.create_file(name)?;
-        self.mounts.bind(source, &root_of(&self.resources).join(name), writable)
+        self.mounts.bind(source, &root_of(&self.resources).join(name), false)
     }
 
     /// Starts the jailer, which leaves Firecracker running and exits.
     pub fn spawn(self, network: BorrowedFd, console: OwnedFd) -> io::Result<(HostResources, Child)> {
         let Self { resources, release, size, mounts, huge_pages } = self;
-        let (uid, max_file_bytes) =
-            (resources.uid.to_string(), mib_to_bytes(size.disk_mib.max(size.memory_mib)));
+        let uid = resources.uid.to_string();
+        let max_file_bytes = mib_to_bytes(size.disk_mib.max(size.memory_mib));
         let mut jailer = Command::new(release.jailer());
         jailer.args(["--id", &resources.id, "--uid", &uid, "--gid", &uid, "--new-pid-ns"]);
         jailer.arg("--exec-file").arg(release.firecracker()).arg("--chroot-base-dir").arg(&resources.folder);

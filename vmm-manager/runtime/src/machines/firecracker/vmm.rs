@@ -15,9 +15,10 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 
 use super::api::Api;
+use super::cached::CachedCheckpoint;
+use super::context::VmmContext;
 use super::jail::{self, Jail};
-use super::snapshot::Snapshot;
-use super::{Parts, names};
+use super::names;
 use crate::machines::console::Console;
 use crate::machines::processes::Processes;
 use crate::machines::resources::HostResources;
@@ -30,18 +31,20 @@ pub(super) struct Vmm {
 impl Vmm {
     /// Starts a VMM with no guest, in the jail and the network namespace that `provision` makes.
     pub async fn launch<N: AsFd + Send + 'static>(
-        parts: &Arc<Parts>,
-        provision: impl FnOnce(&Parts) -> io::Result<(Jail, N)> + Send + 'static,
+        context: &Arc<VmmContext>,
+        provision: impl FnOnce(&VmmContext) -> io::Result<(Jail, N)> + Send + 'static,
     ) -> io::Result<(Self, N)> {
         let (console, console_input) = Console::open()?;
-        let (start_timeout, parts) = (parts.start_timeout, Arc::clone(parts));
+        let start_timeout = context.start_timeout;
+        let context = Arc::clone(context);
         let ((resources, mut jailer), network) = blocking(move || {
-            let (jail, network) = provision(&parts)?;
+            let (jail, network) = provision(&context)?;
             Ok((jail.spawn(network.as_fd(), console_input)?, network))
         })
         .await?;
 
-        let (root, uid) = (jail::root_of(&resources), resources.uid);
+        let root = jail::root_of(&resources);
+        let uid = resources.uid;
         let processes = Processes { resources, console, start_timeout };
         let connect = async {
             // By the time that the jailer has gone, the socket is often there and needs no watch.
@@ -53,11 +56,7 @@ impl Vmm {
         Ok((Self { processes, api }, network))
     }
 
-    /// The guest runs, and still believes that it is the snapshot's. `InvalidData` blames the snapshot.
-    pub async fn restore(&self, snapshot: Arc<Snapshot>) -> io::Result<Guest> {
-        self.load().await.map(|()| Guest { snapshot: Some(snapshot), ..self.guest() })
-    }
-
+    /// Loads the checkpoint in its jail and runs the guest. Fails with `InvalidData` if Firecracker refuses the files.
     pub async fn load(&self) -> io::Result<()> {
         let load = json!({
             "snapshot_path": names::STATE,
@@ -67,26 +66,26 @@ impl Vmm {
         let loading = self.api.put("/snapshot/load", load);
         self.processes.within_deadline(loading).await.doing("restore the snapshot")
     }
-
-    /// For once it has booted.
-    pub fn guest(&self) -> Guest {
-        Guest::of(&self.processes.resources)
-    }
 }
 
-pub struct Guest {
+/// The host's handle to a running microVM.
+pub struct MicroVm {
     vsock: PathBuf,
     uid: u32,
-    snapshot: Option<Arc<Snapshot>>,
+    /// The VMM reads this checkpoint's memory file for as long as it lives.
+    cached: Option<Arc<CachedCheckpoint>>,
 }
 
-impl Guest {
-    pub fn of(resources: &HostResources) -> Self {
-        Self { vsock: jail::root_of(resources).join(names::VSOCK), uid: resources.uid, snapshot: None }
+impl MicroVm {
+    pub fn new(resources: &HostResources, cached: Option<Arc<CachedCheckpoint>>) -> Self {
+        Self { vsock: jail::root_of(resources).join(names::VSOCK), uid: resources.uid, cached }
     }
 
-    pub fn snapshot_has_changed(&self) -> bool {
-        self.snapshot.as_ref().is_some_and(|snapshot| !snapshot.is_unchanged())
+    pub async fn is_intact(&self) -> bool {
+        match &self.cached {
+            Some(cached) => cached.is_unchanged().await,
+            None => true,
+        }
     }
 
     pub async fn dial(&self) -> io::Result<UnixStream> {

@@ -16,18 +16,20 @@ use embercell_sys::kernel_waits;
 use embercell_sys::loop_device::LoopDevice;
 use embercell_sys::socket::PinnedSocket;
 use embercell_sys::threads::{blocking, on_own_thread};
-use embercell_types::record::Start;
+use embercell_types::record::{Start, Versions};
 use nix::sched::{CloneFlags, unshare};
 use tokio::net::UnixStream;
 use tokio::process::Command;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::burst;
+use super::governor::Governor;
+use super::layout::BASE;
 use super::peak_memory::PeakMemory;
-use super::{BASE, Governor, burst};
 use crate::machines::console::Console;
 use crate::machines::launch::{self, Mounts};
-use crate::machines::machine::{self, Machine};
-use crate::machines::processes::Processes;
+
+use crate::machines::processes::{Processes, Started};
 use crate::machines::record::RunscRecord;
 use crate::machines::resources::HostResources;
 use crate::network::Network;
@@ -42,11 +44,12 @@ pub struct PreparedRunsc {
     pub(super) mounts: Mounts,
     pub(super) disk_rate: DiskRate,
     pub(super) start_timeout: Duration,
+    pub(super) versions: Versions,
 }
 
 impl PreparedRunsc {
-    pub async fn start(self) -> io::Result<Machine> {
-        let Self { resources, network, disk, mounts, disk_rate, start_timeout } = self;
+    pub(in crate::machines) async fn start(self) -> io::Result<Started<Box<Runsc>>> {
+        let Self { resources, network, disk, mounts, disk_rate, start_timeout, versions } = self;
         let ((console, console_input), device) = (Console::open()?, disk.number);
         let (resources, network, runsc) = blocking(move || {
             let executor = tokio::runtime::Handle::current();
@@ -68,11 +71,10 @@ impl PreparedRunsc {
         .await?;
 
         let pid = runsc.id().ok_or_else(|| io::Error::other("runsc is gone"))?;
-        let guest = Guest::of(&resources, RunscRecord { pid, device, disk_rate })?;
+        let backend = Box::new(Runsc::new(&resources, RunscRecord { pid, device, disk_rate })?);
         let processes = Processes { resources, console, start_timeout };
         processes.until_printed(READY_LINE).await.doing("start gVisor")?;
-        let guest = machine::Guest::Gvisor(Box::new(guest));
-        Ok(Machine { guest, processes, network: Arc::new(network), start: Start::Cold })
+        Ok(Started { backend, processes, network, start: Start::Cold, versions })
     }
 }
 
@@ -99,9 +101,10 @@ fn command(resources: &HostResources) -> Command {
     runsc
 }
 
-pub struct Guest {
+/// The host's handle to a running gVisor sandbox.
+pub struct Runsc {
     /// runsc's folder under /proc. Held open, it cannot come to mean another process.
-    runsc: File,
+    proc_dir: Arc<File>,
     folder: PathBuf,
     pub record: RunscRecord,
     pub governor: Option<Governor>,
@@ -109,11 +112,11 @@ pub struct Guest {
     _bursts: Option<AbortOnDropHandle<()>>,
 }
 
-impl Guest {
-    fn of(resources: &HostResources, record: RunscRecord) -> io::Result<Self> {
+impl Runsc {
+    fn new(resources: &HostResources, record: RunscRecord) -> io::Result<Self> {
         let start_governor = || Governor::start(resources, record.device, record.disk_rate);
         Ok(Self {
-            runsc: File::open(format!("/proc/{}", record.pid))?,
+            proc_dir: Arc::new(File::open(format!("/proc/{}", record.pid))?),
             folder: resources.folder.clone(),
             record,
             governor: (resources.cgroup.version == CgroupVersion::V1).then(start_governor),
@@ -124,16 +127,16 @@ impl Guest {
 
     /// For one that an earlier daemon started, whose pid may since have been reused.
     pub fn find(resources: &HostResources, record: RunscRecord) -> io::Result<Self> {
-        let guest = Self::of(resources, record)?;
+        let runsc = Self::new(resources, record)?;
         if resources.cgroup.members().contains(&record.pid) {
-            Ok(guest)
+            Ok(runsc)
         } else {
             Err(io::ErrorKind::NotFound.into())
         }
     }
 
     fn in_base(&self, name: &str) -> PathBuf {
-        format!("/proc/self/fd/{}/root{BASE}/{name}", self.runsc.as_raw_fd()).into()
+        format!("/proc/self/fd/{}/root{BASE}/{name}", self.proc_dir.as_raw_fd()).into()
     }
 
     /// The one with the packet rules.
@@ -141,9 +144,15 @@ impl Guest {
         self.in_base("network")
     }
 
-    pub fn disk_used_bytes(&self) -> Option<u64> {
-        let disk = nix::sys::statvfs::statvfs(&self.in_base("overlay")).ok()?;
-        Some(disk.blocks().saturating_sub(disk.blocks_free()) * disk.fragment_size())
+    pub fn disk_used_bytes(&self) -> impl Future<Output = io::Result<u64>> + use<> {
+        let path = self.in_base("overlay");
+        let proc_dir = Arc::clone(&self.proc_dir);
+        blocking(move || {
+            // The path leads through this descriptor.
+            let _open = proc_dir;
+            let disk = nix::sys::statvfs::statvfs(&path)?;
+            Ok(disk.blocks().saturating_sub(disk.blocks_free()) * disk.fragment_size())
+        })
     }
 
     pub async fn dial(&self) -> io::Result<UnixStream> {
@@ -155,7 +164,7 @@ impl Guest {
     pub async fn kernel_among(&self, pids: impl Fn() -> Vec<u32>) -> io::Result<u32> {
         // runsc writes this file, where the sandbox cannot. The number is one of runsc's PID namespace.
         kernel_waits::until_created(&self.folder, KERNEL_PID).await?;
-        let inner = fs::read_to_string(self.folder.join(KERNEL_PID))?;
+        let inner = tokio::fs::read_to_string(self.folder.join(KERNEL_PID)).await?;
         let own_depth = namespace_pids("self").len();
         let is_kernel =
             |pid: &u32| namespace_pids(pid).get(own_depth).is_some_and(|found| found == inner.trim());

@@ -8,7 +8,7 @@ use embercell_protocol::{AGENT_SOCKET, HANDOVER_FOLDER, MEMORY_COUNTERS};
 use embercell_types::record::Size;
 use serde_json::{Value, json};
 
-use super::{AGENT, BASE};
+use super::layout::{AGENT, BASE};
 use crate::machines::resources::HostResources;
 
 /// The agent's. They hold inside gVisor's kernel, and mean nothing to the host's.

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+
 use std::path::Path;
 use std::time::Duration;
 
@@ -11,18 +11,19 @@ use embercell_images::content_dir::ContentDir;
 use embercell_sys::error::{Doing, unless_missing};
 use embercell_sys::files::names_in;
 
-use super::snapshot::Manifest;
+use super::cached::Manifest;
+use crate::machines::checkpoint::bytes_on_disk;
 
 /// Two uses that are further apart than this are not worth a snapshot.
 const MARK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
 /// One that is in use stays, and counts. Nothing is done while a snapshot is being taken, which ends in this.
-pub fn collect(content_dir: &ContentDir, foundation: &str, budget_bytes: u64) -> io::Result<()> {
+pub fn evict(content_dir: &ContentDir, fingerprint: &str, budget_bytes: u64) -> io::Result<()> {
     let Some(staging) = content_dir.try_stage()? else { return Ok(()) };
     let named =
         content_dir.names()?.into_iter().filter_map(|name| content_dir.get::<Manifest>(&name).ok().flatten());
     let current: BTreeSet<_> =
-        named.filter(|entry| entry.manifest.foundation == foundation).map(|entry| entry.id).collect();
+        named.filter(|entry| entry.manifest.fingerprint == fingerprint).map(|entry| entry.id).collect();
 
     let mut entries = Vec::new();
     for folder in content_dir.folders()? {
@@ -31,19 +32,15 @@ pub fn collect(content_dir: &ContentDir, foundation: &str, budget_bytes: u64) ->
     }
     entries.sort();
     let mut total: u64 = entries.iter().map(|(_, _, bytes, _)| bytes).sum();
-    let mut doomed = Vec::new();
+    let mut evicted = Vec::new();
     for (is_current, _, bytes, folder) in &entries {
         let handle = File::open(folder).at("open", folder)?;
         if (!is_current || total > budget_bytes) && handle.try_lock().is_ok() {
             total -= bytes;
-            doomed.push((folder.as_path(), handle));
+            evicted.push((folder.as_path(), handle));
         }
     }
-    staging.discard(doomed.iter().map(|(folder, _)| *folder))
-}
-
-fn bytes_on_disk(folder: &Path) -> io::Result<u64> {
-    names_in(folder)?.iter().map(|name| Ok(folder.join(name).symlink_metadata()?.blocks() * 512)).sum()
+    staging.discard(evicted.iter().map(|(folder, _)| *folder))
 }
 
 pub fn forget_old_marks(folder: &Path) -> io::Result<()> {

@@ -8,13 +8,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use embercell_policy::Shape;
 use embercell_sys::threads::lock;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::guest::{Fault, Provider, WarmInstance, not_started};
+use super::key::PoolKey;
+use crate::guest::{AgentClient, Fault, Provider, WarmInstance, not_started};
 use crate::machines::{ExpectedUse, Priority};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -35,7 +35,7 @@ pub struct Progress {
 }
 
 /// Dropping it destroys its sandbox.
-pub struct Slot {
+pub struct PoolEntry {
     shared: Arc<Shared>,
     task: AbortOnDropHandle<Result<WarmInstance, Fault>>,
 }
@@ -48,13 +48,17 @@ struct Shared {
     changed: Arc<Notify>,
 }
 
-impl Slot {
-    pub fn begin(provider: Arc<Provider>, shape: Shape, changed: Arc<Notify>) -> Self {
-        let (progress, promoted) = Default::default();
-        let shared = Arc::new(Shared { progress, promoted, priority: Priority::low(), changed });
+impl PoolEntry {
+    pub fn begin(provider: Arc<Provider>, key: PoolKey, changed: Arc<Notify>) -> Self {
+        let shared = Arc::new(Shared {
+            progress: Mutex::default(),
+            promoted: CancellationToken::new(),
+            priority: Priority::low(),
+            changed,
+        });
         let owner = Arc::clone(&shared);
         let task = tokio::spawn(async move {
-            let outcome = owner.run(&provider, &shape).await;
+            let outcome = owner.run(&provider, &key).await;
             outcome.inspect_err(|fault| owner.report(|progress| progress.failure = Some(fault.clone())))
         });
         Self { shared, task: AbortOnDropHandle::new(task) }
@@ -77,7 +81,7 @@ impl Slot {
         self.shared.promoted.is_cancelled()
     }
 
-    pub fn is_at_rest(&self) -> bool {
+    pub fn is_settled(&self) -> bool {
         self.stage() == if self.is_member() { Stage::Ready } else { Stage::Spare }
     }
 
@@ -101,8 +105,9 @@ impl Shared {
         }
     }
 
-    async fn run(&self, provider: &Provider, shape: &Shape) -> Result<WarmInstance, Fault> {
-        let prepared = provider.prepare(shape, self.priority.clone(), ExpectedUse::More).await?;
+    async fn run(&self, provider: &Arc<Provider>, key: &PoolKey) -> Result<WarmInstance, Fault> {
+        let prepared =
+            provider.prepare(&key.shape, key.source(), self.priority.clone(), ExpectedUse::More).await?;
         if !self.promoted.is_cancelled() {
             self.reach(Stage::Spare, || prepared.memory_bytes());
             tokio::select! {
@@ -113,7 +118,7 @@ impl Shared {
             }
         }
         self.reach(Stage::Starting, || 0);
-        let warm = WarmInstance::start(prepared).await?;
+        let warm = WarmInstance::start(prepared, AgentClient::default()).await?;
         if !self.priority.is_low() {
             return Ok(warm);
         }

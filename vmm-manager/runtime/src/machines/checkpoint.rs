@@ -1,0 +1,159 @@
+//! A machine saved in a folder: its disk and, unless only that was saved, its VMM's state and its memory.
+//!
+//! The boot cache, paused sandboxes, forks and users' snapshots all use this format. The files never change, so they
+//! can be shared by hard links. Every later release reads the manifest, so only add fields to it.
+//!
+//! Everything here that touches a file blocks.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::files::names_in;
+use embercell_sys::host::Cpu;
+use embercell_sys::sparse;
+use embercell_types::record::Versions;
+use serde::{Deserialize, Serialize};
+
+const MANIFEST: &str = "manifest.json";
+pub(super) const STATE: &str = "state";
+pub(super) const MEMORY: &str = "memory";
+pub(super) const DISK: &str = "disk.ext4";
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Manifest {
+    pub versions: Versions,
+    pub cpu: Cpu,
+    /// Of the state, the memory and, in the boot cache only, the disk. Absent if only the disk was saved.
+    pub checksums: Option<Vec<u64>>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Checkpoint {
+    pub(super) folder: PathBuf,
+    pub manifest: Manifest,
+    pub size_bytes: u64,
+}
+
+/// Why a checkpoint's memory cannot be loaded. Its disk can still be booted.
+#[derive(Debug, Clone, thiserror::Error)]
+#[error("{0}")]
+pub struct Incompatible(pub String);
+
+impl PartialEq for Checkpoint {
+    fn eq(&self, other: &Self) -> bool {
+        self.folder == other.folder
+    }
+}
+
+impl Checkpoint {
+    /// Returns `None` if the folder has no manifest.
+    pub fn open(folder: &Path) -> io::Result<Option<Self>> {
+        let path = folder.join(MANIFEST);
+        let Some(bytes) = unless_missing(fs::read(&path)).at("read", &path)? else { return Ok(None) };
+        Self::with_manifest(folder, serde_json::from_slice(&bytes).at("understand", &path)?).map(Some)
+    }
+
+    /// Writes the manifest. That is the last step, so a folder that has a manifest is complete.
+    pub(super) fn finish(folder: &Path, manifest: Manifest) -> io::Result<Self> {
+        fs::write(folder.join(MANIFEST), serde_json::to_vec_pretty(&manifest)?).at("write in", folder)?;
+        Self::with_manifest(folder, manifest)
+    }
+
+    pub(super) fn with_manifest(folder: &Path, manifest: Manifest) -> io::Result<Self> {
+        Ok(Self { size_bytes: bytes_on_disk(folder)?, folder: folder.to_owned(), manifest })
+    }
+
+    pub fn has_memory(&self) -> bool {
+        self.manifest.checksums.is_some()
+    }
+
+    /// Its files but the manifest, in the order of their checksums.
+    pub(super) fn files(&self) -> impl Iterator<Item = PathBuf> {
+        let names = if self.has_memory() { &[STATE, MEMORY, DISK][..] } else { &[DISK] };
+        names.iter().map(|name| self.folder.join(name))
+    }
+
+    /// Reduces it to its disk. Other folders that link to the same files are not affected.
+    pub fn without_memory(self) -> io::Result<Self> {
+        for path in [MANIFEST, STATE, MEMORY].map(|name| self.folder.join(name)) {
+            unless_missing(fs::remove_file(&path)).at("remove", &path)?;
+        }
+        Self::finish(&self.folder, Manifest { checksums: None, ..self.manifest })
+    }
+
+    /// Whether none of its files is missing.
+    pub fn is_whole(&self) -> bool {
+        self.files().all(|path| path.exists())
+    }
+
+    /// A guest has chosen its code for the CPU that it booted on, and would crash without any part of that.
+    pub fn check_cpu(&self) -> Result<(), Incompatible> {
+        let then = &self.manifest.cpu;
+        let now = Cpu::of_this_host();
+        match then.flags.iter().find(|flag| !now.flags.contains(flag)) {
+            _ if then.model != now.model => Err(Incompatible(format!(
+                "it was saved on a {}, and this host has a {}",
+                then.model, now.model
+            ))),
+            Some(flag) => Err(Incompatible(format!("the host's CPU no longer has the feature {flag}"))),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads every file that has a checksum. Firecracker checks only the state, and would run any memory file.
+    pub fn verify(&self) -> Result<(), Incompatible> {
+        let matches = |(path, sum): (PathBuf, &u64)| sparse::checksum(&path).is_ok_and(|found| found == *sum);
+        match self.manifest.checksums.as_deref() {
+            Some(sums @ [_, _, ..]) if self.files().zip(sums).all(matches) => Ok(()),
+            _ => Err(Incompatible("its memory is damaged".into())),
+        }
+    }
+}
+
+pub(super) fn bytes_on_disk(folder: &Path) -> io::Result<u64> {
+    names_in(folder)?.iter().map(|name| Ok(folder.join(name).symlink_metadata()?.blocks() * 512)).sum()
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    /// Writes the manifest as release 0.1 does, with checksums for the first `summed` files.
+    fn checkpoint_in(folder: &Path, summed: usize) -> Checkpoint {
+        let sums = [STATE, MEMORY, DISK].map(|name| {
+            fs::write(folder.join(name), name).unwrap();
+            sparse::checksum(&folder.join(name)).unwrap()
+        });
+        let manifest = json!({
+            "versions": {"embercell": "0.1.0", "host_kernel": "6.1", "runtime": "1.14.2",
+                "guest_kernel": "6.1", "guest_kernel_sha256": "00"},
+            "cpu": {"model": "any", "flags": []},
+            "checksums": sums[..summed],
+        });
+        fs::write(folder.join(MANIFEST), manifest.to_string()).unwrap();
+        Checkpoint::open(folder).unwrap().unwrap()
+    }
+
+    #[test]
+    fn damage_is_found_in_each_file_that_has_a_checksum() {
+        let folder = tempfile::tempdir().unwrap();
+        for (summed, name, is_found) in
+            [(2, STATE, true), (2, MEMORY, true), (2, DISK, false), (3, DISK, true)]
+        {
+            let checkpoint = checkpoint_in(folder.path(), summed);
+            checkpoint.verify().unwrap();
+            fs::write(folder.path().join(name), "rot").unwrap();
+            assert_eq!(checkpoint.verify().is_err(), is_found, "{summed} {name}");
+        }
+    }
+
+    #[test]
+    fn memory_without_a_checksum_does_not_verify() {
+        let folder = tempfile::tempdir().unwrap();
+        assert!(checkpoint_in(folder.path(), 1).verify().is_err());
+    }
+}

@@ -1,0 +1,130 @@
+//! One interface to Firecracker and gVisor.
+
+use std::io;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_images::Image;
+use embercell_policy::Shape;
+use embercell_policy::config::Current;
+use embercell_sys::threads::blocking;
+use embercell_types::record::{Runtime, Versions};
+use tokio::sync::OnceCell;
+
+use super::firecracker::{BareJail, EmptyJail, Firecracker};
+use super::gvisor::Gvisor;
+use super::prepared::{PreparedBackend, PreparedInstance};
+use super::priority::Priority;
+use super::resources::HostAllocator;
+use super::source::ResolvedSource;
+
+const EVICT_EVERY: Duration = Duration::from_secs(60);
+
+/// Each runtime is opened when it is first needed, so the lack of one stops only the tiers that use it.
+pub struct Runtimes {
+    config: Current,
+    cache_dir: Box<Path>,
+    agent: &'static [u8],
+    allocator: Arc<HostAllocator>,
+    firecracker: OnceCell<Arc<Firecracker>>,
+    gvisor: OnceCell<Arc<Gvisor>>,
+}
+
+impl Runtimes {
+    pub fn new(
+        config: &Current,
+        cache_dir: &Path,
+        agent: &'static [u8],
+        allocator: Arc<HostAllocator>,
+    ) -> Self {
+        Self {
+            config: config.clone(),
+            cache_dir: cache_dir.into(),
+            agent,
+            allocator,
+            firecracker: OnceCell::new(),
+            gvisor: OnceCell::new(),
+        }
+    }
+
+    async fn firecracker(&self) -> io::Result<&Arc<Firecracker>> {
+        let open = || {
+            let config = self.config.clone();
+            let cache_dir = self.cache_dir.clone();
+            let agent = self.agent;
+            let allocator = Arc::clone(&self.allocator);
+            blocking(move || Firecracker::open(config, &cache_dir, agent, allocator))
+        };
+        self.firecracker.get_or_try_init(open).await
+    }
+
+    async fn gvisor(&self) -> io::Result<&Arc<Gvisor>> {
+        let open = || {
+            let config = self.config.clone();
+            let agent = self.agent;
+            let allocator = Arc::clone(&self.allocator);
+            blocking(move || Gvisor::open(&config, agent, allocator).map(Arc::new))
+        };
+        self.gvisor.get_or_try_init(open).await
+    }
+
+    /// Fails if the runtime is too old for the shape's tier. A release of gVisor ages while the daemon runs, so this
+    /// is checked at each start.
+    pub async fn check_fit(&self, shape: &Shape) -> io::Result<()> {
+        match shape.runtime() {
+            Runtime::Firecracker => Ok(()),
+            Runtime::Gvisor => self.gvisor().await?.check_for(shape.tier()),
+        }
+    }
+
+    /// What a sandbox of this shape would run on if it booted now.
+    pub async fn versions(&self, shape: &Shape) -> io::Result<Versions> {
+        Ok(match shape.runtime() {
+            Runtime::Firecracker => self.firecracker().await?.context.versions.clone(),
+            Runtime::Gvisor => self.gvisor().await?.versions.clone(),
+        })
+    }
+
+    /// Uses the shape's runtime, and never falls back to the other.
+    pub(crate) async fn prepare(
+        &self,
+        shape: &Shape,
+        source: ResolvedSource,
+        priority: Priority,
+    ) -> io::Result<PreparedInstance> {
+        self.check_fit(shape).await?;
+        let image = match &source {
+            ResolvedSource::Image(image, _) => Some(image.clone()),
+            ResolvedSource::Checkpoint(_) => None,
+        };
+        let backend = match shape.runtime() {
+            Runtime::Firecracker => PreparedBackend::Firecracker(Box::new(
+                self.firecracker().await?.prepare(shape, source, priority).await?,
+            )),
+            Runtime::Gvisor => PreparedBackend::Gvisor(Box::new(
+                self.gvisor().await?.prepare(shape, source, priority).await?,
+            )),
+        };
+        Ok(PreparedInstance { backend, image })
+    }
+
+    /// For the benchmark's baselines.
+    pub async fn bare_jail(&self, shape: &Shape, image: Image) -> io::Result<BareJail> {
+        self.firecracker().await?.bare_jail(shape, &image).await
+    }
+
+    pub async fn empty_jail(&self, shape: &Shape, image: Image) -> io::Result<EmptyJail> {
+        self.firecracker().await?.empty_jail(shape, &image).await
+    }
+
+    /// Evicts from the boot cache periodically, because an entry can go only once it is unused. Never returns.
+    pub async fn keep_collecting(&self) {
+        loop {
+            if let Some(firecracker) = self.firecracker.get() {
+                firecracker.cache.evict().await;
+            }
+            tokio::time::sleep(EVICT_EVERY).await;
+        }
+    }
+}
