@@ -10,11 +10,11 @@ use embercell_protocol::message::{Failure, FailureKind, ProcessId, Reply, Reques
 
 use crate::boot::Kernel;
 use crate::failure::{failure, internal};
-use crate::personality::Identity;
+use crate::identity::Identity;
 use crate::process::Process;
 use crate::processes::Processes;
 use crate::tunnel::Tunnels;
-use crate::{cgroup, launch, measure, newcomer, trust};
+use crate::{cgroup, launch, measure, new_user, trust};
 
 pub enum Progress {
     Now(Reply),
@@ -33,7 +33,7 @@ fn started(process: Rc<Process>) -> Progress {
     Progress::Now(Reply::Started { pid: process.pid.as_raw().cast_unsigned() })
 }
 
-pub struct Guest {
+pub struct Agent {
     pub link: Link,
     pub processes: Processes,
     tunnels: Tunnels,
@@ -42,12 +42,19 @@ pub struct Guest {
     is_frozen: Cell<bool>,
 }
 
-impl Guest {
+impl Agent {
     pub fn new(kernel: Kernel) -> Result<Self> {
-        let (link, tunnels, highest_id, is_frozen): (Link, _, _, _) = Default::default();
+        let link = Link::default();
         let processes = Processes::new(link.clone(), kernel)?;
         let identity = Identity::new(kernel).context("cannot make the files with the host name")?;
-        Ok(Self { link, processes, tunnels, identity, highest_id, is_frozen })
+        Ok(Self {
+            link,
+            processes,
+            tunnels: Tunnels::default(),
+            identity,
+            highest_id: Cell::new(0),
+            is_frozen: Cell::new(false),
+        })
     }
 
     pub async fn answer(&self, request: Request) -> Result<Progress, Failure> {
@@ -57,9 +64,9 @@ impl Guest {
         }
         match request {
             Request::Ping => Ok(Progress::Now(Reply::Done)),
-            Request::Personalize(new) => done(self.identity.assume(&new)),
+            Request::Personalize(new) => done(self.identity.apply(&new)),
             Request::Trust { certificate } => done(trust::add(&certificate)),
-            Request::Accommodate(who) => done(newcomer::accommodate(&who)),
+            Request::AddUser(who) => done(new_user::add_user(&who)),
             Request::Preserve(files) => done(self.processes.special_files.borrow_mut().preserve(files)),
             Request::MakeFolder { path, owner } => {
                 launch::make_workdir(&path, &owner).map(|()| Progress::Now(Reply::Done))

@@ -78,7 +78,8 @@ pub async fn spawn(
         Ok(pid) => return Ok(pid),
         Err(error) => error.raw_os_error().ok_or_else(|| internal(error))?,
     };
-    let (errno, name) = (Errno::from_raw(code % STEP), program.display());
+    let errno = Errno::from_raw(code % STEP);
+    let name = program.display();
     Err(match (code - code % STEP, errno) {
         (CONFINING, _) => internal(anyhow::Error::new(errno).context("cannot confine the process")),
         (ENTERING_WORKDIR, _) => unusable_workdir(&launch.workdir, errno.desc()),
@@ -126,7 +127,8 @@ fn confine(
     workdir: &str,
     session: Session,
 ) -> anyhow::Result<()> {
-    let (mut entrance, workdir) = (group.entrance()?, CString::new(workdir)?);
+    let mut entrance = group.entrance()?;
+    let workdir = CString::new(workdir)?;
     let during = |step: i32| {
         move |error: io::Error| io::Error::from_raw_os_error(step + error.raw_os_error().unwrap_or(libc::EIO))
     };

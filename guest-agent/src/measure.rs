@@ -7,7 +7,8 @@ use embercell_protocol::message::Measures;
 use crate::cgroup::number_after;
 
 pub fn now() -> io::Result<Measures> {
-    let (memory, disk) = (std::fs::read_to_string("/proc/meminfo")?, rustix::fs::statvfs("/")?);
+    let memory = std::fs::read_to_string("/proc/meminfo")?;
+    let disk = rustix::fs::statvfs("/")?;
     let bytes = |key| number_after(key, &memory).map(|kib| kib << 10);
     Ok(Measures {
         memory_total_bytes: bytes("MemTotal:")?,

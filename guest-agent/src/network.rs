@@ -26,7 +26,8 @@ pub fn raise_devices() -> Result<()> {
     // With no IPv6 route, a connection fails at once, and an idle guest sends nothing.
     fs::write(format!("/proc/sys/net/ipv6/conf/{GUEST_DEVICE}/disable_ipv6"), "1")?;
     let socket = socket(AddressFamily::Inet, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
-    let (socket, up) = (socket.as_raw_fd(), Setting { ifru_flags: libc::IFF_UP as libc::c_short });
+    let socket = socket.as_raw_fd();
+    let up = Setting { ifru_flags: libc::IFF_UP as libc::c_short };
     let netmask = Ipv4Addr::from_bits(u32::MAX << (32 - PREFIX));
     // SAFETY: all zeros is a valid route, with a null for its device's name.
     let mut route: libc::rtentry = unsafe { std::mem::zeroed() };

@@ -103,7 +103,7 @@ impl Process {
         let this = Rc::clone(&process);
         let feeding = match kind {
             Kind::SandboxCommand => spawn_local(async move {
-                this.stdin_feed.pour(stdin, this.terminal.is_some(), this.exit.wait()).await
+                this.stdin_feed.write_to(stdin, this.terminal.is_some(), this.exit.wait()).await
             }),
             _ => spawn_local(stdio::feed(link.reader(input), stdin)),
         };

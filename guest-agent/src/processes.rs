@@ -40,7 +40,8 @@ pub struct Processes {
 
 impl Processes {
     pub fn new(link: Link, kernel: Kernel) -> anyhow::Result<Self> {
-        let (started, lingering) = Default::default();
+        let started = RefCell::default();
+        let lingering = Rc::default();
         Ok(Self {
             link,
             kernel,

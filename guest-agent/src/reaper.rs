@@ -31,7 +31,8 @@ pub struct Reaper {
 
 impl Reaper {
     pub fn start() -> io::Result<Rc<Self>> {
-        let (reaper, mut deaths) = (Rc::new(Self::default()), signal(SignalKind::child())?);
+        let reaper = Rc::new(Self::default());
+        let mut deaths = signal(SignalKind::child())?;
         let this = Rc::clone(&reaper);
         tokio::task::spawn_local(async move {
             while deaths.recv().await.is_some() {
@@ -79,7 +80,8 @@ impl Reaper {
         start: impl Future<Output = Result<Pid, E>>,
     ) -> Result<(Pid, oneshot::Receiver<Status>), E> {
         let _no_reaping = self.starting.lock().await;
-        let (pid, (sender, receiver)) = (start.await?, oneshot::channel());
+        let pid = start.await?;
+        let (sender, receiver) = oneshot::channel();
         self.watched.borrow_mut().insert(pid, sender);
         self.started.notify_waiters();
         Ok((pid, receiver))

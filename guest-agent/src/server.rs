@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
 
 use crate::boot::Kernel;
-use crate::calls::{Guest, Progress};
+use crate::calls::{Agent, Progress};
 use crate::listener::{Connection, Listener};
 use crate::memory::MemoryGuard;
 use crate::thrashing::ThrashingGuard;
@@ -25,18 +25,18 @@ const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
 type QueuedCall = (Call, mpsc::UnboundedSender<Answer>);
 
 pub async fn serve(kernel: Kernel) -> Result<()> {
-    let guest = Rc::new(Guest::new(kernel)?);
-    guard_memory(kernel, Rc::clone(&guest)).context("cannot guard the memory")?;
+    let agent = Rc::new(Agent::new(kernel)?);
+    guard_memory(kernel, Rc::clone(&agent)).context("cannot guard the memory")?;
     let listener = Listener::open(kernel).context("cannot listen")?;
     if std::env::var_os(REHEARSE_VARIABLE).is_some() {
-        guest.processes.rehearse().await.context("cannot rehearse")?;
+        agent.processes.rehearse().await.context("cannot rehearse")?;
         // The host copies the scratch disk beside the snapshot, and clones should find nothing left to write.
         nix::unistd::sync();
     }
     println!("{READY_LINE}");
 
     let (calls, queue) = mpsc::unbounded_channel();
-    tokio::task::spawn_local(carry_out(queue, Rc::clone(&guest)));
+    tokio::task::spawn_local(carry_out(queue, Rc::clone(&agent)));
     let mut candidates = JoinSet::new();
     let mut current: Option<JoinHandle<()>> = None;
     loop {
@@ -45,7 +45,7 @@ pub async fn serve(kernel: Kernel) -> Result<()> {
                 candidates.spawn_local(tokio::time::timeout(ATTACH_DEADLINE, await_attach(connection)));
             },
             Some(candidate) = candidates.join_next() => if let Ok(Ok(Some(connection))) = candidate {
-                let next = tokio::task::spawn_local(listen(connection, Rc::clone(&guest), calls.clone()));
+                let next = tokio::task::spawn_local(listen(connection, Rc::clone(&agent), calls.clone()));
                 if let Some(previous) = current.replace(next) {
                     previous.abort();
                 }
@@ -54,16 +54,16 @@ pub async fn serve(kernel: Kernel) -> Result<()> {
     }
 }
 
-fn guard_memory(kernel: Kernel, guest: Rc<Guest>) -> Result<()> {
+fn guard_memory(kernel: Kernel, agent: Rc<Agent>) -> Result<()> {
     match kernel {
         Kernel::Gvisor => {
-            let guard = MemoryGuard::open(guest.processes.start_gate.clone())?;
-            guest.processes.largest_allocation.set(Some(guard.largest_allocation()));
-            tokio::task::spawn_local(async move { guard.keep(&guest.processes).await });
+            let guard = MemoryGuard::open(agent.processes.start_gate.clone())?;
+            agent.processes.largest_allocation.set(Some(guard.largest_allocation()));
+            tokio::task::spawn_local(async move { guard.keep(&agent.processes).await });
         }
         Kernel::Linux => {
             let guard = ThrashingGuard::open()?;
-            tokio::task::spawn_local(async move { guard.keep(&guest.processes).await });
+            tokio::task::spawn_local(async move { guard.keep(&agent.processes).await });
         }
     }
     Ok(())
@@ -82,7 +82,7 @@ async fn await_attach(mut connection: Connection) -> Option<Connection> {
 }
 
 /// A ping is answered at once, however many processes wait to be started.
-async fn listen(connection: Connection, guest: Rc<Guest>, calls: mpsc::UnboundedSender<QueuedCall>) {
+async fn listen(connection: Connection, agent: Rc<Agent>, calls: mpsc::UnboundedSender<QueuedCall>) {
     let (answers, outbox) = mpsc::unbounded_channel();
     let on_frame = |call: Option<Call>| match call {
         Some(Call { id, request: Request::Ping }) => _ = answers.send(Answer { id, reply: Reply::Done }),
@@ -90,13 +90,13 @@ async fn listen(connection: Connection, guest: Rc<Guest>, calls: mpsc::Unbounded
         None => {}
     };
     let Connection { stream, errors } = connection;
-    errors.guard::<()>(async { Err(guest.link.run(stream, outbox, on_frame).await) }).await;
+    errors.guard::<()>(async { Err(agent.link.run(stream, outbox, on_frame).await) }).await;
 }
 
 /// One call at a time. It outlasts connections, so that no start is given up half way.
-async fn carry_out(mut queue: mpsc::UnboundedReceiver<QueuedCall>, guest: Rc<Guest>) {
+async fn carry_out(mut queue: mpsc::UnboundedReceiver<QueuedCall>, agent: Rc<Agent>) {
     while let Some((Call { id, request }, answers)) = queue.recv().await {
-        match guest.answer(request).await.unwrap_or_else(|failure| Progress::Now(Reply::Failed(failure))) {
+        match agent.answer(request).await.unwrap_or_else(|failure| Progress::Now(Reply::Failed(failure))) {
             Progress::Now(reply) => _ = answers.send(Answer { id, reply }),
             Progress::Later(reply) => drop(tokio::task::spawn_local(async move {
                 tokio::select! {

@@ -45,7 +45,7 @@ impl StdinFeed {
     }
 
     /// Passes the input on until it ends, the process stops reading, or it has `exited`.
-    pub async fn pour(&self, mut pipe: pipe::Sender, is_terminal: bool, exited: impl Future) {
+    pub async fn write_to(&self, mut pipe: pipe::Sender, is_terminal: bool, exited: impl Future) {
         let pouring = async {
             loop {
                 let bytes = self.unread.take();

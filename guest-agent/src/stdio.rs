@@ -30,7 +30,9 @@ pub fn open(user: &Credentials) -> io::Result<(Pipes, [OwnedFd; 3])> {
         std::os::unix::fs::fchown(&read_end, Some(user.uid), Some(user.gid))?;
         Ok((read_end, write_end))
     };
-    let ((child_in, stdin), (stdout, child_out), (stderr, child_err)) = (pipe()?, pipe()?, pipe()?);
+    let (child_in, stdin) = pipe()?;
+    let (stdout, child_out) = pipe()?;
+    let (stderr, child_err) = pipe()?;
     let pipes = Pipes {
         stdin: pipe::Sender::from_owned_fd(stdin)?,
         stdout: pipe::Receiver::from_owned_fd(stdout)?,
@@ -63,7 +65,8 @@ pub async fn drain(pipe: &mut pipe::Receiver, stream: &Writer, exited: impl Futu
         exited.await;
         tokio::time::sleep(GRACE).await;
     });
-    let (mut chunk, mut size) = (Vec::with_capacity(CHUNK_BYTES), 0);
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    let mut size = 0;
     loop {
         chunk.clear();
         tokio::select! {
@@ -91,7 +94,8 @@ pub async fn discard(mut pipe: pipe::Receiver) {
 /// Also says whether the pipe may still be open.
 fn leftovers(pipe: &pipe::Receiver) -> (Vec<u8>, bool) {
     let capacity = fcntl(pipe, FcntlArg::F_GETPIPE_SZ).map_or(128 << 10, |bytes| bytes as usize);
-    let (mut bytes, mut length) = (vec![0; capacity], 0);
+    let mut bytes = vec![0; capacity];
+    let mut length = 0;
     let is_open = loop {
         match nix::unistd::read(pipe, &mut bytes[length..]) {
             Ok(0) => break length == capacity,

@@ -30,7 +30,8 @@ impl Tunnels {
     /// Opening an id twice makes one connection.
     pub fn open(&self, link: &Link, id: ProcessId, port: u16) -> Outcome {
         let begin = || {
-            let ([input, output, _], outcome) = (stdio_streams(id), Outcome::default());
+            let [input, output, _] = stdio_streams(id);
+            let outcome = Outcome::default();
             let task = carry(port, link.reader(input), link.writer(output), Rc::clone(&outcome));
             (outcome, tokio::task::spawn_local(task))
         };

@@ -10,7 +10,7 @@ use rustix::fs::{Mode, OFlags, SeekFrom};
 use tar::{Builder, EntryType, Header};
 use walkdir::WalkDir;
 
-use crate::naming;
+use crate::error::naming;
 
 /// A file up to this size is read before its header is written, so it may shrink.
 pub(crate) const BUFFERED_BYTES: u64 = 4 << 20;
@@ -109,7 +109,8 @@ fn add_file(archive: &mut Builder<impl Write>, path: &Path, name: &Path) -> io::
     if !metadata.is_file() {
         return Err(ErrorKind::NotFound.into());
     }
-    let (mut header, length) = (header_for(&metadata), metadata.len());
+    let mut header = header_for(&metadata);
+    let length = metadata.len();
     if length <= BUFFERED_BYTES {
         let mut content = Vec::with_capacity(length as usize);
         file.take(length).read_to_end(&mut content)?;

@@ -6,15 +6,15 @@ use std::path::{Component, Path};
 
 use tar::{Archive, Entry, EntryType};
 
-use crate::naming;
+use crate::error::naming;
 
 /// A header has 100 bytes for a name, and some writers keep the last for a NUL.
 const FULL_NAME_BYTES: usize = 99;
 
 /// Fails where its input ends. The tar crate reads no further than the end marker.
-pub struct Unended<R>(R);
+pub struct FailsAtEnd<R>(R);
 
-impl<R: Read> Read for Unended<R> {
+impl<R: Read> Read for FailsAtEnd<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.read(buffer)? {
             0 if !buffer.is_empty() => Err(invalid("the archive breaks off before its end")),
@@ -29,9 +29,9 @@ fn invalid(why: &str) -> io::Error {
 
 pub fn for_each_entry<R: Read, E: From<io::Error>>(
     input: R,
-    mut visit: impl FnMut(Entry<'_, Unended<R>>) -> Result<(), E>,
+    mut visit: impl FnMut(Entry<'_, FailsAtEnd<R>>) -> Result<(), E>,
 ) -> Result<(), E> {
-    Archive::new(Unended(input)).entries()?.try_for_each(|entry| visit(checked(entry?)?))
+    Archive::new(FailsAtEnd(input)).entries()?.try_for_each(|entry| visit(checked(entry?)?))
 }
 
 /// Reads all of it, and writes nothing.
@@ -41,7 +41,8 @@ pub fn check(input: impl Read) -> io::Result<()> {
 
 pub fn unpack(input: impl Read, folder: &Path) -> io::Result<()> {
     fs::create_dir_all(folder)?;
-    let (mut archive, mut folders) = (Archive::new(Unended(input)), Vec::new());
+    let mut archive = Archive::new(FailsAtEnd(input));
+    let mut folders = Vec::new();
     for entry in archive.entries()? {
         let mut entry = checked(entry?)?;
         match entry.header().entry_type() {

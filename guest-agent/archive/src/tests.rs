@@ -8,9 +8,9 @@ use crate::pack::BUFFERED_BYTES;
 use crate::{check, pack, unpack};
 
 /// Changes the folder once the first bytes have been written.
-struct Meddling<'a, F>(&'a mut Vec<u8>, Option<F>);
+struct ChangesFolder<'a, F>(&'a mut Vec<u8>, Option<F>);
 
-impl<F: FnOnce()> Write for Meddling<'_, F> {
+impl<F: FnOnce()> Write for ChangesFolder<'_, F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.1.take().into_iter().for_each(|change| change());
         self.0.write(bytes)
@@ -23,11 +23,12 @@ impl<F: FnOnce()> Write for Meddling<'_, F> {
 
 /// The folder has `log` and `z`. The change comes when the header of `log` is written.
 fn packed_despite(log_bytes: u64, change: impl FnOnce(&Path)) -> (io::Result<()>, Vec<u8>) {
-    let (folder, mut archive) = (tempfile::tempdir().unwrap(), Vec::new());
+    let folder = tempfile::tempdir().unwrap();
+    let mut archive = Vec::new();
     fs::write(folder.path().join("log"), vec![1; log_bytes as usize]).unwrap();
     fs::write(folder.path().join("z"), "last").unwrap();
     let outcome =
-        pack(folder.path(), Meddling(&mut archive, Some(|| change(folder.path()))), |_| {}).map(drop);
+        pack(folder.path(), ChangesFolder(&mut archive, Some(|| change(folder.path()))), |_| {}).map(drop);
     (outcome, archive)
 }
 

@@ -34,7 +34,7 @@ pub fn stdio_streams(process: ProcessId) -> [StreamId; 3] {
 pub enum Request {
     Ping,
     /// Makes a clone its own machine. It comes before anything of a tenant's runs, and may come again.
-    Personalize(Personality),
+    Personalize(GuestIdentity),
     /// How an agent of version 2 starts a task's command. Later ones refuse it.
     StartInVersion2 {
         process: ProcessId,
@@ -54,7 +54,7 @@ pub enum Request {
         certificate: String,
     },
     /// Makes room for the user who stands in for an image's root. It comes before anything runs.
-    Accommodate(Newcomer),
+    AddUser(NewUser),
 
     /// Starts a process. It is answered with the pid.
     Start {
@@ -130,7 +130,7 @@ pub struct Window {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Newcomer {
+pub struct NewUser {
     pub name: String,
     pub user: Credentials,
     pub home: String,
@@ -139,7 +139,7 @@ pub struct Newcomer {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Personality {
+pub struct GuestIdentity {
     pub since_epoch: Duration,
     pub entropy: [u8; 32],
     pub hostname: String,

@@ -21,7 +21,8 @@ impl Wildcard {
         if text.contains("**") {
             return Err("`**` must stand alone between slashes");
         }
-        let (characters, mut tokens) = (text.chars().collect::<Vec<_>>(), Vec::new());
+        let characters = text.chars().collect::<Vec<_>>();
+        let mut tokens = Vec::new();
         let mut rest = characters.as_slice();
         while let [first, after @ ..] = rest {
             let (token, after) = match first {
@@ -37,7 +38,8 @@ impl Wildcard {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        let (mut tokens, mut name) = (self.0.as_slice(), name.chars());
+        let mut tokens = self.0.as_slice();
+        let mut name = name.chars();
         // Only the latest `*` ever needs to take more, which is what keeps this from being exponential.
         let mut latest_run = None;
         loop {
@@ -72,7 +74,8 @@ impl Token {
 fn parse_class(text: &[char]) -> Option<(Token, &[char])> {
     let (negated, text) = text.strip_prefix(&['!']).map_or((false, text), |rest| (true, rest));
     let end = 1 + text.get(1..)?.iter().position(|character| *character == ']')?;
-    let (mut members, mut ranges) = (&text[..end], Vec::new());
+    let mut members = &text[..end];
+    let mut ranges = Vec::new();
     loop {
         let (range, rest) = match members {
             [low, '-', high, rest @ ..] => ((*low, *high), rest),

@@ -11,9 +11,12 @@ use tokio::sync::mpsc;
 
 /// Joins two links until `budget` bytes have passed in either direction, which may be in mid-frame.
 async fn connect(left: &Link, right: &Link, budget: u64) {
-    let ((left_end, left_wire), (right_end, right_wire)) = (duplex(4096), duplex(4096));
-    let ((from_left, mut to_left), (from_right, mut to_right)) = (split(left_wire), split(right_wire));
-    let (mut from_left, mut from_right) = (from_left.take(budget), from_right.take(budget));
+    let (left_end, left_wire) = duplex(4096);
+    let (right_end, right_wire) = duplex(4096);
+    let (from_left, mut to_left) = split(left_wire);
+    let (from_right, mut to_right) = split(right_wire);
+    let mut from_left = from_left.take(budget);
+    let mut from_right = from_right.take(budget);
     let no_messages = || mpsc::unbounded_channel::<()>().1;
     tokio::select! {
         error = left.run(left_end, no_messages(), |_: Option<()>| {}) => panic!("{error}"),
@@ -48,8 +51,10 @@ proptest! {
         budgets in prop::collection::vec(prop_oneof![1..40u64, 1..700_000u64], 0..12),
     ) {
         let sent: Vec<u8> = (0..size).map(|index| (index % 251) as u8).collect();
-        let (left, right) = (Link::default(), Link::default());
-        let (writer, mut reader) = (left.writer(1), right.reader(1));
+        let left = Link::default();
+let right = Link::default();
+        let writer = left.writer(1);
+let mut reader = right.reader(1);
         let received = run_unless_stuck(async {
             let write = async {
                 writer.write(&sent).await;
@@ -75,8 +80,10 @@ proptest! {
         budgets in prop::collection::vec(prop_oneof![1..40u64, 1..900_000u64], 0..8),
     ) {
         let sent: Vec<u8> = (0..size).map(|index| (index % 251) as u8).collect();
-        let (guest, mut stored) = (Link::default(), Vec::new());
-        let (mut input, output) = (guest.reader(1), guest.writer(2));
+        let guest = Link::default();
+let mut stored = Vec::new();
+        let mut input = guest.reader(1);
+let output = guest.writer(2);
         let echo = async {
             while let Some(bytes) = input.next().await {
                 output.write(&bytes).await;
@@ -86,7 +93,8 @@ proptest! {
         let hosts = async {
             for budget in budgets.into_iter().chain([u64::MAX]) {
                 let host = Link::default();
-                let (writer, mut reader) = (host.resume_writer(1), host.resume_reader(2, stored.len() as u64));
+                let writer = host.resume_writer(1);
+let mut reader = host.resume_reader(2, stored.len() as u64);
                 let write = async {
                     writer.write(&sent).await;
                     writer.end();
@@ -110,9 +118,12 @@ proptest! {
 
 #[test]
 fn a_stream_that_nobody_reads_stops_only_its_own_writer() {
-    let (left, right) = (Link::default(), Link::default());
-    let (flood, _unread) = (left.writer(1), right.reader(1));
-    let (writer, mut reader) = (left.writer(2), right.reader(2));
+    let left = Link::default();
+    let right = Link::default();
+    let flood = left.writer(1);
+    let _unread = right.reader(1);
+    let writer = left.writer(2);
+    let mut reader = right.reader(2);
     let bytes = vec![1; 4 * WINDOW_BYTES];
     let received = run_unless_stuck(async {
         let write = async {

@@ -53,7 +53,8 @@ impl Describer {
 }
 
 pub fn attributes(path: &Path) -> BTreeMap<String, String> {
-    let (mut names, mut value) = ([0; ATTRIBUTE_BYTES], [0; ATTRIBUTE_BYTES]);
+    let mut names = [0; ATTRIBUTE_BYTES];
+    let mut value = [0; ATTRIBUTE_BYTES];
     let length = rustix::fs::listxattr(path, &mut names[..]).unwrap_or(0);
     let read = |name: &[u8]| {
         let name = str::from_utf8(name).ok().filter(|name| name.starts_with("user."))?;

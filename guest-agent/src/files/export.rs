@@ -12,7 +12,7 @@ use embercell_archive::ExactLength;
 use tar::{Builder, EntryType, Header};
 use walkdir::WalkDir;
 
-use super::binary_stdout;
+use super::stdout::binary_stdout;
 use crate::etc::is_machines_own;
 use crate::special_files::{HiddenXattrs, Inode, inode_of, visible_xattrs};
 
@@ -37,7 +37,8 @@ pub fn send(hidden_xattrs: BTreeMap<Inode, HiddenXattrs>) -> Result<()> {
 
 impl<W: Write> Exporter<W> {
     fn add(&mut self, path: &Path) -> io::Result<()> {
-        let (metadata, name) = (path.symlink_metadata()?, path.as_os_str().as_bytes());
+        let metadata = path.symlink_metadata()?;
+        let name = path.as_os_str().as_bytes();
         let first_name = (!metadata.is_dir() && metadata.nlink() > 1)
             .then(|| self.first_names.entry(inode_of(&metadata)).or_insert(name.into()).clone());
         let (kind, target) = match (metadata.file_type(), first_name.filter(|first| first != name)) {
@@ -57,7 +58,8 @@ impl<W: Write> Exporter<W> {
         self.archive
             .append_pax_extensions(records.iter().map(|(key, value)| (key.as_str(), value.as_slice())))?;
 
-        let (mut header, size) = (Header::new_ustar(), if kind.is_file() { metadata.len() } else { 0 });
+        let mut header = Header::new_ustar();
+        let size = if kind.is_file() { metadata.len() } else { 0 };
         header.set_entry_type(kind);
         header.set_size(size);
         header.set_mode(metadata.mode() & 0o7777);

@@ -9,13 +9,12 @@ mod read;
 mod replace;
 mod replies;
 mod staging;
+mod stdout;
 mod watch;
 mod write;
 
-use std::fs::File;
 use std::io::{self, BufRead, BufWriter, Read};
 use std::iter;
-use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::BytesMut;
@@ -45,11 +44,6 @@ pub fn run_helper() -> Result<()> {
         Some(CALL_HELPER) => Ok(call::carry_out(next_record(input)?.context("no call was made")?, input)?),
         _ => bail!("this program runs as PID 1 of an Embercell sandbox"),
     }
-}
-
-/// Not through `Stdout`, which would search every byte for a line's end.
-fn binary_stdout() -> io::Result<BufWriter<File>> {
-    Ok(BufWriter::with_capacity(CHUNK_BYTES, File::from(io::stdout().as_fd().try_clone_to_owned()?)))
 }
 
 /// Reads one record and no further, because raw bytes may follow it.

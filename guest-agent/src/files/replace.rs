@@ -57,7 +57,8 @@ pub fn file(
 
 /// What lies beyond the old end is written first. Only that needs room, and it can be undone.
 fn overwrite(file: &mut File, staged: Staged) -> io::Result<()> {
-    let (old_size, new_size) = (file.seek(SeekFrom::End(0))?, staged.size);
+    let old_size = file.seek(SeekFrom::End(0))?;
+    let new_size = staged.size;
     let (mut head, mut rest) = staged.split_at(old_size)?;
     io::copy(&mut rest, file).inspect_err(|_| _ = file.set_len(old_size))?;
     file.rewind()?;

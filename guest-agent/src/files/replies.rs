@@ -8,8 +8,8 @@ use bytes::Bytes;
 use embercell_protocol::file_calls::FileReply;
 use embercell_protocol::frame::{self, CHUNK_BYTES};
 
-use super::binary_stdout;
 use super::entry::Describer;
+use super::stdout::binary_stdout;
 
 /// What is written to it goes out as chunks.
 pub struct Replies {

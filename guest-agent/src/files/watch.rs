@@ -45,7 +45,8 @@ impl Watcher<'_> {
     /// A new folder may have been filled before it is watched, so what is in it is reported as created.
     fn add(&mut self, folder: &Path, is_new: bool) -> io::Result<()> {
         let wanted = KINDS.iter().fold(Flags::IN_ONLYDIR, |all, (flag, _)| all | *flag);
-        let (mut unwatched, recursive) = (vec![folder.to_owned()], self.recursive);
+        let mut unwatched = vec![folder.to_owned()];
+        let recursive = self.recursive;
         while let Some(folder) = unwatched.pop() {
             match self.inotify.add_watch(&folder, wanted) {
                 Ok(descriptor) => _ = self.folders.insert(descriptor, folder.clone()),

@@ -32,7 +32,8 @@ impl Candidate {
             'T' => State::Stopped,
             _ => State::Other,
         };
-        let (group, session) = (stat.field(5)?, stat.field(6)?);
+        let group = stat.field(5)?;
+        let session = stat.field(6)?;
         let resident_pages: u64 = stat.field(24)?;
         Some(Self { pid, group, session, state, resident_bytes: resident_pages * PAGE_BYTES })
     }

@@ -11,15 +11,15 @@ use std::time::Duration;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use nix::sys::signal::{Signal, kill};
 
-use super::STEP_BYTES;
 use super::candidates::{State, candidates, pids};
+use super::thresholds::STEP_BYTES;
 use crate::process::Kind;
 use crate::processes::Processes;
 
 /// With fewer new files than this, a step of the heap's growth is garbage.
 const FILES_PER_STEP: u64 = 3000;
 /// This many new numbers within the looks show that a process is making files now.
-const FILES_OF_A_MAKER: u64 = 100;
+const MIN_NEW_FILES: u64 = 100;
 const LOOKS: u32 = 20;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
 const MAX_DESCRIPTORS: usize = 64;
@@ -48,7 +48,7 @@ impl FileGuard {
             return;
         }
         let inode = next_inode().unwrap_or(self.inode);
-        let allowed = if self.is_full { FILES_OF_A_MAKER } else { FILES_PER_STEP };
+        let allowed = if self.is_full { MIN_NEW_FILES } else { FILES_PER_STEP };
         let is_suspect = heap > limit && self.inode > 0 && inode > self.inode + allowed;
         (self.heap, self.inode) = (heap, inode);
         match if is_suspect { activity().await.unwrap_or(Activity::Neither) } else { Activity::Neither } {
@@ -67,7 +67,8 @@ fn next_inode() -> io::Result<u64> {
 
 /// A deletion takes a number too, for its whiteout. A program that deletes is `rm`, or has the folders open.
 async fn activity() -> io::Result<Activity> {
-    let (inotify, first) = (Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?, next_inode()?);
+    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC)?;
+    let first = next_inode()?;
     for look in 1..=LOOKS {
         for process in pids().map(|pid| PathBuf::from(format!("/proc/{pid}"))) {
             if fs::read(process.join("comm")).is_ok_and(|name| name == b"rm\n") {
@@ -86,7 +87,7 @@ async fn activity() -> io::Result<Activity> {
         if inotify.read_events().is_ok() {
             return Ok(Activity::Deleting);
         }
-        if look > 1 && next_inode()? > first + FILES_OF_A_MAKER {
+        if look > 1 && next_inode()? > first + MIN_NEW_FILES {
             return Ok(Activity::Making);
         }
     }

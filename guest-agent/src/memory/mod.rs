@@ -9,6 +9,7 @@ mod files;
 mod resume;
 mod stop;
 mod suspended;
+mod thresholds;
 mod victims;
 
 use std::sync::Arc;
@@ -20,19 +21,15 @@ use self::candidates::candidates;
 use self::counters::{Counters, Reading};
 use self::files::FileGuard;
 use self::stop::EmergencyStop;
+use self::thresholds::{MIB, STEP_BYTES};
 use self::victims::Victims;
 use crate::processes::Processes;
 use crate::reaper::has_children;
 use crate::start_gate::StartGate;
 
-const MIB: u64 = 1 << 20;
-/// After a kill, the use must grow by this much before the next, because files keep their memory.
-const STEP_BYTES: u64 = 24 * MIB;
 /// More than one CPU can fill in a millisecond. The use has no event, so it is read often enough for this rate.
 const FILL_BYTES_PER_MILLISECOND: u64 = 3 * MIB / 2;
 const SHORTEST_INTERVAL_MILLISECONDS: u64 = 5;
-/// A few system calls take this long only when the agent is kept from the CPU.
-const SLOW: Duration = Duration::from_millis(250);
 
 pub struct MemoryGuard {
     counters: Arc<Counters>,
@@ -64,7 +61,9 @@ impl MemoryGuard {
     /// Never returns.
     pub async fn keep(mut self, processes: &Processes) {
         let cpus = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
-        let (mut threshold, mut now, mut files) = (self.soft_limit, Reading::default(), FileGuard::default());
+        let mut threshold = self.soft_limit;
+        let mut now = Reading::default();
+        let mut files = FileGuard::default();
         let mut victims = Victims::new(self.soft_limit, self.hard_limit);
         loop {
             if !has_children() {

@@ -6,9 +6,9 @@ use std::time::Instant;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::SLOW;
 use super::candidates::{Candidate, State, candidates};
 use super::suspended::{Suspension, end_false_stop, suspension_of};
+use super::thresholds::SLOW;
 use crate::reaper::{ALL_PROCESSES, Reaper};
 
 #[derive(Default)]
@@ -23,7 +23,8 @@ pub struct Resumption {
 
 impl Resumption {
     pub fn choose_signals(&mut self, was_repeated: bool, reaper: &Reaper) {
-        let (mut suspended, mut others) = (Vec::new(), Vec::new());
+        let mut suspended = Vec::new();
+        let mut others = Vec::new();
         for process in candidates().collect::<Vec<_>>() {
             // What an earlier stop has not yet resumed would look suspended.
             let is_stopped = process.state == State::Stopped && !covers(&self.to_resume, &process);

@@ -14,7 +14,7 @@ use nix::sys::signal::{Signal, kill};
 use super::candidates::Candidate;
 use super::counters::Counters;
 use super::resume::Resumption;
-use super::{SLOW, STEP_BYTES};
+use super::thresholds::{SLOW, STEP_BYTES};
 use crate::reaper::{ALL_PROCESSES, Reaper};
 use crate::start_gate::StartGate;
 
@@ -97,7 +97,8 @@ impl Shared {
     /// Returns false once the stop is released. The guard has much to do during a stop, so this thread's own pace is
     /// the measure.
     fn is_undone(&self) -> bool {
-        let (mut most_used, mut starved_for) = (0, Duration::ZERO);
+        let mut most_used = 0;
+        let mut starved_for = Duration::ZERO;
         while starved_for < STARVED_FOR {
             let since = Instant::now();
             thread::sleep(BETWEEN_READINGS);

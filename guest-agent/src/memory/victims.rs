@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
-use super::STEP_BYTES;
 use super::candidates::Candidate;
 use super::stop::EmergencyStop;
+use super::thresholds::STEP_BYTES;
 use crate::processes::Processes;
 
 /// If the use falls by less than a step in this long, no more memory is coming free.
@@ -179,7 +179,7 @@ impl Victims {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::MIB;
+    use crate::memory::thresholds::MIB;
 
     fn steady_for(time: Duration, used: u64) -> Option<Settling> {
         Some(Settling { since: Instant::now() - time, readings: SETTLING_READINGS, ..Settling::new(used) })
@@ -205,7 +205,8 @@ mod tests {
 
     #[test]
     fn each_round_that_frees_too_little_is_followed_by_a_larger_one_that_spares_small_processes() {
-        let (mut victims, sizes) = (victims(), [[300; 20].as_slice(), &[5]].concat());
+        let mut victims = victims();
+        let sizes = [[300; 20].as_slice(), &[5]].concat();
         let counts = [(); 4].map(|()| round(&mut victims, true, 900, &sizes));
         assert_eq!(counts, [1, 4, 16, 20].map(Some));
     }
@@ -220,7 +221,8 @@ mod tests {
 
     #[test]
     fn the_wait_for_a_victims_memory_does_not_count_against_small_processes() {
-        let (mut victims, used) = (victims(), 550 * MIB);
+        let mut victims = victims();
+        let used = 550 * MIB;
         victims.pending_bytes = 500 * MIB;
         victims.settling = steady_for(SETTLING_TIME, used);
         victims.take_reading(used, 500 * MIB);
@@ -230,7 +232,9 @@ mod tests {
 
     #[test]
     fn victims_that_freed_less_than_they_held_make_the_next_round_larger() {
-        let (mut victims, used, sizes) = (victims(), 900 * MIB, [300; 20]);
+        let mut victims = victims();
+        let used = 900 * MIB;
+        let sizes = [300; 20];
         assert_eq!(round(&mut victims, false, 900, &sizes), Some(1));
         victims.pids.clear();
         victims.settling = steady_for(SETTLING_TIME, used);

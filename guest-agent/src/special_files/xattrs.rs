@@ -66,7 +66,8 @@ impl HiddenXattrs {
 
 /// Of the owner and the content.
 fn fingerprint(path: &Path, found: &Metadata) -> io::Result<u64> {
-    let (mut hasher, mut chunk) = (DefaultHasher::new(), Vec::new());
+    let mut hasher = DefaultHasher::new();
+    let mut chunk = Vec::new();
     hasher.write_u32(found.uid());
     hasher.write_u32(found.gid());
     if found.is_file() {

@@ -186,7 +186,8 @@ mod tests {
     /// Counts from 1. The first reading only begins a stall.
     fn readings_with_kill(intervals: &[Interval]) -> Vec<usize> {
         let mut guard = ThrashingGuard::default();
-        let (mut process, mut workload) = (ProcessCounters::default(), WorkloadCounters::default());
+        let mut process = ProcessCounters::default();
+        let mut workload = WorkloadCounters::default();
         let mut kills = |interval: Interval| {
             process.major_faults += interval.faults;
             process.user_ticks += interval.user;

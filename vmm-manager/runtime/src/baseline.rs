@@ -135,7 +135,9 @@ impl Restored {
 }
 
 async fn round_trip(connection: &mut UnixStream, requests: &[Request]) -> io::Result<()> {
-    let (mut calls, mut buffer, mut unanswered) = (Vec::new(), BytesMut::new(), requests.len());
+    let mut calls = Vec::new();
+    let mut buffer = BytesMut::new();
+    let mut unanswered = requests.len();
     for (id, request) in (1..).zip(requests.iter().cloned()) {
         frame::encode(&Frame::Message(Call { id, request }), &mut calls).map_err(io::Error::other)?;
     }

@@ -164,7 +164,8 @@ fn vm_starts(settings: &StartSettings) -> Check {
 }
 
 fn firecracker_version(config: &Config) -> Check {
-    let (name, pinned) = ("firecracker", firecracker::PINNED);
+    let name = "firecracker";
+    let pinned = firecracker::PINNED;
     let remedy = "run `embercell setup` with allow_outdated_runtime = false";
     match firecracker::Release::require(&config.assets_dir, config.allow_outdated_runtime) {
         Ok(release) if *release.version() >= pinned => Check::ok(name, release.version()),
@@ -179,7 +180,8 @@ fn firecracker_version(config: &Config) -> Check {
 }
 
 fn runsc_age(config: &Config) -> Check {
-    let (name, remedy) = ("runsc", "install a current release with `embercell setup --only runsc`");
+    let name = "runsc";
+    let remedy = "install a current release with `embercell setup --only runsc`";
     match gvisor::Release::require(&config.assets_dir) {
         Ok(release) => {
             let detail = format!("released {}, {} days ago", release.released(), release.age_days());

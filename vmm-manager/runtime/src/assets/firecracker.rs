@@ -13,7 +13,7 @@ use embercell_sys::files::names_in;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
-use super::{CURRENT, missing};
+use super::common::{CURRENT, check_download, missing};
 
 pub const PINNED: Version = Version::new(1, 17, 0);
 pub const PINNED_URL: &str = "https://github.com/firecracker-microvm/firecracker/releases/download/v1.17.0/firecracker-v1.17.0-x86_64.tgz";
@@ -97,7 +97,7 @@ impl Release {
 
     /// Installs a download of [`PINNED_URL`]. Nothing in it is read before its checksum is.
     pub fn install_pinned(assets_dir: &Path, archive: &Path) -> io::Result<Self> {
-        super::check_download(&file_hash::of_file(archive)?, PINNED_SHA256)?;
+        check_download(&file_hash::of_file(archive)?, PINNED_SHA256)?;
         Self::install(assets_dir, archive, false)
     }
 
@@ -109,15 +109,16 @@ impl Release {
         if let Some(name) = PROGRAMS.iter().find(|name| !staging.path().join(name).exists()) {
             return Err(io::Error::other(format!("{} holds no `{name}` program", source.display())));
         }
-        let (version, jailer_version) = (version_of(&firecracker)?, version_of(&jailer)?);
+        let version = version_of(&firecracker)?;
+        let jailer_version = version_of(&jailer)?;
         if version != jailer_version {
             return Err(io::Error::other(format!(
                 "Firecracker is {version} but its jailer is {jailer_version}"
             )));
         }
         check_version(&version, allow_outdated).map_err(io::Error::other)?;
-        let (firecracker_sha256, jailer_sha256) =
-            (file_hash::of_file(&firecracker)?, file_hash::of_file(&jailer)?);
+        let firecracker_sha256 = file_hash::of_file(&firecracker)?;
+        let jailer_sha256 = file_hash::of_file(&jailer)?;
         staging.publish(CURRENT, Manifest { version, firecracker_sha256, jailer_sha256 }).map(Self)
     }
 
@@ -210,7 +211,8 @@ mod tests {
     #[test]
     fn a_version_that_corrupts_diff_snapshots_still_resumes_what_it_paused() {
         let assets = tempfile::tempdir().unwrap();
-        let (version, [firecracker_sha256, jailer_sha256]) = (Version::new(1, 14, 1), Default::default());
+        let version = Version::new(1, 14, 1);
+        let [firecracker_sha256, jailer_sha256] = Default::default();
         let manifest = Manifest { version, firecracker_sha256, jailer_sha256 };
         content_dir(assets.path()).stage().unwrap().publish(CURRENT, manifest).unwrap();
         assert!(Release::require(assets.path(), true).unwrap_err().to_string().contains("3 GiB"));
@@ -231,7 +233,8 @@ mod tests {
     #[test]
     fn a_download_with_the_wrong_checksum_installs_nothing() {
         let folder = tempfile::tempdir().unwrap();
-        let (archive, assets) = (folder.path().join("a.tgz"), folder.path().join("assets"));
+        let archive = folder.path().join("a.tgz");
+        let assets = folder.path().join("assets");
         fs::write(&archive, "something else").unwrap();
         let error = Release::install_pinned(&assets, &archive).unwrap_err();
         assert!(error.to_string().contains(PINNED_SHA256), "{error}");

@@ -18,7 +18,7 @@ use jiff::{Timestamp, ToSpan};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::{CURRENT, missing};
+use super::common::{CURRENT, check_download, missing};
 
 pub const PINNED: Date = Date::constant(2026, 10, 12);
 pub const PINNED_URL: &str =
@@ -99,7 +99,7 @@ impl Release {
 
     /// Installs a download of [`PINNED_URL`]. Nothing in it is read before its checksum is.
     pub fn install_pinned(assets_dir: &Path, archive: &Path, run: Runner) -> io::Result<Self> {
-        super::check_download(&file_hash::sha512_of_file(archive)?, PINNED_SHA512)?;
+        check_download(&file_hash::sha512_of_file(archive)?, PINNED_SHA512)?;
         let folder = TempDir::new_in(assets_dir).at("write in", assets_dir)?;
         run(Command::new("tar").arg("-xjf").arg(archive).arg("-C").arg(folder.path()))?;
         Self::install(assets_dir, &folder.path().join("runsc"))

@@ -12,7 +12,7 @@ use embercell_images::recipe::{APT_SOURCES, Recipe, Runner};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
-use super::{CURRENT, missing};
+use super::common::{CURRENT, check_download, missing};
 
 const VMLINUX: &str = "vmlinux";
 
@@ -76,7 +76,8 @@ impl Kernel {
     pub fn build(assets_dir: &Path, source: Option<&Path>, run: Runner) -> io::Result<Self> {
         let staging = content_dir(assets_dir).stage()?;
         let scratch = TempDir::new_in(staging.path())?;
-        let (work, vmlinux) = (scratch.path(), staging.path().join(VMLINUX));
+        let work = scratch.path();
+        let vmlinux = staging.path().join(VMLINUX);
         RECIPE.unpack(work)?;
         let tarball = source.map_or_else(|| work.join("linux.tar"), Path::to_owned);
         if source.is_none() {
@@ -106,7 +107,7 @@ impl Kernel {
 
     /// For one that another host built.
     pub(super) fn install(assets_dir: &Path, vmlinux: &Path, manifest: Manifest) -> io::Result<Self> {
-        super::check_download(&file_hash::of_file(vmlinux)?, &manifest.vmlinux_sha256)?;
+        check_download(&file_hash::of_file(vmlinux)?, &manifest.vmlinux_sha256)?;
         let staging = content_dir(assets_dir).stage()?;
         fs::copy(vmlinux, staging.path().join(VMLINUX))?;
         staging.publish(CURRENT, manifest).map(Self)
@@ -131,7 +132,8 @@ impl Kernel {
     /// As `uname -r` gives it in a guest. This searches the file for the kernel's banner.
     pub fn release(&self) -> io::Result<Option<String>> {
         const BANNER: &[u8] = b"Linux version ";
-        let (file, mut piece) = (fs::File::open(self.vmlinux())?, vec![0; 257 << 10]);
+        let file = fs::File::open(self.vmlinux())?;
+        let mut piece = vec![0; 257 << 10];
         // The pieces overlap, so that it cannot fall between two.
         for offset in (0..file.metadata()?.len()).step_by(256 << 10) {
             let length = file.read_at(&mut piece, offset)?;

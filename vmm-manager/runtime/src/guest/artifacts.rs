@@ -6,18 +6,17 @@ use std::path::PathBuf;
 use bytes::BytesMut;
 use embercell_protocol::files::{Omission, Outgoing, Selection};
 use embercell_protocol::frame;
-use embercell_protocol::message::{Program, Status};
+
 use embercell_protocol::pattern::{self, Pattern};
 use embercell_sys::error::Doing;
 use embercell_sys::files::make_private_folder;
+use embercell_sys::threads::blocking;
 use embercell_types::digest::Hasher;
 use embercell_types::record::{Artifact, OmittedArtifact};
 use tokio::fs::File;
 use tokio::io::AsyncWriteExt;
 
-use super::helper::Helper;
-use super::pace::TransferDeadline;
-use super::{Fault, Guest};
+use super::fault::Fault;
 
 /// What making a file costs the pace, in bytes, however small the file is.
 const FILE_COST_BYTES: usize = 16 << 10;
@@ -26,7 +25,7 @@ const FILE_COST_BYTES: usize = 16 << 10;
 pub struct Collection {
     /// The artifact at position `n` is the file `n` in here.
     folder: PathBuf,
-    selection: Selection,
+    pub(super) selection: Selection,
     pub artifacts: Vec<Artifact>,
     pub omitted: Vec<OmittedArtifact>,
     patterns: Vec<Pattern>,
@@ -39,32 +38,6 @@ pub struct Collection {
 
 fn broken(what: &str) -> Fault {
     Fault::Agent(format!("it sent {what}"))
-}
-
-impl Guest {
-    pub async fn collect(&self, workdir: &str, collection: &mut Collection) -> Result<(), Fault> {
-        let helper = self.spawn(Program::ReadFiles, workdir).await?;
-        let Helper { process, stdin, mut stdout, .. } =
-            helper.map_err(|failure| Fault::Agent(failure.message))?;
-        let mut request = Vec::new();
-        frame::encode(&collection.selection, &mut request).map_err(std::io::Error::other)?;
-        self.guard(async {
-            let mut pace = TransferDeadline::start(&self.agent);
-            pace.step(stdin.write(&request)).await?;
-            while let Some(bytes) = pace.step(stdout.next()).await? {
-                pace.credit(collection.receive(&bytes).await?);
-            }
-            let exit = pace.step(process.exit()).await??;
-            match exit.status == Status::Code(0)
-                && collection.unread.is_empty()
-                && collection.current.is_none()
-            {
-                true => Ok(()),
-                false => Err(broken("only a part of the files")),
-            }
-        })
-        .await
-    }
 }
 
 impl Collection {
@@ -86,17 +59,17 @@ impl Collection {
     pub fn mark_incomplete(&mut self) {
         let omit = |path: &String| OmittedArtifact { path: path.clone(), reason: "collection_failed".into() };
         self.omitted.extend(self.selection.patterns.iter().map(omit));
-        self.drop_current();
+        if self.current.take().is_some() {
+            let _ = std::fs::remove_file(self.next_file());
+        }
     }
 
     fn next_file(&self) -> PathBuf {
         self.folder.join(self.artifacts.len().to_string())
     }
 
-    fn drop_current(&mut self) {
-        if self.current.take().is_some() {
-            let _ = std::fs::remove_file(self.next_file());
-        }
+    pub(super) fn is_between_files(&self) -> bool {
+        self.unread.is_empty() && self.current.is_none()
     }
 
     /// Takes the next of what the guest sends. Returns how much progress that was, in bytes; the limits bound the sum.
@@ -132,7 +105,9 @@ impl Collection {
                 Ok(0)
             }
             Outgoing::Omitted { mut path, reason } => {
-                self.drop_current();
+                if self.current.take().is_some() {
+                    let _ = tokio::fs::remove_file(self.next_file()).await;
+                }
                 if self.omitted.len() < self.selection.max_files as usize + self.patterns.len() {
                     path.truncate(path.floor_char_boundary(4096));
                     self.omitted.push(OmittedArtifact { path, reason: name_of(reason).into() });
@@ -155,8 +130,10 @@ impl Collection {
         if self.seen.len() > self.selection.max_files as usize {
             return Err(broken("more files than it may"));
         }
-        make_private_folder(&self.folder)?;
-        let file = File::create(self.next_file()).await.doing("store an artifact")?;
+        let folder = self.folder.clone();
+        let target = self.next_file();
+        let create = move || make_private_folder(&folder).and_then(|()| std::fs::File::create(target));
+        let file = File::from_std(blocking(create).await.doing("store an artifact")?);
         let artifact =
             Artifact { path, size_bytes: 0, sha256: String::new(), mode: format!("{:04o}", mode & 0o777) };
         self.current = Some((artifact, file, Hasher::default()));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::Duration;
 
 use embercell_protocol::link::Link;
 use embercell_protocol::message::{Answer, Call, ProcessId, Reply, Request};
@@ -12,10 +13,11 @@ use embercell_types::text::printable;
 use serde::Serialize;
 use tokio::sync::{SetOnce, mpsc, oneshot};
 
-use super::Fault;
-use super::pace::PATIENCE;
+use super::fault::Fault;
 use crate::machines::Monitor;
 
+/// How long the guest may take over something that should be quick.
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The id of pings, whose answers nobody awaits.
 const PING: u64 = 0;
 /// Far more than all that a sandbox may have open.
@@ -41,7 +43,7 @@ struct Calls {
     last_id: u64,
     unanswered: BTreeMap<u64, Unanswered>,
     /// Leads to the current connection.
-    outbox: Option<mpsc::UnboundedSender<Posted>>,
+    outbox: Option<mpsc::UnboundedSender<QueuedCall>>,
     /// A frozen guest can start nothing, so calls wait for the thaw.
     is_withholding: bool,
 }
@@ -51,30 +53,30 @@ struct Unanswered {
     caller: oneshot::Sender<Reply>,
     is_withheld: bool,
     /// It lives for as long as the call lies in the outbox.
-    posted: Weak<()>,
+    in_outbox: Weak<()>,
 }
 
 #[derive(Serialize)]
 #[serde(transparent)]
-pub(super) struct Posted {
+pub(super) struct QueuedCall {
     call: Call,
     #[serde(skip)]
     _token: Arc<()>,
 }
 
-fn post(outbox: Option<&mpsc::UnboundedSender<Posted>>, id: u64, request: &Request) -> Weak<()> {
+fn enqueue(outbox: Option<&mpsc::UnboundedSender<QueuedCall>>, id: u64, request: &Request) -> Weak<()> {
     let token = Arc::new(());
-    let posted = Arc::downgrade(&token);
+    let in_outbox = Arc::downgrade(&token);
     if let Some(outbox) = outbox {
-        let _ = outbox.send(Posted { call: Call { id, request: request.clone() }, _token: token });
+        let _ = outbox.send(QueuedCall { call: Call { id, request: request.clone() }, _token: token });
     }
-    posted
+    in_outbox
 }
 
 impl Calls {
     fn send_those(&mut self, are_withheld: bool) {
         for (id, call) in self.unanswered.iter_mut().filter(|(_, call)| call.is_withheld == are_withheld) {
-            call.posted = post(self.outbox.as_ref(), *id, &call.request);
+            call.in_outbox = enqueue(self.outbox.as_ref(), *id, &call.request);
         }
     }
 }
@@ -84,7 +86,7 @@ impl AgentClient {
         &self.0.link
     }
 
-    pub(super) fn introduce(&self, monitor: Monitor, version: u16) {
+    pub(super) fn set_peer(&self, monitor: Monitor, version: u16) {
         self.0.peer.get_or_init(|| (monitor, version));
     }
 
@@ -128,14 +130,16 @@ impl AgentClient {
 
     /// For an answer that may take any time. It is sent at once, and the caller sets the deadline.
     pub(super) fn call(&self, request: Request) -> impl Future<Output = Result<Reply, Fault>> + use<> {
-        let ((caller, reply), client, mut calls) = (oneshot::channel(), self.clone(), lock(&self.0.calls));
+        let (caller, reply) = oneshot::channel();
+        let client = self.clone();
+        let mut calls = lock(&self.0.calls);
         if calls.unanswered.len() < MAX_UNANSWERED {
             calls.last_id += 1;
             calls.is_withholding |= request == Request::Freeze;
             let is_withheld = calls.is_withholding && !matches!(request, Request::Freeze | Request::Thaw);
             let id = calls.last_id;
-            let posted = post(calls.outbox.as_ref().filter(|_| !is_withheld), id, &request);
-            calls.unanswered.insert(id, Unanswered { request, caller, is_withheld, posted });
+            let in_outbox = enqueue(calls.outbox.as_ref().filter(|_| !is_withheld), id, &request);
+            calls.unanswered.insert(id, Unanswered { request, caller, is_withheld, in_outbox });
         } else {
             self.fail(Fault::Agent("it left too many calls unanswered".into()));
         }
@@ -144,15 +148,19 @@ impl AgentClient {
     }
 
     /// For an answer that should come at once.
-    pub(super) fn ask(&self, request: Request) -> impl Future<Output = Result<Reply, Fault>> + use<> {
-        let (reply, monitor) = (self.call(request), self.monitor());
+    pub(super) fn call_with_timeout(
+        &self,
+        request: Request,
+    ) -> impl Future<Output = Result<Reply, Fault>> + use<> {
+        let reply = self.call(request);
+        let monitor = self.monitor();
         let late = || Fault::Agent("it left a call unanswered".into());
-        async move { monitor.timeout(PATIENCE, reply).await.ok_or_else(late)? }
+        async move { monitor.timeout(CALL_TIMEOUT, reply).await.ok_or_else(late)? }
     }
 
     /// For a request that can only be done.
-    pub(super) async fn order(&self, request: Request) -> Result<(), Fault> {
-        done(self.ask(request).await?)
+    pub(super) async fn call_and_confirm(&self, request: Request) -> Result<(), Fault> {
+        done(self.call_with_timeout(request).await?)
     }
 
     /// For once the guest has thawed.
@@ -164,21 +172,22 @@ impl AgentClient {
     }
 
     /// What a new connection is to send. It begins with the calls that have no answer yet.
-    pub(super) fn reconnect(&self) -> mpsc::UnboundedReceiver<Posted> {
-        let ((sender, outbox), mut calls) = (mpsc::unbounded_channel(), lock(&self.0.calls));
+    pub(super) fn reconnect(&self) -> mpsc::UnboundedReceiver<QueuedCall> {
+        let (sender, outbox) = mpsc::unbounded_channel();
+        let mut calls = lock(&self.0.calls);
         calls.outbox = Some(sender);
         calls.send_those(false);
         outbox
     }
 
     pub(super) fn ping(&self) {
-        post(lock(&self.0.calls).outbox.as_ref(), PING, &Request::Ping);
+        enqueue(lock(&self.0.calls).outbox.as_ref(), PING, &Request::Ping);
     }
 
     /// An agent that could answer calls without reading them could make the outbox grow without end.
     pub(super) fn deliver(&self, Answer { id, reply }: Answer) {
         if let Entry::Occupied(call) = lock(&self.0.calls).unanswered.entry(id)
-            && call.get().posted.strong_count() == 0
+            && call.get().in_outbox.strong_count() == 0
         {
             let _ = call.remove().caller.send(reply);
         }
@@ -205,7 +214,8 @@ mod tests {
     #[test]
     fn a_call_that_has_not_been_sent_cannot_be_answered() {
         let client = AgentClient::default();
-        let (mut outbox, mut reply) = (client.reconnect(), client.call(Request::Thaw).boxed());
+        let mut outbox = client.reconnect();
+        let mut reply = client.call(Request::Thaw).boxed();
         client.deliver(Answer { id: 1, reply: Reply::Done });
         assert!((&mut reply).now_or_never().is_none());
         assert_eq!(outbox.try_recv().unwrap().call.id, 1);

@@ -10,9 +10,10 @@ use embercell_protocol::link::{Reader, Writer};
 use embercell_protocol::message::{Launch, Profile, Program};
 use futures_util::{Stream, StreamExt};
 
-use super::pace::{PATIENCE, TransferDeadline};
+use super::client::{AgentClient, CALL_TIMEOUT};
+use super::deadline::TransferDeadline;
+use super::fault::Fault;
 use super::process::Lease;
-use super::{AgentClient, Fault};
 
 /// Dropping it ends the helper.
 pub struct FileHelper {
@@ -24,23 +25,6 @@ struct Replies {
     lease: Lease,
     output: Reader,
     buffer: BytesMut,
-}
-
-impl AgentClient {
-    pub async fn call_files(&self, mut profile: Profile, call: &FileCall) -> Result<FileHelper, Fault> {
-        // It must start even while a command's processes fill the cap.
-        profile.max_processes *= 2;
-        let launch = Launch { program: Program::FileCall, profile, workdir: "/".into(), timeout: None };
-        let (handle, [output, _]) = self.new_process();
-        let input = handle.stdin();
-        let lease = Lease(handle);
-        let mut pace = TransferDeadline::start(self);
-        pace.step(lease.0.start(launch, None)).await??.map_err(|failure| Fault::Agent(failure.message))?;
-        let mut record = Vec::new();
-        frame::encode(call, &mut record).map_err(io::Error::other)?;
-        self.guard(pace.step(input.write(&record))).await?;
-        Ok(FileHelper { input, replies: Replies { lease, output, buffer: BytesMut::new() } })
-    }
 }
 
 impl Replies {
@@ -60,6 +44,28 @@ impl Replies {
 }
 
 impl FileHelper {
+    pub(super) async fn start(
+        client: &AgentClient,
+        mut profile: Profile,
+        call: &FileCall,
+    ) -> Result<Self, Fault> {
+        // It must start even while a command's processes fill the cap.
+        profile.max_processes *= 2;
+        let launch = Launch { program: Program::FileCall, profile, workdir: "/".into(), timeout: None };
+        let (handle, [output, _]) = client.new_process();
+        let input = handle.stdin();
+        let lease = Lease(handle);
+        let mut deadline = TransferDeadline::start(client);
+        deadline
+            .step(lease.0.start(launch, None))
+            .await??
+            .map_err(|failure| Fault::Agent(failure.message))?;
+        let mut record = Vec::new();
+        frame::encode(call, &mut record).map_err(io::Error::other)?;
+        client.guard(deadline.step(input.write(&record))).await?;
+        Ok(Self { input, replies: Replies { lease, output, buffer: BytesMut::new() } })
+    }
+
     /// For a reply that may take any time, as a change to a watched folder does.
     pub async fn next_whenever(&mut self) -> Result<FileReply, Fault> {
         self.replies.next().await
@@ -73,7 +79,7 @@ impl FileHelper {
             .0
             .client
             .monitor()
-            .timeout(5 * PATIENCE, self.replies.next())
+            .timeout(5 * CALL_TIMEOUT, self.replies.next())
             .await
             .ok_or_else(late)?
     }
@@ -87,9 +93,9 @@ impl FileHelper {
         let sending = async {
             let mut content = pin!(content);
             while let Some(bytes) = content.next().await.transpose()? {
-                let mut pace = TransferDeadline::start(&client);
-                pace.credit(bytes.len());
-                pace.step(self.input.write(&bytes)).await?;
+                let mut deadline = TransferDeadline::start(&client);
+                deadline.credit(bytes.len());
+                deadline.step(self.input.write(&bytes)).await?;
             }
             self.input.end();
             Ok::<_, E>(())

@@ -1,16 +1,17 @@
 //! A running sandbox: a machine, and the agent inside it. Everything that the agent says is hostile.
 
-mod agent;
+mod access;
 mod artifacts;
 mod client;
+mod connection;
 pub mod dial;
-mod export;
 mod fault;
 mod file_call;
 mod helper;
-mod inputs;
-mod pace;
-mod personality;
+mod transfers;
+
+mod deadline;
+mod identity;
 mod process;
 mod profile;
 mod provider;
@@ -21,7 +22,6 @@ mod warm;
 
 pub use self::artifacts::Collection;
 pub use self::client::AgentClient;
-pub use self::export::ExportError;
 pub use self::fault::{ClaimError, Fault, not_started};
 pub use self::file_call::FileHelper;
 pub use self::process::{Answered, Process};
@@ -29,5 +29,6 @@ pub use self::profile::{process_profile, process_profile_of};
 pub use self::provider::Provider;
 pub use self::running::Guest;
 pub use self::saving::Frozen;
+pub use self::transfers::ExportError;
 pub use self::tunnel::Tunnel;
 pub(crate) use self::warm::WarmInstance;

@@ -7,9 +7,8 @@ use embercell_protocol::message::{
 };
 use embercell_types::text::printable;
 
-use super::client::{done, unexpected};
-use super::pace::PATIENCE;
-use super::{AgentClient, Fault};
+use super::client::{AgentClient, CALL_TIMEOUT, done, unexpected};
+use super::fault::Fault;
 
 /// The inner error is the process's own, such as not being found or having ended.
 pub type Answered<T> = Result<Result<T, Failure>, Fault>;
@@ -100,7 +99,7 @@ impl Process {
 
     /// For a guest that runs nothing else, and so must answer soon. The agent's own failure is then a fault.
     pub async fn start_promptly(&self, launch: Launch) -> Answered<()> {
-        let started = self.client.monitor().timeout(PATIENCE, self.start(launch, None)).await;
+        let started = self.client.monitor().timeout(CALL_TIMEOUT, self.start(launch, None)).await;
         match started.ok_or_else(|| Fault::Agent("it left a call unanswered".into()))?? {
             Err(Failure { kind: FailureKind::Internal, message }) => Err(Fault::Agent(message)),
             outcome => Ok(outcome.map(drop)),
@@ -143,16 +142,16 @@ impl Process {
     }
 
     pub async fn signal(&self, signal: u8) -> Answered<()> {
-        answered(self.client.ask(Request::Signal { process: self.id, signal }).await?, done)
+        answered(self.client.call_with_timeout(Request::Signal { process: self.id, signal }).await?, done)
     }
 
     pub async fn resize(&self, window: Window) -> Answered<()> {
-        answered(self.client.ask(Request::Resize { process: self.id, window }).await?, done)
+        answered(self.client.call_with_timeout(Request::Resize { process: self.id, window }).await?, done)
     }
 
     /// With all that descends from it.
     pub async fn kill(&self) -> Result<(), Fault> {
-        match self.client.ask(Request::Kill { process: self.id }).await? {
+        match self.client.call_with_timeout(Request::Kill { process: self.id }).await? {
             Reply::Failed(Failure { kind: FailureKind::NeverStarted, .. }) => Ok(()),
             other => done(other),
         }

@@ -7,16 +7,16 @@ use std::time::Duration;
 
 use embercell_images::Image;
 use embercell_policy::{Profile, StandIn};
-use embercell_protocol::message::{self, Measures, Newcomer, Program, Reply, Request};
+use embercell_protocol::message::{self, Measures, NewUser, Reply, Request};
 use embercell_types::accounts::Account;
 use embercell_types::record::{Size, Start, Versions};
 use uuid::Uuid;
 
-use super::agent::AgentConnection;
 use super::client::{self, AgentClient};
+use super::connection::AgentConnection;
 use super::fault::Fault;
-use super::helper::Helper;
-use super::personality;
+
+use super::identity;
 use super::process::{self, Answered};
 use super::profile::process_profile;
 use crate::machines::{Machine, MachineRecord};
@@ -52,7 +52,7 @@ impl Guest {
 
     /// Names it after `id`, sets its clock, and gives it randomness of its own.
     pub async fn personalize(&self, id: Uuid) -> Result<(), Fault> {
-        personality::personalize(&self.agent, &id.to_string()).await
+        identity::personalize(&self.agent, &id.to_string()).await
     }
 
     pub fn client(&self) -> &AgentClient {
@@ -62,18 +62,18 @@ impl Guest {
     /// The inner error says why it could not be made.
     pub async fn make_folder(&self, path: &str) -> Answered<()> {
         let request = Request::MakeFolder { path: path.to_owned(), owner: self.profile.user.clone() };
-        process::answered(self.agent.ask(request).await?, client::done)
+        process::answered(self.agent.call_with_timeout(request).await?, client::done)
     }
 
     /// As the guest tells it, but for what only the host can see.
     pub fn measure(&self) -> impl Future<Output = Result<Measures, Fault>> + use<> {
-        let reply = self.agent.ask(Request::Measure);
+        let reply = self.agent.call_with_timeout(Request::Measure);
         let disk_used_bytes = self.machine.disk_used_bytes();
         async move {
             match reply.await? {
-                Reply::Measured(told) => Ok(Measures {
-                    disk_used_bytes: disk_used_bytes.await.unwrap_or(told.disk_used_bytes),
-                    ..told
+                Reply::Measured(reported) => Ok(Measures {
+                    disk_used_bytes: disk_used_bytes.await.unwrap_or(reported.disk_used_bytes),
+                    ..reported
                 }),
                 other => Err(client::unexpected(other)),
             }
@@ -96,7 +96,7 @@ impl Guest {
 
     /// Makes its programs trust a certificate authority, given in PEM form.
     pub async fn trust(&self, certificate: &str) -> Result<(), Fault> {
-        self.agent.order(Request::Trust { certificate: certificate.to_owned() }).await
+        self.agent.call_and_confirm(Request::Trust { certificate: certificate.to_owned() }).await
     }
 
     pub async fn accommodate(
@@ -104,9 +104,15 @@ impl Guest {
         Account { name, home, .. }: &Account,
         stand_in: &StandIn,
     ) -> Result<(), Fault> {
-        let (user, folders) = (self.profile.user.clone(), stand_in.folders.clone());
+        let user = self.profile.user.clone();
+        let folders = stand_in.folders.clone();
         self.agent
-            .order(Request::Accommodate(Newcomer { name: name.clone(), user, home: home.clone(), folders }))
+            .call_and_confirm(Request::AddUser(NewUser {
+                name: name.clone(),
+                user,
+                home: home.clone(),
+                folders,
+            }))
             .await
     }
 
@@ -118,11 +124,6 @@ impl Guest {
         self.machine.network()
     }
 
-    /// For one of the agent's own helpers.
-    pub(super) async fn spawn(&self, program: Program, workdir: &str) -> Answered<Helper> {
-        Helper::start(&self.agent, program, self.profile.clone(), workdir).await
-    }
-
     /// Gives up on `work` when the sandbox fails. Streams need this, because they outlive connections.
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
         self.agent.guard(work).await
@@ -130,15 +131,15 @@ impl Guest {
 
     /// For `work` that sets no deadline on the agent, such as waiting for a command.
     pub async fn patiently<T>(&self, work: impl Future<Output = T>) -> T {
-        self.machine.set_patient(true);
+        self.machine.allow_long_freezes(true);
         let outcome = work.await;
-        self.machine.set_patient(false);
+        self.machine.allow_long_freezes(false);
         outcome
     }
 
     /// For a sandbox whose every wait is one for a command.
     pub fn stay_patient(&self) {
-        self.machine.set_patient(true);
+        self.machine.allow_long_freezes(true);
     }
 
     pub fn start(&self) -> Start {
@@ -160,7 +161,7 @@ impl Guest {
 
     /// Kills every process, so that the guest's kernel closes their sockets. Returns false if its agent cannot.
     pub async fn kill_all(&self) -> bool {
-        self.agent.speaks(3) && self.agent.order(Request::KillAll).await.is_ok()
+        self.agent.speaks(3) && self.agent.call_and_confirm(Request::KillAll).await.is_ok()
     }
 
     /// From now on the host cannot run out of space under its disk. Returns how much space that took.

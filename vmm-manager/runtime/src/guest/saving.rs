@@ -7,19 +7,19 @@ use std::pin::pin;
 use embercell_protocol::message::{ProcessId, Reply, Request};
 use embercell_types::record::{Size, Versions};
 
-use super::agent::Silence;
-use super::client::{done, unexpected};
-use super::pace::PATIENCE;
-use super::{Fault, Guest};
+use super::client::{CALL_TIMEOUT, done, unexpected};
+use super::connection::Disconnected;
+use super::fault::Fault;
+use super::running::Guest;
 use crate::machines::Checkpoint;
 
 /// The guest's processes are frozen, and nothing passes between it and the host.
-pub struct Frozen(Silence);
+pub struct Frozen(Disconnected);
 
 impl Guest {
     /// Whatever the outcome, [`Self::resume`] or the sandbox's end must follow.
     pub async fn freeze(&self) -> Result<Frozen, Fault> {
-        self.agent.order(Request::Freeze).await?;
+        self.agent.call_and_confirm(Request::Freeze).await?;
         // A snapshot with vsock traffic in flight can wedge its clones.
         self.agent.hang_up().await.map(Frozen)
     }
@@ -56,7 +56,7 @@ impl Guest {
         if let Err(error) = self.machine.resume().await {
             return self.agent.fail(Fault::Lost(error.to_string()));
         }
-        drop(frozen.map(|Frozen(silence)| silence));
+        drop(frozen.map(|Frozen(disconnected)| disconnected));
         self.thaw().await;
     }
 
@@ -69,25 +69,25 @@ impl Guest {
     }
 
     async fn until_thawed(&self) -> Result<(), Fault> {
-        let (mut thawed, mut patience) =
-            (pin!(self.agent.call(Request::Thaw)), self.machine.start_timeout() / 40);
+        let mut thawed = pin!(self.agent.call(Request::Thaw));
+        let mut interval = self.machine.start_timeout() / 40;
         // A guest that was saved drops its connections a moment after it runs again, and tells nobody.
         let redialing = async {
             loop {
-                match tokio::time::timeout(patience, &mut thawed).await {
+                match tokio::time::timeout(interval, &mut thawed).await {
                     Ok(reply) => return done(reply?),
                     Err(_) => self.agent.redial(),
                 }
-                patience *= 2;
+                interval *= 2;
             }
         };
-        let outcome = self.agent.monitor().timeout(2 * PATIENCE, redialing).await;
+        let outcome = self.agent.monitor().timeout(2 * CALL_TIMEOUT, redialing).await;
         outcome.ok_or_else(|| Fault::Agent("it did not thaw".into()))?
     }
 
     /// Ends the helpers and connections that an earlier daemon, or the sandbox's parent, had open.
     pub async fn keep_only(&self, processes: Vec<ProcessId>) -> Result<(), Fault> {
-        match self.agent.ask(Request::KeepOnly { processes }).await? {
+        match self.agent.call_with_timeout(Request::KeepOnly { processes }).await? {
             Reply::Kept { highest } => {
                 self.agent.skip_process_ids_below(highest.saturating_add(1));
                 Ok(())

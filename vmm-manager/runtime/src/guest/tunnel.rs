@@ -10,8 +10,7 @@ use embercell_protocol::message::Request;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, DuplexStream, ReadBuf};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::AgentClient;
-use super::client::done;
+use super::client::{AgentClient, done};
 use super::process::{Answered, Lease, answered};
 
 /// Dropping it closes the connection.
@@ -20,13 +19,13 @@ pub struct Tunnel {
     _pump: AbortOnDropHandle<()>,
 }
 
-impl AgentClient {
-    /// `held` is dropped with the connection.
-    pub async fn connect(&self, port: u16, held: impl Send + 'static) -> Answered<Tunnel> {
-        let (handle, [output, _]) = self.new_process();
-        let (process, lease) = (handle.id, Lease(handle));
+impl Tunnel {
+    pub(super) async fn open(client: &AgentClient, port: u16, held: impl Send + 'static) -> Answered<Self> {
+        let (handle, [output, _]) = client.new_process();
+        let process = handle.id;
+        let lease = Lease(handle);
         let input = lease.0.stdin();
-        Ok(answered(self.ask(Request::Connect { process, port }).await?, done)?.map(|()| {
+        Ok(answered(client.call_with_timeout(Request::Connect { process, port }).await?, done)?.map(|()| {
             let (stream, far_end) = tokio::io::duplex(2 * CHUNK_BYTES);
             let pumping = async move {
                 tokio::select! {
@@ -35,7 +34,7 @@ impl AgentClient {
                 }
                 drop(held);
             };
-            Tunnel { stream, _pump: AbortOnDropHandle::new(tokio::spawn(pumping)) }
+            Self { stream, _pump: AbortOnDropHandle::new(tokio::spawn(pumping)) }
         }))
     }
 }

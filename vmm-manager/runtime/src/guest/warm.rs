@@ -8,11 +8,12 @@ use embercell_policy::Profile;
 use embercell_protocol::message::Launch;
 use embercell_types::record::Start;
 
-use super::agent::AgentConnection;
+use super::client::AgentClient;
+use super::connection::AgentConnection;
 use super::fault::{ClaimError, Fault};
-use super::personality::personalize;
+use super::identity::personalize;
 use super::profile::process_profile;
-use super::{AgentClient, Guest};
+use super::running::Guest;
 use crate::machines::{Machine, PreparedInstance};
 
 /// For one that hangs. And on cgroup v1, a frozen one that is killed dies only when it is thawed.
@@ -53,7 +54,7 @@ impl WarmInstance {
         if process.start_promptly(Launch::rehearsal()).await?.is_err() {
             return Ok(());
         }
-        let _ = tokio::time::timeout(self.patience(), process.exit()).await;
+        let _ = tokio::time::timeout(self.short_timeout(), process.exit()).await;
         process.kill().await
     }
 
@@ -61,16 +62,19 @@ impl WarmInstance {
     pub async fn wait_for_claim(mut self) -> Result<Self, Fault> {
         let priority = self.machine.priority();
         loop {
-            self.machine.set_dozing(true)?;
+            self.machine.set_idle(true)?;
             let waiting = async {
                 let _ = tokio::time::timeout(CHECK_EVERY, priority.until_raised()).await;
                 Ok(())
             };
             self.agent.guard(waiting).await?;
-            self.machine.set_dozing(false)?;
+            self.machine.set_idle(false)?;
             let (is_intact, answered) = {
                 let monitor = self.machine.monitor();
-                tokio::join!(self.machine.is_intact(), monitor.timeout(self.patience(), self.personalize()))
+                tokio::join!(
+                    self.machine.is_intact(),
+                    monitor.timeout(self.short_timeout(), self.personalize())
+                )
             };
             if !is_intact {
                 return Err(Fault::Lost("its snapshot was changed under it".into()));
@@ -84,7 +88,7 @@ impl WarmInstance {
     }
 
     /// For what takes a tiny part of a start.
-    fn patience(&self) -> Duration {
+    fn short_timeout(&self) -> Duration {
         self.machine.start_timeout() / 10
     }
 

@@ -24,7 +24,8 @@ impl Console {
         let (write_end, read_end) = pipe::pipe()?;
         let (sender, tail) = watch::channel(Vec::new());
         let reader = tokio::spawn(async move {
-            let (mut output, mut chunk) = (read_end.take(READ_BYTES), [0; 1024]);
+            let mut output = read_end.take(READ_BYTES);
+            let mut chunk = [0; 1024];
             while let Ok(length @ 1..) = output.read(&mut chunk).await {
                 sender.send_modify(|tail| {
                     tail.extend_from_slice(&chunk[..length]);
@@ -50,12 +51,12 @@ impl Console {
     }
 
     /// The last lines, on one line.
-    pub fn last_words(&self) -> String {
+    pub fn last_lines(&self) -> String {
         let tail = String::from_utf8_lossy(&self.tail.borrow()).into_owned();
         let lines: Vec<_> = tail.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
         let last = lines[lines.len().saturating_sub(8)..].iter().map(|line| printable(line, 240));
         Some(last.collect::<Vec<_>>().join(" | "))
-            .filter(|words| !words.is_empty())
+            .filter(|lines| !lines.is_empty())
             .unwrap_or("nothing".into())
     }
 }

@@ -15,12 +15,13 @@ use embercell_types::digest;
 use tokio::net::UnixStream;
 use tokio::process::{Child, Command};
 
+use super::boundary;
 use super::console::Console;
 use super::launch::{self, Mounts};
+use super::monitor::Monitor;
 use super::priority::Priority;
 use super::processes::Processes;
 use super::resources::HostAllocator;
-use super::{Monitor, boundary};
 use crate::network::Network;
 
 /// Of its site's name.
@@ -49,9 +50,12 @@ impl GatewayProcess {
             burst_bytes: None,
             threads: gateway::MAX_THREADS as u32 + 1,
         };
+        let egress = config.egress.clone();
+        let route = blocking(move || Ok(route_of(&egress))).await?;
         let allocator = Arc::clone(allocator);
         let resources = blocking(move || allocator.create_named(PREFIX, limits, Priority::high())).await?;
-        let ((console, output), (mut control, input)) = (Console::open()?, UnixStream::pair()?);
+        let (console, output) = Console::open()?;
+        let (mut control, input) = UnixStream::pair()?;
         let input = input.into_std()?;
         input.set_nonblocking(false)?;
         let mut command = Command::new("/proc/self/exe");
@@ -60,7 +64,7 @@ impl GatewayProcess {
         let child = launch::spawn(command, &resources, None, Mounts::default(), output)?;
         let pid = child.id().ok_or_else(|| io::Error::other("the gateway is gone"))?;
 
-        let (egress, route) = (&config.egress, route_of(&config.egress));
+        let egress = &config.egress;
         let settings = wire::Settings {
             uid: resources.uid,
             root: resources.folder.clone(),
@@ -84,7 +88,8 @@ impl GatewayProcess {
 
     /// Gives it a sandbox's sockets, and returns the channel on which to say what they may reach.
     pub async fn attach(&self, network: &Network) -> io::Result<UnixStream> {
-        let ((ours, theirs), [tcp, udp]) = (UnixStream::pair()?, network.sockets());
+        let (ours, theirs) = UnixStream::pair()?;
+        let [tcp, udp] = network.sockets();
         self.processes.within_deadline(wire::hand_over(&self.control, [theirs.as_fd(), tcp, udp])).await?;
         Ok(ours)
     }

@@ -63,13 +63,16 @@ impl Mounts {
 
     /// A kernel's own file system, such as `proc`.
     pub fn virtual_files(&mut self, kind: &CStr, target: &Path) -> io::Result<()> {
-        let (source, kind, flags) = (Some(kind.into()), Some(kind.into()), INERT | MsFlags::MS_NOEXEC);
+        let source = Some(kind.into());
+        let kind = Some(kind.into());
+        let flags = INERT | MsFlags::MS_NOEXEC;
         self.0.push(Step::Mount { source, target: c_path(target)?, kind, flags, data: None });
         Ok(())
     }
 
     pub fn ext4(&mut self, device: &Path, target: &Path) -> io::Result<()> {
-        let (kind, data) = (Some(c"ext4".into()), Some(c"noinit_itable,nobarrier".into()));
+        let kind = Some(c"ext4".into());
+        let data = Some(c"noinit_itable,nobarrier".into());
         self.0.push(Step::Mount {
             source: Some(c_path(device)?),
             target: c_path(target)?,

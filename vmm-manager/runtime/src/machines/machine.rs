@@ -13,13 +13,15 @@ use embercell_sys::threads::blocking;
 use embercell_types::record::{Size, Start, Versions};
 use tokio::net::UnixStream;
 
+use super::boundary;
 use super::checkpoint::Checkpoint;
 use super::firecracker::MicroVm;
 use super::firecracker::capture::{self, Memory};
-use super::gvisor::Runsc;
+use super::gvisor::{self, Runsc};
+use super::monitor::Monitor;
+use super::priority::Priority;
 use super::processes::{Processes, Started};
 use super::record::{self, GuestRecord, MachineRecord};
-use super::{Monitor, Priority, boundary, gvisor};
 use crate::network::Network;
 
 pub struct Machine {
@@ -233,18 +235,19 @@ impl Machine {
         matches!(self.backend, Backend::Gvisor(_)) && self.processes.resources.ran_out_of_memory()
     }
 
-    fn governor(&self) -> Option<&gvisor::Governor> {
-        if let Backend::Gvisor(runsc) = &self.backend { runsc.governor.as_ref() } else { None }
+    fn disk_throttle(&self) -> Option<&gvisor::DiskThrottle> {
+        if let Backend::Gvisor(runsc) = &self.backend { runsc.disk_throttle.as_ref() } else { None }
     }
 
     /// While the host awaits nothing of the guest, it may hold the guest for as long as its limits demand.
-    pub fn set_patient(&self, patient: bool) {
-        self.governor().inspect(|governor| governor.set_patient(patient));
+    pub fn allow_long_freezes(&self, allowed: bool) {
+        self.disk_throttle().inspect(|disk_throttle| disk_throttle.allow_long_freezes(allowed));
     }
 
     /// Whether the host has kept the guest from running since the last call.
-    pub fn was_held(&self) -> bool {
-        self.governor().is_some_and(gvisor::Governor::has_held) || self.processes.resources.cgroup.is_frozen()
+    pub fn was_frozen(&self) -> bool {
+        self.disk_throttle().is_some_and(gvisor::DiskThrottle::was_frozen)
+            || self.processes.resources.cgroup.is_frozen()
     }
 
     /// The guest has no say in this.
@@ -266,10 +269,10 @@ impl Machine {
     }
 
     /// For one that has nothing to do. An idle microVM sleeps by itself, but gVisor's kernel polls.
-    pub fn set_dozing(&self, dozing: bool) -> io::Result<()> {
+    pub fn set_idle(&self, is_idle: bool) -> io::Result<()> {
         match self.backend {
             Backend::Firecracker(_) => Ok(()),
-            Backend::Gvisor(_) => self.processes.resources.cgroup.freeze(dozing),
+            Backend::Gvisor(_) => self.processes.resources.cgroup.freeze(is_idle),
         }
     }
 
@@ -277,7 +280,7 @@ impl Machine {
     pub fn halt(&self) -> io::Result<()> {
         let cgroup = &self.processes.resources.cgroup;
         self.processes.resources.set_kept(false);
-        self.governor().inspect(|governor| governor.resign());
+        self.disk_throttle().inspect(|disk_throttle| disk_throttle.stop_thawing());
         cgroup.freeze(true).or_else(|_| cgroup.kill())
     }
 

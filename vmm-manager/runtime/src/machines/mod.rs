@@ -1,7 +1,7 @@
 //! Starts, confines and destroys the machines that sandboxes run in, and their gateway.
 
 mod boundary;
-mod burst_turn;
+mod burst_lock;
 pub mod census;
 mod checkpoint;
 mod console;

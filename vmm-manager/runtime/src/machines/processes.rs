@@ -31,15 +31,16 @@ impl Processes {
         work: impl Future<Output = io::Result<T>>,
     ) -> io::Result<T> {
         tokio::select! {
-            biased;
-            outcome = work => outcome,
-            error = self.death() => Err(error),
-            () = timer.reach(self.start_timeout) => {
-                let (seconds, words) = (self.start_timeout.as_secs(), self.console.last_words());
-                let message = format!("no answer within {seconds} s (start_timeout_seconds); the console said: {words}");
-                Err(io::Error::new(io::ErrorKind::TimedOut, message))
-            }
-        }
+                    biased;
+                    outcome = work => outcome,
+                    error = self.death() => Err(error),
+                    () = timer.reach(self.start_timeout) => {
+                        let seconds = self.start_timeout.as_secs();
+        let lines = self.console.last_lines();
+                        let message = format!("no answer within {seconds} s (start_timeout_seconds); the console said: {lines}");
+                        Err(io::Error::new(io::ErrorKind::TimedOut, message))
+                    }
+                }
     }
 
     pub async fn until_printed(&self, line: &str) -> io::Result<()> {
@@ -66,7 +67,7 @@ impl Processes {
         self.console.until_closed().await;
         io::Error::other(match self.resources.ran_out_of_memory() {
             true => "its process ran out of memory on the host".to_owned(),
-            false => format!("its process exited; the console said: {}", self.console.last_words()),
+            false => format!("its process exited; the console said: {}", self.console.last_lines()),
         })
     }
 }

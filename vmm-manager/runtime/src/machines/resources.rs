@@ -21,7 +21,7 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use uuid::Uuid;
 
-use super::burst_turn::BurstTurn;
+use super::burst_lock::BurstLock;
 use super::priority::Priority;
 use super::record::MachineRecord;
 use super::uids::{self, Uids};
@@ -47,47 +47,53 @@ pub struct HostAllocator {
     /// The daemon is ending, and the next one is to have the sites that are kept.
     is_leaving: AtomicBool,
     /// Held while one of them has more than its memory limit.
-    burst_turn: Arc<BurstTurn>,
+    burst_lock: Arc<BurstLock>,
     teardowns: TaskTracker,
     executor: tokio::runtime::Handle,
 }
 
 impl HostAllocator {
-    /// Clears what an earlier daemon left, but for `spared`. The caller must hold the lock on `state_dir`.
+    /// Clears what an earlier daemon left, but for `kept`. The caller must hold the lock on `state_dir`.
     pub async fn open(
         state_dir: &Path,
         cgroups: CgroupVersion,
-        spared: &[MachineRecord],
+        kept: &[MachineRecord],
     ) -> io::Result<Arc<Self>> {
-        let state_dir = state_dir.canonicalize().at("find", state_dir)?;
-
-        let allocator = Self {
-            folder: state_dir.join(FOLDER),
-            cgroup: Cgroup::make_for_instance(cgroups, &instance(&state_dir)?)?,
-            uids: Uids::claim_block(uids::REGISTRY.as_ref(), &state_dir)?,
-            is_leaving: AtomicBool::new(false),
-            burst_turn: Arc::default(),
-            teardowns: TaskTracker::new(),
-            executor: tokio::runtime::Handle::current(),
-        };
-        make_private_folder(&allocator.folder)?;
-        let mut strays: BTreeSet<_> =
-            names_in(&allocator.folder)?.into_iter().chain(allocator.cgroup.children()?).collect();
-        for record in spared {
-            strays.remove(&record.resources);
+        let state_dir = state_dir.to_owned();
+        let (allocator, mut leftovers) = blocking(move || Self::new(&state_dir, cgroups)).await?;
+        for record in kept {
+            leftovers.remove(&record.resources);
             allocator.uids.reserve(record.uid);
         }
-        for id in strays {
+        for id in leftovers {
             tracing::warn!(machine_id = id, "removing what an earlier run left");
             allocator.tear_down(&id).await?;
         }
         Ok(Arc::new(allocator))
     }
 
+    /// Also returns the id of each machine that has a folder or a cgroup already. Blocks.
+    fn new(state_dir: &Path, cgroups: CgroupVersion) -> io::Result<(Self, BTreeSet<String>)> {
+        let state_dir = state_dir.canonicalize().at("find", state_dir)?;
+        let allocator = Self {
+            folder: state_dir.join(FOLDER),
+            cgroup: Cgroup::make_for_instance(cgroups, &instance(&state_dir)?)?,
+            uids: Uids::claim_block(uids::REGISTRY.as_ref(), &state_dir)?,
+            is_leaving: AtomicBool::new(false),
+            burst_lock: Arc::default(),
+            teardowns: TaskTracker::new(),
+            executor: tokio::runtime::Handle::current(),
+        };
+        make_private_folder(&allocator.folder)?;
+        let found = names_in(&allocator.folder)?.into_iter().chain(allocator.cgroup.children()?).collect();
+        Ok((allocator, found))
+    }
+
     /// Ends every sandbox of `state_dir`, and gives up its cgroup and its user ids. The caller must hold its lock.
     pub async fn clear(state_dir: &Path, cgroups: CgroupVersion) -> io::Result<()> {
         Self::open(state_dir, cgroups, &[]).await?.close().await;
-        Uids::release_block(uids::REGISTRY.as_ref(), &state_dir.canonicalize()?)
+        let state_dir = state_dir.to_owned();
+        blocking(move || Uids::release_block(uids::REGISTRY.as_ref(), &state_dir.canonicalize()?)).await
     }
 
     pub fn folders_in(state_dir: &Path) -> io::Result<Vec<PathBuf>> {
@@ -157,7 +163,8 @@ impl HostAllocator {
     }
 
     async fn tear_down(&self, id: &str) -> io::Result<()> {
-        let (cgroup, folder) = (self.cgroup.child(id), self.folder.join(id));
+        let cgroup = self.cgroup.child(id);
+        let folder = self.folder.join(id);
 
         tokio::time::timeout(DEATH_DEADLINE, cgroup.kill_and_wait())
             .await
@@ -209,8 +216,8 @@ impl HostResources {
         self.cgroup.oom_kills() > 0 || self.folder.join(OUT_OF_MEMORY).exists()
     }
 
-    pub fn burst_turn(&self) -> Arc<BurstTurn> {
-        Arc::clone(&self.allocator.burst_turn)
+    pub fn burst_lock(&self) -> Arc<BurstLock> {
+        Arc::clone(&self.allocator.burst_lock)
     }
 
     /// Whether an earlier server may have stopped while this sandbox's memory limit was raised.
@@ -245,7 +252,9 @@ impl Drop for HostResources {
             let _ = self.cgroup.freeze(false);
             return self.gone.cancel();
         }
-        let (allocator, id, uid) = (Arc::clone(&self.allocator), std::mem::take(&mut self.id), self.uid);
+        let allocator = Arc::clone(&self.allocator);
+        let id = std::mem::take(&mut self.id);
+        let uid = self.uid;
         let announce = self.gone.clone().drop_guard();
         let teardown = async move {
             match allocator.tear_down(&id).await {

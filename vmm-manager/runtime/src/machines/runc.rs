@@ -9,11 +9,13 @@ use std::time::{Duration, Instant};
 use embercell_policy::config::mib_to_bytes;
 use embercell_sys::cgroup::Limits;
 use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::threads::blocking;
 use embercell_types::text::printable;
 use serde_json::{Value, json};
 use tokio::process::Command;
 
-use super::{HostAllocator, Priority};
+use super::priority::Priority;
+use super::resources::HostAllocator;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
@@ -29,7 +31,8 @@ pub async fn time_run(
         burst_bytes: None,
         threads: 512,
     };
-    let resources = allocator.create(limits, Priority::high())?;
+    let allocator = Arc::clone(allocator);
+    let resources = blocking(move || allocator.create(limits, Priority::high())).await?;
     let runc = async |arguments: &[&str]| {
         let mut command = Command::new("runc");
         command
@@ -48,15 +51,16 @@ pub async fn time_run(
     };
     let Some(()) = unless_missing(runc(&["spec"]).await)? else { return Ok(None) };
     let path = resources.folder.join("config.json");
-    let mut spec: Value = serde_json::from_slice(&std::fs::read(&path).at("read", &path)?)?;
+    let mut spec: Value = serde_json::from_slice(&tokio::fs::read(&path).await.at("read", &path)?)?;
     spec["root"] = json!({"path": tree, "readonly": true});
     (spec["process"]["args"], spec["process"]["terminal"]) = (json!(argv), json!(false));
     spec["linux"]["cgroupsPath"] = json!(Path::new("/").join(resources.cgroup.name()));
-    std::fs::write(&path, spec.to_string()).at("write", &path)?;
+    tokio::fs::write(&path, spec.to_string()).await.at("write", &path)?;
 
     let began = Instant::now();
     runc(&["run", &resources.id]).await?;
-    let (took, gone) = (began.elapsed(), resources.gone());
+    let took = began.elapsed();
+    let gone = resources.gone();
     drop(resources);
     gone.await;
     Ok(Some(took))

@@ -21,7 +21,7 @@ const LOOPBACK_INDEX: u32 = 1;
 /// Above the tunnel devices that some modules put in each new namespace.
 const GUEST_INDEX: u32 = 100;
 
-pub enum FarEnd<'a> {
+pub enum Peer<'a> {
     Vmm { owner: u32 },
     Namespace(&'a File, Handle),
 }
@@ -33,18 +33,18 @@ pub fn connect() -> io::Result<Handle> {
     Ok(handle)
 }
 
-pub async fn add(far_end: FarEnd<'_>) -> io::Result<()> {
+pub async fn add(far_end: Peer<'_>) -> io::Result<()> {
     let netlink = connect()?;
     let name = match &far_end {
-        FarEnd::Vmm { owner } => add_tap(*owner).map(|()| TAP)?,
-        FarEnd::Namespace(namespace, _) => {
+        Peer::Vmm { owner } => add_tap(*owner).map(|()| TAP)?,
+        Peer::Namespace(namespace, _) => {
             add_veth(&netlink, namespace).await.map(|()| VETH).map_err(io::Error::other)?
         }
     };
     raise_near_end(&netlink, if_nametoindex(name)?).await.map_err(io::Error::other)?;
     match far_end {
-        FarEnd::Vmm { .. } => Ok(()),
-        FarEnd::Namespace(_, netlink) => raise_far_end(&netlink).await.map_err(io::Error::other),
+        Peer::Vmm { .. } => Ok(()),
+        Peer::Namespace(_, netlink) => configure_peer(&netlink).await.map_err(io::Error::other),
     }
 }
 
@@ -93,7 +93,7 @@ async fn raise_near_end(netlink: &Handle, index: u32) -> Result<(), rtnetlink::E
 }
 
 /// runsc copies all this into its own network stack.
-async fn raise_far_end(netlink: &Handle) -> Result<(), rtnetlink::Error> {
+async fn configure_peer(netlink: &Handle) -> Result<(), rtnetlink::Error> {
     for index in [LOOPBACK_INDEX, GUEST_INDEX] {
         netlink.link().set(LinkUnspec::new_with_index(index).up().build()).execute().await?;
     }

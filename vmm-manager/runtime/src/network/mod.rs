@@ -27,7 +27,7 @@ use nix::sched::{CloneFlags, setns, unshare};
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
 
-use self::devices::FarEnd;
+use self::devices::Peer;
 use self::rules::Ruleset;
 
 pub use self::devices::{GUEST_MAC, TAP};
@@ -67,11 +67,11 @@ impl Network {
                 let mut namespace = enter_new_namespace()?;
                 let mut inner = None;
                 let far_end = match device {
-                    Device::Tap { owner } => FarEnd::Vmm { owner },
+                    Device::Tap { owner } => Peer::Vmm { owner },
                     Device::Veth => {
                         let netlink = devices::connect()?;
                         let first = std::mem::replace(&mut namespace, enter_new_namespace()?);
-                        FarEnd::Namespace(inner.insert(first), netlink)
+                        Peer::Namespace(inner.insert(first), netlink)
                     }
                 };
                 // Or only the first few packets in each second would be told of their rejection.

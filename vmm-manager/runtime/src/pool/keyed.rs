@@ -140,7 +140,8 @@ impl Pool {
         let note_start =
             |has_started| tier.into_iter().for_each(|tier| tier_health.note_start(tier, has_started));
         for (entry, was_settled) in std::mem::take(&mut self.entries) {
-            let (is_settled, progress) = (entry.is_settled(), entry.progress());
+            let is_settled = entry.is_settled();
+            let progress = entry.progress();
             match progress.failure {
                 Some(fault) if is_settled => self.note_death(fault.to_string()),
                 Some(fault) => {

@@ -20,8 +20,8 @@ use tokio::process::{Child, Command};
 use super::context::VmmContext;
 use super::{initramfs, names};
 use crate::assets::firecracker::Release;
-use crate::machines::Priority;
 use crate::machines::launch::{self, Mounts};
+use crate::machines::priority::Priority;
 use crate::machines::resources::HostResources;
 use crate::network::{Device, Network};
 

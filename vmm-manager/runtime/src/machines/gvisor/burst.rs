@@ -15,8 +15,8 @@ use embercell_sys::host;
 use embercell_sys::threads::blocking;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::machines::Monitor;
-use crate::machines::burst_turn::BurstTurn;
+use crate::machines::burst_lock::BurstLock;
+use crate::machines::monitor::Monitor;
 use crate::machines::resources::{HostResources, OUT_OF_MEMORY};
 
 /// Beside hundreds of busy processes, the agent can need 20 s for a few system calls. The time in which the sandbox
@@ -25,7 +25,7 @@ const LONGEST_BURST: Duration = Duration::from_secs(120);
 /// Another sandbox is stalled meanwhile.
 const LONGEST_BURST_WHILE_WANTED: Duration = Duration::from_secs(30);
 /// With the waits for the host's CPU and disk.
-const LONGEST_TURN: Duration = Duration::from_secs(600);
+const LONGEST_HOLD: Duration = Duration::from_secs(600);
 /// That a cgroup's use of memory has fallen has no event.
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 
@@ -34,7 +34,7 @@ struct Watcher {
     limits: Limits,
     burst_bytes: u64,
     /// Shared by all of the host's sandboxes.
-    turn: Arc<BurstTurn>,
+    lock: Arc<BurstLock>,
 }
 
 /// Watches from the sandbox's claim on, because one that waits in a pool does nothing.
@@ -44,11 +44,12 @@ pub fn watch(resources: &HostResources) -> Option<AbortOnDropHandle<()>> {
         cgroup: cgroup.clone(),
         limits: *limits,
         burst_bytes: limits.burst_bytes?,
-        turn: resources.burst_turn(),
+        lock: resources.burst_lock(),
     };
     let is_raised = resources.may_be_in_burst() && !cgroup.altered_limits(limits).is_empty();
-    let (priority, id, marker) =
-        (resources.priority.clone(), resources.id.clone(), resources.folder.join(OUT_OF_MEMORY));
+    let priority = resources.priority.clone();
+    let id = resources.id.clone();
+    let marker = resources.folder.join(OUT_OF_MEMORY);
     Some(AbortOnDropHandle::new(tokio::spawn(async move {
         priority.until_raised().await;
         let Err(error) = watcher.run(is_raised).await;
@@ -72,7 +73,7 @@ impl Watcher {
     }
 
     async fn burst(&self) -> io::Result<()> {
-        let _turn = self.turn.take().await;
+        let _lock = self.lock.take().await;
         let extra_bytes = self.burst_bytes.min(mib_to_bytes(host::available_memory_mib() / 2));
         // An earlier server's ceiling stands. Less is available now, because the sandbox has taken some.
         let present_bytes = self.cgroup.memory_limit_bytes(&self.limits).unwrap_or(0);
@@ -80,7 +81,7 @@ impl Watcher {
         tokio::select! {
             biased;
             outcome = raised => outcome,
-            _ = tokio::time::timeout(LONGEST_TURN, self.until_overdue()) => Err(out_of_memory("it stayed over its limit")),
+            _ = tokio::time::timeout(LONGEST_HOLD, self.until_overdue()) => Err(out_of_memory("it stayed over its limit")),
         }
     }
 
@@ -89,7 +90,7 @@ impl Watcher {
         timer.reach(LONGEST_BURST_WHILE_WANTED).await;
         tokio::select! {
             () = timer.reach(LONGEST_BURST) => {}
-            () = self.turn.until_wanted() => {}
+            () = self.lock.until_wanted() => {}
         }
     }
 
@@ -102,7 +103,8 @@ impl Watcher {
             if self.cgroup.has_reached(ceiling_bytes) {
                 return Err(out_of_memory("it needs more than the host can spare"));
             }
-            let (cgroup, limits) = (self.cgroup.clone(), self.limits);
+            let cgroup = self.cgroup.clone();
+            let limits = self.limits;
             if !cgroup.has_reached(limits.memory_bytes)
                 && blocking(move || cgroup.lower_memory(&limits)).await.is_ok()
             {

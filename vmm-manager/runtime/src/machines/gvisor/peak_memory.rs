@@ -23,8 +23,9 @@ impl PeakMemory {
     /// Sampling begins at the claim, because a sandbox that waits for one does nothing.
     pub fn watch(resources: &HostResources) -> Self {
         let highest_sample = Arc::<AtomicU64>::default();
-        let (cgroup, priority, highest) =
-            (resources.cgroup.clone(), resources.priority.clone(), Arc::clone(&highest_sample));
+        let cgroup = resources.cgroup.clone();
+        let priority = resources.priority.clone();
+        let highest = Arc::clone(&highest_sample);
         let sampling = tokio::spawn(async move {
             priority.until_raised().await;
             if cgroup.peak_memory_bytes().is_some() {

@@ -23,7 +23,7 @@ use tokio::process::Command;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::burst;
-use super::governor::Governor;
+use super::disk_throttle::DiskThrottle;
 use super::layout::BASE;
 use super::peak_memory::PeakMemory;
 use crate::machines::console::Console;
@@ -50,7 +50,8 @@ pub struct PreparedRunsc {
 impl PreparedRunsc {
     pub(in crate::machines) async fn start(self) -> io::Result<Started<Box<Runsc>>> {
         let Self { resources, network, disk, mounts, disk_rate, start_timeout, versions } = self;
-        let ((console, console_input), device) = (Console::open()?, disk.number);
+        let (console, console_input) = Console::open()?;
+        let device = disk.number;
         let (resources, network, runsc) = blocking(move || {
             let executor = tokio::runtime::Handle::current();
             // On the systrap platform, runsc would leave its kernel among the host's processes.
@@ -107,19 +108,19 @@ pub struct Runsc {
     proc_dir: Arc<File>,
     folder: PathBuf,
     pub record: RunscRecord,
-    pub governor: Option<Governor>,
+    pub disk_throttle: Option<DiskThrottle>,
     pub peak_memory: PeakMemory,
     _bursts: Option<AbortOnDropHandle<()>>,
 }
 
 impl Runsc {
     fn new(resources: &HostResources, record: RunscRecord) -> io::Result<Self> {
-        let start_governor = || Governor::start(resources, record.device, record.disk_rate);
+        let start_throttle = || DiskThrottle::start(resources, record.device, record.disk_rate);
         Ok(Self {
             proc_dir: Arc::new(File::open(format!("/proc/{}", record.pid))?),
             folder: resources.folder.clone(),
             record,
-            governor: (resources.cgroup.version == CgroupVersion::V1).then(start_governor),
+            disk_throttle: (resources.cgroup.version == CgroupVersion::V1).then(start_throttle),
             peak_memory: PeakMemory::watch(resources),
             _bursts: burst::watch(resources),
         })

@@ -61,7 +61,7 @@ impl Gvisor {
             versions: host_versions(release.released().strftime("%Y%m%d").to_string())?,
             release,
             allow_outdated: config.allow_outdated_runtime,
-            agent: shelve_agent(&config.state_dir, agent)?,
+            agent: install_agent(&config.state_dir, agent)?,
             config: current.clone(),
             allocator,
             start_timeout: config.start_timeout(),
@@ -156,8 +156,9 @@ impl Gvisor {
 }
 
 /// The agent as a file. An entry never changes, so a sandbox keeps its agent through an upgrade.
-fn shelve_agent(state_dir: &Path, agent: &[u8]) -> io::Result<PathBuf> {
-    let (content_dir, name) = (ContentDir::new(state_dir.join("agents")), digest::of_bytes(agent));
+fn install_agent(state_dir: &Path, agent: &[u8]) -> io::Result<PathBuf> {
+    let content_dir = ContentDir::new(state_dir.join("agents"));
+    let name = digest::of_bytes(agent);
     if let Some(entry) = content_dir.get::<String>(&name)? {
         return Ok(entry.folder.join(AGENT));
     }

@@ -5,14 +5,14 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, MutexGuard, Notify};
 
 #[derive(Default)]
-pub struct BurstTurn {
+pub struct BurstLock {
     lock: Mutex<()>,
     /// Each waiter holds a clone, so one that gives up no longer counts.
     waiters: Arc<()>,
     new_waiter: Notify,
 }
 
-impl BurstTurn {
+impl BurstLock {
     pub async fn take(&self) -> MutexGuard<'_, ()> {
         let _waiting = Arc::clone(&self.waiters);
         self.new_waiter.notify_one();
@@ -34,17 +34,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_turn_is_wanted_only_while_another_waits() {
-        let turn = BurstTurn::default();
-        let _held = turn.take().now_or_never().unwrap();
-        let mut wanted = Box::pin(turn.until_wanted());
+    fn the_lock_is_wanted_only_while_another_waits() {
+        let lock = BurstLock::default();
+        let _held = lock.take().now_or_never().unwrap();
+        let mut wanted = Box::pin(lock.until_wanted());
         assert!(wanted.as_mut().now_or_never().is_none());
 
-        let mut waiter = Box::pin(turn.take());
+        let mut waiter = Box::pin(lock.take());
         assert!(waiter.as_mut().now_or_never().is_none());
         assert!(wanted.now_or_never().is_some());
 
         drop(waiter);
-        assert!(turn.until_wanted().now_or_never().is_none());
+        assert!(lock.until_wanted().now_or_never().is_none());
     }
 }

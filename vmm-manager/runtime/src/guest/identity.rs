@@ -2,10 +2,11 @@
 
 use std::time::{Duration, Instant, SystemTime};
 
-use embercell_protocol::message::{Personality, Request};
+use embercell_protocol::message::{GuestIdentity, Request};
 use embercell_sys::random::random_bytes;
 
-use super::{AgentClient, Fault};
+use super::client::AgentClient;
+use super::fault::Fault;
 
 /// A guest's clock can be behind by as long as the call that set it took.
 const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
@@ -18,9 +19,10 @@ pub async fn personalize(agent: &AgentClient, id: &str) -> Result<(), Fault> {
     // The end of an id is its random part.
     let hostname = format!("sandbox-{}", &id[id.len() - 8..]);
     for _ in 0..CLOCK_TRIES {
-        let (sent, since_epoch) = (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default());
-        let personality = Personality { since_epoch, entropy: random_bytes()?, hostname: hostname.clone() };
-        agent.order(Request::Personalize(personality)).await?;
+        let sent = Instant::now();
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let identity = GuestIdentity { since_epoch, entropy: random_bytes()?, hostname: hostname.clone() };
+        agent.call_and_confirm(Request::Personalize(identity)).await?;
         if sent.elapsed() <= CLOCK_TOLERANCE {
             break;
         }

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
-use embercell_protocol::message::Personality;
+use embercell_protocol::message::GuestIdentity;
 use nix::time::{ClockId, clock_settime};
 
 use crate::boot::Kernel;
@@ -24,15 +24,15 @@ impl Identity {
         Ok(Self { kernel, files: [create("/etc/hosts")?, create("/etc/hostname")?] })
     }
 
-    pub fn assume(&self, Personality { since_epoch, entropy, hostname }: &Personality) -> Result<()> {
+    pub fn apply(&self, GuestIdentity { since_epoch, entropy, hostname }: &GuestIdentity) -> Result<()> {
         if self.kernel == Kernel::Linux {
             clock_settime(ClockId::CLOCK_REALTIME, (*since_epoch).into()).context("cannot set the clock")?;
             reseed(entropy).context("cannot reseed the random generator")?;
         }
-        self.name_machine(hostname).context("cannot set the host name")
+        self.set_hostname(hostname).context("cannot set the host name")
     }
 
-    fn name_machine(&self, hostname: &str) -> io::Result<()> {
+    fn set_hostname(&self, hostname: &str) -> io::Result<()> {
         if nix::unistd::gethostname()? == hostname {
             return Ok(());
         }

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use super::{AgentClient, Fault};
+use super::client::{AgentClient, CALL_TIMEOUT};
+use super::fault::Fault;
 use crate::machines::Timer;
-
-/// How long the guest may take over something that should be quick.
-pub const PATIENCE: Duration = Duration::from_secs(60);
 
 const SLOWEST_BYTES_PER_SECOND: f64 = 256.0 * 1024.0;
 
@@ -18,7 +16,7 @@ pub struct TransferDeadline {
 
 impl TransferDeadline {
     pub fn start(client: &AgentClient) -> Self {
-        Self { timer: client.monitor().timer(), allowed: PATIENCE }
+        Self { timer: client.monitor().timer(), allowed: CALL_TIMEOUT }
     }
 
     pub fn credit(&mut self, bytes: usize) {
@@ -42,10 +40,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_trickle_runs_out_of_time_and_a_steady_flow_does_not() {
         for (bytes_per_second, finishes) in [(1000, false), (300_000, true)] {
-            let (mut pace, mut in_time) = (TransferDeadline::start(&AgentClient::default()), true);
+            let mut deadline = TransferDeadline::start(&AgentClient::default());
+            let mut in_time = true;
             for _ in 0..600 {
-                in_time &= pace.step(tokio::time::sleep(Duration::from_secs(1))).await.is_ok();
-                pace.credit(bytes_per_second);
+                in_time &= deadline.step(tokio::time::sleep(Duration::from_secs(1))).await.is_ok();
+                deadline.credit(bytes_per_second);
             }
             assert_eq!(in_time, finishes);
         }

@@ -27,18 +27,18 @@ const MAX_QUICK_DROPS: u32 = 8;
 /// Dropping it fails its line.
 pub struct AgentConnection {
     client: AgentClient,
-    breaks: mpsc::UnboundedSender<Break>,
+    commands: mpsc::UnboundedSender<Command>,
     _driver: AbortOnDropHandle<()>,
 }
 
-enum Break {
+enum Command {
     Redial,
-    /// Once the guest has let go of the connection, the driver sends a [`Silence`].
-    HangUp(oneshot::Sender<Silence>),
+    /// Once the guest has let go of the connection, the driver sends a [`Disconnected`].
+    HangUp(oneshot::Sender<Disconnected>),
 }
 
 /// Until it is dropped, the host has no connection to the guest.
-pub struct Silence {
+pub struct Disconnected {
     _end: oneshot::Sender<()>,
 }
 
@@ -68,24 +68,24 @@ impl AgentConnection {
             machine.within_deadline(dialing).await
         };
         let (Connection { stream: first, version }, was_reset) = connected.map_err(fault)?;
-        client.introduce(machine.monitor(), version);
-        let (breaks, wanted) = mpsc::unbounded_channel();
+        client.set_peer(machine.monitor(), version);
+        let (commands, received) = mpsc::unbounded_channel();
         let driver = Driver { machine: Arc::clone(&machine), client: client.clone() };
         let driving =
-            async move { driver.client.fail(driver.stay_connected(first, was_reset, wanted).await) };
-        let connection = Self { client, breaks, _driver: AbortOnDropHandle::new(tokio::spawn(driving)) };
+            async move { driver.client.fail(driver.stay_connected(first, was_reset, received).await) };
+        let connection = Self { client, commands, _driver: AbortOnDropHandle::new(tokio::spawn(driving)) };
         machine.check_boundary().await.map_err(fault)?;
         Ok(connection)
     }
 
     pub fn redial(&self) {
-        let _ = self.breaks.send(Break::Redial);
+        let _ = self.commands.send(Command::Redial);
     }
 
-    pub async fn hang_up(&self) -> Result<Silence, Fault> {
-        let (sender, silence) = oneshot::channel();
-        let _ = self.breaks.send(Break::HangUp(sender));
-        silence.await.map_err(|_| Fault::Agent("it did not let go of its connection".into()))
+    pub async fn hang_up(&self) -> Result<Disconnected, Fault> {
+        let (sender, disconnected) = oneshot::channel();
+        let _ = self.commands.send(Command::HangUp(sender));
+        disconnected.await.map_err(|_| Fault::Agent("it did not let go of its connection".into()))
     }
 }
 
@@ -99,9 +99,10 @@ impl Driver {
         &self,
         mut connection: UnixStream,
         mut was_reset: bool,
-        mut breaks: mpsc::UnboundedReceiver<Break>,
+        mut commands: mpsc::UnboundedReceiver<Command>,
     ) -> Fault {
-        let (machine, mut quick_drops) = (&self.machine, 0);
+        let machine = &self.machine;
+        let mut quick_drops = 0;
         loop {
             let connected = Instant::now();
             let ending = tokio::select! {
@@ -110,11 +111,11 @@ impl Driver {
                     was_reset = true;
                     Err(Error::Closed)
                 }
-                Some(wanted) = breaks.recv() => Ok(wanted),
+                Some(command) = commands.recv() => Ok(command),
             };
             match ending {
-                Ok(Break::Redial) => drop(connection),
-                Ok(Break::HangUp(caller)) => self.keep_silent(connection, caller).await,
+                Ok(Command::Redial) => drop(connection),
+                Ok(Command::HangUp(caller)) => self.stay_disconnected(connection, caller).await,
                 Err(error) => {
                     drop(connection);
                     quick_drops = if connected.elapsed() < HEARTBEAT { quick_drops + 1 } else { 0 };
@@ -131,7 +132,7 @@ impl Driver {
         }
     }
 
-    async fn keep_silent(&self, mut connection: UnixStream, caller: oneshot::Sender<Silence>) {
+    async fn stay_disconnected(&self, mut connection: UnixStream, caller: oneshot::Sender<Disconnected>) {
         let close = async move {
             // An error means that the other end has gone already.
             let _ = connection.shutdown().await;
@@ -140,7 +141,7 @@ impl Driver {
         };
         if self.machine.within_deadline(close).await.is_ok() {
             let (end, ended) = oneshot::channel();
-            let _ = caller.send(Silence { _end: end });
+            let _ = caller.send(Disconnected { _end: end });
             let _ = ended.await;
         }
     }
@@ -163,7 +164,7 @@ impl Driver {
         let mut pinged = false;
         loop {
             tokio::time::sleep(HEARTBEAT).await;
-            match (heard.swap(false, Ordering::Relaxed) | self.machine.was_held(), pinged) {
+            match (heard.swap(false, Ordering::Relaxed) | self.machine.was_frozen(), pinged) {
                 (true, _) => pinged = false,
                 (false, true) => return,
                 (false, false) => {

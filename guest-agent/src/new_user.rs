@@ -6,25 +6,25 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use embercell_protocol::message::{Credentials, Newcomer};
+use embercell_protocol::message::{Credentials, NewUser};
 
 use crate::etc;
 
 const SHARED: u32 = 0o1777;
 
-pub fn accommodate(Newcomer { name, user, home, folders }: &Newcomer) -> Result<()> {
+pub fn add_user(NewUser { name, user, home, folders }: &NewUser) -> Result<()> {
     let Credentials { uid, gid, .. } = user;
-    enlist("/etc/passwd", *uid, &format!("{name}:x:{uid}:{gid}::{home}:/bin/sh"))?;
-    enlist("/etc/group", *gid, &format!("{name}:x:{gid}:"))?;
+    add_entry("/etc/passwd", *uid, &format!("{name}:x:{uid}:{gid}::{home}:/bin/sh"))?;
+    add_entry("/etc/group", *gid, &format!("{name}:x:{gid}:"))?;
     for folder in folders {
         if let Some(real) = make(Path::new(folder)) {
-            hand_over(&real, user).with_context(|| format!("cannot give {folder} to {name}"))?;
+            give_to(&real, user).with_context(|| format!("cannot give {folder} to {name}"))?;
         }
     }
     Ok(())
 }
 
-fn enlist(path: &str, id: u32, entry: &str) -> Result<()> {
+fn add_entry(path: &str, id: u32, entry: &str) -> Result<()> {
     let mut text = if etc::is_image_file(path) { fs::read(path)? } else { Vec::new() };
     let id = id.to_string();
     let has_id = |line: &[u8]| line.split(|byte| *byte == b':').nth(2) == Some(id.as_bytes());
@@ -45,7 +45,7 @@ fn make(folder: &Path) -> Option<PathBuf> {
 }
 
 /// What is in the folder keeps its owner: to change that, the overlay would copy every file.
-fn hand_over(folder: &Path, user: &Credentials) -> io::Result<()> {
+fn give_to(folder: &Path, user: &Credentials) -> io::Result<()> {
     let add_mode = |path: &Path, bits: u32| match path.metadata()?.mode() {
         mode if mode & bits == bits => Ok(()),
         mode => fs::set_permissions(path, Permissions::from_mode(mode | bits)),

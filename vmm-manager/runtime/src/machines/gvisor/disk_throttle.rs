@@ -23,24 +23,25 @@ const BURST: Duration = Duration::from_secs(1);
 /// While the host waits on the agent, a longer debt is paid in parts.
 const LONGEST_FREEZE: Duration = Duration::from_secs(2);
 
-pub struct Governor {
+pub struct DiskThrottle {
     state: Arc<State>,
     _task: AbortOnDropHandle<()>,
 }
 
 #[derive(Default)]
 struct State {
-    patient: watch::Sender<bool>,
+    long_freezes: watch::Sender<bool>,
     frozen: AtomicBool,
     thawed: AtomicBool,
-    resigned: Mutex<bool>,
+    must_stay_frozen: Mutex<bool>,
 }
 
-impl Governor {
+impl DiskThrottle {
     /// It begins at the claim, because a sandbox that waits for one does nothing.
     pub fn start(resources: &HostResources, device: u64, rate: DiskRate) -> Self {
-        let (state, cgroup, priority) =
-            (Arc::new(State::default()), resources.cgroup.clone(), resources.priority.clone());
+        let state = Arc::new(State::default());
+        let cgroup = resources.cgroup.clone();
+        let priority = resources.priority.clone();
         let running = run(cgroup, device, rate, Arc::clone(&state));
         let task = tokio::spawn(async move {
             priority.until_raised().await;
@@ -51,26 +52,27 @@ impl Governor {
 
     /// A fast disk takes more in one pause between freezes than a low rate allows in all of a freeze.
     /// So the rate holds only where a debt is paid at one go, which the host must have the patience for.
-    pub fn set_patient(&self, patient: bool) {
-        self.state.patient.send_replace(patient);
+    pub fn allow_long_freezes(&self, allowed: bool) {
+        self.state.long_freezes.send_replace(allowed);
     }
 
     /// From now on it thaws nothing.
-    pub fn resign(&self) {
-        *lock(&self.state.resigned) = true;
+    pub fn stop_thawing(&self) {
+        *lock(&self.state.must_stay_frozen) = true;
     }
 
     /// Whether the sandbox has been frozen since the last call.
-    pub fn has_held(&self) -> bool {
+    pub fn was_frozen(&self) -> bool {
         self.state.frozen.load(Ordering::SeqCst) | self.state.thawed.swap(false, Ordering::SeqCst)
     }
 }
 
 async fn run(cgroup: Cgroup, device: u64, rate: DiskRate, state: Arc<State>) {
-    let mut patient = state.patient.subscribe();
+    let mut long_freezes = state.long_freezes.subscribe();
     let path = format!("/sys/dev/block/{}:{}/stat", libc::major(device), libc::minor(device));
     let sample = || counters(&std::fs::read_to_string(&path).ok()?);
-    let (mut before, mut paid_until) = (sample(), Instant::now());
+    let mut before = sample();
+    let mut paid_until = Instant::now();
     while let Some((old, new)) = before.zip(sample()) {
         before = Some(new);
         let now = Instant::now();
@@ -80,10 +82,10 @@ async fn run(cgroup: Cgroup, device: u64, rate: DiskRate, state: Arc<State>) {
             let Ok(()) = cgroup.freeze(true) else { break };
             let until_needed = async {
                 tokio::time::sleep(LONGEST_FREEZE).await;
-                let _ = patient.wait_for(|patient| !patient).await;
+                let _ = long_freezes.wait_for(|allowed| !allowed).await;
             };
             let _ = tokio::time::timeout_at(paid_until, until_needed).await;
-            match *lock(&state.resigned) {
+            match *lock(&state.must_stay_frozen) {
                 true => return,
                 false if cgroup.freeze(false).is_err() => break,
                 false => {}
