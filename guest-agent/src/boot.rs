@@ -19,9 +19,10 @@ const INERT: MsFlags = NO_DEVICES.union(MsFlags::MS_NOEXEC);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kernel {
-    /// A microVM's own, with two disks and nothing mounted.
+    /// A microVM's kernel, with two disks and nothing mounted.
     Linux,
-    /// It has mounted the root and set up the network, shares the host's clock and randomness, and enforces no cgroup.
+    /// gVisor has mounted the root and set up the network. It shares the host's clock and randomness, and enforces no
+    /// cgroup.
     Gvisor,
 }
 
@@ -49,7 +50,7 @@ pub fn prepare_machine(kernel: Kernel) -> Result<()> {
     // As in a container on a large host: reserving is free, and using too much ends in an OOM kill that
     // can be reported. Otherwise a large allocation would fail in whatever way the program fails.
     fs::write("/proc/sys/vm/overcommit_memory", "1")?;
-    // It would wake an idle guest twice a second.
+    // Proactive compaction would wake an idle guest twice a second.
     fs::write("/proc/sys/vm/compaction_proactiveness", "0")?;
     network::raise_devices().context("cannot set up the network")?;
     network::name_the_resolver()?;
@@ -65,8 +66,8 @@ fn mount_at(target: &str, kind: &str, source: &str, flags: MsFlags, options: &st
 fn enter_root() -> Result<()> {
     mount_at("/dev", "devtmpfs", "devtmpfs", MsFlags::MS_NOSUID, "")?;
     mount_at("/image", "erofs", IMAGE_DISK, MsFlags::MS_RDONLY, "")?;
-    // The disk is a sparse file, so its inode tables are zero already. Zeroing them would fill it in.
-    // And the prefetch runs some seconds later, which is in every clone.
+    // The disk is a sparse file, so its inode tables are zero already. Zeroing them would fill it in. The prefetch of
+    // block bitmaps runs some seconds after the mount, so every clone would repeat it.
     mount_at(
         "/scratch",
         "ext4",
@@ -74,7 +75,7 @@ fn enter_root() -> Result<()> {
         MsFlags::MS_NOATIME,
         "noinit_itable,no_prefetch_block_bitmaps",
     )?;
-    // A disk that was saved has it already.
+    // A disk from a checkpoint has this folder already.
     if !fs::exists("/scratch/upper")? {
         fs::create_dir("/scratch/work")?;
         fs::create_dir("/scratch/upper")?;

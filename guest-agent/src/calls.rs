@@ -72,7 +72,7 @@ impl Agent {
                 launch::make_workdir(&path, &owner).map(|()| Progress::Now(Reply::Done))
             }
             Request::StartInVersion2 { .. } => Err(failure(FailureKind::Internal, "that call is retired")),
-            // A child would freeze before its exec, and the agent wait for it for ever.
+            // In a frozen guest, a child would freeze before its exec, and the agent would wait for it for ever.
             Request::Start { process, .. } if self.is_frozen.get() => find(process).map(started),
             Request::Start { process, launch, terminal } => {
                 self.processes.start(process, &launch, terminal).await.map(started)

@@ -51,7 +51,7 @@ pub fn workload_members() -> impl Iterator<Item = Pid> {
     entries.flat_map(|entry| Cgroup(entry.path()).members().unwrap_or_default())
 }
 
-/// Stops all but the agent, or lets it go on.
+/// Freezes or thaws every process but the agent.
 pub fn set_frozen(frozen: bool) -> io::Result<()> {
     let write = |group| fs::write(Path::new(group).join("cgroup.freeze"), if frozen { "1" } else { "0" });
     write(WORKLOAD).and_then(|()| write(HELPERS))
@@ -90,7 +90,7 @@ impl Cgroup {
         Self::create(HELPERS, process)
     }
 
-    /// It is mounted at the first need, which a task never has.
+    /// gVisor's cgroups are mounted when first needed. A task never needs them.
     pub fn under_gvisor(process: ProcessId) -> io::Result<Self> {
         if !fs::exists(JOBS)? {
             fs::create_dir(JOBS)?;

@@ -3,17 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-/// What the kernel shows. All else is the image's, or the workload's.
+/// The kernel's own file systems. All else belongs to the image or the workload.
 const MOUNTS: [&str; 3] = ["/dev", "/proc", "/sys"];
-/// They are written at each start.
+/// The agent writes these at each start.
 const OWN_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
 
-/// Whether it is the machine's, and so no part of an image.
+/// Whether the path belongs to the machine, and so is no part of an image.
 pub fn is_machines_own(path: &Path) -> bool {
     MOUNTS.iter().chain(&OWN_FILES).any(|own| path.starts_with(own))
 }
 
-/// Where `path` leads, unless that is nowhere or out of the image: its links must not steer root.
+/// Resolves `path`, unless it is missing or leads out of the image. An image's links must not redirect root's writes.
 pub fn within_image(path: impl AsRef<Path>) -> Option<PathBuf> {
     fs::canonicalize(path).ok().filter(|real| !MOUNTS.iter().any(|mount| real.starts_with(mount)))
 }

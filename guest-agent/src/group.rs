@@ -16,7 +16,7 @@ pub enum Group {
     Cgroup(Cgroup),
     /// Under gVisor, whose cgroups cannot kill.
     Listed(Cgroup, Rc<Reaper>),
-    /// Under gVisor, a task's one command needs no telling apart: it is every process in the sandbox.
+    /// Under gVisor, a task's one command needs no cgroup, because every process in the sandbox belongs to it.
     Everyone(Rc<Reaper>),
 }
 
@@ -59,7 +59,7 @@ impl Group {
         self.cgroup().is_none_or(|cgroup| cgroup.members().is_ok_and(|members| members.contains(&pid)))
     }
 
-    /// Linux does this by itself.
+    /// Tells the group that its terminal was resized. Only gVisor needs this; Linux does it by itself.
     pub fn announce_new_window(&self) {
         if let Self::Listed(cgroup, _) = self {
             cgroup.members().into_iter().flatten().for_each(|pid| _ = kill(pid, Signal::SIGWINCH));
@@ -76,7 +76,7 @@ impl Group {
                     break;
                 }
                 members.into_iter().for_each(|pid| _ = kill(pid, Signal::SIGKILL));
-                // The dead leave their children to the agent, so the last death is always the reaper's.
+                // The agent inherits orphans, so the reaper always sees the group's last death.
                 reaper.until_reaping().await;
             },
             Self::Everyone(reaper) => reaper.kill_all().await,

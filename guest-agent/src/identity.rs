@@ -1,4 +1,4 @@
-//! Gives a clone what its snapshot cannot: the time, randomness of its own, and a name.
+//! Gives a guest what a checkpoint cannot hold: the current time, fresh entropy and its own host name.
 
 use std::fs::File;
 use std::io;

@@ -68,7 +68,8 @@ pub async fn spawn(
     let [stdin, stdout, stderr] = stdio;
     command.stdin(stdin).stdout(stdout).stderr(stderr);
     let confinement = Confinement::new(&launch.profile).map_err(internal)?;
-    // A helper never suspends itself, so it waits only if a command does that was started before it.
+    // Only commands wait at the gate. A helper never suspends itself, so it waits only behind a command that was
+    // started before it.
     let may_wait = kernel == Kernel::Gvisor && launch.program.is_command();
     let gate = may_wait.then(|| gate.clone());
     confine(&mut command, gate, confinement, group, &launch.workdir, session).map_err(internal)?;
@@ -145,7 +146,7 @@ fn confine(
     Ok(())
 }
 
-/// Root does this, so never after the workload has had the chance to plant links.
+/// This runs as root, so never call it once the workload has had the chance to plant links.
 pub fn make_workdir(path: &str, owner: &Credentials) -> Result<(), Failure> {
     let missing: Vec<&Path> = Path::new(path).ancestors().take_while(|folder| !folder.exists()).collect();
     let make = |folder| {

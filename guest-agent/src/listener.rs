@@ -34,7 +34,7 @@ impl Errors {
         Ok(Self(Some(copy)))
     }
 
-    /// Cuts `work` short at a reset. The host sees nothing of one, so it is told on the console.
+    /// Cancels `work` at a vsock reset. The host cannot see a reset, so the agent reports it on the console.
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Option<T> {
         let Some(socket) = &self.0 else { return work.await.ok() };
         tokio::select! {

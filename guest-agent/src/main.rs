@@ -43,7 +43,7 @@ fn main() -> ExitCode {
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            // When PID 1 exits the kernel panics, which ends the VM. The host reports these last words.
+            // When PID 1 exits the kernel panics, which ends the VM. The host reports this message.
             eprintln!("{error:#}");
             ExitCode::FAILURE
         }

@@ -1,4 +1,4 @@
-//! Gives the user who stands in for an image's root an account, a home and a working folder.
+//! Gives the user who runs in place of an image's root an account, a home and a working folder.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -36,7 +36,7 @@ fn add_entry(path: &str, id: u32, entry: &str) -> Result<()> {
     etc::replace(path, text).with_context(|| format!("cannot write {path}"))
 }
 
-/// Absent where the image has something else in the way. The command meets that for itself.
+/// Returns `None` if the image has something else at that path. The command then gets that error itself.
 fn make(folder: &Path) -> Option<PathBuf> {
     if !folder.exists() {
         fs::create_dir(make(folder.parent()?)?.join(folder.file_name()?)).ok()?;
@@ -54,6 +54,6 @@ fn give_to(folder: &Path, user: &Credentials) -> io::Result<()> {
         chown(folder, Some(user.uid), Some(user.gid))?;
         add_mode(folder, 0o700)?;
     }
-    // As for /root/app, whose parent only root can enter.
+    // The user must be able to reach it. For example, only root can enter the parent of /root/app.
     folder.ancestors().skip(1).try_for_each(|parent| add_mode(parent, 0o001))
 }

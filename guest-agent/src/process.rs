@@ -45,7 +45,7 @@ pub struct Process {
     pub pid: Pid,
     pub kind: Kind,
     pub group: Rc<Group>,
-    /// Each kill shares this, so that the group is not removed while a kill still watches it.
+    /// Each kill holds this for reading, so that the group is not removed while a kill still watches it.
     kills: RwLock<()>,
     is_stopped: Cell<bool>,
     /// The agent killed it, or a descendant, for want of memory.
@@ -74,7 +74,7 @@ impl Kind {
 }
 
 impl Process {
-    /// Begins to move its bytes, and to wait for its end.
+    /// Starts the tasks that copy its streams and wait for its exit.
     pub fn follow(id: ProcessId, kind: Kind, child: Child, launch: &Launch, link: &Link) -> Rc<Self> {
         let Child { pid, status, group, pipes: Pipes { stdin, stdout, stderr }, terminal } = child;
         let [input, outputs @ ..] = stdio_streams(id);
@@ -145,7 +145,7 @@ impl Process {
     }
 
     pub async fn signal(&self, number: u8) -> Result<(), Failure> {
-        // Its pid may be another's by now.
+        // After the exit, its pid may have been reused.
         if self.exit.initialized() {
             return Err(failure(FailureKind::Closed, "it has ended"));
         }
@@ -181,7 +181,7 @@ impl Process {
 
     async fn kill_if_late(self: Rc<Self>, timeout: Duration) {
         if tokio::time::timeout(timeout, self.exit.wait()).await.is_err() {
-            // The host tries too.
+            // If this fails, the host also kills the process at its own deadline.
             let _ = self.kill().await;
         }
     }

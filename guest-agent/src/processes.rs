@@ -29,12 +29,13 @@ pub struct Processes {
     pub reaper: Rc<Reaper>,
     spawner: Spawner,
     pub start_gate: StartGate,
-    /// Under gVisor, until the first command of a long-lived sandbox puts it in force. A task has no files to lose.
+    /// Under gVisor, the limit on one allocation, until a long-lived sandbox's first command applies it. A task needs
+    /// none, since it has no files to lose.
     pub largest_allocation: Cell<Option<u64>>,
     pub special_files: RefCell<SpecialFiles>,
     /// Failures are kept too, so that a repeated start gets the same answer.
     started: RefCell<BTreeMap<ProcessId, Result<Rc<Process>, Failure>>>,
-    /// Of forgotten processes whose descendants live on.
+    /// The groups of forgotten processes whose descendants still run.
     lingering: Rc<RefCell<Vec<Rc<Group>>>>,
 }
 
@@ -83,14 +84,14 @@ impl Processes {
         })
     }
 
-    /// The one that `pid` is, or descends from.
+    /// The started process that `pid` is, or descends from.
     pub fn ancestor_of(&self, pid: Pid) -> Option<Rc<Process>> {
         let started = self.started.borrow();
         let mut running = started.values().rev().flatten().filter(|process| !process.exit.initialized());
         running.find(|process| process.group.contains(pid)).cloned()
     }
 
-    /// For before the agent kills `victim` for want of memory, so that its command ends with that reason.
+    /// Call it before killing `victim` for lack of memory, so that its command ends with that reason.
     pub fn blame_memory_for(&self, victim: Pid) {
         self.ancestor_of(victim).inspect(|process| process.ran_out_of_memory.set(true));
     }
@@ -108,7 +109,8 @@ impl Processes {
         }
     }
 
-    /// It leaves no process. An image that has no shell, or one that hangs, only goes without.
+    /// Runs a dummy command to warm the caches, and leaves no process. It is no error if the image's shell is missing
+    /// or hangs.
     pub async fn rehearse(&self) -> anyhow::Result<()> {
         if let Ok(child) = self.spawn(ProcessId::MAX, &Launch::rehearsal(), None).await {
             let _ = tokio::time::timeout(REHEARSAL_DEADLINE, child.status).await;

@@ -53,7 +53,7 @@ impl Confinement {
     }
 }
 
-/// Puts the calling thread, and all that it forks, under what holds even for root.
+/// Puts the calling thread, and all that it forks, under the restrictions that hold even for root.
 pub fn confine_thread(filters: &[BpfProgram]) -> io::Result<()> {
     // It is still privileged, which is what lets a filter in without no_new_privs.
     filters.iter().try_for_each(install_filter)?;

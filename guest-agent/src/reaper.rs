@@ -15,7 +15,7 @@ use tokio::sync::{Mutex, Notify, oneshot};
 
 use crate::ptrace::detach;
 
-/// For `kill`, which leaves the agent out.
+/// The `kill` target for every process but the agent.
 pub const ALL_PROCESSES: Pid = Pid::from_raw(-1);
 
 #[derive(Default)]
@@ -65,7 +65,8 @@ impl Reaper {
         }
     }
 
-    /// For a traced process that was too slow to trap. `mask` is its own, if the agent has changed that.
+    /// Detaches from a process that was too slow to trap, once it does. `mask` is its own signal mask, if the agent
+    /// has changed that.
     pub fn detach_at_trap(&self, pid: Pid, mask: Option<u64>) {
         self.tracees.borrow_mut().insert(pid, mask);
     }
@@ -74,7 +75,7 @@ impl Reaper {
         self.tracees.borrow().contains_key(&pid)
     }
 
-    /// Returns the child that `start` makes, and how it will have ended.
+    /// Returns the child that `start` makes, and a future for its exit status.
     pub async fn watch_new<E>(
         &self,
         start: impl Future<Output = Result<Pid, E>>,
@@ -119,7 +120,7 @@ fn wait_for_any() -> Option<(Pid, i32)> {
     (pid > 0).then_some((Pid::from_raw(pid), raw))
 }
 
-/// What a process that trapped with this status must still get, or 0.
+/// The signal that a process which trapped with this status must still get, or 0.
 fn signal_after_trap(raw: i32) -> i32 {
     match libc::WSTOPSIG(raw) {
         // Tracing itself causes these. A stop that was passed on now could come after the SIGCONT that was to end it.

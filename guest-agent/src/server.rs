@@ -21,7 +21,8 @@ use crate::thrashing::ThrashingGuard;
 /// A connection that a restore broke never closes by itself.
 const ATTACH_DEADLINE: Duration = Duration::from_secs(120);
 
-/// With the way back to the connection that it came on. The host bounds how many it leaves unanswered.
+/// A call, and the channel for its answer on the connection that it came on. The host bounds how many it leaves
+/// unanswered.
 type QueuedCall = (Call, mpsc::UnboundedSender<Answer>);
 
 pub async fn serve(kernel: Kernel) -> Result<()> {
@@ -72,7 +73,7 @@ fn guard_memory(kernel: Kernel, agent: Rc<Agent>) -> Result<()> {
 /// The host races connections, and attaches to the first one that answers its greeting.
 async fn await_attach(mut connection: Connection) -> Option<Connection> {
     let greet = async {
-        // Whatever the host's version, it is the host that adapts: agents outlive its upgrades.
+        // Any host version is accepted. Agents outlive the host's upgrades, so it is the host that adapts.
         greeting::exchange(&mut connection.stream).await?;
         let mut first = [0; 5];
         connection.stream.read_exact(&mut first).await?;
@@ -93,7 +94,7 @@ async fn listen(connection: Connection, agent: Rc<Agent>, calls: mpsc::Unbounded
     errors.guard::<()>(async { Err(agent.link.run(stream, outbox, on_frame).await) }).await;
 }
 
-/// One call at a time. It outlasts connections, so that no start is given up half way.
+/// Carries out one call at a time. It outlasts connections, so that no start is given up half way.
 async fn carry_out(mut queue: mpsc::UnboundedReceiver<QueuedCall>, agent: Rc<Agent>) {
     while let Some((Call { id, request }, answers)) = queue.recv().await {
         match agent.answer(request).await.unwrap_or_else(|failure| Progress::Now(Reply::Failed(failure))) {

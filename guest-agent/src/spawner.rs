@@ -40,7 +40,7 @@ impl Spawner {
         self.run(move || command.spawn().map(|child| Pid::from_raw(child.id().cast_signed()))).await
     }
 
-    /// For all that it starts from now on, under gVisor.
+    /// Limits the size of one allocation in every process that starts from now on. Only gVisor needs this.
     pub async fn refuse_allocations_over(&self, bytes: u64) -> Result<()> {
         let filter = seccomp::refusing_allocations_over(bytes)?;
         self.run(move || Ok(profile::install_filter(&filter)?)).await?;

@@ -24,7 +24,7 @@ pub struct StdinFeed {
 }
 
 impl StdinFeed {
-    /// Skips what it has had before. Returns the size of the whole input.
+    /// Queues `bytes`, less any that it has had before. Returns the size of the whole input.
     pub async fn accept(&self, offset: u64, bytes: &[u8], close: bool) -> Result<u64, Failure> {
         loop {
             let known = self.size.get().checked_sub(offset);
@@ -46,7 +46,7 @@ impl StdinFeed {
 
     /// Passes the input on until it ends, the process stops reading, or it has `exited`.
     pub async fn write_to(&self, mut pipe: pipe::Sender, is_terminal: bool, exited: impl Future) {
-        let pouring = async {
+        let writing = async {
             loop {
                 let bytes = self.unread.take();
                 self.changed.notify_waiters();
@@ -59,13 +59,13 @@ impl StdinFeed {
             }
         };
         tokio::select! {
-            _ = pouring => {}
+            _ = writing => {}
             _ = exited => {}
         }
         self.close();
     }
 
-    /// Whoever waits for room is told that there will be none.
+    /// Ends the input, and fails the calls that wait for room.
     pub fn close(&self) {
         self.is_closed.set(true);
         self.changed.notify_waiters();

@@ -85,7 +85,8 @@ pub async fn drain(pipe: &mut pipe::Receiver, stream: &Writer, exited: impl Futu
     }
 }
 
-/// For output that the host no longer wants. A server that a command left behind would die of a closed pipe at its next log line.
+/// Reads output that the host no longer wants. With a closed pipe, a server that a command left behind would die at
+/// its next log line.
 pub async fn discard(mut pipe: pipe::Receiver) {
     let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
 }

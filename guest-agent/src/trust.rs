@@ -23,7 +23,7 @@ pub fn add(certificate: &str) -> Result<()> {
         bundle.extend(["\n", certificate].concat().bytes());
     }
     replace(AUTHORITY_FILE, certificate).with_context(|| format!("cannot write {AUTHORITY_FILE}"))?;
-    // The system's own too, for programs that read no variable, or are run without them.
+    // The system's bundles get it too, for programs that read no variable, or are run without them.
     for path in [BUNDLE_FILE].into_iter().chain(present) {
         replace(path, &bundle).with_context(|| format!("cannot write {path}"))?;
     }

@@ -57,7 +57,7 @@ async fn connect(port: u16) -> io::Result<TcpStream> {
     outcome.and_then(|socket| socket.set_nodelay(true).map(|()| socket))
 }
 
-/// It never returns, because the host may need the last bytes again.
+/// Never returns, so that the streams stay open: the host may need the last bytes again.
 async fn carry(port: u16, mut input: Reader, output: Writer, outcome: Outcome) {
     let socket = connect(port).await.map_err(|error| failure(FailureKind::Closed, error));
     let _ = outcome.set(socket.as_ref().map(drop).map_err(Failure::clone));

@@ -34,8 +34,8 @@ impl<R: Read> Read for ExactLength<R> {
     }
 }
 
-/// For a file that has been read to its end, and whose size was `size` before. Under /sys, a file is shorter than
-/// it says, and its size stays the same.
+/// Fails if a file that was read to its end has shrunk from `size`. Under /sys, a file is shorter than it says, and
+/// its size stays the same.
 pub fn check_not_shrunk(mut file: &File, size: u64) -> io::Result<()> {
     let now = file.metadata()?;
     let has_shrunk = file.stream_position()? < size && (now.len() != size || now.blocks() > 0);
@@ -63,7 +63,7 @@ pub fn pack<W: Write>(folder: &Path, output: W, mut on_special: impl FnMut(&Path
     match packed {
         Ok(()) => archive.into_inner(),
         Err(error) => {
-            // Its drop would write the end marker, and a part of the folder would look like the whole.
+            // Dropping the builder would write the end marker, and a part of the folder would look like the whole.
             std::mem::forget(archive);
             Err(error)
         }

@@ -19,7 +19,7 @@ pub enum FileCall {
         path: String,
         depth: u32,
     },
-    /// With the folders above it.
+    /// Also makes the missing folders above it.
     MakeFolder {
         path: String,
     },
@@ -85,7 +85,7 @@ pub enum FileProblem {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Entry {
     pub path: FileName,
-    /// For a link, that of what it leads to.
+    /// For a link, the kind of its target.
     pub kind: EntryKind,
     pub link_target: Option<FileName>,
     pub size: u64,
@@ -109,7 +109,7 @@ pub enum ChangeKind {
     Created,
     Written,
     Removed,
-    /// Of the old name. The new one is created.
+    /// Reported for the old name. The new name is reported as created.
     Renamed,
     AttributesChanged,
 }

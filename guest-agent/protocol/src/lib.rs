@@ -30,8 +30,9 @@ pub const MEMORY_COUNTERS: [&str; 2] = ["memory.usage", "memory.stat"];
 /// The agent writes this to the console once it listens and its disk is synced.
 pub const READY_LINE: &str = "embercell-agent: ready";
 
-/// The agent writes this to the console when a connection breaks in a way that the host cannot see. A restored
-/// guest resets its vsock, and before Firecracker 1.16 that can catch a new connection. Each byte there is slow.
+/// The agent writes this to the console when a connection breaks in a way that the host cannot see. A restored guest
+/// resets its vsock, and before Firecracker 1.16 that can catch a new connection. It is one byte, because the console
+/// is slow.
 pub const RESET_SIGN: &str = "\x07";
 
 /// In the agent's environment if its guest boots for a snapshot. It then runs [`message::Launch::rehearsal`]

@@ -47,12 +47,12 @@ impl Link {
         self.open_reader(id, Receiver::default())
     }
 
-    /// For a stream that an earlier link began. Write it from its start: what the peer has is not sent again.
+    /// Reopens a stream that an earlier link began. Write it from its start: what the peer has is not sent again.
     pub fn resume_writer(&self, id: StreamId) -> Writer {
         self.open_writer(id, Sender::resumed())
     }
 
-    /// For a stream that an earlier link began. Call it before there is a connection.
+    /// Reopens a stream that an earlier link began. Call it before there is a connection.
     pub fn resume_reader(&self, id: StreamId, offset: u64) -> Reader {
         self.open_reader(id, Receiver::resumed(offset))
     }

@@ -33,7 +33,7 @@ pub fn stdio_streams(process: ProcessId) -> [StreamId; 3] {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     Ping,
-    /// Makes a clone its own machine. It comes before anything of a tenant's runs, and may come again.
+    /// Sets the clock, entropy and host name. It comes before anything of a tenant's runs, and may come again.
     Personalize(GuestIdentity),
     /// How an agent of version 2 starts a task's command. Later ones refuse it.
     StartInVersion2 {
@@ -53,7 +53,7 @@ pub enum Request {
     Trust {
         certificate: String,
     },
-    /// Makes room for the user who stands in for an image's root. It comes before anything runs.
+    /// Adds the user who runs in place of an image's root. It comes before anything runs.
     AddUser(NewUser),
 
     /// Starts a process. It is answered with the pid.
@@ -73,7 +73,7 @@ pub enum Request {
         bytes: Bytes,
         close: bool,
     },
-    /// To its process group. SIGKILL goes to all that descends from it.
+    /// Signals the process group. SIGKILL goes to all of the process's descendants.
     Signal {
         process: ProcessId,
         signal: u8,
@@ -87,7 +87,8 @@ pub enum Request {
         process: ProcessId,
         port: u16,
     },
-    /// Frees all that the id holds. It kills a process that still runs, and not what a finished one left.
+    /// Frees the id and its streams. It kills a process that still runs, but not the descendants of one that has
+    /// exited.
     Forget {
         process: ProcessId,
     },
@@ -95,7 +96,7 @@ pub enum Request {
     KeepOnly {
         processes: Vec<ProcessId>,
     },
-    /// Makes it if it is missing. It comes before anything runs.
+    /// Makes the folder if it is missing. It comes before anything runs.
     MakeFolder {
         path: String,
         owner: Credentials,
@@ -156,7 +157,8 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// Changes nothing, and runs as nobody. It goes the way of every command, which is slow the first time.
+    /// A command that changes nothing and runs as nobody. It warms the path that every command takes, which is slow
+    /// the first time.
     pub fn rehearsal() -> Self {
         let argv = ["/bin/sh", "-c", "command -v none; : /home/*/.*"].map(String::from).into();
         Self {
@@ -227,7 +229,7 @@ pub enum Reply {
     Fed {
         size: u64,
     },
-    /// No id that the agent has seen is higher.
+    /// The highest id that the agent has seen.
     Kept {
         highest: ProcessId,
     },

@@ -1,4 +1,5 @@
-//! The link between a sandbox and its gateway. It is the same for all, because no two are ever joined.
+//! The network between a sandbox and its gateway. All sandboxes have the same addresses, because no two are ever
+//! connected.
 
 use std::net::Ipv4Addr;
 

@@ -73,8 +73,8 @@ impl Pattern {
         self.progress(folder).contains(&true)
     }
 
-    /// For each number of the pattern's parts, whether that many can account for `path`. Once all of
-    /// them can, they do for everything below.
+    /// Element `n` says whether the pattern's first `n` parts can match `path`. Once all parts match a folder, they
+    /// match everything below it.
     fn progress(&self, path: &str) -> Vec<bool> {
         let count = self.parts.len();
         let skip_empty_runs = |mut reached: Vec<bool>| {

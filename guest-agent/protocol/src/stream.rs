@@ -34,7 +34,7 @@ pub(crate) struct Sender {
 }
 
 impl Sender {
-    /// Its writer begins again at the stream's start.
+    /// A sender whose writer begins again at the stream's start.
     pub fn resumed() -> Self {
         Self { is_resumed: true, ..Self::default() }
     }
@@ -96,7 +96,7 @@ impl Sender {
 pub(crate) struct Receiver {
     unread: BytesMut,
     received: u64,
-    /// What the reader is done with.
+    /// The offset up to which the reader has finished with the bytes.
     released: u64,
     acked: u64,
     ended: bool,
@@ -106,7 +106,7 @@ pub(crate) struct Receiver {
 }
 
 impl Receiver {
-    /// Its reader has the bytes before `offset` already.
+    /// A receiver whose reader has the bytes before `offset` already.
     pub fn resumed(offset: u64) -> Self {
         Self { received: offset, released: offset, may_skip: true, ..Self::default() }
     }

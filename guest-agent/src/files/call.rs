@@ -91,7 +91,7 @@ fn list(folder: &str, depth: u32, replies: &mut Replies) -> io::Result<()> {
 
 fn pack(folder: &str, replies: &mut Replies) -> io::Result<()> {
     fs::read_dir(folder)?;
-    // Once the archive has begun, a failure can only break it off, with no word of the cause.
+    // Once the archive has begun, a failure can only cut it short, and cannot report its cause.
     for found in WalkDir::new(folder) {
         let opened = found.map_err(io::Error::from).and_then(|found| match found.file_type().is_file() {
             true => open_regular(File::options().read(true), found.path())

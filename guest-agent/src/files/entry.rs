@@ -10,7 +10,7 @@ use embercell_protocol::file_calls::{Entry, EntryKind};
 
 const ATTRIBUTE_BYTES: usize = 4096;
 
-/// Names for ids. glibc's own look-up cannot be linked statically.
+/// Maps user and group ids to names. glibc's own look-up cannot be linked statically.
 pub struct Describer {
     users: BTreeMap<u32, String>,
     groups: BTreeMap<u32, String>,

@@ -1,4 +1,4 @@
-//! Opens and makes what a call on files names.
+//! Opens the files and makes the folders that a file call names.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
@@ -12,7 +12,7 @@ pub fn make_parent(path: &str) -> io::Result<()> {
     })
 }
 
-/// A pipe or a device could hold the caller for ever.
+/// Refuses a pipe or a device, which could block the caller for ever.
 pub fn open_regular(options: &mut fs::OpenOptions, path: impl AsRef<Path>) -> io::Result<File> {
     let file = options.custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
     match file.metadata()?.is_file() {

@@ -30,7 +30,7 @@ pub fn send(selection: &Selection, output: impl Write) -> Result<()> {
 
 struct Sender<W> {
     output: W,
-    /// Patterns may overlap.
+    /// The paths already handled, because patterns may overlap.
     seen: BTreeSet<PathBuf>,
     files_left: u32,
     bytes_left: u64,
@@ -44,7 +44,7 @@ fn name_of(path: &Path) -> String {
     FileName::from(relative(path)).to_string()
 }
 
-/// With one character for each that is not UTF-8, as a pattern's `?` expects.
+/// Replaces each byte sequence that is not UTF-8 with one character, as a pattern's `?` expects.
 fn text_to_match(path: &Path) -> Cow<'_, str> {
     relative(path).to_string_lossy()
 }

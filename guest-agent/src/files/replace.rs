@@ -24,7 +24,7 @@ fn begin_writing() -> io::Result<File> {
     Ok(lock)
 }
 
-/// In place, as `cp` does, so that the file keeps its mode, its owner and its links.
+/// Writes in place, as `cp` does, so that the file keeps its mode, its owner and its links.
 pub fn file(
     path: &str,
     mode: Option<u32>,
@@ -33,7 +33,7 @@ pub fn file(
 ) -> io::Result<()> {
     make_parent(path)?;
     let folder = Path::new(path).parent().unwrap_or("/".as_ref());
-    // So that a caller need not send all of it to learn this.
+    // Checked first, so that a caller need not send all of the content to learn that it may not write.
     access(if Path::new(path).exists() { path.as_ref() } else { folder }, Access::WRITE_OK)?;
     let staged = Staged::receive(content, folder)?;
 

@@ -11,7 +11,7 @@ use embercell_protocol::frame::{self, CHUNK_BYTES};
 use super::entry::Describer;
 use super::stdout::binary_stdout;
 
-/// What is written to it goes out as chunks.
+/// Bytes that are written to it are sent as chunks.
 pub struct Replies {
     output: BufWriter<File>,
     pub describer: Describer,

@@ -15,13 +15,13 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 const PIECE_BYTES: u64 = 4 << 20;
 const PREFIX: &str = ".embercell-staging-";
 
-/// Its files have no names, so they go with the helper however that ends.
+/// The content is in unlinked files, so they are freed however the helper ends.
 pub struct Staged {
     pieces: VecDeque<File>,
     pub size: u64,
 }
 
-/// Such a file has its name for a moment only. gVisor has no `O_TMPFILE`.
+/// Whether this names a staging file. Each has a name for a moment, because gVisor has no `O_TMPFILE`.
 pub fn is_temporary(name: &OsStr) -> bool {
     name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
 }
@@ -34,7 +34,7 @@ fn unnamed_file(folder: &Path) -> io::Result<File> {
 }
 
 impl Staged {
-    /// `folder` serves where the user cannot write in /tmp.
+    /// Stores the content in /tmp, or in `folder` if the user cannot write there.
     pub fn receive(content: &mut impl BufRead, folder: &Path) -> io::Result<Self> {
         let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
         setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files)?;
@@ -48,7 +48,7 @@ impl Staged {
         Ok(staged)
     }
 
-    /// Lets `inspect` read it, and keeps it.
+    /// Lets `inspect` read the content without consuming it.
     pub fn preview(&self, inspect: impl FnOnce(&mut dyn Read) -> io::Result<()>) -> io::Result<()> {
         inspect(&mut BufReader::with_capacity(CHUNK_BYTES, Pieces(self.pieces.iter().collect())))?;
         self.pieces.iter().try_for_each(|mut piece| piece.rewind())

@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 
 use embercell_protocol::frame::CHUNK_BYTES;
 
-/// Not through `Stdout`, which would search every byte for a line's end.
+/// Bypasses `Stdout`, which would search every byte for a newline.
 pub fn binary_stdout() -> io::Result<BufWriter<File>> {
     Ok(BufWriter::with_capacity(CHUNK_BYTES, File::from(io::stdout().as_fd().try_clone_to_owned()?)))
 }

@@ -20,7 +20,7 @@ pub struct Candidate {
     pub group: i32,
     pub session: i32,
     pub state: State,
-    /// With all of a buffer that a system call has begun to fill.
+    /// Includes the whole of a buffer that a system call has begun to fill.
     pub resident_bytes: u64,
 }
 

@@ -18,7 +18,7 @@ use crate::processes::Processes;
 
 /// With fewer new files than this, a step of the heap's growth is garbage.
 const FILES_PER_STEP: u64 = 3000;
-/// This many new numbers within the looks show that a process is making files now.
+/// If this many new inode numbers appear while it watches, a process is making files now.
 const MIN_NEW_FILES: u64 = 100;
 const LOOKS: u32 = 20;
 const BETWEEN_LOOKS: Duration = Duration::from_millis(20);
@@ -26,10 +26,11 @@ const MAX_DESCRIPTORS: usize = 64;
 
 #[derive(Default)]
 pub struct FileGuard {
-    /// At the last step.
+    /// The size of gVisor's heap when it last grew by a step.
     heap: u64,
     inode: u64,
-    /// A maker has been stopped, and nothing has been deleted since. The next one gets no whole step.
+    /// A command was killed for making files, and nothing has been deleted since. The next one is not allowed a whole
+    /// step.
     is_full: bool,
 }
 
@@ -94,11 +95,12 @@ async fn activity() -> io::Result<Activity> {
     Ok(Activity::Neither)
 }
 
-/// All of the newest one that is on a CPU, since a script makes each file with another process. A task has no
-/// files to keep for a later command, and may go on to the limit. Returns whether it is a long-lived sandbox's.
+/// Kills the whole of the newest command that is on a CPU, since a script makes each file with another process. A
+/// task has no files to keep for a later command, so it may go on to the limit. Returns whether the command is a
+/// long-lived sandbox's.
 fn kill_newest_command(processes: &Processes) -> bool {
     let running = candidates().filter(|candidate| candidate.state == State::Running);
-    // The maker may be between two system calls. The next check finds it.
+    // The process that makes the files may be between two system calls. The next check finds it.
     let Some(pid) = running.map(|candidate| candidate.pid).max() else { return true };
     match processes.ancestor_of(pid) {
         Some(process) if process.kind == Kind::Alone => return false,

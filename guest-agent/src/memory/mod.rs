@@ -27,7 +27,8 @@ use crate::processes::Processes;
 use crate::reaper::has_children;
 use crate::start_gate::StartGate;
 
-/// More than one CPU can fill in a millisecond. The use has no event, so it is read often enough for this rate.
+/// More than one CPU can fill in a millisecond. No event reports memory use, so it is polled often enough for this
+/// rate.
 const FILL_BYTES_PER_MILLISECOND: u64 = 3 * MIB / 2;
 const SHORTEST_INTERVAL_MILLISECONDS: u64 = 5;
 
@@ -39,7 +40,7 @@ pub struct MemoryGuard {
 }
 
 impl MemoryGuard {
-    /// For before the handover folder is unmounted.
+    /// Call it before the handover folder is unmounted.
     pub fn open(gate: StartGate) -> Result<Self> {
         let counters = Arc::new(Counters::open().context("cannot read the counters")?);
         let limit = |position| std::env::args().nth(position)?.parse().ok();

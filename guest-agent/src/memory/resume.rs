@@ -13,7 +13,8 @@ use crate::reaper::{ALL_PROCESSES, Reaper};
 
 #[derive(Default)]
 pub struct Resumption {
-    /// What is still to get its SIGCONT, from the last. As for `kill`, a negative number is a process group.
+    /// The targets that still need a SIGCONT, which is sent from the end of the list. As for `kill`, a negative
+    /// number is a process group.
     to_resume: Vec<Pid>,
     /// These had a SIGTSTP pending, as after Ctrl-Z. SIGCONT discards that, so they get it again.
     to_suspend: Vec<Pid>,
@@ -41,7 +42,7 @@ impl Resumption {
         self.to_resume = targets(&others, &suspended);
     }
 
-    /// If they take long, it leaves the rest for the next call.
+    /// Sends the signals. If that takes long, it leaves the rest for the next call.
     pub fn send_signals(&mut self) {
         let began = Instant::now();
         for (targets, signal) in
@@ -56,7 +57,7 @@ impl Resumption {
         }
     }
 
-    /// For after the signals. If it takes long, it leaves the rest for the next call.
+    /// Call it after [`Self::send_signals`]. If it takes long, it leaves the rest for the next call.
     pub fn end_false_stops(&mut self, reaper: &Reaper) {
         if !self.to_resume.is_empty() {
             return;

@@ -18,7 +18,7 @@ use super::thresholds::{SLOW, STEP_BYTES};
 use crate::reaper::{ALL_PROCESSES, Reaper};
 use crate::start_gate::StartGate;
 
-/// During a stop, and while the guard is late but the sandbox is still within its limit.
+/// The polling interval during a stop, and while the guard is late but the sandbox is still within its limit.
 const BETWEEN_READINGS: Duration = Duration::from_millis(50);
 /// A stop counts as undone once slow readings have taken this long in all. A busy host can slow a few.
 const STARVED_FOR: Duration = Duration::from_secs(3);
@@ -58,7 +58,8 @@ impl EmergencyStop {
         self.watchdog.unpark();
     }
 
-    /// For when no process is left. Otherwise the next command would wait for the release, and the guard for it.
+    /// Call it when no process is left. Otherwise the next command would wait for the release, and the guard for that
+    /// command.
     pub fn expect_no_round(&mut self, reaper: &Reaper) {
         self.shared.state().due = None;
         self.release(reaper);
@@ -71,7 +72,8 @@ impl EmergencyStop {
         stops > 1 || (stops == 1 && process.group == process.session)
     }
 
-    /// For each reading within the limit. If the signals take long, the next call sends the rest.
+    /// Resumes the workload. Call it at each reading within the limit: if the signals take long, the next call sends
+    /// the rest.
     pub fn release(&mut self, reaper: &Reaper) {
         // Held while the signals are sent, so that no SIGCONT of this release undoes the next stop.
         let mut state = self.shared.state();
@@ -94,8 +96,8 @@ impl Shared {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Returns false once the stop is released. The guard has much to do during a stop, so this thread's own pace is
-    /// the measure.
+    /// Waits until something has resumed the workload, or returns false once the stop is released. The guard is busy
+    /// during a stop, so this thread judges by its own delays.
     fn is_undone(&self) -> bool {
         let mut most_used = 0;
         let mut starved_for = Duration::ZERO;

@@ -21,12 +21,12 @@ const TRAP_DEADLINE: Duration = Duration::from_secs(2);
 pub enum Suspension {
     /// Something other than the agent stopped it.
     Done,
-    /// It had a SIGTSTP pending, as after Ctrl-Z. The look has taken that away.
+    /// It had a SIGTSTP pending, as after Ctrl-Z. The inspection has consumed that signal.
     Pending,
 }
 
-/// For a stopped process, which stays stopped. In doubt there is none, because a process that is left stopped by
-/// mistake would hang. A stop that `was_repeated` has left a SIGSTOP pending in any process.
+/// Inspects a stopped process, which stays stopped. Returns `None` if in doubt, because a process that is left
+/// stopped by mistake would hang. A stop that `was_repeated` has left a SIGSTOP pending in any process.
 pub fn suspension_of(pid: Pid, was_repeated: bool, reaper: &Reaper) -> Option<Suspension> {
     let mut tracee = Tracee::attach(pid, reaper).ok()?;
     if tracee.stop_signal().ok()? != libc::SIGSTOP || (tracee.take(Signal::SIGSTOP).ok()? && !was_repeated) {
@@ -48,9 +48,9 @@ struct Tracee<'a> {
     reaper: &'a Reaper,
     /// Whether the agent saw it trap. If not, the reaper detaches when it does.
     is_trapped: bool,
-    /// Its own mask, once the agent may have changed it.
+    /// The process's own signal mask, once the agent may have changed it.
     mask: Option<u64>,
-    /// What it must still get when the agent detaches, or 0.
+    /// The signal that it must still get when the agent detaches, or 0.
     signal: i32,
 }
 
@@ -71,7 +71,7 @@ impl<'a> Tracee<'a> {
 
     /// The signal that stopped it. Fails if something has just resumed it.
     fn stop_signal(&mut self) -> nix::Result<i32> {
-        // One that runs traps only for a signal.
+        // A running process traps only for a signal.
         self.queue(Signal::SIGSTOP)?;
         let trap = self.first_trap()?;
         // Only while its group is stopped does the event name a stop signal, and does a SIGCONT make it trap again.
@@ -87,7 +87,8 @@ impl<'a> Tracee<'a> {
             self.mask = Some(signal_mask(self.pid)?);
         }
         set_signal_mask(self.pid, !(1 << (signal as i32 - 1)))?;
-        // So that there is one to take. The kernel drops it if another is pending, and `si_code` shows which came.
+        // Queued so that there is a signal to take. The kernel drops it if another is pending, and `si_code` shows
+        // which came.
         self.queue(signal)?;
         ptrace::cont(self.pid, None)?;
         let trap = self.until_trapped()?;
@@ -122,7 +123,7 @@ impl<'a> Tracee<'a> {
     }
 }
 
-/// Otherwise the process has trapped as it took a signal.
+/// Whether the trap is a ptrace event. Otherwise the process has trapped as it took a signal.
 fn is_event(trap: &libc::siginfo_t) -> bool {
     trap.si_code >> 8 == libc::PTRACE_EVENT_STOP
 }

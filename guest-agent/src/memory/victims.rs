@@ -1,4 +1,4 @@
-//! Kills the largest processes, as Linux does, and no others for memory that is about to come free.
+//! Kills the largest processes, as Linux does, but kills no more while the victims' memory is still coming free.
 //!
 //! A process dies only when its system call returns, and gVisor gives its memory back to the host some time later.
 
@@ -85,7 +85,8 @@ impl Victims {
             _ => Some(Settling::new(used)),
         };
         if self.pending_bytes > 0 && (self.has_settled() || freed >= self.pending_bytes) {
-            // Nobody looked at the living meanwhile, and a large one may have come and gone. So the wait begins anew.
+            // The live processes were not listed meanwhile, and a large one may have come and gone. So the wait
+            // begins again.
             self.failed_rounds = self.failed_rounds.saturating_add(self.has_settled().into());
             (self.pending_bytes, self.settling) = (0, None);
         }
@@ -95,7 +96,7 @@ impl Victims {
         }
     }
 
-    /// For when no process is left, because no readings are taken until the next one starts.
+    /// Call it when no process is left, because no readings are taken until the next one starts.
     pub fn stop_waiting(&mut self) {
         self.settling = None;
     }
@@ -145,7 +146,7 @@ impl Victims {
         // Forked processes each count the pages that they share, so a kill can free far less than it promised.
         let factor = 4_u64.saturating_pow(self.failed_rounds);
         let mut wanted = used.saturating_sub(self.hard_limit).saturating_mul(factor).max(1);
-        // If the living hold little, the memory may be that of a process which has just exited.
+        // If the live processes hold little, the memory may be that of a process which has just exited.
         let held: u64 = alive.iter().map(|process| process.resident_bytes).sum();
         let surely_held = held.saturating_sub(self.soft_limit / 2);
         let may_be_small = self.settling.as_ref().is_some_and(Settling::allows_small_victims);

@@ -1,4 +1,4 @@
-//! Finds a file again after a build, under whatever name it then has. A new file that took its name is another.
+//! Finds a file again after a build, under whatever name it then has. A new file with its old name does not match.
 
 use std::fs::{File, Metadata};
 use std::io;
@@ -24,7 +24,7 @@ impl Identity {
         File::options().read(true).custom_flags(libc::O_PATH | libc::O_NOFOLLOW).open(path).map(Self::Open)
     }
 
-    /// For once nothing changes the files. Only a folder stays open.
+    /// Call it once nothing changes the files any more. Only a folder stays open.
     pub fn finish(&mut self) -> io::Result<Inode> {
         let found = match self {
             Self::Open(file) => file.metadata()?,

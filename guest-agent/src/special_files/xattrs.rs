@@ -17,10 +17,10 @@ const ACCESS_ACL: &[u8] = b"system.posix_acl_access";
 /// The kernel's limit, on a value and on a list of names.
 const XATTR_BYTES: usize = 64 << 10;
 
-/// By their names.
+/// Extended attributes, by name.
 pub type Xattrs = BTreeMap<Vec<u8>, Vec<u8>>;
 
-/// Those that the kernel shows. For a file of the image, gVisor may refuse to list them, or to read an ACL.
+/// The attributes that the kernel shows. For a file of the image, gVisor may refuse to list them, or to read an ACL.
 pub fn visible_xattrs(path: &Path) -> io::Result<Xattrs> {
     let [mut names, mut value] = [[MaybeUninit::uninit(); XATTR_BYTES]; 2];
     let Ok((names, _)) = rustix::fs::llistxattr(path, &mut names) else { return Ok(Xattrs::new()) };
@@ -34,11 +34,11 @@ pub fn visible_xattrs(path: &Path) -> io::Result<Xattrs> {
     Ok(xattrs)
 }
 
-/// Those that a file had in the base, and that gVisor does not show.
+/// The attributes that a file had in the base image, and that gVisor does not show.
 #[derive(Serialize, Deserialize)]
 pub struct HiddenXattrs {
     xattrs: Xattrs,
-    /// Of a file with capabilities, which Linux clears at a write or a change of owner.
+    /// Set for a file with capabilities, which Linux clears at a write or a change of owner.
     fingerprint: Option<u64>,
 }
 
@@ -51,7 +51,7 @@ impl HiddenXattrs {
         Ok(Self { xattrs, fingerprint })
     }
 
-    /// As Linux would have them after what the build did.
+    /// The attributes as Linux would have left them after the build.
     pub fn after_build(&self, path: &Path, found: &Metadata) -> io::Result<Xattrs> {
         let mut xattrs = self.xattrs.clone();
         if self.fingerprint.is_some() && self.fingerprint != Some(fingerprint(path, found)?) {
@@ -64,7 +64,7 @@ impl HiddenXattrs {
     }
 }
 
-/// Of the owner and the content.
+/// A hash of the file's owner and content.
 fn fingerprint(path: &Path, found: &Metadata) -> io::Result<u64> {
     let mut hasher = DefaultHasher::new();
     let mut chunk = Vec::new();

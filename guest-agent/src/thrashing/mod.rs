@@ -96,7 +96,7 @@ fn has_moved_data(before: WorkloadCounters, after: WorkloadCounters) -> bool {
 #[derive(Default)]
 pub struct ThrashingGuard {
     last: Reading,
-    /// A process that was asleep at the last reading has none.
+    /// A process that was asleep at the last reading has no stall.
     stalls: HashMap<Pid, Stall>,
 }
 

@@ -12,7 +12,7 @@ use crate::proc_stat::ProcStat;
 /// While the workload has this much page cache, nothing is killed for thrashing.
 pub const MIN_CACHE_BYTES: u64 = 2 << 20;
 
-/// Of all the workload's processes together.
+/// The counters of all the workload's processes together.
 #[derive(Clone, Copy, Default)]
 pub struct WorkloadCounters {
     /// Without shared memory.
@@ -40,7 +40,7 @@ impl WorkloadCounters {
     }
 }
 
-/// Of all its threads together. A tick is 10 ms of CPU time.
+/// The counters of all of a process's threads together. A tick is 10 ms of CPU time.
 #[derive(Clone, Copy, Default)]
 pub struct ProcessCounters {
     pub major_faults: u64,
@@ -67,7 +67,7 @@ pub struct Reading {
     pub workload: WorkloadCounters,
     /// The processes that run or wait for the disk.
     pub awake: HashMap<Pid, ProcessCounters>,
-    /// It is the one that the kernel would kill.
+    /// The process that the kernel would kill.
     pub largest: Option<Pid>,
 }
 
@@ -81,7 +81,7 @@ impl Reading {
         let members: Vec<Pid> = cgroup::workload_members().collect();
         let awake = members.iter().copied().filter(|pid| is_awake(*pid));
         let awake = awake.filter_map(|pid| Some((pid, ProcessCounters::read(pid)?))).collect();
-        // The score is coarse, and of equals the newest goes.
+        // The score is coarse, so the newest process loses a tie.
         let largest = members.into_iter().max_by_key(|pid| (oom_score(*pid), *pid));
         // Read again, so that they show the memory of a process that has died during the listing.
         Ok(Self { workload: WorkloadCounters::read()?, awake, largest })

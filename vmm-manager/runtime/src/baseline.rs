@@ -1,4 +1,4 @@
-//! What `embercell bench` compares tasks and sandboxes with: the same command, and as little around it as can be.
+//! The baselines of `embercell bench`: the same command, with as little around it as possible.
 
 use std::io;
 use std::sync::Arc;
@@ -76,12 +76,12 @@ impl Baseline {
         }
     }
 
-    /// For gVisor, where there is no way to an agent but through the runtime.
+    /// Starts a whole sandbox. Under gVisor there is no barer way to reach an agent.
     pub async fn sandbox(&self) -> Result<Guest, Fault> {
         self.provider.start(&self.plan.profile, ExpectedUse::Unknown).await
     }
 
-    /// Two calls to the agent, and nothing else.
+    /// Runs the command with two calls to the agent, and nothing else.
     pub async fn run_command_in(&self, sandbox: &Guest) -> Result<(), Fault> {
         let (handle, _outputs) = sandbox.client().new_process();
         match tokio::try_join!(

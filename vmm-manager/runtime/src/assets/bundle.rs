@@ -59,7 +59,7 @@ fn tar(action: &str, archive: &Path, folder: &Path) -> Command {
     tar
 }
 
-/// Under the catalog, where only root can enter and from where a tree can be moved into it.
+/// Makes a temporary folder under the catalog, where only root can enter and from where a tree can be moved into it.
 fn scratch(image_store: &ImageStore) -> io::Result<(embercell_images::image_store::Staging, TempDir)> {
     let staging = image_store.stage()?;
     TempDir::new_in(staging.path()).map(|folder| (staging, folder))

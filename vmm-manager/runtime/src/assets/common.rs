@@ -3,7 +3,7 @@
 use std::io;
 use std::path::Path;
 
-/// The name, on an asset's shelf, of the entry that new sandboxes use.
+/// The name, in an asset's content folder, of the entry that new sandboxes use.
 pub const CURRENT: &str = "current";
 
 pub fn missing(assets_dir: &Path, what: &str) -> io::Error {

@@ -48,8 +48,8 @@ pub fn check_version(version: &Version, allow_outdated: bool) -> Result<(), Vers
     }
 }
 
-/// The fault of 1.14.0 and 1.14.1 is in `Diff` snapshots, which only a fresh boot takes. What they paused is whole,
-/// and no other version may be able to load it.
+/// The bug in 1.14.0 and 1.14.1 is in `Diff` snapshots, which only the boot cache takes. The sandboxes that they
+/// paused are sound, and no other version may be able to load them.
 fn check_version_for_resume(version: &Version, allow_outdated: bool) -> Result<(), VersionError> {
     match (version.major, version.minor, version.patch) {
         (0, ..) | (1, ..12, _) => Err(VersionError::TooOld(version.clone())),
@@ -84,7 +84,8 @@ impl Release {
         Ok(release)
     }
 
-    /// One that is or was the current one. `setup` removes none, because saved sandboxes need theirs.
+    /// Finds an installed release by its version. `setup` removes none, because a checkpoint needs the one that took
+    /// it.
     pub fn require_version(assets_dir: &Path, version: &str, allow_outdated: bool) -> io::Result<Self> {
         let mut installed = content_dir(assets_dir).entries()?.into_iter().map(Self);
         let release =

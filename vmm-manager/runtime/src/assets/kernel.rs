@@ -71,8 +71,8 @@ impl Kernel {
         Ok(*recipe_sha256 == RECIPE.digest() && source.is_none_or(|source| source == *source_sha256))
     }
 
-    /// Builds from the tarball `source`, or else from the distribution's source package.
-    /// One that was built from the same stays.
+    /// Builds from the tarball `source`, or else from the distribution's source package. A kernel that was built from
+    /// the same inputs is reused.
     pub fn build(assets_dir: &Path, source: Option<&Path>, run: Runner) -> io::Result<Self> {
         let staging = content_dir(assets_dir).stage()?;
         let scratch = TempDir::new_in(staging.path())?;
@@ -105,7 +105,7 @@ impl Kernel {
         staging.publish(CURRENT, manifest).map(Self)
     }
 
-    /// For one that another host built.
+    /// Installs a kernel that another host built.
     pub(super) fn install(assets_dir: &Path, vmlinux: &Path, manifest: Manifest) -> io::Result<Self> {
         check_download(&file_hash::of_file(vmlinux)?, &manifest.vmlinux_sha256)?;
         let staging = content_dir(assets_dir).stage()?;

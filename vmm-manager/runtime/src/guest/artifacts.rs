@@ -18,10 +18,10 @@ use tokio::io::AsyncWriteExt;
 
 use super::fault::Fault;
 
-/// What making a file costs the pace, in bytes, however small the file is.
+/// Each file extends the transfer's deadline as much as this many bytes do, however small it is.
 const FILE_COST_BYTES: usize = 16 << 10;
 
-/// What has been collected. It stays true if the collection breaks off.
+/// The artifacts collected so far. The lists stay valid if the transfer breaks off.
 pub struct Collection {
     /// The artifact at position `n` is the file `n` in here.
     folder: PathBuf,
@@ -31,7 +31,7 @@ pub struct Collection {
     patterns: Vec<Pattern>,
     seen: BTreeSet<String>,
     received_bytes: u64,
-    /// The start of a record.
+    /// The first bytes of a record that has not fully arrived.
     unread: BytesMut,
     current: Option<(Artifact, File, Hasher)>,
 }
@@ -55,7 +55,7 @@ impl Collection {
         }
     }
 
-    /// Says that more may have matched than was collected.
+    /// Records that more files may have matched than were collected.
     pub fn mark_incomplete(&mut self) {
         let omit = |path: &String| OmittedArtifact { path: path.clone(), reason: "collection_failed".into() };
         self.omitted.extend(self.selection.patterns.iter().map(omit));
@@ -72,7 +72,8 @@ impl Collection {
         self.unread.is_empty() && self.current.is_none()
     }
 
-    /// Takes the next of what the guest sends. Returns how much progress that was, in bytes; the limits bound the sum.
+    /// Takes the next bytes from the guest. Returns the progress made, in bytes. The selection's limits bound the
+    /// total.
     pub async fn receive(&mut self, bytes: &[u8]) -> Result<usize, Fault> {
         self.unread.extend_from_slice(bytes);
         let mut progress = 0;

@@ -1,4 +1,4 @@
-//! The calls to one agent. Whoever holds a line keeps no machine alive.
+//! Calls to one agent, which survive reconnects. Holding a client does not keep its machine alive.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -20,7 +20,7 @@ use crate::machines::Monitor;
 pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// The id of pings, whose answers nobody awaits.
 const PING: u64 = 0;
-/// Far more than all that a sandbox may have open.
+/// Far more than the calls that a sandbox can have open at once.
 const MAX_UNANSWERED: usize = 4096;
 /// A stream's id has two bits more than its process's.
 const MAX_PROCESS_ID: ProcessId = 1 << 60;
@@ -42,7 +42,7 @@ struct Shared {
 struct Calls {
     last_id: u64,
     unanswered: BTreeMap<u64, Unanswered>,
-    /// Leads to the current connection.
+    /// The send queue of the current connection.
     outbox: Option<mpsc::UnboundedSender<QueuedCall>>,
     /// A frozen guest can start nothing, so calls wait for the thaw.
     is_withholding: bool,
@@ -52,7 +52,7 @@ struct Unanswered {
     request: Request,
     caller: oneshot::Sender<Reply>,
     is_withheld: bool,
-    /// It lives for as long as the call lies in the outbox.
+    /// Has a strong reference while the call waits in the outbox.
     in_outbox: Weak<()>,
 }
 
@@ -94,7 +94,7 @@ impl AgentClient {
         self.0.peer.get().map(|(monitor, _)| monitor.clone()).unwrap_or_default()
     }
 
-    /// A guest keeps the agent that it started with, through upgrades and pauses.
+    /// Whether the agent speaks this protocol version. A guest keeps its agent through upgrades and pauses.
     pub(super) fn speaks(&self, version: u16) -> bool {
         self.0.peer.get().is_some_and(|(_, spoken)| *spoken >= version)
     }
@@ -128,7 +128,7 @@ impl AgentClient {
         }
     }
 
-    /// For an answer that may take any time. It is sent at once, and the caller sets the deadline.
+    /// Sends the request at once. Its answer may take any time, so the caller sets the deadline.
     pub(super) fn call(&self, request: Request) -> impl Future<Output = Result<Reply, Fault>> + use<> {
         let (caller, reply) = oneshot::channel();
         let client = self.clone();
@@ -147,7 +147,7 @@ impl AgentClient {
         async move { client.guard(async { reply.await.map_err(gone) }).await }
     }
 
-    /// For an answer that should come at once.
+    /// Sends a request that the agent must answer within [`CALL_TIMEOUT`].
     pub(super) fn call_with_timeout(
         &self,
         request: Request,
@@ -158,12 +158,12 @@ impl AgentClient {
         async move { monitor.timeout(CALL_TIMEOUT, reply).await.ok_or_else(late)? }
     }
 
-    /// For a request that can only be done.
+    /// Sends a request whose only good answer is [`Reply::Done`].
     pub(super) async fn call_and_confirm(&self, request: Request) -> Result<(), Fault> {
         done(self.call_with_timeout(request).await?)
     }
 
-    /// For once the guest has thawed.
+    /// Sends the calls that were held back while the guest was frozen.
     pub(super) fn send_withheld(&self) {
         let mut calls = lock(&self.0.calls);
         calls.send_those(true);
@@ -171,7 +171,7 @@ impl AgentClient {
         calls.is_withholding = false;
     }
 
-    /// What a new connection is to send. It begins with the calls that have no answer yet.
+    /// Returns the send queue for a new connection. It begins with the calls that have no answer yet.
     pub(super) fn reconnect(&self) -> mpsc::UnboundedReceiver<QueuedCall> {
         let (sender, outbox) = mpsc::unbounded_channel();
         let mut calls = lock(&self.0.calls);
@@ -184,7 +184,8 @@ impl AgentClient {
         enqueue(lock(&self.0.calls).outbox.as_ref(), PING, &Request::Ping);
     }
 
-    /// An agent that could answer calls without reading them could make the outbox grow without end.
+    /// Ignores the answer to a call that is still unsent. Otherwise an agent that reads nothing could make the outbox
+    /// grow without end.
     pub(super) fn deliver(&self, Answer { id, reply }: Answer) {
         if let Entry::Occupied(call) = lock(&self.0.calls).unanswered.entry(id)
             && call.get().in_outbox.strong_count() == 0

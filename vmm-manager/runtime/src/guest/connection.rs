@@ -1,4 +1,4 @@
-//! Keeps a line connected to its agent. A connection is replaced whenever it breaks or falls silent.
+//! Keeps an [`AgentClient`] connected to its agent. A connection is replaced whenever it breaks or falls silent.
 
 use std::io;
 use std::ops::Deref;
@@ -18,13 +18,13 @@ use super::dial::{self, Connection};
 use super::fault::{Fault, not_started};
 use crate::machines::Machine;
 
-/// A connection that is silent for one of these is pinged, and after one more it is replaced.
+/// A connection that is silent for this long is pinged, and after as long again it is replaced.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
 /// An agent that drops this many connections in a row, each within a heartbeat, is given up.
 const MAX_QUICK_DROPS: u32 = 8;
 
-/// Dropping it fails its line.
+/// Dropping it fails every call of its client.
 pub struct AgentConnection {
     client: AgentClient,
     commands: mpsc::UnboundedSender<Command>,
@@ -33,11 +33,11 @@ pub struct AgentConnection {
 
 enum Command {
     Redial,
-    /// Once the guest has let go of the connection, the driver sends a [`Disconnected`].
+    /// Closes the connection. The driver answers once the guest has closed its end too.
     HangUp(oneshot::Sender<Disconnected>),
 }
 
-/// Until it is dropped, the host has no connection to the guest.
+/// While this exists, the host has no connection to the guest.
 pub struct Disconnected {
     _end: oneshot::Sender<()>,
 }
@@ -159,7 +159,7 @@ impl Driver {
     }
 
     async fn until_silent(&self, heard: &AtomicBool) {
-        // Until then, it is its pool that checks on it.
+        // Until the sandbox is claimed, its pool checks that it answers.
         self.machine.priority().until_raised().await;
         let mut pinged = false;
         loop {

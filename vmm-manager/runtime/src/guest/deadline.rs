@@ -8,7 +8,7 @@ use crate::machines::Timer;
 
 const SLOWEST_BYTES_PER_SECOND: f64 = 256.0 * 1024.0;
 
-/// A deadline that each byte moved puts off a little, so that a trickle cannot hold a sandbox for ever.
+/// A deadline that each byte moved extends a little, so that a trickle cannot hold a sandbox for ever.
 pub struct TransferDeadline {
     timer: Timer,
     allowed: Duration,

@@ -16,11 +16,11 @@ const FIRST_HEAD_START: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct Connection {
     pub stream: UnixStream,
-    /// Of the protocol that the agent speaks.
+    /// The protocol version that the agent speaks.
     pub version: u16,
 }
 
-/// For a guest's first connection. It begins again at once if `reset` comes first, and says whether it did.
+/// Makes a guest's first connection. If `reset` resolves first, it dials again at once and also returns true.
 pub async fn first<F>(dial: impl Fn() -> F, reset: impl Future) -> io::Result<(Connection, bool)>
 where
     F: Future<Output = io::Result<UnixStream>>,
@@ -32,8 +32,8 @@ where
     }
 }
 
-/// Should a connection stay silent with no sign of why, fresh ones join the race, ever more rarely.
-/// The caller sets the deadline.
+/// Dials until a connection is greeted. While all stay silent, it adds new ones at growing intervals. The caller sets
+/// the deadline.
 pub async fn race<F>(dial: impl Fn() -> F) -> io::Result<Connection>
 where
     F: Future<Output = io::Result<UnixStream>>,

@@ -1,4 +1,4 @@
-//! How a sandbox fails, through no fault of its command.
+//! The failures of a sandbox that are not its command's fault.
 
 use std::io;
 

@@ -66,7 +66,7 @@ impl FileHelper {
         Ok(Self { input, replies: Replies { lease, output, buffer: BytesMut::new() } })
     }
 
-    /// For a reply that may take any time, as a change to a watched folder does.
+    /// Waits for a reply with no deadline, as a watch on a folder must.
     pub async fn next_whenever(&mut self) -> Result<FileReply, Fault> {
         self.replies.next().await
     }

@@ -33,7 +33,7 @@ impl Helper {
     }
 }
 
-/// Why a helper failed, in its own words. The caller sets the deadline.
+/// Reads a failed helper's error message. The caller sets the deadline.
 pub(super) async fn read_error(stderr: &mut Reader) -> String {
     let mut text = Vec::new();
     while text.len() < 4096

@@ -1,4 +1,4 @@
-//! Gives a guest what its snapshot cannot: the time, randomness of its own, and a name.
+//! Gives a guest what a checkpoint cannot hold: the current time, fresh entropy and its own host name.
 
 use std::time::{Duration, Instant, SystemTime};
 
@@ -14,7 +14,7 @@ const CLOCK_TOLERANCE: Duration = Duration::from_millis(500);
 /// On a busy host every try is slow, and a clock that is a little behind is no reason to fail the work.
 const CLOCK_TRIES: u32 = 3;
 
-/// Names it after `id`.
+/// The host name is made from `id`.
 pub async fn personalize(agent: &AgentClient, id: &str) -> Result<(), Fault> {
     // The end of an id is its random part.
     let hostname = format!("sandbox-{}", &id[id.len() - 8..]);

@@ -47,14 +47,16 @@ impl AgentClient {
         Process { client: self.clone(), id }
     }
 
-    /// With its two outputs, which may overtake the answer to its start.
+    /// Allocates a process id and opens its stdout and stderr, since output may arrive before the answer to the
+    /// start.
     pub fn new_process(&self) -> (Process, [Reader; 2]) {
         let id = self.next_process_id();
         let [_, outputs @ ..] = stdio_streams(id);
         (self.handle(id), outputs.map(|stream| self.link().reader(stream)))
     }
 
-    /// For before the line is connected. The host has `stored` bytes of each output already.
+    /// Reopens a running process's output, of which the host has `stored` bytes already. Call it before the client
+    /// connects.
     pub fn known_process(&self, id: ProcessId, stored: [u64; 2]) -> (Process, [Reader; 2]) {
         self.skip_process_ids_below(id.saturating_add(1));
         let [_, outputs @ ..] = stdio_streams(id);
@@ -68,7 +70,7 @@ impl Process {
         &self.client
     }
 
-    /// For a program that reads its input from a stream. Open it before the start.
+    /// Opens the input of a program that reads it from a stream. Call it before the start.
     pub fn stdin(&self) -> Writer {
         self.client.link().writer(stdio_streams(self.id)[0])
     }
@@ -78,7 +80,7 @@ impl Process {
         self.client.link().resume_writer(stdio_streams(self.id)[0])
     }
 
-    /// Answered with its pid. A second start of the same process starts nothing, and gets the same answer.
+    /// Returns the pid. A second start of the same process starts nothing, and gets the same answer.
     pub fn start(
         &self,
         launch: Launch,
@@ -97,7 +99,8 @@ impl Process {
         async move { answered(reply.await?, pid) }
     }
 
-    /// For a guest that runs nothing else, and so must answer soon. The agent's own failure is then a fault.
+    /// Starts it with a deadline, in a guest that runs nothing else. An internal failure of the agent is then a
+    /// fault.
     pub async fn start_promptly(&self, launch: Launch) -> Answered<()> {
         let started = self.client.monitor().timeout(CALL_TIMEOUT, self.start(launch, None)).await;
         match started.ok_or_else(|| Fault::Agent("it left a call unanswered".into()))?? {
@@ -106,7 +109,7 @@ impl Process {
         }
     }
 
-    /// Answered as its start was.
+    /// Returns the answer that its start got.
     pub fn find(&self) -> impl Future<Output = Answered<u32>> + use<> {
         let reply = self.client.call(Request::Find { process: self.id });
         async move { answered(reply.await?, pid) }
@@ -117,7 +120,8 @@ impl Process {
         self.wait().await.map(|(exit, _)| exit)
     }
 
-    /// If it left a process that has its output open, also returns the sizes within which its own output lies.
+    /// Waits for the exit. If a descendant still has the output open, also returns the offsets at which the process's
+    /// own output had ended.
     pub fn wait(&self) -> impl Future<Output = Result<(Exit, Option<[u64; 2]>), Fault>> + use<> {
         let reply = self.client.call(Request::Wait { process: self.id });
         async move {
@@ -129,7 +133,7 @@ impl Process {
         }
     }
 
-    /// Answered with the size of its whole input, once it has room. That may take any time.
+    /// Sends input, and returns the total input size once the agent has room for it. That may take any time.
     pub fn feed(
         &self,
         offset: u64,
@@ -149,7 +153,7 @@ impl Process {
         answered(self.client.call_with_timeout(Request::Resize { process: self.id, window }).await?, done)
     }
 
-    /// With all that descends from it.
+    /// Kills the process and all of its descendants.
     pub async fn kill(&self) -> Result<(), Fault> {
         match self.client.call_with_timeout(Request::Kill { process: self.id }).await? {
             Reply::Failed(Failure { kind: FailureKind::NeverStarted, .. }) => Ok(()),
@@ -157,7 +161,7 @@ impl Process {
         }
     }
 
-    /// This kills it if it still runs.
+    /// Has the agent free the id. This kills the process if it still runs.
     pub fn forget(&self) {
         drop(self.client.call(Request::Forget { process: self.id }));
     }

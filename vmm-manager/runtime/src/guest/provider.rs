@@ -19,7 +19,7 @@ use crate::machines::{BootSource, ExpectedUse, PreparedInstance, Priority, Resol
 
 pub struct Provider {
     pub catalog: Catalog,
-    /// It has what tenants brought.
+    /// The images that tenants imported or built.
     pub image_store: ImageStore,
     pub runtimes: Runtimes,
 }

@@ -22,18 +22,19 @@ use super::profile::process_profile;
 use crate::machines::{Machine, MachineRecord};
 use crate::network::Network;
 
-/// One tenant's. Dropping it destroys it.
+/// Dropping it destroys the sandbox.
 pub struct Guest {
     pub(super) machine: Arc<Machine>,
     pub(super) agent: AgentConnection,
     pub(super) profile: message::Profile,
     pub(super) start: Start,
-    /// Keeps it from being collected. A sandbox that was saved has a copy of its own.
+    /// Held so that the image is not collected. A sandbox that was saved has its own copy instead.
     pub(super) image: Option<Image>,
 }
 
 impl Guest {
-    /// For a machine whose agent has served another line. The streams that go on must be open on `client` already.
+    /// Connects to a machine that an earlier daemon left running. The streams of its processes must be open on
+    /// `client` already.
     pub async fn adopt(
         machine: Machine,
         image: Option<Image>,
@@ -50,7 +51,7 @@ impl Guest {
         self.machine.versions()
     }
 
-    /// Names it after `id`, sets its clock, and gives it randomness of its own.
+    /// Sets the guest's host name from `id`, sets its clock, and reseeds its random generator.
     pub async fn personalize(&self, id: Uuid) -> Result<(), Fault> {
         identity::personalize(&self.agent, &id.to_string()).await
     }
@@ -59,13 +60,13 @@ impl Guest {
         &self.agent
     }
 
-    /// The inner error says why it could not be made.
+    /// The inner error says why the folder could not be made.
     pub async fn make_folder(&self, path: &str) -> Answered<()> {
         let request = Request::MakeFolder { path: path.to_owned(), owner: self.profile.user.clone() };
         process::answered(self.agent.call_with_timeout(request).await?, client::done)
     }
 
-    /// As the guest tells it, but for what only the host can see.
+    /// Memory and disk use as the guest reports them. Under gVisor, the host measures the disk.
     pub fn measure(&self) -> impl Future<Output = Result<Measures, Fault>> + use<> {
         let reply = self.agent.call_with_timeout(Request::Measure);
         let disk_used_bytes = self.machine.disk_used_bytes();
@@ -80,12 +81,13 @@ impl Guest {
         }
     }
 
-    /// Only root can enter it, and it goes with the sandbox.
+    /// The sandbox's folder on the host. Only root can enter it, and it is removed with the sandbox.
     pub fn folder(&self) -> &Path {
         self.machine.folder()
     }
 
-    /// From now until it is halted, a daemon that leaves its sandboxes leaves this one.
+    /// Marks the sandbox to outlive a daemon restart, until [`Self::halt`]. Returns what the next daemon needs to
+    /// adopt it.
     pub fn keep(&self) -> io::Result<MachineRecord> {
         self.machine.keep()
     }
@@ -129,7 +131,8 @@ impl Guest {
         self.agent.guard(work).await
     }
 
-    /// For `work` that sets no deadline on the agent, such as waiting for a command.
+    /// Lets the disk throttle freeze the guest for any length of time during `work`, which must set no deadline on
+    /// the agent.
     pub async fn patiently<T>(&self, work: impl Future<Output = T>) -> T {
         self.machine.allow_long_freezes(true);
         let outcome = work.await;
@@ -137,7 +140,7 @@ impl Guest {
         outcome
     }
 
-    /// For a sandbox whose every wait is one for a command.
+    /// As [`Self::patiently`], for the rest of the sandbox's life.
     pub fn stay_patient(&self) {
         self.machine.allow_long_freezes(true);
     }
@@ -164,7 +167,8 @@ impl Guest {
         self.agent.speaks(3) && self.agent.call_and_confirm(Request::KillAll).await.is_ok()
     }
 
-    /// From now on the host cannot run out of space under its disk. Returns how much space that took.
+    /// Allocates the whole disk on the host, so that the guest's writes cannot fail for lack of space. Returns the
+    /// MiB allocated.
     pub async fn allocate_disk(&self, size: Size) -> io::Result<u64> {
         Ok(if self.machine.allocate_disk(size).await? { size.disk_mib.into() } else { 0 })
     }
@@ -180,7 +184,7 @@ impl Guest {
         self.machine.yield_cpu();
     }
 
-    /// The future resolves once the host is clear of it.
+    /// The future resolves once all of the sandbox's host resources are freed.
     pub fn destroy(self) -> impl Future<Output = ()> {
         self.machine.gone()
     }

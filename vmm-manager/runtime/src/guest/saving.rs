@@ -17,7 +17,8 @@ use crate::machines::Checkpoint;
 pub struct Frozen(Disconnected);
 
 impl Guest {
-    /// Whatever the outcome, [`Self::resume`] or the sandbox's end must follow.
+    /// Freezes the guest's processes and disconnects. Whatever the outcome, then call [`Self::resume`] or destroy the
+    /// sandbox.
     pub async fn freeze(&self) -> Result<Frozen, Fault> {
         self.agent.call_and_confirm(Request::Freeze).await?;
         // A snapshot with vsock traffic in flight can wedge its clones.
@@ -33,7 +34,7 @@ impl Guest {
         self.machine.release_unwritten_disk().await
     }
 
-    /// The host keeps all of it from running, its agent too.
+    /// Freezes or thaws the whole sandbox from the host, its agent included.
     pub fn set_frozen(&self, frozen: bool) {
         if let Err(error) = self.machine.set_frozen(frozen) {
             self.agent.fail(error.into());
@@ -51,7 +52,7 @@ impl Guest {
         Ok(self.machine.save(folder, size, versions, with_memory).await?)
     }
 
-    /// If it cannot, its line fails.
+    /// A failure shows as a fault of the client.
     pub async fn resume(&self, frozen: Option<Frozen>) {
         if let Err(error) = self.machine.resume().await {
             return self.agent.fail(Fault::Lost(error.to_string()));
@@ -60,7 +61,7 @@ impl Guest {
         self.thaw().await;
     }
 
-    /// If it cannot, its line fails.
+    /// A failure shows as a fault of the client.
     pub async fn thaw(&self) {
         match self.until_thawed().await {
             Ok(()) => self.agent.send_withheld(),

@@ -20,7 +20,7 @@ use super::helper::{Helper, read_error};
 use super::process::{Answered, answered};
 use super::running::Guest;
 
-/// The agent answers no ping while it works on one call.
+/// Calls are kept short, because the agent answers no ping while it works on one.
 const FILES_PER_CALL: usize = 100;
 /// One more file must fit in the call's frame, with up to 1 MiB of attributes.
 const BYTES_PER_CALL: usize = 256 << 10;
@@ -136,7 +136,7 @@ impl Guest {
         }
     }
 
-    /// For one of the agent's own helpers.
+    /// Starts one of the agent's helpers.
     async fn spawn(&self, program: Program, workdir: &str) -> Answered<Helper> {
         Helper::start(&self.agent, program, self.profile.clone(), workdir).await
     }

@@ -39,7 +39,7 @@ impl Tunnel {
     }
 }
 
-/// It never returns, because the guest may need the last bytes again.
+/// Never returns, so that the streams stay open: the guest may need the last bytes again.
 async fn pump(stream: DuplexStream, input: Writer, mut output: Reader) {
     let (mut from_caller, mut to_caller) = tokio::io::split(stream);
     let inward = async {

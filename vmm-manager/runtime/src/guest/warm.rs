@@ -1,4 +1,4 @@
-//! A sandbox that runs and is nobody's yet, so it can wait for a task.
+//! A sandbox that has started and is not yet bound to a caller's profile.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,10 +16,11 @@ use super::profile::process_profile;
 use super::running::Guest;
 use crate::machines::{Machine, PreparedInstance};
 
-/// For one that hangs. And on cgroup v1, a frozen one that is killed dies only when it is thawed.
+/// How often a pooled sandbox is checked for a hang. This also thaws it: on cgroup v1, a frozen process that is
+/// killed dies only then.
 const CHECK_EVERY: Duration = Duration::from_secs(30);
 
-/// It runs, its boundary is checked, and nothing of a tenant's has entered it. Dropping it destroys it.
+/// It runs, and its boundary has been checked. Dropping it destroys it.
 pub struct WarmInstance {
     machine: Arc<Machine>,
     agent: AgentConnection,
@@ -28,7 +29,7 @@ pub struct WarmInstance {
 }
 
 impl WarmInstance {
-    /// `client` is the one that the guest is to have.
+    /// Starts the machine, and connects `client` to its agent.
     pub async fn start(prepared: PreparedInstance, client: AgentClient) -> Result<Self, ClaimError> {
         let image = prepared.image.clone();
         let is_restore = image.is_none();
@@ -46,9 +47,10 @@ impl WarmInstance {
         personalize(&self.agent, self.machine.id()).await
     }
 
-    /// Spares its task the faults and the empty caches that a first process meets. It leaves no process.
+    /// Runs a dummy command, so that the first real one meets warm caches and fewer page faults. It leaves no
+    /// process.
     pub async fn rehearse(&self) -> Result<(), Fault> {
-        // An image that has no shell goes without.
+        // This is skipped for an image that has no shell.
         let (process, _outputs) = self.agent.new_process();
         let _stdin = process.stdin();
         if process.start_promptly(Launch::rehearsal()).await?.is_err() {
@@ -87,7 +89,7 @@ impl WarmInstance {
         }
     }
 
-    /// For what takes a tiny part of a start.
+    /// The limit for a step that takes a tiny part of a start.
     fn short_timeout(&self) -> Duration {
         self.machine.start_timeout() / 10
     }
@@ -96,7 +98,7 @@ impl WarmInstance {
         self.machine.memory_bytes()
     }
 
-    /// There is no way back.
+    /// Gives the sandbox to a caller. It can never be pooled again.
     pub fn bind(self, profile: &Profile) -> Guest {
         let Self { machine, agent, start, image } = self;
         Guest { machine, agent, profile: process_profile(profile), start, image }

@@ -10,7 +10,7 @@ use embercell_sys::host::proc_field;
 
 use super::resources::HostResources;
 
-/// A link under /proc that must lead elsewhere than the daemon's own, and what that keeps apart.
+/// A link under /proc that must lead elsewhere than the daemon's own, and the name of what it isolates.
 type Separation = (&'static str, &'static str);
 
 pub const ROOT: Separation = ("root", "root folder");

@@ -19,7 +19,7 @@ impl BurstLock {
         self.lock.lock().await
     }
 
-    /// For the one that has the turn.
+    /// Resolves once another sandbox waits for the lock. Only its holder calls this.
     pub async fn until_wanted(&self) {
         while Arc::strong_count(&self.waiters) == 1 {
             self.new_waiter.notified().await;

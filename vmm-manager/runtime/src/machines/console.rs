@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 const KEPT_BYTES: usize = 4096;
-/// A machine that prints more than this gets a closed pipe, and none of the host's time.
+/// After this much output the pipe is closed, so that a machine cannot use up the host's time.
 const READ_BYTES: u64 = 1 << 20;
 
 pub struct Console {
@@ -36,7 +36,7 @@ impl Console {
         Ok((Self { tail, _reader: AbortOnDropHandle::new(reader) }, write_end.into_blocking_fd()?))
     }
 
-    /// For a machine whose console went with an earlier daemon.
+    /// An empty console, for a machine whose real one closed with an earlier daemon.
     pub fn lost() -> io::Result<Self> {
         Self::open().map(|(console, _closed)| console)
     }

@@ -24,11 +24,11 @@ use super::processes::Processes;
 use super::resources::HostAllocator;
 use crate::network::Network;
 
-/// Of its site's name.
+/// The prefix of a gateway's machine id.
 pub(super) const PREFIX: &str = "gateway-";
 const LEAST_MEMORY_MIB: u32 = 256;
 
-/// Dropping it destroys it.
+/// Dropping it kills the gateway.
 pub struct GatewayProcess {
     processes: Processes,
     control: UnixStream,
@@ -36,7 +36,7 @@ pub struct GatewayProcess {
     _child: Child,
 }
 
-/// Differs whenever a gateway would reach the outside in another way.
+/// A hash of the settings that decide how a gateway reaches the outside. Blocks, to read the CA file.
 fn route_of(egress: &Egress) -> String {
     let roots = egress.ca_file.as_deref().map(|path| (path, file_hash::of_file(path).ok()));
     digest::of_bytes(serde_json::json!([egress.resolvers, egress.proxy, format!("{roots:?}")]).to_string())
@@ -81,7 +81,8 @@ impl GatewayProcess {
         Ok(Self { processes, control, route, _child: child })
     }
 
-    /// Whether one that started now would have the same resolvers, proxy and roots.
+    /// Whether a gateway that started now would have the same resolvers, proxy and root certificates. Reads the CA
+    /// file.
     pub fn suits(&self, config: &Config) -> bool {
         self.route == route_of(&config.egress)
     }
@@ -94,7 +95,7 @@ impl GatewayProcess {
         Ok(ours)
     }
 
-    /// It never writes to its standard input, so that is readable only once it has closed.
+    /// The gateway never writes to its standard input, so the socket is readable only once it has closed.
     pub fn is_alive(&self) -> bool {
         let peeked = socket2::SockRef::from(&self.control).peek(&mut [std::mem::MaybeUninit::uninit()]);
         peeked.is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)

@@ -1,4 +1,4 @@
-//! Starts a program inside its site's cgroup and in namespaces of its own.
+//! Starts a program inside its machine's cgroup and in namespaces of its own.
 
 use std::ffi::{CStr, CString};
 use std::io::{self, Write};
@@ -98,7 +98,7 @@ impl Step {
     }
 }
 
-/// The launcher gets no variable of the daemon's. Tokio reaps it, awaited or not.
+/// The launcher gets none of the daemon's environment. Tokio reaps it, awaited or not.
 #[allow(unsafe_code)]
 pub fn spawn(
     mut launcher: Command,
@@ -118,7 +118,7 @@ pub fn spawn(
         // A Ctrl-C at the daemon's terminal is not for the sandbox.
         nix::unistd::setsid()?;
         nix::sys::stat::umask(Mode::S_IWGRP | Mode::S_IWOTH);
-        // What the daemon inherited would otherwise pass on.
+        // Otherwise the descriptors that the daemon inherited would pass to the child.
         // SAFETY: this call takes numbers, and with this flag closes nothing yet.
         Errno::result(unsafe {
             libc::syscall(libc::SYS_close_range, 3, u32::MAX, libc::CLOSE_RANGE_CLOEXEC)

@@ -82,7 +82,7 @@ impl Machine {
         }
     }
 
-    /// Until the guest has said that it lost a connection to its restore, which it may never do.
+    /// Resolves when the guest reports that a restore reset its connection, which may never happen.
     pub async fn until_reset(&self) {
         self.processes.until_reset().await;
     }
@@ -92,7 +92,7 @@ impl Machine {
         self.processes.within_deadline(work).await
     }
 
-    /// As [`Self::within_deadline`], but a guest that is at work is given the time that it needs.
+    /// As [`Self::within_deadline`], but only the time in which the guest is idle counts.
     pub async fn unless_idle<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         self.processes.within_deadline_on(self.monitor().idle_timer(), work).await
     }
@@ -101,7 +101,7 @@ impl Machine {
         self.processes.monitor()
     }
 
-    /// For once the agent answers: a runtime confines itself in steps until its guest runs.
+    /// Call it only once the agent answers, because a runtime confines itself in steps until its guest runs.
     pub async fn check_boundary(&self) -> io::Result<()> {
         let pid = match &self.backend {
             Backend::Firecracker(_) => {
@@ -118,18 +118,18 @@ impl Machine {
         self.processes.resources.only_process()
     }
 
-    /// Only root can enter it, and it goes with the machine.
+    /// The machine's folder on the host. Only root can enter it, and it is removed with the machine.
     pub fn folder(&self) -> &Path {
         &self.processes.resources.folder
     }
 
-    /// From now until it is halted, a daemon that leaves its machines leaves this one.
+    /// Marks the machine to outlive a daemon restart, until [`Self::halt`].
     pub fn keep(&self) -> io::Result<MachineRecord> {
         let resources = &self.processes.resources;
         resources.set_kept(true);
         Ok(MachineRecord {
             boot: record::this_boot()?.to_owned(),
-            resources: resources.id.clone(),
+            id: resources.id.clone(),
             uid: resources.uid,
             limits: resources.limits,
             network_inode: self.network.inode()?,
@@ -184,7 +184,7 @@ impl Machine {
         }
     }
 
-    /// Takes all of its disk's size from the host's. Returns false where the file system cannot do that.
+    /// Allocates the whole disk on the host. Returns false where the file system cannot do that.
     pub async fn allocate_disk(&self, size: Size) -> io::Result<bool> {
         let disk = self.open_disk().await?;
         blocking(move || disk_space::allocate(&disk, mib_to_bytes(size.disk_mib))).await
@@ -196,7 +196,7 @@ impl Machine {
         blocking(move || disk_space::written_bytes(&disk)).await
     }
 
-    /// Gives the host back the rest. The microVM does not run again before [`Self::resume`].
+    /// Frees the parts of the disk that were never written. The microVM is paused until [`Self::resume`].
     pub async fn release_unwritten_disk(&self) -> io::Result<()> {
         match self.backend {
             Backend::Firecracker(_) => capture::pause(&self.processes, Memory::None).await?,
@@ -206,7 +206,7 @@ impl Machine {
         blocking(move || disk_space::release_unwritten(&disk)).await
     }
 
-    /// Whatever the outcome, it does not run again before [`Self::resume`].
+    /// Writes a checkpoint to `folder`. Whatever the outcome, the machine does not run again before [`Self::resume`].
     pub async fn save(
         &self,
         folder: &Path,
@@ -230,7 +230,8 @@ impl Machine {
         }
     }
 
-    /// Whether the host killed for a workload that passed its memory limit. A microVM's own kernel does that.
+    /// Whether the host killed a process because the workload passed its memory limit. In a microVM, the guest's
+    /// kernel does that instead.
     pub fn workload_ran_out_of_memory(&self) -> bool {
         matches!(self.backend, Backend::Gvisor(_)) && self.processes.resources.ran_out_of_memory()
     }
@@ -239,7 +240,7 @@ impl Machine {
         if let Backend::Gvisor(runsc) = &self.backend { runsc.disk_throttle.as_ref() } else { None }
     }
 
-    /// While the host awaits nothing of the guest, it may hold the guest for as long as its limits demand.
+    /// Allow this only while the host has no deadline on the guest.
     pub fn allow_long_freezes(&self, allowed: bool) {
         self.disk_throttle().inspect(|disk_throttle| disk_throttle.allow_long_freezes(allowed));
     }
@@ -250,7 +251,7 @@ impl Machine {
             || self.processes.resources.cgroup.is_frozen()
     }
 
-    /// The guest has no say in this.
+    /// Freezes or thaws the machine's cgroup, which the guest cannot resist.
     pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
         self.processes.resources.cgroup.freeze(frozen)
     }
@@ -263,12 +264,12 @@ impl Machine {
         }
     }
 
-    /// For one that is about to be destroyed, which it does on its own time.
+    /// Lowers the CPU priority of a machine that is about to be destroyed.
     pub fn yield_cpu(&self) {
         let _ = self.processes.resources.cgroup.set_yielding(true);
     }
 
-    /// For one that has nothing to do. An idle microVM sleeps by itself, but gVisor's kernel polls.
+    /// Freezes an idle gVisor sandbox, whose kernel would otherwise poll. An idle microVM sleeps by itself.
     pub fn set_idle(&self, is_idle: bool) -> io::Result<()> {
         match self.backend {
             Backend::Firecracker(_) => Ok(()),
@@ -276,7 +277,7 @@ impl Machine {
         }
     }
 
-    /// Has the kernel stop the guest for good. A kill would set off the costly part of the teardown too.
+    /// Freezes the guest for good. A kill would also start the costly part of the teardown.
     pub fn halt(&self) -> io::Result<()> {
         let cgroup = &self.processes.resources.cgroup;
         self.processes.resources.set_kept(false);
@@ -284,7 +285,7 @@ impl Machine {
         cgroup.freeze(true).or_else(|_| cgroup.kill())
     }
 
-    /// Resolves once the host is clear of this machine, which takes the drop of every handle to it.
+    /// Resolves once every handle to the machine has been dropped and its host resources are freed.
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         self.processes.resources.gone()
     }

@@ -5,12 +5,12 @@ use std::time::Duration;
 use embercell_sys::cgroup::Cgroup;
 use tokio::time::Instant;
 
-/// Whether a thread waits for the CPU has no event.
+/// The kernel has no event for a thread that waits for the CPU, so the cgroup is polled.
 const SAMPLE_EVERY: Duration = Duration::from_millis(250);
 /// A deadline stretches to at most this many times its length, so that every wait has an end.
 const MAX_STRETCH: u32 = 360;
 
-/// The default one has no machine, and its timers count all the time.
+/// The default monitor has no machine, and its timers count wall time.
 #[derive(Clone, Default)]
 pub struct Monitor(Option<Cgroup>);
 
@@ -19,7 +19,7 @@ impl Monitor {
         Self(Some(cgroup.clone()))
     }
 
-    /// It leaves out the time in which the machine waits for the host's CPU or disk.
+    /// A timer that leaves out the time in which the machine waits for the host's CPU or disk.
     pub fn timer(&self) -> Timer {
         Timer {
             monitor: self.clone(),
@@ -30,12 +30,13 @@ impl Monitor {
         }
     }
 
-    /// It counts only the time in which the machine does nothing. A tenant's work can keep an agent from its turn.
+    /// A timer that counts only the time in which the machine is idle. A tenant's work can keep the agent from
+    /// running.
     pub fn idle_timer(&self) -> Timer {
         Timer { counts_cpu_time: false, ..self.timer() }
     }
 
-    /// Absent if `limit` passes first, on a [`Self::timer`].
+    /// Returns `None` if `limit` passes first, as counted by [`Self::timer`].
     pub async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
         let mut timer = self.timer();
         tokio::select! {

@@ -19,14 +19,14 @@ use super::resources::HostAllocator;
 use super::resources::HostResources;
 use crate::network::Network;
 
-/// Dropping it destroys it, as it does a machine.
+/// Dropping it destroys the machine.
 pub struct Orphan {
     resources: HostResources,
     record: MachineRecord,
 }
 
 impl Orphan {
-    /// `allocator` must have been opened with this trace.
+    /// `allocator` must have been opened with this record.
     pub fn claim(allocator: &Arc<HostAllocator>, record: MachineRecord) -> Self {
         Self { resources: allocator.reclaim(&record), record }
     }
@@ -35,7 +35,8 @@ impl Orphan {
         &self.resources.folder
     }
 
-    /// Whether the host killed for a workload that passed its memory limit, as only gVisor has it do.
+    /// Whether the host killed a process because the workload passed its memory limit. That happens only under
+    /// gVisor.
     pub fn ran_out_of_memory(&self) -> bool {
         matches!(self.record.guest, GuestRecord::Gvisor(_)) && self.resources.ran_out_of_memory()
     }
@@ -43,7 +44,8 @@ impl Orphan {
     pub async fn adopt(self, config: &Config) -> io::Result<Machine> {
         let Self { resources, record } = self;
         let died = || io::Error::other("its process exited while the server was not running");
-        // It may have been halted, or held for its disk rate. On cgroup v1 that also keeps a killed one alive.
+        // It may have been halted, or frozen by the disk throttle. On cgroup v1 that also keeps a killed process
+        // alive.
         resources.cgroup.freeze(false).map_err(|_| died())?;
         let (backend, namespace) = match record.guest {
             GuestRecord::Firecracker => {
@@ -65,7 +67,7 @@ impl Orphan {
         let processes =
             Processes { resources, console: Console::lost()?, start_timeout: config.start_timeout() };
         let machine = Machine { backend, processes, network, start: record.start, versions: None };
-        // That daemon may have died while it saved the machine.
+        // The earlier daemon may have died while it saved the machine.
         machine.resume().await.map(|()| machine)
     }
 }

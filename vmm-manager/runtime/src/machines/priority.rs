@@ -1,4 +1,4 @@
-//! A sandbox that no task has claimed yields the CPU to those that have one.
+//! The CPU priority of a sandbox. A pooled one has a low priority until it is claimed.
 
 use std::io;
 use std::sync::{Arc, Mutex};

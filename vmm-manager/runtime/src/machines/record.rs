@@ -1,4 +1,4 @@
-//! What a later daemon needs to find a machine again. It may be of a later release, so only add fields.
+//! What a restarted daemon needs to find a machine again. That daemon may be a later release, so only add fields.
 
 use std::io;
 use std::sync::LazyLock;
@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 pub struct MachineRecord {
     /// Process ids and inodes mean nothing after a reboot.
     pub(super) boot: String,
+    /// The machine's id, which names its folder and its cgroup.
     #[serde(rename = "site")]
-    pub(super) resources: String,
+    pub(super) id: String,
     pub(super) uid: u32,
     pub(super) limits: Limits,
     pub(super) network_inode: u64,

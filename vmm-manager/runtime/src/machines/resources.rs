@@ -27,33 +27,34 @@ use super::record::MachineRecord;
 use super::uids::{self, Uids};
 
 const FOLDER: &str = "sandboxes";
-/// In a site's folder, once the server has ended it for its use of memory. The next server can read that too.
+/// This file is made in a machine's folder when the server kills it for its use of memory, so that the next server
+/// knows too.
 pub(super) const OUT_OF_MEMORY: &str = "out-of-memory";
 
 /// A killed process lingers only if it is stuck in the kernel.
 const DEATH_DEADLINE: Duration = Duration::from_secs(60);
 
-/// The name of the cgroup that holds the sites of `state_dir`.
+/// The name of the cgroup that holds the machines of `state_dir`.
 pub(super) fn instance(state_dir: &Path) -> io::Result<String> {
     let state_dir = state_dir.canonicalize().at("find", state_dir)?;
     Ok(digest::of_bytes(state_dir.as_os_str().as_bytes())[..16].to_owned())
 }
 
-/// The sites of one `state_dir`.
+/// Hands out the [`HostResources`] of one `state_dir`, and tears them down.
 pub struct HostAllocator {
     folder: PathBuf,
     cgroup: Cgroup,
     uids: Uids,
-    /// The daemon is ending, and the next one is to have the sites that are kept.
+    /// The daemon is exiting, and leaves the machines that are marked as kept to the next one.
     is_leaving: AtomicBool,
-    /// Held while one of them has more than its memory limit.
+    /// Held while a sandbox has more than its memory limit.
     burst_lock: Arc<BurstLock>,
     teardowns: TaskTracker,
     executor: tokio::runtime::Handle,
 }
 
 impl HostAllocator {
-    /// Clears what an earlier daemon left, but for `kept`. The caller must hold the lock on `state_dir`.
+    /// Removes the machines that an earlier daemon left, except `kept`. The caller must hold the lock on `state_dir`.
     pub async fn open(
         state_dir: &Path,
         cgroups: CgroupVersion,
@@ -62,7 +63,7 @@ impl HostAllocator {
         let state_dir = state_dir.to_owned();
         let (allocator, mut leftovers) = blocking(move || Self::new(&state_dir, cgroups)).await?;
         for record in kept {
-            leftovers.remove(&record.resources);
+            leftovers.remove(&record.id);
             allocator.uids.reserve(record.uid);
         }
         for id in leftovers {
@@ -101,14 +102,14 @@ impl HostAllocator {
         Ok(names_in(&parent)?.into_iter().map(|id| parent.join(id)).collect())
     }
 
-    /// The JSON file of this name in each site that has a readable one.
+    /// Reads the JSON file of this name in each machine's folder, and skips those that are unreadable. Blocks.
     pub fn files_in<T: DeserializeOwned>(state_dir: &Path, name: &str) -> io::Result<Vec<T>> {
         let read = |folder: PathBuf| serde_json::from_slice(&std::fs::read(folder.join(name)).ok()?).ok();
         Ok(Self::folders_in(state_dir)?.into_iter().filter_map(read).collect())
     }
 
     pub(super) fn reclaim(self: &Arc<Self>, record: &MachineRecord) -> HostResources {
-        let resources = self.resources(record.resources.clone(), record.uid, record.limits, Priority::high());
+        let resources = self.resources(record.id.clone(), record.uid, record.limits, Priority::high());
         resources.set_kept(true);
         resources
     }
@@ -138,7 +139,7 @@ impl HostAllocator {
         self.is_leaving.load(SeqCst)
     }
 
-    /// From now on, a site that is kept outlives its handle.
+    /// From now on, a machine that is marked as kept goes on running when its handle is dropped.
     pub fn leave(&self) {
         self.is_leaving.store(true, SeqCst);
     }
@@ -177,7 +178,7 @@ impl HostAllocator {
         .await
     }
 
-    /// Waits until every site has been dropped and torn down.
+    /// Waits until every machine has been dropped and torn down.
     pub async fn close(&self) {
         self.teardowns.close();
         self.teardowns.wait().await;
@@ -190,7 +191,8 @@ impl HostAllocator {
     }
 }
 
-/// Dropping it kills all that runs there and removes the rest, so no failure or cancellation can leak one.
+/// Dropping it kills the machine's processes and removes its folder and cgroup, so no failure or cancellation can
+/// leak them.
 pub struct HostResources {
     pub id: String,
     pub uid: u32,
@@ -201,17 +203,17 @@ pub struct HostResources {
     is_kept: AtomicBool,
     gone: CancellationToken,
     allocator: Arc<HostAllocator>,
-    /// Keeps [`HostAllocator::close`] waiting for a site that has yet to be dropped.
+    /// Keeps [`HostAllocator::close`] waiting until this is dropped.
     _open: TaskTrackerToken,
 }
 
 impl HostResources {
-    /// Resolves once the site has been dropped and torn down.
+    /// Resolves once this has been dropped and torn down.
     pub fn gone(&self) -> impl Future<Output = ()> + use<> {
         self.gone.clone().cancelled_owned()
     }
 
-    /// Whether the kernel or the server has killed there for want of memory.
+    /// Whether the kernel or the server has killed one of its processes for lack of memory.
     pub fn ran_out_of_memory(&self) -> bool {
         self.cgroup.oom_kills() > 0 || self.folder.join(OUT_OF_MEMORY).exists()
     }
@@ -237,7 +239,8 @@ impl HostResources {
         self.is_kept() && self.allocator.is_leaving()
     }
 
-    /// Older kernels put a thread of KVM's own in the group. It has no program.
+    /// The cgroup's one process, if it has exactly one. Older kernels also put a KVM thread there, which has no
+    /// executable.
     pub fn only_process(&self) -> Option<u32> {
         let mut members = self.cgroup.members();
         members.retain(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).is_ok());
@@ -248,7 +251,7 @@ impl HostResources {
 impl Drop for HostResources {
     fn drop(&mut self) {
         if self.will_be_left() {
-            // Nobody will be there to end a pause for its disk rate.
+            // The disk throttle may have frozen it, and will not be there to thaw it.
             let _ = self.cgroup.freeze(false);
             return self.gone.cancel();
         }

@@ -19,7 +19,7 @@ use super::resources::HostAllocator;
 
 const DEADLINE: Duration = Duration::from_secs(60);
 
-/// With runc's own default spec. Absent if runc is not installed.
+/// Times `runc run` with its default spec. Returns `None` if runc is not installed.
 pub async fn time_run(
     allocator: &Arc<HostAllocator>,
     tree: &Path,

@@ -10,7 +10,7 @@ use embercell_sys::error::Doing;
 use embercell_sys::files::{make_private_folder, names_in};
 use embercell_sys::threads::lock;
 
-/// Each block is a link to its owner. They last until a reboot, as sandboxes can.
+/// Each block is a link to the `state_dir` that owns it. The links last until a reboot, as sandboxes can.
 pub const REGISTRY: &str = "/run/embercell/uid-blocks";
 
 /// Above the ranges that useradd and systemd hand out, and below 2^31.
@@ -26,7 +26,8 @@ pub struct Uids {
 impl Uids {
     pub fn claim_block(registry: &Path, state_dir: &Path) -> io::Result<Self> {
         make_private_folder(registry)?;
-        // Its own comes first: an earlier block may have come free, and its sandboxes have their ids from this one.
+        // Its own block is tried first. A lower one may have come free, but its running sandboxes have ids from this
+        // one.
         let is_own =
             |block: &u32| fs::read_link(registry.join(block.to_string())).is_ok_and(|to| to == state_dir);
         let own = names_in(registry)?.iter().filter_map(|name| name.parse().ok()).find(is_own);
@@ -45,7 +46,7 @@ impl Uids {
         Err(io::Error::other(format!("every block of user ids in {} is taken", registry.display())))
     }
 
-    /// For a `state_dir` that has no sandbox, and is going away.
+    /// Frees the block of a `state_dir` that has no sandbox and is being removed.
     pub fn release_block(registry: &Path, state_dir: &Path) -> io::Result<()> {
         let links = names_in(registry)?.into_iter().map(|block| registry.join(block));
         let mut own = links.filter(|link| fs::read_link(link).is_ok_and(|owner| owner == state_dir));
@@ -58,12 +59,12 @@ impl Uids {
         free.ok_or_else(|| io::Error::other("every sandbox user id is in use"))
     }
 
-    /// For a sandbox that an earlier daemon left running.
+    /// Marks the id of a sandbox that an earlier daemon left running as in use.
     pub fn reserve(&self, uid: u32) {
         lock(&self.in_use).insert(uid);
     }
 
-    /// Only once nothing runs as `uid` and nothing belongs to it.
+    /// Call it only once no process runs as `uid` and no file belongs to it.
     pub fn give_back(&self, uid: u32) {
         lock(&self.in_use).remove(&uid);
     }

@@ -26,7 +26,7 @@ pub enum Peer<'a> {
     Namespace(&'a File, Handle),
 }
 
-/// To the namespace that the calling thread is in now.
+/// Opens rtnetlink in the namespace that the calling thread is in now.
 pub fn connect() -> io::Result<Handle> {
     let (connection, handle, _) = rtnetlink::new_connection()?;
     tokio::spawn(connection);
@@ -83,7 +83,7 @@ async fn raise_near_end(netlink: &Handle, index: u32) -> Result<(), rtnetlink::E
         .execute()
         .await?;
     netlink.address().add(index, GATEWAY.into(), PREFIX).execute().await?;
-    // Entries that are learnt share one limit across all of the host's namespaces.
+    // The entry is static, because learnt ones share one limit across all of the host's namespaces.
     let guest = netlink.neighbours().add(index, GUEST.into()).link_layer_address(&GUEST_MAC);
     guest.state(NeighbourState::Permanent).execute().await?;
     // Every other address is this namespace's own. So nothing is ever forwarded, or translated.

@@ -35,7 +35,7 @@ pub use self::rules::{Rejected, Rejections};
 
 /// Where the rules hand TCP over. A connection that is addressed to it is rejected.
 const RELAY_PORT: u16 = 1;
-/// What waits to be accepted is charged to no cgroup. With the next, this keeps it to 32 MiB.
+/// Connections that wait to be accepted are charged to no cgroup. This and the buffer size keep them to 32 MiB.
 const BACKLOG: i32 = 256;
 /// The guest is microseconds away, so a small window is as fast as a large one.
 const RECEIVE_BUFFER_BYTES: usize = 64 << 10;
@@ -50,7 +50,7 @@ pub enum Device {
 
 pub struct Network {
     namespace: File,
-    /// With a veth.
+    /// The runtime's own namespace, with a veth only.
     inner: Option<File>,
     ruleset: Ruleset,
     tcp: Socket,
@@ -74,7 +74,7 @@ impl Network {
                         Peer::Namespace(inner.insert(first), netlink)
                     }
                 };
-                // Or only the first few packets in each second would be told of their rejection.
+                // Otherwise only the first few rejected packets in each second would get an ICMP error.
                 fs::write("/proc/sys/net/ipv4/icmp_ratemask", "0")?;
                 let ruleset = Ruleset::load(ceiling, host_addresses, RELAY_PORT)
                     .doing("load the nftables rules, which need the modules nf_tables, nft_tproxy and nft_reject_ipv4")?;
@@ -96,22 +96,23 @@ impl Network {
         })
     }
 
-    /// No other namespace has it while this one lives.
+    /// The namespace's inode. No other namespace has it while this one lives.
     pub fn inode(&self) -> io::Result<u64> {
         Ok(self.namespace.metadata()?.ino())
     }
 
-    /// The one with the rules.
+    /// The namespace that has the packet rules.
     pub fn namespace(&self) -> BorrowedFd<'_> {
         self.namespace.as_fd()
     }
 
-    /// The one that the runtime joins.
+    /// The namespace that the runtime joins.
     pub fn runtime_namespace(&self) -> BorrowedFd<'_> {
         self.inner.as_ref().unwrap_or(&self.namespace).as_fd()
     }
 
-    /// TCP, and UDP for DNS. They are the daemon's, so what comes while there is no gateway waits in them.
+    /// The TCP socket, and the UDP socket for DNS. The daemon owns them, so traffic waits there while no gateway
+    /// runs.
     pub fn sockets(&self) -> [BorrowedFd<'_>; 2] {
         [self.tcp.as_fd(), self.udp.as_fd()]
     }
@@ -151,7 +152,7 @@ pub fn namespace_with_dead_tap(owner: u32) -> io::Result<File> {
     on_own_thread(|| enter_new_namespace().and_then(|namespace| devices::add_tap(owner).map(|()| namespace)))
 }
 
-/// A namespace's rules close those that there were when it was made.
+/// The host's own addresses. A namespace's rules block those that the host had when the namespace was made.
 pub fn host_addresses() -> nix::Result<Vec<Ipv4Addr>> {
     Ok(nix::ifaddrs::getifaddrs()?
         .filter_map(|device| Some(device.address?.as_sockaddr_in()?.ip()))

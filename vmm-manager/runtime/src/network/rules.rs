@@ -57,13 +57,13 @@ fn ipv4_only(ranges: impl IntoIterator<Item = IpNet>) -> Vec<Ipv4Net> {
 }
 
 impl Ruleset {
-    /// For the rules that are in the calling thread's namespace already.
+    /// Opens the rules that are in the calling thread's namespace already.
     pub fn open(ceiling: &Ceiling, host_addresses: Vec<Ipv4Addr>) -> io::Result<Self> {
         let denied = ipv4_only(ceiling.deny.iter().map(|Range(range)| *range));
         Ok(Self { connection: Connection::open()?, host_addresses, denied })
     }
 
-    /// Into the calling thread's namespace.
+    /// Loads the rules into the calling thread's namespace.
     pub fn load(ceiling: &Ceiling, host_addresses: Vec<Ipv4Addr>, relay_port: u16) -> io::Result<Self> {
         let rules = Self::open(ceiling, host_addresses)?;
         let mut closed = ipv4_only([address::METADATA, address::SPECIAL].concat());

@@ -1,4 +1,5 @@
-//! How many members a pool should have: one more for each miss, and none that a whole period left unneeded.
+//! How many members a pool should have. Each miss adds one, and those that were not needed for a whole period are
+//! removed.
 
 use std::time::Duration;
 
@@ -34,7 +35,7 @@ impl Demand {
         (self.min, self.max, self.period, self.target) = (min, max, period, self.target.min(max).max(min));
     }
 
-    /// `ready` is what the claim found.
+    /// `ready` is how many members were ready when the claim came.
     pub fn note_claim(&mut self, ready: u32) {
         match ready {
             0 => (self.misses, self.target) = (self.misses + 1, self.max.min(self.target + 1)),

@@ -1,10 +1,11 @@
-//! One async task owns each sandbox that waits for a task, from its first step to its claim.
+//! One async task owns each pooled sandbox, from its first step to its claim.
 //!
 //! ```text
 //! preparing ─▶ spare ── promoted ─▶ starting ─▶ ready
 //! ```
 //!
-//! A claim can come at any stage, and takes over whatever is done. So can a failure, which ends the slot.
+//! A spare is prepared and has no guest yet. Promoting it makes it a member, which starts. A claim can come at any
+//! stage, and takes over the work done so far. A failure at any stage ends the entry.
 
 use std::sync::{Arc, Mutex};
 
@@ -29,7 +30,7 @@ pub enum Stage {
 #[derive(Clone, Default)]
 pub struct Progress {
     pub stage: Stage,
-    /// As measured when it last came to rest.
+    /// Measured when it last became a spare or ready.
     pub memory_bytes: u64,
     pub failure: Option<Fault>,
 }
@@ -43,7 +44,7 @@ pub struct PoolEntry {
 struct Shared {
     progress: Mutex<Progress>,
     promoted: CancellationToken,
-    /// Raising it is the claim.
+    /// A claim raises it, which is how the entry's task learns of the claim.
     priority: Priority,
     changed: Arc<Notify>,
 }
@@ -72,7 +73,7 @@ impl PoolEntry {
         lock(&self.shared.progress).stage
     }
 
-    /// From a spare to a member.
+    /// Turns a spare into a member, which starts its guest.
     pub fn promote(&self) {
         self.shared.promoted.cancel();
     }
@@ -97,7 +98,7 @@ impl Shared {
         self.changed.notify_one();
     }
 
-    /// Nobody looks at a slot that has been claimed.
+    /// Reports nothing once the entry is claimed, since it has left its pool.
     fn reach(&self, stage: Stage, memory_bytes: impl FnOnce() -> u64) {
         if self.priority.is_low() {
             let memory_bytes = memory_bytes();

@@ -1,4 +1,4 @@
-//! The slots of one shape, and what should become of them next.
+//! The pool for one key: its entries, and what it needs next.
 
 use std::time::Duration;
 
@@ -13,12 +13,12 @@ use super::tier_health::TierHealth;
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
-/// Sandboxes that keep dying within this long of being replaced are failing to be made.
+/// If sandboxes keep dying within this long of being replaced, the pool counts as failing.
 const SHORT_LIFE: Duration = Duration::from_secs(30);
-/// What a slot that is under way counts as, until one of its kind has been measured.
+/// The memory assumed for an entry that is still starting, until one like it has been measured.
 const GUESSED_BYTES: u64 = mib_to_bytes(48);
 
-/// From the most pressing.
+/// What a pool lacks, the most urgent first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Need {
     Minimum,
@@ -28,28 +28,28 @@ pub enum Need {
 
 pub struct RefillError {
     pub message: String,
-    /// In a row.
+    /// How many refills in a row have failed.
     pub failures: u32,
 }
 
 pub struct Pool {
-    /// Absent for a shape that no pool is for. It gets a spare from its second use on, and no member.
+    /// Absent if no pool is configured for the key. It then gets a spare from its second use on, and no member.
     pub config: Option<config::Pool>,
-    /// Absent while its image cannot be had.
+    /// Absent while its image cannot be found.
     pub key: Option<PoolKey>,
     pub demand: Demand,
     pub last_claim: Instant,
     pub error: Option<RefillError>,
     pub retry_at: Instant,
-    /// Each with whether it had come to rest when it was last looked at.
+    /// Each entry, and whether it had settled at the last update.
     entries: Vec<(PoolEntry, bool)>,
-    /// What the latest spare and the latest member came to.
+    /// The memory of the latest spare, and of the latest member.
     measured_bytes: [Option<u64>; 2],
     deaths_in_a_row: u32,
 }
 
 impl Pool {
-    /// It is no pool's until it is assigned.
+    /// The pool is unconfigured until [`Self::assign`].
     pub fn new(key: Option<PoolKey>) -> Self {
         Self {
             config: None,
@@ -89,7 +89,7 @@ impl Pool {
         self.entries.iter().map(|(entry, _)| entry.stage()).max()
     }
 
-    /// The oldest of those that are furthest along.
+    /// Removes the oldest of the entries that are furthest along.
     pub fn take(&mut self) -> Option<PoolEntry> {
         let furthest = self.furthest_stage()?;
         let index = self.entries.iter().position(|(entry, _)| entry.stage() >= furthest)?;
@@ -100,12 +100,11 @@ impl Pool {
         self.entries.clear();
     }
 
-    /// Drops the newest slot.
     pub fn evict_newest(&mut self) {
         self.entries.pop();
     }
 
-    /// Its slots are stale, and so is all that was learnt from them.
+    /// Drops the entries of the old key, with their measurements and errors.
     pub fn set_key(&mut self, key: Option<PoolKey>) {
         self.drain();
         self.key = key;
@@ -114,7 +113,7 @@ impl Pool {
         self.measured_bytes = [None; 2];
     }
 
-    /// The room that its next slot needs. Until one has been measured, any room is worth a try.
+    /// The memory that its next entry needs. Until one has been measured, any free memory is worth a try.
     pub fn next_bytes(&self) -> u64 {
         self.measured_bytes[usize::from(self.need() != Some(Need::Spare))].unwrap_or(0).max(1)
     }
@@ -134,7 +133,7 @@ impl Pool {
         self.bytes_of_each().take(self.demand.min as usize).sum()
     }
 
-    /// Takes note of the slots that have come to rest or failed, and drops the members beyond the target.
+    /// Records the entries that have settled or failed, and drops the members beyond the target.
     pub fn update(&mut self, tier_health: &TierHealth) {
         let tier = self.shape().map(Shape::tier);
         let note_start =
@@ -176,7 +175,7 @@ impl Pool {
 
     fn note_death(&mut self, cause: String) {
         tracing::warn!(cause, "replacing a sandbox that waited for a task");
-        // Those that die together count as one.
+        // Sandboxes that die together count as one death.
         let Some(lived) = Instant::now().checked_duration_since(self.retry_at) else { return };
         self.deaths_in_a_row = if lived < SHORT_LIFE { self.deaths_in_a_row.saturating_add(1) } else { 1 };
         self.retry_at = Instant::now() + backoff(self.deaths_in_a_row);
@@ -193,7 +192,6 @@ impl Pool {
         (self.error, self.retry_at) = (Some(RefillError { message, failures }), Instant::now() + backoff);
     }
 
-    /// What it lacks.
     pub fn need(&self) -> Option<Need> {
         let members = self.count(PoolEntry::is_member);
         let wants_spare = self.config.is_some() || self.demand.misses > 1;
@@ -205,13 +203,13 @@ impl Pool {
         }
     }
 
-    /// In trouble, it tries one slot at a time.
+    /// After a failure, it tries one entry at a time.
     pub fn may_refill(&self, at_once: u32) -> bool {
         let at_once = if self.error.is_some() { 1 } else { at_once };
         self.key.is_some() && self.retry_at <= Instant::now() && self.under_way() < at_once
     }
 
-    /// Takes one step towards what it lacks.
+    /// Adds one spare or member, whichever it needs most.
     pub fn refill(&mut self, begin: impl FnOnce(PoolKey) -> PoolEntry) {
         let (Some(need), Some(key)) = (self.need(), self.key.clone()) else { return };
         let spare = self.entries.iter().position(|(entry, _)| !entry.is_member());

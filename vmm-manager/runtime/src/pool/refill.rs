@@ -1,4 +1,4 @@
-//! Keeps the pools filled, current and within the host's means, away from any request.
+//! The background loop that keeps the pools filled, up to date and within the host's memory and disk.
 
 use std::cmp::Reverse;
 use std::convert::Infallible;
@@ -20,13 +20,13 @@ use super::pools::Pools;
 use crate::guest::Provider;
 use crate::network;
 
-/// Nothing signals that an image's name has moved, or that the host's memory runs low.
+/// No event says that an image's name has moved or that the host's memory is low, so both are polled.
 const REVIEW_EVERY: Duration = Duration::from_secs(1);
-/// How long, and how many, shapes that no pool is for keep a spare.
+/// How long a shape with no configured pool keeps a spare, and how many such shapes may.
 const SPARE_LIFETIME: Duration = Duration::from_secs(600);
 const MAX_UNCONFIGURED: usize = 16;
 
-/// The host keeps this part of its memory available. Pools grow only while it has twice as much.
+/// One part in this many of the host's memory stays available. Pools grow only while twice as much is.
 const RESERVE_DIVISOR: u32 = 20;
 
 impl Pools {
@@ -100,7 +100,7 @@ impl Pools {
         (self.neediest(pools).is_some(), pools.iter().any(|pool| pool.under_way() > 0))
     }
 
-    /// At the cost of what others have beyond theirs.
+    /// Evicts what other pools have beyond their minimums, so that a pool below its own can grow.
     fn make_room_for_a_minimum(&self, pools: &mut [Pool]) {
         let short = pools
             .iter()
@@ -196,7 +196,7 @@ fn key_of(provider: &Provider, wanted: &config::Pool, config: &Config) -> Result
     shape.map(PoolKey::of_image).map_err(|refusal| refusal.to_string())
 }
 
-/// From the pool that is furthest above its minimum. Returns whether there was any.
+/// Evicts from the pool that is furthest above its minimum. Returns false if there was nothing to evict.
 fn evict_one(pools: &mut [Pool]) -> bool {
     let surplus = |pool: &&mut Pool| i64::from(pool.count(|_| true)) - i64::from(pool.demand.min);
     pools

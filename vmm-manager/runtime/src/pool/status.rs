@@ -51,7 +51,7 @@ pub struct PoolError {
 }
 
 impl PoolStatus {
-    /// For a tenant. The counts tell of all tenants, and a message can name the host's files.
+    /// Removes what a tenant may not see. The counts cover all tenants, and a message can name the host's files.
     pub fn redact(&mut self) {
         (self.hits, self.misses) = (None, None);
         if let Some(error) = &mut self.error {

@@ -9,18 +9,18 @@ use tokio_util::task::AbortOnDropHandle;
 pub struct RefillThrottle {
     starting: watch::Sender<u32>,
     cpus: u32,
-    /// A command that has run for this long is not one whose caller counts milliseconds.
+    /// How long a new task holds back background work. After that, its caller is not counting milliseconds.
     head_start: Duration,
 }
 
-/// One task's part in the rush, until it is dropped.
+/// Counts one task as starting, until it is dropped.
 pub struct ThrottleGuard {
     starting: watch::Sender<u32>,
     head_start: Duration,
 }
 
 impl RefillThrottle {
-    /// The start timeout is what the operator has said of the host's speed.
+    /// Delays scale with the start timeout, which is the operator's measure of the host's speed.
     pub fn new(cpus: u32, start_timeout: Duration) -> Self {
         Self { starting: watch::Sender::new(0), cpus, head_start: start_timeout / 40 }
     }
@@ -30,8 +30,8 @@ impl RefillThrottle {
         ThrottleGuard { starting: self.starting.clone(), head_start: self.head_start }
     }
 
-    /// For work that has been due `since`, which is put off by one head start at most.
-    /// A task keeps two CPUs busy: its sandbox's, and the daemon's.
+    /// Waits until few tasks are starting, or until one head start after `since`, when the work became due. A task
+    /// keeps two CPUs busy: its sandbox's, and the daemon's.
     pub async fn until_lull(&self, since: Instant) {
         let mut starting = self.starting.subscribe();
         let _ = tokio::time::timeout_at(
@@ -43,7 +43,7 @@ impl RefillThrottle {
 }
 
 impl ThrottleGuard {
-    /// For once the task has its sandbox. It ends soon, or when the handle is dropped.
+    /// Call it once the task has its sandbox. The guard ends after one head start, or when the handle is dropped.
     pub fn fade(self) -> AbortOnDropHandle<()> {
         AbortOnDropHandle::new(tokio::spawn(async move {
             tokio::time::sleep(self.head_start).await;

@@ -1,4 +1,5 @@
-//! The tiers whose last sandbox did not start. The fault may be an image's, so a doubt is not yet a verdict.
+//! The tiers whose last sandbox did not start. An image may be at fault, so a tier is down only once a test sandbox
+//! fails too.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
@@ -6,7 +7,7 @@ use std::sync::Mutex;
 use embercell_sys::threads::lock;
 use embercell_types::request::Tier;
 
-/// Each with why its proof failed, once it has.
+/// Each suspect tier, and why its test sandbox failed, if it has.
 #[derive(Default)]
 pub struct TierHealth(Mutex<BTreeMap<Tier, Option<String>>>);
 

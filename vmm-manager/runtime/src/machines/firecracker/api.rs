@@ -31,7 +31,7 @@ impl Api {
             if error.kind() != io::ErrorKind::ConnectionRefused {
                 return Err(error);
             }
-            // Nothing signals the step from bind to listen, but all that it needs is a turn on the CPU.
+            // No event marks the step from bind to listen, but the VMM needs only a moment on the CPU for it.
             match pause {
                 Duration::ZERO => tokio::task::spawn_blocking(std::thread::yield_now).await?,
                 pause => tokio::time::sleep(pause).await,

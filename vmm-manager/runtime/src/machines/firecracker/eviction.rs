@@ -1,4 +1,4 @@
-//! Removes the snapshots that are stale, and then the longest unused until the rest fit their budget.
+//! Evicts the boot cache's stale entries, and then the least recently used until the rest fit the budget.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
@@ -14,10 +14,11 @@ use embercell_sys::files::names_in;
 use super::cached::Manifest;
 use crate::machines::checkpoint::bytes_on_disk;
 
-/// Two uses that are further apart than this are not worth a snapshot.
+/// Two uses that are further apart than this are not worth a checkpoint.
 const MARK_LIFETIME: Duration = Duration::from_secs(24 * 3600);
 
-/// One that is in use stays, and counts. Nothing is done while a snapshot is being taken, which ends in this.
+/// An entry that is in use stays, and counts towards the budget. Does nothing while an entry is being made, since
+/// eviction follows that anyway.
 pub fn evict(content_dir: &ContentDir, fingerprint: &str, budget_bytes: u64) -> io::Result<()> {
     let Some(staging) = content_dir.try_stage()? else { return Ok(()) };
     let named =

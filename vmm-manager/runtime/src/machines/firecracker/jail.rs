@@ -30,7 +30,7 @@ const OVERHEAD_MIB: u32 = 96;
 /// The VMM's main and API threads, and those that KVM adds.
 const OVERHEAD_THREADS: u32 = 16;
 
-/// A jail that is being furnished. No VMM is in it yet.
+/// A jail that is being filled with files. No VMM runs in it yet.
 pub struct Jail {
     pub resources: HostResources,
     pub release: Release,
@@ -39,7 +39,7 @@ pub struct Jail {
     huge_pages: bool,
 }
 
-/// It belongs to the VMM once that runs. After that, follow nothing found in it.
+/// The jail's root folder. Once the VMM runs it owns this folder, so never follow a link found there.
 pub fn root_of(resources: &HostResources) -> PathBuf {
     resources.folder.join("firecracker").join(&resources.id).join("root")
 }

@@ -29,7 +29,7 @@ pub(super) struct Vmm {
 }
 
 impl Vmm {
-    /// Starts a VMM with no guest, in the jail and the network namespace that `provision` makes.
+    /// Starts a VMM with no guest, in the jail and the network namespace that `provision` makes on a blocking thread.
     pub async fn launch<N: AsFd + Send + 'static>(
         context: &Arc<VmmContext>,
         provision: impl FnOnce(&VmmContext) -> io::Result<(Jail, N)> + Send + 'static,

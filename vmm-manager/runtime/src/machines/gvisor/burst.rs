@@ -22,11 +22,11 @@ use crate::machines::resources::{HostResources, OUT_OF_MEMORY};
 /// Beside hundreds of busy processes, the agent can need 20 s for a few system calls. The time in which the sandbox
 /// waits for the host's CPU or disk does not count.
 const LONGEST_BURST: Duration = Duration::from_secs(120);
-/// Another sandbox is stalled meanwhile.
+/// The limit while another sandbox is stalled, waiting for the lock.
 const LONGEST_BURST_WHILE_WANTED: Duration = Duration::from_secs(30);
-/// With the waits for the host's CPU and disk.
+/// The limit in wall time, which includes the waits for the host's CPU and disk.
 const LONGEST_HOLD: Duration = Duration::from_secs(600);
-/// That a cgroup's use of memory has fallen has no event.
+/// The kernel has no event for a fall in a cgroup's use of memory, so it is polled.
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 
 struct Watcher {
@@ -37,7 +37,7 @@ struct Watcher {
     lock: Arc<BurstLock>,
 }
 
-/// Watches from the sandbox's claim on, because one that waits in a pool does nothing.
+/// Watching begins when the sandbox is claimed, because a pooled one is idle.
 pub fn watch(resources: &HostResources) -> Option<AbortOnDropHandle<()>> {
     let HostResources { cgroup, limits, .. } = resources;
     let watcher = Watcher {
@@ -75,7 +75,7 @@ impl Watcher {
     async fn burst(&self) -> io::Result<()> {
         let _lock = self.lock.take().await;
         let extra_bytes = self.burst_bytes.min(mib_to_bytes(host::available_memory_mib() / 2));
-        // An earlier server's ceiling stands. Less is available now, because the sandbox has taken some.
+        // Keep a higher limit that an earlier server set. Less is available now, because the sandbox has taken some.
         let present_bytes = self.cgroup.memory_limit_bytes(&self.limits).unwrap_or(0);
         let raised = self.raise_until_it_fits(present_bytes.max(self.limits.memory_bytes + extra_bytes));
         tokio::select! {

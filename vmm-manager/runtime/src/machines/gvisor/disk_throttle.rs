@@ -16,11 +16,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::machines::resources::HostResources;
 
-/// Block counters have no event.
+/// The kernel has no event for a block device's counters, so they are polled.
 const SAMPLE_EVERY: Duration = Duration::from_millis(100);
 /// How much unused time a sandbox may save up.
 const BURST: Duration = Duration::from_secs(1);
-/// While the host waits on the agent, a longer debt is paid in parts.
+/// While the host has a deadline on the agent, a longer freeze is split into parts of this length.
 const LONGEST_FREEZE: Duration = Duration::from_secs(2);
 
 pub struct DiskThrottle {
@@ -37,7 +37,7 @@ struct State {
 }
 
 impl DiskThrottle {
-    /// It begins at the claim, because a sandbox that waits for one does nothing.
+    /// Throttling begins when the sandbox is claimed, because a pooled one is idle.
     pub fn start(resources: &HostResources, device: u64, rate: DiskRate) -> Self {
         let state = Arc::new(State::default());
         let cgroup = resources.cgroup.clone();
@@ -50,13 +50,13 @@ impl DiskThrottle {
         Self { state, _task: AbortOnDropHandle::new(task) }
     }
 
-    /// A fast disk takes more in one pause between freezes than a low rate allows in all of a freeze.
-    /// So the rate holds only where a debt is paid at one go, which the host must have the patience for.
+    /// Between two short freezes, a fast disk can take more than a low rate allows in a whole freeze. So the rate
+    /// holds only while long freezes are allowed.
     pub fn allow_long_freezes(&self, allowed: bool) {
         self.state.long_freezes.send_replace(allowed);
     }
 
-    /// From now on it thaws nothing.
+    /// Keeps the throttle from thawing a sandbox that is being halted.
     pub fn stop_thawing(&self) {
         *lock(&self.state.must_stay_frozen) = true;
     }

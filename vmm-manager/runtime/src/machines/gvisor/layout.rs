@@ -12,9 +12,9 @@
 //! network     the namespace with the packet rules, which this keeps alive if the daemon dies
 //! ```
 
-/// Empty on the host. It is short, because a socket's address is, and has no `:` for runsc to split at.
+/// Empty on the host. It is short to fit in a socket's address, and has no `:` for runsc to split at.
 pub const BASE: &str = "/run/embercell-gvisor";
 pub const AGENT: &str = "agent";
 
-/// In the site's folder.
+/// In the machine's folder.
 pub const DISK: &str = "disk.ext4";

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::machines::resources::HostResources;
 
-/// A cgroup's use of memory has no event.
+/// The kernel has no event for a cgroup's use of memory, so it is polled.
 const SAMPLE_EVERY: Duration = Duration::from_millis(50);
 
 pub struct PeakMemory {
@@ -20,7 +20,7 @@ pub struct PeakMemory {
 }
 
 impl PeakMemory {
-    /// Sampling begins at the claim, because a sandbox that waits for one does nothing.
+    /// Sampling begins when the sandbox is claimed, because a pooled one is idle.
     pub fn watch(resources: &HostResources) -> Self {
         let highest_sample = Arc::<AtomicU64>::default();
         let cgroup = resources.cgroup.clone();

@@ -36,7 +36,7 @@ use crate::network::Network;
 
 const KERNEL_PID: &str = "kernel.pid";
 
-/// A site with its disk and its network, and no process yet.
+/// A sandbox's host resources, disk and network, with no process yet.
 pub struct PreparedRunsc {
     pub(super) resources: HostResources,
     pub(super) network: Network,
@@ -126,7 +126,7 @@ impl Runsc {
         })
     }
 
-    /// For one that an earlier daemon started, whose pid may since have been reused.
+    /// Finds a runsc that an earlier daemon started. Its pid may have been reused since.
     pub fn find(resources: &HostResources, record: RunscRecord) -> io::Result<Self> {
         let runsc = Self::new(resources, record)?;
         if resources.cgroup.members().contains(&record.pid) {
@@ -140,7 +140,7 @@ impl Runsc {
         format!("/proc/self/fd/{}/root{BASE}/{name}", self.proc_dir.as_raw_fd()).into()
     }
 
-    /// The one with the packet rules.
+    /// The path of the namespace that has the packet rules.
     pub fn network_namespace(&self) -> PathBuf {
         self.in_base("network")
     }
@@ -161,7 +161,7 @@ impl Runsc {
         PinnedSocket::open(&self.in_base("handover").join(AGENT_SOCKET), 0)?.connect().await
     }
 
-    /// Which of the sandbox's processes on the host is gVisor's kernel. Only to look at, never to signal.
+    /// Finds gVisor's kernel among the sandbox's host processes. Use the pid only to inspect it, never to signal it.
     pub async fn kernel_among(&self, pids: impl Fn() -> Vec<u32>) -> io::Result<u32> {
         // runsc writes this file, where the sandbox cannot. The number is one of runsc's PID namespace.
         kernel_waits::until_created(&self.folder, KERNEL_PID).await?;

@@ -33,9 +33,9 @@ use crate::machines::resources::HostAllocator;
 use crate::machines::source::ResolvedSource;
 use crate::network::{Device, Network};
 
-/// gVisor's kernel, its file server and runsc itself. Beyond this, the agent kills a process.
+/// The memory of gVisor's kernel, its file server and runsc itself. Beyond this, the agent kills a process.
 const OVERHEAD_MIB: u32 = 32;
-/// What the workload may allocate before that takes effect. Beyond this, it needs a [`burst`].
+/// What the workload may allocate before that kill takes effect. Beyond this, it needs a burst: see [`super::burst`].
 const HEADROOM_MIB: u32 = 96;
 /// On the host, gVisor spends several threads on each process of the guest, and more of its own.
 const THREADS_PER_PROCESS: u32 = 8;
@@ -155,7 +155,7 @@ impl Gvisor {
     }
 }
 
-/// The agent as a file. An entry never changes, so a sandbox keeps its agent through an upgrade.
+/// Writes the agent to a file named by its hash. That never changes, so a sandbox keeps its agent through an upgrade.
 fn install_agent(state_dir: &Path, agent: &[u8]) -> io::Result<PathBuf> {
     let content_dir = ContentDir::new(state_dir.join("agents"));
     let name = digest::of_bytes(agent);

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::layout::{AGENT, BASE};
 use crate::machines::resources::HostResources;
 
-/// The agent's. They hold inside gVisor's kernel, and mean nothing to the host's.
+/// The agent's capabilities. They hold inside gVisor's kernel, and mean nothing to the host's.
 const CAPABILITIES: [&str; 11] = [
     "CAP_CHOWN",
     "CAP_DAC_OVERRIDE",
@@ -26,7 +26,8 @@ const CAPABILITIES: [&str; 11] = [
     "CAP_SYS_RESOURCE",
 ];
 
-/// The agent kills from the first of `memory_limits` on, and until the sandbox is within the second.
+/// The agent starts to kill processes at the first of `memory_limits`, and goes on until the sandbox is within the
+/// second.
 pub fn render(resources: &HostResources, size: Size, memory_limits: [u64; 2]) -> Value {
     let shared_memory = format!("size={}", mib_to_bytes(size.memory_mib) / 2);
     let [soft_limit, hard_limit] = memory_limits.map(|bytes| bytes.to_string());
