@@ -111,6 +111,7 @@ impl HostAllocator {
     pub(super) fn reclaim(self: &Arc<Self>, record: &MachineRecord) -> HostResources {
         let resources = self.resources(record.id.clone(), record.uid, record.limits, Priority::high());
         resources.set_kept(true);
+        resources.was_killed_for_memory.store(resources.folder.join(OUT_OF_MEMORY).exists(), SeqCst);
         resources
     }
 
@@ -129,6 +130,7 @@ impl HostAllocator {
             limits,
             priority,
             is_kept: AtomicBool::new(false),
+            was_killed_for_memory: Arc::default(),
             gone: CancellationToken::new(),
             allocator: Arc::clone(self),
             _open: self.teardowns.token(),
@@ -200,6 +202,8 @@ pub struct HostResources {
     pub cgroup: Cgroup,
     pub limits: Limits,
     pub priority: Priority,
+    /// Whether the [`OUT_OF_MEMORY`] file has been made.
+    pub was_killed_for_memory: Arc<AtomicBool>,
     is_kept: AtomicBool,
     gone: CancellationToken,
     allocator: Arc<HostAllocator>,
@@ -215,7 +219,7 @@ impl HostResources {
 
     /// Whether the kernel or the server has killed one of its processes for lack of memory.
     pub fn ran_out_of_memory(&self) -> bool {
-        self.cgroup.oom_kills() > 0 || self.folder.join(OUT_OF_MEMORY).exists()
+        self.cgroup.oom_kills() > 0 || self.was_killed_for_memory.load(SeqCst)
     }
 
     pub fn burst_lock(&self) -> Arc<BurstLock> {

@@ -7,6 +7,7 @@
 use std::convert::Infallible;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use embercell_policy::config::mib_to_bytes;
@@ -50,11 +51,13 @@ pub fn watch(resources: &HostResources) -> Option<AbortOnDropHandle<()>> {
     let priority = resources.priority.clone();
     let id = resources.id.clone();
     let marker = resources.folder.join(OUT_OF_MEMORY);
+    let was_killed = Arc::clone(&resources.was_killed_for_memory);
     Some(AbortOnDropHandle::new(tokio::spawn(async move {
         priority.until_raised().await;
         let Err(error) = watcher.run(is_raised).await;
         tracing::warn!(machine_id = id, %error, "ending a sandbox that cannot be kept to its memory limit");
         if error.kind() == io::ErrorKind::OutOfMemory {
+            was_killed.store(true, SeqCst);
             let _ = tokio::fs::write(marker, "").await;
         }
         let _ = watcher.cgroup.kill();
