@@ -9,7 +9,7 @@ const TARGET: &str = "x86_64-unknown-linux-gnu";
 
 fn main() -> Result<(), Box<dyn Error>> {
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    // Beside the profiles' folders, so that all of them share one build. Cargo has theirs locked.
+    // Beside the profiles' folders, so that all of them share one build. Cargo holds a lock on each of those.
     let profile_dir =
         out_dir.ancestors().find(|folder| folder.ends_with("build")).and_then(|build| build.parent());
     let target_dir = profile_dir.and_then(|profile| profile.parent()).unwrap_or(&out_dir).join("guest-agent");

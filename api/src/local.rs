@@ -86,7 +86,9 @@ pub async fn with_server<T>(
         ShutdownMode::End
     };
     let work = async {
-        let (_finished, accounts, name) = (finished, service.accounts(), Some("local".to_owned()));
+        let _finished = finished;
+        let accounts = service.accounts();
+        let name = Some("local".to_owned());
         let tenant =
             TenantRequest { name: name.clone(), allow_root: Some(allow_root), ..TenantRequest::default() };
         accounts.create_tenant(&Caller::host(), tenant).await?;

@@ -32,7 +32,7 @@ pub fn begin(usual_level: Level, format: LogFormat) -> Result<()> {
     Ok(())
 }
 
-/// The library's own JSON nests a span's fields, so that one id would have two places to be searched in.
+/// The library's own JSON nests a span's fields, so a search for an id would have to look in two places.
 struct FlatJson;
 
 impl<S: Subscriber + for<'a> LookupSpan<'a>> FormatEvent<S, JsonFields> for FlatJson {

@@ -11,12 +11,12 @@ pub struct StopSignals {
     interrupt: Signal,
     terminate: Signal,
     hang_up: Signal,
-    /// As under `nohup`.
+    /// Whether SIGHUP was ignored at start, as it is under `nohup`.
     ignores_hang_up: bool,
 }
 
 impl StopSignals {
-    /// From here on they no longer end the process, and none is missed.
+    /// Installs the handlers. From here on the signals do not end the process, and none is missed.
     pub fn catch() -> io::Result<Self> {
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let ignored = status
@@ -30,7 +30,7 @@ impl StopSignals {
         })
     }
 
-    /// Waits for one, and returns the exit code that a shell would show for it.
+    /// Waits for a signal, and returns the exit code that a shell would show for it.
     pub async fn next(&mut self) -> u8 {
         tokio::select! {
             _ = self.hang_up.recv(), if !self.ignores_hang_up => 128 + 1,
@@ -38,7 +38,7 @@ impl StopSignals {
         }
     }
 
-    /// For a daemon, which outlives its terminal.
+    /// Like `next`, but ignores SIGHUP, because a daemon outlives its terminal.
     pub async fn next_but_hang_up(&mut self) -> u8 {
         Self::either(&mut self.interrupt, &mut self.terminate).await
     }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,19 +14,19 @@ use embercell_types::request::TaskRequest;
 use embercell_types::text::printable;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Method, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Method, Request, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::io::ReaderStream;
 use uuid::Uuid;
 
-/// How long a server that was there may be away, as it is during a restart.
+/// How long to keep retrying a server that has gone away, as it does during a restart.
 const OUTAGE: Duration = Duration::from_secs(30);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
-/// How often in a row a stream may break with nothing new.
+/// How many times in a row a stream may break without delivering a byte.
 const MAX_BREAKS: u32 = 100;
-/// A server that is well answers sooner than this, except where it is asked to wait.
+/// A healthy server answers sooner than this, unless the request asks it to wait.
 pub const ANSWER_DEADLINE: Duration = Duration::from_secs(120);
 
 /// A route's own name may have a hyphen, and is matched as it is spelled.
@@ -45,7 +46,7 @@ impl Problem {
     }
 }
 
-/// The start of every HTTP client here. Keep-alive probes end a wait on a peer that has vanished.
+/// The settings that every HTTP client starts from. Keep-alive probes end a wait on a peer that has vanished.
 pub fn builder() -> reqwest::ClientBuilder {
     reqwest::Client::builder()
         .http1_only()
@@ -53,9 +54,13 @@ pub fn builder() -> reqwest::ClientBuilder {
         .tcp_keepalive(Duration::from_secs(30))
 }
 
+type Handler = dyn Fn(Request) -> Pin<Box<dyn Future<Output = Result<Response>> + Send>> + Send + Sync;
+
 #[derive(Clone)]
 pub struct Client {
     http: reqwest::Client,
+    /// Answers in place of a server, if it is set.
+    in_process: Option<Arc<Handler>>,
     url: Url,
     has_answered: Arc<AtomicBool>,
 }
@@ -75,7 +80,16 @@ impl Client {
             builder = builder.no_proxy().tls_certs_only([]);
         }
         let http = builder.redirect(reqwest::redirect::Policy::none()).build()?;
-        Ok(Self { http, url, has_answered: Arc::default() })
+        Ok(Self { http, in_process: None, url, has_answered: Arc::default() })
+    }
+
+    /// Returns a client that gives each request to `handler`, and opens no connection.
+    pub fn in_process<F>(handler: impl Fn(Request) -> F + Send + Sync + 'static) -> Result<Self>
+    where
+        F: Future<Output = Result<Response>> + Send + 'static,
+    {
+        let client = Self::new("http://localhost".parse()?, "")?;
+        Ok(Self { in_process: Some(Arc::new(move |request| Box::pin(handler(request)))), ..client })
     }
 
     /// A request for `/v1/` followed by `segments`, each escaped.
@@ -92,9 +106,14 @@ impl Client {
         self.request(method, &[&["tasks", &id.to_string()][..], rest].concat())
     }
 
-    /// For a request that is answered at once.
+    /// Sends a request that is answered at once, with a deadline.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
         self.send_unhurried(request.timeout(ANSWER_DEADLINE)).await
+    }
+
+    /// Sends a request that is answered at once, and parses its JSON response.
+    pub async fn fetch<T: DeserializeOwned>(&self, request: RequestBuilder) -> Result<T> {
+        Ok(self.send(request).await?.json().await?)
     }
 
     pub async fn call<T: DeserializeOwned>(
@@ -104,10 +123,10 @@ impl Client {
         body: Option<&impl serde::Serialize>,
     ) -> Result<T> {
         let request = body.into_iter().fold(self.request(method, route), |request, body| request.json(body));
-        Ok(self.send(request).await?.json().await?)
+        self.fetch(request).await
     }
 
-    /// For a request that takes as long as its body, or its task.
+    /// Sends a request with no deadline, because it takes as long as its body or its task.
     pub async fn send_unhurried(&self, request: RequestBuilder) -> Result<Response> {
         self.send_within_rate(|| request.try_clone().context("the request is malformed")).await
     }
@@ -125,8 +144,11 @@ impl Client {
         }
     }
 
-    async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
-        let response = request.send().await.map_err(|error| {
+    async fn transmit(&self, request: RequestBuilder) -> Result<Response> {
+        if let Some(handler) = &self.in_process {
+            return handler(request.build()?).await;
+        }
+        request.send().await.map_err(|error| {
             let error = anyhow::Error::from(error.without_url());
             let advice = match format!("{error:#}") {
                 cause if cause.contains("certificate") => "SSL_CERT_FILE names a certificate to trust",
@@ -136,7 +158,11 @@ impl Client {
                 _ => "check EMBERCELL_URL, and whether it should start with http or https",
             };
             error.context(format!("cannot reach {} ({advice})", self.url))
-        })?;
+        })
+    }
+
+    async fn send_once(&self, request: RequestBuilder) -> Result<Response> {
+        let response = self.transmit(request).await?;
         self.has_answered.store(true, Relaxed);
         let status = response.status();
         if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
@@ -148,12 +174,12 @@ impl Client {
         }
     }
 
-    /// For a request that is safe to repeat.
+    /// Sends a request that is safe to repeat, and retries it during an outage.
     pub async fn send_through_outage(&self, request: impl Fn() -> RequestBuilder) -> Result<Response> {
         self.send_despite(is_outage, request).await
     }
 
-    /// For one that is not. It is repeated only while no server has been reached.
+    /// Sends a request that is not safe to repeat. It is retried only if it reached no server.
     pub async fn send_at_most_once(&self, request: impl Fn() -> RequestBuilder) -> Result<Response> {
         self.send_despite(is_unreached, request).await
     }
@@ -180,8 +206,8 @@ impl Client {
         self.create(|| self.request(Method::POST, &["tasks"]).json(task)).await
     }
 
-    /// For a route that takes an idempotency key.
-    /// A server that is restarting is waited for. One that was never there is not.
+    /// Sends a request with a new idempotency key.
+    /// It waits for a server that is restarting, but not for a server that has never answered.
     pub async fn create<T: DeserializeOwned>(&self, request: impl Fn() -> RequestBuilder) -> Result<T> {
         let key = Uuid::now_v7().to_string();
         let request = || request().header("idempotency-key", &key).timeout(ANSWER_DEADLINE);
@@ -235,7 +261,8 @@ impl Client {
     ) -> Result<()> {
         let mut attempt = task.attempt;
         loop {
-            let (mut offset, query) = (0, [("attempt", u64::from(attempt)), ("follow", follow.into())]);
+            let mut offset = 0;
+            let query = [("attempt", u64::from(attempt)), ("follow", follow.into())];
             let request = || self.task_request(Method::GET, task.id, &[&channel.to_string()]).query(&query);
             match self.copy_stream(request, &mut offset, &mut sink).await {
                 Err(error) if Problem::is(&error, "task_retried") => {
@@ -249,7 +276,7 @@ impl Client {
         }
     }
 
-    /// For a route that takes an `offset`, which this moves on.
+    /// Copies from a route that takes an `offset`, and advances `offset` as bytes arrive.
     pub async fn copy_stream(
         &self,
         request: impl Fn() -> RequestBuilder,
@@ -277,7 +304,7 @@ impl Client {
     }
 }
 
-/// Reads no more of the body than that.
+/// Reads at most `most` bytes of the body.
 pub async fn first_bytes(mut response: Response, most: usize) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     while bytes.len() < most

@@ -1,4 +1,4 @@
-//! Gives each request an id, a line in the log and a place in the metrics.
+//! Gives each request an id, logs it and counts it in the metrics.
 
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -16,10 +16,10 @@ use uuid::Uuid;
 use crate::{App, Problem};
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
-/// Machines ask these all day, so only a failure is logged.
+/// Monitors poll these routes all day, so only their failures are logged.
 const PROBES: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
 
-/// The caller's or a proxy's own, if it is fit for a log.
+/// Returns the id that the caller or a proxy sent if it is safe to log, or else a new one.
 fn id_for(headers: &HeaderMap) -> String {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
     let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok());
@@ -34,16 +34,18 @@ pub async fn note_exchange(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let (request_id, began) = (id_for(request.headers()), Instant::now());
-    let (method, path) = (printable(request.method().as_str(), 20), printable(request.uri().path(), 300));
-    // So that it has the same id at a node that it is relayed to.
+    let request_id = id_for(request.headers());
+    let began = Instant::now();
+    let method = printable(request.method().as_str(), 20);
+    let path = printable(request.uri().path(), 300);
+    // The request keeps its id if it is relayed to another node.
     let id = HeaderValue::try_from(&request_id).ok();
     request.headers_mut().extend(id.clone().map(|id| (REQUEST_ID, id)));
     let span = tracing::error_span!("request", %request_id);
     let mut response = next.run(request).instrument(span.clone()).await;
 
-    let (status, code) =
-        (response.status(), response.extensions().get::<Problem>().map(|problem| problem.code));
+    let status = response.status();
+    let code = response.extensions().get::<Problem>().map(|problem| problem.code);
     service.metrics().note_response(status.as_u16(), code);
     if !(status.is_success() && PROBES.contains(&path.as_str())) {
         let key = response.extensions().get::<Caller>().map(|caller| &caller.key);

@@ -14,14 +14,17 @@ use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::task::{KeyWatch, Service};
 use futures_util::{StreamExt, stream};
 
-use crate::relay::Relayed;
 use crate::{App, Problem};
 
 /// Where E2B's SDKs send a key.
 pub const E2B_KEY_HEADER: &str = "x-api-key";
 const NOT_VALID: &str = "this key is unknown, expired or revoked";
-/// Every other route needs at least the role that reads.
-const FOR_MONITORS: [&str; 3] = ["/metrics", "/v1/status", "/v1/nodes"];
+/// The routes that a `monitor` key may call. Every other route needs at least `read_only`.
+const MONITOR_ROUTES: [&str; 3] = ["/metrics", "/v1/status", "/v1/nodes"];
+
+/// Whether the node that relayed a request has counted it against its tenant's rate.
+#[derive(Clone, Copy)]
+pub struct AlreadyCounted(pub bool);
 
 pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
     let advice = "send `Authorization: Bearer KEY`; `embercell keys create` makes a key";
@@ -54,7 +57,7 @@ pub async fn serve_as(
     next: Next,
 ) -> Response {
     let mut response = serve(service, watch, caller.clone(), request, next).await.into_response();
-    // For the audit log.
+    // The audit log and the access log read the caller from the response.
     response.extensions_mut().insert(caller);
     response
 }
@@ -66,13 +69,13 @@ async fn serve(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    caller.was_sent_on = request.extensions().get::<Relayed>().is_some_and(|relayed| relayed.was_sent_on);
+    caller.was_sent_on = request.extensions().get::<AlreadyCounted>().is_some_and(|counted| counted.0);
     // A leaked key must not be able to use up the rate that its revocation needs.
     if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
         service.count_request(&caller).await?;
     }
     let path = request.uri().path();
-    if !FOR_MONITORS.contains(&path) && !path.starts_with("/v1/nodes/") {
+    if !MONITOR_ROUTES.contains(&path) && !path.starts_with("/v1/nodes/") {
         caller.require_role(Role::ReadOnly).map_err(Error::from)?;
     }
     let mut invalid = Box::pin(watch.until_invalid(caller.key.clone()));

@@ -12,7 +12,7 @@ use bytes::{Bytes, BytesMut};
 use embercell_policy::Caller;
 use embercell_types::request::Object;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::Service;
+
 use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use serde::de::DeserializeOwned;
 use serde_json::error::Category;
@@ -22,24 +22,33 @@ use crate::Problem;
 use crate::json_bounds::{self, Excess, MAX_DEPTH, MAX_VALUES};
 
 const MAX_JSON_MIB: u64 = 16;
-/// Of all the JSON bodies that one tenant is still sending.
-const MAX_ARRIVING_MIB: u32 = 256;
+/// The limit on the total size of the JSON bodies that one tenant is still sending.
+const MAX_BUFFERED_MIB: u32 = 256;
 const SLOWEST_BYTES_PER_SECOND: f64 = 1024.0;
 
-/// How many bytes of JSON each tenant has in memory.
-#[derive(Clone, Default)]
-pub struct Arriving(Arc<Mutex<BTreeMap<String, usize>>>);
+/// The limits on request bodies, which all routers share.
+#[derive(Clone)]
+pub struct BodyLimits {
+    /// How many bytes of JSON each tenant has in memory.
+    buffered: Arc<Mutex<BTreeMap<String, usize>>>,
+    /// How long a body may pause.
+    idle: Duration,
+}
 
 /// One body's bytes, which count against its tenant for as long as it lasts.
 pub struct Buffer {
-    arriving: Arriving,
+    limits: BodyLimits,
     tenant: String,
     bytes: BytesMut,
 }
 
-impl Arriving {
+impl BodyLimits {
+    pub fn new(idle: Duration) -> Self {
+        Self { buffered: Arc::default(), idle }
+    }
+
     fn tenants(&self) -> MutexGuard<'_, BTreeMap<String, usize>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.buffered.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -47,10 +56,10 @@ impl Buffer {
     pub fn append(&mut self, chunk: &[u8]) -> Result<(), Problem> {
         check_length((self.bytes.len() + chunk.len()) as u64)?;
         {
-            let mut tenants = self.arriving.tenants();
+            let mut tenants = self.limits.tenants();
             let held = tenants.entry(self.tenant.clone()).or_default();
-            if *held + chunk.len() > (MAX_ARRIVING_MIB as usize) << 20 {
-                return Err(Error::OverQuota { name: "arriving_json_mib", quota: MAX_ARRIVING_MIB }.into());
+            if *held + chunk.len() > (MAX_BUFFERED_MIB as usize) << 20 {
+                return Err(Error::OverQuota { name: "arriving_json_mib", quota: MAX_BUFFERED_MIB }.into());
             }
             *held += chunk.len();
         }
@@ -62,19 +71,20 @@ impl Buffer {
         self.bytes.is_empty()
     }
 
-    /// What `take` removes from the front no longer counts.
+    /// The bytes that `take` removes from the front no longer count against the tenant.
     pub fn consume<T>(&mut self, take: impl FnOnce(&mut BytesMut) -> T) -> T {
-        let (before, taken) = (self.bytes.len(), take(&mut self.bytes));
+        let before = self.bytes.len();
+        let taken = take(&mut self.bytes);
         self.refund(before - self.bytes.len());
         if self.bytes.len() < before / 2 {
-            // The rest would keep all of the memory.
+            // Without a copy, the remaining bytes would keep the whole allocation alive.
             self.bytes = BytesMut::from(&self.bytes[..]);
         }
         taken
     }
 
     fn refund(&self, bytes: usize) {
-        if let Some(held) = self.arriving.tenants().get_mut(&self.tenant) {
+        if let Some(held) = self.limits.tenants().get_mut(&self.tenant) {
             *held -= bytes;
         }
     }
@@ -88,29 +98,28 @@ impl Drop for Buffer {
 
 pub struct Payload {
     body: Body,
-    idle: Duration,
     buffer: Buffer,
 }
 
-impl FromRequest<Arc<Service>> for Payload {
+impl<S: Send + Sync> FromRequest<S> for Payload {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, service: &Arc<Service>) -> Result<Self, Problem> {
-        let found = request.extensions().get::<Arriving>().zip(request.extensions().get::<Caller>());
-        let (arriving, caller) = found.ok_or_else(Problem::no_route)?;
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        let found = request.extensions().get::<BodyLimits>().zip(request.extensions().get::<Caller>());
+        let (limits, caller) = found.ok_or_else(Problem::no_route)?;
         let buffer =
-            Buffer { arriving: arriving.clone(), tenant: caller.key.tenant.clone(), bytes: BytesMut::new() };
-        Ok(Self { body: request.into_body(), idle: service.config().http.idle(), buffer })
+            Buffer { limits: limits.clone(), tenant: caller.key.tenant.clone(), bytes: BytesMut::new() };
+        Ok(Self { body: request.into_body(), buffer })
     }
 }
 
 impl Payload {
-    /// Zero if it has no Content-Length.
+    /// Returns the Content-Length, or zero if there is none.
     pub fn announced_bytes(&self) -> u64 {
         self.body.size_hint().lower()
     }
 
-    /// For a body that something else puts an end to.
+    /// Returns the body with no deadline. The caller must end the wait by other means.
     pub fn unhurried(self) -> impl Stream<Item = io::Result<Bytes>> + Unpin {
         self.unhurried_with_buffer().0
     }
@@ -120,10 +129,10 @@ impl Payload {
     }
 
     pub fn chunks(self) -> impl Stream<Item = io::Result<Bytes>> {
-        paced(self.body, self.idle)
+        paced(self.body, self.buffer.limits.idle)
     }
 
-    /// Whatever the content type says: `curl -d` calls JSON a form.
+    /// Parses JSON whatever the content type says, because `curl -d` labels JSON as a form.
     pub async fn json<T: DeserializeOwned>(self) -> Result<T, Problem> {
         self.read(parse).await
     }
@@ -133,21 +142,22 @@ impl Payload {
         self.read(|bytes| parse(if bytes.is_empty() { b"{}" } else { bytes })).await
     }
 
-    /// For a body that is no larger than JSON may be.
-    pub async fn read<T>(self, understand: impl FnOnce(&[u8]) -> Result<T, Problem>) -> Result<T, Problem> {
+    /// Reads the whole body, within the size limit for JSON, and gives it to `parse`.
+    pub async fn read<T>(self, parse: impl FnOnce(&[u8]) -> Result<T, Problem>) -> Result<T, Problem> {
         check_length(self.announced_bytes())?;
-        let (mut chunks, mut buffer) = (std::pin::pin!(paced(self.body, self.idle)), self.buffer);
+        let mut buffer = self.buffer;
+        let mut chunks = std::pin::pin!(paced(self.body, buffer.limits.idle));
         while let Some(chunk) = chunks.next().await {
             buffer.append(&chunk.map_err(Error::BodyBroken)?)?;
         }
-        understand(&buffer.bytes)
+        parse(&buffer.bytes)
     }
 }
 
-/// It has `idle` to wait with. Each byte earns a little of that back, so a trickle runs out too.
+/// A body may spend `idle` waiting. Each byte earns a little of that back, so a trickle times out too.
 fn paced(body: Body, idle: Duration) -> impl Stream<Item = io::Result<Bytes>> {
-    stream::try_unfold((body.into_data_stream(), idle), move |(mut body, patience)| async move {
-        let deadline = Instant::now() + patience;
+    stream::try_unfold((body.into_data_stream(), idle), move |(mut body, allowance)| async move {
+        let deadline = Instant::now() + allowance;
         let chunk = timeout_at(deadline, body.try_next()).await?.map_err(io::Error::other)?;
         Ok(chunk.map(|chunk| {
             let earned = Duration::from_secs_f64(chunk.len() as f64 / SLOWEST_BYTES_PER_SECOND);
@@ -185,9 +195,10 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
     })?;
     let mut reader = serde_json::Deserializer::from_str(text);
     let Object(value) = serde_path_to_error::deserialize(&mut reader).map_err(|error| {
-        let (field, cause) = (error.path().to_string(), error.inner());
+        let field = error.path().to_string();
+        let cause = error.inner();
         match cause.classify() {
-            // serde quotes the value that it did not expect, and these are never to be returned.
+            // serde quotes the value that it did not expect, and these values may be secret.
             Category::Data
                 if field.split('.').take(2).any(|part| matches!(part, "env" | "envs" | "envVars"))
                     && !field.starts_with("labels.")

@@ -1,4 +1,4 @@
-//! One connection, be it a caller's or another node's. Its failure is its peer's business, so no error is reported.
+//! One connection, from a caller or another node. Its errors concern only the peer, so none is logged.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 /// The request line and the headers.
 const MAX_HEAD_BYTES: usize = 128 << 10;
 /// A reader may stall for this many times `idle_seconds`: a person may be paging through the output.
-const READER_PATIENCE: u32 = 10;
+const READER_IDLE_FACTOR: u32 = 10;
 /// Closing on a caller who is still sending a body resets the connection, and loses the refusal that
 /// it was sent. So the rest is read and thrown away, for this long at most.
 const LINGER: Duration = Duration::from_secs(30);
@@ -42,11 +42,11 @@ pub fn tune(stream: &TcpStream, http: Http) -> Option<SocketAddr> {
     socket.set_tcp_nodelay(true).ok()?;
     // These end a connection whose peer has vanished, or takes nothing of what it is sent.
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(Duration::from_secs(60))).ok()?;
-    socket.set_tcp_user_timeout(Some(http.idle() * READER_PATIENCE)).ok()?;
+    socket.set_tcp_user_timeout(Some(http.idle() * READER_IDLE_FACTOR)).ok()?;
     stream.peer_addr().ok()
 }
 
-pub async fn converse(
+pub async fn serve_http(
     stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
     answer: impl hyper::service::Service<hyper::Request<Incoming>, Response = Response, Error = Infallible>,
     idle: Duration,
@@ -60,7 +60,8 @@ pub async fn converse(
         return connection.await.ok();
     };
     outcome.ok()?;
-    let hyper::server::conn::http1::Parts { io, service: _seat, .. } = connection.into_parts()?;
-    let (mut stream, mut nowhere) = (io.into_inner(), tokio::io::sink());
+    let hyper::server::conn::http1::Parts { io, service: _holds_permit, .. } = connection.into_parts()?;
+    let mut stream = io.into_inner();
+    let mut nowhere = tokio::io::sink();
     closing.run_until_cancelled(timeout(LINGER, tokio::io::copy(&mut stream, &mut nowhere))).await.map(drop)
 }

@@ -1,6 +1,6 @@
 //! Decides who answers a request: a guest, the E2B adapter or the API.
 //!
-//! The name that was asked for decides first. No name of a guest's ever leads to the API.
+//! The host name decides first. A guest's host name never leads to the API.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -14,9 +14,9 @@ use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 
 use crate::auth::E2B_KEY_HEADER;
-use crate::body::Arriving;
+use crate::body::BodyLimits;
 use crate::ports::{self, GuestHost};
-use crate::{access_log, e2b, relay};
+use crate::{access_log, console, e2b, native, relay};
 
 pub struct Front {
     domain: String,
@@ -28,10 +28,11 @@ pub struct Front {
 
 impl Front {
     pub fn router(service: &Arc<Service>) -> Router {
-        let (arriving, own) = (Arriving::default(), || Arc::clone(service));
+        let limits = BodyLimits::new(service.config().http.idle());
+        let own = || Arc::clone(service);
         let relayed =
             |router: Router| router.layer(middleware::from_fn_with_state(own(), relay::to_the_right_node));
-        // What passes to a guest's port is the guest's own business.
+        // Requests to a guest's port are left out of the access log.
         let recorded = |router: Router| {
             TowerToHyperService::new(
                 relayed(router).layer(middleware::from_fn_with_state(own(), access_log::note_exchange)),
@@ -39,10 +40,10 @@ impl Front {
         };
         let front = Arc::new(Self {
             domain: service.config().ports.domain.clone(),
-            api: recorded(super::router(own(), arriving.clone())),
+            api: recorded(native::router(own(), limits.clone(), console::router())),
             guests: TowerToHyperService::new(relayed(ports::router(own()))),
-            e2b_control: recorded(e2b::control_router(own(), arriving.clone())),
-            e2b_sandboxes: recorded(e2b::sandbox_router(own(), arriving)),
+            e2b_control: recorded(e2b::control_router(own(), limits.clone())),
+            e2b_sandboxes: recorded(e2b::sandbox_router(own(), limits)),
         });
         Router::new().fallback(async move |request: Request| front.answer(request).await)
     }

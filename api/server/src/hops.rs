@@ -1,4 +1,4 @@
-//! What ends at a proxy: the headers of one connection, and an upgrade.
+//! What a proxy handles itself: hop-by-hop headers and protocol upgrades.
 
 use axum::http::header::{CONNECTION, UPGRADE};
 use axum::http::{HeaderMap, HeaderValue};
@@ -7,7 +7,7 @@ use hyper_util::rt::TokioIo;
 
 use crate::query::header;
 
-/// They are about one connection, and are not passed on to the next.
+/// These headers apply to one connection, and are not forwarded.
 const HOP_BY_HOP: [&str; 8] = [
     "connection",
     "keep-alive",

@@ -1,4 +1,4 @@
-//! Bounds the shape of JSON before it is parsed. A value can take thirty times the room of its text.
+//! Bounds the shape of JSON before it is parsed. A value can take thirty times the memory of its text.
 
 pub const MAX_DEPTH: usize = 16;
 /// Above the most arguments and files that one request may have.
@@ -10,9 +10,12 @@ pub enum Excess {
     Values,
 }
 
-/// Returns about how many values it has. What is not JSON is for the parser to refuse.
+/// Returns roughly how many values `text` has. Invalid JSON is left for the parser to refuse.
 pub fn check(text: &[u8]) -> Result<usize, Excess> {
-    let (mut bytes, mut depth, mut values, mut in_string) = (text.iter(), 0usize, 0, false);
+    let mut bytes = text.iter();
+    let mut depth = 0usize;
+    let mut values = 0;
+    let mut in_string = false;
     while let Some(byte) = bytes.next() {
         match (in_string, byte) {
             (_, b'"') => in_string = !in_string,

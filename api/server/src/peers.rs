@@ -17,33 +17,34 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use crate::connection::{accept, converse, tune};
+use crate::auth::AlreadyCounted;
+use crate::connection::{accept, serve_http, tune};
 use crate::permit::ConnectionPermit;
 use crate::relay::{RELAYED, Relayed};
 
-/// Of connections that have not yet proved to be a node's.
-const MAX_STRANGERS: usize = 256;
-const GREETING: Duration = Duration::from_secs(5);
+/// How many connections may be open that have not yet proved to come from a node.
+const MAX_HANDSHAKES: usize = 256;
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);
 const IDLE: Duration = Duration::from_secs(120);
 
-/// Never returns. Nodes take their places from the same `room` as callers.
+/// Never returns. Connections from nodes use the same `permits` as those from callers.
 pub async fn serve_nodes(
     service: &Arc<Service>,
     routes: &Router,
-    room: &Arc<Semaphore>,
+    permits: &Arc<Semaphore>,
     closing: &CancellationToken,
 ) -> Infallible {
     let Some(listener) = service.take_listener_for_nodes() else { return std::future::pending().await };
-    let porch = Arc::new(Semaphore::new(MAX_STRANGERS));
+    let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     loop {
         let stream = accept(&listener).await;
-        if let Ok(stranger) = Arc::clone(&porch).try_acquire_owned() {
+        if let Ok(handshake_permit) = Arc::clone(&handshakes).try_acquire_owned() {
             tokio::spawn(serve_node(
                 stream,
-                stranger,
+                handshake_permit,
                 Arc::clone(service),
                 routes.clone(),
-                Arc::clone(room),
+                Arc::clone(permits),
                 closing.clone(),
             ));
         }
@@ -52,21 +53,23 @@ pub async fn serve_nodes(
 
 async fn serve_node(
     stream: TcpStream,
-    stranger: OwnedSemaphorePermit,
+    handshake_permit: OwnedSemaphorePermit,
     service: Arc<Service>,
     routes: Router,
-    room: Arc<Semaphore>,
+    permits: Arc<Semaphore>,
     closing: CancellationToken,
 ) -> Option<()> {
     let address = tune(&stream, service.config().http)?;
-    let greeted = timeout(GREETING, service.greet_node(stream)).await.ok()?;
+    let greeted = timeout(HANDSHAKE_TIMEOUT, service.greet_node(stream)).await.ok()?;
     let stream =
         greeted.inspect_err(|error| tracing::debug!(%address, %error, "turned a stranger away")).ok()?;
-    let (permit, routes) =
-        (ConnectionPermit(Arc::new(room.try_acquire_owned().ok()?)), TowerToHyperService::new(routes));
-    drop(stranger);
+    let permit = ConnectionPermit(Arc::new(permits.try_acquire_owned().ok()?));
+    let routes = TowerToHyperService::new(routes);
+    drop(handshake_permit);
     let answer = service_fn(move |mut request: hyper::Request<Incoming>| {
-        let (service, routes, permit) = (Arc::clone(&service), routes.clone(), permit.clone());
+        let service = Arc::clone(&service);
+        let routes = routes.clone();
+        let permit = permit.clone();
         async move {
             let Some(mark) = request.headers_mut().remove(RELAYED) else {
                 return Ok(or_not_found(
@@ -75,12 +78,13 @@ async fn serve_node(
             };
             let Some(relayed) = Relayed::parse(&mark) else { return Ok(or_not_found(None)) };
             request.extensions_mut().insert(relayed);
+            request.extensions_mut().insert(AlreadyCounted(relayed.was_sent_on));
             request.extensions_mut().insert(relayed.caller);
             request.extensions_mut().insert(permit);
             routes.call(request).await
         }
     });
-    converse(stream, answer, IDLE, closing).await
+    serve_http(stream, answer, IDLE, closing).await
 }
 
 fn or_not_found(body: Option<Body>) -> Response {

@@ -1,9 +1,9 @@
-//! A connection's place among `http.connections`.
+//! The permit that counts a connection against `http.connections`.
 
 use std::sync::Arc;
 
 use tokio::sync::OwnedSemaphorePermit;
 
-/// Whoever takes an upgraded connection over keeps it.
+/// A handler that takes over an upgraded connection must keep the permit.
 #[derive(Clone)]
 pub struct ConnectionPermit(#[expect(dead_code, reason = "it is only held")] pub Arc<OwnedSemaphorePermit>);

@@ -1,5 +1,6 @@
 //! Errors as RFC 9457 problems. A `code` never changes its meaning.
 
+use aide::OperationOutput;
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
@@ -17,7 +18,7 @@ use serde_json::json;
 pub const MEDIA_TYPE: &str = "application/problem+json";
 pub const SNAPSHOT_INCOMPATIBLE: &str = "snapshot_incompatible";
 
-/// Its response carries it along, for the audit log.
+/// An error response. It is also stored in the response's extensions, for the logs.
 #[derive(Debug, Clone)]
 pub struct Problem {
     pub status: StatusCode,
@@ -27,6 +28,8 @@ pub struct Problem {
     quota: Option<&'static str>,
     /// The node that the request is to be relayed to. No caller then sees this problem.
     pub elsewhere: Option<Box<Peer>>,
+    /// The cause that `detail` leaves out, because only the operator may see it.
+    pub cause: Option<Box<str>>,
 }
 
 /// An RFC 9457 problem.
@@ -49,7 +52,19 @@ pub struct Report {
 
 impl Problem {
     pub fn new(status: StatusCode, code: &'static str, detail: impl ToString) -> Self {
-        Self { status, code, detail: detail.to_string(), field: None, quota: None, elsewhere: None }
+        Self {
+            status,
+            code,
+            detail: detail.to_string(),
+            field: None,
+            quota: None,
+            elsewhere: None,
+            cause: None,
+        }
+    }
+
+    fn hiding(self, cause: &Error) -> Self {
+        Self { cause: Some(cause.to_string().into()), ..self }
     }
 
     pub fn invalid(field: impl ToString, problem: impl ToString) -> Self {
@@ -157,7 +172,8 @@ impl From<Error> for Problem {
             Error::Outage(_) => {
                 tracing::warn!(%error, "a request failed");
                 let detail = "the fleet's database or bucket does not answer; the server's log says more";
-                return Self::new(StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", detail);
+                return Self::new(StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", detail)
+                    .hiding(&error);
             }
             Error::Store(_) | Error::Io(_) | Error::Sandbox(Fault::Host(_)) => {
                 // The cause names the host's paths, so it is for the operator alone.
@@ -166,7 +182,8 @@ impl From<Error> for Problem {
                     StatusCode::INTERNAL_SERVER_ERROR,
                     "internal",
                     "the server failed; its log says why",
-                );
+                )
+                .hiding(&error);
             }
         };
         let field = match &error {
@@ -179,6 +196,11 @@ impl From<Error> for Problem {
         let elsewhere = if let Error::Elsewhere(node) = &error { Some(node.clone()) } else { None };
         Self { field, quota, elsewhere, ..Self::new(status, code, error) }
     }
+}
+
+/// The document gives every operation the same responses for a problem.
+impl OperationOutput for Problem {
+    type Inner = Report;
 }
 
 impl IntoResponse for Problem {

@@ -16,64 +16,66 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::either::Either;
 use tokio_util::sync::CancellationToken;
 
-use crate::connection::{accept, converse, tune};
+use crate::connection::{accept, serve_http, tune};
 use crate::front::Front;
 use crate::peers::serve_nodes;
 use crate::permit::ConnectionPermit;
 use crate::{Problem, access_log};
 
-/// Of the connections that are being told that there is no room. Any more are just closed.
-const MAX_TURNED_AWAY: usize = 256;
-const TURNING_AWAY: Duration = Duration::from_secs(5);
-const LAST_RESPONSES: Duration = Duration::from_secs(3);
+/// How many connections over the limit may be sent a refusal at once. Any more are just closed.
+const MAX_REFUSED: usize = 256;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Serves until `stop` resolves. Then it stops the service, and lets those who wait hear the outcome.
+/// Serves until `stop` resolves. Then it stops the service, and lets open requests get their responses.
 pub async fn serve(
     listener: TcpListener,
     tls: watch::Receiver<Option<TlsAcceptor>>,
     service: Arc<Service>,
     stop: impl Future<Output = ShutdownMode>,
 ) {
-    let (http, closing) = (service.config().http, CancellationToken::new());
+    let http = service.config().http;
+    let closing = CancellationToken::new();
     let routes = Front::router(&service);
-    let no_room = Router::new().fallback(async || {
+    let too_many = Router::new().fallback(async || {
         let detail = "the server has as many connections as it may (http.connections)";
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", detail);
         ([("connection", "close")], problem)
     });
-    let no_room =
-        no_room.layer(middleware::from_fn_with_state(Arc::clone(&service), access_log::note_exchange));
-    let [room, porch] = [http.connections as usize, MAX_TURNED_AWAY].map(Semaphore::new).map(Arc::new);
+    let too_many =
+        too_many.layer(middleware::from_fn_with_state(Arc::clone(&service), access_log::note_exchange));
+    let permits = Arc::new(Semaphore::new(http.connections as usize));
+    let spare_permits = Arc::new(Semaphore::new(MAX_REFUSED));
     let serve_callers = async {
         loop {
             let stream = accept(&listener).await;
-            let serve = |routes: &Router, place| {
+            let serve = |routes: &Router, permit| {
                 serve_caller(
                     stream,
                     tls.borrow().clone(),
                     routes.clone(),
                     http,
                     closing.clone(),
-                    ConnectionPermit(Arc::new(place)),
+                    ConnectionPermit(Arc::new(permit)),
                 )
             };
-            if let Ok(place) = Arc::clone(&room).try_acquire_owned() {
-                tokio::spawn(serve(&routes, place));
-            } else if let Ok(place) = Arc::clone(&porch).try_acquire_owned() {
-                tokio::spawn(timeout(TURNING_AWAY, serve(&no_room, place)));
+            if let Ok(permit) = Arc::clone(&permits).try_acquire_owned() {
+                tokio::spawn(serve(&routes, permit));
+            } else if let Ok(permit) = Arc::clone(&spare_permits).try_acquire_owned() {
+                tokio::spawn(timeout(REFUSAL_TIMEOUT, serve(&too_many, permit)));
             }
         }
     };
     let mode = tokio::select! {
         never = serve_callers => never,
-        never = serve_nodes(&service, &routes, &room, &closing) => match never {},
+        never = serve_nodes(&service, &routes, &permits, &closing) => match never {},
         () = service.until_lease_is_lost() => ShutdownMode::End,
         mode = stop => mode,
     };
     drop(listener);
     service.stop(mode).await;
     closing.cancel();
-    let _ = timeout(LAST_RESPONSES, room.acquire_many(http.connections)).await;
+    let _ = timeout(DRAIN_TIMEOUT, permits.acquire_many(http.connections)).await;
     service.close().await;
 }
 
@@ -85,7 +87,8 @@ async fn serve_caller(
     closing: CancellationToken,
     permit: ConnectionPermit,
 ) -> Option<()> {
-    let (peer, routes) = (tune(&stream, http)?, TowerToHyperService::new(routes));
+    let peer = tune(&stream, http)?;
+    let routes = TowerToHyperService::new(routes);
     let stream = match tls {
         None => Either::Left(stream),
         Some(tls) => Either::Right(timeout(http.idle(), tls.accept(stream)).await.ok()?.ok()?),
@@ -95,5 +98,5 @@ async fn serve_caller(
         request.extensions_mut().insert(permit.clone());
         routes.call(request)
     });
-    converse(stream, with_peer, http.idle(), closing).await
+    serve_http(stream, with_peer, http.idle(), closing).await
 }

@@ -5,21 +5,21 @@ use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use embercell_policy::Caller;
-use embercell_store::audit::{Actor, Chain, Entry, Selection};
+use embercell_client::Client;
+
+use embercell_store::audit::{Actor, Chain, Entry};
 use embercell_types::digest::Digest;
 use embercell_types::moment;
-use embercell_types::record::Page;
+
 use embercell_types::tenancy::Role;
-use embercell_vmm_manager::accounts::Accounts;
+
 use jiff::Timestamp;
-use reqwest::Method;
-use serde::Deserialize;
+
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::admin::{Admin, Place};
-use super::pages::{PAGE, all_pages};
-use super::table;
+use super::admin::AdminFlags;
+use super::{pages, table};
 
 /// Far above the largest entry.
 const MAX_LINE_BYTES: u64 = 16 << 20;
@@ -29,7 +29,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    place: Place,
+    flags: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
@@ -77,32 +77,21 @@ struct Filter {
 }
 
 impl Filter {
-    async fn page(&self, admin: &Admin, oldest_first: bool, cursor: Option<String>) -> Result<Page<Value>> {
-        let (tenant, action, node, since) =
-            (self.tenant.clone(), self.action.clone(), self.node.map(|node| node.to_string()), self.since);
-        match admin {
-            Admin::Host(store, _) => {
-                let (selection, cursor) = (
-                    Selection { node, tenant, action, since, oldest_first },
-                    cursor.map(|text| text.parse()),
-                );
-                Ok(Accounts(store).audit(&Caller::host(), selection, cursor.transpose()?, PAGE).await?)
-            }
-            Admin::Server(client) => {
-                let request = client
-                    .request(Method::GET, &["audit"])
-                    .query(&[("tenant", tenant), ("action", action), ("node", node), ("cursor", cursor)])
-                    .query(&(("since", since), ("oldest_first", oldest_first), ("limit", PAGE)));
-                Ok(client.send(request).await?.json().await?)
-            }
-        }
+    fn query(&self, oldest_first: bool) -> impl Serialize {
+        (
+            ("tenant", &self.tenant),
+            ("action", &self.action),
+            ("node", self.node),
+            ("since", self.since),
+            ("oldest_first", oldest_first),
+        )
     }
 
-    /// Oldest first, with only a page in memory.
-    async fn for_each(&self, admin: &Admin, mut visit: impl FnMut(&Value) -> Result<()>) -> Result<()> {
+    /// Calls `visit` on each entry, oldest first, with only one page in memory.
+    async fn for_each(&self, client: &Client, mut visit: impl FnMut(&Value) -> Result<()>) -> Result<()> {
         let mut cursor = None;
         loop {
-            let page = self.page(admin, true, cursor).await?;
+            let page = pages::page(client, "audit", &self.query(true), cursor, usize::MAX).await?;
             page.items.iter().try_for_each(&mut visit)?;
             cursor = page.next_cursor;
             if cursor.is_none() {
@@ -112,27 +101,26 @@ impl Filter {
     }
 }
 
-pub async fn run(Args { command, place }: Args) -> Result<()> {
+pub async fn run(Args { command, flags }: Args) -> Result<()> {
     match command.unwrap_or(Command::List { filter: Filter::default(), limit: USUAL_LIMIT }) {
         Command::List { filter, limit } => {
-            let list = async |admin: &Admin| {
-                all_pages(limit, async |cursor| filter.page(admin, false, cursor).await).await
-            };
-            let entries = place.with(list).await?;
-            if place.json { Ok(table::print_json(&entries)?) } else { print(&entries) }
+            let entries: Vec<Value> = flags
+                .with(async |client| pages::list(client, "audit", &filter.query(false), limit).await)
+                .await?;
+            if flags.json { Ok(table::print_json(&entries)?) } else { print(&entries) }
         }
         Command::Export(filter) => {
             let mut output = BufWriter::new(io::stdout());
             let write =
                 |entry: &Value| Ok(writeln!(output, "{}", table::printable_json(&entry.to_string()))?);
-            place.with(async |admin| filter.for_each(admin, write).await).await?;
+            flags.with(async |client| filter.for_each(client, write).await).await?;
             Ok(output.flush()?)
         }
-        Command::Verify { file, contains } => verify(&place, file.as_deref(), contains).await,
+        Command::Verify { file, contains } => verify(&flags, file.as_deref(), contains).await,
     }
 }
 
-async fn verify(place: &Place, file: Option<&Path>, mut missing: Option<String>) -> Result<()> {
+async fn verify(flags: &AdminFlags, file: Option<&Path>, mut missing: Option<String>) -> Result<()> {
     let mut chain = Chain::default();
     let mut check = |entry: &Value| {
         missing.take_if(|hash| entry["sha256"] == *hash || entry["previous_sha256"] == *hash);
@@ -141,19 +129,17 @@ async fn verify(place: &Place, file: Option<&Path>, mut missing: Option<String>)
     match file {
         Some(path) => each_line(path, check)?,
         None => {
-            let whole = async |admin: &Admin| {
-                let outcome = Filter::default().for_each(admin, &mut check).await;
-                outcome.map_err(|error| match admin {
-                    Admin::Server(_) => {
-                        anyhow::anyhow!(
-                            "this needs a key with the role {}; if it has that: {error}",
-                            Role::Operator
-                        )
-                    }
-                    Admin::Host(..) => error,
-                })
+            let whole = async |client: &Client| {
+                let outcome = Filter::default().for_each(client, &mut check).await;
+                match outcome {
+                    Err(error) if flags.is_remote()? => anyhow::bail!(
+                        "this needs a key with the role {}; if it has that: {error}",
+                        Role::Operator
+                    ),
+                    outcome => outcome,
+                }
             };
-            place.with(whole).await?
+            flags.with(whole).await?
         }
     }
     let heads = chain.finish()?;
@@ -163,7 +149,7 @@ async fn verify(place: &Place, file: Option<&Path>, mut missing: Option<String>)
         "no entry has that hash: the log was rewritten or cut short, or retention removed it"
     );
     let rows = heads.iter().map(|(node, head)| [node.clone(), head.number.to_string(), head.sha256.clone()]);
-    Ok(if place.json {
+    Ok(if flags.json {
         table::print_json(&heads)
     } else {
         table::print_with_header(["NODE", "INTACT THROUGH", "SHA256"], rows)
@@ -192,7 +178,7 @@ fn each_line(path: &Path, mut visit: impl FnMut(&Value) -> Result<()>) -> Result
 
 fn parse_entry(line: &str) -> Result<Value> {
     let entry: Value = serde_json::from_str(line).context("it is not an entry as `export` prints them")?;
-    // The parser keeps the last of two, so the first would be there to read with no hash over it.
+    // The parser keeps the last of two equal keys, so no hash would cover the first.
     let [written, kept] =
         [line, &entry.to_string()].map(|text| embercell_server::json_bounds::check(text.as_bytes()).ok());
     ensure!(written.is_some() && written == kept, "it has a field twice, or more than any entry has");

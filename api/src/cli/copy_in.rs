@@ -24,7 +24,7 @@ pub async fn upload(client: &Client, specs: &[String]) -> Result<Vec<Object<File
     Ok(files)
 }
 
-/// A task keeps its own hold on its uploads. If this fails, they expire.
+/// Deletes the uploads. A task keeps its own reference to them, and they expire if this fails.
 pub async fn discard(client: &Client, files: &[Object<FileRequest>]) {
     for id in files.iter().filter_map(|Object(file)| file.upload.as_deref()) {
         discard_upload(client, id).await;

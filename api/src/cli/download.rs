@@ -21,7 +21,8 @@ pub async fn artifacts(client: &Client, task: &Task, folder: &Path) -> Result<()
             printable(&omitted.reason, 40)
         );
     }
-    let (mut names, mut failures) = (BTreeSet::new(), 0);
+    let mut names = BTreeSet::new();
+    let mut failures = 0;
     for artifact in &task.artifacts {
         let saved = match names.insert(artifact.path.trim_start_matches('/')) {
             true => save(client, task, artifact, folder).await,
@@ -59,7 +60,8 @@ async fn save(client: &Client, task: &Task, artifact: &Artifact, folder: &Path) 
     let permissions = Permissions::from_mode(if is_executable { 0o777 } else { 0o666 });
     let mut file = tempfile::Builder::new().permissions(permissions).tempfile_in(parent)?;
     let request = || client.task_request(Method::GET, task.id, &["artifacts", &artifact.path]);
-    let (mut response, mut hasher) = (client.send_through_outage(request).await?, Hasher::default());
+    let mut response = client.send_through_outage(request).await?;
+    let mut hasher = Hasher::default();
     while let Some(bytes) = response.chunk().await? {
         hasher.update(&bytes);
         file.write_all(&bytes)?;

@@ -7,7 +7,7 @@ use embercell_types::egress::destination::Destination;
 use embercell_vmm_manager::egress::check::{self, CheckRequest, Explanation};
 use reqwest::Method;
 
-use super::admin::{Admin, Place};
+use super::admin::AdminFlags;
 use super::options::EgressFlags;
 use super::table;
 
@@ -18,7 +18,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Command,
     #[command(flatten)]
-    place: Place,
+    flags: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
@@ -40,26 +40,19 @@ enum Command {
 }
 
 pub async fn run(
-    Args { command: Command::Check { destination, tenant, egress }, place }: Args,
+    Args { command: Command::Check { destination, tenant, egress }, flags }: Args,
 ) -> Result<u8> {
-    let request = CheckRequest { destination, tenant: tenant.clone(), egress: egress.request() };
-    let explanation: Explanation = match (place.host_config()?, tenant) {
-        // This needs no database, and so no root.
-        (Some(config), None) => check::explain(request, None, &config, true).await?,
-        (_, tenant) => {
-            let work = async |admin: &Admin| match admin {
-                Admin::Server(client) => {
-                    client.call(Method::POST, &["egress", "check"], Some(&request)).await
-                }
-                Admin::Host(_, config) => {
-                    let settings = admin.tenant(&tenant.unwrap_or_default()).await?.settings;
-                    Ok(check::explain(request, Some(&settings), config, true).await?)
-                }
-            };
-            place.with(work).await?
+    let request = CheckRequest { destination, tenant, egress: egress.request() };
+    let explanation: Explanation = match flags.host_config()? {
+        // With no tenant this needs no database, and so no root.
+        Some(config) if request.tenant.is_none() => check::explain(request, None, &config, true).await?,
+        _ => {
+            flags
+                .with(async |client| client.call(Method::POST, &["egress", "check"], Some(&request)).await)
+                .await?
         }
     };
-    if place.json { table::print_json(&explanation) } else { print(&explanation) }?;
+    if flags.json { table::print_json(&explanation) } else { print(&explanation) }?;
     Ok(if explanation.allowed { 0 } else { DENIED })
 }
 

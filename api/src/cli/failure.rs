@@ -1,13 +1,13 @@
-//! What a command that has failed says, and exits with.
+//! The message and the exit code of a command that has failed.
 
 use std::io;
 
 use embercell_types::text::printable;
 use embercell_vmm_manager::task::StartError;
 
-/// What runs a command leaves the low codes to the command.
+/// Subcommands that run a command leave the low exit codes to that command.
 pub const RUN_FAILED: u8 = 125;
-/// As `sysexits.h` has it. Scripts can tell from it that a runtime does not work here.
+/// `EX_UNAVAILABLE` in `sysexits.h`. Scripts can tell from it that a runtime does not work here.
 const HOST_UNFIT: u8 = 69;
 const BROKEN_PIPE: u8 = 128 + 13;
 
@@ -28,7 +28,7 @@ pub fn exit_code(error: &anyhow::Error) -> u8 {
     }
 }
 
-/// With its causes, and safe to print: it may quote an image or a registry.
+/// Returns the error with its causes, made safe to print: it may quote an image or a registry.
 pub fn describe(error: &anyhow::Error) -> String {
     // Some errors quote their cause themselves, and it is said only once.
     let add =

@@ -5,7 +5,7 @@ use std::time::Duration;
 use embercell_types::oci::{Progress, Stage};
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressStyle};
 
-/// Progress is a number that always moves, and has no events.
+/// Progress changes continuously and has no events, so it is polled.
 pub const POLL_SECONDS: f64 = 0.25;
 
 pub struct ImportBars {
@@ -17,8 +17,8 @@ pub struct ImportBars {
 
 impl ImportBars {
     pub fn new(prints_lines: bool) -> Self {
-        let (all, bar) =
-            (MultiProgress::new(), "  {prefix:9} [{bar:30}] {bytes}/{total_bytes}, {bytes_per_sec}");
+        let all = MultiProgress::new();
+        let bar = "  {prefix:9} [{bar:30}] {bytes}/{total_bytes}, {bytes_per_sec}";
         let bars = [("", "{spinner} {elapsed:>3} {msg}"), ("fetched", bar), ("unpacked", bar)].map(
             |(prefix, template)| {
                 let style =

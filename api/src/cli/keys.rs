@@ -3,11 +3,14 @@
 use std::io::{self, Write};
 
 use anyhow::Result;
+use embercell_client::Client;
 use embercell_types::request::Tier;
-use embercell_types::tenancy::{Key, KeyRequest, Role};
+use embercell_types::tenancy::{Key, KeyRequest, NewKey, Role};
+use reqwest::Method;
 use uuid::Uuid;
 
-use super::admin::{Admin, Place};
+use super::admin::AdminFlags;
+use super::pages::list;
 use super::table::{self, or_dash, time};
 
 #[derive(clap::Args)]
@@ -15,7 +18,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    place: Place,
+    flags: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
@@ -47,26 +50,27 @@ enum Command {
     Revoke { id: Uuid },
 }
 
-pub async fn run(Args { command, place }: Args) -> Result<()> {
-    let work = async |admin: &Admin| {
+pub async fn run(Args { command, flags }: Args) -> Result<()> {
+    let work = async |client: &Client| {
         match command.unwrap_or(Command::List { tenant: None }) {
             Command::Create { tenant, owner, role, tier_floor, ttl_seconds } => {
-                let new =
-                    admin.create_key(KeyRequest { tenant, owner, role, tier_floor, ttl_seconds }).await?;
-                if place.json { table::print_json(&new) } else { writeln!(io::stdout(), "{}", new.key) }
+                let request = KeyRequest { tenant, owner, role, tier_floor, ttl_seconds };
+                let new: NewKey = client.call(Method::POST, &["keys"], Some(&request)).await?;
+                if flags.json { table::print_json(&new) } else { writeln!(io::stdout(), "{}", new.key) }
             }
             Command::List { tenant } => {
-                let keys = admin.keys(tenant.as_deref()).await?;
-                if place.json { table::print_json(&keys) } else { print(&keys) }
+                let keys: Vec<Key> = list(client, "keys", &[("tenant", tenant)], usize::MAX).await?;
+                if flags.json { table::print_json(&keys) } else { print(&keys) }
             }
             Command::Revoke { id } => {
-                let key = admin.revoke_key(id).await?;
-                if place.json { table::print_json(&key) } else { print(&[key]) }
+                let key: Key =
+                    client.fetch(client.request(Method::DELETE, &["keys", &id.to_string()])).await?;
+                if flags.json { table::print_json(&key) } else { print(&[key]) }
             }
         }?;
         Ok(())
     };
-    place.with(work).await
+    flags.with(work).await
 }
 
 fn print(keys: &[Key]) -> io::Result<()> {

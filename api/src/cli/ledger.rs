@@ -5,7 +5,7 @@ use embercell_types::text::printable;
 
 const MAX_LINES: usize = 10;
 
-fn place(host: &str, port: Option<u16>) -> String {
+fn destination(host: &str, port: Option<u16>) -> String {
     port.map_or(host.into(), |port| format!("{host}:{port}"))
 }
 
@@ -17,7 +17,7 @@ pub fn allowed(row: &Allowed) -> String {
     let Allowed { count, bytes_sent, bytes_received, .. } = row;
     let mut line = format!(
         "{}{}: {bytes_sent} bytes sent, {bytes_received} received",
-        place(&row.host, row.port),
+        destination(&row.host, row.port),
         times(*count)
     );
     line.extend(row.error.iter().map(|error| format!(", {} failed ({error})", row.failed)));
@@ -32,18 +32,19 @@ pub fn denied(Denied { host, port, count, reason, .. }: &Denied) -> String {
     let known = serde_json::from_value::<Reason>(reason.as_str().into());
     format!(
         "{}{}: {}",
-        place(host, *port),
+        destination(host, *port),
         times(*count),
         known.map_or(reason.as_str(), |known| known.explanation())
     )
 }
 
-/// What the command could see only as a reset or an unknown name, and the flags that would have helped.
+/// Prints the denials that the command saw only as resets or unknown names, and the flags that allow them.
 pub fn explain(ledger: &Ledger) {
     let failed =
-        ledger.allowed.iter().filter_map(|row| Some((place(&row.host, row.port), row.error.as_ref()?)));
-    let failed =
-        failed.map(|(place, error)| format!("a connection to {place} failed: {}", error.replace('_', " ")));
+        ledger.allowed.iter().filter_map(|row| Some((destination(&row.host, row.port), row.error.as_ref()?)));
+    let failed = failed.map(|(destination, error)| {
+        format!("a connection to {destination} failed: {}", error.replace('_', " "))
+    });
     let lines: Vec<_> =
         ledger.denied.iter().map(|row| format!("denied {}", denied(row))).chain(failed).collect();
     lines.iter().take(MAX_LINES).for_each(|line| eprintln!("embercell: {}", printable(line, 400)));

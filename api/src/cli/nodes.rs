@@ -4,17 +4,18 @@ use std::io;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use embercell_policy::Caller;
+use embercell_client::Client;
+
 use embercell_sys::host;
 use embercell_types::node::{Node, NodeState};
 use embercell_vmm_manager::move_in::move_in;
-use embercell_vmm_manager::nodes::Nodes;
+
 use reqwest::Method;
 use tokio::time::Instant;
 use uuid::Uuid;
 
-use super::admin::{Admin, Place};
-use super::pages::{PAGE, all_pages, list};
+use super::admin::AdminFlags;
+use super::pages;
 use super::table::{self, time};
 
 /// Nothing tells a client that a node's last task has ended.
@@ -25,7 +26,7 @@ pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    place: Place,
+    flags: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
@@ -54,20 +55,23 @@ enum Command {
     MoveIn,
 }
 
-pub async fn run(Args { command, place }: Args) -> Result<()> {
-    let show = |node: Node| if place.json { table::print_json(&node) } else { print(&[node]) };
-    let work = async |admin: &Admin| match &command {
+pub async fn run(Args { command, flags }: Args) -> Result<()> {
+    let show = |node: Node| if flags.json { table::print_json(&node) } else { print(&[node]) };
+    let work = async |client: &Client| match &command {
         Some(Command::Drain { node, wait }) => {
-            let node = change(admin, find(admin, node).await?, true).await?;
+            let node = change(client, node, "drain").await?;
             Ok(show(match wait {
-                Some(seconds) => until_idle(admin, node, *seconds).await?,
+                Some(seconds) => until_idle(client, node, *seconds).await?,
                 None => node,
             })?)
         }
-        Some(Command::Resume { node }) => Ok(show(change(admin, find(admin, node).await?, false).await?)?),
-        Some(Command::Remove { node }) => remove(admin, find(admin, node).await?).await,
-        _ => match all(admin).await? {
-            nodes if place.json => Ok(table::print_json(&nodes)?),
+        Some(Command::Resume { node }) => Ok(show(change(client, node, "resume").await?)?),
+        Some(Command::Remove { node }) => {
+            let id = find(client, node).await?.to_string();
+            client.send(client.request(Method::DELETE, &["nodes", &id])).await.map(drop)
+        }
+        _ => match all(client).await? {
+            nodes if flags.json => Ok(table::print_json(&nodes)?),
             nodes if nodes.is_empty() => {
                 bail!("there are no nodes; a host becomes one with database_url and object_store_url")
             }
@@ -75,11 +79,11 @@ pub async fn run(Args { command, place }: Args) -> Result<()> {
         },
     };
     if !matches!(command, Some(Command::MoveIn)) {
-        return place.with(work).await;
+        return flags.with(work).await;
     }
     host::check_root()?;
     move_in(
-        &place
+        &flags
             .host_config()?
             .context("this works on the host alone; unset EMBERCELL_KEY or pass --config")?,
     )
@@ -88,62 +92,34 @@ pub async fn run(Args { command, place }: Args) -> Result<()> {
     Ok(())
 }
 
-async fn all(admin: &Admin) -> Result<Vec<Node>> {
-    let mut nodes: Vec<Node> = match admin {
-        Admin::Host(store, _) => {
-            let page = async |cursor: Option<String>| {
-                let cursor = cursor.map(|cursor| cursor.parse()).transpose()?;
-                Ok(Nodes(store).list(&Caller::host(), cursor, PAGE).await?)
-            };
-            all_pages(usize::MAX, page).await?
-        }
-        Admin::Server(client) => list(client, "nodes", &[], usize::MAX).await?,
-    };
+async fn all(client: &Client) -> Result<Vec<Node>> {
+    let mut nodes: Vec<Node> = pages::all(client, "nodes").await?;
     nodes.sort_by(|one, other| one.name.cmp(&other.name));
     Ok(nodes)
 }
 
-async fn find(admin: &Admin, given: &str) -> Result<Uuid> {
+async fn find(client: &Client, given: &str) -> Result<Uuid> {
     let is_meant = |node: &Node| node.name == given || given.parse() == Ok(node.id);
-    match Vec::from_iter(all(admin).await?.into_iter().filter(is_meant).map(|node| node.id))[..] {
+    match Vec::from_iter(all(client).await?.into_iter().filter(is_meant).map(|node| node.id))[..] {
         [id] => Ok(id),
         [] => bail!("there is no node {given:?}; `embercell nodes` lists them"),
         _ => bail!("several nodes are called {given}; give an id, which `embercell nodes` shows"),
     }
 }
 
-async fn change(admin: &Admin, id: Uuid, is_drained: bool) -> Result<Node> {
-    let verb = if is_drained { "drain" } else { "resume" };
-    match admin {
-        Admin::Host(store, _) => Ok(Nodes(store).set_drained(&Caller::host(), id, is_drained).await?),
-        Admin::Server(client) => {
-            client.call(Method::POST, &["nodes", &id.to_string(), verb], None::<&()>).await
-        }
-    }
+async fn change(client: &Client, node: &str, verb: &str) -> Result<Node> {
+    let id = find(client, node).await?.to_string();
+    client.fetch(client.request(Method::POST, &["nodes", &id, verb])).await
 }
 
-async fn remove(admin: &Admin, id: Uuid) -> Result<()> {
-    match admin {
-        Admin::Host(store, _) => Ok(Nodes(store).remove(&Caller::host(), id).await?),
-        Admin::Server(client) => {
-            client.send(client.request(Method::DELETE, &["nodes", &id.to_string()])).await.map(drop)
-        }
-    }
-}
-
-async fn until_idle(admin: &Admin, mut node: Node, seconds: u32) -> Result<Node> {
+async fn until_idle(client: &Client, mut node: Node, seconds: u32) -> Result<Node> {
     let deadline = Instant::now() + Duration::from_secs(seconds.into());
     while node.running > 0 {
         if Instant::now() >= deadline {
             bail!("{} takes no new work, and still has {} tasks and sandboxes", node.name, node.running);
         }
         tokio::time::sleep(ASK_EVERY).await;
-        node = match admin {
-            Admin::Host(store, _) => Nodes(store).get(&Caller::host(), node.id).await?,
-            Admin::Server(client) => {
-                client.call(Method::GET, &["nodes", &node.id.to_string()], None::<&()>).await?
-            }
-        };
+        node = client.fetch(client.request(Method::GET, &["nodes", &node.id.to_string()])).await?;
     }
     Ok(node)
 }

@@ -3,17 +3,18 @@
 use std::io::{self, BufRead, IsTerminal, Read};
 
 use anyhow::{Context, Result};
-use embercell_policy::Caller;
+use embercell_client::Client;
+
 use embercell_types::egress::entry::Entry;
 use embercell_types::tenancy::{Secret, SecretRequest};
 use embercell_types::visibility::{Visibility, VisibilityRequest};
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::secrets::{Secrets, Whose};
+use embercell_vmm_manager::secrets::Whose;
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use reqwest::Method;
 
-use super::admin::{Admin, Place};
-use super::pages::{PAGE, all_pages, list};
+use super::admin::AdminFlags;
+use super::pages::list;
 use super::table;
 use crate::signals::StopSignals;
 
@@ -31,7 +32,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", global = true)]
     owner: Option<String>,
     #[command(flatten)]
-    place: Place,
+    flags: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
@@ -72,8 +73,14 @@ impl Binding {
         let text = read_value().await.context("cannot read the value from standard input")?;
         // A file or `echo` adds a line end, and Windows may add a byte order mark.
         let value = Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned());
-        let (name, hosts, tenant) = (Some(self.name), Some(self.host), tenant.map(String::from));
-        Ok(SecretRequest { name, tenant, hosts, header: self.header, value, visibility: self.visibility })
+        Ok(SecretRequest {
+            name: Some(self.name),
+            tenant: tenant.map(String::from),
+            hosts: Some(self.host),
+            header: self.header,
+            value,
+            visibility: self.visibility,
+        })
     }
 }
 
@@ -82,7 +89,8 @@ async fn read_value() -> Result<String> {
         return Ok(io::read_to_string(io::stdin().take(MAX_INPUT_BYTES))?);
     }
     // Caught, so that Ctrl-C does not leave the terminal without its echo.
-    let (mut signals, usual) = (StopSignals::catch()?, tcgetattr(io::stdin())?);
+    let mut signals = StopSignals::catch()?;
+    let usual = tcgetattr(io::stdin())?;
     let mut silent = usual.clone();
     silent.local_flags.remove(LocalFlags::ECHO);
     tcsetattr(io::stdin(), SetArg::TCSANOW, &silent)?;
@@ -96,120 +104,42 @@ async fn read_value() -> Result<String> {
     Ok(line.context("there was none")??)
 }
 
-pub async fn run(Args { command, tenant, owner, place }: Args) -> Result<()> {
+pub async fn run(Args { command, tenant, owner, flags }: Args) -> Result<()> {
     let whose = &Whose { tenant, owner };
     let tenant = whose.tenant.as_deref();
-    let work = async |admin: &Admin| {
-        let secret = match command.unwrap_or(Command::List) {
+    let work = async |client: &Client| {
+        let request = |method, name: &str| client.request(method, &["secrets", name]).query(whose);
+        let set_visibility =
+            |name: &str, visibility| request(Method::PATCH, name).json(&VisibilityRequest { visibility });
+        let request = match command.unwrap_or(Command::List) {
             Command::List => {
-                let secrets = admin.secrets(tenant).await?;
-                return Ok(if place.json { table::print_json(&secrets) } else { print(&secrets) }?);
+                let secrets: Vec<Secret> = list(client, "secrets", &[("tenant", tenant)], usize::MAX).await?;
+                return Ok(if flags.json { table::print_json(&secrets) } else { print(&secrets) }?);
             }
-            Command::Delete { name } => return admin.delete_secret(whose, &name).await,
-            Command::Show { name } => admin.secret(whose, &name).await?,
+            Command::Delete { name } => return client.send(request(Method::DELETE, &name)).await.map(drop),
+            Command::Show { name } => request(Method::GET, &name),
             Command::Create(_) if whose.owner.is_some() => {
                 anyhow::bail!("a new secret's owner is that of the key which makes it")
             }
-            Command::Share { name } => admin.set_secret_visibility(whose, &name, Visibility::Tenant).await?,
-            Command::Unshare { name } => admin.set_secret_visibility(whose, &name, Visibility::Owner).await?,
-            Command::Create(binding) => admin.create_secret(binding.request(tenant).await?).await?,
+            Command::Share { name } => set_visibility(&name, Visibility::Tenant),
+            Command::Unshare { name } => set_visibility(&name, Visibility::Owner),
+            Command::Create(binding) => {
+                client.request(Method::POST, &["secrets"]).json(&binding.request(tenant).await?)
+            }
             Command::Replace(mut binding) => {
-                binding.header.get_or_insert(admin.secret(whose, &binding.name).await?.header);
-                admin.replace_secret(whose, &binding.name.clone(), binding.request(tenant).await?).await?
+                let current: Secret = client.fetch(request(Method::GET, &binding.name)).await?;
+                binding.header.get_or_insert(current.header);
+                request(Method::PUT, &binding.name).json(&binding.request(tenant).await?)
             }
         };
-        Ok(if place.json { table::print_json(&secret) } else { print(&[secret]) }?)
+        let secret: Secret = client.fetch(request).await?;
+        Ok(if flags.json { table::print_json(&secret) } else { print(&[secret]) }?)
     };
-    place.with(work).await.map_err(|error| match error.downcast_ref() {
-        Some(Error::NotFound("tenant")) if tenant.is_none() => {
-            anyhow::anyhow!("on the host, say whose secret with --tenant NAME")
+    match flags.with(work).await {
+        Err(error) if tenant.is_none() && error.to_string() == Error::NotFound("tenant").to_string() => {
+            anyhow::bail!("on the host, say whose secret with --tenant NAME")
         }
-        _ => error,
-    })
-}
-
-impl Admin {
-    async fn create_secret(&self, request: SecretRequest) -> Result<Secret> {
-        match self {
-            Self::Host(store, config) => {
-                Ok(Secrets::new(store, config).create(&Caller::host(), request).await?)
-            }
-            Self::Server(client) => client.call(Method::POST, &["secrets"], Some(&request)).await,
-        }
-    }
-
-    async fn replace_secret(&self, whose: &Whose, name: &str, request: SecretRequest) -> Result<Secret> {
-        match self {
-            Self::Host(store, config) => Ok(Secrets::new(store, config)
-                .replace(&Caller::host(), name, whose.owner.clone(), request)
-                .await?),
-            Self::Server(client) => {
-                let request = client.request(Method::PUT, &["secrets", name]).query(whose).json(&request);
-                Ok(client.send(request).await?.json().await?)
-            }
-        }
-    }
-
-    async fn set_secret_visibility(
-        &self,
-        whose: &Whose,
-        name: &str,
-        visibility: Visibility,
-    ) -> Result<Secret> {
-        match self {
-            Self::Host(store, config) => Ok(Secrets::new(store, config)
-                .set_visibility(&Caller::host(), whose, name, visibility)
-                .await?),
-            Self::Server(client) => {
-                let request = client.request(Method::PATCH, &["secrets", name]).query(whose);
-                Ok(client.send(request.json(&VisibilityRequest { visibility })).await?.json().await?)
-            }
-        }
-    }
-
-    async fn secret(&self, whose: &Whose, name: &str) -> Result<Secret> {
-        match self {
-            Self::Host(store, config) => {
-                Ok(Secrets::new(store, config).get(&Caller::host(), whose, name).await?)
-            }
-            Self::Server(client) => {
-                let request = client.request(Method::GET, &["secrets", name]).query(whose);
-                Ok(client.send(request).await?.json().await?)
-            }
-        }
-    }
-
-    async fn secrets(&self, tenant: Option<&str>) -> Result<Vec<Secret>> {
-        match self {
-            Self::Host(store, config) => {
-                let page = async |cursor: Option<String>| {
-                    Ok(Secrets::new(store, config)
-                        .list(&Caller::host(), tenant, cursor.as_deref(), PAGE)
-                        .await?)
-                };
-                all_pages(usize::MAX, page).await
-            }
-            Self::Server(client) => {
-                list(
-                    client,
-                    "secrets",
-                    &Vec::from_iter(tenant.map(|name| ("tenant", name.into()))),
-                    usize::MAX,
-                )
-                .await
-            }
-        }
-    }
-
-    async fn delete_secret(&self, whose: &Whose, name: &str) -> Result<()> {
-        match self {
-            Self::Host(store, config) => {
-                Ok(Secrets::new(store, config).delete(&Caller::host(), whose, name).await?)
-            }
-            Self::Server(client) => {
-                client.send(client.request(Method::DELETE, &["secrets", name]).query(whose)).await.map(drop)
-            }
-        }
+        outcome => outcome,
     }
 }
 

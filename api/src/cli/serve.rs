@@ -62,7 +62,8 @@ fn with_tls(config: Config) -> Result<(Config, Option<TlsAcceptor>)> {
 async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> Result<()> {
     doctor::check_host(config).map_err(StartError::from)?;
     raise_descriptor_limit()?;
-    let (mut signals, hang_ups) = (StopSignals::catch()?, signal(SignalKind::hangup())?);
+    let mut signals = StopSignals::catch()?;
+    let hang_ups = signal(SignalKind::hangup())?;
 
     let service = Service::open(local::options(config)).await?;
     let prepare = async {
@@ -147,7 +148,7 @@ fn tell_systemd(state: NotifyState) {
     }
 }
 
-/// Each sandbox and each caller takes some, and the usual soft limit is 1024.
+/// Each sandbox and each caller takes some descriptors, and the usual soft limit is 1024.
 pub fn raise_descriptor_limit() -> nix::Result<()> {
     let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, hard_limit, hard_limit)

@@ -13,9 +13,9 @@ const READS_PER_REQUEST: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Input {
-    /// All of the command's input is ours, and the end of ours is the end of its.
+    /// We are the command's only writer, and close its input when ours ends.
     Whole,
-    /// Others may write to it too, so no offset would hold.
+    /// Others may write to the command too, so no offset is sent.
     Shared,
 }
 
@@ -33,7 +33,9 @@ pub async fn forward(client: &Client, route: &[&str], input: Input) -> Result<()
         }
     };
     let send = async {
-        let (route, mut batch, mut offset) = ([route, &["stdin"]].concat(), Vec::new(), 0);
+        let route = [route, &["stdin"]].concat();
+        let mut batch = Vec::new();
+        let mut offset = 0;
         loop {
             let close = reads.recv_many(&mut batch, READS_PER_REQUEST).await == 0;
             let body = bytes::Bytes::from(std::mem::take(&mut batch).concat());

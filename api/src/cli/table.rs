@@ -44,7 +44,7 @@ pub fn print_json(value: &impl Serialize) -> io::Result<()> {
     writeln!(io::stdout(), "{}", printable_json(&serde_json::to_string_pretty(value)?))
 }
 
-/// The same value, with those control characters escaped that JSON lets a string have as they are.
+/// Escapes the control characters that JSON allows unescaped in a string.
 pub fn printable_json(json: &str) -> String {
     json.chars().fold(String::with_capacity(json.len()), |mut shown, character| {
         match character != '\n' && steers_terminals(character) {

@@ -132,7 +132,7 @@ pub async fn run(Args { command, server, json }: Args) -> Result<()> {
         Command::Receipt { id } => table::print_json(
             &client.send(client.task_request(Method::GET, id, &["receipt"])).await?.json::<Value>().await?,
         )?,
-        Command::ReceiptKey => match pages::list::<Value>(client, "receipt-keys", &[], usize::MAX).await? {
+        Command::ReceiptKey => match pages::all::<Value>(client, "receipt-keys").await? {
             keys if json => table::print_json(&keys)?,
             keys => {
                 let lines = keys.iter().filter_map(|key| key["public_key_pem"].as_str()).flat_map(str::lines);
@@ -181,15 +181,18 @@ fn exit_of(task: &Task) -> String {
 
 fn print_list(tasks: &[Task]) -> io::Result<()> {
     let rows = tasks.iter().map(|task| {
-        let (whose, created) = (format!("{}/{}", task.tenant, task.owner), table::time(task.created_at));
+        let whose = format!("{}/{}", task.tenant, task.owner);
+        let created = table::time(task.created_at);
         [task.id.to_string(), whose, task.state.to_string(), exit_of(task), created, task.command.join(" ")]
     });
     table::print_with_header(["ID", "OWNER", "STATE", "EXIT", "CREATED", "COMMAND"], rows)
 }
 
 pub fn isolation_of(Task { isolation, .. }: &Task) -> String {
-    let (tier, runtime, user, start) =
-        (isolation.tier, isolation.runtime, &isolation.user, or_dash(isolation.start));
+    let tier = isolation.tier;
+    let runtime = isolation.runtime;
+    let user = &isolation.user;
+    let start = or_dash(isolation.start);
     format!("tier {tier}, runtime {runtime}, user {user}, start {start}")
 }
 

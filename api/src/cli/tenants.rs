@@ -3,19 +3,21 @@
 use std::io;
 
 use anyhow::Result;
-use embercell_types::tenancy::Tenant;
+use embercell_client::Client;
+use embercell_types::tenancy::{Tenant, TenantRequest};
+use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::admin::{Admin, Place};
+use super::admin::AdminFlags;
 use super::options::name_and_value;
-use super::{table, usage};
+use super::{pages, table, usage};
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
-    place: Place,
+    flags: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]
@@ -94,24 +96,29 @@ impl Changes {
     }
 }
 
-pub async fn run(Args { command, place }: Args) -> Result<()> {
-    let work = async |admin: &Admin| {
-        let tenant = match command.unwrap_or(Command::List) {
+pub async fn run(Args { command, flags }: Args) -> Result<()> {
+    let work = async |client: &Client| {
+        let tenant: Tenant = match command.unwrap_or(Command::List) {
             Command::List => {
-                let tenants = admin.tenants().await?;
-                return Ok(if place.json { table::print_json(&tenants) } else { print(&tenants) }?);
+                let tenants: Vec<Tenant> = pages::all(client, "tenants").await?;
+                return Ok(if flags.json { table::print_json(&tenants) } else { print(&tenants) }?);
             }
-            Command::Delete { name } => return admin.delete_tenant(&name).await,
-            Command::Usage(args) => return usage::run(admin, args, place.json).await,
-            Command::Show { name } => admin.tenant(&name).await?,
+            Command::Delete { name } => {
+                return client.send(client.request(Method::DELETE, &["tenants", &name])).await.map(drop);
+            }
+            Command::Usage(args) => return usage::run(client, args, flags.json).await,
+            Command::Show { name } => client.fetch(client.request(Method::GET, &["tenants", &name])).await?,
             Command::Create(changes) => {
-                admin.create_tenant(serde_path_to_error::deserialize(changes.patch())?).await?
+                let request: TenantRequest = serde_path_to_error::deserialize(changes.patch())?;
+                client.call(Method::POST, &["tenants"], Some(&request)).await?
             }
-            Command::Update(changes) => admin.update_tenant(&changes.name, changes.patch()).await?,
+            Command::Update(changes) => {
+                client.call(Method::PATCH, &["tenants", &changes.name], Some(&changes.patch())).await?
+            }
         };
-        Ok(if place.json { table::print_json(&tenant) } else { print(&[tenant]) }?)
+        Ok(if flags.json { table::print_json(&tenant) } else { print(&[tenant]) }?)
     };
-    place.with(work).await
+    flags.with(work).await
 }
 
 /// The settings that are set, as the flags spell them.

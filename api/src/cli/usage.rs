@@ -1,15 +1,15 @@
 //! `embercell tenants usage`.
 
 use anyhow::Result;
-use embercell_policy::Caller;
+use embercell_client::Client;
 use embercell_types::moment;
+use embercell_types::tenancy::Tenant;
 use embercell_types::usage::TenantUsage;
-use embercell_vmm_manager::accounts::Accounts;
+
 use jiff::Timestamp;
 use reqwest::Method;
 
-use super::admin::Admin;
-use super::table;
+use super::{pages, table};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,20 +23,17 @@ pub struct Args {
     until: Option<Timestamp>,
 }
 
-pub async fn run(admin: &Admin, Args { name, since, until }: Args, json: bool) -> Result<()> {
+pub async fn run(client: &Client, Args { name, since, until }: Args, json: bool) -> Result<()> {
     let names = match name {
         Some(name) => vec![name],
-        None => admin.tenants().await?.into_iter().map(|tenant| tenant.name).collect(),
+        None => {
+            pages::all::<Tenant>(client, "tenants").await?.into_iter().map(|tenant| tenant.name).collect()
+        }
     };
     let mut usages: Vec<TenantUsage> = Vec::new();
     for name in names {
-        usages.push(match admin {
-            Admin::Host(store, _) => Accounts(store).usage(&Caller::host(), &name, since, until).await?,
-            Admin::Server(client) => {
-                let request = client.request(Method::GET, &["tenants", &name, "usage"]);
-                client.send(request.query(&[("since", since), ("until", until)])).await?.json().await?
-            }
-        });
+        let request = client.request(Method::GET, &["tenants", &name, "usage"]);
+        usages.push(client.fetch(request.query(&[("since", since), ("until", until)])).await?);
     }
     let seconds = |milliseconds: u64| format!("{:.1}", milliseconds as f64 / 1000.0);
     let rows = usages.iter().map(|TenantUsage { tenant, total, .. }| {

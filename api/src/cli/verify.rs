@@ -12,7 +12,7 @@ use serde_json::Value;
 
 use super::table;
 
-/// Above what the largest request and the most artifacts come to.
+/// Larger than a receipt for the largest request with the most artifacts.
 const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(clap::Args)]
@@ -37,7 +37,8 @@ pub struct Args {
 }
 
 fn read(path: &Path) -> Result<String> {
-    let (mut text, source) = (String::new(), if path == "-" { Path::new("/dev/stdin") } else { path });
+    let mut text = String::new();
+    let source = if path == "-" { Path::new("/dev/stdin") } else { path };
     let read = File::open(source).and_then(|file| file.take(MAX_BYTES).read_to_string(&mut text));
     read.with_context(|| format!("cannot read {}", path.display()))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())

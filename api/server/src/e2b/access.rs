@@ -1,4 +1,4 @@
-//! Who an SDK is: a key for the control plane, and a token or a signature for one sandbox.
+//! Authenticates an SDK: by a key for the control plane, and by a token or a signature for one sandbox.
 
 use std::sync::Arc;
 
@@ -14,11 +14,12 @@ use embercell_types::sandbox::SandboxState;
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::task::{Bearer, Files, Reach, Service, Session};
 use jiff::Timestamp;
+use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
 use crate::ports::GuestHost;
-use crate::query::{Query, header};
+use crate::query::{self, header};
 use crate::{App, Problem, auth};
 
 pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
@@ -30,13 +31,14 @@ pub async fn require_key(State(service): App, request: Request, next: Next) -> R
 #[derive(Clone, Copy)]
 struct Admission(Uuid);
 
-/// It tells a wrong token from a missing sandbox no more than the API tells another's sandbox from one.
+/// A wrong token and a missing sandbox get the same error, so that a caller cannot probe for ids.
 fn not_found() -> Problem {
     Problem::new(StatusCode::CONFLICT, "sandbox_ended", "it has ended, or this token does not open it")
 }
 
 pub async fn require_token(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
-    let (watch, (mut parts, body)) = (service.watch_keys(), request.into_parts());
+    let watch = service.watch_keys();
+    let (mut parts, body) = request.into_parts();
     let sandbox = match parts.extensions.get() {
         Some(GuestHost::Port { sandbox, .. }) => Some(*sandbox),
         _ => header(&parts.headers, "e2b-sandbox-id").and_then(|id| id.parse().ok()),
@@ -46,32 +48,39 @@ pub async fn require_token(State(service): App, request: Request, next: Next) ->
             .bearer_of(sandbox.ok_or_else(not_found)?, token, Reach::Control)
             .await?
             .ok_or_else(not_found)?,
-        None => signer(&service, sandbox, &mut parts).await?,
+        None => signer(&service, sandbox, &parts).await?,
     };
     parts.extensions.insert(Admission(bearer.sandbox));
     Ok(auth::serve_as(&service, watch, bearer.caller, Request::from_parts(parts, body), next).await)
 }
 
-async fn signer(service: &Service, sandbox: Option<Uuid>, parts: &mut Parts) -> Result<Bearer, Problem> {
+/// The query of a signed URL.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Signed {
+    path: String,
+    username: String,
+    signature: Option<String>,
+    signature_expiration: Option<i64>,
+}
+
+async fn signer(service: &Service, sandbox: Option<Uuid>, parts: &Parts) -> Result<Bearer, Problem> {
     let operation = match (parts.uri.path(), &parts.method) {
         ("/files", &Method::GET) => "read",
         ("/files", &Method::POST) => "write",
         _ => return Err(Problem::unauthorized("send the sandbox's token in X-Access-Token")),
     };
     let refused = || Problem::unauthorized("the signature is missing, wrong or expired");
-    let mut query = Query::from_request_parts(parts, &()).await?;
-    let [path, user, signature] = ["path", "username", "signature"].map(|name| query.take::<String>(name));
-    let (path, user, expiry) =
-        (path?.unwrap_or_default(), user?.unwrap_or_default(), query.take::<i64>("signature_expiration")?);
+    let Signed { path, username: user, signature, signature_expiration: expiry } = query::parse(&parts.uri)?;
     // With a colon in the user, one signed text could be read as another path and operation.
     if user.contains(':') || expiry.is_some_and(|expiry| expiry < Timestamp::now().as_second()) {
         return Err(refused());
     }
-    let given = signature?.and_then(|signature| STANDARD_NO_PAD.decode(signature.strip_prefix("v1_")?).ok());
+    let given = signature.and_then(|signature| STANDARD_NO_PAD.decode(signature.strip_prefix("v1_")?).ok());
     // Hashed once more, so that the time of a comparison tells nothing of the right signature.
-    let (given, expiry) =
-        (Sha256::digest(given.ok_or_else(refused)?), expiry.map_or(String::new(), |time| format!(":{time}")));
-    // Once, because the path may be long and every sandbox's token may be tried.
+    let given = Sha256::digest(given.ok_or_else(refused)?);
+    let expiry = expiry.map_or(String::new(), |time| format!(":{time}"));
+    // The prefix is hashed only once, because the path may be long and every sandbox's token may be tried.
     let signed = Sha256::new_with_prefix(format!("{path}:{operation}:{user}:"));
     let is_proved = |token: &str| {
         Sha256::digest(signed.clone().chain_update(token).chain_update(&expiry).finalize()) == given

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use embercell_policy::Caller;
@@ -15,6 +15,7 @@ use embercell_types::sandbox::{
 use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::task::Service;
 use jiff::{SignedDuration, Timestamp};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
@@ -23,8 +24,8 @@ use super::errors::control_error;
 use super::network::Network;
 use super::shapes::{self, NewSandbox, Options, described, snapshot_described};
 use super::unsupported;
-use crate::query::{Name, Query, idempotency_key};
-use crate::sandboxes::Call;
+use crate::query::{self, IdempotencyKey, Name, Query};
+use crate::sandbox_call::Call;
 use crate::{App, Payload, Problem};
 
 const PAGE: u32 = 100;
@@ -40,7 +41,7 @@ fn without_tag(name: &str) -> &str {
 pub async fn create(
     State(service): App,
     Extension(caller): Extension<Caller>,
-    headers: HeaderMap,
+    IdempotencyKey(key): IdempotencyKey,
     body: Payload,
 ) -> Created {
     let new: NewSandbox = body.json().await?;
@@ -48,15 +49,15 @@ pub async fn create(
         Some(template) => snapshot_named(&service, &caller, template).await?,
         None => None,
     };
-    let (request, key) =
-        (new.request(snapshot, &service.config(), &caller.settings)?, idempotency_key(&headers)?);
+    let request = new.request(snapshot, &service.config(), &caller.settings)?;
     let make =
         async |service: Arc<Service>, caller| Ok(vec![service.create_sandbox(&caller, request, key).await?]);
     let made = deliver(service, caller, make).await?.pop().ok_or(Error::NotFound("sandbox"))?;
     Ok((StatusCode::CREATED, Json(made?)))
 }
 
-/// An image comes first. Any key can share a snapshot, and could else put its own processes in others' way.
+/// An image wins over a snapshot of the same name. Any key can share a snapshot, and could
+/// otherwise get its own processes into other users' sandboxes.
 async fn snapshot_named(
     service: &Service,
     caller: &Caller,
@@ -74,20 +75,20 @@ async fn snapshot_named(
     }
 }
 
-/// To an SDK, one that has ended does not exist.
-async fn living(Call { service, caller, id, .. }: &Call) -> Result<SandboxRecord, Problem> {
+/// Returns an error if the sandbox has ended, because to an SDK it then does not exist.
+async fn not_ended(Call { service, caller, id, .. }: &Call) -> Result<SandboxRecord, Problem> {
     let sandbox = service.sandbox(caller, *id).await?.current();
     if sandbox.done { Err(Error::NotRunning(sandbox.state).into()) } else { Ok(sandbox) }
 }
 
 pub async fn show(call: Call) -> Result<Json<Value>, Problem> {
-    Ok(Json(described(&living(&call).await?, &call.service.config())))
+    Ok(Json(described(&not_ended(&call).await?, &call.service.config())))
 }
 
 pub async fn kill(call: Call) -> Done {
-    let was_living = living(&call).await;
+    let existing = not_ended(&call).await;
     call.service.delete_sandbox(&call.caller, call.id).await?;
-    was_living.map(|_| StatusCode::NO_CONTENT)
+    existing.map(|_| StatusCode::NO_CONTENT)
 }
 
 /// A page may be short, or empty, and still have a next one.
@@ -95,16 +96,38 @@ fn paged(items: impl Iterator<Item = Value>, next_cursor: Option<String>) -> Res
     (next_cursor.map(|cursor| [("x-next-token", cursor)]), Json(Vec::from_iter(items))).into_response()
 }
 
-fn page_asked(query: &mut Query) -> Result<(Option<Uuid>, u32), Problem> {
-    Ok((query.take("nextToken")?, query.take("limit")?.unwrap_or(PAGE).clamp(1, PAGE)))
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Paging {
+    next_token: Option<Uuid>,
+    limit: Option<u32>,
+}
+
+impl Paging {
+    fn limit(&self) -> u32 {
+        self.limit.unwrap_or(PAGE).clamp(1, PAGE)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SandboxFilters {
+    #[serde(default, rename = "state", deserialize_with = "query::states")]
+    states: Vec<SandboxState>,
+    #[serde(default)]
+    metadata: String,
+    order: Option<String>,
+    started_after: Option<Timestamp>,
+    template: Option<String>,
 }
 
 pub async fn list(
     State(service): App,
     Extension(caller): Extension<Caller>,
-    mut query: Query,
+    Query(filters): Query<SandboxFilters>,
+    Query(paging): Query<Paging>,
 ) -> Result<Response, Problem> {
-    let mut states = query.states::<SandboxState>()?;
+    let SandboxFilters { mut states, metadata, order, started_after, template } = filters;
     let are_all_wanted = states.is_empty();
     states.retain(|state| matches!(state, SandboxState::Running | SandboxState::Paused));
     if are_all_wanted {
@@ -113,30 +136,32 @@ pub async fn list(
         return Err(Problem::invalid("state", "must be running or paused"));
     }
     let filter = SandboxFilter {
-        labels: shapes::metadata_filter(&query.take::<String>("metadata")?.unwrap_or_default()),
+        labels: shapes::metadata_filter(&metadata),
         states,
-        oldest_first: query.take::<String>("order")?.as_deref() == Some("asc"),
+        oldest_first: order.as_deref() == Some("asc"),
         // A program that kills all that it lists must not reach other tenants, even with an operator's key.
         tenant: Some(caller.key.tenant.clone()),
         owner: None,
     };
-    let (after, template) = (query.take::<Timestamp>("startedAfter")?, query.take::<String>("template")?);
-    let (cursor, limit) = page_asked(&mut query)?;
-    let Page { mut items, next_cursor } = service.sandboxes(&caller, &filter, cursor, limit).await?;
+
+    let Page { mut items, next_cursor } =
+        service.sandboxes(&caller, &filter, paging.next_token, paging.limit()).await?;
     items.retain(|sandbox| {
         let is_of =
             |template: &String| *template == sandbox.image || *template == shapes::template_of(sandbox);
         caller.controls(sandbox)
-            && after.is_none_or(|time| shapes::started_at(sandbox) >= time)
+            && started_after.is_none_or(|time| shapes::started_at(sandbox) >= time)
             && template.as_ref().is_none_or(is_of)
     });
     Ok(paged(items.iter().map(|sandbox| described(sandbox, &service.config())), next_cursor))
 }
 
-/// Resumes it if it is paused. It never shortens a running one's life.
+/// Resumes the sandbox if it is paused. It never shortens the life of a running sandbox.
 pub async fn connect(call: Call, body: Payload) -> Result<Json<Value>, Problem> {
-    let (options, sandbox) = (body.optional_json::<Options>().await?, living(&call).await?);
-    let (Call { service, caller, id, .. }, size) = (call, sandbox.resources);
+    let options = body.optional_json::<Options>().await?;
+    let sandbox = not_ended(&call).await?;
+    let Call { service, caller, id, .. } = call;
+    let size = sandbox.resources;
     if options.cpu_count.is_some_and(|cpus| cpus != size.cpus)
         || options.memory_mib.is_some_and(|mib| mib != size.memory_mib)
     {
@@ -171,12 +196,21 @@ pub async fn set_network(Call { service, caller, id, .. }: Call, body: Payload) 
     Ok(StatusCode::NO_CONTENT)
 }
 
+#[derive(Deserialize)]
+pub struct Period {
+    start: Option<i64>,
+    end: Option<i64>,
+}
+
 /// There is no history, only a measurement that is taken now.
-pub async fn metrics(call: Call, mut query: Query) -> Result<Json<Vec<Value>>, Problem> {
+pub async fn metrics(
+    call: Call,
+    Query(Period { start, end }): Query<Period>,
+) -> Result<Json<Vec<Value>>, Problem> {
     // `end` is in whole seconds, and was worked out before the request was sent.
     const GRACE_SECONDS: i64 = 5;
-    let (sandbox, now) = (living(&call).await?, Timestamp::now().as_second());
-    let (start, end) = (query.take::<i64>("start")?, query.take::<i64>("end")?);
+    let sandbox = not_ended(&call).await?;
+    let now = Timestamp::now().as_second();
     if sandbox.state != SandboxState::Running
         || start > Some(now)
         || end.is_some_and(|end| end < now - GRACE_SECONDS)
@@ -222,14 +256,21 @@ pub async fn create_snapshot(Call { service, caller, id, .. }: Call, body: Paylo
     Ok((StatusCode::CREATED, Json(snapshot_described(&service.create_snapshot(&caller, id, request).await?))))
 }
 
+#[derive(Deserialize)]
+pub struct SnapshotFilters {
+    #[serde(rename = "sandboxID")]
+    sandbox: Option<Uuid>,
+    name: Option<String>,
+}
+
 pub async fn list_snapshots(
     State(service): App,
     Extension(caller): Extension<Caller>,
-    mut query: Query,
+    Query(SnapshotFilters { sandbox, name }): Query<SnapshotFilters>,
+    Query(paging): Query<Paging>,
 ) -> Result<Response, Problem> {
-    let (sandbox, name, (cursor, limit)) =
-        (query.take::<Uuid>("sandboxID")?, query.take::<String>("name")?, page_asked(&mut query)?);
-    let Page { mut items, next_cursor } = service.snapshots(&caller, cursor, limit).await?;
+    let Page { mut items, next_cursor } =
+        service.snapshots(&caller, paging.next_token, paging.limit()).await?;
     items.retain(|snapshot| {
         let is_named = |name: &str| snapshot.name.as_deref() == Some(name) || snapshot.id.to_string() == name;
         snapshot.tenant == caller.key.tenant

@@ -1,4 +1,5 @@
-//! Hands new sandboxes over to an SDK. It learns no id before they run, so one that it does not get is not kept.
+//! Hands new sandboxes over to an SDK. The SDK learns an id only once the sandbox runs, so a sandbox
+//! that it never receives is deleted.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,20 +16,20 @@ use tracing::Instrument;
 
 use super::shapes::described;
 use crate::Problem;
-use crate::sandboxes::after_waiting;
+use crate::sandbox_call::after_waiting;
 
 /// With the usual start timeout, this ends just before an SDK gives up.
-const WAIT_FOR_ROOM: Duration = Duration::from_secs(45);
+const QUEUE_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// What an SDK needs to use a sandbox that has been told to start.
 pub async fn when_running(service: &Service, caller: &Caller, view: &SandboxView) -> Result<Value, Problem> {
-    let sandbox = after_waiting(view, WAIT_FOR_ROOM + service.config().start_timeout()).await?;
+    let sandbox = after_waiting(view, QUEUE_TIMEOUT + service.config().start_timeout()).await?;
     if sandbox.state == SandboxState::Queued {
         let why = "it did not start in time: the host or the tenant has no room, or its image must first be imported";
         return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "sandbox_not_ready", why));
     }
-    let ([control, traffic], mut answer) =
-        (service.standing_tokens(caller, sandbox.id).await?, described(&sandbox, &service.config()));
+    let [control, traffic] = service.standing_tokens(caller, sandbox.id).await?;
+    let mut answer = described(&sandbox, &service.config());
     (answer["envdAccessToken"], answer["trafficAccessToken"]) = (control.into(), traffic.into());
     Ok(answer)
 }
@@ -45,7 +46,7 @@ async fn running_or_deleted(
     outcome
 }
 
-/// What came of each sandbox that `make` makes. It runs on if the caller hangs up, to delete them.
+/// Returns the outcome for each sandbox that `make` makes. If the caller hangs up, it deletes them.
 pub async fn deliver<Making>(
     service: Arc<Service>,
     caller: Caller,
@@ -54,7 +55,8 @@ pub async fn deliver<Making>(
 where
     Making: Future<Output = Result<Vec<SandboxView>, Error>> + Send + 'static,
 {
-    let (making, (mut answer, answered)) = (make(Arc::clone(&service), caller.clone()), oneshot::channel());
+    let making = make(Arc::clone(&service), caller.clone());
+    let (mut answer, answered) = oneshot::channel();
     let work = async move {
         let views = match making.await {
             Ok(views) => views,

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::rpc;
 use crate::Problem;
 
-/// The SDKs know a dead sandbox by these words.
+/// The SDKs recognise a sandbox that has ended by this text.
 pub const NOT_FOUND: &str = "The sandbox was not found";
 
 fn is_gone(problem: &Problem) -> bool {
@@ -34,7 +34,7 @@ pub fn control_error(problem: &Problem) -> (StatusCode, Value) {
     (status, json!({"code": status.as_u16(), "message": message(problem), "error_code": problem.code}))
 }
 
-/// `answer` in place of `response`, with all that it carried along for the log.
+/// Replaces `response` with `answer`, and keeps its extensions for the logs.
 fn replace(response: Response, answer: impl IntoResponse) -> Response {
     (response.into_parts().0.extensions, answer).into_response()
 }
@@ -54,7 +54,7 @@ pub async fn of_control(request: Request, next: Next) -> Response {
     replace(response, respond(&problem, control_error(&problem)))
 }
 
-/// The Connect protocol's name for it, and the status that goes with that.
+/// Returns the Connect protocol's status and error for a problem.
 pub fn rpc_error(problem: &Problem) -> (StatusCode, Value) {
     let (status, code) = match (problem.code, problem.status.as_u16()) {
         _ if is_gone(problem) => (502, "unavailable"),

@@ -1,4 +1,4 @@
-//! E2B's calls on files, but for reading, writing and watching.
+//! E2B's calls on files, except reading, writing and watching.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use super::access::Guest;
 use crate::{Payload, Problem};
 
-/// Of the extended attributes that hold a file's metadata.
+/// The prefix of the extended attributes that hold a file's metadata.
 pub const METADATA_PREFIX: &str = "user.e2b.";
 
 type Answer = Result<Json<Value>, Problem>;
@@ -47,8 +47,8 @@ pub fn require_text(shown: &str, exact_bytes: Option<&String>) -> Result<(), Pro
 pub fn described(entry: &FileEntry) -> Result<Value, Problem> {
     require_text(&entry.path, entry.path_base64.as_ref())?;
     require_text(entry.link_target.as_deref().unwrap_or_default(), entry.link_target_base64.as_ref())?;
-    let (mode, is_link) =
-        (u32::from_str_radix(&entry.mode, 8).unwrap_or(0) & 0o777, entry.link_target.is_some());
+    let mode = u32::from_str_radix(&entry.mode, 8).unwrap_or(0) & 0o777;
+    let is_link = entry.link_target.is_some();
     let (kind, letter) = match entry.kind {
         FileKind::Folder => ("FILE_TYPE_DIRECTORY", 'd'),
         FileKind::Other if is_link => ("FILE_TYPE_SYMLINK", 'L'),
@@ -91,7 +91,7 @@ pub async fn list_dir(guest: Guest, body: Payload) -> Answer {
 
 pub async fn remove(guest: Guest, body: Payload) -> Answer {
     let Request { path, .. } = body.json().await?;
-    // Elsewhere that means the working folder, which is too much to lose to a slip.
+    // In other calls an empty path means the working folder, which must not be removed by mistake.
     if path.is_empty() {
         return Err(Problem::invalid("path", "is empty"));
     }

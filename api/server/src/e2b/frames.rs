@@ -30,7 +30,8 @@ mod tests {
 
     #[test]
     fn a_message_is_taken_only_once_it_is_whole_and_a_huge_one_is_not_waited_for() {
-        let (whole, mut buffer) = (encode(0, b"{}"), BytesMut::new());
+        let whole = encode(0, b"{}");
+        let mut buffer = BytesMut::new();
         for (index, byte) in whole.iter().enumerate() {
             buffer.extend([byte]);
             assert_eq!(take(&mut buffer).unwrap().is_some(), index == whole.len() - 1);

@@ -1,4 +1,4 @@
-//! E2B's API, spelled in terms of long-lived sandboxes. It decides nothing. `docs/e2b.md` has the differences.
+//! Translates E2B's API into calls on sandboxes. It holds no policy. `docs/e2b.md` has the differences.
 
 mod access;
 mod control;
@@ -8,7 +8,7 @@ mod filesystem;
 mod frames;
 mod network;
 mod process;
-mod relay;
+mod process_events;
 mod rpc;
 mod shapes;
 mod transfer;
@@ -22,8 +22,8 @@ use axum::routing::{delete, get, post, put};
 use axum::{Extension, Router};
 use embercell_vmm_manager::task::Service;
 
-use crate::body::Arriving;
-use crate::{Problem, audit};
+use crate::body::BodyLimits;
+use crate::{Problem, refusals};
 
 /// Where the SDKs expect E2B's own agent.
 pub const SANDBOX_PORT: u16 = 49983;
@@ -38,7 +38,7 @@ pub fn is_for_sandbox(path: &str) -> bool {
         || path.starts_with("/filesystem.Filesystem/")
 }
 
-pub fn control_router(service: Arc<Service>, arriving: Arriving) -> Router {
+pub fn control_router(service: Arc<Service>, limits: BodyLimits) -> Router {
     let unknown =
         async || unsupported("this part of E2B's API; templates are images here, see `embercell images`");
     Router::new()
@@ -58,14 +58,14 @@ pub fn control_router(service: Arc<Service>, arriving: Arriving) -> Router {
         .route("/templates/{name}", delete(control::delete_snapshot))
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
-        .layer(Extension(arriving))
+        .layer(Extension(limits))
         .layer(from_fn_with_state(Arc::clone(&service), access::require_key))
-        .layer(from_fn_with_state(Arc::clone(&service), audit::note_refusals))
+        .layer(from_fn_with_state(Arc::clone(&service), refusals::note_refusals))
         .layer(from_fn(errors::of_control))
         .with_state(service)
 }
 
-pub fn sandbox_router(service: Arc<Service>, arriving: Arriving) -> Router {
+pub fn sandbox_router(service: Arc<Service>, limits: BodyLimits) -> Router {
     let unknown = async || unsupported("this call");
     Router::new()
         .route("/health", get(access::health))
@@ -89,10 +89,10 @@ pub fn sandbox_router(service: Arc<Service>, arriving: Arriving) -> Router {
         .route("/filesystem.Filesystem/RemoveWatcher", post(watchers::remove))
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
-        .layer(Extension(arriving))
+        .layer(Extension(limits))
         .layer(Extension(watchers::Watchers::default()))
         .layer(from_fn_with_state(Arc::clone(&service), access::require_token))
-        .layer(from_fn_with_state(Arc::clone(&service), audit::note_refusals))
+        .layer(from_fn_with_state(Arc::clone(&service), refusals::note_refusals))
         .layer(from_fn(errors::of_sandbox))
         .with_state(service)
 }

@@ -34,7 +34,8 @@ pub struct Network {
 impl Network {
     pub fn egress(self, config: &Config, tenant: &TenantSettings) -> Result<EgressRequest, Problem> {
         refuse_others(&self.others, "network.")?;
-        let (allowed, denied) = (self.allow_out.unwrap_or_default(), self.deny_out.unwrap_or_default());
+        let allowed = self.allow_out.unwrap_or_default();
+        let denied = self.deny_out.unwrap_or_default();
         let denies_all = denied.iter().any(|range| range == EVERYWHERE);
         if self.allow_public_traffic == Some(true) {
             return Err(unsupported("allowPublicTraffic: a port is reached only with a token"));
@@ -58,8 +59,8 @@ impl Network {
                 text.parse().map_err(|problem| Problem::invalid("network.allowOut", problem))?;
             let within = within(asked, &granted, has_internet, &rules.host);
             if within.is_empty() {
-                let (field, why) =
-                    ("network.allowOut".into(), "it is beyond [e2b] in the host's config".into());
+                let field = "network.allowOut".into();
+                let why = "it is beyond [e2b] in the host's config".into();
                 return Err(Error::from(Refusal::EgressNotAllowed { field, entry: text.clone(), why }).into());
             }
             allow.extend(within);
@@ -68,7 +69,7 @@ impl Network {
     }
 }
 
-/// As much of `asked` as is granted. To E2B, an address with no port means all of its ports.
+/// Returns the part of `asked` that is granted. To E2B, an address with no port means all of its ports.
 fn within(mut asked: Entry, granted: &[Entry], has_internet: bool, host: &Ceiling) -> Vec<Entry> {
     let names_no_port = asked.ports == Ports::Web;
     if names_no_port && matches!(asked.hosts, Hosts::Range(_)) {

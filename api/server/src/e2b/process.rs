@@ -21,7 +21,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::access::Guest;
-use super::relay::Relay;
+use super::process_events::ProcessEvents;
 use super::rpc;
 use crate::{App, Payload, Problem};
 
@@ -60,7 +60,7 @@ struct Size {
     cols: u16,
 }
 
-/// Every request about a process that runs has some of these.
+/// The fields of all requests about a running process. Each request uses some of them.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Request {
@@ -138,7 +138,7 @@ pub async fn start(
         ..CommandRequest::default()
     };
     let mut view = guest.session.run(request, None).await?;
-    let relay = Relay::new(guest.session, view.clone(), [0, 0]);
+    let process_events = ProcessEvents::new(guest.session, view.clone(), [0, 0]);
     // A busy guest may take long to start it.
     let patience = Duration::from_secs_f64(timeout_seconds.unwrap_or(longest));
     timeout(patience.max(service.config().start_timeout()), view.until(|command| command.pid.is_some()))
@@ -148,11 +148,11 @@ pub async fn start(
         (None, record::State::Failed, Some(error)) => {
             Err(Problem::new(StatusCode::BAD_REQUEST, "invalid_field", error.message))
         }
-        _ => Ok(relay.respond(&headers)),
+        _ => Ok(process_events.respond(&headers)),
     }
 }
 
-/// As with E2B, what it wrote before is not sent again.
+/// As with E2B, the process's earlier output is not sent again.
 pub async fn connect(
     Guest { session, .. }: Guest,
     headers: HeaderMap,
@@ -160,10 +160,10 @@ pub async fn connect(
 ) -> Result<Response, Problem> {
     let (_, mut view) = rpc::only_message::<Request>(body).await?.process.find(&session)?;
     let offsets = view.inspect(|command| [command.stdout.size_bytes, command.stderr.size_bytes]);
-    Ok(Relay::new(session, view, offsets).respond(&headers))
+    Ok(ProcessEvents::new(session, view, offsets).respond(&headers))
 }
 
-/// Variables are never shown again.
+/// Lists the processes without their environment variables, which may be secret.
 pub async fn list(Guest { session, .. }: Guest) -> Answer {
     let describe = |command: &CommandRecord| {
         let (cmd, args) = command.command.split_first()?;
@@ -190,7 +190,8 @@ pub async fn send_input(Guest { session, .. }: Guest, body: Payload) -> Answer {
 }
 
 pub async fn stream_input(Guest { session, .. }: Guest, body: Payload) -> Result<Response, Problem> {
-    let ((mut chunks, mut buffer), mut name) = (body.unhurried_with_buffer(), None);
+    let (mut chunks, mut buffer) = body.unhurried_with_buffer();
+    let mut name = None;
     loop {
         while let Some(InputEvent { start, data }) = buffer.consume(rpc::take_message)? {
             if let Some(start) = start {
@@ -227,7 +228,7 @@ pub async fn send_signal(Guest { session, .. }: Guest, body: Payload) -> Answer 
     let (name, mut view) = process.find(&session)?;
     session.signal(name, signal).await?;
     if signal == "SIGKILL" {
-        // So that the next list is without it.
+        // Waits for the process to end, so that the next list does not have it.
         let _ = timeout(Duration::from_secs(5), view.until(|_| false)).await;
     }
     Ok(Json(json!({})))

@@ -47,7 +47,7 @@ pub async fn only_message<T: DeserializeOwned>(body: Payload) -> Result<T, Probl
     body.read(|bytes| take_message(&mut BytesMut::from(bytes))?.ok_or_else(cut_short)).await
 }
 
-/// Absent if the caller set none.
+/// Returns the caller's timeout, if it set one.
 pub fn time_allowed(headers: &HeaderMap) -> Option<Duration> {
     let milliseconds = header(headers, "connect-timeout-ms")?.parse::<u64>().ok();
     milliseconds.filter(|time| *time > 0).map(|time| Duration::from_millis(time.min(9_999_999_999)))
@@ -65,10 +65,11 @@ pub fn respond(
 ) -> Response {
     let seconds = header(headers, "keepalive-ping-interval").and_then(|seconds| seconds.parse().ok());
     let quiet = Duration::from_secs(seconds.unwrap_or(USUAL_KEEPALIVE_SECONDS).clamp(1, 3600));
-    let (deadline, keepalive) =
-        (time_allowed(headers).map(|time| Instant::now() + time), frame(0, &keepalive));
+    let deadline = time_allowed(headers).map(|time| Instant::now() + time);
+    let keepalive = frame(0, &keepalive);
     let frames = stream::unfold(Some(Box::pin(messages)), move |messages| {
-        let (keepalive, ping_at) = (keepalive.clone(), Instant::now() + quiet);
+        let keepalive = keepalive.clone();
+        let ping_at = Instant::now() + quiet;
         async move {
             let mut messages = messages?;
             let next =

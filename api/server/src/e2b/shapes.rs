@@ -14,7 +14,7 @@ use super::unsupported;
 use crate::Problem;
 
 const USUAL_TIMEOUT_SECONDS: u32 = 300;
-/// With it, the SDKs use all that they have.
+/// The version of E2B's agent to report. At this version the SDKs enable all their features.
 const ENVD_VERSION: &str = "0.6.4";
 
 #[derive(Default, Deserialize)]
@@ -35,7 +35,7 @@ pub struct NewSandbox {
     #[serde(rename = "allow_internet_access")]
     allow_internet_access: Option<bool>,
     network: Option<Network>,
-    /// Tokens are needed either way.
+    /// Ignored, because a token is always required.
     #[serde(rename = "secure")]
     _secure: Option<bool>,
     #[serde(flatten)]
@@ -47,7 +47,7 @@ struct Switch {
     enabled: bool,
 }
 
-/// Every other request has some of these.
+/// The fields of all other control requests. Each request uses some of them.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Options {
@@ -61,7 +61,7 @@ pub struct Options {
     pub paused_retention_seconds: Option<u32>,
 }
 
-/// A field that is not understood may be one that restricts, so it is never passed over.
+/// Refuses unknown fields, because one of them may be a restriction.
 pub fn refuse_others(others: &BTreeMap<String, Value>, prefix: &str) -> Result<(), Problem> {
     let is_empty = |value: &Value| value.is_null() || *value == json!([]) || *value == json!({});
     others
@@ -79,7 +79,7 @@ impl NewSandbox {
     ) -> Result<SandboxRequest, Problem> {
         refuse_others(&self.others, "")?;
         let mut network = self.network.unwrap_or_default();
-        // Said in either place, a no stands.
+        // Internet access is off if either field turns it off.
         network.allow_internet_access =
             network.allow_internet_access.into_iter().chain(self.allow_internet_access).min();
         let resources = ResourceRequest { cpus: self.cpu_count, memory_mib: self.memory_mib, disk_mib: None };
@@ -115,8 +115,9 @@ pub fn started_at(sandbox: &SandboxRecord) -> jiff::Timestamp {
 }
 
 pub fn described(sandbox: &SandboxRecord, config: &Config) -> Value {
-    let (lifetime, asked, is_paused) =
-        (sandbox.lifetime, &sandbox.egress.requested, sandbox.state == SandboxState::Paused);
+    let lifetime = sandbox.lifetime;
+    let asked = &sandbox.egress.requested;
+    let is_paused = sandbox.state == SandboxState::Paused;
     let mut described = json!({
         "sandboxID": sandbox.id, "templateID": template_of(sandbox), "alias": sandbox.image, "clientID": "embercell",
         "envdVersion": ENVD_VERSION, "domain": config.ports.domain,

@@ -1,4 +1,4 @@
-//! `/files`: a file's content, out and in.
+//! `/files`: downloads and uploads of files.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -16,13 +16,14 @@ use embercell_types::sandbox::FileEntry;
 use embercell_vmm_manager::error::Error;
 use futures_util::stream::{self, BoxStream};
 use futures_util::{Stream, StreamExt, TryStreamExt};
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::access::Guest;
 use super::filesystem::{METADATA_PREFIX, metadata_of, name_of};
 use super::unsupported;
-use crate::output::attachment;
+use crate::attachment::attachment;
 use crate::query::{Query, header};
 use crate::{Payload, Problem};
 
@@ -32,18 +33,26 @@ const MAX_UNPARSED_BYTES: usize = 4 << 20;
 
 type Content = BoxStream<'static, io::Result<Bytes>>;
 
-/// The user is the one in the query, which a signature covers. Returns the path.
-fn place(guest: &mut Guest, mut query: Query) -> Result<Option<String>, Problem> {
-    guest.user = query.take::<String>("username")?.filter(|user| !user.is_empty());
-    Ok(query.take::<String>("path")?.filter(|path| !path.is_empty()))
+#[derive(Deserialize)]
+pub struct Location {
+    username: Option<String>,
+    path: Option<String>,
+}
+
+impl Location {
+    /// Makes `guest` act as the user in the query, which a signature covers. Returns the path.
+    fn apply(self, guest: &mut Guest) -> Option<String> {
+        guest.user = self.username.filter(|user| !user.is_empty());
+        self.path.filter(|path| !path.is_empty())
+    }
 }
 
 fn no_path() -> Problem {
     Problem::invalid("path", "is required")
 }
 
-pub async fn download(mut guest: Guest, query: Query) -> Result<Response, Problem> {
-    let path = place(&mut guest, query)?.ok_or_else(no_path)?;
+pub async fn download(mut guest: Guest, Query(location): Query<Location>) -> Result<Response, Problem> {
+    let path = location.apply(&mut guest).ok_or_else(no_path)?;
     let (entry, content) = guest.files()?.read(&guest.resolve(&path)?, 0).await?;
     Ok(attachment(name_of(&entry), Body::from_stream(content)))
 }
@@ -54,11 +63,12 @@ fn written(entry: &FileEntry) -> Value {
 
 pub async fn upload(
     mut guest: Guest,
-    query: Query,
+    Query(location): Query<Location>,
     headers: HeaderMap,
     body: Payload,
 ) -> Result<Json<Vec<Value>>, Problem> {
-    let (path, files) = (place(&mut guest, query)?, guest.files()?);
+    let path = location.apply(&mut guest);
+    let files = guest.files()?;
     let metadata = headers.iter().filter_map(|(name, value)| {
         Some((
             format!("{METADATA_PREFIX}{}", name.as_str().strip_prefix("x-metadata-")?),
@@ -82,7 +92,8 @@ pub async fn upload(
     };
 
     let backlog = Backlog::default();
-    let (mut parts, mut entries) = (multer::Multipart::new(backlog.hold_back(content), boundary), Vec::new());
+    let mut parts = multer::Multipart::new(backlog.hold_back(content), boundary);
+    let mut entries = Vec::new();
     while let Some(part) =
         parts.next_field().await.map_err(|error| Error::BodyBroken(io::Error::other(error)))?
     {
@@ -130,7 +141,7 @@ fn require_exact_name(part: &HeaderMap) -> Result<(), Problem> {
     }
 }
 
-/// How much the parser has taken in since it last gave something out.
+/// How many bytes the multipart parser has read since it last produced something.
 #[derive(Clone, Default)]
 struct Backlog(Arc<AtomicUsize>);
 

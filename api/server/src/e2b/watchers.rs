@@ -48,7 +48,7 @@ pub struct Watchers(Arc<Mutex<BTreeMap<(Uuid, String), Watcher>>>);
 struct Watcher {
     events: Vec<Value>,
     bytes: usize,
-    /// It is told once the events before it have been fetched.
+    /// The failure is reported after the earlier events have been fetched.
     failure: Option<Problem>,
     removed: CancellationToken,
 }
@@ -110,11 +110,13 @@ impl Watchers {
 }
 
 pub async fn create(guest: Guest, Extension(watchers): Extension<Watchers>, body: Payload) -> Answer {
-    let (mut changes, watcher) = (Changes::open(&guest, body.json().await?).await?, Watcher::default());
-    let (key, removed) = ((guest.sandbox, Uuid::now_v7().to_string()), watcher.removed.clone());
+    let mut changes = Changes::open(&guest, body.json().await?).await?;
+    let watcher = Watcher::default();
+    let key = (guest.sandbox, Uuid::now_v7().to_string());
+    let removed = watcher.removed.clone();
     let answer = json!({"watcherId": key.1});
     watchers.all().insert(key.clone(), watcher);
-    // It keeps its watch to the last, so a sandbox has no more watchers than it may have watches.
+    // The task keeps its watch until it ends, so a sandbox has no more watchers than it may have watches.
     tokio::spawn(async move {
         let keep = async {
             let failure = watchers.collect(&key, &mut changes).await.err();

@@ -1,4 +1,4 @@
-//! Finds a port's token in a request, and takes it out: a guest never sees what opened it.
+//! Finds a port's token in a request, and takes it out: a guest never sees the token.
 
 use axum::extract::Request;
 use axum::http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN};
@@ -8,7 +8,7 @@ use embercell_vmm_manager::accounts::secret_of;
 use crate::auth::{E2B_KEY_HEADER, bearer_in};
 use crate::query::header;
 
-/// Of the cookie, and of the parameter.
+/// The name of the cookie and of the query parameter.
 pub const TOKEN_NAME: &str = "embercell_token";
 const TOKEN_HEADERS: [&str; 2] = ["embercell-token", "e2b-traffic-access-token"];
 /// A page of another guest can plant cookies of the same name.
@@ -35,16 +35,18 @@ pub fn is_from_own_origin(headers: &HeaderMap, scheme: &str) -> bool {
 /// All guests are of one site, so a browser would let one guest's page use another's cookie.
 fn may_use_cookie(request: &Request, scheme: &str) -> bool {
     let headers = request.headers();
-    let is_a_visit = request.method() == Method::GET && header(headers, "sec-fetch-dest") == Some("document");
+    let is_navigation =
+        request.method() == Method::GET && header(headers, "sec-fetch-dest") == Some("document");
     match header(headers, "sec-fetch-site") {
-        Some(site) => matches!(site, "same-origin" | "none") || is_a_visit,
+        Some(site) => matches!(site, "same-origin" | "none") || is_navigation,
         None => !headers.contains_key(ORIGIN) || is_from_own_origin(headers, scheme),
     }
 }
 
 /// The values of the pairs that are tokens, and the other pairs as they were.
-fn sift<'a>(pairs: impl Iterator<Item = &'a str>) -> (Vec<String>, Vec<&'a str>) {
-    let (mut tokens, mut others) = (Vec::new(), Vec::new());
+fn split_tokens<'a>(pairs: impl Iterator<Item = &'a str>) -> (Vec<String>, Vec<&'a str>) {
+    let mut tokens = Vec::new();
+    let mut others = Vec::new();
     for pair in pairs {
         match pair.split_once('=') {
             Some((TOKEN_NAME, token)) => tokens.push(token.to_owned()),
@@ -56,8 +58,9 @@ fn sift<'a>(pairs: impl Iterator<Item = &'a str>) -> (Vec<String>, Vec<&'a str>)
 
 impl Credentials {
     pub fn take_from(request: &mut Request, scheme: &str) -> Self {
-        let (may_use_cookie, uri) = (may_use_cookie(request, scheme), request.uri().clone());
-        let (mut tokens, others) = sift(uri.query().into_iter().flat_map(|query| query.split('&')));
+        let may_use_cookie = may_use_cookie(request, scheme);
+        let uri = request.uri().clone();
+        let (mut tokens, others) = split_tokens(uri.query().into_iter().flat_map(|query| query.split('&')));
         let is_from_query = !tokens.is_empty();
         let rest = if others.is_empty() {
             uri.path().to_owned()
@@ -72,7 +75,7 @@ impl Credentials {
         );
         let cookies = headers.get_all(COOKIE).iter().map(|line| String::from_utf8_lossy(line.as_bytes()));
         let cookies = Vec::from_iter(cookies).join(";");
-        let (from_cookies, others) = sift(cookies.split(';').map(str::trim));
+        let (from_cookies, others) = split_tokens(cookies.split(';').map(str::trim));
         let has_cookie = !from_cookies.is_empty();
         if has_cookie {
             headers.remove(COOKIE);
@@ -82,7 +85,7 @@ impl Credentials {
                 headers.insert(COOKIE, others);
             }
         }
-        // With a token from elsewhere, this header is the guest's own affair. But a key is never for a guest.
+        // If the token came another way, this header is passed to the guest, unless it holds an API key.
         if let Some(given) = bearer_in(headers).map(String::from) {
             let is_ours = tokens.is_empty() && !has_cookie;
             if is_ours || tokens.contains(&given) || secret_of(&given).is_some() {

@@ -10,7 +10,7 @@ pub enum GuestHost {
 }
 
 impl GuestHost {
-    /// Absent if `host` is not below `domain`.
+    /// Returns `None` if `host` is not below `domain`.
     pub fn parse(host: &str, domain: &str) -> Option<Self> {
         let name = host.split(':').next()?.trim_end_matches('.').to_ascii_lowercase();
         let label = name.strip_suffix(domain)?.strip_suffix('.')?;

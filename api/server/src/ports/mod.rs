@@ -14,19 +14,19 @@ use axum::{Extension, Router, middleware};
 use embercell_vmm_manager::task::{Reach, Service};
 
 use self::credential::Credentials;
-use crate::{App, Problem, audit};
+use crate::{App, Problem, refusals};
 
 pub use self::credential::TOKEN_NAME;
 pub use self::host::GuestHost;
 
-/// As the caller sees it, which may be through a proxy that ends TLS.
+/// Returns the scheme as the caller sees it, which may be through a proxy that ends TLS.
 pub fn scheme(service: &Service, headers: &HeaderMap) -> &'static str {
     let is_forwarded = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
     if service.config().tls.is_some() || is_forwarded { "https" } else { "http" }
 }
 
 pub fn router(service: Arc<Service>) -> Router {
-    let note_refusals = middleware::from_fn_with_state(Arc::clone(&service), audit::note_refusals);
+    let note_refusals = middleware::from_fn_with_state(Arc::clone(&service), refusals::note_refusals);
     Router::new().fallback(answer).layer(note_refusals).with_state(service)
 }
 
@@ -40,7 +40,8 @@ async fn answer(
         Problem::unauthorized(advice)
     };
     let GuestHost::Port { sandbox, port } = host else { return Err(refused()) };
-    let (scheme, mut bearer) = (scheme(&service, request.headers()), None);
+    let scheme = scheme(&service, request.headers());
+    let mut bearer = None;
     let Credentials { tokens, is_from_query } = Credentials::take_from(&mut request, scheme);
     for token in tokens {
         if bearer.is_none() {

@@ -19,10 +19,10 @@ use crate::permit::ConnectionPermit;
 use crate::query::header;
 
 const MAX_HEAD_BYTES: usize = 128 << 10;
-/// With these a guest would speak for the host's other names, or for other guests.
+/// These response headers would let a guest affect the host's other names, or other guests.
 const BEYOND_ITS_ORIGIN: [&str; 3] = ["alt-svc", "clear-site-data", "strict-transport-security"];
 
-/// A server that was made to run on a developer's machine refuses any name but that.
+/// A server that was made to run on a developer's machine refuses any host name but `localhost`.
 fn address_to_localhost(request: &mut Request, port: u16, scheme: &'static str) {
     let peer = request.extensions().get::<SocketAddr>().map(|peer| peer.ip().to_string());
     let headers = request.headers_mut();
@@ -51,7 +51,7 @@ fn confine_to_origin(headers: &mut HeaderMap, port: u16) {
     cookies.into_iter().for_each(|cookie| _ = headers.append(SET_COOKIE, cookie));
 
     let path = header(headers, "location")
-        .and_then(|place| place.split_once("://")?.1.strip_prefix(&format!("localhost:{port}/")));
+        .and_then(|location| location.split_once("://")?.1.strip_prefix(&format!("localhost:{port}/")));
     if let Some(Ok(path)) = path.map(|path| HeaderValue::try_from(format!("/{path}"))) {
         headers.insert(LOCATION, path);
     }
@@ -74,7 +74,8 @@ pub async fn forward(
     if request.method() == Method::CONNECT {
         return Err(Problem::wrong_method());
     }
-    let (session, bearer) = (service.session(&bearer.caller, bearer.sandbox).await?, Arc::new(bearer));
+    let session = service.session(&bearer.caller, bearer.sandbox).await?;
+    let bearer = Arc::new(bearer);
     let failed = |_| {
         let detail = format!("what listens on port {port} gave no answer in HTTP/1");
         Problem::new(StatusCode::BAD_GATEWAY, "port_failed", detail)
@@ -91,8 +92,8 @@ pub async fn forward(
     });
 
     let wants_upgrade = strip_hop_by_hop(request.headers_mut(), true);
-    let (permit, ours) =
-        (request.extensions().get::<ConnectionPermit>().cloned(), hyper::upgrade::on(&mut request));
+    let permit = request.extensions().get::<ConnectionPermit>().cloned();
+    let ours = hyper::upgrade::on(&mut request);
     address_to_localhost(&mut request, port, scheme);
     *request.version_mut() = Version::HTTP_11;
     let mut response = guest.send_request(request).await.map_err(failed)?;

@@ -26,10 +26,12 @@ pub struct Cases<'a> {
 }
 
 impl Cases<'_> {
-    /// `server` is the caller's to stop, so that an interruption leaves nothing behind.
+    /// The caller stops `server`, so that an interruption leaves nothing behind.
     pub async fn measure(&self, server: &mut Option<Server>) -> Result<RuntimeReport> {
-        let (Scale { samples, burst, idle }, mut found) = (self.scale, Measurements::default());
-        let (usual, cold_sizes) = (idle.div_ceil(10), samples.div_ceil(10));
+        let Scale { samples, burst, idle } = self.scale;
+        let mut found = Measurements::default();
+        let usual = idle.div_ceil(10);
+        let cold_sizes = samples.div_ceil(10);
         let (api, pid) = self.start(server, usual, cold_sizes).await?;
         found.usual_pool = self.watch_idle(usual, pid).await?;
 
@@ -45,7 +47,7 @@ impl Cases<'_> {
         }
 
         self.announce("long-lived sandboxes");
-        self.measure_lasting(&api, &mut found).await?;
+        self.measure_sandboxes(&api, &mut found).await?;
 
         self.announce("a burst, and sustained load");
         found.burst = self.apply_load(&api, burst, burst).await?;
@@ -90,7 +92,7 @@ impl Cases<'_> {
         tokio::time::sleep(IDLE_WINDOW).await;
         let mut all = census()?;
         let busy = cpu_time(&all).saturating_sub(before).div_duration_f64(IDLE_WINDOW);
-        // The rest are spares.
+        // The sandboxes after the largest ones are the pool's spares.
         all.sort_by_key(|one| std::cmp::Reverse(one.private_bytes));
         all.truncate(members as usize);
         Ok(Idle {

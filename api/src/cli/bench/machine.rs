@@ -20,8 +20,8 @@ pub struct Machine {
 
 impl Machine {
     pub fn describe() -> Self {
-        let (has_hypervisor, hypervisor) =
-            (__cpuid(1).ecx >> 31 == 1, __cpuid(0x4000_0000).ebx.to_le_bytes());
+        let has_hypervisor = __cpuid(1).ecx >> 31 == 1;
+        let hypervisor = __cpuid(0x4000_0000).ebx.to_le_bytes();
         Self {
             cpu: host::cpu_model(),
             cpus: host::cpus(),
@@ -40,7 +40,7 @@ impl Machine {
     }
 }
 
-/// The kernel clears up after a sandbox in its own time. On a host that is never quiet, this gives up.
+/// Waits for the kernel's deferred cleanup of sandboxes. It gives up on a host that is never quiet.
 pub async fn until_quiet() {
     let is_alone = || {
         let load = std::fs::read_to_string("/proc/loadavg").unwrap_or_default();

@@ -1,9 +1,9 @@
 //! `embercell bench`. `docs/performance.md` explains each figure.
 
 mod cases;
-mod lasting;
 mod machine;
 mod report;
+mod sandboxes;
 mod server;
 
 use std::fs::{self, File};
@@ -76,7 +76,7 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(if args.json { table::print_json(&report) } else { report.print() }?)
 }
 
-/// Leaves nothing behind, be it interrupted or not.
+/// Measures one runtime, and cleans up even if it is interrupted.
 async fn measure(setup: &Setup, runtime: Runtime, scale: Scale) -> Result<RuntimeReport> {
     let mut server = None;
     let outcome = local::with_service(&setup.config, async |service| {

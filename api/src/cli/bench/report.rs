@@ -13,7 +13,7 @@ pub fn mib(bytes: u64) -> f64 {
     bytes as f64 / f64::from(1 << 20)
 }
 
-/// By nearest rank, with nothing trimmed.
+/// Returns a percentile by nearest rank, with no outliers removed.
 fn percentile(values: impl Iterator<Item = f64>, percent: usize) -> Option<f64> {
     let mut values: Vec<f64> = values.collect();
     values.sort_by(f64::total_cmp);
@@ -103,7 +103,9 @@ impl Case {
             [50, 99].map(|percent| percentile(samples.iter().map(|one| one.total_ms), percent));
         let [queued_ms, start_ms, run_ms, rest_ms] =
             [0, 1, 2, 3].map(|phase| median(samples.iter().filter_map(|one| Some(one.phases_ms?[phase]))));
-        let (samples, at_once, per_second) = (samples.len(), 1, None);
+        let samples = samples.len();
+        let at_once = 1;
+        let per_second = None;
         Self { name, samples, at_once, p50_ms, p99_ms, queued_ms, start_ms, run_ms, rest_ms, per_second }
     }
 
@@ -151,15 +153,16 @@ impl Measurements {
             Case::under_load("bare_loop", &self.bare_loops),
             Case::new("runc_run", &self.container),
         ];
-        let lasting = [
+        let sandboxes = [
             Case::new("live_command", &self.live_command),
             Case::new("bare_round_trip", &self.bare_round_trip),
             Case::new("fork", &self.fork),
             Case::new("bare_fork", &self.bare_fork),
         ];
-        let [live_command, round_trip, fork, bare_fork] = &lasting;
+        let [live_command, round_trip, fork, bare_fork] = &sandboxes;
         let [warm, among_many, miss, _, _, sustained, command, restore, bare_loop, container] = &cases;
-        let (usual, large) = (&self.usual_pool, &self.large_pool);
+        let usual = &self.usual_pool;
+        let large = &self.large_pool;
         let daemons_share = (large.daemon_resident_mib - usual.daemon_resident_mib)
             / f64::from(large.sandboxes - usual.sandboxes);
         let ratio = |one: Option<f64>, other: Option<f64>| Some(one? / other?);
@@ -185,7 +188,7 @@ impl Measurements {
             plain("charged_each_large_to_usual", ratio(large.charged_mib, usual.charged_mib)),
             at_most("idle_daemon_mib", Some(usual.daemon_resident_mib.max(large.daemon_resident_mib)), 40.0),
         ]);
-        let cases = cases.into_iter().chain(lasting).filter(|case| case.samples > 0).collect();
+        let cases = cases.into_iter().chain(sandboxes).filter(|case| case.samples > 0).collect();
         RuntimeReport { runtime, cases, idle: [self.usual_pool, self.large_pool], comparisons }
     }
 }
@@ -215,7 +218,8 @@ impl RuntimeReport {
             let [p50, p99, queued, start, run, rest] =
                 [case.p50_ms, case.p99_ms, case.queued_ms, case.start_ms, case.run_ms, case.rest_ms]
                     .map(|ms| figure(ms, 1));
-            let (tasks, at_once) = (case.samples.to_string(), case.at_once.to_string());
+            let tasks = case.samples.to_string();
+            let at_once = case.at_once.to_string();
             [case.name.into(), tasks, at_once, p50, p99, queued, start, run, rest, figure(case.per_second, 2)]
         });
         let header =

@@ -33,7 +33,7 @@ const DISK_MIB: u32 = 4096;
 const ASK_EVERY: Duration = Duration::from_millis(100);
 const DEADLINE: Duration = Duration::from_secs(1800);
 
-/// Sizes differ by a MiB of disk, which gives each case sandboxes of its own. Those after these start cold.
+/// Sizes differ by a MiB of disk, which gives each case sandboxes of its own. Later sizes have no pool.
 pub const WARM: u32 = 0;
 pub const MISS: u32 = 1;
 
@@ -90,7 +90,7 @@ impl Setup {
         }
     }
 
-    /// For once the server has ended.
+    /// Removes the server's state. Call it only after the server has ended.
     pub async fn clear(&self) -> Result<()> {
         if Service::has_sandboxes(&self.folder) {
             Service::open(local::options(&self.config)).await?.close().await;
@@ -111,9 +111,10 @@ pub struct Server {
 impl Server {
     #[allow(unsafe_code)]
     pub async fn start(setup: &Setup, members: u32, cold_sizes: u32) -> Result<Self> {
-        let (config_file, log) = (setup.folder.join("embercell.toml"), setup.folder.join("log"));
+        let config_file = setup.folder.join("embercell.toml");
+        let log = setup.folder.join("log");
         fs::write(&config_file, setup.render(members, cold_sizes)?)?;
-        // Or what an interrupted run left would make a first use a second one.
+        // State left by an interrupted run would make a first use look faster than it is.
         unless_missing(fs::remove_dir_all(setup.folder.join("snapshots/seen")))?;
         let store = Store::open(&setup.folder).await?;
         let request =
@@ -133,7 +134,8 @@ impl Server {
     pub async fn connect(&mut self) -> Result<Api> {
         let began = Instant::now();
         loop {
-            let (has_ended, log) = (self.process.try_wait()?.is_some(), fs::read_to_string(&self.log)?);
+            let has_ended = self.process.try_wait()?.is_some();
+            let log = fs::read_to_string(&self.log)?;
             if let Some((url, _)) =
                 log.split_once("listening on ").and_then(|(_, rest)| rest.split_once('\n'))
             {
@@ -156,7 +158,7 @@ impl Server {
             .await
             .context("the server does not stop")??;
         let log = fs::read_to_string(&self.log)?;
-        // One that is stopped as it starts has yet to catch the signal.
+        // A server that is stopped while it starts has no signal handler yet.
         let was_stopped = status.success() || status.signal() == Some(Signal::SIGTERM as i32);
         ensure!(was_stopped, "the server ended with {status}, after: {}", log.lines().last().unwrap_or(""));
         Ok(())
@@ -166,7 +168,7 @@ impl Server {
 pub struct Api(pub Client);
 
 impl Api {
-    /// From before the request is sent until its result is read.
+    /// Times a task from before its request is sent until its result is read.
     pub async fn time(&self, task: &TaskRequest) -> Result<(Duration, Task)> {
         let request = self.0.request(Method::POST, &["tasks"]).query(&[("wait", 60)]).json(task);
         let began = Instant::now();
@@ -180,7 +182,7 @@ impl Api {
         Ok((took, task))
     }
 
-    /// Until every pool is full and every used sandbox is gone.
+    /// Waits until every pool is full and every used sandbox is gone.
     pub async fn until_at_rest(&self) -> Result<()> {
         let began = Instant::now();
         while began.elapsed() < DEADLINE {

@@ -5,7 +5,7 @@ use embercell_types::image::{BuildRequest, ConfigRequest, ImportRequest};
 use embercell_types::request::{Object, Tier};
 use embercell_types::visibility::Visibility;
 
-use crate::cli::admin::Place;
+use crate::cli::admin::AdminFlags;
 use crate::cli::options::{EgressFlags, SandboxFlags, variables};
 
 #[derive(clap::Args)]
@@ -22,7 +22,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", global = true, conflicts_with = "catalog")]
     pub owner: Option<String>,
     #[command(flatten)]
-    pub place: Place,
+    pub flags: AdminFlags,
 }
 
 #[derive(clap::Subcommand)]

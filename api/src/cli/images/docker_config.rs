@@ -10,7 +10,7 @@ use embercell_types::reference::normal_registry;
 use embercell_vmm_manager::registry::credential_helper;
 use serde_json::Value;
 
-/// A file or a helper that does not work costs a warning: most images need no credentials.
+/// A broken config file or credential helper gives only a warning: most images need no credentials.
 pub async fn credentials(registry: &str) -> Option<Credentials> {
     let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let path =

@@ -1,10 +1,10 @@
 //! `embercell images`.
 
 mod args;
+mod calls;
 mod docker_config;
 mod on_host;
 mod on_server;
-mod site;
 mod source;
 
 use anyhow::Result;
@@ -12,21 +12,21 @@ use embercell_client::Client;
 use embercell_types::image::{NamedImage, Pruned};
 use embercell_types::text::printable;
 use embercell_types::visibility::Visibility;
-use embercell_vmm_manager::library::ImageScope;
+
 use indicatif::HumanBytes;
 
 use self::args::Command;
-use self::site::Site;
+use self::calls::Calls;
 use super::table;
 use crate::local;
 use crate::signals::StopSignals;
 
 pub use self::args::Args;
 
-/// How an import ends that has not failed.
+/// How an import ended, if it did not fail.
 enum Outcome {
     Imported(Box<NamedImage>),
-    /// With the code to exit with.
+    /// A signal stopped it. The number is the exit code.
     Stopped(u8),
 }
 
@@ -35,73 +35,69 @@ pub async fn run(args: Args) -> Result<u8> {
         anyhow::bail!("--tenant: an image goes to the key's own tenant, or to the catalog");
     }
     let mut signals = StopSignals::catch()?;
-    let outcome = match (&args.command, args.place.host_config()?) {
+    let outcome = match (&args.command, args.flags.host_config()?) {
         (Some(Command::Build(build)), Some(config)) => {
             let work = async |client: &Client| on_server::build(client, build, true, &mut signals).await;
             let outcome = local::with_server(&config, false, work).await;
-            // What it replaced, and a base that it pulled.
-            let catalog = ImageScope { catalog: true, ..ImageScope::default() };
-            let collected = args.place.with(async |admin| Site::of(admin)?.prune(&catalog).await).await;
+            // Frees the image that the build replaced, and a base that it pulled.
+            let prune =
+                async |client: &Client| Calls { client, args: &args, is_on_host: true }.prune(true).await;
+            let collected = args.flags.with(prune).await;
             Some(outcome.and_then(|outcome| collected.map(|_| outcome))?)
         }
-        _ => args.place.with(async |admin| act(&args, &Site::of(admin)?, &mut signals).await).await?,
+        (Some(Command::Import(import)), Some(config)) => {
+            Some(on_host::import(&config, import, &mut signals).await?)
+        }
+        (_, config) => {
+            let is_on_host = config.is_some();
+            args.flags
+                .with(async |client| act(Calls { client, args: &args, is_on_host }, &mut signals).await)
+                .await?
+        }
     };
     match outcome {
         Some(Outcome::Stopped(code)) => return Ok(code),
-        Some(Outcome::Imported(named)) if args.place.json => table::print_json(&named)?,
+        Some(Outcome::Imported(named)) if args.flags.json => table::print_json(&named)?,
         Some(Outcome::Imported(named)) => table::print([[named.name, named.digest.to_string()]], usize::MAX)?,
         None => {}
     }
     Ok(0)
 }
 
-async fn act(args: &Args, site: &Site<'_>, signals: &mut StopSignals) -> Result<Option<Outcome>> {
-    let image_scope =
-        ImageScope { catalog: args.catalog, tenant: args.tenant.clone(), owner: args.owner.clone() };
-    match (&args.command, site) {
-        (Some(Command::Import(import)), Site::Host(library)) => {
-            on_host::import(library, import, signals).await.map(Some)
-        }
-        (Some(Command::Import(import)), Site::Server(client)) => {
+async fn act(calls: Calls<'_>, signals: &mut StopSignals) -> Result<Option<Outcome>> {
+    let Calls { client, args, .. } = calls;
+    match &args.command {
+        Some(Command::Import(import)) => {
             on_server::import(client, import, args.catalog, signals).await.map(Some)
         }
-        (Some(Command::Build(build)), Site::Server(client)) => {
-            on_server::build(client, build, args.catalog, signals).await.map(Some)
-        }
-        (command, _) => tokio::select! {
-            outcome = manage(command.as_ref(), site, &image_scope, args.place.json) => outcome.map(|()| None),
+        Some(Command::Build(build)) => on_server::build(client, build, args.catalog, signals).await.map(Some),
+        command => tokio::select! {
+            outcome = manage(command.as_ref(), &calls, args.flags.json) => outcome.map(|()| None),
             code = signals.next() => Ok(Some(Outcome::Stopped(code))),
         },
     }
 }
 
-async fn manage(
-    command: Option<&Command>,
-    site: &Site<'_>,
-    image_scope: &ImageScope,
-    json: bool,
-) -> Result<()> {
+async fn manage(command: Option<&Command>, calls: &Calls<'_>, json: bool) -> Result<()> {
     match command {
-        Some(Command::Show { name }) if json => table::print_json(&site.show(image_scope, name).await?)?,
-        Some(Command::Show { name }) => print_details(site.show(image_scope, name).await?)?,
+        Some(Command::Show { name }) if json => table::print_json(&calls.show(name).await?)?,
+        Some(Command::Show { name }) => print_details(calls.show(name).await?)?,
         Some(Command::Remove { names }) => {
             for name in names {
-                site.remove(image_scope, name).await.map_err(|error| error.context(printable(name, 300)))?;
+                calls.remove(name).await.map_err(|error| error.context(printable(name, 300)))?;
             }
         }
-        Some(Command::Share { names }) => site.set_visibility(image_scope, names, Visibility::Tenant).await?,
-        Some(Command::Unshare { names }) => {
-            site.set_visibility(image_scope, names, Visibility::Owner).await?
-        }
-        Some(Command::Prune) if json => table::print_json(&site.prune(image_scope).await?)?,
+        Some(Command::Share { names }) => calls.set_visibility(names, Visibility::Tenant).await?,
+        Some(Command::Unshare { names }) => calls.set_visibility(names, Visibility::Owner).await?,
+        Some(Command::Prune) if json => table::print_json(&calls.prune(false).await?)?,
         Some(Command::Prune) => {
-            let Pruned { removed, freed_bytes } = site.prune(image_scope).await?;
+            let Pruned { removed, freed_bytes } = calls.prune(false).await?;
             table::print(removed.into_iter().map(|named| [named.name]), usize::MAX)?;
             eprintln!("Freed {}.", HumanBytes(freed_bytes));
         }
-        _ if json => table::print_json(&site.list(image_scope).await?)?,
+        _ if json => table::print_json(&calls.list().await?)?,
         _ => {
-            let rows = site.list(image_scope).await?.into_iter().map(|named| {
+            let rows = calls.list().await?.into_iter().map(|named| {
                 [
                     named.name,
                     named.tenant.unwrap_or("(catalog)".into()),

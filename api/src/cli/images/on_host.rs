@@ -1,9 +1,11 @@
-//! Imports straight into this host's catalog, with no server.
+//! Imports straight into this host's catalog, with no server, and reads a local file or folder without an upload.
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use embercell_policy::config::Config;
 use embercell_policy::{Caller, Order};
+use embercell_store::Store;
 use embercell_sys::host;
 use embercell_types::request::Object;
 use embercell_vmm_manager::library::{Assembled, ImageService, Material};
@@ -14,7 +16,15 @@ use crate::cli::copy_in::rereadable;
 use crate::cli::import_bars::{ImportBars, POLL_SECONDS};
 use crate::signals::StopSignals;
 
-pub async fn import(
+pub async fn import(config: &Config, args: &args::Import, signals: &mut StopSignals) -> Result<Outcome> {
+    let store = Store::named_by(config).await?;
+    let outcome =
+        import_into(&ImageService::open(config, store.clone(), &config.state_dir)?, args, signals).await;
+    store.close().await;
+    outcome
+}
+
+async fn import_into(
     library: &ImageService,
     args: &args::Import,
     signals: &mut StopSignals,
@@ -25,13 +35,15 @@ pub async fn import(
         code = signals.next() => Ok(Outcome::Stopped(code)),
     };
     library.close().await;
-    // What it replaced, or what it made and was stopped from naming.
+    // Frees the image that was replaced, or the new one if a signal came before it was named.
     let collected = library.collect_catalog().await;
     outcome.and_then(|outcome| Ok(collected.map(|_| outcome)?))
 }
 
 async fn carry_out(library: &ImageService, args: &args::Import) -> Result<Outcome> {
-    let (mut request, caller, rules) = (args.request(true)?, Caller::host(), library.registries());
+    let mut request = args.request(true)?;
+    let caller = Caller::host();
+    let rules = library.registries();
     let material = match Source::parse(&args.source)? {
         Source::Registry(reference) => {
             if rules.hosts.get(&reference.registry).is_none_or(|host| !host.has_credentials()) {
@@ -51,7 +63,8 @@ async fn carry_out(library: &ImageService, args: &args::Import) -> Result<Outcom
         }
     };
     let order = Order::admit(request, !matches!(material, Material::None), &caller, rules)?;
-    let (progress, mut bars) = (library.import_progress(None, Default::default()), ImportBars::new(true));
+    let progress = library.import_progress(None, Default::default());
+    let mut bars = ImportBars::new(true);
     let show = async {
         let mut ticks = tokio::time::interval(Duration::from_secs_f64(POLL_SECONDS));
         loop {

@@ -30,14 +30,14 @@ pub async fn import(
     let ending = match Source::parse(&args.source)? {
         Source::Registry(reference) => {
             request.reference = Some(reference.to_string());
-            let mut ending = attend(client, &begin(client, &request).await?, signals).await?;
+            let mut ending = follow_or_cancel(client, &begin(client, &request).await?, signals).await?;
             // The server gets the user's password only where it can do nothing without it.
             if ending.as_ref().is_ok_and(wants_credentials)
                 && let Some(credentials) = docker_config::credentials(&reference.registry).await
             {
                 eprintln!("Sending the server your Docker credentials for {}", reference.registry);
                 request.credentials = Some(Object(credentials));
-                ending = attend(client, &begin(client, &request).await?, signals).await?;
+                ending = follow_or_cancel(client, &begin(client, &request).await?, signals).await?;
             }
             ending
         }
@@ -53,7 +53,7 @@ pub async fn import(
             };
             let begun = begin(client, &ImportRequest { upload: Some(upload.clone()), tag, ..request }).await;
             copy_in::discard_upload(client, &upload).await;
-            attend(client, &begun?, signals).await?
+            follow_or_cancel(client, &begun?, signals).await?
         }
     };
     conclude(ending)
@@ -74,7 +74,7 @@ pub async fn build(
     request.build = Some(Object(build));
     let begun = begin(client, &request).await;
     copy_in::discard(client, &files).await;
-    conclude(attend(client, &begun?, signals).await?)
+    conclude(follow_or_cancel(client, &begun?, signals).await?)
 }
 
 async fn begin(client: &Client, request: &ImportRequest) -> Result<Import> {
@@ -86,7 +86,11 @@ fn wants_credentials(import: &Import) -> bool {
 }
 
 /// The inner error is the exit code for the signal that stopped it.
-async fn attend(client: &Client, import: &Import, signals: &mut StopSignals) -> Result<Result<Import, u8>> {
+async fn follow_or_cancel(
+    client: &Client,
+    import: &Import,
+    signals: &mut StopSignals,
+) -> Result<Result<Import, u8>> {
     let id = import.id.to_string();
     let code = tokio::select! {
         done = follow(client, &id, import.task) => return done.map(Ok),

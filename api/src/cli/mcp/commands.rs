@@ -16,7 +16,7 @@ use uuid::Uuid;
 use super::workspace::Workspace;
 use crate::cli::sandboxes::Remote;
 
-/// Of each end of a stream. A model's context is small, and an error is mostly at the end.
+/// How much of each end of a stream is shown. A model's context is small, and an error is mostly at the end.
 const SHOWN_BYTES: u64 = 8 << 10;
 const SHOWN_DENIALS: usize = 10;
 /// Clients give up on a call after a few minutes.
@@ -111,23 +111,24 @@ pub async fn run(
             None => kill(&sandbox, command.id).await,
         }
     };
-    workspace.judge(&sandbox, work.await).await
+    workspace.forget_if_ended(&sandbox, work.await).await
 }
 
 pub async fn check(workspace: &Workspace, Check { id, wait_seconds }: Check) -> Result<CallToolResult> {
-    let (sandbox, wait) = (workspace.open().await?, wait_seconds.unwrap_or(0.0).clamp(0.0, 60.0).to_string());
+    let sandbox = workspace.open().await?;
+    let wait = wait_seconds.unwrap_or(0.0).clamp(0.0, 60.0).to_string();
     let work = async { report(&sandbox, sandbox.command(&id.to_string(), &wait).await?).await };
-    workspace.judge(&sandbox, work.await).await
+    workspace.forget_if_ended(&sandbox, work.await).await
 }
 
 pub async fn stop(workspace: &Workspace, Stop { id }: Stop) -> Result<CallToolResult> {
     let sandbox = workspace.open().await?;
     let killed = kill(&sandbox, id).await.map(|result| CallToolResult::success(result.content));
-    workspace.judge(&sandbox, killed).await
+    workspace.forget_if_ended(&sandbox, killed).await
 }
 
 async fn kill(sandbox: &Remote<'_>, id: Uuid) -> Result<CallToolResult> {
-    // This waits for a server that is restarting, as a signal does not.
+    // This call waits for a server that is restarting, which the call that sends a signal does not.
     sandbox.command(&id.to_string(), "0").await?;
     match sandbox.signal(&id.to_string(), "SIGKILL").await {
         Err(error) if !Problem::is(&error, "command_ended") => Err(error),
@@ -161,7 +162,7 @@ fn verdict(command: &CommandRecord) -> String {
     }
 }
 
-/// A model that knows of them stops trying, and can ask its user.
+/// Describes the denied connections, so that the model stops trying and can ask its user.
 fn denials(sandbox: &SandboxRecord) -> Option<String> {
     let rows = sandbox.egress.ledger.denied.iter().rev().take(SHOWN_DENIALS);
     let hosts = Vec::from_iter(rows.map(|row| match row.port {
@@ -173,7 +174,9 @@ fn denials(sandbox: &SandboxRecord) -> Option<String> {
 
 /// All of a short stream, and both ends of a long one.
 async fn excerpt(sandbox: &Remote<'_>, command: &CommandRecord, channel: Channel) -> Result<String> {
-    let (output, id, name) = (command.output(channel), command.id.to_string(), channel.to_string());
+    let output = command.output(channel);
+    let id = command.id.to_string();
+    let name = channel.to_string();
     let kept = output.size_bytes.saturating_sub(output.first_offset);
     let head = &output.preview[..output.preview.floor_char_boundary(SHOWN_BYTES as usize)];
     if kept <= SHOWN_BYTES {

@@ -63,7 +63,7 @@ fn image_type(bytes: &[u8]) -> Option<&'static str> {
 
 pub async fn read(workspace: &Workspace, Reading { path, offset }: Reading) -> Result<CallToolResult> {
     let sandbox = workspace.open().await?;
-    workspace.judge(&sandbox, read_from(&sandbox, &path, offset.unwrap_or(0)).await).await
+    workspace.forget_if_ended(&sandbox, read_from(&sandbox, &path, offset.unwrap_or(0)).await).await
 }
 
 async fn read_from(sandbox: &Remote<'_>, path: &str, offset: u64) -> Result<CallToolResult> {
@@ -103,16 +103,20 @@ pub async fn write(
         let request = sandbox.request(Method::PUT, &["files"]).query(&[("path", &path)]);
         request.body(bytes.clone()).timeout(ANSWER_DEADLINE)
     };
-    let written: FileEntry =
-        workspace.judge(&sandbox, sandbox.client.send_through_outage(request).await).await?.json().await?;
+    let written: FileEntry = workspace
+        .forget_if_ended(&sandbox, sandbox.client.send_through_outage(request).await)
+        .await?
+        .json()
+        .await?;
     Ok(text(format!("Wrote {} bytes to {}", written.size_bytes, written.path)))
 }
 
 pub async fn list(workspace: &Workspace, Listing { path, depth }: Listing) -> Result<CallToolResult> {
-    let (sandbox, depth) = (workspace.open().await?, depth.unwrap_or(1).to_string());
+    let sandbox = workspace.open().await?;
+    let depth = depth.unwrap_or(1).to_string();
     let listed =
         sandbox.get(&["files", "list"], &[("path", path.as_deref().unwrap_or(".")), ("depth", &depth)]).await;
-    let Page::<FileEntry> { items, .. } = workspace.judge(&sandbox, listed).await?;
+    let Page::<FileEntry> { items, .. } = workspace.forget_if_ended(&sandbox, listed).await?;
     let mut lines = Vec::from_iter(items.iter().take(LISTED_ENTRIES).map(|entry| {
         let path = printable(&entry.path, 1000);
         if entry.kind == FileKind::Folder {

@@ -29,7 +29,7 @@ pub struct Args {
     #[command(flatten)]
     config: ConfigFile,
     /// Work in this sandbox, and leave it running at the end
-    #[arg(long, value_name = "ID", conflicts_with_all = SHAPING)]
+    #[arg(long, value_name = "ID", conflicts_with_all = CREATION_FLAGS)]
     sandbox: Option<Uuid>,
     #[command(flatten)]
     environment: Environment,
@@ -38,8 +38,8 @@ pub struct Args {
     ttl_seconds: u32,
 }
 
-/// What only a new sandbox could honour.
-const SHAPING: [&str; 16] = [
+/// The flags that apply only to a new sandbox.
+const CREATION_FLAGS: [&str; 16] = [
     "image",
     "snapshot",
     "from_disk",

@@ -99,7 +99,8 @@ impl ServerHandler for Tools {
         CallToolRequestParams { name, arguments, .. }: CallToolRequestParams,
         context: RequestContext<RoleServer>,
     ) -> Result<CallToolResponse, ErrorData> {
-        let (workspace, cancel) = (&*self.0, &context.ct);
+        let workspace = &*self.0;
+        let cancel = &context.ct;
         let call = async {
             Ok(Some(match &*name {
                 "run_code" => {

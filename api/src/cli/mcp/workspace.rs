@@ -1,4 +1,4 @@
-//! The one sandbox that a client's calls share. It is made at the first, and ends with the conversation.
+//! The one sandbox that a client's calls share. It is made at the first call, and ends with the conversation.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -17,19 +17,19 @@ pub struct Workspace {
     client: Client,
     environment: Environment,
     ttl_seconds: u32,
-    /// It was there before, and is not ours to extend or to end.
-    lent: Option<Uuid>,
+    /// A sandbox that the user named. This process neither extends nor ends it.
+    existing: Option<Uuid>,
     own: watch::Sender<Option<Uuid>>,
     opening: Mutex<()>,
 }
 
 impl Workspace {
-    pub fn new(client: Client, environment: Environment, ttl_seconds: u32, lent: Option<Uuid>) -> Self {
+    pub fn new(client: Client, environment: Environment, ttl_seconds: u32, existing: Option<Uuid>) -> Self {
         Self {
             client,
             environment,
             ttl_seconds,
-            lent,
+            existing,
             own: watch::Sender::new(None),
             opening: Mutex::default(),
         }
@@ -39,21 +39,21 @@ impl Workspace {
         let at = |id| Remote::new(&self.client, id);
         // Held through the start, so that calls which come together wait for the same sandbox.
         let _opening = self.opening.lock().await;
-        if let Some(id) = self.lent.or(*self.own.borrow()) {
+        if let Some(id) = self.existing.or(*self.own.borrow()) {
             return Ok(at(id));
         }
         let lifetime = SandboxRequest { ttl_seconds: Some(self.ttl_seconds), ..SandboxRequest::default() };
         let sandbox = self.environment.create(&self.client, lifetime).await?;
-        // Before the wait, so that one which is still queued at the end is deleted too.
+        // Recorded before the wait, so that a sandbox which is still queued at exit is deleted too.
         self.own.send_replace(Some(sandbox.id));
         let started = until_running(&self.client, sandbox).await;
         started.map(|sandbox| at(sandbox.id)).inspect_err(|_| _ = self.own.send_replace(None))
     }
 
     /// A sandbox that has ended is replaced at the next call, and the model is told that its files are gone.
-    pub async fn judge<T>(&self, sandbox: &Remote<'_>, outcome: Result<T>) -> Result<T> {
+    pub async fn forget_if_ended<T>(&self, sandbox: &Remote<'_>, outcome: Result<T>) -> Result<T> {
         match outcome {
-            Err(error) if self.lent.is_none() && has_ended(sandbox, &error).await => {
+            Err(error) if self.existing.is_none() && has_ended(sandbox, &error).await => {
                 self.own.send_modify(|own| _ = own.take_if(|own| own.to_string() == sandbox.id));
                 Err(error.context("the sandbox is gone, with its files; the next call gets a new one"))
             }
@@ -73,7 +73,7 @@ impl Workspace {
     }
 
     pub async fn reset(&self) -> Result<()> {
-        ensure!(self.lent.is_none(), "this sandbox was named with --sandbox, so it cannot be reset");
+        ensure!(self.existing.is_none(), "this sandbox was named with --sandbox, so it cannot be reset");
         self.close().await
     }
 
@@ -88,7 +88,7 @@ impl Workspace {
 }
 
 async fn has_ended(sandbox: &Remote<'_>, error: &anyhow::Error) -> bool {
-    // A command that is unknown gives the same code as a sandbox that is.
+    // An unknown command and an unknown sandbox give the same error code.
     Problem::is(error, "sandbox_ended")
         || Problem::is(error, "not_found")
             && sandbox.get::<Value>(&[], &[]).await.is_err_and(|error| Problem::is(&error, "not_found"))

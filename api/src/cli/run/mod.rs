@@ -32,12 +32,12 @@ async fn run_on(client: &Client, args: &Args, signals: &mut StopSignals) -> Resu
         code = signals.next() => return Ok(code),
     };
     request.files = Some(files.clone());
-    // A signal waits for this answer: without the id, the task could not be cancelled.
+    // Signals are handled only after this response: without the id, the task could not be cancelled.
     let submitted = client.submit(&request).await;
     copy_in::discard(client, &files).await;
     let task = submitted?;
 
-    let mut attending = std::pin::pin!(attend(client, args, &task));
+    let mut attending = std::pin::pin!(follow_task(client, args, &task));
     tokio::select! {
         outcome = &mut attending => {
             if outcome.is_err() {
@@ -46,7 +46,7 @@ async fn run_on(client: &Client, args: &Args, signals: &mut StopSignals) -> Resu
             outcome
         }
         code = signals.next() => {
-            // The last output and the artifacts still arrive, unless the user insists.
+            // The last output and the artifacts still arrive, unless the user sends a second signal.
             tokio::select! {
                 _ = async { tokio::join!(cancel(client, task.id), attending) } => {}
                 _ = signals.next() => {}
@@ -66,10 +66,10 @@ async fn cancel(client: &Client, id: Uuid) {
 }
 
 /// Passes input and output until the task is done, and returns the code to exit with.
-async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
+async fn follow_task(client: &Client, args: &Args, task: &Task) -> Result<u8> {
     let output = async {
         if !args.json {
-            introduce(client, args, task.clone()).await?;
+            report_start(client, args, task.clone()).await?;
             tasks::copy_output(client, task, true).await?;
         }
         client.until_done(task.id).await
@@ -97,8 +97,8 @@ async fn attend(client: &Client, args: &Args, task: &Task) -> Result<u8> {
     Ok(exit_code::of(task.state, task.exit_code, task.signal))
 }
 
-/// Shows the import of its image, and says who stands in for root.
-async fn introduce(client: &Client, args: &Args, mut task: Task) -> Result<()> {
+/// Shows the import of its image, and says which user runs in place of root.
+async fn report_start(client: &Client, args: &Args, mut task: Task) -> Result<()> {
     if task.importing.is_some() {
         let advice =
             if args.local { " for this run only; `embercell images import` would keep it" } else { "" };
@@ -123,7 +123,7 @@ async fn introduce(client: &Client, args: &Args, mut task: Task) -> Result<()> {
     Ok(())
 }
 
-/// Says what the command's own output cannot.
+/// Prints what the command's own output cannot show, such as why it was stopped.
 fn explain(task: &Task) {
     ledger::explain(&task.egress.ledger);
     match (task.state, &task.error) {

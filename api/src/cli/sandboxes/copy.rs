@@ -16,22 +16,24 @@ use super::remote::Remote;
 use crate::cli::copy_in;
 
 /// A path in a sandbox.
-struct Place<'a> {
+struct RemotePath<'a> {
     sandbox: Remote<'a>,
     path: String,
     user: Option<&'a str>,
 }
 
 pub async fn run(client: &Client, source: &str, destination: &str, user: Option<&str>) -> Result<()> {
-    let place = |text: &str| {
+    let remote = |text: &str| {
         let (id, path) = text.split_once(':')?;
         let path = if path.is_empty() { "." } else { path }.to_owned();
-        Some(Place { sandbox: Remote::new(client, id.parse().ok()?), path, user })
+        Some(RemotePath { sandbox: Remote::new(client, id.parse().ok()?), path, user })
     };
-    match (place(source), place(destination)) {
-        (None, Some(place)) => copy_in(source, place).await.with_context(|| format!("cannot copy {source}")),
-        (Some(place), None) => {
-            copy_out(&place, destination.as_ref()).await.with_context(|| format!("cannot copy {source}"))
+    match (remote(source), remote(destination)) {
+        (None, Some(remote)) => {
+            copy_in(source, remote).await.with_context(|| format!("cannot copy {source}"))
+        }
+        (Some(remote), None) => {
+            copy_out(&remote, destination.as_ref()).await.with_context(|| format!("cannot copy {source}"))
         }
         _ => bail!("one side must be ID:PATH, with the id of a sandbox, and the other a local path"),
     }
@@ -42,7 +44,7 @@ fn name_of(path: &str) -> Option<&str> {
     path.trim_end_matches('/').rsplit('/').next().filter(|name| !matches!(*name, "" | "." | ".."))
 }
 
-impl Place<'_> {
+impl RemotePath<'_> {
     fn request(&self, method: Method, route: &[&str]) -> RequestBuilder {
         self.sandbox.request(method, route).query(&[("path", Some(&*self.path)), ("user", self.user)])
     }
@@ -62,29 +64,29 @@ impl Place<'_> {
     }
 }
 
-async fn copy_in(source: &str, mut place: Place<'_>) -> Result<()> {
+async fn copy_in(source: &str, mut remote: RemotePath<'_>) -> Result<()> {
     let metadata = fs::metadata(source)?;
-    let is_into_folder = match place.describe().await {
-        Err(error) if Problem::is(&error, "file_not_found") => place.path.ends_with('/'),
+    let is_into_folder = match remote.describe().await {
+        Err(error) if Problem::is(&error, "file_not_found") => remote.path.ends_with('/'),
         found => found?.kind == FileKind::Folder,
     };
     if let Some(name) = name_of(source).filter(|_| is_into_folder) {
-        place.path = format!("{}/{name}", place.path);
+        remote.path = format!("{}/{name}", remote.path);
     }
-    let (client, mode) =
-        (place.sandbox.client, [("mode", format!("{:04o}", metadata.permissions().mode() & 0o777))]);
+    let client = remote.sandbox.client;
+    let mode = [("mode", format!("{:04o}", metadata.permissions().mode() & 0o777))];
     match metadata.is_dir() {
         true => {
             client
                 .send_file(&copy_in::packed(source.as_ref())?, || {
-                    place.request(Method::PUT, &["files", "archive"])
+                    remote.request(Method::PUT, &["files", "archive"])
                 })
                 .await
         }
         false => {
             client
                 .send_file(&copy_in::rereadable(source.as_ref())?, || {
-                    place.request(Method::PUT, &["files"]).query(&mode)
+                    remote.request(Method::PUT, &["files"]).query(&mode)
                 })
                 .await
         }
@@ -92,18 +94,18 @@ async fn copy_in(source: &str, mut place: Place<'_>) -> Result<()> {
     .map(drop)
 }
 
-async fn copy_out(place: &Place<'_>, destination: &Path) -> Result<()> {
-    let entry = place.describe().await?;
+async fn copy_out(remote: &RemotePath<'_>, destination: &Path) -> Result<()> {
+    let entry = remote.describe().await?;
     // The name is the one that the user gave, and never the guest's.
     let is_into_folder = destination.is_dir() || destination.as_os_str().as_encoded_bytes().ends_with(b"/");
-    let target = name_of(&place.path)
+    let target = name_of(&remote.path)
         .filter(|_| is_into_folder)
         .map_or(destination.into(), |name| destination.join(name));
     let parent = target.parent().filter(|parent| *parent != Path::new("")).unwrap_or(".".as_ref());
     fs::create_dir_all(parent)?;
     if entry.kind == FileKind::Folder {
         let mut archive = tempfile::tempfile_in(parent).or_else(|_| tempfile::tempfile())?;
-        place.fetch(&["files", "archive"], &archive).await?;
+        remote.fetch(&["files", "archive"], &archive).await?;
         archive.rewind()?;
         embercell_archive::check(BufReader::new(&archive))?;
         archive.rewind()?;
@@ -111,11 +113,11 @@ async fn copy_out(place: &Place<'_>, destination: &Path) -> Result<()> {
     }
     let is_executable = u32::from_str_radix(&entry.mode, 8).is_ok_and(|mode| mode & 0o100 != 0);
     let file = tempfile::Builder::new().permissions(usual_mode(is_executable)).tempfile_in(parent)?;
-    place.fetch(&["files"], file.as_file()).await?;
+    remote.fetch(&["files"], file.as_file()).await?;
     Ok(file.persist(target).map(drop)?)
 }
 
-/// The umask takes its part.
+/// Returns the mode for a new file, before the umask is applied.
 fn usual_mode(is_executable: bool) -> Permissions {
     Permissions::from_mode(if is_executable { 0o777 } else { 0o666 })
 }
@@ -124,7 +126,8 @@ fn usual_mode(is_executable: bool) -> Permissions {
 fn unpack(archive: impl std::io::Read, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)?;
     embercell_archive::for_each_entry(archive, |mut entry| {
-        let (relative, kind) = (entry.path()?.into_owned(), entry.header().entry_type());
+        let relative = entry.path()?.into_owned();
+        let kind = entry.header().entry_type();
         let shown = printable(&relative.to_string_lossy(), 200);
         ensure!(
             relative.components().all(|part| matches!(part, Component::Normal(_))),
@@ -177,7 +180,8 @@ mod tests {
 
     #[test]
     fn a_guests_archive_writes_nothing_outside_its_folder_and_nothing_setuid() {
-        let (file, link) = (EntryType::Regular, EntryType::Symlink);
+        let file = EntryType::Regular;
+        let link = EntryType::Symlink;
         for (entries, is_taken) in [
             (&[(file, "../outside", "")][..], false),
             (&[(link, "up", ".."), (file, "up/outside", "")], false),

@@ -25,7 +25,9 @@ pub struct Setting {
 
 impl Setting {
     pub fn request(&self, command: Vec<String>) -> Result<CommandRequest> {
-        let (user, workdir, env) = (self.user.clone(), self.workdir.clone(), Some(variables(&self.env)?));
+        let user = self.user.clone();
+        let workdir = self.workdir.clone();
+        let env = Some(variables(&self.env)?);
         Ok(CommandRequest {
             command: Some(CommandLine::Argv(command)),
             user,
@@ -68,7 +70,7 @@ pub struct Environment {
 }
 
 impl Environment {
-    /// `rest` has its lifetime and its command. It may still be queued on return.
+    /// Creates a sandbox with the lifetime and the command in `rest`. It may still be queued on return.
     pub async fn create(&self, client: &Client, rest: SandboxRequest) -> Result<SandboxRecord> {
         let CommandRequest { user, workdir, env, .. } = self.setting.request(Vec::new())?;
         let files = copy_in::upload(client, &self.copy_in).await?;

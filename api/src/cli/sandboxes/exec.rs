@@ -18,7 +18,7 @@ use crate::cli::stdin::{self, Input};
 use crate::cli::{exit_code, table};
 use crate::signals::{StopSignals, TERMINATED};
 
-/// Says what the command's own output cannot, and returns the code to exit with.
+/// Prints why the command ended, if its own output cannot show that, and returns the code to exit with.
 pub fn conclude(command: &CommandRecord) -> u8 {
     match (command.state, &command.error) {
         (_, Some(error)) => eprintln!("embercell: {}", printable(&error.message, 2000)),
@@ -33,7 +33,7 @@ pub fn conclude(command: &CommandRecord) -> u8 {
 pub async fn run(sandbox: &Remote<'_>, args: Exec, json: bool) -> Result<u8> {
     let request = CommandRequest {
         stdin_open: Some(!args.no_stdin),
-        // It is the user who ends it, as with a local one.
+        // There is no timeout by default, as with a local command.
         timeout_seconds: args.timeout.or(Some(0.0)),
         background: Some(args.background),
         ..args.setting.request(args.command)?
@@ -55,7 +55,7 @@ pub async fn run(sandbox: &Remote<'_>, args: Exec, json: bool) -> Result<u8> {
         }
         code = signals.next() => code,
     };
-    // It gets the signal too, and is killed if the user insists.
+    // The command gets the signal too, and is killed at a second signal.
     let _ = sandbox.signal(&id, if first == TERMINATED { "SIGTERM" } else { "SIGINT" }).await;
     tokio::select! {
         outcome = attending => outcome,
@@ -77,7 +77,7 @@ pub async fn attach(sandbox: &Remote<'_>, name: &str) -> Result<u8> {
 async fn attend(sandbox: &Remote<'_>, command: &CommandRecord, input: Input, json: bool) -> Result<u8> {
     let id = command.id.to_string();
     let route = ["sandboxes", &sandbox.id, "commands", &id];
-    // Input that comes to an end without closing the command's is a visitor's, who then leaves.
+    // If our input ends and does not close the command's input, we detach.
     let feeding = async {
         stdin::forward(sandbox.client, &route, input).await?;
         match input == Input::Shared && !sandbox.command(&id, "0").await?.done {
@@ -101,7 +101,7 @@ async fn until_done(sandbox: &Remote<'_>, command: &CommandRecord, json: bool) -
     Ok(conclude(&command))
 }
 
-/// Says what is missing from it.
+/// Prints a command's output, and says if some of it was dropped.
 pub async fn show_output(sandbox: &Remote<'_>, name: &str, follow: bool) -> Result<()> {
     let command = sandbox.command(name, "0").await?;
     for channel in [Channel::Stdout, Channel::Stderr] {
@@ -115,7 +115,7 @@ pub async fn show_output(sandbox: &Remote<'_>, name: &str, follow: bool) -> Resu
     copy_output(sandbox, &command, follow).await
 }
 
-/// From the first offsets that `command` has.
+/// Copies the output, from the earliest offsets that `command` still has.
 async fn copy_output(sandbox: &Remote<'_>, command: &CommandRecord, follow: bool) -> Result<()> {
     let stdout = copy_channel(sandbox, command, Channel::Stdout, follow, tokio::io::stdout());
     let stderr = copy_channel(sandbox, command, Channel::Stderr, follow, tokio::io::stderr());
@@ -129,8 +129,9 @@ async fn copy_channel(
     follow: bool,
     sink: impl AsyncWrite + Unpin,
 ) -> Result<()> {
-    let (id, name, mut offset) =
-        (command.id.to_string(), channel.to_string(), command.output(channel).first_offset);
+    let id = command.id.to_string();
+    let name = channel.to_string();
+    let mut offset = command.output(channel).first_offset;
     let request = || sandbox.request(Method::GET, &["commands", &id, &name]).query(&[("follow", follow)]);
     match sandbox.client.copy_stream(request, &mut offset, sink).await {
         Err(error) if Problem::is(&error, "output_dropped") => {

@@ -79,7 +79,7 @@ pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
         }
         Command::Fork { id, count } => {
             let children: Page<SandboxRecord> = at(id).post(&["fork"], &json!({"count": count})).await?;
-            // All are named before any failure ends this.
+            // Every child is printed before a failed one makes this return an error.
             print(json, &children.items[..], |children| children.iter().try_for_each(show::id))?;
             for child in children.items {
                 until_running(client, child).await?;
@@ -91,9 +91,7 @@ pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
             let snapshot: SnapshotRecord = at(id).post(&["snapshots"], &request).await?;
             print(json, &snapshot, |snapshot| writeln!(io::stdout(), "{}", snapshot.id))?
         }
-        Command::Snapshots => {
-            print(json, &pages::list(client, "snapshots", &[], usize::MAX).await?[..], show::snapshots)?
-        }
+        Command::Snapshots => print(json, &pages::all(client, "snapshots").await?[..], show::snapshots)?,
         Command::ShareSnapshot { names } => {
             set_visibility(client, "snapshots", &names, Visibility::Tenant).await?
         }

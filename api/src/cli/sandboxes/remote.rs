@@ -32,7 +32,7 @@ impl<'a> Remote<'a> {
         Ok(self.read(rest, query).await?.json().await?)
     }
 
-    /// Saving a large sandbox takes as long as it takes.
+    /// Posts with no deadline, because saving a large sandbox can take long.
     pub async fn post<T: DeserializeOwned>(&self, rest: &[&str], body: &impl Serialize) -> Result<T> {
         Ok(self.client.send_unhurried(self.request(Method::POST, rest).json(body)).await?.json().await?)
     }

@@ -31,14 +31,16 @@ pub fn expiry(sandbox: &SandboxRecord) -> io::Result<()> {
 
 pub fn sandboxes(sandboxes: &[SandboxRecord]) -> io::Result<()> {
     let rows = sandboxes.iter().map(|one| {
-        let (whose, expires) = (format!("{}/{}", one.tenant, one.owner), or_dash(one.expires_at.map(time)));
+        let whose = format!("{}/{}", one.tenant, one.owner);
+        let expires = or_dash(one.expires_at.map(time));
         [one.id.to_string(), whose, one.state.to_string(), time(one.created_at), expires, one.image.clone()]
     });
     table::print_with_header(["ID", "OWNER", "STATE", "CREATED", "EXPIRES", "IMAGE"], rows)
 }
 
 pub fn sandbox(sandbox: &SandboxRecord) -> io::Result<()> {
-    let (isolation, egress) = (&sandbox.isolation, &sandbox.egress);
+    let isolation = &sandbox.isolation;
+    let egress = &sandbox.egress;
     let internet = egress.requested.allow_internet.then(|| "the internet".to_owned());
     let reach = Vec::from_iter(egress.requested.allow.iter().map(ToString::to_string).chain(internet));
     let saved = sandbox.saved.as_ref().map(|saved| {

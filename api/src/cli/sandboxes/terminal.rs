@@ -62,7 +62,7 @@ fn own_size() -> Result<TerminalSize> {
     Ok(TerminalSize { rows: known(size.ws_row, 24), columns: known(size.ws_col, 80) })
 }
 
-enum Parting {
+enum Ending {
     Done(Box<CommandRecord>),
     Detached,
     Signalled(u8),
@@ -73,24 +73,24 @@ pub async fn open(sandbox: &Remote<'_>, setting: &Setting, command: Vec<String>)
         if command.is_empty() { ["/bin/sh", "-c", LOGIN_SHELL].map(String::from).into() } else { command };
     let request = CommandRequest { terminal: Some(Object(own_size()?)), ..setting.request(command)? };
     let command = sandbox.start(&request).await?;
-    let parting = converse(sandbox, &command, 0).await?;
-    if let Parting::Signalled(_) = parting {
+    let ending = bridge(sandbox, &command, 0).await?;
+    if let Ending::Signalled(_) = ending {
         // As when a terminal's window is closed.
         let _ = sandbox.signal(&command.id.to_string(), "SIGHUP").await;
     }
-    Ok(conclude(sandbox, &command, parting))
+    Ok(conclude(sandbox, &command, ending))
 }
 
 pub async fn attach(sandbox: &Remote<'_>, command: &CommandRecord) -> Result<u8> {
     let offset = command.stdout.size_bytes.saturating_sub(REPLAYED_BYTES).max(command.stdout.first_offset);
-    Ok(conclude(sandbox, command, converse(sandbox, command, offset).await?))
+    Ok(conclude(sandbox, command, bridge(sandbox, command, offset).await?))
 }
 
-fn conclude(sandbox: &Remote<'_>, command: &CommandRecord, parting: Parting) -> u8 {
-    match parting {
-        Parting::Done(command) => exec::conclude(&command),
-        Parting::Signalled(code) => code,
-        Parting::Detached => {
+fn conclude(sandbox: &Remote<'_>, command: &CommandRecord, ending: Ending) -> u8 {
+    match ending {
+        Ending::Done(command) => exec::conclude(&command),
+        Ending::Signalled(code) => code,
+        Ending::Detached => {
             eprintln!(
                 "\nembercell: it runs on; `embercell sandboxes attach {} {}` returns to it",
                 sandbox.id, command.id
@@ -100,36 +100,38 @@ fn conclude(sandbox: &Remote<'_>, command: &CommandRecord, parting: Parting) -> 
     }
 }
 
-/// It outlasts a restart of the server.
-async fn converse(sandbox: &Remote<'_>, command: &CommandRecord, mut offset: u64) -> Result<Parting> {
+/// Passes input and output, and reconnects if the server restarts.
+async fn bridge(sandbox: &Remote<'_>, command: &CommandRecord, mut offset: u64) -> Result<Ending> {
     own_size()?;
-    let ((keys, mut typed), mut signals, _raw) =
-        (mpsc::channel(64), StopSignals::catch()?, RawMode::enter()?);
+    let (keys, mut typed) = mpsc::channel(64);
+    let mut signals = StopSignals::catch()?;
+    let _raw = RawMode::enter()?;
     let reading = async {
-        let (mut stdin, mut bytes) = (tokio::io::stdin(), BytesMut::with_capacity(16 << 10));
+        let mut stdin = tokio::io::stdin();
+        let mut bytes = BytesMut::with_capacity(16 << 10);
         while stdin.read_buf(&mut bytes).await? > 0 && bytes[..] != [DETACH_KEY] {
             keys.send(Bytes::copy_from_slice(&bytes)).await?;
             bytes.clear();
         }
-        Ok(Parting::Detached)
+        Ok(Ending::Detached)
     };
     let passing = async {
         loop {
-            if let Some(command) = grant(sandbox, command, &mut offset, &mut typed).await? {
-                return Ok(Parting::Done(command));
+            if let Some(command) = bridge_once(sandbox, command, &mut offset, &mut typed).await? {
+                return Ok(Ending::Done(command));
             }
             tokio::time::sleep(RECONNECT_PAUSE).await;
         }
     };
     tokio::select! {
-        parting = reading => parting,
-        parting = passing => parting,
-        code = signals.next() => Ok(Parting::Signalled(code)),
+        ending = reading => ending,
+        ending = passing => ending,
+        code = signals.next() => Ok(Ending::Signalled(code)),
     }
 }
 
-/// Over one connection. It returns nothing if that breaks.
-async fn grant(
+/// Passes input and output over one connection. Returns `None` if the connection breaks.
+async fn bridge_once(
     sandbox: &Remote<'_>,
     command: &CommandRecord,
     offset: &mut u64,
@@ -163,7 +165,7 @@ async fn grant(
                 _ = resizes.recv() => resize()?,
             };
         }
-        // The last words may still be on their way.
+        // The server's last message may still be on its way.
         std::future::pending().await
     };
     let receiving = async {

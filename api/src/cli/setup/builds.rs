@@ -10,7 +10,7 @@ use embercell_runtime::assets::kernel::{self, Kernel};
 use super::packages::Packages;
 use super::progress::Step;
 
-/// With `refresh`, one that is there is built again, from today's packages.
+/// With `refresh`, an existing image is built again, from today's packages.
 pub fn image(assets: &Path, refresh: bool, packages: &mut Packages) -> Result<()> {
     let catalog = Catalog::new(assets);
     let current = match catalog.base()? {

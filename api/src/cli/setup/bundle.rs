@@ -15,7 +15,8 @@ use super::part::Part;
 use super::progress::Step;
 
 pub fn make(config: &Config, wanted: &[Part], target: &Path) -> Result<()> {
-    let (assets, mut parts) = (&config.assets_dir, Parts::default());
+    let assets = &config.assets_dir;
+    let mut parts = Parts::default();
     let catalog = Catalog::new(assets);
     for part in wanted {
         match part {
@@ -37,7 +38,8 @@ pub fn make(config: &Config, wanted: &[Part], target: &Path) -> Result<()> {
 
 /// Each wanted part must be in it, or installed already. Nothing is fetched or built.
 pub fn install(config: &Config, wanted: &[Part], source: &Path) -> Result<()> {
-    let (assets, catalog) = (&config.assets_dir, Catalog::new(&config.assets_dir));
+    let assets = &config.assets_dir;
+    let catalog = Catalog::new(&config.assets_dir);
     let parts = Step::around("Installing from the bundle", assets, |run| {
         bundle::install(source, assets, &catalog.image_store, config.allow_outdated_runtime, run)
     })?;

@@ -54,10 +54,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     make_bundle: Option<PathBuf>,
     /// Install from such a file, and fetch nothing
-    #[arg(long, value_name = "FILE", conflicts_with_all = MAKING)]
+    #[arg(long, value_name = "FILE", conflicts_with_all = BUILD_FLAGS)]
     bundle: Option<PathBuf>,
     /// Undo the setup; the server must be stopped
-    #[arg(long, value_name = "WHAT", conflicts_with_all = MAKING)]
+    #[arg(long, value_name = "WHAT", conflicts_with_all = BUILD_FLAGS)]
     #[arg(conflicts_with_all = ["bundle", "untrusted_runtime", "allow_outdated_runtime"])]
     remove: Option<removal::Extent>,
     /// Remove everything without asking
@@ -65,7 +65,7 @@ pub struct Args {
     yes: bool,
 }
 
-const MAKING: [&str; 6] = ["runsc", "firecracker", "kernel_source", "only", "refresh", "make_bundle"];
+const BUILD_FLAGS: [&str; 6] = ["runsc", "firecracker", "kernel_source", "only", "refresh", "make_bundle"];
 
 impl Args {
     fn wanted(&self, config: &Config) -> Vec<Part> {
@@ -105,7 +105,8 @@ pub async fn run(args: Args) -> Result<()> {
         let folder = std::path::absolute(target)?.with_file_name("");
         folder.metadata().with_context(|| format!("cannot write in {}", folder.display()))?;
     }
-    let (wanted, mut packages) = (args.wanted(&config), Packages::new(&config.assets_dir));
+    let wanted = args.wanted(&config);
+    let mut packages = Packages::new(&config.assets_dir);
     match &args.bundle {
         Some(source) => bundle::install(&config, &wanted, source)?,
         None => make(&args, &config, &wanted, &mut packages).await?,

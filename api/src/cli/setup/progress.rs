@@ -50,7 +50,8 @@ impl Step {
 
     /// Runs a program with its output in `setup.log`, and quotes the end of that if it fails.
     fn run(&self, command: &mut Command) -> io::Result<()> {
-        let (log_path, program) = (self.assets_dir.join("setup.log"), PathBuf::from(command.get_program()));
+        let log_path = self.assets_dir.join("setup.log");
+        let program = PathBuf::from(command.get_program());
         let mut log = File::options().create(true).append(true).open(&log_path).at("open", &log_path)?;
         let (output, input) = io::pipe()?;
         // Under `make`, these would steer the kernel's build.
@@ -64,7 +65,8 @@ impl Step {
         // The command holds the pipe's other end until it is given something else.
         command.stdout(Stdio::null()).stderr(Stdio::null());
 
-        let (mut tail, mut last_shown) = (VecDeque::new(), Instant::now());
+        let mut tail = VecDeque::new();
+        let mut last_shown = Instant::now();
         for line in BufReader::new(output).split(b'\n') {
             let line = printable(String::from_utf8_lossy(&line?).trim(), 300);
             writeln!(log, "{line}")?;

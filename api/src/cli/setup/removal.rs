@@ -31,7 +31,8 @@ pub async fn run(config: &Config, extent: Extent, is_confirmed: bool) -> Result<
 }
 
 fn confirm(Config { state_dir, assets_dir, .. }: &Config) -> Result<()> {
-    let (state_dir, assets_dir) = (state_dir.display(), assets_dir.display());
+    let state_dir = state_dir.display();
+    let assets_dir = assets_dir.display();
     let warning =
         format!("erases every key, secret, task, sandbox and image in {state_dir} and {assets_dir}");
     ensure!(io::stdin().is_terminal(), "this {warning}; add --yes if you mean it");

@@ -19,7 +19,8 @@ const MAX_ARCHIVE_BYTES: u64 = 500 << 20;
 /// With `upgrade`, the pinned release comes before an older one that is installed.
 pub async fn install_firecracker(config: &Config, local: Option<&Path>, upgrade: bool) -> Result<()> {
     use firecracker::{PINNED, PINNED_URL, Release};
-    let (assets, allow_outdated) = (&config.assets_dir, config.allow_outdated_runtime);
+    let assets = &config.assets_dir;
+    let allow_outdated = config.allow_outdated_runtime;
     let release = match (local, Release::require(assets, allow_outdated).ok()) {
         (Some(path), _) => Release::install(assets, path, allow_outdated)?,
         (None, Some(release)) if !upgrade || *release.version() >= PINNED => release,
@@ -105,7 +106,8 @@ async fn download(what: &str, url: &str, assets: &Path) -> Result<NamedTempFile>
     let step = Step::start(&format!("Downloading {what}"), assets);
     let http = embercell_client::builder().read_timeout(Duration::from_secs(60)).build()?;
     let mut response = http.get(url).send().await?.error_for_status()?;
-    let (mut file, mut size) = (NamedTempFile::new()?, 0);
+    let mut file = NamedTempFile::new()?;
+    let mut size = 0;
     while let Some(bytes) = response.chunk().await? {
         size += bytes.len() as u64;
         ensure!(size <= MAX_ARCHIVE_BYTES, "it is far larger than a release");

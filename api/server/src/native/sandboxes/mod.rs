@@ -1,0 +1,23 @@
+//! Sandboxes and their snapshots. `docs/sandboxes.md` describes these routes.
+
+mod commands;
+mod files;
+mod grants;
+mod lifecycle;
+mod snapshots;
+mod terminal;
+
+use std::sync::Arc;
+
+use embercell_vmm_manager::task::Service;
+
+use super::routes::Routes;
+
+pub fn routes() -> Routes<Arc<Service>> {
+    lifecycle::routes()
+        .merge(snapshots::routes())
+        .merge(commands::routes())
+        .merge(terminal::routes())
+        .merge(files::routes())
+        .merge(grants::routes())
+}
