@@ -17,8 +17,10 @@ pub struct ImageFacts {
 }
 
 impl ImageFacts {
+    /// `config` and `accounts` are those of the stored image. A name's record has only a copy of the config, to show.
     pub fn of(
-        NamedImage { digest, tier_floor, allow_root, config, .. }: &NamedImage,
+        NamedImage { digest, tier_floor, allow_root, .. }: &NamedImage,
+        config: &ImageConfig,
         accounts: &Accounts,
     ) -> Self {
         let config = config.clone();

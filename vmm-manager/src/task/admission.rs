@@ -38,7 +38,9 @@ impl Service {
             .choose(tenant, &caller.key.owner, embercell_policy::image_name(&request, &self.config()))
             .await?
         {
-            Choice::Here(named, image) => (ImageFacts::of(&named, image.accounts()), Some(image), None),
+            Choice::Here(named, image) => {
+                (ImageFacts::of(&named, image.config(), image.accounts()), Some(image), None)
+            }
             Choice::Remote(reference) => {
                 let pull = self.resolve(tenant, &reference).await?;
                 (ImageFacts::of_pull(&pull), None, Some(pull))
@@ -65,7 +67,7 @@ impl Service {
         let Some((named, image)) = self.library().catalog.open(name)? else {
             return Err(self.library().unknown(name)?.into());
         };
-        let facts = ImageFacts::of(&named, image.accounts());
+        let facts = ImageFacts::of(&named, image.config(), image.accounts());
         let (plan, _) = embercell_policy::admit(request, Purpose::Command, &Caller::host(), &facts, config)?;
         // They write next to nothing, and a server must start on a full disk, to adopt and to delete.
         check_fits(&plan, host_capacity(&config.capacity))?;
