@@ -11,7 +11,7 @@ use super::checkpoint::{Checkpoint, Incompatible};
 pub enum BootSource {
     /// The image that the shape names.
     Image,
-    Checkpoint(Restore),
+    Checkpoint(Box<Restore>),
 }
 
 #[derive(Clone, PartialEq)]
@@ -41,7 +41,7 @@ pub enum ExpectedUse {
 #[derive(Clone)]
 pub(crate) enum ResolvedSource {
     Image(Image, ExpectedUse),
-    Checkpoint(Restore),
+    Checkpoint(Box<Restore>),
 }
 
 pub(crate) enum StartError {

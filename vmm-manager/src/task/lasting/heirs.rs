@@ -190,7 +190,7 @@ impl Service {
         plan.access.only_shared_secrets |= snapshot.owner != caller.key.owner;
         self.check_root(&plan, &snapshot.image, caller)?;
         check_fits(&plan, self.queue.capacity_when_idle())?;
-        let lifetime = sandbox::lifetime(&request, plan.profile.shape(), &self.config())?;
+        let lifetime = sandbox::lifetime(request, plan.profile.shape(), &self.config())?;
         let mut record = queued_record(caller, &plan, snapshot.image, lifetime);
         (record.snapshot, record.saved) = (Some(snapshot.id), Some(snapshot.saved));
         let from_disk = saved.from_disk || request.from_disk == Some(true);

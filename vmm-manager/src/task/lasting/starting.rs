@@ -223,7 +223,7 @@ impl Driver {
             let saved = saved.clone();
             blocking(move || Ok(saved.check_cpu().and_then(|()| saved.verify()))).await??;
         }
-        let restore = Restore { checkpoint: saved, image: self.handle.dir.image(), with_memory };
+        let restore = Box::new(Restore { checkpoint: saved, image: self.handle.dir.image(), with_memory });
         let client = AgentClient::default();
         let attached = with_memory.then(|| self.handle.commands.reattach(&client));
         let sandbox =
