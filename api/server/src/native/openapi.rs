@@ -1,7 +1,7 @@
 //! Makes the OpenAPI document from the routes' descriptions.
 
 use aide::generate::{GenContext, in_context};
-use aide::openapi::{self, Operation, ReferenceOr};
+use aide::openapi::{self, Operation, Parameter, ReferenceOr};
 use aide::operation::ParamLocation;
 use axum::http::StatusCode;
 use schemars::generate::SchemaSettings;
@@ -11,6 +11,10 @@ use serde_json::{Value, json};
 use super::content::describe_parameters;
 use super::routes::Description;
 use crate::problem::{self, Report};
+
+/// Generated clients take parameters by position, so the released ones keep this order. Others follow them.
+const PARAMETER_ORDER: &str = "Idempotency-Key wait path user label state catalog tenant owner action node \
+    since until oldest_first cursor limit offset follow attempt close depth mode recursive";
 
 /// `open` are the routes that need no key.
 pub fn document(
@@ -62,6 +66,7 @@ fn operation(context: &mut GenContext, path: &str, route: Description) -> Operat
         describe_parameters(context, &mut operation, ParamLocation::Path, schema);
     }
     (route.inputs)(context, &mut operation);
+    operation.parameters.sort_by_key(|parameter| parameter.as_item().map(position));
 
     let inferred = (route.outputs)(context, &mut operation);
     let responses = &mut operation.responses.get_or_insert_default().responses;
@@ -76,4 +81,12 @@ fn operation(context: &mut GenContext, path: &str, route: Description) -> Operat
             .insert(openapi::StatusCode::Range(class), ReferenceOr::ref_("#/components/responses/Problem"));
     }
     operation
+}
+
+fn position(parameter: &Parameter) -> usize {
+    if matches!(parameter, Parameter::Path { .. }) {
+        return 0;
+    }
+    let name = &parameter.parameter_data_ref().name;
+    1 + PARAMETER_ORDER.split(' ').take_while(|released| released != name).count()
 }

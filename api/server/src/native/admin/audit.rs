@@ -33,6 +33,7 @@ struct AuditFilters {
 // An entry exactly as it was hashed, with any fields that this version does not know.
 #[derive(Serialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(inline, rename = "AuditEntry")]
 struct StoredEntry(#[schemars(with = "Entry")] Value);
 
 async fn list(

@@ -43,6 +43,7 @@ struct Period {
 // Kept as JSON, because a setting that is `null` differs from one that is left out.
 #[derive(Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(inline)]
 struct TenantPatch(#[schemars(with = "TenantRequest")] Value);
 
 async fn create(
