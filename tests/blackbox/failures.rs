@@ -84,6 +84,18 @@ fn a_full_disk_refuses_new_work_and_fails_only_the_task_that_needs_room() {
 }
 
 #[test]
+fn a_command_on_the_host_says_once_why_its_database_failed() {
+    let install = Install::new("");
+    install.create_key("--tenant acme --owner ci");
+    let damage = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).execute('DROP TABLE api_keys')";
+    let database = install.state_dir().join("embercell.db");
+    assert_eq!(run(install.program("python3").args(["-c", damage]).arg(database)).code, Some(0));
+    let listed = run(&mut install.embercell(&["keys", "list"]));
+    assert_eq!((listed.code, listed.stderr.lines().count()), (Some(1), 1), "{}", listed.stderr);
+    assert_mentions(&listed.stderr, &["no such table: api_keys"]);
+}
+
+#[test]
 fn an_upload_whose_client_hangs_up_at_the_last_moment_is_on_record_or_gone() {
     let daemon = Daemon::unpooled();
     let lock = "import sqlite3, sys; store = sqlite3.connect(sys.argv[1]); store.execute('BEGIN IMMEDIATE'); print(flush=True); sys.stdin.read()";

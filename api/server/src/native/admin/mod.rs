@@ -23,6 +23,8 @@ use embercell_policy::config::Config;
 use embercell_store::Store;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
+use tracing::instrument::WithSubscriber;
+use tracing::subscriber::NoSubscriber;
 
 use super::routes::Routes;
 use crate::Problem;
@@ -60,8 +62,9 @@ impl HostApi {
     where
         B: HttpBody<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     {
-        let mut response = TowerToHyperService::new(self.0).call(request.map(Body::new)).await?;
-        // The operator may see the cause that a server only logs.
+        // A server logs an internal error's cause. Here the operator gets it in the response, and only there.
+        let respond = async { TowerToHyperService::new(self.0).call(request.map(Body::new)).await };
+        let mut response = respond.with_subscriber(NoSubscriber::new()).await?;
         if let Some(Problem { status, code, cause: Some(cause), .. }) = response.extensions_mut().remove() {
             response = Problem::new(status, code, cause).into_response();
         }
