@@ -64,6 +64,7 @@ fn images_are_named_listed_shown_and_removed() {
     assert_mentions(&client("images show example.test/saved:v2").stdout, &["/srv/app", "GREETING=hello"]);
     let page = daemon.call(Method::GET, "/v1/images?limit=2", json!({}));
     assert_eq!(names(&daemon, &format!("?cursor={}", text(&page["next_cursor"]))), ["example.test/saved:v2"]);
+    assert_mentions(&client("images prune --owner another").stderr, &["--owner"]);
     assert_eq!(client("images prune").stdout.trim(), registry.of("rooted"));
     assert_eq!(client("images remove example.test/saved:v2").code, Some(0));
     assert_eq!(names(&daemon, ""), ["base"]);

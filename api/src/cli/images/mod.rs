@@ -12,7 +12,6 @@ use embercell_client::Client;
 use embercell_types::image::{NamedImage, Pruned};
 use embercell_types::text::printable;
 use embercell_types::visibility::Visibility;
-
 use indicatif::HumanBytes;
 
 use self::args::Command;
@@ -33,6 +32,9 @@ enum Outcome {
 pub async fn run(args: Args) -> Result<u8> {
     if args.tenant.is_some() && matches!(args.command, Some(Command::Import(_) | Command::Build(_))) {
         anyhow::bail!("--tenant: an image goes to the key's own tenant, or to the catalog");
+    }
+    if args.owner.is_some() && matches!(args.command, Some(Command::Prune)) {
+        anyhow::bail!("--owner: `prune` cannot be limited to one owner's images");
     }
     let mut signals = StopSignals::catch()?;
     let outcome = match (&args.command, args.flags.host_config()?) {
