@@ -4,7 +4,6 @@ use std::io::{self, BufRead, IsTerminal, Read};
 
 use anyhow::{Context, Result};
 use embercell_client::Client;
-
 use embercell_types::egress::entry::Entry;
 use embercell_types::tenancy::{Secret, SecretRequest};
 use embercell_types::visibility::{Visibility, VisibilityRequest};

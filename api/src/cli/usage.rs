@@ -5,7 +5,6 @@ use embercell_client::Client;
 use embercell_types::moment;
 use embercell_types::tenancy::Tenant;
 use embercell_types::usage::TenantUsage;
-
 use jiff::Timestamp;
 use reqwest::Method;
 

@@ -41,7 +41,6 @@ struct NewPortGrant {
 
 async fn open(
     call: Call,
-
     headers: HeaderMap,
     JsonBody(request): JsonBody<PortRequest>,
 ) -> Result<Created<NewPortGrant>, Problem> {
