@@ -1,10 +1,9 @@
 //! Simulated workers on a real queue. They choose and claim as a node does, and run nothing. `fleet.rs` starts it.
 //!
-//! Each worker has the capacity for 16 tasks. It claims until it is full, and then all of its tasks end at once. A
-//! worker with less free capacity makes smaller claims, and so more of them. A lone worker measures the latency of
-//! one claim, so it has the capacity for one task.
+//! Each worker has room for CAPACITY tasks. It claims until it is full, and then all of its tasks end at once. A
+//! worker with less free capacity makes smaller claims, and so more of them.
 //!
-//! Usage: claims CONFIG WORKERS TASKS (claim | finish)
+//! Usage: claims CONFIG WORKERS CAPACITY TASKS (claim | finish)
 #![cfg(test)]
 
 use std::sync::Arc;
@@ -19,8 +18,6 @@ use embercell_store::{Store, Unfinished};
 use embercell_types::node::{Peer, Report};
 use embercell_types::record::{State, Task};
 use serde_json::json;
-
-const TASKS_PER_WORKER: u64 = 16;
 
 async fn join(mut config: Config, number: usize) -> Store {
     config.state_dir.push(format!("simulated-{number}"));
@@ -85,14 +82,14 @@ async fn work(store: Store, capacity: u64, left: Arc<AtomicU64>, finishes: bool)
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let [config, workers, tasks, mode] =
-        <[String; 4]>::try_from(Vec::from_iter(std::env::args().skip(1))).unwrap();
+    let [config, workers, capacity, tasks, mode] =
+        <[String; 5]>::try_from(Vec::from_iter(std::env::args().skip(1))).unwrap();
     let config = Config::load(Some(config.as_ref())).unwrap();
     let mut stores = Vec::new();
     for number in 0..workers.parse().unwrap() {
         stores.push(join(config.clone(), number).await);
     }
-    let capacity = if stores.len() == 1 { 1 } else { TASKS_PER_WORKER };
+    let capacity: u64 = capacity.parse().unwrap();
     let tasks: u64 = tasks.parse().unwrap();
     let left = Arc::new(AtomicU64::new(tasks));
     let began = Instant::now();

@@ -11,6 +11,7 @@ use fixture::*;
 use nix::sys::signal::Signal;
 
 const TENANTS: u32 = 4;
+const TASKS_PER_WORKER: u32 = 16;
 
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
@@ -71,21 +72,30 @@ fn queue(fleet: &Fleet, mut front: Daemon, program: &str) {
         "CREATE TABLE model_task AS SELECT * FROM tasks WHERE ended_at IS NULL; CREATE TABLE model_place AS SELECT * FROM places;
         INSERT INTO tenants SELECT 't' || n, settings, 0, 0 FROM tenants, generate_series(0, {TENANTS} - 1) AS n"
     ));
-    let measure = |workers: u32, tasks: u32, mode: &str, figure: &str| {
+    let measure = |workers: u32, capacity: u32, tasks: u32, mode: &str, figure: &str| {
         let mut claims = front.install.program(program);
-        let finished = run(claims.args(["embercell.toml", &workers.to_string(), &tasks.to_string(), mode]));
+        let numbers = [workers, capacity, tasks].map(|number| number.to_string());
+        let finished = run(claims.arg("embercell.toml").args(numbers).arg(mode));
         serde_json::from_str::<Value>(&finished.stdout).unwrap()[figure].as_f64().unwrap()
     };
     let rounds =
-        || median((0..5).map(|_| (fill(fleet, 100), measure(1, 51, "claim", "median_ms")).1).collect());
+        || median((0..5).map(|_| (fill(fleet, 100), measure(1, 1, 51, "claim", "median_ms")).1).collect());
     let short = rounds();
     fill(fleet, 100_000);
-    let long = median((0..5).map(|_| measure(1, 51, "claim", "median_ms")).collect());
+    let long = median((0..5).map(|_| measure(1, 1, 51, "claim", "median_ms")).collect());
     let short = (short + rounds()) / 2.0;
     println!("One claim: {short:.2} ms with 100 queued, {long:.2} ms with 100,000: {:.2}", long / short);
-    fill(fleet, 100_000);
-    println!("100 simulated workers claim {:.0} tasks a second", measure(100, 20_000, "claim", "per_second"));
-    println!("They claim, start and end {:.0} a second", measure(100, 5_000, "finish", "per_second"));
+    let [single, batched] = [1, TASKS_PER_WORKER].map(|capacity| {
+        fill(fleet, 100_000);
+        measure(100, capacity, 20_000, "claim", "per_second")
+    });
+    println!(
+        "100 simulated workers claim {batched:.0} tasks a second (target: at least 2,000), \
+         and {single:.0} with room for one task each: {:.2}",
+        batched / single
+    );
+    let finished = measure(100, TASKS_PER_WORKER, 5_000, "finish", "per_second");
+    println!("They claim, start and end {finished:.0} a second");
 }
 
 fn main() {

@@ -1,4 +1,4 @@
-//! A 1 GiB artifact in and out, and a million stored tasks against a thousand. `tests/bench/run` runs it.
+//! A 1 GiB artifact in and out, a busy queue, and a million stored tasks against a thousand. `tests/bench/run` runs it.
 #![cfg(test)]
 
 #[allow(dead_code, unused_imports)]
@@ -6,15 +6,18 @@
 mod fixture;
 
 use std::io::{self, Read};
-use std::time::Instant;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
 
 use fixture::*;
 use nix::sys::signal::Signal;
-use reqwest::blocking::Body;
+use reqwest::blocking::{Body, Client};
 
 const GIB: u64 = 1 << 30;
 /// Nothing is made ahead, and the one CPU is taken, so a submission is all that happens.
 const SETTINGS: &str = "capacity = { cpus = 1, pool_memory_mib = 0 }\ndrain_seconds = 0";
+const CLIENTS: usize = 32;
+const ROUNDS: usize = 5;
 const LISTS: [&str; 5] =
     ["", "state=succeeded,failed", "state=failed,timed_out", "label=kind=bench", "label=kind=other"];
 
@@ -31,6 +34,129 @@ fn large_artifact() {
     println!(
         "1 GiB in, and out as an artifact and as output: the server's peak is {} MiB",
         daemon.peak_memory_mib()
+    );
+}
+
+/// A caller with a connection of its own, which it keeps open.
+struct Submitter {
+    http: Client,
+    url: String,
+    key: String,
+}
+
+impl Submitter {
+    /// Submits one task too, so that the connection is open before anything is timed.
+    fn new(daemon: &Daemon, key: &str) -> Self {
+        let http = Client::builder().no_proxy().tls_certs_only([]).timeout(DEADLINE).build().unwrap();
+        let submitter = Self { http, url: format!("{}/v1/tasks", daemon.url), key: key.into() };
+        submitter.submit();
+        submitter
+    }
+
+    /// Queues a `true`, and returns how many milliseconds that took.
+    fn submit(&self) -> f64 {
+        let start = Instant::now();
+        let request = self.http.post(&self.url).bearer_auth(&self.key).json(&json!({"command": "true"}));
+        Daemon::ok(request).bytes().unwrap();
+        start.elapsed().as_secs_f64() * 1000.0
+    }
+}
+
+/// A server whose only CPU is taken, so that every task stays queued, and clients of one tenant for it.
+fn blocked_server() -> (Daemon, Vec<Submitter>) {
+    let daemon = Daemon::with(
+        "capacity = { cpus = 1, pool_memory_mib = 0, queued_tasks = 100000 }\ndrain_seconds = 0",
+    );
+    daemon.begin(json!({"command": "echo; sleep 3000", "timeout_seconds": 3000}));
+    let clients = (0..CLIENTS).map(|_| Submitter::new(&daemon, &daemon.key)).collect();
+    (daemon, clients)
+}
+
+/// The clients queue `count` tasks between them. Returns how many they queued a second.
+fn submit_together(clients: &[Submitter], count: usize) -> f64 {
+    let start = Instant::now();
+    thread::scope(|scope| {
+        for (first, client) in clients.iter().enumerate() {
+            scope.spawn(move || {
+                for _ in (first..count).step_by(clients.len()) {
+                    client.submit();
+                }
+            });
+        }
+    });
+    count as f64 / start.elapsed().as_secs_f64()
+}
+
+fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn many_clients() {
+    let (_daemon, clients) = blocked_server();
+    let rounds = [(); ROUNDS].map(|()| [1, CLIENTS].map(|count| submit_together(&clients[..count], 1600)));
+    let [one, many] = [0, 1].map(|case| median(rounds.map(|rates| rates[case])));
+    println!(
+        "Submissions a second: {one:.0} by one client, {many:.0} by {CLIENTS}: {:.2} (target: at least 3)",
+        many / one
+    );
+}
+
+/// Returns once none of the tenant's tasks is queued, which may be after the response.
+fn cancel_queued(daemon: &Daemon) -> usize {
+    let response = daemon.call(Method::POST, "/v1/tasks/cancel?state=queued", json!({}));
+    while daemon.call(Method::GET, "/v1/tasks?state=queued&limit=1", json!({}))["items"] != json!([]) {
+        thread::sleep(Duration::from_millis(10));
+    }
+    response["cancelled"].as_array().unwrap().len()
+}
+
+fn submit_beside_cancel() {
+    const CANCELLED: usize = 2000;
+    let (daemon, clients) = blocked_server();
+    cancel_queued(&daemon);
+    let other = Submitter::new(&daemon, &daemon.install.create_key("--tenant other --owner ci"));
+    let rounds = [(); ROUNDS].map(|()| {
+        submit_together(&clients, CANCELLED);
+        let usual = median((0..201).map(|_| other.submit()));
+        thread::scope(|scope| {
+            let cancel = scope.spawn(|| cancel_queued(&daemon));
+            let mut slowest = other.submit();
+            while !cancel.is_finished() {
+                slowest = slowest.max(other.submit());
+            }
+            assert_eq!(cancel.join().unwrap(), CANCELLED);
+            [usual, slowest]
+        })
+    });
+    let [usual, slowest] = [0, 1].map(|case| median(rounds.map(|times| times[case])));
+    println!(
+        "A submission: usually {usual:.2} ms, and the slowest {slowest:.2} ms while another tenant cancels \
+         {CANCELLED} tasks: {:.2} (target: at most 10)",
+        slowest / usual
+    );
+}
+
+/// The server's resident memory, without the files that it maps.
+fn anonymous_kib(daemon: &Daemon) -> f64 {
+    let status = fs::read_to_string(format!("/proc/{}/status", daemon.pid())).unwrap();
+    let size = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+    size.trim_end_matches("kB").trim().parse().unwrap()
+}
+
+fn queued_memory() {
+    const QUEUED: usize = 20_000;
+    let (daemon, clients) = blocked_server();
+    // The first tasks also pay for threads, buffers and the database's cache.
+    submit_together(&clients, 2000);
+    let before = anonymous_kib(&daemon);
+    submit_together(&clients, QUEUED);
+    let after = anonymous_kib(&daemon);
+    println!(
+        "The server's memory: {before:.0} KiB, and {after:.0} KiB with {QUEUED} more tasks queued: \
+         {:.2} KiB for each (target: at most 4)",
+        (after - before) / QUEUED as f64
     );
 }
 
@@ -74,6 +200,9 @@ fn compare(name: &str, samples: usize, daemons: &mut [Daemon; 2], mut step: impl
 
 fn main() {
     large_artifact();
+    many_clients();
+    submit_beside_cancel();
+    queued_memory();
     let mut daemons = [1000, setting("STORED_TASKS", 1_000_000) as u32].map(with_tasks);
     println!("{:32}{:>12}{:>12}{:>8}", "median ms", "1,000", "many", "ratio");
     for query in LISTS {
