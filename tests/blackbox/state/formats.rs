@@ -20,6 +20,11 @@ fn a_state_dir_of_the_third_format_opens_whole_with_what_was_shared() {
 }
 
 #[test]
+fn a_state_dir_of_the_fourth_format_opens_whole() {
+    open_on_one_host("4", 17, check_queued_sandbox);
+}
+
+#[test]
 fn a_fleets_database_and_bucket_of_the_first_format_open_whole() {
     open_in_a_fleet("fleet-1", 16);
 }
