@@ -1,4 +1,4 @@
-//! A private service inside a command, for work that needs no server.
+//! A private daemon inside a command, for work that needs no server.
 //!
 //! Each lives in a numbered folder under `state_dir/local`, so any number can run beside a daemon and
 //! share its snapshots.
@@ -12,7 +12,8 @@ use embercell_policy::Caller;
 use embercell_policy::config::Config;
 use embercell_types::request::Tier;
 use embercell_types::tenancy::{KeyRequest, Role, TenantRequest};
-use embercell_vmm_manager::task::{Options, Service, ShutdownMode, StartError};
+use embercell_vmm_manager::daemon::{Daemon, Options, ShutdownMode};
+use embercell_vmm_manager::error::StartError;
 use tokio::net::TcpListener;
 use tokio::sync::{oneshot, watch};
 
@@ -31,18 +32,18 @@ pub fn options(config: &Config) -> Options {
 }
 
 /// Also clears what a command that was killed left in any of the other folders.
-async fn open(config: &Config) -> Result<Arc<Service>> {
+async fn open(config: &Config) -> Result<Arc<Daemon>> {
     let folder = |number: u32| config.state_dir.join("local").join(number.to_string());
     let mut opened = None;
     for folder in (0..MAX_AT_ONCE).map(folder) {
         if opened.is_some() && !folder.exists() {
             break;
         }
-        if opened.is_some() && !Service::has_sandboxes(&folder) {
+        if opened.is_some() && !Daemon::has_instances(&folder) {
             continue;
         }
         match open_in(config, &folder).await {
-            Ok(service) if opened.is_none() => opened = Some(service),
+            Ok(daemon) if opened.is_none() => opened = Some(daemon),
             Ok(swept) => swept.close().await,
             Err(StartError::InUse(_)) => {}
             Err(error) if opened.is_none() => return Err(error.into()),
@@ -52,21 +53,21 @@ async fn open(config: &Config) -> Result<Arc<Service>> {
     opened.with_context(|| format!("{MAX_AT_ONCE} local commands are running already"))
 }
 
-async fn open_in(config: &Config, folder: &Path) -> Result<Arc<Service>, StartError> {
+async fn open_in(config: &Config, folder: &Path) -> Result<Arc<Daemon>, StartError> {
     let mut options = Options { ephemeral: true, ..options(config) };
     (options.config.state_dir, options.config.quotas) = (folder.to_owned(), Default::default());
-    Service::open(options).await
+    Daemon::open(options).await
 }
 
-/// Runs `work` on a private service. A signal stops it, and no sandbox is left either way.
-pub async fn with_service<T>(config: &Config, work: impl AsyncFnOnce(&Service) -> Result<T>) -> Result<T> {
+/// Runs `work` on a private daemon. A signal stops it, and no sandbox is left either way.
+pub async fn with_daemon<T>(config: &Config, work: impl AsyncFnOnce(&Daemon) -> Result<T>) -> Result<T> {
     let mut signals = StopSignals::catch()?;
-    let service = open(config).await?;
+    let daemon = open(config).await?;
     let outcome = tokio::select! {
-        outcome = work(&service) => outcome,
+        outcome = work(&daemon) => outcome,
         _ = signals.next() => Err(anyhow::anyhow!("interrupted")),
     };
-    service.close().await;
+    daemon.close().await;
     outcome
 }
 
@@ -79,7 +80,7 @@ pub async fn with_server<T>(
 ) -> Result<T> {
     let listener = TcpListener::bind("127.0.0.1:0").await.context("cannot listen on loopback")?;
     let url = format!("http://{}", listener.local_addr()?).parse()?;
-    let service = open(config).await?;
+    let daemon = open(config).await?;
     let (finished, end) = oneshot::channel::<()>();
     let stop = async {
         let _ = end.await;
@@ -87,7 +88,7 @@ pub async fn with_server<T>(
     };
     let work = async {
         let _finished = finished;
-        let accounts = service.accounts();
+        let accounts = daemon.tenants.accounts();
         let name = Some("local".to_owned());
         let tenant =
             TenantRequest { name: name.clone(), allow_root: Some(allow_root), ..TenantRequest::default() };
@@ -102,7 +103,7 @@ pub async fn with_server<T>(
     };
     let (outcome, ()) = tokio::join!(
         work,
-        embercell_server::serve(listener, watch::channel(None).1, Arc::clone(&service), stop)
+        embercell_server::serve(listener, watch::channel(None).1, Arc::clone(&daemon), stop)
     );
     outcome
 }

@@ -1,15 +1,20 @@
 //! Why a caller's request was not carried out.
 
+use std::io;
+use std::path::PathBuf;
+
 use embercell_images::rejection::Rejection;
 use embercell_policy::Refusal;
-pub use embercell_protocol::file_calls::FileProblem;
 use embercell_runtime::guest::Fault;
 use embercell_store::bucket::BucketError;
 use embercell_store::{Placement, StoreError};
-use embercell_types::node::Peer;
-use embercell_types::record::TaskError;
+use embercell_sys::host::{self, Unfit};
+use embercell_types::record::{Runtime, TaskError};
+use embercell_types::request::Tier;
 use embercell_types::sandbox::SandboxState;
 use embercell_types::text::printable;
+
+pub use embercell_protocol::file_calls::FileProblem;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -73,8 +78,7 @@ pub enum Error {
     NotReady(String),
     #[error("the server is shutting down")]
     ShuttingDown,
-    #[error("another node must answer this")]
-    Elsewhere(Box<Peer>),
+
     #[error("the node that has it does not answer")]
     NodeUnavailable,
     #[error("this node is drained, and no other can take it")]
@@ -141,9 +145,7 @@ impl Error {
             false => Err(Self::InputTooLarge { limit_mib, setting: "limits.input_mib" }),
         }
     }
-}
 
-impl Error {
     /// Turns a full queue into its error.
     pub(crate) fn check_placement(placement: Placement) -> Result<(), Self> {
         match placement {
@@ -151,5 +153,49 @@ impl Error {
             Placement::QueueFull => Err(Self::QueueFull),
             _ => Ok(()),
         }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StartError {
+    #[error(transparent)]
+    Host(#[from] Unfit),
+    #[error("another Embercell is using the state_dir {}", .0.display())]
+    InUse(PathBuf),
+    #[error(
+        "a request with all the defaults would be refused ({0}); run `embercell setup`, or mend [defaults]"
+    )]
+    Defaults(Error),
+    #[error("the {tier} tier cannot run: {error}")]
+    Assets { tier: Tier, error: io::Error },
+    #[error("the {tier} tier failed its proof on {runtime}: {fault}. {}", advice(*runtime))]
+    Unproven { tier: Tier, runtime: Runtime, fault: Fault },
+    #[error("the egress gateway failed its proof: {0}")]
+    Gateway(io::Error),
+    #[error("object_store_url: cannot use the bucket: {0}")]
+    Bucket(io::Error),
+    #[error("every node needs the fleet's key in its secrets_key_file: {0}")]
+    SecretsKey(Error),
+    #[error(
+        "this node lost its lease, and has stopped its sandboxes; start it again once it can reach the database"
+    )]
+    LeaseLost,
+    #[error(transparent)]
+    Resume(#[from] Error),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+fn advice(runtime: Runtime) -> String {
+    match runtime {
+        Runtime::Firecracker => {
+            format!(
+                "If it is the guest that does not boot, KVM is not usable here. To fix that, {}.",
+                host::KVM_REMEDY
+            )
+        }
+        Runtime::Gvisor => "To fix this, install a current runsc with `embercell setup --only runsc`.".into(),
     }
 }

@@ -1,18 +1,30 @@
-//! Embercell's host side, free of routes.
+//! Embercell's host side, free of routes. `docs/architecture.md` describes the whole.
+//!
+//! Each component keeps its state private, is handed only what it uses, and imports only those before it:
+//! `tenants`, `scheduler`, `cluster`, `quotas`, `images`, `uploads`, `admission`, `instance`, `tasks`, `imports`,
+//! `sandboxes`, `daemon`. The other modules are small, and import no component.
 
-pub mod accounts;
-pub mod backup;
-pub mod capacity;
-pub mod deadline;
-pub mod egress;
+mod admission;
+mod capacity;
+pub mod cluster;
+pub mod daemon;
+mod deadline;
+mod disk;
 pub mod error;
-pub mod library;
+mod folders;
+mod idempotency;
+pub mod images;
+pub mod imports;
+mod instance;
+mod keyed_semaphore;
 pub mod metrics;
-pub mod move_in;
-pub mod nodes;
-pub mod peers;
+mod output_log;
+pub mod quotas;
 pub mod receipt;
-pub mod registry;
-pub mod secrets;
-pub mod task;
-pub mod turns;
+pub mod sandboxes;
+mod scheduler;
+mod shutdown;
+mod table;
+pub mod tasks;
+pub mod tenants;
+pub mod uploads;

@@ -29,7 +29,7 @@ fn id_for(headers: &HeaderMap) -> String {
 
 /// The query is left out, because a token may be in it.
 pub async fn note_exchange(
-    State(service): App,
+    State(daemon): App,
     Extension(peer): Extension<SocketAddr>,
     mut request: Request,
     next: Next,
@@ -46,7 +46,7 @@ pub async fn note_exchange(
 
     let status = response.status();
     let code = response.extensions().get::<Problem>().map(|problem| problem.code);
-    service.metrics().note_response(status.as_u16(), code);
+    daemon.metrics.note_response(status.as_u16(), code);
     if !(status.is_success() && PROBES.contains(&path.as_str())) {
         let key = response.extensions().get::<Caller>().map(|caller| &caller.key);
         tracing::info!(

@@ -10,8 +10,9 @@ use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use embercell_policy::Caller;
 use embercell_types::tenancy::Role;
+use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::{KeyWatch, Service};
+use embercell_vmm_manager::tenants::KeyWatch;
 use futures_util::{StreamExt, stream};
 
 use crate::{App, Problem};
@@ -26,10 +27,10 @@ const MONITOR_ROUTES: [&str; 3] = ["/metrics", "/v1/status", "/v1/nodes"];
 #[derive(Clone, Copy)]
 pub struct AlreadyCounted(pub bool);
 
-pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
+pub async fn require_key(State(daemon): App, request: Request, next: Next) -> Result<Response, Problem> {
     let advice = "send `Authorization: Bearer KEY`; `embercell keys create` makes a key";
     let key = bearer_in(request.headers()).ok_or_else(|| Problem::unauthorized(advice))?.to_owned();
-    serve_with_key(&service, &key, request, next).await
+    serve_with_key(&daemon, &key, request, next).await
 }
 
 pub fn bearer_in(headers: &HeaderMap) -> Option<&str> {
@@ -38,32 +39,32 @@ pub fn bearer_in(headers: &HeaderMap) -> Option<&str> {
 }
 
 pub async fn serve_with_key(
-    service: &Service,
+    daemon: &Daemon,
     key: &str,
     request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    let watch = service.watch_keys();
+    let watch = daemon.tenants.watch_keys();
     let caller =
-        service.accounts().authenticate(key).await?.ok_or_else(|| Problem::unauthorized(NOT_VALID))?;
-    Ok(serve_as(service, watch, caller, request, next).await)
+        daemon.tenants.accounts().authenticate(key).await?.ok_or_else(|| Problem::unauthorized(NOT_VALID))?;
+    Ok(serve_as(daemon, watch, caller, request, next).await)
 }
 
 pub async fn serve_as(
-    service: &Service,
+    daemon: &Daemon,
     watch: KeyWatch,
     caller: Caller,
     request: Request,
     next: Next,
 ) -> Response {
-    let mut response = serve(service, watch, caller.clone(), request, next).await.into_response();
+    let mut response = serve(daemon, watch, caller.clone(), request, next).await.into_response();
     // The audit log and the access log read the caller from the response.
     response.extensions_mut().insert(caller);
     response
 }
 
 async fn serve(
-    service: &Service,
+    daemon: &Daemon,
     watch: KeyWatch,
     mut caller: Caller,
     mut request: Request,
@@ -72,7 +73,7 @@ async fn serve(
     caller.was_sent_on = request.extensions().get::<AlreadyCounted>().is_some_and(|counted| counted.0);
     // A leaked key must not be able to use up the rate that its revocation needs.
     if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
-        service.count_request(&caller).await?;
+        daemon.quotas.count_request(&caller).await?;
     }
     let path = request.uri().path();
     if !MONITOR_ROUTES.contains(&path) && !path.starts_with("/v1/nodes/") {

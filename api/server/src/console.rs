@@ -8,7 +8,7 @@ use axum::http::header::{
 };
 use axum::response::Redirect;
 use axum::routing::get;
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 
 /// The page shows what guests print. With no policy for trusted types, no string can become markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
@@ -37,7 +37,7 @@ const FILES: [(&str, &str, &str); 11] = [
     embedded!("work.js", SCRIPT),
 ];
 
-pub fn router() -> Router<Arc<Service>> {
+pub fn router() -> Router<Arc<Daemon>> {
     let router = Router::new().route("/ui", get(async || Redirect::temporary("ui/")));
     FILES.into_iter().fold(router, |router, (path, kind, content)| {
         let headers = [

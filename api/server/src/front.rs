@@ -9,14 +9,14 @@ use axum::extract::Request;
 use axum::http::header::HOST;
 use axum::response::Response;
 use axum::{Router, middleware};
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 use hyper::service::Service as _;
 use hyper_util::service::TowerToHyperService;
 
 use crate::auth::E2B_KEY_HEADER;
 use crate::body::BodyLimits;
 use crate::ports::{self, GuestHost};
-use crate::{access_log, console, e2b, native, relay};
+use crate::{access_log, console, e2b, native};
 
 pub struct Front {
     domain: String,
@@ -27,21 +27,20 @@ pub struct Front {
 }
 
 impl Front {
-    pub fn router(service: &Arc<Service>) -> Router {
-        let limits = BodyLimits::new(service.config().http.idle());
-        let own = || Arc::clone(service);
-        let relayed =
-            |router: Router| router.layer(middleware::from_fn_with_state(own(), relay::to_the_right_node));
+    pub fn router(daemon: &Arc<Daemon>) -> Router {
+        let limits = BodyLimits::new(daemon.config().http.idle());
+        let own = || Arc::clone(daemon);
+
         // Requests to a guest's port are left out of the access log.
         let recorded = |router: Router| {
             TowerToHyperService::new(
-                relayed(router).layer(middleware::from_fn_with_state(own(), access_log::note_exchange)),
+                router.layer(middleware::from_fn_with_state(own(), access_log::note_exchange)),
             )
         };
         let front = Arc::new(Self {
-            domain: service.config().ports.domain.clone(),
+            domain: daemon.config().ports.domain.clone(),
             api: recorded(native::router(own(), limits.clone(), console::router())),
-            guests: TowerToHyperService::new(relayed(ports::router(own()))),
+            guests: TowerToHyperService::new(ports::router(own())),
             e2b_control: recorded(e2b::control_router(own(), limits.clone())),
             e2b_sandboxes: recorded(e2b::sandbox_router(own(), limits)),
         });

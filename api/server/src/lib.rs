@@ -29,7 +29,7 @@ pub mod tls;
 use std::sync::Arc;
 
 use axum::extract::State;
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 
 use crate::body::Payload;
 use crate::problem::Problem;
@@ -37,4 +37,4 @@ use crate::problem::Problem;
 pub use self::native::HostApi;
 pub use self::server::serve;
 
-type App = State<Arc<Service>>;
+type App = State<Arc<Daemon>>;

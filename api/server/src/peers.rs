@@ -8,7 +8,8 @@ use axum::Router;
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::cluster::PeerListener;
+use embercell_vmm_manager::daemon::Daemon;
 use hyper::body::Incoming;
 use hyper::service::{Service as _, service_fn};
 use hyper_util::service::TowerToHyperService;
@@ -29,20 +30,22 @@ const IDLE: Duration = Duration::from_secs(120);
 
 /// Never returns. Connections from nodes use the same `permits` as those from callers.
 pub async fn serve_nodes(
-    service: &Arc<Service>,
+    daemon: &Arc<Daemon>,
     routes: &Router,
     permits: &Arc<Semaphore>,
     closing: &CancellationToken,
 ) -> Infallible {
-    let Some(listener) = service.take_listener_for_nodes() else { return std::future::pending().await };
+    let Some(listener) = daemon.cluster.take_listener() else { return std::future::pending().await };
+    let listener = Arc::new(listener);
     let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
     loop {
-        let stream = accept(&listener).await;
+        let stream = accept(&listener.socket).await;
         if let Ok(handshake_permit) = Arc::clone(&handshakes).try_acquire_owned() {
             tokio::spawn(serve_node(
                 stream,
                 handshake_permit,
-                Arc::clone(service),
+                Arc::clone(&listener),
+                Arc::clone(daemon),
                 routes.clone(),
                 Arc::clone(permits),
                 closing.clone(),
@@ -54,26 +57,27 @@ pub async fn serve_nodes(
 async fn serve_node(
     stream: TcpStream,
     handshake_permit: OwnedSemaphorePermit,
-    service: Arc<Service>,
+    listener: Arc<PeerListener>,
+    daemon: Arc<Daemon>,
     routes: Router,
     permits: Arc<Semaphore>,
     closing: CancellationToken,
 ) -> Option<()> {
-    let address = tune(&stream, service.config().http)?;
-    let greeted = timeout(HANDSHAKE_TIMEOUT, service.greet_node(stream)).await.ok()?;
+    let address = tune(&stream, daemon.config().http)?;
+    let greeted = timeout(HANDSHAKE_TIMEOUT, listener.handshake(stream)).await.ok()?;
     let stream =
         greeted.inspect_err(|error| tracing::debug!(%address, %error, "turned a stranger away")).ok()?;
     let permit = ConnectionPermit(Arc::new(permits.try_acquire_owned().ok()?));
     let routes = TowerToHyperService::new(routes);
     drop(handshake_permit);
     let answer = service_fn(move |mut request: hyper::Request<Incoming>| {
-        let service = Arc::clone(&service);
+        let daemon = Arc::clone(&daemon);
         let routes = routes.clone();
         let permit = permit.clone();
         async move {
             let Some(mark) = request.headers_mut().remove(RELAYED) else {
                 return Ok(or_not_found(
-                    service.answer_node(request.uri().path()).await.map(Body::from_stream),
+                    daemon.tasks.answer_peer(request.uri().path()).await.map(Body::from_stream),
                 ));
             };
             let Some(relayed) = Relayed::parse(&mark) else { return Ok(or_not_found(None)) };

@@ -7,7 +7,6 @@ use axum::response::{IntoResponse, Response};
 use embercell_images::rejection::{Cause, Rejection};
 use embercell_policy::Refusal;
 use embercell_runtime::guest::Fault;
-use embercell_types::node::Peer;
 use embercell_types::sandbox::SandboxState;
 use embercell_types::text::printable;
 use embercell_vmm_manager::error::{Error, FileProblem};
@@ -26,8 +25,7 @@ pub struct Problem {
     pub detail: String,
     pub field: Option<String>,
     quota: Option<&'static str>,
-    /// The node that the request is to be relayed to. No caller then sees this problem.
-    pub elsewhere: Option<Box<Peer>>,
+
     /// The cause that `detail` leaves out, because only the operator may see it.
     pub cause: Option<Box<str>>,
 }
@@ -52,15 +50,7 @@ pub struct Report {
 
 impl Problem {
     pub fn new(status: StatusCode, code: &'static str, detail: impl ToString) -> Self {
-        Self {
-            status,
-            code,
-            detail: detail.to_string(),
-            field: None,
-            quota: None,
-            elsewhere: None,
-            cause: None,
-        }
+        Self { status, code, detail: detail.to_string(), field: None, quota: None, cause: None }
     }
 
     fn hiding(self, cause: &Error) -> Self {
@@ -164,9 +154,7 @@ impl From<Error> for Problem {
             Error::DiskFull => (StatusCode::INSUFFICIENT_STORAGE, "disk_full"),
             Error::NotReady(_) | Error::NoNode => (StatusCode::SERVICE_UNAVAILABLE, "not_ready"),
             Error::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
-            Error::Elsewhere(_) | Error::NodeUnavailable => {
-                (StatusCode::SERVICE_UNAVAILABLE, "node_unavailable")
-            }
+            Error::NodeUnavailable => (StatusCode::SERVICE_UNAVAILABLE, "node_unavailable"),
             Error::NodeInUse => (StatusCode::CONFLICT, "node_in_use"),
             Error::NoSecretsKey => (StatusCode::CONFLICT, "no_secrets_key"),
             Error::Outage(_) => {
@@ -193,8 +181,8 @@ impl From<Error> for Problem {
             _ => None,
         };
         let quota = if let Error::OverQuota { name, .. } = error { Some(name) } else { None };
-        let elsewhere = if let Error::Elsewhere(node) = &error { Some(node.clone()) } else { None };
-        Self { field, quota, elsewhere, ..Self::new(status, code, error) }
+
+        Self { field, quota, ..Self::new(status, code, error) }
     }
 }
 

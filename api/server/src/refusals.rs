@@ -21,7 +21,7 @@ fn is_refusal(method: &Method, status: StatusCode) -> bool {
 }
 
 pub async fn note_refusals(
-    State(service): App,
+    State(daemon): App,
     Extension(peer): Extension<SocketAddr>,
     request: Request,
     next: Next,
@@ -37,7 +37,7 @@ pub async fn note_refusals(
         let refused = Refused { peer: peer.ip().to_string(), status: status.as_u16(), code, field, detail };
         let event = Event::refused(response.extensions().get(), &format!("{method} {}", uri.path()), refused);
         // On a task of its own, so that a caller cannot stay out of the log by hanging up.
-        let _ = tokio::spawn(async move { service.note_refusal(event).await }).await;
+        let _ = tokio::spawn(async move { daemon.refusals.note(event).await }).await;
     }
     response
 }

@@ -4,39 +4,39 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use aide::OperationInput;
-use axum::http::StatusCode;
-use embercell_types::sandbox::SandboxRecord;
-
 use axum::extract::FromRequestParts;
+use axum::http::StatusCode;
 use axum::http::request::Parts;
 use embercell_policy::Caller;
-use embercell_vmm_manager::task::{CommandName, CommandView, SandboxView, Service, Session};
+use embercell_types::sandbox::SandboxRecord;
+use embercell_vmm_manager::daemon::Daemon;
+use embercell_vmm_manager::sandboxes::{CommandName, CommandView, SandboxView, Session};
 use uuid::Uuid;
 
 use crate::problem::{Problem, SNAPSHOT_INCOMPATIBLE};
 use crate::query::Target;
 
 pub struct Call {
-    pub service: Arc<Service>,
+    pub daemon: Arc<Daemon>,
     pub caller: Caller,
     pub id: Uuid,
     /// The command or the grant that the route names.
     pub part: String,
 }
 
-impl FromRequestParts<Arc<Service>> for Call {
+impl FromRequestParts<Arc<Daemon>> for Call {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self, Problem> {
-        let Target { id, path: part } = Target::from_request_parts(parts, service).await?;
+    async fn from_request_parts(parts: &mut Parts, daemon: &Arc<Daemon>) -> Result<Self, Problem> {
+        let Target { id, path: part } = Target::from_request_parts(parts, daemon).await?;
         let caller = parts.extensions.get::<Caller>().ok_or_else(Problem::no_route)?.clone();
-        Ok(Self { service: Arc::clone(service), caller, id, part })
+        Ok(Self { daemon: Arc::clone(daemon), caller, id, part })
     }
 }
 
 impl Call {
     pub async fn session(&self) -> Result<Session, Problem> {
-        Ok(self.service.session(&self.caller, self.id).await?)
+        Ok(self.daemon.sessions.open(&self.caller, self.id).await?)
     }
 
     pub fn command_name(&self) -> Result<CommandName, Problem> {
@@ -44,7 +44,7 @@ impl Call {
     }
 
     pub async fn command(&self) -> Result<CommandView, Problem> {
-        Ok(self.service.command(&self.caller, self.id, self.command_name()?).await?)
+        Ok(self.daemon.sessions.command(&self.caller, self.id, self.command_name()?).await?)
     }
 }
 

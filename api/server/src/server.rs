@@ -1,4 +1,4 @@
-//! Accepts connections, and winds them down when the service stops.
+//! Accepts connections, and winds them down when the daemon stops.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use axum::http::StatusCode;
 use axum::{Router, middleware};
 use embercell_policy::config::Http;
-use embercell_vmm_manager::task::{Service, ShutdownMode};
+use embercell_vmm_manager::daemon::{Daemon, ShutdownMode};
 use hyper::service::{Service as _, service_fn};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
@@ -27,23 +27,23 @@ const MAX_REFUSED: usize = 256;
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(5);
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Serves until `stop` resolves. Then it stops the service, and lets open requests get their responses.
+/// Serves until `stop` resolves. Then it stops the daemon, and lets open requests get their responses.
 pub async fn serve(
     listener: TcpListener,
     tls: watch::Receiver<Option<TlsAcceptor>>,
-    service: Arc<Service>,
+    daemon: Arc<Daemon>,
     stop: impl Future<Output = ShutdownMode>,
 ) {
-    let http = service.config().http;
+    let http = daemon.config().http;
     let closing = CancellationToken::new();
-    let routes = Front::router(&service);
+    let routes = Front::router(&daemon);
     let too_many = Router::new().fallback(async || {
         let detail = "the server has as many connections as it may (http.connections)";
         let problem = Problem::new(StatusCode::SERVICE_UNAVAILABLE, "too_many_connections", detail);
         ([("connection", "close")], problem)
     });
     let too_many =
-        too_many.layer(middleware::from_fn_with_state(Arc::clone(&service), access_log::note_exchange));
+        too_many.layer(middleware::from_fn_with_state(Arc::clone(&daemon), access_log::note_exchange));
     let permits = Arc::new(Semaphore::new(http.connections as usize));
     let spare_permits = Arc::new(Semaphore::new(MAX_REFUSED));
     let serve_callers = async {
@@ -68,15 +68,15 @@ pub async fn serve(
     };
     let mode = tokio::select! {
         never = serve_callers => never,
-        never = serve_nodes(&service, &routes, &permits, &closing) => match never {},
-        () = service.until_lease_is_lost() => ShutdownMode::End,
+        never = serve_nodes(&daemon, &routes, &permits, &closing) => match never {},
+        () = daemon.until_lease_is_lost() => ShutdownMode::End,
         mode = stop => mode,
     };
     drop(listener);
-    service.stop(mode).await;
+    daemon.stop(mode).await;
     closing.cancel();
     let _ = timeout(DRAIN_TIMEOUT, permits.acquire_many(http.connections)).await;
-    service.close().await;
+    daemon.close().await;
 }
 
 async fn serve_caller(

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use embercell_sys::host;
-use embercell_vmm_manager::backup::{Copied, back_up};
+use embercell_vmm_manager::daemon::{Copied, back_up};
 
 use super::options::ConfigFile;
 use super::table;

@@ -44,14 +44,14 @@ pub async fn run(args: Args) -> Result<()> {
 
 async fn prove_tiers(config: &Config) -> Vec<Check> {
     let mut checks = Vec::new();
-    let proving = local::with_service(config, async |service| {
+    let proving = local::with_daemon(config, async |daemon| {
         for (tier, runtime) in config.tiers.enabled() {
             let name = &format!("tier {tier}");
-            checks.push(match service.prove_tier(config, tier, runtime).await {
+            checks.push(match daemon.prover.prove_tier(config, tier, runtime).await {
                 Ok(()) => Check::ok(name, format!("{runtime} ran a sandbox: not root, chrooted, under seccomp, in its own namespaces and limits")),
                 Err(error) => Check::not_ok(Status::Failed, name, error, "mend that cause, or change the tier's runtime in the config"), });
         }
-        checks.push(match service.prove_gateway().await {
+        checks.push(match daemon.prover.prove_gateway().await {
             Ok(()) => {
                 Check::ok("gateway", "it started: not root, chrooted, under seccomp, in its own limits")
             }

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use embercell_types::egress::destination::Destination;
-use embercell_vmm_manager::egress::check::{self, CheckRequest, Explanation};
+use embercell_vmm_manager::tenants::egress_check::{self, CheckRequest, Explanation};
 use reqwest::Method;
 
 use super::admin::AdminFlags;
@@ -45,7 +45,9 @@ pub async fn run(
     let request = CheckRequest { destination, tenant, egress: egress.request() };
     let explanation: Explanation = match flags.host_config()? {
         // With no tenant this needs no database, and so no root.
-        Some(config) if request.tenant.is_none() => check::explain(request, None, &config, true).await?,
+        Some(config) if request.tenant.is_none() => {
+            egress_check::explain(request, None, &config, true).await?
+        }
         _ => {
             flags
                 .with(async |client| client.call(Method::POST, &["egress", "check"], Some(&request)).await)

@@ -3,7 +3,7 @@
 use std::io;
 
 use embercell_types::text::printable;
-use embercell_vmm_manager::task::StartError;
+use embercell_vmm_manager::error::StartError;
 
 /// Subcommands that run a command leave the low exit codes to that command.
 pub const RUN_FAILED: u8 = 125;

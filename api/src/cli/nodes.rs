@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail};
 use embercell_client::Client;
 use embercell_sys::host;
 use embercell_types::node::{Node, NodeState};
-use embercell_vmm_manager::move_in::move_in;
+use embercell_vmm_manager::cluster::move_in;
 use reqwest::Method;
 use tokio::time::Instant;
 use uuid::Uuid;

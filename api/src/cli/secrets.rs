@@ -8,7 +8,7 @@ use embercell_types::egress::entry::Entry;
 use embercell_types::tenancy::{Secret, SecretRequest};
 use embercell_types::visibility::{Visibility, VisibilityRequest};
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::secrets::Whose;
+use embercell_vmm_manager::tenants::Whose;
 use nix::sys::termios::{LocalFlags, SetArg, tcgetattr, tcsetattr};
 use reqwest::Method;
 

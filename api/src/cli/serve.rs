@@ -6,8 +6,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use embercell_policy::config::{Config, LogFormat};
 use embercell_runtime::doctor;
-use embercell_vmm_manager::library;
-use embercell_vmm_manager::task::{Service, ShutdownMode, StartError};
+use embercell_vmm_manager::daemon::{Daemon, ShutdownMode};
+use embercell_vmm_manager::error::StartError;
+use embercell_vmm_manager::images;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::net::TcpListener;
@@ -32,13 +33,13 @@ pub struct Args {
 
 pub async fn run(args: Args) -> Result<u8> {
     if args.check {
-        library::check_files(&load_again(&args.config)?.0)?;
+        images::check_files(&load_again(&args.config)?.0)?;
         return Ok(0);
     }
     let (config, tls) = with_tls(args.config.load()?)?;
     logging::begin(Level::INFO, config.log_format)?;
     let Err(mut error) = serve(&args.config, &config, tls).await else { return Ok(0) };
-    if Service::is_disk_full(&config.state_dir) {
+    if Daemon::is_disk_full(&config.state_dir).await {
         error =
             error.context(format!("the disk under {} is full, which may be why", config.state_dir.display()));
     }
@@ -65,19 +66,19 @@ async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> 
     let mut signals = StopSignals::catch()?;
     let hang_ups = signal(SignalKind::hangup())?;
 
-    let service = Service::open(local::options(config)).await?;
+    let daemon = Daemon::open(local::options(config)).await?;
     let prepare = async {
-        service.prove().await?;
+        daemon.prover.prove().await?;
         let listener = TcpListener::bind(config.listen).await;
         let listener = listener.with_context(|| format!("cannot listen on {}", config.listen))?;
-        service.resume().await?;
+        daemon.resume().await?;
         let scheme = if tls.is_some() { "https" } else { "http" };
         tracing::info!("listening on {scheme}://{}", listener.local_addr()?);
         anyhow::Ok(listener)
     };
     let outcome = tokio::select! {
         listener = prepare => listener.map(Some),
-        () = service.until_lease_is_lost() => Ok(None),
+        () = daemon.until_lease_is_lost() => Ok(None),
         _ = signals.next_but_hang_up() => Ok(None),
     };
     match outcome {
@@ -86,23 +87,23 @@ async fn serve(file: &ConfigFile, config: &Config, tls: Option<TlsAcceptor>) -> 
             let (tls, acceptors) = watch::channel(tls);
             let stop = async {
                 tokio::select! {
-                    mode = until_stopped(&service, &mut signals) => mode,
-                    never = keep_reloading(&service, file, &tls, hang_ups) => match never {},
+                    mode = until_stopped(&daemon, &mut signals) => mode,
+                    never = keep_reloading(&daemon, file, &tls, hang_ups) => match never {},
                 }
             };
-            embercell_server::serve(listener, acceptors, Arc::clone(&service), stop).await
+            embercell_server::serve(listener, acceptors, Arc::clone(&daemon), stop).await
         }
         not_started => {
-            service.stop(ShutdownMode::Leave).await;
-            service.close().await;
+            daemon.stop(ShutdownMode::Leave).await;
+            daemon.close().await;
             not_started?;
         }
     }
-    Ok(service.check_lease()?)
+    Ok(daemon.check_lease()?)
 }
 
 async fn keep_reloading(
-    service: &Service,
+    daemon: &Daemon,
     file: &ConfigFile,
     tls: &watch::Sender<Option<TlsAcceptor>>,
     mut hang_ups: Signal,
@@ -110,12 +111,12 @@ async fn keep_reloading(
     while hang_ups.recv().await.is_some() {
         let reload = async {
             let (config, acceptor) = load_again(file)?;
-            service.reload(config).await?;
+            daemon.reloader.reload(config).await?;
             tls.send_replace(acceptor);
             anyhow::Ok(())
         };
         let error = reload.await.err().map(|error| failure::describe(&error).replace("\n ", ""));
-        service.note_reload(error.clone());
+        daemon.health.note_reload(error.clone());
         let status =
             error.as_ref().map(|error| format!("Kept the earlier config: {}", error.replace('\n', " ")));
         tell_systemd(NotifyState::Status(status.as_deref().unwrap_or_default()));
@@ -127,14 +128,14 @@ async fn keep_reloading(
     std::future::pending().await
 }
 
-/// SIGTERM is how a service is restarted. Ctrl-C is a person who wants it all to stop.
-async fn until_stopped(service: &Service, signals: &mut StopSignals) -> ShutdownMode {
+/// SIGTERM is how a daemon is restarted. Ctrl-C is a person who wants it all to stop.
+async fn until_stopped(daemon: &Daemon, signals: &mut StopSignals) -> ShutdownMode {
     let mut signal = signals.next_but_hang_up().await;
     tell_systemd(NotifyState::Stopping);
     if signal == TERMINATED {
         tracing::info!("draining; tasks that are still running after that are left to the next start");
         tokio::select! {
-            () = service.drain() => {}
+            () = daemon.drain() => {}
             second = signals.next_but_hang_up() => signal = second,
         }
     }

@@ -106,6 +106,11 @@ impl Store {
         self.context.is_shared()
     }
 
+    /// Whether this host may make its own key for secrets. In a fleet, the other nodes could not use that key.
+    pub fn may_make_secrets_key(&self) -> bool {
+        !self.is_shared()
+    }
+
     /// Opens a copy of a host's own database as it is at one moment. Writers go on meanwhile.
     pub async fn copy_to(&self, state_dir: &Path) -> Result<Self> {
         let path = state_dir.join(FILE);

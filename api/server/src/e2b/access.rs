@@ -11,8 +11,10 @@ use base64::Engine;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use embercell_policy::Caller;
 use embercell_types::sandbox::SandboxState;
+use embercell_vmm_manager::cluster::Routed;
+use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::{Bearer, Files, Reach, Service, Session};
+use embercell_vmm_manager::sandboxes::{Bearer, Files, Reach, Session};
 use jiff::Timestamp;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
@@ -20,11 +22,12 @@ use uuid::Uuid;
 
 use crate::ports::GuestHost;
 use crate::query::{self, header};
+use crate::relay::Relay;
 use crate::{App, Problem, auth};
 
-pub async fn require_key(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
+pub async fn require_key(State(daemon): App, request: Request, next: Next) -> Result<Response, Problem> {
     let key = header(request.headers(), auth::E2B_KEY_HEADER).unwrap_or_default().to_owned();
-    auth::serve_with_key(&service, &key, request, next).await
+    auth::serve_with_key(&daemon, &key, request, next).await
 }
 
 /// The sandbox that a request has been let into.
@@ -36,22 +39,29 @@ fn not_found() -> Problem {
     Problem::new(StatusCode::CONFLICT, "sandbox_ended", "it has ended, or this token does not open it")
 }
 
-pub async fn require_token(State(service): App, request: Request, next: Next) -> Result<Response, Problem> {
-    let watch = service.watch_keys();
-    let (mut parts, body) = request.into_parts();
-    let sandbox = match parts.extensions.get() {
+pub async fn require_token(State(daemon): App, request: Request, next: Next) -> Result<Response, Problem> {
+    let watch = daemon.tenants.watch_keys();
+    let sandbox = match request.extensions().get() {
         Some(GuestHost::Port { sandbox, .. }) => Some(*sandbox),
-        _ => header(&parts.headers, "e2b-sandbox-id").and_then(|id| id.parse().ok()),
+        _ => header(request.headers(), "e2b-sandbox-id").and_then(|id| id.parse().ok()),
     };
+    // A sandbox's tokens are on its node.
+    if let Some(id) = sandbox
+        && let Routed::Elsewhere(node) = daemon.sandboxes.locate(id).await?
+    {
+        return Relay::new(&daemon, request).pass_on(&node).await;
+    }
+    let (mut parts, body) = request.into_parts();
     let bearer = match header(&parts.headers, "x-access-token") {
-        Some(token) => service
+        Some(token) => daemon
+            .port_tokens
             .bearer_of(sandbox.ok_or_else(not_found)?, token, Reach::Control)
             .await?
             .ok_or_else(not_found)?,
-        None => signer(&service, sandbox, &parts).await?,
+        None => signer(&daemon, sandbox, &parts).await?,
     };
     parts.extensions.insert(Admission(bearer.sandbox));
-    Ok(auth::serve_as(&service, watch, bearer.caller, Request::from_parts(parts, body), next).await)
+    Ok(auth::serve_as(&daemon, watch, bearer.caller, Request::from_parts(parts, body), next).await)
 }
 
 /// The query of a signed URL.
@@ -64,7 +74,7 @@ struct Signed {
     signature_expiration: Option<i64>,
 }
 
-async fn signer(service: &Service, sandbox: Option<Uuid>, parts: &Parts) -> Result<Bearer, Problem> {
+async fn signer(daemon: &Daemon, sandbox: Option<Uuid>, parts: &Parts) -> Result<Bearer, Problem> {
     let operation = match (parts.uri.path(), &parts.method) {
         ("/files", &Method::GET) => "read",
         ("/files", &Method::POST) => "write",
@@ -85,7 +95,7 @@ async fn signer(service: &Service, sandbox: Option<Uuid>, parts: &Parts) -> Resu
     let is_proved = |token: &str| {
         Sha256::digest(signed.clone().chain_update(token).chain_update(&expiry).finalize()) == given
     };
-    service.bearer_if(sandbox, Reach::Control, is_proved).await?.ok_or_else(refused)
+    daemon.port_tokens.bearer_if(sandbox, Reach::Control, is_proved).await?.ok_or_else(refused)
 }
 
 /// A call into a sandbox, as one of its users.
@@ -103,15 +113,19 @@ fn gone_if_missing(error: Error) -> Problem {
     if matches!(error, Error::NotFound("sandbox")) { not_found() } else { error.into() }
 }
 
-impl FromRequestParts<Arc<Service>> for Guest {
+impl FromRequestParts<Arc<Daemon>> for Guest {
     type Rejection = Problem;
 
-    async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self, Problem> {
+    async fn from_request_parts(parts: &mut Parts, daemon: &Arc<Daemon>) -> Result<Self, Problem> {
         let (caller, Admission(sandbox)) = admitted(parts)?;
         let basic = header(&parts.headers, "authorization").and_then(|value| value.strip_prefix("Basic "));
         let basic = basic.and_then(|encoded| String::from_utf8(STANDARD.decode(encoded).ok()?).ok());
         let user = basic.map(|pair| pair.split(':').next().unwrap_or_default().to_owned());
-        Ok(Self { session: service.session(caller, sandbox).await.map_err(gone_if_missing)?, sandbox, user })
+        Ok(Self {
+            session: daemon.sessions.open(caller, sandbox).await.map_err(gone_if_missing)?,
+            sandbox,
+            user,
+        })
     }
 }
 
@@ -133,9 +147,9 @@ impl Guest {
 }
 
 /// It does not wake a paused sandbox.
-pub async fn health(State(service): App, parts: Parts) -> Result<StatusCode, Problem> {
+pub async fn health(State(daemon): App, parts: Parts) -> Result<StatusCode, Problem> {
     let (caller, Admission(sandbox)) = admitted(&parts)?;
-    match service.sandbox(caller, sandbox).await.map_err(gone_if_missing)?.current().state {
+    match daemon.sandboxes.get(caller, sandbox).await.map_err(gone_if_missing)?.current().state {
         SandboxState::Running | SandboxState::Queued => Ok(StatusCode::NO_CONTENT),
         state => Err(Error::NotRunning(state).into()),
     }

@@ -12,8 +12,9 @@ use embercell_types::record::Page;
 use embercell_types::sandbox::{
     ExtendRequest, ForkRequest, PauseRequest, ResumeRequest, SandboxRecord, SandboxState, SnapshotRequest,
 };
+use embercell_vmm_manager::cluster::Routed;
+use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::Service;
 use jiff::{SignedDuration, Timestamp};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -25,6 +26,7 @@ use super::network::Network;
 use super::shapes::{self, NewSandbox, Options, described, snapshot_described};
 use super::unsupported;
 use crate::query::{self, IdempotencyKey, Name, Query};
+use crate::relay::{Answer, Relay, Relayable};
 use crate::sandbox_call::Call;
 use crate::{App, Payload, Problem};
 
@@ -39,36 +41,35 @@ fn without_tag(name: &str) -> &str {
 }
 
 pub async fn create(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     IdempotencyKey(key): IdempotencyKey,
-    body: Payload,
-) -> Created {
+    Relayable(relay, body): Relayable<Payload>,
+) -> Result<Answer<(StatusCode, Json<Value>)>, Problem> {
     let new: NewSandbox = body.json().await?;
     let snapshot = match &new.template {
-        Some(template) => snapshot_named(&service, &caller, template).await?,
+        Some(template) => snapshot_named(&daemon, &caller, template).await?,
         None => None,
     };
-    let request = new.request(snapshot, &service.config(), &caller.settings)?;
-    let make =
-        async |service: Arc<Service>, caller| Ok(vec![service.create_sandbox(&caller, request, key).await?]);
-    let made = deliver(service, caller, make).await?.pop().ok_or(Error::NotFound("sandbox"))?;
-    Ok((StatusCode::CREATED, Json(made?)))
+    let request = new.request(snapshot, &daemon.config(), &caller.settings)?;
+    let make = async |daemon: Arc<Daemon>, caller| {
+        Ok(daemon.sandboxes.create(&caller, request, key).await?.map(|view| vec![view]))
+    };
+    let reply = |mut made: Vec<Result<Value, Problem>>| async move {
+        Ok((StatusCode::CREATED, Json(made.pop().ok_or(Error::NotFound("sandbox"))??)))
+    };
+    relay.answer(deliver(daemon, caller, make).await?, reply).await
 }
 
 /// An image wins over a snapshot of the same name. Any key can share a snapshot, and could
 /// otherwise get its own processes into other users' sandboxes.
-async fn snapshot_named(
-    service: &Service,
-    caller: &Caller,
-    template: &str,
-) -> Result<Option<String>, Problem> {
-    let Some(snapshot) = service.snapshot_to_start(caller, without_tag(template)).await? else {
+async fn snapshot_named(daemon: &Daemon, caller: &Caller, template: &str) -> Result<Option<String>, Problem> {
+    let Some(snapshot) = daemon.snapshots.find_to_start(caller, without_tag(template)).await? else {
         return Ok(None);
     };
-    match service.library().find_to_run(caller, without_tag(template)).await? {
+    match daemon.images.current().find_to_run(caller, without_tag(template)).await? {
         Some(_) => Ok(None),
-        None if snapshot.isolation.tier > service.config().e2b.tier => {
+        None if snapshot.isolation.tier > daemon.config().e2b.tier => {
             Err(Problem::invalid("templateID", "this snapshot has a looser tier than [e2b] gives"))
         }
         None => Ok(Some(snapshot.id.to_string())),
@@ -76,18 +77,18 @@ async fn snapshot_named(
 }
 
 /// Returns an error if the sandbox has ended, because to an SDK it then does not exist.
-async fn not_ended(Call { service, caller, id, .. }: &Call) -> Result<SandboxRecord, Problem> {
-    let sandbox = service.sandbox(caller, *id).await?.current();
+async fn not_ended(Call { daemon, caller, id, .. }: &Call) -> Result<SandboxRecord, Problem> {
+    let sandbox = daemon.sandboxes.get(caller, *id).await?.current();
     if sandbox.done { Err(Error::NotRunning(sandbox.state).into()) } else { Ok(sandbox) }
 }
 
 pub async fn show(call: Call) -> Result<Json<Value>, Problem> {
-    Ok(Json(described(&not_ended(&call).await?, &call.service.config())))
+    Ok(Json(described(&not_ended(&call).await?, &call.daemon.config())))
 }
 
 pub async fn kill(call: Call) -> Done {
     let existing = not_ended(&call).await;
-    call.service.delete_sandbox(&call.caller, call.id).await?;
+    call.daemon.sandboxes.delete(&call.caller, call.id).await?;
     existing.map(|_| StatusCode::NO_CONTENT)
 }
 
@@ -122,7 +123,7 @@ pub struct SandboxFilters {
 }
 
 pub async fn list(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(filters): Query<SandboxFilters>,
     Query(paging): Query<Paging>,
@@ -145,7 +146,7 @@ pub async fn list(
     };
 
     let Page { mut items, next_cursor } =
-        service.sandboxes(&caller, &filter, paging.next_token, paging.limit()).await?;
+        daemon.sandboxes.list(&caller, &filter, paging.next_token, paging.limit()).await?;
     items.retain(|sandbox| {
         let is_of =
             |template: &String| *template == sandbox.image || *template == shapes::template_of(sandbox);
@@ -153,14 +154,14 @@ pub async fn list(
             && started_after.is_none_or(|time| shapes::started_at(sandbox) >= time)
             && template.as_ref().is_none_or(is_of)
     });
-    Ok(paged(items.iter().map(|sandbox| described(sandbox, &service.config())), next_cursor))
+    Ok(paged(items.iter().map(|sandbox| described(sandbox, &daemon.config())), next_cursor))
 }
 
 /// Resumes the sandbox if it is paused. It never shortens the life of a running sandbox.
 pub async fn connect(call: Call, body: Payload) -> Result<Json<Value>, Problem> {
     let options = body.optional_json::<Options>().await?;
     let sandbox = not_ended(&call).await?;
-    let Call { service, caller, id, .. } = call;
+    let Call { daemon, caller, id, .. } = call;
     let size = sandbox.resources;
     if options.cpu_count.is_some_and(|cpus| cpus != size.cpus)
         || options.memory_mib.is_some_and(|mib| mib != size.memory_mib)
@@ -170,29 +171,30 @@ pub async fn connect(call: Call, body: Payload) -> Result<Json<Value>, Problem> 
     let ttl_seconds = options.timeout.map(|seconds| seconds.max(1));
     let until = ttl_seconds.map(|seconds| Timestamp::now() + SignedDuration::from_secs(seconds.into()));
     if sandbox.state == SandboxState::Running && until > sandbox.expires_at {
-        service.extend_sandbox(&caller, id, ExtendRequest { ttl_seconds, paused_ttl_seconds: None }).await?;
+        daemon.sandboxes.extend(&caller, id, ExtendRequest { ttl_seconds, paused_ttl_seconds: None }).await?;
     }
     let request = ResumeRequest { from_disk: options.memory.map(|memory| !memory), ttl_seconds };
-    Ok(Json(when_running(&service, &caller, &service.resume_sandbox(&caller, id, request).await?).await?))
+    Ok(Json(when_running(&daemon, &caller, &daemon.sandboxes.resume(&caller, id, request).await?).await?))
 }
 
-pub async fn set_timeout(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
+pub async fn set_timeout(Call { daemon, caller, id, .. }: Call, body: Payload) -> Done {
     let ttl_seconds = body.json::<Options>().await?.timeout.map(|seconds| seconds.max(1));
-    service.extend_sandbox(&caller, id, ExtendRequest { ttl_seconds, paused_ttl_seconds: None }).await?;
+    daemon.sandboxes.extend(&caller, id, ExtendRequest { ttl_seconds, paused_ttl_seconds: None }).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub async fn set_retention(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
+pub async fn set_retention(Call { daemon, caller, id, .. }: Call, body: Payload) -> Done {
     let seconds = body.json::<Options>().await?.paused_retention_seconds.map_or(0, |seconds| seconds.max(1));
-    service
-        .extend_sandbox(&caller, id, ExtendRequest { ttl_seconds: None, paused_ttl_seconds: Some(seconds) })
+    daemon
+        .sandboxes
+        .extend(&caller, id, ExtendRequest { ttl_seconds: None, paused_ttl_seconds: Some(seconds) })
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub async fn set_network(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
-    let egress = body.json::<Network>().await?.egress(&service.config(), &caller.settings)?;
-    service.set_sandbox_egress(&caller, id, egress).await?;
+pub async fn set_network(Call { daemon, caller, id, .. }: Call, body: Payload) -> Done {
+    let egress = body.json::<Network>().await?.egress(&daemon.config(), &caller.settings)?;
+    daemon.sandboxes.set_egress(&caller, id, egress).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -217,7 +219,7 @@ pub async fn metrics(
     {
         return Ok(Json(Vec::new()));
     }
-    let usage = call.service.sandbox_usage(&call.caller, call.id).await?;
+    let usage = call.daemon.sandboxes.usage(&call.caller, call.id).await?;
     Ok(Json(vec![json!({
         "timestamp": usage.time, "timestampUnix": usage.time.as_second(),
         "cpuCount": sandbox.resources.cpus, "cpuUsedPct": usage.cpu_percent,
@@ -226,18 +228,23 @@ pub async fn metrics(
     })]))
 }
 
-pub async fn pause(Call { service, caller, id, .. }: Call, body: Payload) -> Done {
-    service
-        .pause_sandbox(&caller, id, PauseRequest { memory: body.optional_json::<Options>().await?.memory })
+pub async fn pause(Call { daemon, caller, id, .. }: Call, body: Payload) -> Done {
+    daemon
+        .sandboxes
+        .pause(&caller, id, PauseRequest { memory: body.optional_json::<Options>().await?.memory })
         .await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
-pub async fn fork(Call { service, caller, id, .. }: Call, body: Payload) -> Created {
+pub async fn fork(Call { daemon, caller, id, .. }: Call, body: Payload) -> Created {
     let Options { count, timeout, .. } = body.optional_json().await?;
     let request = ForkRequest { count, ttl_seconds: timeout.map(|seconds| seconds.max(1)), labels: None };
-    let make = async move |service: Arc<Service>, caller| service.fork(&caller, id, request).await;
-    let outcomes = deliver(service, caller, make).await?;
+    let make = async move |daemon: Arc<Daemon>, caller| {
+        daemon.sandboxes.fork(&caller, id, request).await.map(Routed::Here)
+    };
+    let Routed::Here(outcomes) = deliver(daemon, caller, make).await? else {
+        return Err(Error::NodeUnavailable.into());
+    };
     let result = |outcome: Result<Value, Problem>| match outcome {
         Ok(sandbox) => json!({"sandbox": sandbox}),
         Err(problem) => json!({"error": control_error(&problem).1}),
@@ -245,7 +252,7 @@ pub async fn fork(Call { service, caller, id, .. }: Call, body: Payload) -> Crea
     Ok((StatusCode::CREATED, Json(outcomes.into_iter().map(result).collect())))
 }
 
-pub async fn create_snapshot(Call { service, caller, id, .. }: Call, body: Payload) -> Created {
+pub async fn create_snapshot(Call { daemon, caller, id, .. }: Call, body: Payload) -> Created {
     let Options { name, memory, .. } = body.optional_json().await?;
     let request = SnapshotRequest {
         name: name.as_deref().map(without_tag).map(String::from),
@@ -253,7 +260,7 @@ pub async fn create_snapshot(Call { service, caller, id, .. }: Call, body: Paylo
         memory,
         visibility: None,
     };
-    Ok((StatusCode::CREATED, Json(snapshot_described(&service.create_snapshot(&caller, id, request).await?))))
+    Ok((StatusCode::CREATED, Json(snapshot_described(&daemon.snapshots.create(&caller, id, request).await?))))
 }
 
 #[derive(Deserialize)]
@@ -264,13 +271,13 @@ pub struct SnapshotFilters {
 }
 
 pub async fn list_snapshots(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(SnapshotFilters { sandbox, name }): Query<SnapshotFilters>,
     Query(paging): Query<Paging>,
 ) -> Result<Response, Problem> {
     let Page { mut items, next_cursor } =
-        service.snapshots(&caller, paging.next_token, paging.limit()).await?;
+        daemon.snapshots.list(&caller, paging.next_token, paging.limit()).await?;
     items.retain(|snapshot| {
         let is_named = |name: &str| snapshot.name.as_deref() == Some(name) || snapshot.id.to_string() == name;
         snapshot.tenant == caller.key.tenant
@@ -281,10 +288,11 @@ pub async fn list_snapshots(
 }
 
 pub async fn delete_snapshot(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Name(name): Name,
-) -> Done {
-    service.delete_snapshot(&caller, without_tag(&name), None).await?;
-    Ok(StatusCode::NO_CONTENT)
+    relay: Relay,
+) -> Result<Answer<StatusCode>, Problem> {
+    let deleted = daemon.snapshots.delete(&caller, without_tag(&name), None).await?;
+    relay.answer(deleted, |()| async { Ok(StatusCode::NO_CONTENT) }).await
 }

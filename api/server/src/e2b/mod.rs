@@ -20,10 +20,10 @@ use axum::http::StatusCode;
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Router};
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 
 use crate::body::BodyLimits;
-use crate::{Problem, refusals};
+use crate::{Problem, refusals, relay};
 
 /// Where the SDKs expect E2B's own agent.
 pub const SANDBOX_PORT: u16 = 49983;
@@ -38,7 +38,7 @@ pub fn is_for_sandbox(path: &str) -> bool {
         || path.starts_with("/filesystem.Filesystem/")
 }
 
-pub fn control_router(service: Arc<Service>, limits: BodyLimits) -> Router {
+pub fn control_router(daemon: Arc<Daemon>, limits: BodyLimits) -> Router {
     let unknown =
         async || unsupported("this part of E2B's API; templates are images here, see `embercell images`");
     Router::new()
@@ -56,16 +56,17 @@ pub fn control_router(service: Arc<Service>, limits: BodyLimits) -> Router {
         .route("/sandboxes/{id}/snapshots", post(control::create_snapshot))
         .route("/snapshots", get(control::list_snapshots))
         .route("/templates/{name}", delete(control::delete_snapshot))
+        .route_layer(from_fn_with_state(Arc::clone(&daemon), relay::to_node_of_sandbox))
         .fallback(unknown)
         .method_not_allowed_fallback(unknown)
         .layer(Extension(limits))
-        .layer(from_fn_with_state(Arc::clone(&service), access::require_key))
-        .layer(from_fn_with_state(Arc::clone(&service), refusals::note_refusals))
+        .layer(from_fn_with_state(Arc::clone(&daemon), access::require_key))
+        .layer(from_fn_with_state(Arc::clone(&daemon), refusals::note_refusals))
         .layer(from_fn(errors::of_control))
-        .with_state(service)
+        .with_state(daemon)
 }
 
-pub fn sandbox_router(service: Arc<Service>, limits: BodyLimits) -> Router {
+pub fn sandbox_router(daemon: Arc<Daemon>, limits: BodyLimits) -> Router {
     let unknown = async || unsupported("this call");
     Router::new()
         .route("/health", get(access::health))
@@ -91,8 +92,8 @@ pub fn sandbox_router(service: Arc<Service>, limits: BodyLimits) -> Router {
         .method_not_allowed_fallback(unknown)
         .layer(Extension(limits))
         .layer(Extension(watchers::Watchers::default()))
-        .layer(from_fn_with_state(Arc::clone(&service), access::require_token))
-        .layer(from_fn_with_state(Arc::clone(&service), refusals::note_refusals))
+        .layer(from_fn_with_state(Arc::clone(&daemon), access::require_token))
+        .layer(from_fn_with_state(Arc::clone(&daemon), refusals::note_refusals))
         .layer(from_fn(errors::of_sandbox))
-        .with_state(service)
+        .with_state(daemon)
 }

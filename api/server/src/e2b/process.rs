@@ -14,7 +14,7 @@ use embercell_types::record;
 use embercell_types::request::{CommandLine, Object};
 use embercell_types::sandbox::{CommandRecord, CommandRequest, TerminalSize};
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::{CommandName, CommandView, Session};
+use embercell_vmm_manager::sandboxes::{CommandName, CommandView, Session};
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -116,14 +116,14 @@ async fn write(session: &Session, name: CommandName, Input { stdin }: Input) -> 
 }
 
 pub async fn start(
-    State(service): App,
+    State(daemon): App,
     guest: Guest,
     headers: HeaderMap,
     body: Payload,
 ) -> Result<Response, Problem> {
     let StartRequest { process: Config { cmd, args, envs, cwd }, pty, tag, stdin } =
         rpc::only_message(body).await?;
-    let longest = f64::from(service.config().limits.timeout_seconds);
+    let longest = f64::from(daemon.config().limits.timeout_seconds);
     let timeout_seconds = rpc::time_allowed(&headers).map(|time| time.as_secs_f64().min(longest));
     let request = CommandRequest {
         command: Some(CommandLine::Argv([cmd].into_iter().chain(args).collect())),
@@ -141,7 +141,7 @@ pub async fn start(
     let process_events = ProcessEvents::new(guest.session, view.clone(), [0, 0]);
     // A busy guest may take long to start it.
     let patience = Duration::from_secs_f64(timeout_seconds.unwrap_or(longest));
-    timeout(patience.max(service.config().start_timeout()), view.until(|command| command.pid.is_some()))
+    timeout(patience.max(daemon.config().start_timeout()), view.until(|command| command.pid.is_some()))
         .await
         .map_err(|_| rpc::deadline_exceeded())?;
     match view.inspect(|command| (command.pid, command.state, command.error.clone())) {

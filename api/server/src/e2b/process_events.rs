@@ -6,7 +6,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use embercell_types::record::{self, Channel};
 use embercell_types::sandbox::CommandRecord;
-use embercell_vmm_manager::task::{CommandView, Follower, Session};
+use embercell_vmm_manager::sandboxes::{CommandView, Follower, Session};
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 

@@ -8,7 +8,7 @@ use axum::response::Response;
 use axum::{Extension, Json};
 use embercell_types::sandbox::FileChangeKind;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::Watch;
+use embercell_vmm_manager::sandboxes::Watch;
 use futures_util::{StreamExt, stream};
 use serde::Deserialize;
 use serde_json::{Value, json};

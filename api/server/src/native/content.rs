@@ -1,5 +1,7 @@
 //! Typed request and response bodies, and how they and the other extractors appear in the OpenAPI document.
 
+use std::sync::Arc;
+
 use aide::generate::GenContext;
 use aide::openapi::{self, MediaType, Operation, RequestBody, SchemaObject};
 use aide::operation::{ParamLocation, add_parameters, parameters_from_schema, set_body};
@@ -8,12 +10,14 @@ use axum::Json;
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
+use embercell_vmm_manager::daemon::Daemon;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::query::{IdempotencyKey, Query};
+use crate::relay::Relay;
 use crate::{Payload, Problem};
 
 pub const BYTES: &str = "application/octet-stream";
@@ -170,4 +174,21 @@ pub fn media(media_type: &str, schema: Option<Schema>) -> (String, MediaType) {
 pub struct StdinProgress {
     /// Of the whole input so far.
     pub size_bytes: u64,
+}
+
+/// A body of bytes that is not read until the handler knows which node takes it.
+pub struct Streamed(pub Relay);
+
+impl FromRequest<Arc<Daemon>> for Streamed {
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, daemon: &Arc<Daemon>) -> Result<Self, Problem> {
+        Ok(Self(Relay::new(daemon, request)))
+    }
+}
+
+impl OperationInput for Streamed {
+    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
+        Payload::operation_input(context, operation);
+    }
 }

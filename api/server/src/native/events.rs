@@ -18,8 +18,9 @@ use base64::engine::general_purpose::STANDARD;
 use embercell_policy::Caller;
 use embercell_types::record::{self, Channel};
 use embercell_types::text::decode_whole_characters;
+use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::{Service, TaskView};
+use embercell_vmm_manager::tasks::TaskView;
 use futures_util::stream;
 use schemars::json_schema;
 use serde_json::{Value, json};
@@ -32,7 +33,7 @@ use crate::{App, Problem};
 /// The id of the last event.
 const DONE: &str = "done";
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .get("/v1/tasks/{id}/events", follow)
         .named("follow_events", "Follow a task as server-sent events")
@@ -97,12 +98,12 @@ struct Follower {
 }
 
 async fn follow(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
     LastEventId(last_id): LastEventId,
 ) -> Result<Response, Problem> {
-    let view = service.task(&caller, target.id).await?;
+    let view = daemon.tasks.get(&caller, target.id).await?;
     let position = match last_id.as_deref() {
         None | Some("") => Position::default(),
         // This status tells a browser to stop reconnecting.

@@ -8,16 +8,17 @@ use axum::{Extension, Json};
 use embercell_policy::Caller;
 use embercell_types::image::{Import, ImportRequest};
 use embercell_types::record::Page;
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 use uuid::Uuid;
 
 use super::content::{DoneOrAccepted, JsonBody, Reply};
 use super::parameters::{Paging, Wait};
 use super::routes::Routes;
 use crate::query::{IdempotencyKey, Query, Target};
+use crate::relay::{Answer, Relay, Relayable};
 use crate::{App, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .post("/v1/images", import)
         .named("import_image", "Import or build an image")
@@ -30,41 +31,55 @@ pub fn routes() -> Routes<Arc<Service>> {
 }
 
 async fn import(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(wait): Query<Wait>,
     IdempotencyKey(key): IdempotencyKey,
-    JsonBody(request): JsonBody<ImportRequest>,
-) -> Result<DoneOrAccepted<Import>, Problem> {
-    let id = service.begin_import(&caller, request, key).await?;
-    let import = service.import(&caller, id, wait.or_zero()).await?;
-    Ok(Reply::new(import.done, import).with_header(LOCATION, format!("/v1/imports/{id}")))
+    Relayable(relay, JsonBody(request)): Relayable<JsonBody<ImportRequest>>,
+) -> Result<Answer<DoneOrAccepted<Import>>, Problem> {
+    let begun = daemon.imports.begin(&caller, request, key).await?;
+    let reply = |id| async move {
+        let import = daemon.imports.get(&caller, id, wait.or_zero()).await?;
+        Ok(Reply::new(import.done, import).with_header(LOCATION, format!("/v1/imports/{id}")))
+    };
+    relay.answer(begun, reply).await
 }
 
 async fn list_imports(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(Paging { cursor, limit }): Query<Paging<Uuid>>,
 ) -> Result<Json<Page<Import>>, Problem> {
-    Ok(Json(service.list_imports(&caller, cursor, limit).await?))
+    Ok(Json(daemon.imports.list(&caller, cursor, limit).await?))
 }
 
 async fn show_import(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
     Query(wait): Query<Wait>,
-) -> Result<Json<Import>, Problem> {
-    Ok(Json(service.import(&caller, target.id, wait.or_zero()).await?))
+    relay: Relay,
+) -> Result<Answer<Json<Import>>, Problem> {
+    let location = daemon.imports.locate(&caller, target.id).await?;
+    relay
+        .answer(location, |()| async move {
+            Ok(Json(daemon.imports.get(&caller, target.id, wait.or_zero()).await?))
+        })
+        .await
 }
 
 async fn cancel_import(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
     Query(wait): Query<Wait>,
-) -> Result<DoneOrAccepted<Import>, Problem> {
-    service.cancel_import(&caller, target.id).await?;
-    let import = service.import(&caller, target.id, wait.or_zero()).await?;
-    Ok(Reply::new(import.done, import))
+    relay: Relay,
+) -> Result<Answer<DoneOrAccepted<Import>>, Problem> {
+    let location = daemon.imports.locate(&caller, target.id).await?;
+    let cancel = |()| async move {
+        daemon.imports.cancel(&caller, target.id).await?;
+        let import = daemon.imports.get(&caller, target.id, wait.or_zero()).await?;
+        Ok(Reply::new(import.done, import))
+    };
+    relay.answer(location, cancel).await
 }

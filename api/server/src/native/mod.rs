@@ -19,53 +19,57 @@ use std::sync::{Arc, LazyLock};
 use axum::middleware::from_fn_with_state;
 use axum::routing::get;
 use axum::{Extension, Json, Router};
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 use serde_json::Value;
 
 use self::admin::Admin;
 use self::routes::Routes;
 use crate::body::BodyLimits;
-use crate::{Problem, auth, refusals};
+use crate::{Problem, auth, refusals, relay};
 
 pub use self::admin::HostApi;
 
 static DOCUMENT: LazyLock<Value> = LazyLock::new(|| {
     openapi::document(
         health::open_routes().descriptions(),
-        service_routes().descriptions().chain(admin::routes().descriptions()),
+        daemon_routes().merge(sandboxes::routes()).descriptions().chain(admin::routes().descriptions()),
     )
 });
 
-/// The routes that need a running service, unlike the admin routes.
-fn service_routes() -> Routes<Arc<Service>> {
+/// The routes that need a running daemon, unlike the admin routes. The sandboxes' routes are kept apart.
+fn daemon_routes() -> Routes<Arc<Daemon>> {
     tasks::routes()
         .merge(output::routes())
         .merge(events::routes())
         .merge(receipts::routes())
         .merge(uploads::routes())
         .merge(imports::routes())
-        .merge(sandboxes::routes())
         .merge(health::routes())
 }
 
 /// `pages` are served beside the API, and need no key.
-pub fn router(service: Arc<Service>, limits: BodyLimits, pages: Router<Arc<Service>>) -> Router {
+pub fn router(daemon: Arc<Daemon>, limits: BodyLimits, pages: Router<Arc<Daemon>>) -> Router {
     // The layers cover the fallbacks too, so a caller with no key gets the same answer everywhere.
-    let guarded = service_routes()
+    let guarded = daemon_routes()
         .router()
-        .merge(admin::routes().router().with_state(Admin::Server(Arc::clone(&service))))
+        .merge(
+            sandboxes::routes()
+                .router()
+                .route_layer(from_fn_with_state(Arc::clone(&daemon), relay::to_node_of_sandbox)),
+        )
+        .merge(admin::routes().router().with_state(Admin::Server(Arc::clone(&daemon))))
         .fallback(async || Problem::no_route())
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .layer(Extension(limits))
-        .layer(from_fn_with_state(Arc::clone(&service), auth::require_key))
-        .layer(from_fn_with_state(Arc::clone(&service), refusals::note_refusals));
+        .layer(from_fn_with_state(Arc::clone(&daemon), auth::require_key))
+        .layer(from_fn_with_state(Arc::clone(&daemon), refusals::note_refusals));
     health::open_routes()
         .lenient_router()
         .route("/openapi.json", get(async || Json(&*DOCUMENT)))
         .merge(pages)
         .method_not_allowed_fallback(async || Problem::wrong_method())
         .merge(guarded)
-        .with_state(service)
+        .with_state(daemon)
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use axum::http::header::{CONTENT_LENGTH, ETAG};
 use axum::response::{IntoResponse, Response};
 use embercell_policy::Caller;
 use embercell_types::record::Channel;
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -20,7 +20,7 @@ use crate::attachment::attachment;
 use crate::query::{Query, Target};
 use crate::{App, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .get("/v1/tasks/{id}/stdout", stdout)
         .named("read_stdout", "Read a task's standard output")
@@ -60,23 +60,23 @@ async fn stderr(
 
 async fn stream(
     channel: Channel,
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
     Query(ReadOutput { offset, follow }): Query<ReadOutput>,
     Query(Attempt { attempt }): Query<Attempt>,
 ) -> Result<Response, Problem> {
     let output =
-        service.task(&caller, target.id).await?.output(channel, offset.unwrap_or(0), follow, attempt)?;
+        daemon.tasks.get(&caller, target.id).await?.output(channel, offset.unwrap_or(0), follow, attempt)?;
     Ok(attachment(&channel.to_string(), Body::from_stream(output)))
 }
 
 async fn artifact(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
 ) -> Result<Response, Problem> {
-    let (artifact, content) = service.task(&caller, target.id).await?.artifact(&target.path).await?;
+    let (artifact, content) = daemon.tasks.get(&caller, target.id).await?.artifact(&target.path).await?;
     let headers =
         [(CONTENT_LENGTH, artifact.size_bytes.to_string()), (ETAG, format!("\"{}\"", artifact.sha256))];
     let body = Body::from_stream(content);

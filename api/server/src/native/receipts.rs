@@ -7,7 +7,7 @@ use axum::{Extension, Json};
 use embercell_policy::Caller;
 use embercell_types::receipt::Envelope;
 use embercell_types::record::Page;
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -16,7 +16,7 @@ use super::routes::Routes;
 use crate::query::{Query, Target};
 use crate::{App, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .get("/v1/tasks/{id}/receipt", show)
         .named("get_receipt", "Fetch a task's signed receipt")
@@ -31,19 +31,19 @@ struct ReceiptKey {
 }
 
 async fn show(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
 ) -> Result<Json<Envelope>, Problem> {
-    Ok(Json(service.receipt(&caller, target.id).await?))
+    Ok(Json(daemon.tasks.receipt(&caller, target.id).await?))
 }
 
 /// Returns a list, because each node of a fleet has its own key.
 async fn keys(
-    State(service): App,
+    State(daemon): App,
     Query(Paging { cursor, limit }): Query<Paging<String>>,
 ) -> Result<Json<Page<ReceiptKey>>, Problem> {
-    let Page { items, next_cursor } = service.receipt_keys(cursor.as_deref(), limit).await?;
+    let Page { items, next_cursor } = daemon.cluster.receipt_keys(cursor.as_deref(), limit).await?;
     let items = items.into_iter().map(|(id, public_key_pem)| ReceiptKey { id, public_key_pem }).collect();
     Ok(Json(Page { items, next_cursor }))
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::State;
+use axum::extract::{FromRequest, State};
 use axum::http::header::LOCATION;
 use axum::response::NoContent;
 use axum::{Extension, Json};
@@ -12,18 +12,21 @@ use embercell_store::Filter;
 use embercell_types::record::{Page, State as TaskState, Task};
 use embercell_types::request::TaskRequest;
 use embercell_types::visibility::VisibilityRequest;
-use embercell_vmm_manager::task::{Service, TaskView};
+use embercell_vmm_manager::cluster::Routed;
+use embercell_vmm_manager::daemon::Daemon;
+use embercell_vmm_manager::tasks::TaskView;
 use schemars::JsonSchema;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::content::{DoneOrAccepted, JsonBody, Reply, StdinProgress};
+use super::content::{DoneOrAccepted, JsonBody, Reply, StdinProgress, Streamed};
 use super::parameters::{Filters, Paging, Wait, WriteStdin};
 use super::routes::Routes;
 use crate::query::{IdempotencyKey, Query, Target};
+use crate::relay::{Answer, Relayable};
 use crate::{App, Payload, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .post("/v1/tasks", create)
         .named("create_task", "Run a command in a fresh sandbox")
@@ -62,49 +65,52 @@ async fn after_waiting(mut view: TaskView, wait: Duration) -> Result<Task, Probl
 }
 
 async fn create(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(wait): Query<Wait>,
     IdempotencyKey(key): IdempotencyKey,
-    JsonBody(request): JsonBody<TaskRequest>,
-) -> Result<DoneOrAccepted<Task>, Problem> {
-    let view = service.submit(&caller, request, key).await?;
-    let task = after_waiting(view, wait.or_zero()).await?;
-    let location = format!("/v1/tasks/{}", task.id);
-    Ok(Reply::new(task.done, task).with_header(LOCATION, location))
+    Relayable(relay, JsonBody(request)): Relayable<JsonBody<TaskRequest>>,
+) -> Result<Answer<DoneOrAccepted<Task>>, Problem> {
+    let submitted = daemon.tasks.submit(&caller, request, key).await?;
+    let reply = |view| async move {
+        let task = after_waiting(view, wait.or_zero()).await?;
+        let location = format!("/v1/tasks/{}", task.id);
+        Ok(Reply::new(task.done, task).with_header(LOCATION, location))
+    };
+    relay.answer(submitted, reply).await
 }
 
 async fn show(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
     Query(wait): Query<Wait>,
 ) -> Result<Json<Task>, Problem> {
-    Ok(Json(after_waiting(service.task(&caller, target.id).await?, wait.or_zero()).await?))
+    Ok(Json(after_waiting(daemon.tasks.get(&caller, target.id).await?, wait.or_zero()).await?))
 }
 
 async fn list(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(filters): Query<Filters<TaskState>>,
     Query(Paging { cursor, limit }): Query<Paging<Uuid>>,
 ) -> Result<Json<Page<Task>>, Problem> {
-    Ok(Json(service.list(&caller, &task_filter(filters), cursor, limit).await?))
+    Ok(Json(daemon.tasks.list(&caller, &task_filter(filters), cursor, limit).await?))
 }
 
 async fn cancel(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
     Query(wait): Query<Wait>,
 ) -> Result<DoneOrAccepted<Task>, Problem> {
-    service.cancel(&caller, Filter::default(), Some(target.id)).await?;
-    let task = after_waiting(service.task(&caller, target.id).await?, wait.or_zero()).await?;
+    daemon.tasks.cancel(&caller, Filter::default(), Some(target.id)).await?;
+    let task = after_waiting(daemon.tasks.get(&caller, target.id).await?, wait.or_zero()).await?;
     Ok(Reply::new(task.done, task))
 }
 
 async fn cancel_matching(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(filters): Query<Filters<TaskState>>,
 ) -> Result<Json<Cancelled>, Problem> {
@@ -112,35 +118,39 @@ async fn cancel_matching(
     if filter == Filter::default() {
         return Err(Problem::invalid("label", "give a filter; ?state=queued,running cancels every task"));
     }
-    Ok(Json(Cancelled { cancelled: service.cancel(&caller, filter, None).await? }))
+    Ok(Json(Cancelled { cancelled: daemon.tasks.cancel(&caller, filter, None).await? }))
 }
 
 async fn set_visibility(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
     JsonBody(VisibilityRequest { visibility }): JsonBody<VisibilityRequest>,
 ) -> Result<Json<Task>, Problem> {
-    Ok(Json(service.set_task_visibility(&caller, target.id, visibility).await?))
+    Ok(Json(daemon.tasks.set_visibility(&caller, target.id, visibility).await?))
 }
 
 async fn forget(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
 ) -> Result<NoContent, Problem> {
-    service.delete(&caller, target.id).await?;
+    daemon.tasks.delete(&caller, target.id).await?;
     Ok(NoContent)
 }
 
 async fn write_stdin(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
     Query(WriteStdin { offset, close }): Query<WriteStdin>,
-    body: Payload,
-) -> Result<Json<StdinProgress>, Problem> {
+    Streamed(relay): Streamed,
+) -> Result<Answer<Json<StdinProgress>>, Problem> {
+    if let Routed::Elsewhere(node) = daemon.tasks.locate_stdin(&caller, target.id).await? {
+        return relay.pass_on(&node).await.map(Answer::Relayed);
+    }
+    let body = Payload::from_request(relay.into_request(), &daemon).await?;
     // Input may pause for as long as the task runs.
-    let size_bytes = service.write_stdin(&caller, target.id, offset, body.unhurried(), close).await?;
-    Ok(Json(StdinProgress { size_bytes }))
+    let size_bytes = daemon.tasks.write_stdin(&caller, target.id, offset, body.unhurried(), close).await?;
+    Ok(Answer::Own(Json(StdinProgress { size_bytes })))
 }

@@ -7,7 +7,7 @@ use axum::response::NoContent;
 use axum::{Extension, Json};
 use embercell_policy::Caller;
 use embercell_types::record::{Page, Upload};
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 use uuid::Uuid;
 
 use super::content::{Created, Reply};
@@ -16,7 +16,7 @@ use super::routes::Routes;
 use crate::query::{IdempotencyKey, Query, Target};
 use crate::{App, Payload, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .post("/v1/uploads", create)
         .named("create_upload", "Store a big input, for a task or an import to name")
@@ -27,28 +27,28 @@ pub fn routes() -> Routes<Arc<Service>> {
 }
 
 async fn create(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     IdempotencyKey(key): IdempotencyKey,
     body: Payload,
 ) -> Result<Created<Upload>, Problem> {
     let announced_bytes = body.announced_bytes();
-    Ok(Reply::created(service.upload(&caller, body.chunks(), announced_bytes, key).await?))
+    Ok(Reply::created(daemon.uploads.create(&caller, body.chunks(), announced_bytes, key).await?))
 }
 
 async fn list(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(Paging { cursor, limit }): Query<Paging<Uuid>>,
 ) -> Result<Json<Page<Upload>>, Problem> {
-    Ok(Json(service.uploads(&caller, cursor, limit).await?))
+    Ok(Json(daemon.uploads.list(&caller, cursor, limit).await?))
 }
 
 async fn remove(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     target: Target,
 ) -> Result<NoContent, Problem> {
-    service.delete_upload(&caller, target.id).await?;
+    daemon.uploads.delete(&caller, target.id).await?;
     Ok(NoContent)
 }

@@ -3,7 +3,7 @@
 use axum::extract::Request;
 use axum::http::header::{AUTHORIZATION, COOKIE, HOST, ORIGIN};
 use axum::http::{HeaderMap, HeaderValue, Method};
-use embercell_vmm_manager::accounts::secret_of;
+use embercell_vmm_manager::tenants::secret_of;
 
 use crate::auth::{E2B_KEY_HEADER, bearer_in};
 use crate::query::header;

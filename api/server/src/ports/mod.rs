@@ -11,27 +11,30 @@ use axum::http::header::{ACCEPT, CACHE_CONTROL, LOCATION, SET_COOKIE};
 use axum::http::{HeaderMap, Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router, middleware};
-use embercell_vmm_manager::task::{Reach, Service};
+use embercell_vmm_manager::cluster::Routed;
+use embercell_vmm_manager::daemon::Daemon;
+use embercell_vmm_manager::sandboxes::Reach;
 
 use self::credential::Credentials;
+use crate::relay::Relay;
 use crate::{App, Problem, refusals};
 
 pub use self::credential::TOKEN_NAME;
 pub use self::host::GuestHost;
 
 /// Returns the scheme as the caller sees it, which may be through a proxy that ends TLS.
-pub fn scheme(service: &Service, headers: &HeaderMap) -> &'static str {
+pub fn scheme(daemon: &Daemon, headers: &HeaderMap) -> &'static str {
     let is_forwarded = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
-    if service.config().tls.is_some() || is_forwarded { "https" } else { "http" }
+    if daemon.config().tls.is_some() || is_forwarded { "https" } else { "http" }
 }
 
-pub fn router(service: Arc<Service>) -> Router {
-    let note_refusals = middleware::from_fn_with_state(Arc::clone(&service), refusals::note_refusals);
-    Router::new().fallback(answer).layer(note_refusals).with_state(service)
+pub fn router(daemon: Arc<Daemon>) -> Router {
+    let note_refusals = middleware::from_fn_with_state(Arc::clone(&daemon), refusals::note_refusals);
+    Router::new().fallback(answer).layer(note_refusals).with_state(daemon)
 }
 
 async fn answer(
-    State(service): App,
+    State(daemon): App,
     Extension(host): Extension<GuestHost>,
     mut request: Request,
 ) -> Result<Response, Problem> {
@@ -40,17 +43,24 @@ async fn answer(
         Problem::unauthorized(advice)
     };
     let GuestHost::Port { sandbox, port } = host else { return Err(refused()) };
-    let scheme = scheme(&service, request.headers());
+    // A sandbox's tokens are on its node.
+    if let Routed::Elsewhere(node) = daemon.sandboxes.locate(sandbox).await? {
+        return Relay::new(&daemon, request).pass_on(&node).await;
+    }
+    let scheme = scheme(&daemon, request.headers());
     let mut bearer = None;
     let Credentials { tokens, is_from_query } = Credentials::take_from(&mut request, scheme);
     for token in tokens {
         if bearer.is_none() {
-            bearer =
-                service.bearer_of(sandbox, &token, Reach::Port(port)).await?.map(|bearer| (bearer, token));
+            bearer = daemon
+                .port_tokens
+                .bearer_of(sandbox, &token, Reach::Port(port))
+                .await?
+                .map(|bearer| (bearer, token));
         }
     }
     let (bearer, token) = bearer.ok_or_else(refused)?;
-    service.count_request(&bearer.caller).await?;
+    daemon.quotas.count_request(&bearer.caller).await?;
 
     let wants_a_page = request.headers().get(ACCEPT).and_then(|types| types.to_str().ok());
     let wants_a_page =
@@ -64,5 +74,5 @@ async fn answer(
             [(LOCATION, format!("/{here}")), (SET_COOKIE, cookie), (CACHE_CONTROL, "no-store".into())];
         return Ok((StatusCode::SEE_OTHER, headers).into_response());
     }
-    proxy::forward(service, bearer, port, scheme, request).await
+    proxy::forward(daemon, bearer, port, scheme, request).await
 }

@@ -8,7 +8,8 @@ use axum::extract::Request;
 use axum::http::header::{HOST, LOCATION, ORIGIN, SET_COOKIE};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Version};
 use axum::response::Response;
-use embercell_vmm_manager::task::{Bearer, Service};
+use embercell_vmm_manager::daemon::Daemon;
+use embercell_vmm_manager::sandboxes::Bearer;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 
@@ -57,15 +58,15 @@ fn confine_to_origin(headers: &mut HeaderMap, port: u16) {
     }
 }
 
-async fn until_withdrawn(service: Arc<Service>, bearer: Arc<Bearer>) {
+async fn until_withdrawn(daemon: Arc<Daemon>, bearer: Arc<Bearer>) {
     tokio::select! {
         () = bearer.until_withdrawn() => {}
-        () = service.watch_keys().taken_late().until_invalid(bearer.caller.key.clone()) => {}
+        () = daemon.tenants.watch_keys().taken_late().until_invalid(bearer.caller.key.clone()) => {}
     }
 }
 
 pub async fn forward(
-    service: Arc<Service>,
+    daemon: Arc<Daemon>,
     bearer: Bearer,
     port: u16,
     scheme: &'static str,
@@ -74,7 +75,7 @@ pub async fn forward(
     if request.method() == Method::CONNECT {
         return Err(Problem::wrong_method());
     }
-    let session = service.session(&bearer.caller, bearer.sandbox).await?;
+    let session = daemon.sessions.open(&bearer.caller, bearer.sandbox).await?;
     let bearer = Arc::new(bearer);
     let failed = |_| {
         let detail = format!("what listens on port {port} gave no answer in HTTP/1");
@@ -83,7 +84,7 @@ pub async fn forward(
     let tunnel = TokioIo::new(session.connect(port).await?);
     let (mut guest, connection) =
         http1::Builder::new().max_buf_size(MAX_HEAD_BYTES).handshake(tunnel).await.map_err(failed)?;
-    let withdrawn = until_withdrawn(Arc::clone(&service), Arc::clone(&bearer));
+    let withdrawn = until_withdrawn(Arc::clone(&daemon), Arc::clone(&bearer));
     tokio::spawn(async move {
         tokio::select! {
             _ = connection.with_upgrades() => {}
@@ -110,7 +111,7 @@ pub async fn forward(
             tokio::select! {
                 _ = carry => {}
                 _ = session.until_over() => {}
-                () = until_withdrawn(service, bearer) => {}
+                () = until_withdrawn(daemon, bearer) => {}
             }
             drop(permit);
         });

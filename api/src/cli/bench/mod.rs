@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use embercell_runtime::doctor;
 use embercell_sys::files::make_private_folder;
 use embercell_types::record::Runtime;
-use embercell_vmm_manager::task::StartError;
+use embercell_vmm_manager::error::StartError;
 
 use self::cases::Cases;
 use self::machine::Machine;
@@ -79,8 +79,8 @@ pub async fn run(args: Args) -> Result<()> {
 /// Measures one runtime, and cleans up even if it is interrupted.
 async fn measure(setup: &Setup, runtime: Runtime, scale: Scale) -> Result<RuntimeReport> {
     let mut server = None;
-    let outcome = local::with_service(&setup.config, async |service| {
-        Cases { setup, baseline: service.baseline(setup.task(WARM))?, runtime, scale }
+    let outcome = local::with_daemon(&setup.config, async |daemon| {
+        Cases { setup, baseline: daemon.prover.baseline(setup.task(WARM))?, runtime, scale }
             .measure(&mut server)
             .await
     })

@@ -18,8 +18,8 @@ use embercell_sys::host;
 use embercell_types::record::{State, Task};
 use embercell_types::request::{CommandLine, Object, ResourceRequest, TaskRequest, Tier};
 use embercell_types::tenancy::{KeyRequest, Role};
-use embercell_vmm_manager::accounts::Accounts;
-use embercell_vmm_manager::task::{Service, Status, TaskCounts};
+use embercell_vmm_manager::daemon::{Daemon, Status, TaskCounts};
+use embercell_vmm_manager::tenants::Accounts;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use reqwest::Method;
@@ -92,8 +92,8 @@ impl Setup {
 
     /// Removes the server's state. Call it only after the server has ended.
     pub async fn clear(&self) -> Result<()> {
-        if Service::has_sandboxes(&self.folder) {
-            Service::open(local::options(&self.config)).await?.close().await;
+        if Daemon::has_instances(&self.folder) {
+            Daemon::open(local::options(&self.config)).await?.close().await;
         }
         Ok(names_in(&self.folder)?.into_iter().map(|name| self.folder.join(name)).try_for_each(|path| {
             if path.is_dir() { fs::remove_dir_all(&path) } else { fs::remove_file(&path) }.at("remove", &path)

@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use embercell_sys::error::unless_missing;
 use embercell_types::image::Credentials;
 use embercell_types::reference::normal_registry;
-use embercell_vmm_manager::registry::credential_helper;
+use embercell_vmm_manager::images::credential_helper;
 use serde_json::Value;
 
 /// A broken config file or credential helper gives only a warning: most images need no credentials.

@@ -8,7 +8,7 @@ use embercell_policy::{Caller, Order};
 use embercell_store::Store;
 use embercell_sys::host;
 use embercell_types::request::Object;
-use embercell_vmm_manager::library::{Assembled, ImageService, Material};
+use embercell_vmm_manager::images::{Assembled, ImageService, Material, Pruner};
 
 use super::source::Source;
 use super::{Outcome, args, docker_config};
@@ -25,25 +25,25 @@ pub async fn import(config: &Config, args: &args::Import, signals: &mut StopSign
 }
 
 async fn import_into(
-    library: &ImageService,
+    images: &ImageService,
     args: &args::Import,
     signals: &mut StopSignals,
 ) -> Result<Outcome> {
     host::check_root()?;
     let outcome = tokio::select! {
-        outcome = carry_out(library, args) => outcome,
+        outcome = carry_out(images, args) => outcome,
         code = signals.next() => Ok(Outcome::Stopped(code)),
     };
-    library.close().await;
+    images.close().await;
     // Frees the image that was replaced, or the new one if a signal came before it was named.
-    let collected = library.collect_catalog().await;
+    let collected = Pruner(images).collect_catalog().await;
     outcome.and_then(|outcome| Ok(collected.map(|_| outcome)?))
 }
 
-async fn carry_out(library: &ImageService, args: &args::Import) -> Result<Outcome> {
+async fn carry_out(images: &ImageService, args: &args::Import) -> Result<Outcome> {
     let mut request = args.request(true)?;
     let caller = Caller::host();
-    let rules = library.registries();
+    let rules = images.registries();
     let material = match Source::parse(&args.source)? {
         Source::Registry(reference) => {
             if rules.hosts.get(&reference.registry).is_none_or(|host| !host.has_credentials()) {
@@ -63,7 +63,7 @@ async fn carry_out(library: &ImageService, args: &args::Import) -> Result<Outcom
         }
     };
     let order = Order::admit(request, !matches!(material, Material::None), &caller, rules)?;
-    let progress = library.import_progress(None, Default::default());
+    let progress = images.import_progress(None, Default::default());
     let mut bars = ImportBars::new(true);
     let show = async {
         let mut ticks = tokio::time::interval(Duration::from_secs_f64(POLL_SECONDS));
@@ -73,9 +73,9 @@ async fn carry_out(library: &ImageService, args: &args::Import) -> Result<Outcom
         }
     };
     let Assembled { named, image } = tokio::select! {
-        assembled = library.assemble(&caller, &order, material, &progress) => assembled?,
+        assembled = images.assemble(&caller, &order, material, &progress) => assembled?,
         never = show => never,
     };
-    library.enroll(&caller, &named, &image).await?;
+    images.enroll(&caller, &named, &image).await?;
     Ok(Outcome::Imported(Box::new(named)))
 }

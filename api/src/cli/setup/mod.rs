@@ -17,7 +17,7 @@ use embercell_policy::config::Config;
 use embercell_runtime::{assets, doctor};
 use embercell_sys::host;
 use embercell_types::record::Runtime;
-use embercell_vmm_manager::task::StartError;
+use embercell_vmm_manager::error::StartError;
 
 use self::packages::Packages;
 use self::part::Part;
@@ -117,7 +117,7 @@ pub async fn run(args: Args) -> Result<()> {
     if args.is_for_this_host() {
         packages.install(&["e2fsprogs"])?;
         let step = Step::start("Running a sandbox in each tier", &config.assets_dir);
-        local::with_service(&config, async |service| Ok(service.prove().await?)).await?;
+        local::with_daemon(&config, async |daemon| Ok(daemon.prover.prove().await?)).await?;
         step.finish();
         eprintln!("Ready. Try: sudo embercell run --local -- python3 -c 'print(6*7)'");
     }

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use anyhow::{Result, ensure};
 use embercell_policy::config::Config;
-use embercell_vmm_manager::task::Uninstall;
+use embercell_vmm_manager::daemon::Uninstall;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Extent {

@@ -3,7 +3,7 @@
 use axum::extract::State;
 use axum::{Extension, Json};
 use embercell_policy::Caller;
-use embercell_vmm_manager::egress::check::{CheckRequest, Explanation};
+use embercell_vmm_manager::tenants::egress_check::{CheckRequest, Explanation};
 
 use super::state::Admin;
 use crate::Problem;

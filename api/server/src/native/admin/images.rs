@@ -7,7 +7,7 @@ use embercell_policy::Caller;
 use embercell_types::image::{NamedImage, Pruned};
 use embercell_types::record::Page;
 use embercell_types::visibility::VisibilityRequest;
-use embercell_vmm_manager::library::ImageScope;
+use embercell_vmm_manager::images::ImageScope;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -51,7 +51,7 @@ async fn list(
     Query(scope): Query<Scope>,
     Query(Paging { cursor, limit }): Query<Paging<String>>,
 ) -> Result<Json<Page<NamedImage>>, Problem> {
-    Ok(Json(admin.library()?.list(&caller, &scope.of(None), cursor.as_deref(), limit).await?))
+    Ok(Json(admin.images()?.list(&caller, &scope.of(None), cursor.as_deref(), limit).await?))
 }
 
 async fn show(
@@ -61,7 +61,7 @@ async fn show(
     Query(scope): Query<Scope>,
     Query(OfOwner { owner }): Query<OfOwner>,
 ) -> Result<Json<NamedImage>, Problem> {
-    Ok(Json(admin.library()?.show(&caller, &scope.of(owner), &name).await?))
+    Ok(Json(admin.images()?.show(&caller, &scope.of(owner), &name).await?))
 }
 
 async fn set_visibility(
@@ -72,7 +72,7 @@ async fn set_visibility(
     Query(OfOwner { owner }): Query<OfOwner>,
     JsonBody(VisibilityRequest { visibility }): JsonBody<VisibilityRequest>,
 ) -> Result<Json<NamedImage>, Problem> {
-    Ok(Json(admin.library()?.set_visibility(&caller, &scope.of(owner), &name, visibility).await?))
+    Ok(Json(admin.images()?.set_visibility(&caller, &scope.of(owner), &name, visibility).await?))
 }
 
 async fn remove(

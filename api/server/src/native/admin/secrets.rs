@@ -7,7 +7,7 @@ use embercell_policy::Caller;
 use embercell_types::record::Page;
 use embercell_types::tenancy::{Secret, SecretRequest};
 use embercell_types::visibility::VisibilityRequest;
-use embercell_vmm_manager::secrets::Whose;
+use embercell_vmm_manager::tenants::Whose;
 
 use super::state::Admin;
 use crate::Problem;

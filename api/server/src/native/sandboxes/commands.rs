@@ -9,7 +9,7 @@ use axum::http::header::LOCATION;
 use axum::response::{IntoResponse, NoContent, Response};
 use embercell_types::record::{Channel, Page};
 use embercell_types::sandbox::{CommandRecord, CommandRequest, SignalRequest, TerminalSize};
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 use tokio::time::timeout;
 
 use crate::attachment::attachment;
@@ -20,7 +20,7 @@ use crate::query::{IdempotencyKey, Query};
 use crate::sandbox_call::Call;
 use crate::{Payload, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .post("/v1/sandboxes/{id}/commands", run)
         .named("run_command", "Run a command in a sandbox")
@@ -55,7 +55,7 @@ async fn run(
     let mut view = call.session().await?.run(request, key).await?;
     match wait.is_zero() {
         true => drop(
-            timeout(call.service.config().start_timeout(), view.until(|command| command.pid.is_some())).await,
+            timeout(call.daemon.config().start_timeout(), view.until(|command| command.pid.is_some())).await,
         ),
         false => drop(timeout(wait, view.until(|_| false)).await),
     }
@@ -65,7 +65,7 @@ async fn run(
 }
 
 async fn list(call: Call) -> Result<Json<Page<CommandRecord>>, Problem> {
-    Ok(Json(Page::whole(call.service.commands(&call.caller, call.id).await?)))
+    Ok(Json(Page::whole(call.daemon.sessions.commands(&call.caller, call.id).await?)))
 }
 
 async fn show(call: Call, Query(wait): Query<Wait>) -> Result<Json<CommandRecord>, Problem> {

@@ -10,8 +10,9 @@ use axum::response::{IntoResponse, NoContent, Response};
 use embercell_policy::file_mode;
 use embercell_types::record::Page;
 use embercell_types::sandbox::{FileEntry, FolderRequest, MoveRequest};
+use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::{Error, FileProblem};
-use embercell_vmm_manager::task::{Files, Service};
+use embercell_vmm_manager::sandboxes::Files;
 use futures_util::{StreamExt, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -25,7 +26,7 @@ use crate::query::Query;
 use crate::sandbox_call::Call;
 use crate::{Payload, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .get("/v1/sandboxes/{id}/files", read)
         .named("read_file", "Read a file")

@@ -9,8 +9,8 @@ use axum::http::uri::Authority;
 use axum::response::NoContent;
 use embercell_types::record::Page;
 use embercell_types::sandbox::{PortGrant, PortRequest};
+use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::Service;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -19,7 +19,7 @@ use crate::native::routes::Routes;
 use crate::sandbox_call::Call;
 use crate::{Problem, e2b, ports};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .post("/v1/sandboxes/{id}/ports", open)
         .named("open_port", "Make a token that reaches one port")
@@ -47,22 +47,23 @@ async fn open(
     if request.port == e2b::SANDBOX_PORT {
         return Err(Problem::invalid("port", "is the one that E2B's SDKs use for commands and files"));
     }
-    let (details, token) = call.service.open_port(&call.caller, call.id, request).await?;
+    let (details, token) = call.daemon.port_tokens.open(&call.caller, call.id, request).await?;
     // Guests are served where the API is, so the URL gets the port and the scheme of this request.
     let asked = headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let port = asked.and_then(|host| host.port_u16()).map_or(String::new(), |port| format!(":{port}"));
-    let scheme = ports::scheme(&call.service, &headers);
+    let scheme = ports::scheme(&call.daemon, &headers);
     let url = format!("{scheme}://{}{port}/?{}={token}", details.host, ports::TOKEN_NAME);
     Ok(Reply::created(NewPortGrant { details, token, url }))
 }
 
 async fn list(call: Call) -> Result<Json<Page<PortGrant>>, Problem> {
-    Ok(Json(Page::whole(call.service.port_grants(&call.caller, call.id).await?)))
+    Ok(Json(Page::whole(call.daemon.port_tokens.list(&call.caller, call.id).await?)))
 }
 
 async fn close(call: Call) -> Result<NoContent, Problem> {
-    call.service
-        .close_port(&call.caller, call.id, call.part.parse().map_err(|_| Error::NotFound("token"))?)
+    call.daemon
+        .port_tokens
+        .close(&call.caller, call.id, call.part.parse().map_err(|_| Error::NotFound("token"))?)
         .await?;
     Ok(NoContent)
 }

@@ -15,18 +15,19 @@ use embercell_types::sandbox::{
     SandboxUsage,
 };
 use embercell_types::visibility::VisibilityRequest;
+use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::Service;
 use uuid::Uuid;
 
 use crate::native::content::{CreatedOrAccepted, DoneOrAccepted, JsonBody, OptionalJsonBody, Reply};
 use crate::native::parameters::{Filters, Paging, SANDBOX_WAIT, Wait};
 use crate::native::routes::Routes;
 use crate::query::{IdempotencyKey, Query};
+use crate::relay::{Answer, Relayable};
 use crate::sandbox_call::{Call, after_waiting, settled};
 use crate::{App, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .post("/v1/sandboxes", create)
         .named("create_sandbox", "Start a sandbox that runs many commands")
@@ -61,96 +62,99 @@ fn has_left_queue(sandbox: &SandboxRecord) -> bool {
 type SandboxResult = Result<Json<SandboxRecord>, Problem>;
 
 async fn create(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(wait): Query<Wait>,
     IdempotencyKey(key): IdempotencyKey,
-    OptionalJsonBody(request): OptionalJsonBody<SandboxRequest>,
-) -> Result<CreatedOrAccepted<SandboxRecord>, Problem> {
-    let view = service.create_sandbox(&caller, request, key).await?;
-    let sandbox = after_waiting(&view, wait.or(SANDBOX_WAIT)).await?;
-    let location = format!("/v1/sandboxes/{}", sandbox.id);
-    Ok(Reply::new(has_left_queue(&sandbox), sandbox).with_header(LOCATION, location))
+    Relayable(relay, OptionalJsonBody(request)): Relayable<OptionalJsonBody<SandboxRequest>>,
+) -> Result<Answer<CreatedOrAccepted<SandboxRecord>>, Problem> {
+    let created = daemon.sandboxes.create(&caller, request, key).await?;
+    let reply = |view| async move {
+        let sandbox = after_waiting(&view, wait.or(SANDBOX_WAIT)).await?;
+        let location = format!("/v1/sandboxes/{}", sandbox.id);
+        Ok(Reply::new(has_left_queue(&sandbox), sandbox).with_header(LOCATION, location))
+    };
+    relay.answer(created, reply).await
 }
 
 async fn list(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(Filters { labels, states, tenant, owner }): Query<Filters<SandboxState>>,
     Query(Paging { cursor, limit }): Query<Paging<Uuid>>,
 ) -> Result<Json<Page<SandboxRecord>>, Problem> {
     let filter = SandboxFilter { labels, states, tenant, owner, oldest_first: false };
-    Ok(Json(service.sandboxes(&caller, &filter, cursor, limit).await?))
+    Ok(Json(daemon.sandboxes.list(&caller, &filter, cursor, limit).await?))
 }
 
-async fn show(Call { service, caller, id, .. }: Call, Query(wait): Query<Wait>) -> SandboxResult {
-    Ok(Json(settled(&service.sandbox(&caller, id).await?, wait.or_zero()).await))
+async fn show(Call { daemon, caller, id, .. }: Call, Query(wait): Query<Wait>) -> SandboxResult {
+    Ok(Json(settled(&daemon.sandboxes.get(&caller, id).await?, wait.or_zero()).await))
 }
 
-async fn stop(Call { service, caller, id, .. }: Call) -> SandboxResult {
-    Ok(Json(service.stop_sandbox(&caller, id).await?))
+async fn stop(Call { daemon, caller, id, .. }: Call) -> SandboxResult {
+    Ok(Json(daemon.sandboxes.stop(&caller, id).await?))
 }
 
-async fn remove(Call { service, caller, id, .. }: Call) -> Result<NoContent, Problem> {
-    service.delete_sandbox(&caller, id).await?;
+async fn remove(Call { daemon, caller, id, .. }: Call) -> Result<NoContent, Problem> {
+    daemon.sandboxes.delete(&caller, id).await?;
     Ok(NoContent)
 }
 
 async fn extend(
-    Call { service, caller, id, .. }: Call,
+    Call { daemon, caller, id, .. }: Call,
     OptionalJsonBody(request): OptionalJsonBody<ExtendRequest>,
 ) -> SandboxResult {
-    Ok(Json(service.extend_sandbox(&caller, id, request).await?))
+    Ok(Json(daemon.sandboxes.extend(&caller, id, request).await?))
 }
 
 async fn set_visibility(
-    Call { service, caller, id, .. }: Call,
+    Call { daemon, caller, id, .. }: Call,
     JsonBody(VisibilityRequest { visibility }): JsonBody<VisibilityRequest>,
 ) -> SandboxResult {
-    Ok(Json(service.set_sandbox_visibility(&caller, id, visibility).await?))
+    Ok(Json(daemon.sandboxes.set_visibility(&caller, id, visibility).await?))
 }
 
 async fn set_egress(
-    Call { service, caller, id, .. }: Call,
+    Call { daemon, caller, id, .. }: Call,
     JsonBody(request): JsonBody<EgressRequest>,
 ) -> SandboxResult {
-    Ok(Json(service.set_sandbox_egress(&caller, id, request).await?))
+    Ok(Json(daemon.sandboxes.set_egress(&caller, id, request).await?))
 }
 
-async fn usage(Call { service, caller, id, .. }: Call) -> Result<Json<SandboxUsage>, Problem> {
-    Ok(Json(service.sandbox_usage(&caller, id).await?))
+async fn usage(Call { daemon, caller, id, .. }: Call) -> Result<Json<SandboxUsage>, Problem> {
+    Ok(Json(daemon.sandboxes.usage(&caller, id).await?))
 }
 
 /// A sandbox that is paused already is left as it is, so the request can be repeated.
 async fn pause(
-    Call { service, caller, id, .. }: Call,
+    Call { daemon, caller, id, .. }: Call,
     OptionalJsonBody(request): OptionalJsonBody<PauseRequest>,
 ) -> SandboxResult {
-    match service.pause_sandbox(&caller, id, request).await {
+    match daemon.sandboxes.pause(&caller, id, request).await {
         Err(Error::NotRunning(SandboxState::Paused)) => {
-            Ok(Json(service.sandbox(&caller, id).await?.current()))
+            Ok(Json(daemon.sandboxes.get(&caller, id).await?.current()))
         }
         paused => Ok(Json(paused?)),
     }
 }
 
 async fn resume(
-    Call { service, caller, id, .. }: Call,
+    Call { daemon, caller, id, .. }: Call,
     Query(wait): Query<Wait>,
     OptionalJsonBody(request): OptionalJsonBody<ResumeRequest>,
 ) -> Result<DoneOrAccepted<SandboxRecord>, Problem> {
     let sandbox =
-        after_waiting(&service.resume_sandbox(&caller, id, request).await?, wait.or(SANDBOX_WAIT)).await?;
+        after_waiting(&daemon.sandboxes.resume(&caller, id, request).await?, wait.or(SANDBOX_WAIT)).await?;
     Ok(Reply::new(has_left_queue(&sandbox), sandbox))
 }
 
 /// A child that did not start is listed with its error.
 async fn fork(
-    Call { service, caller, id, .. }: Call,
+    Call { daemon, caller, id, .. }: Call,
     Query(wait): Query<Wait>,
     OptionalJsonBody(request): OptionalJsonBody<ForkRequest>,
 ) -> Result<CreatedOrAccepted<Page<SandboxRecord>>, Problem> {
-    let views = service.fork(&caller, id, request).await?;
+    let views = daemon.sandboxes.fork(&caller, id, request).await?;
     let children =
         futures_util::future::join_all(views.iter().map(|view| settled(view, wait.or(SANDBOX_WAIT)))).await;
     Ok(Reply::new(children.iter().all(has_left_queue), Page::whole(children)))

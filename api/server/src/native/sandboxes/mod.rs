@@ -9,11 +9,11 @@ mod terminal;
 
 use std::sync::Arc;
 
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 
 use super::routes::Routes;
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     lifecycle::routes()
         .merge(snapshots::routes())
         .merge(commands::routes())

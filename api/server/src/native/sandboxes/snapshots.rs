@@ -9,17 +9,18 @@ use embercell_policy::Caller;
 use embercell_types::record::Page;
 use embercell_types::sandbox::{SnapshotRecord, SnapshotRequest};
 use embercell_types::visibility::VisibilityRequest;
-use embercell_vmm_manager::task::Service;
+use embercell_vmm_manager::daemon::Daemon;
 use uuid::Uuid;
 
 use crate::native::content::{Created, JsonBody, OptionalJsonBody, Reply};
 use crate::native::parameters::{OfOwner, Paging};
 use crate::native::routes::Routes;
 use crate::query::{Name, Query};
+use crate::relay::{Answer, Relay};
 use crate::sandbox_call::Call;
 use crate::{App, Problem};
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .post("/v1/sandboxes/{id}/snapshots", create)
         .named("create_snapshot", "Save a sandbox for its tenant to start others from")
@@ -34,45 +35,46 @@ pub fn routes() -> Routes<Arc<Service>> {
 }
 
 async fn create(
-    Call { service, caller, id, .. }: Call,
+    Call { daemon, caller, id, .. }: Call,
     OptionalJsonBody(request): OptionalJsonBody<SnapshotRequest>,
 ) -> Result<Created<SnapshotRecord>, Problem> {
-    Ok(Reply::created(service.create_snapshot(&caller, id, request).await?))
+    Ok(Reply::created(daemon.snapshots.create(&caller, id, request).await?))
 }
 
 async fn list(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Query(Paging { cursor, limit }): Query<Paging<Uuid>>,
 ) -> Result<Json<Page<SnapshotRecord>>, Problem> {
-    Ok(Json(service.snapshots(&caller, cursor, limit).await?))
+    Ok(Json(daemon.snapshots.list(&caller, cursor, limit).await?))
 }
 
 async fn show(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Name(name): Name,
     Query(OfOwner { owner }): Query<OfOwner>,
 ) -> Result<Json<SnapshotRecord>, Problem> {
-    Ok(Json(service.snapshot(&caller, &name, owner.as_deref()).await?))
+    Ok(Json(daemon.snapshots.get(&caller, &name, owner.as_deref()).await?))
 }
 
 async fn set_visibility(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Name(name): Name,
     Query(OfOwner { owner }): Query<OfOwner>,
     JsonBody(VisibilityRequest { visibility }): JsonBody<VisibilityRequest>,
 ) -> Result<Json<SnapshotRecord>, Problem> {
-    Ok(Json(service.set_snapshot_visibility(&caller, &name, owner.as_deref(), visibility).await?))
+    Ok(Json(daemon.snapshots.set_visibility(&caller, &name, owner.as_deref(), visibility).await?))
 }
 
 async fn remove(
-    State(service): App,
+    State(daemon): App,
     Extension(caller): Extension<Caller>,
     Name(name): Name,
     Query(OfOwner { owner }): Query<OfOwner>,
-) -> Result<NoContent, Problem> {
-    service.delete_snapshot(&caller, &name, owner.as_deref()).await?;
-    Ok(NoContent)
+    relay: Relay,
+) -> Result<Answer<NoContent>, Problem> {
+    let deleted = daemon.snapshots.delete(&caller, &name, owner.as_deref()).await?;
+    relay.answer(deleted, |()| async { Ok(NoContent) }).await
 }

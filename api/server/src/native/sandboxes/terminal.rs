@@ -12,8 +12,9 @@ use axum::response::Response;
 use bytes::Bytes;
 use embercell_types::record::{Channel, TaskError};
 use embercell_types::sandbox::{TerminalNotice, TerminalRequest};
+use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
-use embercell_vmm_manager::task::{CommandName, Service, Session};
+use embercell_vmm_manager::sandboxes::{CommandName, Session};
 use futures_util::stream::{self, SplitSink, SplitStream};
 use futures_util::{SinkExt, Stream, StreamExt};
 use serde_json::json;
@@ -31,7 +32,7 @@ const MAX_MESSAGE_BYTES: usize = 1 << 20;
 const PING_EVERY: Duration = Duration::from_secs(30);
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub fn routes() -> Routes<Arc<Service>> {
+pub fn routes() -> Routes<Arc<Daemon>> {
     Routes::new()
         .get("/v1/sandboxes/{id}/commands/{command}/terminal", attach)
         .named("attach_terminal", "Join a command's input and output to a WebSocket")
@@ -54,7 +55,7 @@ async fn attach(
     let (offset, output) = view.clone().output(Channel::Stdout, offset, true)?;
     let upgrade = WebSocketUpgrade::from_request(request, &()).await;
     let upgrade = upgrade.map_err(|why| Problem::new(StatusCode::BAD_REQUEST, "websocket_expected", why))?;
-    let invalid = call.service.watch_keys().taken_late().until_invalid(call.caller.key);
+    let invalid = call.daemon.tenants.watch_keys().taken_late().until_invalid(call.caller.key);
     let bridge = async move |socket: WebSocket| {
         let (mut sink, mut source) = socket.split();
         let ending = tokio::select! {

@@ -1,0 +1,97 @@
+//! Removes a node's old copies of what is in the bucket, and from the bucket what no row names.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_store::Store;
+use embercell_store::bucket::Bucket;
+use embercell_sys::threads::blocking;
+use embercell_types::digest::Digest;
+use futures_util::TryStreamExt;
+use uuid::Uuid;
+
+use super::state::Fleet;
+use crate::error::Error;
+use crate::folders::remove_orphans;
+
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+const COPIES_ARE_KEPT_FOR: Duration = Duration::from_secs(600);
+/// Far longer than an object waits for its row. The bucket is swept as often.
+const ORPHANED_AFTER: Duration = Duration::from_secs(3600);
+
+fn is_younger_than(age: Duration, path: &Path) -> bool {
+    let found = path.symlink_metadata().and_then(|found| found.modified());
+    found.is_ok_and(|time| time.elapsed().unwrap_or_default() < age)
+}
+
+pub async fn keep_sweeping(fleet: Arc<Fleet>) {
+    for round in 0u64.. {
+        let sweep = async {
+            sweep_copies(&fleet).await?;
+            if round % 60 == 59 {
+                sweep_sandboxes(&fleet).await?;
+            }
+            if let Some(bucket) = &fleet.blobs.bucket
+                && fleet.store.settings().take_chore("next_sweep", ORPHANED_AFTER).await?
+            {
+                fleet.store.settings().forget_old_commit_counts().await?;
+                sweep_bucket(&fleet.store, bucket).await?;
+            }
+            Ok::<(), Error>(())
+        };
+        if let Err(error) = sweep.await {
+            tracing::warn!(%error, "cannot sweep");
+        }
+        tokio::time::sleep(SWEEP_EVERY).await;
+    }
+}
+
+async fn sweep_copies(fleet: &Fleet) -> Result<(), Error> {
+    let folders = fleet.blobs.folders.clone();
+    let unfinished =
+        BTreeSet::from_iter(fleet.store.placements().ids_here().await?.iter().map(Uuid::to_string));
+    let sweep = move |folder: &Path| {
+        remove_orphans(folder, |name| {
+            unfinished.contains(name) || is_younger_than(COPIES_ARE_KEPT_FOR, &folder.join(name))
+        })
+    };
+    Ok(blocking(move || sweep(&folders.results).and_then(|()| sweep(&folders.uploads))).await?)
+}
+
+/// Another node's retention may have deleted their rows.
+async fn sweep_sandboxes(fleet: &Fleet) -> Result<(), Error> {
+    let folder = fleet.blobs.folders.sandboxes.clone();
+    let ids = BTreeSet::from_iter(fleet.store.sandboxes().ids_with_snapshots().await?);
+    let sweep = move || {
+        remove_orphans(&folder, |name| {
+            name.parse::<Uuid>().is_err()
+                || ids.contains(name)
+                || is_younger_than(ORPHANED_AFTER, &folder.join(name))
+        })
+    };
+    Ok(blocking(sweep).await?)
+}
+
+async fn sweep_bucket(store: &Store, bucket: &Bucket) -> Result<(), Error> {
+    for folder in ["inputs", "uploads", "images"] {
+        let mut keys = bucket.older_than(folder, ORPHANED_AFTER);
+        while let Some(key) = keys.try_next().await? {
+            let name = key.split('/').nth(1).unwrap_or_default();
+            let is_needed = match (folder, name.parse::<Uuid>(), Digest::from_hex(name)) {
+                ("inputs", Ok(task), _) => store.placements().contains(task).await?,
+                ("uploads", Ok(upload), _) => store.placements().is_upload_needed(upload).await?,
+                ("images", _, Some(digest)) => {
+                    store.catalog().is_image_named(&digest).await?
+                        || store.placements().images_in_use().await?.iter().any(|(_, used)| *used == digest)
+                }
+                _ => true,
+            };
+            if !is_needed {
+                bucket.remove(&key).await?;
+            }
+        }
+    }
+    Ok(())
+}

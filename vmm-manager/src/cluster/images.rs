@@ -1,0 +1,277 @@
+//! In a fleet, an image goes into the bucket before it gets a name, and each node fetches those that it needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use embercell_images::catalog::{Catalog, image_in};
+use embercell_images::image_store::PORTABLE;
+use embercell_images::{Image, ImageStore};
+use embercell_policy::config::Config;
+use embercell_store::Store;
+use embercell_store::audit::{Actor, Event};
+use embercell_store::bucket::Bucket;
+use embercell_sys::error::Doing;
+use embercell_sys::threads::blocking;
+use embercell_types::digest::Digest;
+use embercell_types::image::{NamedImage, Origin};
+use tokio::process::{Child, Command};
+
+use crate::error::Error;
+use crate::keyed_semaphore::KeyedSemaphore;
+
+const MIRROR_EVERY: Duration = Duration::from_secs(2);
+
+/// On a single host it only reads and writes the host's own files.
+pub struct SharedImages {
+    store: Store,
+    catalog: Catalog,
+    /// The tenants' images.
+    image_store: ImageStore,
+    sharing: Option<Sharing>,
+}
+
+struct Sharing {
+    bucket: Bucket,
+    /// By digest, so that of many who need one image, the first fetches it for all.
+    fetching: KeyedSemaphore,
+    mirroring: tokio::sync::Mutex<()>,
+    /// The fleet's catalog, as this host's was last made to match it.
+    mirrored_revision: AtomicU64,
+}
+
+fn key_of(digest: &Digest) -> String {
+    format!("images/{}", digest.hex())
+}
+
+/// It reads only what another node's `tar` wrote from a real tree, never a tenant's own archive.
+fn tar(action: &str, folder: &Path) -> Command {
+    let mut tar = Command::new("tar");
+    tar.args([action, "--file=-", "--format=posix", "--numeric-owner", "--xattrs", "--xattrs-include=*"]);
+    tar.args(["--warning=none", "--directory"]).arg(folder).env_remove("TAR_OPTIONS");
+    tar.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).kill_on_drop(true);
+    tar
+}
+
+async fn succeeded(mut tar: Child) -> io::Result<()> {
+    let status = tar.wait().await?;
+    if status.success() { Ok(()) } else { Err(io::Error::other(format!("tar failed with {status}"))) }
+}
+
+impl SharedImages {
+    /// `records` is the folder that has the tenants' images.
+    pub fn open(config: &Config, store: Store, records: &Path) -> io::Result<Self> {
+        let url = config.object_store_url.as_ref().filter(|_| store.is_shared());
+        let bucket = url.map(|url| Bucket::open(url, config.fleet.lease())).transpose()?;
+        let sharing = bucket.map(|bucket| Sharing {
+            bucket,
+            fetching: KeyedSemaphore::new(1),
+            mirroring: Default::default(),
+            mirrored_revision: u64::MAX.into(),
+        });
+        Ok(Self {
+            store,
+            catalog: Catalog::new(&config.assets_dir),
+            image_store: ImageStore::new(records.join("images")),
+            sharing,
+        })
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub fn image_store(&self) -> &ImageStore {
+        &self.image_store
+    }
+
+    /// The images of the unfinished work on every host, each with its tenant.
+    pub async fn in_use(&self) -> Result<BTreeSet<(String, Digest)>, Error> {
+        if self.sharing.is_some() {
+            return Ok(self.store.placements().images_in_use().await?);
+        }
+        let tasks = self.store.tasks().unfinished().await?.into_iter();
+        let sandboxes = self.store.sandboxes().unfinished().await?.into_iter();
+        // One that is saved has a copy of its own.
+        let sandboxes = sandboxes.filter(|(record, _)| record.saved.is_none());
+        let plans = tasks
+            .map(|row| (row.task.tenant, row.plan))
+            .chain(sandboxes.map(|(record, spec)| (record.tenant, spec.plan)));
+        Ok(plans.map(|(tenant, plan)| (tenant, plan.profile.shape().image_digest().clone())).collect())
+    }
+
+    /// Gives a name in the catalog to `named`, or removes the name.
+    pub async fn change_catalog(
+        &self,
+        name: &str,
+        named: Option<&NamedImage>,
+        event: Event,
+    ) -> Result<(), Error> {
+        if self.sharing.is_some() {
+            self.store.catalog().put(name, named, event).await?;
+            return self.catch_up(|other| other.name == name).await;
+        }
+        // The catalog is files, so no commit has both. An entry too many is the lesser harm.
+        self.store.audit().add(event).await?;
+        Ok(self.write_catalog(name.to_owned(), named.cloned()).await?)
+    }
+
+    async fn write_catalog(&self, name: String, named: Option<NamedImage>) -> io::Result<()> {
+        let catalog = self.catalog.clone();
+        blocking(move || named.map_or_else(|| catalog.remove(&name), |named| catalog.put(&named))).await
+    }
+
+    /// Never returns.
+    pub async fn keep_mirroring(self: Arc<Self>) {
+        if self.sharing.is_none() {
+            return std::future::pending().await;
+        }
+        for round in 0u64.. {
+            tokio::time::sleep(MIRROR_EVERY).await;
+            // Nothing signals what `setup` has done on this host.
+            let outcome =
+                if round % 30 == 29 { self.mirror_catalog().await } else { self.catch_up(|_| true).await };
+            if let Err(error) = outcome {
+                tracing::warn!(%error, "cannot bring the catalog up to date");
+            }
+        }
+    }
+
+    /// `image` must be held until it has its name.
+    pub async fn share(&self, image: &Image) -> Result<(), Error> {
+        let Some(sharing) = &self.sharing else { return Ok(()) };
+        // One with no name may be in the bucket too, but about to be swept.
+        if self.store.catalog().is_image_named(image.digest()).await? {
+            return Ok(());
+        }
+        let mut tar =
+            tar("--create", image.folder()).args(PORTABLE).stdout(Stdio::piped()).spawn().doing("run tar")?;
+        let archive = tar.stdout.take().ok_or(io::Error::other("tar has no output"))?;
+        Ok(sharing.bucket.put(&key_of(image.digest()), archive, succeeded(tar)).await?)
+    }
+
+    /// The image in `image_store`, where it is fetched to if this is a fleet's node.
+    pub async fn fetch(&self, image_store: &ImageStore, digest: &Digest) -> Result<Option<Image>, Error> {
+        let sharing = match (image_in(image_store, digest)?, &self.sharing) {
+            (None, Some(sharing)) => sharing,
+            (found, _) => return Ok(found),
+        };
+        let _first = sharing.fetching.take(digest.hex()).await;
+        if let Some(image) = image_in(image_store, digest)? {
+            return Ok(Some(image));
+        }
+        let (image_store, wanted) = (image_store.clone(), digest.clone());
+        let staging = blocking(move || image_store.stage()).await?;
+        let mut tar = tar("--extract", staging.path()).stdin(Stdio::piped()).spawn().doing("run tar")?;
+        let archive = tar.stdin.take().ok_or(io::Error::other("tar has no input"))?;
+        match sharing.bucket.copy_into(&key_of(digest), archive).await {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            copied => copied?,
+        }
+        succeeded(tar).await?;
+        tracing::info!(%digest, "fetched an image from the bucket");
+        Ok(Some(blocking(move || staging.complete(&wanted)).await?))
+    }
+
+    /// For a task that another node admitted.
+    pub async fn fetch_any(&self, digest: &Digest) -> Result<Option<Image>, Error> {
+        self.catch_up(|named| named.digest == *digest).await?;
+        match image_in(&self.catalog.image_store, digest)? {
+            None => self.fetch(&self.image_store, digest).await,
+            found => Ok(found),
+        }
+    }
+
+    /// Updates the catalog, so that a change at one node holds for the next request at any. It waits for the download of a new image
+    /// only if that `is_wanted`.
+    pub async fn catch_up(&self, is_wanted: impl Fn(&NamedImage) -> bool) -> Result<(), Error> {
+        match &self.sharing {
+            Some(sharing)
+                if self.store.catalog().revision().await? != sharing.mirrored_revision.load(Relaxed) =>
+            {
+                self.mirror(sharing, is_wanted).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Makes this host's catalog the fleet's. It first offers the names that the fleet has never had, and a `base`
+    /// that `setup` has made since the fleet's.
+    pub async fn mirror_catalog(&self) -> Result<(), Error> {
+        let Some(sharing) = &self.sharing else { return Ok(()) };
+        let shared = self.store.catalog().all().await?;
+        for named in self.catalog.all()? {
+            if is_newer_than_shared(&named, shared.get(&named.name))
+                && let Some(image) = image_in(&self.catalog.image_store, &named.digest)?
+            {
+                self.share(&image).await?;
+                // The upload may have taken long.
+                if is_newer_than_shared(&named, self.store.catalog().all().await?.get(&named.name)) {
+                    let event = Event::image_named(Actor::Host, &named);
+                    self.store.catalog().put(&named.name, Some(&named), event).await?;
+                }
+            }
+        }
+        self.mirror(sharing, |_| true).await
+    }
+
+    async fn mirror(&self, sharing: &Sharing, is_wanted: impl Fn(&NamedImage) -> bool) -> Result<(), Error> {
+        for named in self.copy_names(sharing).await? {
+            if is_wanted(&named) {
+                let missing =
+                    || io::Error::other(format!("the bucket lacks the catalog's image {}", named.name));
+                let _held =
+                    self.fetch(&self.catalog.image_store, &named.digest).await?.ok_or_else(missing)?;
+                self.copy_names(sharing).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns those that must wait for their images.
+    async fn copy_names(&self, sharing: &Sharing) -> Result<Vec<NamedImage>, Error> {
+        let _alone = sharing.mirroring.lock().await;
+        let revision = self.store.catalog().revision().await?;
+        let mut waiting = Vec::new();
+        let own =
+            BTreeMap::from_iter(self.catalog.all()?.into_iter().map(|named| (named.name.clone(), named)));
+        for (name, shared) in self.store.catalog().all().await? {
+            let own = own.get(&name);
+            if serde_json::json!(own) == serde_json::json!(shared)
+                || own.is_some_and(|own| is_newer_than_shared(own, Some(&shared)))
+            {
+                continue;
+            }
+            match shared {
+                None => self.write_catalog(name, None).await?,
+                Some(named) => match image_in(&self.catalog.image_store, &named.digest)? {
+                    Some(_held) => self.write_catalog(name, Some(named)).await?,
+                    None => waiting.push(named),
+                },
+            }
+        }
+        if waiting.is_empty() {
+            sharing.mirrored_revision.store(revision, Relaxed);
+        }
+        Ok(waiting)
+    }
+}
+
+fn is_newer_than_shared(own: &NamedImage, shared: Option<&Option<NamedImage>>) -> bool {
+    let is_from_setup = |named: &NamedImage| named.provenance.origin == Origin::Setup;
+    match shared {
+        None => true,
+        Some(None) => false,
+        Some(Some(shared)) => {
+            is_from_setup(own)
+                && is_from_setup(shared)
+                && own.digest != shared.digest
+                && own.created_at > shared.created_at
+        }
+    }
+}

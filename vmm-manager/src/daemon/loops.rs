@@ -1,0 +1,96 @@
+//! Starts the daemon's work, and every background loop that it has.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_store::audit::Event;
+
+use super::lifecycle::Daemon;
+use super::recovery::{keep_reviewing, take_over_unfinished};
+use super::retention::keep_applying_retention;
+use crate::cluster::SharedImages;
+use crate::error::StartError;
+use crate::tasks::Tasks;
+
+const SECOND: Duration = Duration::from_secs(1);
+const MINUTE: Duration = Duration::from_secs(60);
+/// A caller's broken image also puts a tier in doubt, and must cost the host no more proofs than this.
+const PROVE_AT_MOST_EVERY: Duration = Duration::from_secs(5);
+
+impl Daemon {
+    /// Picks up the work that an earlier daemon left unfinished, and begins to fill the pools.
+    pub async fn resume(self: &Arc<Self>) -> Result<(), StartError> {
+        self.store.audit().add(Event::server_started(&self.config(), &self.reloader.receipt_key_id)).await?;
+        take_over_unfinished(self).await?;
+        self.health.report_to_cluster().await;
+
+        let supervisor = &self.health.supervisor;
+        let own = || Arc::clone(self);
+        supervisor.spawn("egress gateway", own(), |daemon| async move {
+            daemon.instances.gateway.keep_running().await
+        });
+        supervisor.spawn("pools", own(), |daemon| async move { daemon.instances.pools.keep().await });
+        supervisor.spawn("boot cache", own(), |daemon| async move {
+            daemon.instances.provider.runtimes.keep_collecting().await
+        });
+        supervisor.spawn(
+            "catalog mirror",
+            self.images.current().shared.clone(),
+            SharedImages::keep_mirroring,
+        );
+        supervisor.spawn("task claims", self.tasks.clone(), Tasks::keep_claiming);
+        supervisor.spawn("work review", own(), keep_reviewing);
+        supervisor.spawn("retention", own(), keep_applying_retention);
+        supervisor.spawn("node report", own(), |daemon| async move {
+            loop {
+                daemon.cluster.until_report_is_due().await;
+                daemon.health.report_to_cluster().await;
+            }
+        });
+        supervisor.spawn("tier proofs", own(), |daemon| async move {
+            loop {
+                tokio::time::sleep(PROVE_AT_MOST_EVERY).await;
+                daemon.prover.prove_doubtful_tiers().await;
+            }
+        });
+        for (name, cluster_loop) in self.cluster.clone().loops() {
+            supervisor.spawn(name, cluster_loop, |cluster_loop| cluster_loop);
+        }
+
+        supervisor.every(SECOND, "disk space", own(), |daemon| async move {
+            daemon.health.disk.measure().await;
+            daemon.health.scheduler.recheck();
+            daemon.health.disk.keep_reserve().await;
+            Ok(())
+        });
+        supervisor.every(SECOND, "tenant changes", own(), |daemon| async move {
+            daemon.quotas.notice_changes().await
+        });
+        supervisor.every(SECOND, "command audit", own(), |daemon| async move {
+            daemon.sessions.launcher.commit_audit().await
+        });
+        supervisor.every(MINUTE, "refusal counts", own(), |daemon| async move {
+            daemon.refusals.end_minute().await;
+            Ok(())
+        });
+        supervisor.every(
+            MINUTE,
+            "upload expiry",
+            own(),
+            |daemon| async move { daemon.uploads.expire().await },
+        );
+        supervisor.every(
+            MINUTE,
+            "import expiry",
+            own(),
+            |daemon| async move { daemon.imports.expire().await },
+        );
+        supervisor.every(MINUTE, "image collection", own(), |daemon| async move {
+            daemon.images.collect().await;
+            let dirs = daemon.sandboxes.registry.dirs.clone();
+            Ok(tokio::task::spawn_blocking(move || dirs.collect_images()).await.map_err(io::Error::from)?)
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,8 @@
+//! Applies tenants' quotas: on requests each second, on stored bytes, and on what the scheduler may start.
+
+mod allowance;
+mod enforcer;
+
+pub(crate) use self::allowance::Allowance;
+pub use self::enforcer::QuotaEnforcer;
+pub(crate) use self::enforcer::{UnfinishedWork, Unrecorded};

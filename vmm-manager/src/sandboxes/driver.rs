@@ -1,0 +1,268 @@
+//! One async task, its driver, owns each long-lived sandbox and alone moves it between these states.
+//!
+//! ```text
+//!                ┌────── resume ──────┐
+//!                ▼                    │
+//! create ──▶ queued ──▶ running ──▶ paused
+//!                └─────────┴──────────┴──▶ stopped, expired, out_of_memory, error
+//! ```
+//!
+//! A resume that fails leads back to `paused`, with all that was saved. A pause at expiry that fails leaves it
+//! `running` and held: see [`super::hold`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use embercell_images::Image;
+use embercell_policy::sandbox::SandboxSpec;
+use embercell_store::audit::{Actor, Event};
+use embercell_sys::files::remove_folder;
+use embercell_sys::threads::{blocking, lock};
+use embercell_types::record::TaskError;
+use embercell_types::sandbox::{OnExpiry, SandboxRecord, SandboxState};
+use tracing::Instrument;
+
+use super::handle::{Order, Orders, Phase, SandboxHandle};
+use super::hold::{apply_hold, hold, release_hold};
+use super::launcher::Launcher;
+use super::registry::Registry;
+use super::run::{ExitReason, Run, RunTotals, Stage};
+use crate::deadline::until;
+use crate::error::Error;
+use crate::folders::Folders;
+use crate::instance::{DRAIN_LIMIT, Ending, Instances};
+use crate::metrics::Metrics;
+use crate::quotas::QuotaEnforcer;
+use crate::shutdown::Shutdown;
+
+/// A pause that fails may have written all of the memory first, so each further try waits twice as long.
+const PAUSE_AGAIN_AFTER: Duration = Duration::from_secs(60);
+
+/// What the drivers of all sandboxes share.
+pub struct SandboxDrivers {
+    pub folders: Folders,
+    pub metrics: Arc<Metrics>,
+    pub quotas: Arc<QuotaEnforcer>,
+    pub instances: Arc<Instances>,
+    pub registry: Arc<Registry>,
+    pub launcher: Arc<Launcher>,
+}
+
+impl SandboxDrivers {
+    /// For a sandbox that the store has as unfinished. `image` is kept from being collected until it starts.
+    pub(super) fn spawn(
+        self: &Arc<Self>,
+        record: SandboxRecord,
+        spec: SandboxSpec,
+        image: Option<Image>,
+        stage: Stage,
+    ) {
+        let (handle, orders) = self.registry.open_handle(record, spec);
+        *lock(&handle.image) = image;
+        let span = tracing::error_span!("sandbox", sandbox_id = %handle.id());
+        self.registry.handles.insert(handle.id(), Arc::clone(&handle));
+        let driver = Driver { shared: Arc::clone(self), handle };
+        self.registry.shutdown.workers.spawn(driver.drive(stage, orders).instrument(span));
+    }
+}
+
+pub(super) struct Driver {
+    pub shared: Arc<SandboxDrivers>,
+    pub handle: Arc<SandboxHandle>,
+}
+
+impl Driver {
+    /// The large stages are boxed, so that a paused sandbox does not hold their memory.
+    async fn drive(self, mut stage: Stage, mut orders: Orders) {
+        loop {
+            stage = match stage {
+                Stage::Queued { reservation, is_fresh } => {
+                    Box::pin(self.start(reservation, is_fresh, &mut orders)).await
+                }
+                Stage::Orphaned(found) => Box::pin(self.reattach(found.0, found.1)).await,
+                Stage::InstanceLost => Box::pin(self.pause_or_end(Ending::Interrupted.into())).await,
+                Stage::Running(run) => Box::pin(self.serve(*run, &mut orders)).await,
+                Stage::Paused => self.stay_paused(&mut orders).await,
+                Stage::Ending(reason) => Box::pin(self.end(reason, RunTotals::default())).await,
+                Stage::Over => return,
+            };
+        }
+    }
+
+    pub fn shutdown(&self) -> &Shutdown {
+        &self.shared.registry.shutdown
+    }
+
+    async fn serve(&self, run: Run, orders: &mut Orders) -> Stage {
+        let handle = &self.handle;
+        let stopping = &self.shutdown().stopping;
+        let mut records = handle.record.subscribe();
+        let mut measured = (0, 0);
+        let mut least_idle = Duration::ZERO;
+        let reason = loop {
+            let (lifetime, expires_at, is_held) = {
+                let record = records.borrow_and_update();
+                (record.lifetime, record.expires_at, record.is_held())
+            };
+            apply_hold(handle, &run, is_held);
+            let idle = Duration::from_secs(lifetime.idle_seconds.unwrap_or(u32::MAX).into()).max(least_idle);
+            let until_idle = handle.presence.borrow().until_idle(idle);
+            tokio::select! {
+                biased;
+                () = handle.stop.cancelled() => break SandboxState::Stopped.into(),
+                () = stopping.cancelled() => match run.instance.guest.will_be_left() {
+                    true => {
+                        run.detach().await;
+                        return Stage::Over;
+                    }
+                    false => break Ending::Interrupted.into(),
+                },
+                fault = run.running.client.until_failed() => match run.instance.guest.ran_out_of_memory() {
+                    true => break Ending::SandboxOutOfMemory.into(),
+                    false => break fault.into(),
+                },
+                () = until(expires_at) => if handle.has_expired().await {
+                    if lifetime.on_expiry == OnExpiry::Stop {
+                        break SandboxState::Expired.into();
+                    }
+                    match self.save_for_pause(&run, lifetime.on_expiry == OnExpiry::Pause).await {
+                        Ok(saved) => return self.finish_pause(run, saved, Actor::Host).await,
+                        Err(error) => if let Err(reason) = hold(handle, &error).await {
+                            break reason;
+                        },
+                    }
+                },
+                Ok(()) = records.changed() => {}
+                Some(order) = orders.recv() => match order {
+                    Order::Pause { with_memory, actor, answer } => match self.save_for_pause(&run, with_memory).await {
+                        Ok(saved) => {
+                            let next = self.finish_pause(run, saved, actor).await;
+                            let _ = answer.send(Ok(()));
+                            return next;
+                        }
+                        Err(error) => _ = answer.send(Err(error)),
+                    },
+                    Order::Resume { request, answer, .. } => _ = answer.send(release_hold(handle, &run, request, &self.shared.registry.config.get()).await),
+                    Order::Checkpoint { clone, with_memory, answer } => self.checkpoint_to(&run, clone, with_memory, answer).await,
+                    Order::Refresh(answer) => {
+                        run.instance.set_egress(handle.current().egress.requested).await;
+                        let _ = answer.send(Ok(()));
+                    }
+                    Order::Measure(answer) if is_held => _ = answer.send(Err(Error::Held)),
+                    Order::Measure(answer) => run.measure(handle.size(), &mut measured, answer),
+                },
+                () = tokio::time::sleep(until_idle), if lifetime.idle_seconds.is_some() && !is_held => if handle.begin_idle_pause(idle) {
+                    match self.save_for_pause(&run, true).await {
+                        Ok(saved) => return self.finish_pause(run, saved, Actor::Host).await,
+                        Err(error) => {
+                            tracing::warn!(%error, "cannot pause an idle sandbox");
+                            least_idle = (2 * least_idle).clamp(PAUSE_AGAIN_AFTER, 64 * PAUSE_AGAIN_AFTER);
+                        }
+                    }
+                },
+            }
+        };
+        self.begin_to_end(reason.state).await;
+        if matches!(reason.state, SandboxState::Stopped | SandboxState::Expired)
+            && !self.handle.current().is_held()
+        {
+            stopping.run_until_cancelled(run.instance.drain_egress(DRAIN_LIMIT)).await;
+        }
+        let (totals, gone) = run.halt(handle).await;
+        let next = self.end(reason, totals).await;
+        gone.await;
+        next
+    }
+
+    async fn stay_paused(&self, orders: &mut Orders) -> Stage {
+        let handle = &self.handle;
+        let stopping = &self.shutdown().stopping;
+        let mut records = handle.record.subscribe();
+        handle.enter(Phase::Paused);
+        loop {
+            let expires_at = records.borrow_and_update().expires_at;
+            tokio::select! {
+                biased;
+                () = handle.stop.cancelled() => return Stage::Ending(SandboxState::Stopped.into()),
+                () = stopping.cancelled() => return Stage::Over,
+                () = until(expires_at) => if handle.has_expired().await {
+                    return Stage::Ending(SandboxState::Expired.into());
+                },
+                Ok(()) = records.changed() => {}
+                Some(order) = orders.recv() => match order {
+                    Order::Resume { answer, .. } if answer.is_closed() => {}
+                    Order::Resume { request, actor, answer } => match Box::pin(self.queue_again(request, actor)).await {
+                        Ok(reservation) => {
+                            handle.enter(Phase::Changing);
+                            let _ = answer.send(Ok(()));
+                            return Stage::Queued { reservation, is_fresh: false };
+                        }
+                        Err(error) => _ = answer.send(Err(error)),
+                    },
+                    Order::Checkpoint { clone, with_memory, answer } => _ = answer.send(self.link_checkpoint_to(clone, with_memory).await),
+                    Order::Pause { answer, .. } => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
+                    Order::Refresh(answer) => _ = answer.send(Ok(())),
+                    Order::Measure(answer) => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
+                },
+            }
+        }
+    }
+
+    /// For one that has no instance. If it has run before and is saved, it is paused again, and loses nothing.
+    pub async fn pause_or_end(&self, reason: ExitReason) -> Stage {
+        let has_run = self.handle.record.borrow().started_at.is_some();
+        let saved = self.handle.dir.saved().map(|saved| saved.map(|saved| self.described(&saved)));
+        let saved = match saved {
+            _ if !has_run || reason.state == SandboxState::Stopped => return Stage::Ending(reason),
+            Ok(None) => return Stage::Ending(reason),
+            Ok(saved) => saved,
+            // It may be readable again later.
+            Err(_) => self.handle.current().saved,
+        };
+        let no_room = || TaskError::new("no_room", "no room came free for it within its ttl_seconds");
+        let error = Some(reason.error.unwrap_or_else(no_room));
+        let pause = |record: &mut SandboxRecord| {
+            (record.saved, record.error) = (saved.clone(), error.clone());
+            record.mark_paused();
+            Some(Event::sandbox_paused(Actor::Host, record))
+        };
+        if self.handle.update_with_retry(None, pause).await { Stage::Paused } else { Stage::Over }
+    }
+
+    /// From now on, calls and commands are told how it ended, and not that its guest was lost.
+    async fn begin_to_end(&self, state: SandboxState) {
+        self.handle.ending.get_or_init(|| state);
+        self.handle.enter(Phase::Changing);
+        self.handle.commands.end_all(|| Ending::of_sandbox(state)).await;
+    }
+
+    async fn end(&self, ExitReason { state, error }: ExitReason, totals: RunTotals) -> Stage {
+        let handle = &self.handle;
+        match &error {
+            Some(TaskError { message, .. }) => tracing::warn!("{message}"),
+            None => tracing::info!(%state, "sandbox ended"),
+        }
+        self.shared.metrics.note_sandbox_end(state);
+        self.begin_to_end(state).await;
+        // So that the log has its commands before its end.
+        let _ = self.shared.launcher.commit_audit().await;
+        let actor =
+            handle.stopped_by.get().filter(|_| state == SandboxState::Stopped).unwrap_or(&Actor::Host);
+        let end = |record: &mut SandboxRecord| {
+            record.end(state, error.clone());
+            record.egress.ledger.add(totals.ledger.clone());
+            Some(Event::sandbox_ended(actor.clone(), record))
+        };
+        if handle.update_with_retry(Some(&totals.used), end).await {
+            let dir = handle.dir.clone();
+            let inputs = self.shared.folders.inputs_of(handle.id());
+            if let Err(error) = blocking(move || dir.clear_out().and(remove_folder(&inputs))).await {
+                tracing::error!(%error, "cannot erase a sandbox's files");
+            }
+            self.shared.registry.handles.remove(handle.id());
+            lock(&handle.image).take();
+            handle.enter(Phase::Ended);
+        }
+        Stage::Over
+    }
+}

@@ -1,0 +1,41 @@
+//! Long-lived sandboxes: an instance that runs many commands, and can be paused, forked and saved as a snapshot.
+
+mod access;
+mod command;
+mod commands;
+mod creation;
+mod dirs;
+mod driver;
+mod files;
+mod followers;
+mod grants;
+mod handle;
+mod hold;
+mod launcher;
+mod output;
+mod pending_audit;
+mod port_tokens;
+mod recovery;
+mod registry;
+mod run;
+mod saving;
+mod session;
+mod snapshots;
+mod starting;
+mod supervision;
+mod used_keys;
+
+pub use self::access::Sandboxes;
+pub use self::commands::CommandName;
+pub(crate) use self::dirs::SandboxDirs;
+pub(crate) use self::driver::SandboxDrivers;
+pub use self::files::{Files, Watch};
+pub use self::followers::Follower;
+pub use self::grants::Reach;
+pub(crate) use self::launcher::Launcher;
+pub use self::output::CommandView;
+pub use self::port_tokens::{Bearer, PortTokens};
+pub(crate) use self::registry::Registry;
+pub use self::registry::SandboxView;
+pub use self::session::{Session, Sessions};
+pub use self::snapshots::Snapshots;

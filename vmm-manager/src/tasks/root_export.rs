@@ -1,0 +1,77 @@
+//! Brings the root file system out of a build's task, once its commands have succeeded.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::{Arc, OnceLock};
+
+use embercell_images::image_store::Staging;
+use embercell_images::progress::ImportProgress;
+use embercell_images::{Image, ImageStore, special_files};
+use embercell_runtime::guest::{ExportError, Fault, Guest};
+use embercell_sys::threads::blocking;
+use embercell_types::oci::Stage;
+use embercell_types::record::TaskError;
+
+use crate::images::Material;
+use crate::instance::Ending;
+
+/// A temporary file on the disk of the image store that the build is for.
+pub struct RootExport {
+    file: File,
+    staging: Staging,
+    progress: Arc<ImportProgress>,
+    /// The image that the build began with.
+    base: OnceLock<Image>,
+}
+
+impl RootExport {
+    pub async fn create(image_store: ImageStore, progress: Arc<ImportProgress>) -> io::Result<Arc<Self>> {
+        blocking(move || {
+            let staging = image_store.stage()?;
+            let file = tempfile::tempfile_in(staging.path())?;
+            Ok(Arc::new(Self { file, staging, progress, base: OnceLock::new() }))
+        })
+        .await
+    }
+
+    /// For a build that has succeeded.
+    pub fn material(&self) -> io::Result<Material> {
+        let base = self.base.get().cloned().ok_or(io::Error::other("a build has no base"))?;
+        Ok(Material::Built(self.file.try_clone()?, base))
+    }
+
+    /// Under gVisor, for before anything changes the base's files. Returns how the task ends, if it cannot go on.
+    pub(super) async fn preserve_base(&self, guest: &Guest) -> Result<Option<Ending>, Fault> {
+        let tree = guest.image().ok_or(io::Error::other("a build has no base"))?.tree();
+        let progress = Arc::clone(&self.progress);
+        let files = match blocking(move || special_files::list(&tree, &progress)).await {
+            Ok(files) => files,
+            Err(error) => return Ok(Some(Ending::of_import(&error.into()))),
+        };
+        Ok(guest.preserve(files).await?.err().map(|failure| build_failed(failure.message)))
+    }
+
+    /// Returns how the task ends, if that is not with its commands' success.
+    pub(super) async fn receive(self: &Arc<Self>, guest: &Guest) -> Result<Option<Ending>, Fault> {
+        let mut size = 0;
+        guest.image().inspect(|image| _ = self.base.set((*image).clone()));
+        self.progress.enter(Stage::Building);
+        let store = |bytes: bytes::Bytes| {
+            size += bytes.len() as u64;
+            let this = Arc::clone(self);
+            blocking(move || {
+                this.progress.check_size(size)?;
+                this.progress.note_written(bytes.len() as u64, this.staging.path())?;
+                (&this.file).write_all(&bytes)
+            })
+        };
+        Ok(guest.export_root(store).await?.err().map(|error| match error {
+            ExportError::Store(error) => Ending::of_import(&error.into()),
+            ExportError::File(why) => build_failed(why),
+        }))
+    }
+}
+
+fn build_failed(why: String) -> Ending {
+    Ending::ImportFailed { error: TaskError::new("build_failed", why), is_temporary: false }
+}
