@@ -5,9 +5,9 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use embercell_egress::gateway::fuzzing::Sandbox;
-use embercell_egress::wire::Permit;
+use embercell_egress::wire::EgressPolicy;
 use embercell_types::egress::limits::Limits;
-use embercell_types::egress::rules::{Asked, Ceiling, Rules};
+use embercell_types::egress::rules::{Ceiling, RequestedEgress, Rules};
 use embercell_types::egress::secret::Secret;
 
 /// Makes `$check` a libFuzzer target under cargo-fuzz. Otherwise the program, and its test, replay its seeds.
@@ -64,11 +64,11 @@ pub fn sandbox() -> Sandbox {
     let rules = Rules {
         host: open.clone(),
         tenant: open,
-        asked: Asked { allow: hosts.clone(), allow_internet: false },
+        asked: RequestedEgress { allow: hosts.clone(), allow_internet: false },
     };
     let [name, header, placeholder, value] = ["a", "authorization", "PLACEHOLDER", SECRET].map(String::from);
     let secrets = vec![Secret { name, hosts, header, placeholder, value, is_personal: false }];
     let limits =
         Limits { connections: 1, connections_per_second: 1, dns_queries_per_second: 1, bytes_per_second: 1 };
-    Sandbox::new(Permit { rules, secrets, ..Permit::default() }, &limits, Vec::new())
+    Sandbox::new(EgressPolicy { rules, secrets, ..EgressPolicy::default() }, &limits, Vec::new())
 }

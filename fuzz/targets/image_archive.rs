@@ -28,9 +28,13 @@ fn bring(file: File, image_store: &ImageStore) -> io::Result<Image> {
         Some(archive) => {
             import::layers(image_store, &archive.find(None)?.image, &archive, &|_| false, &progress)
         }
-        None => {
-            import::root_tarball(image_store, file, ImageConfig::default(), import::Maker::Build, &progress)
-        }
+        None => import::root_tarball(
+            image_store,
+            file,
+            ImageConfig::default(),
+            import::TarballOrigin::Build,
+            &progress,
+        ),
     }
 }
 

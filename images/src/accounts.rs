@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::accounts::Accounts;
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};

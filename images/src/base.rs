@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::image_config::ImageConfig;
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
@@ -46,18 +46,18 @@ pub fn build(image_store: &ImageStore, run: Runner, current: Option<&Image>) -> 
     {
         return Ok(None);
     }
-    publish(staging, Label { recipe_sha256: RECIPE.digest(), config: serde_json::from_str(CONFIG)? })
+    publish(staging, BaseMetadata { recipe_sha256: RECIPE.digest(), config: serde_json::from_str(CONFIG)? })
         .map(Some)
 }
 
 /// The metadata that accompanies the tree of a `base` image when it is copied to another host.
 #[derive(Serialize, Deserialize)]
-pub struct Label {
+pub struct BaseMetadata {
     recipe_sha256: String,
     config: ImageConfig,
 }
 
-impl Label {
+impl BaseMetadata {
     /// Returns `None` if the image was not built from a recipe.
     pub fn of(image: &Image) -> Option<Self> {
         Some(Self { recipe_sha256: image.recipe()?.into(), config: image.config().clone() })
@@ -66,13 +66,13 @@ impl Label {
 
 /// Moves `tree` into the store as an image. It must be on the store's file system. Its content is not
 /// verified, because it comes from the operator.
-pub fn adopt(image_store: &ImageStore, tree: &Path, label: Label) -> io::Result<Image> {
+pub fn adopt(image_store: &ImageStore, tree: &Path, label: BaseMetadata) -> io::Result<Image> {
     let staging = image_store.stage()?;
     std::fs::rename(tree, staging.tree()).at("move", tree)?;
     publish(staging, label)
 }
 
-fn publish(staging: Staging, Label { recipe_sha256, config }: Label) -> io::Result<Image> {
+fn publish(staging: Staging, BaseMetadata { recipe_sha256, config }: BaseMetadata) -> io::Result<Image> {
     let disk = staging.pack(&ImportProgress::new(Limits::NONE, Default::default()))?;
     let digest = import::digest_of_root(&format!("disk {}", file_hash::of_file(&disk)?), &config)?;
     staging.publish(&digest, config, Vec::new(), Some(recipe_sha256))

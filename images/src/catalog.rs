@@ -6,7 +6,7 @@ use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::{make_private_folder, names_in, sync};
 use embercell_types::digest::{self, Digest};
 use embercell_types::image::{BASE_NAME, Lookup, NamedImage, Origin};
@@ -26,7 +26,7 @@ pub struct Catalog {
 /// The state of the image called `base`.
 pub enum Base {
     /// The image is missing, or was built from an earlier recipe.
-    Due,
+    NeedsBuild,
     Current(Image),
     /// The operator imported the image, so Embercell does not rebuild it.
     Imported,
@@ -68,7 +68,7 @@ impl Catalog {
     }
 
     /// Finds the catalog entry for a task's `image` field, which may be a name, a digest or `NAME@DIGEST`.
-    pub fn meant_by(&self, text: &str) -> io::Result<Option<NamedImage>> {
+    pub fn resolve(&self, text: &str) -> io::Result<Option<NamedImage>> {
         let found = Lookup::parse(text).ok().map(|lookup| self.find(&lookup)).transpose()?.flatten();
         match (found, text.parse::<Reference>()) {
             (None, Ok(reference)) if reference.digest().is_some() => {
@@ -119,7 +119,7 @@ impl Catalog {
         Ok(match self.open(BASE_NAME)? {
             Some((named, _)) if named.provenance.origin != Origin::Setup => Base::Imported,
             Some((_, image)) if base::is_current(&image) => Base::Current(image),
-            _ => Base::Due,
+            _ => Base::NeedsBuild,
         })
     }
 

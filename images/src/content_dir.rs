@@ -12,7 +12,7 @@ use std::io;
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::names_in;
 use embercell_types::digest;
 use serde::Serialize;

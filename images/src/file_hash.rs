@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use sha2::{Digest, Sha256, Sha512};
 
 pub fn of_file(path: &Path) -> io::Result<String> {

@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::path::Path;
 use std::sync::{Mutex, PoisonError, mpsc};
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::digest::Digest;
 use embercell_types::image_config::ImageConfig;
 use embercell_types::oci::{Blob, Layer, Pinned};
@@ -125,7 +125,7 @@ fn apply(tree: &mut Tree, layer: &Layer, staging: &Staging, progress: &ImportPro
 
 /// Where a root tarball comes from.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Maker {
+pub enum TarballOrigin {
     /// The tarball must look like a root file system, unless its config has a command.
     Unknown,
     Build,
@@ -135,7 +135,7 @@ pub fn root_tarball(
     image_store: &ImageStore,
     mut file: File,
     config: ImageConfig,
-    maker: Maker,
+    maker: TarballOrigin,
     progress: &ImportProgress,
 ) -> io::Result<Image> {
     let staging = image_store.stage()?;
@@ -146,7 +146,7 @@ pub fn root_tarball(
         let mut tree = Tree::create(staging.tree(), progress)?;
         let mut tar = Decompressor::open(file, progress)?;
         tree.apply(&mut tar, Style::Root)?;
-        if maker == Maker::Unknown && config.command().is_empty() && !tree.has_system_folders() {
+        if maker == TarballOrigin::Unknown && config.command().is_empty() && !tree.has_system_folders() {
             return Err(Cause::Malformed.because(NO_ROOT));
         }
         tree.finish().and_then(|()| tar.finish())

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::oci::{Progress, Stage};
 use tokio_util::sync::CancellationToken;
 

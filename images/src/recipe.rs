@@ -6,7 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::digest;
 
 /// Runs one step of a build. The caller decides how its output is shown.

@@ -40,23 +40,6 @@ fn state(daemon: &Daemon, task: &Value) -> Value {
 }
 
 #[test]
-fn two_hundred_queued_tasks_delay_another_tenant_by_one_free_slot() {
-    let mut daemon = Daemon::with("capacity.cpus = 2");
-    let busy = [(); 2].map(|()| daemon.begin(idle()));
-    for _ in 0..200 {
-        daemon.submit(idle());
-    }
-    let flooder = std::mem::replace(&mut daemon.key, daemon.install.create_key("--tenant rival"));
-    let newcomer = daemon.submit(json!({"command": "echo served"}));
-    assert_eq!(state(&daemon, &newcomer), "queued");
-
-    // None of the 200 would ever end, so the one slot that comes free must go to the newcomer.
-    let close = format!("{}/v1/tasks/{}/stdin?close=true", daemon.url, text(&busy[0]["id"]));
-    Daemon::ok(daemon.http.post(close).bearer_auth(flooder));
-    assert_eq!(stdout(&daemon.wait(&newcomer)), "served\n");
-}
-
-#[test]
 fn a_tenant_runs_and_queues_only_so_much_and_a_raised_quota_applies_at_once() {
     let mut daemon = Daemon::with("quotas = { running_tasks = 1, queued_tasks = 1 }");
     daemon.begin(idle());
@@ -69,17 +52,6 @@ fn a_tenant_runs_and_queues_only_so_much_and_a_raised_quota_applies_at_once() {
     assert_eq!(state(&daemon, &waiting), "queued");
     daemon.install.manage("tenants update acme --quota running_tasks=2");
     assert_eq!(stdout(&daemon.wait(&waiting)), "ran\n");
-}
-
-#[test]
-fn with_no_queue_a_task_over_the_cpu_or_memory_quota_is_refused() {
-    let daemon = Daemon::start();
-    daemon.install.manage("tenants update acme --quota queued_tasks=0");
-    daemon.begin(idle());
-    for quota in ["cpus=1", "cpus= --quota memory_mib=1000"] {
-        daemon.install.manage(&format!("tenants update acme --quota {quota}"));
-        assert_over_quota(daemon.request(Method::POST, "/v1/tasks").json(&idle()), "queued_tasks");
-    }
 }
 
 #[test]
@@ -200,20 +172,4 @@ fn input_from_an_operator_counts_against_the_quota_of_the_tasks_tenant() {
     let task = daemon.begin(idle());
     daemon.key = daemon.install.create_key("--tenant staff --role operator");
     assert_over_quota(daemon.on_task(Method::POST, &task, "/stdin").body(vec![0; 400_000]), "stored_mib");
-}
-
-#[test]
-fn one_tenant_cannot_fill_the_queue_unless_its_quota_says_so() {
-    let mut daemon = Daemon::with("capacity = { cpus = 1, queued_tasks = 22, pool_memory_mib = 0 }");
-    daemon.begin(idle());
-    let submit =
-        |daemon: &Daemon| daemon.request(Method::POST, "/v1/tasks").json(&idle()).send().unwrap().status();
-    assert_eq!((0..30).take_while(|_| submit(&daemon) == 202).count(), 20);
-    assert_eq!(daemon.refusal(Method::POST, "/v1/tasks", idle()), (429, "queue_full".into()));
-    let flooder = std::mem::replace(&mut daemon.key, daemon.install.create_key("--tenant rival"));
-    assert_eq!(submit(&daemon), 202);
-
-    daemon.key = flooder;
-    daemon.install.manage("tenants update acme --quota queued_tasks=22");
-    assert_eq!([submit(&daemon), submit(&daemon)], [202, 429]);
 }

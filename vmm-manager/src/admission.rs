@@ -9,7 +9,7 @@ use embercell_policy::{Caller, Content, ImageFacts, Inputs, Plan, Purpose, Refus
 use embercell_store::Store;
 use embercell_types::record::Upload;
 use embercell_types::request::TaskRequest;
-use embercell_types::visibility::meant_by;
+use embercell_types::visibility::resolve_name;
 
 use crate::capacity::host_capacity;
 use crate::cluster::{Cluster, Routed};
@@ -48,7 +48,9 @@ impl Admission {
         let image_name = embercell_policy::image_name(&request, &self.config.get()).to_owned();
         let (facts, image, pull) =
             match self.images.current().choose(tenant, &caller.key.owner, &image_name).await? {
-                Choice::Here(named, image) => (ImageFacts::of(&named, image.config(), image.accounts()), Some(image), None),
+                Choice::Here(named, image) => {
+                    (ImageFacts::of(&named, image.config(), image.accounts()), Some(image), None)
+                }
                 Choice::Remote(reference) => {
                     let pull = self.images.resolve(tenant, &reference).await?;
                     (ImageFacts::of_pull(&pull), None, Some(pull))
@@ -99,7 +101,7 @@ impl Admission {
         inputs: &Inputs,
     ) -> Result<(Vec<Upload>, Allowance), Error> {
         for (variable, name) in &plan.access.secrets {
-            if meant_by(&caller.key.owner, self.store.secrets().named(&caller.key.tenant, name).await?)
+            if resolve_name(&caller.key.owner, self.store.secrets().named(&caller.key.tenant, name).await?)
                 .is_none()
             {
                 return Err(Refusal::UnknownSecret { field: format!("secrets.{variable}") }.into());

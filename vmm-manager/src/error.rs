@@ -8,7 +8,7 @@ use embercell_policy::Refusal;
 use embercell_runtime::guest::Fault;
 use embercell_store::bucket::BucketError;
 use embercell_store::{Placement, StoreError};
-use embercell_sys::host::{self, Unfit};
+use embercell_sys::host::{self, HostCheckError};
 use embercell_types::record::{Runtime, TaskError};
 use embercell_types::request::Tier;
 use embercell_types::sandbox::SandboxState;
@@ -159,7 +159,7 @@ impl Error {
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
     #[error(transparent)]
-    Host(#[from] Unfit),
+    Host(#[from] HostCheckError),
     #[error("another Embercell is using the state_dir {}", .0.display())]
     InUse(PathBuf),
     #[error(

@@ -17,9 +17,9 @@ use std::io::{self, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use embercell_policy::{Content, InputFile, Inputs, SharedInput};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::{make_private_folder, names_in, remove_folder, sync};
-use embercell_sys::threads::blocking_if_there;
+use embercell_sys::threads::blocking_if_exists;
 use embercell_types::digest;
 use embercell_types::record::{Channel, Task, Upload};
 use serde::{Deserialize, Serialize};
@@ -173,7 +173,7 @@ impl Folders {
             // serde's message could quote a value.
             serde_json::from_slice(&bytes).map_err(|_| io::ErrorKind::InvalidData).at("read", path)
         };
-        blocking_if_there(self.inputs_of(task).join(MANIFEST), load).await
+        blocking_if_exists(self.inputs_of(task).join(MANIFEST), load).await
     }
 
     /// The content of the manifest's file at `index`, and its size.
@@ -215,7 +215,7 @@ pub fn remove_orphans(folder: &Path, has_row: impl Fn(&str) -> bool) -> io::Resu
 
 /// Removes a folder. A failure is only logged, because the next start removes what is left.
 pub async fn erase(folder: PathBuf) {
-    if let Err(error) = blocking_if_there(folder, remove_folder).await {
+    if let Err(error) = blocking_if_exists(folder, remove_folder).await {
         tracing::error!(%error, "cannot erase files");
     }
 }

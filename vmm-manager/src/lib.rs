@@ -27,4 +27,6 @@ mod shutdown;
 mod table;
 pub mod tasks;
 pub mod tenants;
+#[cfg(test)]
+mod testing;
 pub mod uploads;

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use embercell_policy::Caller;
 use embercell_policy::config::{Current, mib_to_bytes};
 use embercell_store::Store;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::sync;
 use embercell_sys::threads::blocking;
 use embercell_types::digest::Hasher;

@@ -70,7 +70,7 @@ async fn serve(
     mut request: Request,
     next: Next,
 ) -> Result<Response, Problem> {
-    caller.was_sent_on = request.extensions().get::<AlreadyCounted>().is_some_and(|counted| counted.0);
+    caller.was_forwarded = request.extensions().get::<AlreadyCounted>().is_some_and(|counted| counted.0);
     // A leaked key must not be able to use up the rate that its revocation needs.
     if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
         daemon.quotas.count_request(&caller).await?;

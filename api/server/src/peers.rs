@@ -82,7 +82,7 @@ async fn serve_node(
             };
             let Some(relayed) = Relayed::parse(&mark) else { return Ok(or_not_found(None)) };
             request.extensions_mut().insert(relayed);
-            request.extensions_mut().insert(AlreadyCounted(relayed.was_sent_on));
+            request.extensions_mut().insert(AlreadyCounted(relayed.was_forwarded));
             request.extensions_mut().insert(relayed.caller);
             request.extensions_mut().insert(permit);
             routes.call(request).await

@@ -37,19 +37,19 @@ const MAX_HOPS: u8 = 2;
 pub struct Relayed {
     hops: u8,
     /// That node has counted it against its tenant's rate.
-    pub was_sent_on: bool,
+    pub was_forwarded: bool,
     pub caller: SocketAddr,
 }
 
 impl Relayed {
     pub fn parse(value: &HeaderValue) -> Option<Self> {
-        let [hops, was_sent_on, caller] = value.to_str().ok()?.split(' ').take(3).collect::<Vec<_>>()[..]
+        let [hops, was_forwarded, caller] = value.to_str().ok()?.split(' ').take(3).collect::<Vec<_>>()[..]
         else {
             return None;
         };
         Some(Self {
             hops: hops.parse().ok()?,
-            was_sent_on: was_sent_on.parse().ok()?,
+            was_forwarded: was_forwarded.parse().ok()?,
             caller: caller.parse().ok()?,
         })
     }
@@ -101,11 +101,11 @@ impl Relay {
         // A request that has a caller has been counted against its tenant's rate.
         let is_counted = head.extensions.get::<Caller>().is_some();
         let earlier = head.extensions.get::<Relayed>();
-        let (hops, was_sent_on) =
-            earlier.map_or((1, is_counted), |earlier| (earlier.hops + 1, earlier.was_sent_on || is_counted));
+        let (hops, was_forwarded) = earlier
+            .map_or((1, is_counted), |earlier| (earlier.hops + 1, earlier.was_forwarded || is_counted));
         let caller =
             head.extensions.get::<SocketAddr>().filter(|_| hops <= MAX_HOPS).ok_or(Error::NodeUnavailable)?;
-        let mark = HeaderValue::try_from(format!("{hops} {was_sent_on} {caller}"))
+        let mark = HeaderValue::try_from(format!("{hops} {was_forwarded} {caller}"))
             .map_err(|_| Error::NodeUnavailable)?;
         if head.method == Method::CONNECT {
             return Err(Problem::wrong_method());

@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::Result;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 
 #[derive(clap::Args)]
 pub struct Completions {

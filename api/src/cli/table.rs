@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use embercell_types::text::{printable, steers_terminals};
+use embercell_types::text::{has_terminal_controls, printable};
 use serde::Serialize;
 
 pub const CELL_CHARS: usize = 140;
@@ -47,7 +47,7 @@ pub fn print_json(value: &impl Serialize) -> io::Result<()> {
 /// Escapes the control characters that JSON allows unescaped in a string.
 pub fn printable_json(json: &str) -> String {
     json.chars().fold(String::with_capacity(json.len()), |mut shown, character| {
-        match character != '\n' && steers_terminals(character) {
+        match character != '\n' && has_terminal_controls(character) {
             true => shown += &format!("\\u{:04x}", u32::from(character)),
             false => shown.push(character),
         }

@@ -16,7 +16,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use rustix::fs::FileType;
 
 use self::format::{BLOCK, Entry, INODE_BYTES, Inode, SLOT, SUPERBLOCK_OFFSET};

@@ -7,7 +7,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::names_in;
 use embercell_types::digest::Digest;
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,7 @@ fn try_lock_folder(folder: &Path) -> Option<File> {
 }
 
 impl ImageStore {
-    pub fn condemn(&self, named: &BTreeSet<Digest>) -> io::Result<RemovalCandidates> {
+    pub fn lock_unnamed(&self, named: &BTreeSet<Digest>) -> io::Result<RemovalCandidates> {
         let digests =
             names_in(&self.folder.join(ROOTS))?.into_iter().filter_map(|name| Digest::from_hex(&name));
         let unnamed = digests.filter(|digest| !named.contains(digest));

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_types::accounts::Accounts;
 use embercell_types::digest::Digest;
 use embercell_types::image::{NamedImage, Provenance};
@@ -88,7 +88,7 @@ impl Image {
     }
 
     /// Distinguishes two imports of one digest. They have the same files, but their disks' blocks differ.
-    pub fn edition(&self) -> Uuid {
+    pub fn import_id(&self) -> Uuid {
         self.0.manifest.edition
     }
 

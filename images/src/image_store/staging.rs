@@ -5,7 +5,7 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::digest::Digest;
 use embercell_types::image_config::ImageConfig;
 use embercell_types::oci::{Blob, Stage};

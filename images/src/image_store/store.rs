@@ -7,7 +7,7 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::digest::Digest;
 
 use super::image::{Image, OpenImage};

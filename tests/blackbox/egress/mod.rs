@@ -4,12 +4,12 @@ mod addresses;
 mod ceiling;
 mod draining;
 mod gateway;
-mod lasting;
 mod memory;
 mod names;
 mod pooled;
 mod protocols;
 mod reload;
+mod sandboxes;
 mod secrets;
 mod secrets_api;
 

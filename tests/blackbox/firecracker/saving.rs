@@ -232,11 +232,11 @@ fn a_snapshot_is_its_owners_until_it_is_shared_and_outlasts_its_sandbox_and_its_
         daemon.refusal(Method::POST, "/v1/sandboxes", json!({"snapshot": "ready", "user": "root"})).0,
         422
     );
-    let heir = daemon.create(json!({"snapshot": "ready", "env": {"A": "new"}}));
+    let clone = daemon.create(json!({"snapshot": "ready", "env": {"A": "new"}}));
     Daemon::ok(daemon.request(Method::DELETE, "/v1/snapshots/ready"));
     assert!(!home(&daemon, &snapshot).exists());
     assert_eq!(
-        (daemon.ask(&heir, MAIN, "1"), daemon.exec(&heir, "cat file; echo $A $B")),
+        (daemon.ask(&clone, MAIN, "1"), daemon.exec(&clone, "cat file; echo $A $B")),
         ("2".into(), "saved\nnew kept\n".into())
     );
 }

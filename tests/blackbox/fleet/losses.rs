@@ -14,16 +14,17 @@ fn beating(retries: u32) -> Value {
 #[test]
 fn a_node_that_loses_its_lease_stops_its_sandboxes_before_another_takes_over() {
     with_fleet(|fleet| {
-        let (mut doomed, heir) =
-            (fleet.node("doomed", &with_short_lease("doomed")), drained_node(fleet, "heir", ""));
+        let (mut doomed, survivor) =
+            (fleet.node("doomed", &with_short_lease("doomed")), drained_node(fleet, "survivor", ""));
         doomed.expects_errors = true;
-        let (rerun, sandbox) = (heir.begin(beating(1)), heir.create(json!({"env": {"A": "hunter2"}})));
+        let (rerun, sandbox) =
+            (survivor.begin(beating(1)), survivor.create(json!({"env": {"A": "hunter2"}})));
         let [once, fed] = [
             json!({"command": "echo; sleep 999"}),
             json!({"command": "echo; cat", "stdin_open": true, "retries": 1}),
         ]
-        .map(|request| heir.begin(request));
-        heir.install.manage("nodes resume heir");
+        .map(|request| survivor.begin(request));
+        survivor.install.manage("nodes resume survivor");
         eventually("the first attempt is heard", || !fleet.visits().is_empty());
 
         // Its sandboxes can still reach the witness.
@@ -35,43 +36,50 @@ fn a_node_that_loses_its_lease_stops_its_sandboxes_before_another_takes_over() {
         let names = Vec::from_iter(fleet.visits().into_iter().map(|visit| visit.name));
         assert!(names.is_sorted_by_key(|name| *name != first), "{names:?}");
         assert_includes(
-            &heir.current(&rerun),
-            &json!({"state": "running", "attempt": 2, "node": heir.node_id()}),
+            &survivor.current(&rerun),
+            &json!({"state": "running", "attempt": 2, "node": survivor.node_id()}),
         );
         for task in [once, fed] {
             assert_includes(
-                &heir.wait(&task),
+                &survivor.wait(&task),
                 &json!({"state": "error", "attempt": 1, "error": {"code": "node_lost"}}),
             );
-            heir.get(&task, "/receipt");
+            survivor.get(&task, "/receipt");
         }
-        assert_includes(&heir.look(&sandbox, ""), &json!({"state": "error", "error": {"code": "node_lost"}}));
-        assert_eq!((doomed.until_exit(), heir.state_of("doomed").as_str()), (Some(1), "down"));
+        assert_includes(
+            &survivor.look(&sandbox, ""),
+            &json!({"state": "error", "error": {"code": "node_lost"}}),
+        );
+        assert_eq!((doomed.until_exit(), survivor.state_of("doomed").as_str()), (Some(1), "down"));
         assert_mentions(&doomed.log(), &["lost its lease"]);
         assert_eq!(doomed.install.footprint().iter().filter(|found| found.contains("sandboxes")).count(), 0);
 
         doomed.reconnect();
         doomed.start_again();
         assert_eq!(
-            (heir.state_of("doomed").as_str(), doomed.install.files_containing("hunter2").as_str()),
+            (survivor.state_of("doomed").as_str(), doomed.install.files_containing("hunter2").as_str()),
             ("up", "")
         );
-        assert_mentions(&heir.install.manage("audit export --action node.lost"), &[&doomed.node_id()]);
-        heir.post(&rerun, "/cancel?wait=200", "");
+        assert_mentions(&survivor.install.manage("audit export --action node.lost"), &[&doomed.node_id()]);
+        survivor.post(&rerun, "/cancel?wait=200", "");
 
-        a_dead_daemons_sandboxes_have_no_network_and_no_say(fleet, &mut doomed, &heir);
+        a_dead_daemons_sandboxes_have_no_network_and_no_say(fleet, &mut doomed, &survivor);
     });
 }
 
-fn a_dead_daemons_sandboxes_have_no_network_and_no_say(fleet: &Fleet, doomed: &mut Daemon, heir: &Daemon) {
-    heir.install.manage("nodes drain heir");
+fn a_dead_daemons_sandboxes_have_no_network_and_no_say(
+    fleet: &Fleet,
+    doomed: &mut Daemon,
+    survivor: &Daemon,
+) {
+    survivor.install.manage("nodes drain survivor");
     let before = fleet.visits().len();
-    let task = heir.begin(beating(0));
+    let task = survivor.begin(beating(0));
     eventually("it is heard", || fleet.visits().len() > before);
     doomed.stop(Signal::SIGKILL);
     eventually("its gateway has gone too", || doomed.gateway().is_none());
     let killed = std::time::Instant::now();
-    let lost = heir.wait(&task);
+    let lost = survivor.wait(&task);
     assert_eq!((text(&lost["error"]["code"]), doomed.sandboxes().len()), ("node_lost", 1));
     assert!(fleet.visits().iter().all(|visit| visit.began.saturating_duration_since(killed).as_secs() < 2));
 
@@ -79,8 +87,8 @@ fn a_dead_daemons_sandboxes_have_no_network_and_no_say(fleet: &Fleet, doomed: &m
     eventually("the sandbox that was left is cleared", || doomed.sandboxes().is_empty());
     assert_eq!(doomed.current(&task), lost);
     doomed.stop(Signal::SIGTERM);
-    heir.install.manage("nodes remove doomed");
-    assert_eq!(heir.state_of("doomed"), "");
+    survivor.install.manage("nodes remove doomed");
+    assert_eq!(survivor.state_of("doomed"), "");
 }
 
 #[test]

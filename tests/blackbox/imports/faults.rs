@@ -111,14 +111,14 @@ fn no_device_or_setuid_file_of_an_image_is_of_use_on_the_host() {
     imported(
         &daemon.import(json!({"name": "special", "config": {"cmd": ["/setuid"]}, "upload": upload["id"]})),
     );
-    // From inside the depot, so that it is the depot's own modes that stop a user.
-    let depot = daemon.install.state_dir().join("images");
+    // From inside the image store, so that it is the image store's own modes that stop a user.
+    let image_store = daemon.install.state_dir().join("images");
     assert_eq!(
-        shell(&format!("cd {depot:?}; find . -type b -o -type c -o -perm -4000 | xargs -n1 basename")),
+        shell(&format!("cd {image_store:?}; find . -type b -o -type c -o -perm -4000 | xargs -n1 basename")),
         "setuid\n"
     );
     let look = format!(
-        "cd {depot:?}; path=$(echo roots/*/root/setuid); setpriv --reuid 65534 --regid 65534 --clear-groups stat $path 2>&1 || true"
+        "cd {image_store:?}; path=$(echo roots/*/root/setuid); setpriv --reuid 65534 --regid 65534 --clear-groups stat $path 2>&1 || true"
     );
     assert_mentions(&shell(&look), &["Permission denied"]);
 }

@@ -75,7 +75,7 @@ impl Resolver {
 
     /// Resolves `destination` and checks each address. The destination must have passed [`Rules::check`], so
     /// that a refused name is never looked up.
-    pub async fn judge(
+    pub async fn check_destination(
         &self,
         rules: &Rules,
         destination: &Destination,

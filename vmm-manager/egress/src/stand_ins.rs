@@ -15,13 +15,13 @@ pub const RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15)
 const MAX_NAMES: usize = 8192;
 
 #[derive(Default)]
-pub struct StandIns {
+pub struct SyntheticAddresses {
     names: HashMap<Ipv4Addr, Name>,
     addresses: HashMap<Name, Ipv4Addr>,
     by_age: VecDeque<Ipv4Addr>,
 }
 
-impl StandIns {
+impl SyntheticAddresses {
     pub fn name_at(&self, address: Ipv4Addr) -> Option<&Name> {
         self.names.get(&address)
     }
@@ -75,7 +75,7 @@ mod tests {
 
     #[test]
     fn each_name_has_an_address_of_its_own_and_the_table_is_bounded() {
-        let mut table = StandIns::default();
+        let mut table = SyntheticAddresses::default();
         let names: Vec<Name> =
             (0..3 * MAX_NAMES).map(|number| format!("n{number}.test").parse().unwrap()).collect();
         let addresses: Vec<_> = names.iter().map(|name| table.address_for(name).0).collect();

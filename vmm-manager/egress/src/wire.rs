@@ -2,7 +2,7 @@
 //!
 //! The gateway's standard input is a socket. [`Settings`] come first, and then a byte for each sandbox, with
 //! three descriptors: a channel, and the TCP and UDP sockets inside its namespace. On the channel the daemon
-//! sends [`Order`]s and the gateway [`Report`]s. Closing it ends all that the sandbox has open.
+//! sends [`ControlMessage`]s and the gateway [`Report`]s. Closing it ends all that the sandbox has open.
 
 use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
@@ -50,7 +50,7 @@ pub struct Settings {
 
 /// All that one sandbox may do. No `Debug`: it holds secrets.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Permit {
+pub struct EgressPolicy {
     /// The tenant whose share of the gateway's memory the sandbox's connections use.
     pub tenant: String,
     pub rules: Rules,
@@ -59,11 +59,11 @@ pub struct Permit {
 }
 
 #[derive(Serialize, Deserialize)]
-pub enum Order {
+pub enum ControlMessage {
     /// The first order. `stand_ins` are the addresses that an earlier gateway process gave this sandbox.
-    Begin { permit: Permit, limits: Limits, stand_ins: Vec<(Ipv4Addr, Name)> },
+    Begin { permit: EgressPolicy, limits: Limits, stand_ins: Vec<(Ipv4Addr, Name)> },
     /// Replaces the permit, and cuts the connections that the new one does not allow.
-    Replace(Permit),
+    Replace(EgressPolicy),
     /// The guest's processes are dead, and its kernel is sending their remaining data. A report with
     /// `is_drained` follows once that is forwarded.
     Drain,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use embercell_types::egress::destination::Host;
 use embercell_types::egress::entry::{Entry, Hosts};
 use embercell_types::egress::ledger::Reason;
-use embercell_types::egress::rules::{Asked, Rules};
+use embercell_types::egress::rules::{RequestedEgress, Rules};
 use embercell_types::request::{EgressRequest, TaskRequest};
 use serde::{Deserialize, Serialize};
 
@@ -20,7 +20,7 @@ const MAX_SECRETS: usize = 64;
 /// because the current ones always apply, both in the queue and while running.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Access {
-    pub asked: Asked,
+    pub asked: RequestedEgress,
     /// The secret's name for each variable.
     pub secrets: BTreeMap<String, String>,
     /// True for a sandbox cloned from another owner's. That owner chose the secrets' names and started the
@@ -50,7 +50,7 @@ impl Access {
     }
 
     pub fn check_asked(rules: &Rules) -> Result<(), Refusal> {
-        let Asked { allow, allow_internet } = &rules.asked;
+        let RequestedEgress { allow, allow_internet } = &rules.asked;
         require(allow.len() <= MAX_ENTRIES, "egress.allow", format!("has more than {MAX_ENTRIES} entries"))?;
         for (index, entry) in allow.iter().enumerate() {
             check_entry(rules, entry, format!("egress.allow[{index}]"))?;
@@ -69,7 +69,7 @@ impl Access {
 
 /// Checks `request` against the host's and the tenant's current ceilings, and returns the egress that it asks
 /// for.
-pub fn asked(request: EgressRequest, caller: &Caller, config: &Config) -> Result<Asked, Refusal> {
+pub fn asked(request: EgressRequest, caller: &Caller, config: &Config) -> Result<RequestedEgress, Refusal> {
     let rules = caller.settings.egress.rules(config.egress.ceiling(), request.into());
     Access::check_asked(&rules).map(|()| rules.asked)
 }

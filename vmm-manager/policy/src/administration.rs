@@ -18,7 +18,7 @@ const MAX_SECRET_HOSTS: usize = 64;
 impl Caller {
     /// Validates `request` and returns the new key's record. An admin cannot create a key with more rights or
     /// a later expiry than their own.
-    pub fn grant(&self, request: KeyRequest, id: Uuid, now: Timestamp) -> Result<Key, Refusal> {
+    pub fn admit_key(&self, request: KeyRequest, id: Uuid, now: Timestamp) -> Result<Key, Refusal> {
         self.require_role(Role::Admin)?;
         require(request.ttl_seconds != Some(0), "ttl_seconds", "must be at least 1")?;
         let mut key = Key {
@@ -41,7 +41,7 @@ impl Caller {
     }
 
     /// Validates `request`, and returns the tenant's name, if given, and its settings.
-    pub fn settle(&self, request: TenantRequest) -> Result<(Option<String>, TenantSettings), Refusal> {
+    pub fn admit_tenant(&self, request: TenantRequest) -> Result<(Option<String>, TenantSettings), Refusal> {
         self.require_role(Role::Operator)?;
         let Object(quotas) = request.quotas.unwrap_or_default();
         if let Some(name) = quotas.impossible() {
@@ -80,7 +80,7 @@ impl Caller {
 
     /// Validates `request`, and returns the secret's record and its value. The code that calls this must
     /// check access to the secret's tenant.
-    pub fn bind(&self, request: SecretRequest, now: Timestamp) -> Result<(Secret, String), Refusal> {
+    pub fn admit_secret(&self, request: SecretRequest, now: Timestamp) -> Result<(Secret, String), Refusal> {
         self.require_role(Role::User)?;
         let name =
             checked_name("name", request.name.ok_or_else(|| Refusal::invalid("name", "is required"))?)?;

@@ -2,7 +2,7 @@
 
 use embercell_types::request::Tier;
 use embercell_types::tenancy::{Key, Role, TenantSettings};
-use embercell_types::visibility::{Owned, meant_by};
+use embercell_types::visibility::{Owned, resolve_name};
 use jiff::Timestamp;
 use uuid::Uuid;
 
@@ -15,7 +15,7 @@ pub struct Caller {
     pub settings: TenantSettings,
     /// True if another node forwarded the request here, after counting it against the rate limit and choosing
     /// this node for it.
-    pub was_sent_on: bool,
+    pub was_forwarded: bool,
 }
 
 /// The things that a query may touch. `None` means any.
@@ -42,7 +42,7 @@ impl Scope<'_> {
 
 impl Caller {
     pub fn new(key: Key, settings: TenantSettings) -> Self {
-        Self { key, settings, was_sent_on: false }
+        Self { key, settings, was_forwarded: false }
     }
 
     /// The caller for root on the host. It has every right, because root can write the database anyway.
@@ -95,7 +95,7 @@ impl Caller {
         if candidates.windows(2).all(|pair| pair[0].owner() == pair[1].owner()) {
             return Ok(candidates.into_iter().next());
         }
-        let meant = meant_by(&self.key.owner, candidates);
+        let meant = resolve_name(&self.key.owner, candidates);
         meant
             .map(Some)
             .ok_or_else(|| Refusal::invalid("owner", "is required, because several owners have that name"))

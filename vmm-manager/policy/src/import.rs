@@ -19,10 +19,10 @@ const RUN_EACH: &str = r#"for step; do printf '+ %s\n' "$step" >&2; /bin/sh -c "
 
 /// An admitted import.
 #[derive(Clone)]
-pub struct Order {
+pub struct ImportPlan {
     /// `None` if the name is to come from the archive.
     pub name: Option<String>,
-    pub supply: Supply,
+    pub source: ImportSource,
     pub config: ConfigRequest,
     /// `None` for an import into the catalog.
     pub tenant: Option<String>,
@@ -32,13 +32,13 @@ pub struct Order {
 }
 
 #[derive(Clone)]
-pub enum Supply {
+pub enum ImportSource {
     Registry(Reference, Option<Credentials>),
     Archive { tag: Option<String> },
     Build(Box<TaskRequest>),
 }
 
-impl Order {
+impl ImportPlan {
     /// `has_file` is true if an archive comes with the request, as an upload or as a file on the host.
     pub fn admit(
         request: ImportRequest,
@@ -71,7 +71,7 @@ impl Order {
         config.over(ImageConfig::default()).map_err(|problem| Refusal::invalid("config", problem))?;
         let may_bring = |field| if is_for_catalog { Ok(()) } else { check_archives(field, rules) };
 
-        let supply = match (reference, has_file, build) {
+        let source = match (reference, has_file, build) {
             (Some(text), false, None) => {
                 let reference = text.parse().map_err(|problem| Refusal::invalid("reference", problem))?;
                 check_reference("reference", &reference, rules)?;
@@ -85,13 +85,13 @@ impl Order {
                     "credentials",
                     "must be under 16 KiB, with no `:` in the username",
                 )?;
-                Supply::Registry(reference, credentials)
+                ImportSource::Registry(reference, credentials)
             }
-            (None, true, None) => may_bring("upload").map(|()| Supply::Archive { tag })?,
+            (None, true, None) => may_bring("upload").map(|()| ImportSource::Archive { tag })?,
             (None, false, Some(Object(build))) => {
                 may_bring("build")?;
                 require(name.is_some(), "name", "is required for a build")?;
-                Supply::Build(Box::new(task_for(build, &config)?))
+                ImportSource::Build(Box::new(task_for(build, &config)?))
             }
             _ => {
                 return Err(Refusal::invalid(
@@ -100,15 +100,15 @@ impl Order {
                 ));
             }
         };
-        let name = match (name, &supply) {
-            (None, Supply::Registry(reference, _)) => Some(reference.name()),
-            (name, _) => name.as_deref().map(|name| checked_image_name(name, &supply)).transpose()?,
+        let name = match (name, &source) {
+            (None, ImportSource::Registry(reference, _)) => Some(reference.name()),
+            (name, _) => name.as_deref().map(|name| checked_image_name(name, &source)).transpose()?,
         };
         let usual_floor = if is_for_catalog { Tier::Standard } else { Tier::Untrusted };
         let tenant = (!is_for_catalog).then(|| caller.key.tenant.clone());
-        let is_pulled = matches!(supply, Supply::Registry(..));
+        let is_pulled = matches!(source, ImportSource::Registry(..));
         let is_as_served =
-            matches!(&supply, Supply::Registry(reference, _) if Some(reference.name()) == name);
+            matches!(&source, ImportSource::Registry(reference, _) if Some(reference.name()) == name);
         let may_share = check_sharing(caller, is_as_served);
         let visibility = match visibility {
             Some(Visibility::Owner) if is_for_catalog => {
@@ -120,7 +120,7 @@ impl Order {
         };
         Ok(Self {
             name,
-            supply,
+            source,
             config,
             tenant,
             visibility,
@@ -134,7 +134,7 @@ impl Order {
         let name = self.name.as_deref().or(own);
         checked_image_name(
             name.ok_or_else(|| Refusal::invalid("name", "is required, because the archive has none"))?,
-            &self.supply,
+            &self.source,
         )
     }
 }
@@ -146,9 +146,9 @@ pub fn check_sharing(caller: &Caller, is_as_served: bool) -> Result<(), Refusal>
     caller.require_role(if is_as_served { Role::User } else { Role::Admin })
 }
 
-fn checked_image_name(text: &str, supply: &Supply) -> Result<String, Refusal> {
+fn checked_image_name(text: &str, source: &ImportSource) -> Result<String, Refusal> {
     let name: Reference = text.parse().map_err(|problem| Refusal::invalid("name", problem))?;
-    let is_true = matches!(supply, Supply::Registry(reference, _) if reference.version == name.version);
+    let is_true = matches!(source, ImportSource::Registry(reference, _) if reference.version == name.version);
     require(name.digest().is_none() || is_true, "name", "may have a digest only if it is the reference's")?;
     require(name.name() != "prune", "name", "may not be `prune`, which is a route")?;
     Ok(name.name())

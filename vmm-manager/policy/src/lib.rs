@@ -24,7 +24,8 @@ pub use self::caller::{Caller, Scope};
 pub use self::command::{CommandSpec, absolute_path, check_terminal_size};
 pub use self::facts::ImageFacts;
 pub use self::import::{
-    Order, Supply, check_archives, check_config_unused, check_provenance, check_reference, check_sharing,
+    ImportPlan, ImportSource, check_archives, check_config_unused, check_provenance, check_reference,
+    check_sharing,
 };
 pub use self::inputs::{Content, InputFile, Inputs, file_mode};
 pub use self::job::Job;
@@ -33,7 +34,7 @@ pub use self::profile::Profile;
 pub use self::records::{queued_record, queued_task};
 pub use self::refusal::Refusal;
 pub use self::shape::{DiskRate, Shape};
-pub use self::user::StandIn;
+pub use self::user::SubstituteUser;
 
 #[cfg(test)]
 mod tests;

@@ -11,7 +11,7 @@ use crate::config::Config;
 use crate::facts::ImageFacts;
 use crate::refusal::{Refusal, require};
 use crate::shape::Shape;
-use crate::user::{ResolvedUser, StandIn};
+use crate::user::{ResolvedUser, SubstituteUser};
 
 /// An instance's [`Shape`], plus the user settings that apply once a task claims the instance. Only admission
 /// creates a profile.
@@ -19,7 +19,7 @@ use crate::user::{ResolvedUser, StandIn};
 pub struct Profile {
     shape: Shape,
     user: Account,
-    stand_in: Option<StandIn>,
+    stand_in: Option<SubstituteUser>,
     allow_root: bool,
 }
 
@@ -74,7 +74,7 @@ impl Profile {
         &self.user
     }
 
-    pub fn stand_in(&self) -> Option<&StandIn> {
+    pub fn stand_in(&self) -> Option<&SubstituteUser> {
         self.stand_in.as_ref()
     }
 

@@ -15,7 +15,7 @@ pub struct Resources {
 /// Whether a tenant may queue one more task, when `own` of the `all` queued tasks are its own. For every ten
 /// tasks that it has queued, it must leave one slot free, so that its backlog cannot shut others out. A
 /// tenant with a queue quota is limited by that instead.
-pub fn has_place_in_queue(capacity: u32, all: u64, own: u64, has_quota: bool) -> bool {
+pub fn may_enqueue(capacity: u32, all: u64, own: u64, has_quota: bool) -> bool {
     let left_for_others = if has_quota { 0 } else { (own + 1) / 10 };
     all + 1 + left_for_others <= capacity.into()
 }

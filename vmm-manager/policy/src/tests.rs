@@ -210,7 +210,7 @@ proptest! {
         let mut maker = caller(maker_role, maker_floor);
         maker.key.expires_at = maker_ttl.map(|seconds| jiff::Timestamp::from_second(seconds).unwrap());
         let request = KeyRequest { tenant: tenant.map(String::from), owner: None, role, tier_floor, ttl_seconds };
-        match maker.grant(request, uuid::Uuid::nil(), jiff::Timestamp::UNIX_EPOCH) {
+        match maker.admit_key(request, uuid::Uuid::nil(), jiff::Timestamp::UNIX_EPOCH) {
             granted if maker_role == Role::Operator => prop_assert!(granted.is_ok()),
             Ok(key) => {
                 prop_assert!(maker_role == Role::Admin && key.role <= Role::Admin);

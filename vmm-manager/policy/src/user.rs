@@ -34,7 +34,7 @@ impl From<&TaskRequest> for UserRequest {
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct StandIn {
+pub struct SubstituteUser {
     /// The image's own user, as the image spells it.
     pub replaces: String,
     /// The folders whose owner is changed to the substitute user.
@@ -44,7 +44,7 @@ pub struct StandIn {
 pub(super) struct ResolvedUser {
     pub user: Account,
     pub allow_root: bool,
-    pub stand_in: Option<StandIn>,
+    pub stand_in: Option<SubstituteUser>,
     pub workdir: String,
     pub env: BTreeMap<String, String>,
 }
@@ -80,8 +80,10 @@ pub(super) fn resolve(
         if workdir == "/" && request.has_command {
             workdir = user.home.clone();
         }
-        stand_in =
-            Some(StandIn { replaces: name.to_owned(), folders: vec![user.home.clone(), workdir.clone()] });
+        stand_in = Some(SubstituteUser {
+            replaces: name.to_owned(),
+            folders: vec![user.home.clone(), workdir.clone()],
+        });
     }
     user.groups.retain(|group| allow_root || *group != 0);
     for (name, value) in

@@ -3,7 +3,7 @@
 use std::fs;
 
 use embercell_policy::config::Config;
-use embercell_sys::host::{self, CgroupVersion, Unfit};
+use embercell_sys::host::{self, CgroupVersion, HostCheckError};
 use embercell_types::record::Runtime;
 use embercell_types::text::spelled_as_in_json;
 use serde::Serialize;
@@ -39,7 +39,7 @@ impl Check {
         Self { status, remedy: Some(remedy.into()), ..Self::ok(name, detail) }
     }
 
-    fn unfit(status: Status, name: &str, Unfit { cause, remedy }: Unfit) -> Self {
+    fn unfit(status: Status, name: &str, HostCheckError { cause, remedy }: HostCheckError) -> Self {
         Self::not_ok(status, name, cause, remedy)
     }
 }
@@ -196,7 +196,7 @@ fn runsc_age(config: &Config) -> Check {
 }
 
 /// All that the runtimes in `config` need, the likeliest lack first.
-pub fn check_host(config: &Config) -> Result<(), Unfit> {
+pub fn check_host(config: &Config) -> Result<(), HostCheckError> {
     if config.tiers.uses(Runtime::Firecracker) {
         host::check_kvm()?;
         host::check_jail_mount(&config.state_dir)?;

@@ -14,7 +14,7 @@ use bytes::Bytes;
 use embercell_policy::SharedInput;
 use embercell_store::Store;
 use embercell_store::bucket::Bucket;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::{make_private_folder, read_json, remove_folder};
 use embercell_sys::threads::blocking;
 use embercell_types::receipt::Envelope;

@@ -16,7 +16,7 @@ use embercell_policy::config::Config;
 use embercell_store::Store;
 use embercell_store::audit::{Actor, Event};
 use embercell_store::bucket::Bucket;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::threads::blocking;
 use embercell_types::digest::Digest;
 use embercell_types::image::{NamedImage, Origin};
@@ -187,8 +187,8 @@ impl SharedImages {
         }
     }
 
-    /// Updates the catalog, so that a change at one node holds for the next request at any. It waits for the download of a new image
-    /// only if that `is_wanted`.
+    /// Updates the catalog, so that a change at one node holds for the next request at any.
+    /// It waits for the download of a new image only if that `is_wanted`.
     pub async fn catch_up(&self, is_wanted: impl Fn(&NamedImage) -> bool) -> Result<(), Error> {
         match &self.sharing {
             Some(sharing)

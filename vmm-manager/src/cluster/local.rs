@@ -7,7 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use bytes::Bytes;
 use embercell_policy::config::Current;
-use embercell_policy::resources::has_place_in_queue;
+use embercell_policy::resources::may_enqueue;
 use embercell_policy::{Caller, Plan, Shape};
 use embercell_runtime::guest::Fault;
 use embercell_store::{Arrival, Store, Unfinished};
@@ -57,7 +57,7 @@ impl Placer for Local {
         match quotas.queued_tasks {
             _ if !reservation.must_wait() => Ok(reservation),
             Some(quota) if own >= quota.into() => Err(Error::OverQuota { name: "queued_tasks", quota }),
-            quota if !has_place_in_queue(capacity, all, own, quota.is_some()) => Err(Error::QueueFull),
+            quota if !may_enqueue(capacity, all, own, quota.is_some()) => Err(Error::QueueFull),
             _ => Ok(reservation),
         }
     }

@@ -13,7 +13,7 @@ use embercell_policy::Caller;
 use embercell_policy::config::Config;
 use embercell_store::audit::Event;
 use embercell_store::{Filter, SandboxRow, Store, Unfinished};
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::{make_private_folder, remove_folder, sync};
 use embercell_types::record::{Channel, State, TaskError};
 use embercell_types::sandbox::SandboxState;

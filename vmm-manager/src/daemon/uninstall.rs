@@ -7,7 +7,7 @@ use embercell_images::catalog::Catalog;
 use embercell_policy::config::Config;
 use embercell_runtime::machines::HostAllocator;
 use embercell_store::Store;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::names_in;
 use embercell_sys::host;
 use embercell_sys::state_lock::StateLock;

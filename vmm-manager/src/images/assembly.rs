@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_images::archive::{Archive, Found};
-use embercell_images::import::{self, Maker};
+use embercell_images::import::{self, TarballOrigin};
 use embercell_images::progress::{ImportProgress, Limits};
 use embercell_images::source::Source;
 use embercell_images::{Image, ImageStore};
 use embercell_policy::config::mib_to_bytes;
-use embercell_policy::{Caller, Order, Refusal, Scope, Supply};
+use embercell_policy::{Caller, ImportPlan, ImportSource, Refusal, Scope};
 use embercell_types::digest::Digest;
 use embercell_types::image::{Credentials, NamedImage, Origin, Provenance, Pull};
 use embercell_types::image_config::ImageConfig;
@@ -64,52 +64,50 @@ impl ImageService {
     pub async fn assemble(
         &self,
         caller: &Caller,
-        order: &Order,
+        plan: &ImportPlan,
         material: Material,
         progress: &Arc<ImportProgress>,
     ) -> Result<Assembled, Error> {
-        let (tenant, owner) = (order.tenant.as_deref(), caller.key.owner.as_str());
-        let (name, image, provenance) = match (&order.supply, material) {
-            (Supply::Registry(reference, credentials), _) => {
+        let (tenant, owner) = (plan.tenant.as_deref(), caller.key.owner.as_str());
+        let (name, image, provenance) = match (&plan.source, material) {
+            (ImportSource::Registry(reference, credentials), _) => {
                 let registry = self.registry(tenant, reference, credentials.clone(), progress).await?;
                 let pull = self.resolve_with(Arc::clone(&registry), progress).await?;
                 let image = self.import_layers(tenant, owner, pull.image.clone(), registry, progress).await?;
-                (order.name_or(None)?, image, pull.provenance(false))
+                (plan.name_or(None)?, image, pull.provenance(false))
             }
-            (Supply::Archive { tag }, Material::Folder(path)) => {
-                self.import_archive(order, owner, Archive::in_folder(&path), tag.clone(), progress).await?
+            (ImportSource::Archive { tag }, Material::Folder(path)) => {
+                self.import_archive(plan, owner, Archive::in_folder(&path), tag.clone(), progress).await?
             }
-            (Supply::Archive { tag }, Material::File(file)) => {
+            (ImportSource::Archive { tag }, Material::File(file)) => {
                 let (image_store, copy) = (self.image_store_of(tenant), file.try_clone()?);
                 match self
                     .on_own_thread(progress, move |progress| Archive::in_file(&copy, &image_store, progress))
                     .await?
                 {
-                    Some(archive) => {
-                        self.import_archive(order, owner, archive, tag.clone(), progress).await?
-                    }
+                    Some(archive) => self.import_archive(plan, owner, archive, tag.clone(), progress).await?,
                     None if tag.is_some() => {
                         return Err(Refusal::invalid("tag", "a root tarball has no tags").into());
                     }
                     None => {
                         let config = ImageConfig::default();
-                        self.import_root(order, file, config, Origin::Archive.into(), progress).await?
+                        self.import_root(plan, file, config, Origin::Archive.into(), progress).await?
                     }
                 }
             }
-            (Supply::Build(_), Material::Built(file, base)) => {
+            (ImportSource::Build(_), Material::Built(file, base)) => {
                 let provenance =
                     Provenance { base_digest: Some(base.digest().clone()), ..Origin::Build.into() };
-                self.import_root(order, file, base.config().clone(), provenance, progress).await?
+                self.import_root(plan, file, base.config().clone(), provenance, progress).await?
             }
             _ => return Err(io::Error::other("an import lacks its material").into()),
         };
         let named = NamedImage {
-            tenant: order.tenant.clone(),
+            tenant: plan.tenant.clone(),
             owner: tenant.map(|_| caller.key.owner.clone()),
-            visibility: order.visibility,
-            tier_floor: order.tier_floor,
-            allow_root: order.allow_root,
+            visibility: plan.visibility,
+            tier_floor: plan.tier_floor,
+            allow_root: plan.allow_root,
             ..image.named(name, provenance)
         };
         Ok(Assembled { named, image })
@@ -147,41 +145,42 @@ impl ImageService {
 
     async fn import_archive(
         &self,
-        order: &Order,
+        plan: &ImportPlan,
         owner: &str,
         archive: Archive,
         tag: Option<String>,
         progress: &Arc<ImportProgress>,
     ) -> Result<(String, Image, Provenance), Error> {
-        embercell_policy::check_config_unused(&order.config)?;
+        embercell_policy::check_config_unused(&plan.config)?;
         let find = move |_: &ImportProgress| archive.find(tag.as_deref()).map(|found| (found, archive));
         let (Found { image, name }, archive) = self.on_own_thread(progress, find).await?;
-        let name = order.name_or(name.as_deref())?;
+        let name = plan.name_or(name.as_deref())?;
         let provenance = Provenance { index_digest: image.index_digest.clone(), ..Origin::Archive.into() };
         Ok((
             name,
-            self.import_layers(order.tenant.as_deref(), owner, image, Arc::new(archive), progress).await?,
+            self.import_layers(plan.tenant.as_deref(), owner, image, Arc::new(archive), progress).await?,
             provenance,
         ))
     }
 
     async fn import_root(
         &self,
-        order: &Order,
+        plan: &ImportPlan,
         file: File,
         base: ImageConfig,
         provenance: Provenance,
         progress: &Arc<ImportProgress>,
     ) -> Result<(String, Image, Provenance), Error> {
-        let (name, image_store) = (order.name_or(None)?, self.image_store_of(order.tenant.as_deref()));
-        let config = order.config.over(base).map_err(|problem| Refusal::invalid("config", problem))?;
-        let maker = if provenance.origin == Origin::Build { Maker::Build } else { Maker::Unknown };
+        let (name, image_store) = (plan.name_or(None)?, self.image_store_of(plan.tenant.as_deref()));
+        let config = plan.config.over(base).map_err(|problem| Refusal::invalid("config", problem))?;
+        let maker =
+            if provenance.origin == Origin::Build { TarballOrigin::Build } else { TarballOrigin::Unknown };
         let image = self
             .on_own_thread(progress, move |progress| {
                 import::root_tarball(&image_store, file, config, maker, progress)
             })
             .await?;
-        if order
+        if plan
             .config
             .user
             .as_ref()

@@ -8,7 +8,7 @@ use embercell_types::image::{Lookup, NamedImage};
 use embercell_types::record::Page;
 use embercell_types::reference::Reference;
 use embercell_types::tenancy::Role;
-use embercell_types::visibility::{Owned, Visibility, meant_by};
+use embercell_types::visibility::{Owned, Visibility, resolve_name};
 
 use super::service::ImageService;
 use crate::error::Error;
@@ -57,7 +57,7 @@ impl ImageService {
         }
         let lookup = Lookup::parse(text);
         if let (Some(tenant), Ok(lookup)) = (tenant, &lookup)
-            && let Some(named) = meant_by(owner, self.store.images().named(tenant, lookup).await?)
+            && let Some(named) = resolve_name(owner, self.store.images().named(tenant, lookup).await?)
         {
             let verdict = embercell_policy::check_provenance(
                 &named.provenance,
@@ -293,11 +293,12 @@ impl ImageService {
         Ok(())
     }
 
-    /// For an image that a task pulled. It takes no name from an image that came some other way, or since the task was admitted.
+    /// For an image that a task pulled. It takes no name from an image that came some other way, or that came
+    /// after the task was admitted.
     pub(crate) async fn enroll_pulled(&self, puller: &Puller, mut named: NamedImage) -> Result<(), Error> {
         let tenant = &puller.tenant;
         (named.tenant, named.owner) = (Some(tenant.clone()), Some(puller.owner.clone()));
-        let old = meant_by(
+        let old = resolve_name(
             &puller.owner,
             self.store.images().named(tenant, &Lookup::Name(named.name.clone())).await?,
         );

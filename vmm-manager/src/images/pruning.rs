@@ -74,7 +74,7 @@ impl Pruner<'_> {
     ) -> Result<u64, Error> {
         let (image_store, mut kept) = (image_store.clone(), named().await?);
         let first = kept.clone();
-        let unnamed = blocking(move || image_store.condemn(&first)).await?;
+        let unnamed = blocking(move || image_store.lock_unnamed(&first)).await?;
         if !unnamed.is_empty() {
             kept = named().await?;
             kept.extend(self.0.shared.in_use().await?.into_iter().map(|(_, digest)| digest));

@@ -105,7 +105,7 @@ impl Images {
     /// Whether work that was admitted with root may still have it: by its tenant's settings, or by its image.
     pub(crate) fn allows_root(&self, plan: &Plan, image: &str, settings: &TenantSettings) -> bool {
         let by_image =
-            || matches!(self.current().catalog().meant_by(image), Ok(Some(named)) if named.allow_root);
+            || matches!(self.current().catalog().resolve(image), Ok(Some(named)) if named.allow_root);
         settings.allow_root
             || plan.profile.allow_root() && (plan.purpose == Purpose::CatalogBuild || by_image())
     }

@@ -4,12 +4,12 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use embercell_egress::gateway::Outside;
+use embercell_egress::gateway::Upstream;
 use embercell_images::catalog::Catalog;
 use embercell_images::signature::PublicKey;
 use embercell_policy::config::{Config, Registries};
 use embercell_store::Store;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use tokio::sync::OnceCell;
 use tokio_util::task::TaskTracker;
 
@@ -21,7 +21,7 @@ pub struct ImageService {
     /// Tenants share one store of images, and each can reach only those that it has a name for.
     pub(crate) shared: Arc<SharedImages>,
     pub(super) keys: Vec<PublicKey>,
-    pub(super) outside: OnceCell<Arc<Outside>>,
+    pub(super) outside: OnceCell<Arc<Upstream>>,
     pub(super) threads: TaskTracker,
 }
 
@@ -41,8 +41,8 @@ pub fn check_files(config: &Config) -> io::Result<()> {
     upstream(config).map(drop)
 }
 
-pub(super) fn upstream(Config { egress, .. }: &Config) -> io::Result<Outside> {
-    Outside::open(&egress.resolvers, egress.proxy.clone(), egress.ca_file.as_deref())
+pub(super) fn upstream(Config { egress, .. }: &Config) -> io::Result<Upstream> {
+    Upstream::open(&egress.resolvers, egress.proxy.clone(), egress.ca_file.as_deref())
 }
 
 impl ImageService {

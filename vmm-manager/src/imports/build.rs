@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use embercell_images::progress::ImportProgress;
 use embercell_images::rejection::Cause;
-use embercell_policy::{Caller, Order, Purpose, Refusal};
+use embercell_policy::{Caller, ImportPlan, Purpose, Refusal};
 use embercell_store::Filter;
 use embercell_types::record::{State, Task, TaskError};
 use embercell_types::request::TaskRequest;
@@ -26,13 +26,13 @@ impl Build {
         tasks: &Arc<Tasks>,
         images: &ImageService,
         caller: &Caller,
-        order: &Order,
+        plan: &ImportPlan,
         request: TaskRequest,
         progress: &Arc<ImportProgress>,
     ) -> Result<Routed<Self>, Error> {
         let export =
-            RootExport::create(images.image_store_of(order.tenant.as_deref()), Arc::clone(progress)).await?;
-        let purpose = if order.tenant.is_some() { Purpose::Build } else { Purpose::CatalogBuild };
+            RootExport::create(images.image_store_of(plan.tenant.as_deref()), Arc::clone(progress)).await?;
+        let purpose = if plan.tenant.is_some() { Purpose::Build } else { Purpose::CatalogBuild };
         match Arc::clone(tasks)
             .accept(caller.clone(), request, None, Some((purpose, Arc::clone(&export))))
             .await

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use embercell_images::progress::ImportProgress;
 use embercell_images::rejection::Cause;
-use embercell_policy::{Caller, Order, Refusal, Supply};
+use embercell_policy::{Caller, ImportPlan, ImportSource, Refusal};
 use embercell_store::{Idempotency, Store};
 use embercell_types::image::{Import, ImportRequest, ImportState, NamedImage};
 use embercell_types::oci::Stage;
@@ -105,7 +105,7 @@ impl Imports {
         let images = self.images.current();
         let idempotency = key.map(|key| idempotency_of(key, &request));
         let upload = request.upload.clone();
-        let order = Order::admit(request, upload.is_some(), &caller, images.registries())?;
+        let plan = ImportPlan::admit(request, upload.is_some(), &caller, images.registries())?;
 
         let _accepting = self.jobs.accepting.take(&tenant).await;
         if let Some(id) = self.made_before(&caller, idempotency.as_ref()).await? {
@@ -114,24 +114,23 @@ impl Imports {
         if self.records.count_unfinished(&tenant).await? >= MAX_UNFINISHED.into() {
             return Err(Error::OverQuota { name: "imports", quota: MAX_UNFINISHED });
         }
-        if let Some(name) = order.name.as_ref().filter(|_| order.tenant.is_some()) {
-            images.check_name(&caller, name, order.visibility).await?;
+        if let Some(name) = plan.name.as_ref().filter(|_| plan.tenant.is_some()) {
+            images.check_name(&caller, name, plan.visibility).await?;
         }
         self.shutdown.check_accepting()?;
 
         let cancel = self.shutdown.stopping.child_token();
-        let quota = self.quotas.of(&caller).stored_mib.filter(|_| order.tenant.is_some());
+        let quota = self.quotas.of(&caller).stored_mib.filter(|_| plan.tenant.is_some());
         let progress = images.import_progress(quota, cancel.child_token());
-        let (material, build) = match (upload, &order.supply) {
+        let (material, build) = match (upload, &plan.source) {
             (Some(id), _) => {
                 let unknown = || Refusal::invalid("upload", "there is no such upload, or it expired");
                 let file = self.uploads.open(&caller, id.parse().map_err(|_| unknown())?).await?;
                 (Material::File(file.ok_or_else(unknown)?), None)
             }
-            (None, Supply::Build(request)) => {
+            (None, ImportSource::Build(request)) => {
                 progress.enter(Stage::Building);
-                match Build::begin(&self.tasks, &images, &caller, &order, *request.clone(), &progress).await?
-                {
+                match Build::begin(&self.tasks, &images, &caller, &plan, *request.clone(), &progress).await? {
                     Routed::Here(build) => (Material::None, Some(build)),
                     Routed::Elsewhere(node) => return Ok(Routed::Elsewhere(node)),
                 }
@@ -168,7 +167,7 @@ impl Imports {
         self.jobs.all.insert(id, Arc::clone(&job));
         let imports = Arc::clone(&self);
         self.shutdown.workers.spawn(async move {
-            let outcome = imports.run(&caller, &order, material, build, &job).await;
+            let outcome = imports.run(&caller, &plan, material, build, &job).await;
             imports.conclude(&job, outcome).await;
         });
         Ok(Routed::Here(id))
@@ -177,7 +176,7 @@ impl Imports {
     async fn run(
         &self,
         caller: &Caller,
-        order: &Order,
+        plan: &ImportPlan,
         mut material: Material,
         build: Option<Build>,
         job: &Job,
@@ -191,12 +190,12 @@ impl Imports {
         let permit = job.cancel.run_until_cancelled(self.images.permit_to_unpack(&caller.key.tenant)).await;
         let _permit = permit.ok_or(Error::ShuttingDown)?;
         let Assembled { named, image } =
-            self.images.current().assemble(caller, order, material, &job.progress).await?;
+            self.images.current().assemble(caller, plan, material, &job.progress).await?;
         // Keys are deleted with their tenant, so this also tells a new tenant of the same name from the old.
         if self.store.keys().get(caller.key.id).await?.is_none_or(|key| key.revoked_at.is_some()) {
             return Err(Cause::Interrupted.because("its key was revoked").into());
         }
-        let _allowance = match &order.tenant {
+        let _allowance = match &plan.tenant {
             Some(tenant) => {
                 self.images
                     .charge_for(tenant, &image, self.images.current().bytes_freed_by(&named).await?)

@@ -8,7 +8,7 @@ use embercell_policy::Plan;
 use embercell_protocol::message::ProcessId;
 use embercell_runtime::guest::Guest;
 use embercell_types::egress::ledger::Ledger;
-use embercell_types::egress::rules::Asked;
+use embercell_types::egress::rules::RequestedEgress;
 use embercell_types::record::Usage;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
@@ -56,7 +56,7 @@ impl Instance {
     }
 
     /// Replaces what it asks to reach. Open connections that are no longer allowed are cut.
-    pub async fn set_egress(&self, asked: Asked) {
+    pub async fn set_egress(&self, asked: RequestedEgress) {
         self.grant.set_asked(asked).await;
     }
 
@@ -64,7 +64,7 @@ impl Instance {
     pub async fn provision(&self, plan: &Plan, folders: &Folders, inputs: &Manifest) -> Result<(), Ending> {
         // Before the tenant's files, among which a link could lead root's writes astray.
         if let Some(stand_in) = plan.profile.stand_in() {
-            self.guest.accommodate(plan.profile.user(), stand_in).await?;
+            self.guest.add_substitute_user(plan.profile.user(), stand_in).await?;
         }
         if let Some(authority) = &self.tokens().authority {
             self.guest.trust(&authority.certificate_pem).await?;

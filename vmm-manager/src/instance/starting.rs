@@ -166,7 +166,7 @@ impl Instances {
         let renewal = tokio::spawn(Arc::clone(&grant).keep_current(changes).in_current_span());
         Instance {
             id,
-            egress: EgressSession::begin(&self.gateway, guest.network(), grant.permits(), journal),
+            egress: EgressSession::begin(&self.gateway, guest.network(), grant.policies(), journal),
             grant,
             _renewal: AbortOnDropHandle::new(renewal),
             run: Stopwatch::begin(0, None),

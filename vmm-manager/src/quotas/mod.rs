@@ -2,6 +2,8 @@
 
 mod allowance;
 mod enforcer;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use self::allowance::Allowance;
 pub use self::enforcer::QuotaEnforcer;

@@ -17,7 +17,7 @@ use embercell_types::visibility::Visibility;
 use uuid::Uuid;
 
 use super::driver::SandboxDrivers;
-use super::handle::{Order, Phase};
+use super::handle::{DriverCall, Phase};
 use super::registry::{Registry, SandboxView};
 use super::snapshots::Snapshots;
 use crate::admission::Admission;
@@ -200,7 +200,7 @@ impl Sandboxes {
                 };
                 handle.update(None, replace).await?;
                 if handle.state() == SandboxState::Running {
-                    handle.order(Order::Refresh).await?;
+                    handle.call_driver(DriverCall::Refresh).await?;
                 }
                 Ok(SandboxView(handle).current())
             })
@@ -218,7 +218,7 @@ impl Sandboxes {
         self.registry.until_settled(&handle).await?;
         let with_memory = request.memory != Some(false);
         let actor = caller.into();
-        handle.order(|answer| Order::Pause { with_memory, actor, answer }).await?;
+        handle.call_driver(|answer| DriverCall::Pause { with_memory, actor, answer }).await?;
         Ok(SandboxView(handle).current())
     }
 
@@ -231,7 +231,7 @@ impl Sandboxes {
     ) -> Result<SandboxView, Error> {
         let handle = self.registry.get_to_renew(caller, id).await?;
         if handle.state() != SandboxState::Queued {
-            handle.order(|answer| Order::Resume { request, actor: caller.into(), answer }).await?;
+            handle.call_driver(|answer| DriverCall::Resume { request, actor: caller.into(), answer }).await?;
         }
         Ok(SandboxView(handle))
     }
@@ -240,6 +240,6 @@ impl Sandboxes {
     pub async fn usage(&self, caller: &Caller, id: Uuid) -> Result<SandboxUsage, Error> {
         let handle = self.registry.get(caller, id).await?;
         self.registry.until_settled(&handle).await?;
-        handle.order(Order::Measure).await
+        handle.call_driver(DriverCall::Measure).await
     }
 }

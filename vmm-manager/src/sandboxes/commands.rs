@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::{fs, io};
 
 use embercell_runtime::guest::{AgentClient, Fault};
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::names_in;
 use embercell_sys::threads::lock;
 use embercell_types::record::Channel;

@@ -18,7 +18,7 @@ use std::{fs, io};
 
 use embercell_images::Image;
 use embercell_runtime::machines::{Checkpoint, Incompatible};
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::{make_private_folder, names_in, read_json, remove_folder, sync, write_json};
 use embercell_sys::sparse;
 use embercell_sys::threads::blocking;
@@ -71,7 +71,7 @@ impl SandboxDirs {
             linked => return linked.at("link", &dir.image()),
         }
         let folder = self.0.join(IMAGES);
-        let copy = folder.join(image.edition().to_string());
+        let copy = folder.join(image.import_id().to_string());
         if !copy.exists() {
             make_private_folder(&folder)?;
             let unfinished = tempfile::NamedTempFile::new_in(&folder).at("write in", &folder)?;

@@ -22,7 +22,7 @@ use embercell_types::record::TaskError;
 use embercell_types::sandbox::{OnExpiry, SandboxRecord, SandboxState};
 use tracing::Instrument;
 
-use super::handle::{Order, Orders, Phase, SandboxHandle};
+use super::handle::{DriverCall, DriverCalls, Phase, SandboxHandle};
 use super::hold::{apply_hold, hold, release_hold};
 use super::launcher::Launcher;
 use super::registry::Registry;
@@ -57,12 +57,12 @@ impl SandboxDrivers {
         image: Option<Image>,
         stage: Stage,
     ) {
-        let (handle, orders) = self.registry.open_handle(record, spec);
+        let (handle, calls) = self.registry.open_handle(record, spec);
         *lock(&handle.image) = image;
         let span = tracing::error_span!("sandbox", sandbox_id = %handle.id());
         self.registry.handles.insert(handle.id(), Arc::clone(&handle));
         let driver = Driver { shared: Arc::clone(self), handle };
-        self.registry.shutdown.workers.spawn(driver.drive(stage, orders).instrument(span));
+        self.registry.shutdown.workers.spawn(driver.drive(stage, calls).instrument(span));
     }
 }
 
@@ -73,16 +73,16 @@ pub(super) struct Driver {
 
 impl Driver {
     /// The large stages are boxed, so that a paused sandbox does not hold their memory.
-    async fn drive(self, mut stage: Stage, mut orders: Orders) {
+    async fn drive(self, mut stage: Stage, mut calls: DriverCalls) {
         loop {
             stage = match stage {
                 Stage::Queued { reservation, is_fresh } => {
-                    Box::pin(self.start(reservation, is_fresh, &mut orders)).await
+                    Box::pin(self.start(reservation, is_fresh, &mut calls)).await
                 }
                 Stage::Orphaned(found) => Box::pin(self.reattach(found.0, found.1)).await,
                 Stage::InstanceLost => Box::pin(self.pause_or_end(Ending::Interrupted.into())).await,
-                Stage::Running(run) => Box::pin(self.serve(*run, &mut orders)).await,
-                Stage::Paused => self.stay_paused(&mut orders).await,
+                Stage::Running(run) => Box::pin(self.serve(*run, &mut calls)).await,
+                Stage::Paused => self.stay_paused(&mut calls).await,
                 Stage::Ending(reason) => Box::pin(self.end(reason, RunTotals::default())).await,
                 Stage::Over => return,
             };
@@ -93,7 +93,7 @@ impl Driver {
         &self.shared.registry.shutdown
     }
 
-    async fn serve(&self, run: Run, orders: &mut Orders) -> Stage {
+    async fn serve(&self, run: Run, calls: &mut DriverCalls) -> Stage {
         let handle = &self.handle;
         let stopping = &self.shutdown().stopping;
         let mut records = handle.record.subscribe();
@@ -106,6 +106,7 @@ impl Driver {
             };
             apply_hold(handle, &run, is_held);
             let idle = Duration::from_secs(lifetime.idle_seconds.unwrap_or(u32::MAX).into()).max(least_idle);
+            let may_pause_idle = lifetime.idle_seconds.is_some() && !is_held;
             let until_idle = handle.presence.borrow().until_idle(idle);
             tokio::select! {
                 biased;
@@ -133,8 +134,8 @@ impl Driver {
                     }
                 },
                 Ok(()) = records.changed() => {}
-                Some(order) = orders.recv() => match order {
-                    Order::Pause { with_memory, actor, answer } => match self.save_for_pause(&run, with_memory).await {
+                Some(call) = calls.recv() => match call {
+                    DriverCall::Pause { with_memory, actor, answer } => match self.save_for_pause(&run, with_memory).await {
                         Ok(saved) => {
                             let next = self.finish_pause(run, saved, actor).await;
                             let _ = answer.send(Ok(()));
@@ -142,16 +143,20 @@ impl Driver {
                         }
                         Err(error) => _ = answer.send(Err(error)),
                     },
-                    Order::Resume { request, answer, .. } => _ = answer.send(release_hold(handle, &run, request, &self.shared.registry.config.get()).await),
-                    Order::Checkpoint { clone, with_memory, answer } => self.checkpoint_to(&run, clone, with_memory, answer).await,
-                    Order::Refresh(answer) => {
+                    DriverCall::Resume { request, answer, .. } => {
+                        _ = answer.send(release_hold(handle, &run, request, &self.shared.registry.config.get()).await);
+                    }
+                    DriverCall::Checkpoint { clone, with_memory, answer } => {
+                        self.checkpoint_to(&run, clone, with_memory, answer).await;
+                    }
+                    DriverCall::Refresh(answer) => {
                         run.instance.set_egress(handle.current().egress.requested).await;
                         let _ = answer.send(Ok(()));
                     }
-                    Order::Measure(answer) if is_held => _ = answer.send(Err(Error::Held)),
-                    Order::Measure(answer) => run.measure(handle.size(), &mut measured, answer),
+                    DriverCall::Measure(answer) if is_held => _ = answer.send(Err(Error::Held)),
+                    DriverCall::Measure(answer) => run.measure(handle.size(), &mut measured, answer),
                 },
-                () = tokio::time::sleep(until_idle), if lifetime.idle_seconds.is_some() && !is_held => if handle.begin_idle_pause(idle) {
+                () = tokio::time::sleep(until_idle), if may_pause_idle => if handle.begin_idle_pause(idle) {
                     match self.save_for_pause(&run, true).await {
                         Ok(saved) => return self.finish_pause(run, saved, Actor::Host).await,
                         Err(error) => {
@@ -174,7 +179,7 @@ impl Driver {
         next
     }
 
-    async fn stay_paused(&self, orders: &mut Orders) -> Stage {
+    async fn stay_paused(&self, calls: &mut DriverCalls) -> Stage {
         let handle = &self.handle;
         let stopping = &self.shutdown().stopping;
         let mut records = handle.record.subscribe();
@@ -189,9 +194,9 @@ impl Driver {
                     return Stage::Ending(SandboxState::Expired.into());
                 },
                 Ok(()) = records.changed() => {}
-                Some(order) = orders.recv() => match order {
-                    Order::Resume { answer, .. } if answer.is_closed() => {}
-                    Order::Resume { request, actor, answer } => match Box::pin(self.queue_again(request, actor)).await {
+                Some(call) = calls.recv() => match call {
+                    DriverCall::Resume { answer, .. } if answer.is_closed() => {}
+                    DriverCall::Resume { request, actor, answer } => match Box::pin(self.queue_again(request, actor)).await {
                         Ok(reservation) => {
                             handle.enter(Phase::Changing);
                             let _ = answer.send(Ok(()));
@@ -199,10 +204,12 @@ impl Driver {
                         }
                         Err(error) => _ = answer.send(Err(error)),
                     },
-                    Order::Checkpoint { clone, with_memory, answer } => _ = answer.send(self.link_checkpoint_to(clone, with_memory).await),
-                    Order::Pause { answer, .. } => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
-                    Order::Refresh(answer) => _ = answer.send(Ok(())),
-                    Order::Measure(answer) => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
+                    DriverCall::Checkpoint { clone, with_memory, answer } => {
+                        _ = answer.send(self.link_checkpoint_to(clone, with_memory).await);
+                    }
+                    DriverCall::Pause { answer, .. } => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
+                    DriverCall::Refresh(answer) => _ = answer.send(Ok(())),
+                    DriverCall::Measure(answer) => _ = answer.send(Err(Error::NotRunning(SandboxState::Paused))),
                 },
             }
         }

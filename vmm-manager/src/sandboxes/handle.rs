@@ -40,7 +40,7 @@ pub struct SandboxHandle {
     /// Held from reading the record until its change is published.
     pub updating: tokio::sync::Mutex<()>,
     pub presence: watch::Sender<Presence>,
-    orders: mpsc::Sender<Order>,
+    calls: mpsc::Sender<DriverCall>,
     pub stop: CancellationToken,
     pub stopped_by: OnceLock<Actor>,
     /// The state that it is coming to, from before its guest is halted.
@@ -106,10 +106,10 @@ impl Running {
 
 pub type Answer<T> = oneshot::Sender<Result<T, Error>>;
 
-pub type Orders = mpsc::Receiver<Order>;
+pub type DriverCalls = mpsc::Receiver<DriverCall>;
 
 /// What only the driver can do.
-pub enum Order {
+pub enum DriverCall {
     Pause {
         with_memory: bool,
         actor: Actor,
@@ -158,8 +158,8 @@ impl SandboxHandle {
         spec: SandboxSpec,
         output_bytes: u64,
         host: HandleHost,
-    ) -> (Arc<Self>, Orders) {
-        let (orders, inbox) = mpsc::channel(16);
+    ) -> (Arc<Self>, DriverCalls) {
+        let (calls, inbox) = mpsc::channel(16);
         let phase = if record.done { Phase::Ended } else { Phase::Changing };
         let handle = Self {
             commands: Arc::new(Commands::new(dir.commands(), output_bytes)),
@@ -169,7 +169,7 @@ impl SandboxHandle {
             spec: Mutex::new(Arc::new(spec)),
             updating: Default::default(),
             presence: watch::Sender::new(Presence { phase, open_calls: 0, last_call: Instant::now() }),
-            orders,
+            calls,
             stop: CancellationToken::new(),
             stopped_by: OnceLock::new(),
             ending: OnceLock::new(),
@@ -273,10 +273,10 @@ impl SandboxHandle {
         self.record.borrow().expires_at.is_some_and(|time| time <= now())
     }
 
-    /// The driver takes orders one at a time, and each of its steps has a deadline.
-    pub async fn order<T>(&self, order: impl FnOnce(Answer<T>) -> Order) -> Result<T, Error> {
+    /// The driver takes calls one at a time, and each of its steps has a deadline.
+    pub async fn call_driver<T>(&self, call: impl FnOnce(Answer<T>) -> DriverCall) -> Result<T, Error> {
         let (answer, answered) = oneshot::channel();
-        let _ = self.orders.send(order(answer)).await;
+        let _ = self.calls.send(call(answer)).await;
         answered.await.unwrap_or_else(|_| match self.record.borrow().done {
             true => Err(Error::NotRunning(self.state())),
             false => Err(Error::ShuttingDown),

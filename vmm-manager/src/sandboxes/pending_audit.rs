@@ -10,7 +10,7 @@ use std::{fs, io};
 
 use embercell_store::Store;
 use embercell_store::audit::{Event, Selection};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::make_private_folder;
 use embercell_sys::threads::lock;
 use uuid::Uuid;

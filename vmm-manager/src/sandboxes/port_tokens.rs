@@ -1,4 +1,5 @@
-//! Issues and checks the tokens that reach into one sandbox. Each stands for the key that asked for it, and ends with that key.
+//! Issues and checks the tokens that reach into one sandbox.
+//! Each stands for the key that asked for it, and ends with that key.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

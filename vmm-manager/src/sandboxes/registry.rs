@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::dirs::{SandboxDir, SandboxDirs};
-use super::handle::{HandleHost, Order, Orders, Phase, SandboxHandle};
+use super::handle::{DriverCall, DriverCalls, HandleHost, Phase, SandboxHandle};
 use crate::cluster::{Cluster, Location, Routed};
 use crate::disk::Disk;
 use crate::error::Error;
@@ -62,7 +62,7 @@ impl Registry {
         &self,
         record: SandboxRecord,
         spec: SandboxSpec,
-    ) -> (Arc<SandboxHandle>, Orders) {
+    ) -> (Arc<SandboxHandle>, DriverCalls) {
         let output_bytes = 2 * mib_to_bytes(self.config.get().limits.output_mib);
         let host = HandleHost {
             store: self.store.clone(),
@@ -163,7 +163,9 @@ impl Registry {
         if let Phase::Ended = self.until_settled(handle).await? {
             return Err(Error::NotRunning(handle.state()));
         }
-        handle.order(|answer| Order::Checkpoint { clone: clone.clone(), with_memory, answer }).await
+        handle
+            .call_driver(|answer| DriverCall::Checkpoint { clone: clone.clone(), with_memory, answer })
+            .await
     }
 
     pub fn count_by_state(&self) -> [(SandboxState, u64); 3] {

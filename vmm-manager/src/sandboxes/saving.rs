@@ -7,7 +7,7 @@ use std::{fs, io};
 use embercell_runtime::guest::{Fault, Frozen};
 use embercell_runtime::machines::Checkpoint;
 use embercell_store::audit::{Actor, Event};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::{remove_folder, sync};
 use embercell_sys::threads::blocking;
 use embercell_types::sandbox::{SandboxRecord, SandboxState, SavedState};
@@ -41,7 +41,7 @@ impl Driver {
     pub fn described(&self, saved: &Checkpoint) -> SavedState {
         let catalog = &self.shared.instances.provider.catalog;
         let name = self.handle.record.borrow().image.clone();
-        let is_operators = matches!(catalog.meant_by(&name), Ok(Some(_)));
+        let is_operators = matches!(catalog.resolve(&name), Ok(Some(_)));
         let image_bytes = self.handle.dir.image().metadata().map_or(0, |file| file.len());
         SavedState {
             size_bytes: saved.size_bytes + if is_operators { 0 } else { image_bytes },

@@ -19,7 +19,7 @@ use uuid::Uuid;
 
 use super::command::Command;
 use super::commands::CommandName;
-use super::handle::{Awake, MAX_TUNNELS, Order, Phase, Running, SandboxHandle};
+use super::handle::{Awake, DriverCall, MAX_TUNNELS, Phase, Running, SandboxHandle};
 use super::launcher::Launcher;
 use super::output::CommandView;
 use super::registry::Registry;
@@ -61,7 +61,7 @@ impl Sessions {
                 &self.registry.config.get(),
             )?;
             handle
-                .order(|answer| Order::Resume {
+                .call_driver(|answer| DriverCall::Resume {
                     request: ResumeRequest::default(),
                     actor: actor.clone(),
                     answer,
@@ -109,7 +109,8 @@ impl Sessions {
 impl Session {
     /// A call that the sandbox's pause or end cut short says so.
     pub(super) fn explain(&self, error: impl Into<Error>) -> Error {
-        let is_current = matches!(&self.handle.presence.borrow().phase, Phase::Running(now) if Arc::ptr_eq(now, &self.running));
+        let phase = self.handle.presence.borrow().phase.clone();
+        let is_current = matches!(phase, Phase::Running(now) if Arc::ptr_eq(&now, &self.running));
         let ending = self.handle.ending.get().filter(|state| **state != SandboxState::Error);
         match (error.into(), ending) {
             (Error::Sandbox(_), _) if self.shutdown.stopping.is_cancelled() => Error::ShuttingDown,

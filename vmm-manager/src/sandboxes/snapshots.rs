@@ -9,7 +9,7 @@ use embercell_sys::threads::blocking;
 use embercell_types::record::Page;
 use embercell_types::sandbox::{SnapshotRecord, SnapshotRequest};
 use embercell_types::time::now;
-use embercell_types::visibility::{Owned, Visibility, meant_by};
+use embercell_types::visibility::{Owned, Visibility, resolve_name};
 use uuid::Uuid;
 
 use super::registry::Registry;
@@ -123,7 +123,7 @@ impl Snapshots {
         id_or_name: &str,
     ) -> Result<Option<SnapshotRecord>, Error> {
         let Ok(id) = id_or_name.parse() else {
-            return Ok(meant_by(
+            return Ok(resolve_name(
                 &caller.key.owner,
                 self.registry.store.snapshots().named(&caller.key.tenant, id_or_name).await?,
             ));

@@ -18,7 +18,7 @@ use embercell_types::time::{now, seconds_from_now};
 use super::command::Attached;
 use super::dirs::Private;
 use super::driver::{Driver, SandboxDrivers};
-use super::handle::{Order, Orders, Phase, Running};
+use super::handle::{DriverCall, DriverCalls, Phase, Running};
 use super::registry::Registry;
 use super::run::{ExitReason, Run, Stage};
 use crate::deadline::until;
@@ -41,15 +41,15 @@ fn processes_of(attached: &[Attached]) -> Vec<ProcessId> {
     attached.iter().map(|one| one.process_handle.id).collect()
 }
 
-/// The wait in the queue may be long, so an order is answered at once instead of waiting with it.
-async fn answer_while_queued(orders: &mut Orders) -> Infallible {
+/// The wait in the queue may be long, so a call is answered at once instead of waiting with it.
+async fn answer_while_queued(calls: &mut DriverCalls) -> Infallible {
     let not_yet = || Error::NotRunning(SandboxState::Queued);
-    while let Some(order) = orders.recv().await {
-        match order {
-            Order::Resume { answer, .. } | Order::Refresh(answer) => _ = answer.send(Ok(())),
-            Order::Pause { answer, .. } => _ = answer.send(Err(not_yet())),
-            Order::Checkpoint { answer, .. } => _ = answer.send(Err(not_yet())),
-            Order::Measure(answer) => _ = answer.send(Err(not_yet())),
+    while let Some(call) = calls.recv().await {
+        match call {
+            DriverCall::Resume { answer, .. } | DriverCall::Refresh(answer) => _ = answer.send(Ok(())),
+            DriverCall::Pause { answer, .. } => _ = answer.send(Err(not_yet())),
+            DriverCall::Checkpoint { answer, .. } => _ = answer.send(Err(not_yet())),
+            DriverCall::Measure(answer) => _ = answer.send(Err(not_yet())),
         }
     }
     std::future::pending().await
@@ -75,7 +75,12 @@ impl Driver {
         queuing.await.map(|()| reservation)
     }
 
-    pub async fn start(&self, mut reservation: Reservation, is_fresh: bool, orders: &mut Orders) -> Stage {
+    pub async fn start(
+        &self,
+        mut reservation: Reservation,
+        is_fresh: bool,
+        calls: &mut DriverCalls,
+    ) -> Stage {
         let handle = &self.handle;
         let expired = async {
             while !handle.has_expired().await {
@@ -95,7 +100,7 @@ impl Driver {
                 () = self.shutdown().draining.cancelled() => std::future::pending().await,
                 granted = granted => granted?,
                 () = expired => return Err(ExitReason::from(SandboxState::Expired)),
-                never = answer_while_queued(orders) => match never {},
+                never = answer_while_queued(calls) => match never {},
             };
             let _throttle_guard = self.shared.instances.pools.throttle.join();
             let is_saved = handle.record.borrow().saved.is_some();
@@ -235,7 +240,7 @@ impl Driver {
     ) -> Stage {
         let handle = &self.handle;
         let run = Run { running: Running::new(instance.guest.client().clone(), private), instance };
-        run.instance.guest.stay_patient();
+        run.instance.guest.allow_unbounded_throttling();
         *lock(&handle.egress_counters) = Some(run.instance.egress_counters().clone());
         lock(&handle.image).take();
         if let Some(attached) = attached {

@@ -185,7 +185,7 @@ impl Attempt<'_> {
                 }
             }
         };
-        let ending = self.instance.guest.patiently(running).await?;
+        let ending = self.instance.guest.with_unbounded_throttling(running).await?;
 
         let wind_down = self.instance.guest.guard(async {
             if !matches!(ending, Ending::Exited(_)) {

@@ -21,7 +21,7 @@ use embercell_protocol::message::Exit;
 use embercell_runtime::guest::{AgentClient, Fault};
 use embercell_store::audit::Actor;
 use embercell_sys::files::remove_folder;
-use embercell_sys::threads::blocking_if_there;
+use embercell_sys::threads::blocking_if_exists;
 use embercell_types::record::Task;
 use embercell_types::time::now;
 use tokio::time::Instant;
@@ -258,7 +258,7 @@ impl Drivers {
                 let settled = settled.map_err(|refusal| Fault::Host(refusal.to_string()))?;
                 live.settled.get_or_init(|| settled.into());
             }
-            blocking_if_there(self.results.folders.artifacts_of(&task), remove_folder).await?;
+            blocking_if_exists(self.results.folders.artifacts_of(&task), remove_folder).await?;
 
             let client = AgentClient::default();
             let (control, outputs) = client

@@ -12,6 +12,8 @@ mod root_export;
 mod stdin;
 mod submit;
 mod table;
+#[cfg(test)]
+mod tests;
 mod view;
 
 pub use self::access::Tasks;

@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use embercell_policy::InputFile;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::threads::blocking;
 use embercell_types::digest::Hasher;
 use embercell_types::receipt::Envelope;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use embercell_policy::config::Current;
 use embercell_store::Store;
-use embercell_sys::threads::blocking_if_there;
+use embercell_sys::threads::blocking_if_exists;
 use embercell_types::receipt::Envelope;
 use embercell_types::record::{Output, State, Task, TaskError, Timings, Usage};
 use embercell_types::time::now;
@@ -65,7 +65,7 @@ impl Results {
         let has_lost_input = matches!(ending, Ending::NodeLost) && !can_move;
         let folders = self.folders.clone();
         let synced = task.clone();
-        match blocking_if_there(folders.attempt_of(&task), move |_| folders.sync_results(&synced)).await {
+        match blocking_if_exists(folders.attempt_of(&task), move |_| folders.sync_results(&synced)).await {
             Ok(()) => apply(&mut task, ending),
             Err(error) => apply(&mut task, Ending::Faulted(error.into())),
         }

@@ -7,7 +7,7 @@ use std::pin::pin;
 
 use bytes::Bytes;
 use embercell_protocol::link::Writer;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::sync;
 use embercell_sys::threads::blocking;
 use futures_util::{Stream, StreamExt};

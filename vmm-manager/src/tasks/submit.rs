@@ -6,7 +6,7 @@ use embercell_policy::{Caller, Purpose, queued_task};
 use embercell_store::audit::Event;
 use embercell_store::{Idempotency, Placement};
 use embercell_sys::files::remove_folder;
-use embercell_sys::threads::{blocking, blocking_if_there};
+use embercell_sys::threads::{blocking, blocking_if_exists};
 use embercell_types::record::Task;
 use embercell_types::request::TaskRequest;
 use embercell_types::tenancy::Role;
@@ -91,7 +91,7 @@ impl Tasks {
             }
             // It failed, or a request with the same idempotency key came first.
             not_stored => {
-                blocking_if_there(self.folders.inputs_of(id), remove_folder).await?;
+                blocking_if_exists(self.folders.inputs_of(id), remove_folder).await?;
                 not_stored?;
                 self.made_before(&caller, idempotency.as_ref())
                     .await?

@@ -41,7 +41,7 @@ impl Accounts<'_> {
 
     /// For an operator, this also makes the tenant if it is new.
     pub async fn create_key(&self, caller: &Caller, request: KeyRequest) -> Result<NewKey, Error> {
-        let details = caller.grant(request, Uuid::now_v7(), now())?;
+        let details = caller.admit_key(request, Uuid::now_v7(), now())?;
         if caller.key.role == Role::Operator {
             self.insert_tenant(caller, &details.tenant, &TenantSettings::default()).await?;
         }
@@ -93,7 +93,7 @@ impl Accounts<'_> {
     }
 
     pub async fn create_tenant(&self, caller: &Caller, request: TenantRequest) -> Result<Tenant, Error> {
-        let (name, settings) = caller.settle(request)?;
+        let (name, settings) = caller.admit_tenant(request)?;
         let name = name.ok_or_else(|| Refusal::invalid("name", "is required"))?;
         match self.insert_tenant(caller, &name, &settings).await? {
             true => self.tenant(caller, &name).await,
@@ -123,8 +123,8 @@ impl Accounts<'_> {
             let mut merged = json!(old);
             merge(&mut merged, &patch);
             let request = serde_path_to_error::deserialize(merged);
-            let (named, new) =
-                caller.settle(request.map_err(|error| Refusal::invalid(error.path(), error.inner()))?)?;
+            let (named, new) = caller
+                .admit_tenant(request.map_err(|error| Refusal::invalid(error.path(), error.inner()))?)?;
             if named.is_some_and(|named| named != name) {
                 return Err(Refusal::invalid("name", "cannot be changed").into());
             }

@@ -9,7 +9,7 @@ use embercell_policy::{Access, Caller};
 use embercell_types::egress::destination::Destination;
 use embercell_types::egress::entry::Entry;
 use embercell_types::egress::ledger::Reason;
-use embercell_types::egress::rules::{Asked, Ceiling, Rules, covering};
+use embercell_types::egress::rules::{Ceiling, RequestedEgress, Rules, covering};
 use embercell_types::request::{EgressRequest, Object};
 use embercell_types::tenancy::{Role, TenantSettings};
 use schemars::JsonSchema;
@@ -81,7 +81,7 @@ pub async fn explain(
     show_addresses: bool,
 ) -> io::Result<Explanation> {
     let entry = Entry::from(&destination);
-    let only_it = || Asked { allow: vec![entry.clone()], allow_internet: false };
+    let only_it = || RequestedEgress { allow: vec![entry.clone()], allow_internet: false };
     let asked = egress.map_or_else(only_it, |Object(egress)| egress.into());
     let rules = tenant.unwrap_or(&TenantSettings::default()).egress.rules(config.egress.ceiling(), asked);
     let Rules { host, asked, .. } = &rules;
@@ -113,7 +113,7 @@ pub async fn explain(
     if found.reason.is_some() {
         return Ok(found);
     }
-    match Resolver::open(&config.egress.resolvers)?.judge(&rules, &destination).await {
+    match Resolver::open(&config.egress.resolvers)?.check_destination(&rules, &destination).await {
         Ok(verdicts) => {
             for (address, verdict) in &verdicts {
                 let step = found.step("address", verdict.map(|()| "it may be connected to".into()));

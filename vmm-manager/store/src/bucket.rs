@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use embercell_policy::config::ObjectStoreUrl;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::make_private_folder;
 use embercell_sys::threads::blocking;
 use embercell_types::text::printable;

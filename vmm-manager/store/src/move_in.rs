@@ -4,7 +4,7 @@ use std::io;
 use std::path::Path;
 
 use embercell_policy::config::Config;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::sync;
 
 use crate::error::{Result, StoreError};

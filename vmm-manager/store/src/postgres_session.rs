@@ -6,7 +6,7 @@ use std::path::Path;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use embercell_policy::config::{DatabaseTls, DatabaseUrl};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use rustls::RootCertStore;
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;

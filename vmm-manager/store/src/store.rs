@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use embercell_policy::config::Config;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::{make_private_folder, sync};
 use uuid::Uuid;
 

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::io;
 use std::path::Path;
 
-pub trait Doing<T> {
+pub trait IoContext<T> {
     /// Turns the error into "cannot `action`: cause", keeping its kind.
     fn doing(self, action: impl Display) -> io::Result<T>;
 
@@ -17,7 +17,7 @@ pub trait Doing<T> {
     }
 }
 
-impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
     fn doing(self, action: impl Display) -> io::Result<T> {
         self.map_err(|error| {
             let error = error.into();

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::process::Command;
 
-use crate::error::Doing;
+use crate::error::IoContext;
 
 pub fn format(path: &Path, bytes: u64) -> io::Result<()> {
     File::create_new(path).and_then(|file| file.set_len(bytes)).at("make", path)?;

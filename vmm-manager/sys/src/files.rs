@@ -8,7 +8,7 @@ use std::path::Path;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::error::{Doing, unless_missing};
+use crate::error::{IoContext, unless_missing};
 
 /// Makes a folder, and any missing above it, that only its owner can enter.
 pub fn make_private_folder(path: &Path) -> io::Result<()> {

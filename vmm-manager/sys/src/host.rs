@@ -31,25 +31,25 @@ impl CgroupVersion {
 
 #[derive(Debug, thiserror::Error)]
 #[error("{cause}. To fix this, {remedy}.")]
-pub struct Unfit {
+pub struct HostCheckError {
     pub cause: String,
     pub remedy: &'static str,
 }
 
-fn unfit<T>(cause: impl Into<String>, remedy: &'static str) -> Result<T, Unfit> {
-    Err(Unfit { cause: cause.into(), remedy })
+fn unfit<T>(cause: impl Into<String>, remedy: &'static str) -> Result<T, HostCheckError> {
+    Err(HostCheckError { cause: cause.into(), remedy })
 }
 
 pub const KVM_REMEDY: &str = "use a bare-metal host with VT-x or AMD-V turned on in its firmware, or a VM with \
     nested virtualization; or accept a weaker boundary with `embercell setup --untrusted-runtime gvisor`";
 
-pub fn check_kvm() -> Result<(), Unfit> {
+pub fn check_kvm() -> Result<(), HostCheckError> {
     check_cpu(&cpu_info())?;
     check_root()?;
     check_kvm_device()
 }
 
-pub fn check_loop_devices() -> Result<(), Unfit> {
+pub fn check_loop_devices() -> Result<(), HostCheckError> {
     match Path::new("/dev/loop-control").exists() {
         true => Ok(()),
         false => {
@@ -58,7 +58,7 @@ pub fn check_loop_devices() -> Result<(), Unfit> {
     }
 }
 
-pub fn check_root() -> Result<(), Unfit> {
+pub fn check_root() -> Result<(), HostCheckError> {
     match nix::unistd::geteuid().is_root() {
         true => Ok(()),
         false => unfit("Only root can build a jail", "run this command with sudo"),
@@ -103,7 +103,7 @@ pub fn cpu_model() -> String {
     proc_field(&cpu_info(), "model name").unwrap_or("unknown").to_owned()
 }
 
-fn check_cpu(cpu_info: &str) -> Result<(), Unfit> {
+fn check_cpu(cpu_info: &str) -> Result<(), HostCheckError> {
     match proc_field(cpu_info, "flags")
         .unwrap_or_default()
         .split(' ')
@@ -115,7 +115,7 @@ fn check_cpu(cpu_info: &str) -> Result<(), Unfit> {
 }
 
 #[allow(unsafe_code)]
-fn check_kvm_device() -> Result<(), Unfit> {
+fn check_kvm_device() -> Result<(), HostCheckError> {
     nix::ioctl_write_int_bad!(api_version, nix::request_code_none!(0xAE, 0));
     let ask = || -> io::Result<i32> {
         let device = File::options().read(true).write(true).open("/dev/kvm")?;
@@ -127,7 +127,7 @@ fn check_kvm_device() -> Result<(), Unfit> {
     ask().map(drop).or_else(|error| unfit(format!("KVM is not usable: /dev/kvm: {error}"), remedy))
 }
 
-pub fn cgroup_version() -> Result<CgroupVersion, Unfit> {
+pub fn cgroup_version() -> Result<CgroupVersion, HostCheckError> {
     let root = Path::new(CGROUP_ROOT);
     let is_v2 = statfs(root).is_ok_and(|found| found.filesystem_type() == CGROUP2_SUPER_MAGIC);
     let version = if is_v2 { CgroupVersion::V2 } else { CgroupVersion::V1 };
@@ -148,7 +148,7 @@ pub fn cgroup_version() -> Result<CgroupVersion, Unfit> {
 }
 
 /// The jailer makes device nodes and copies Firecracker under `state_dir`.
-pub fn check_jail_mount(state_dir: &Path) -> Result<(), Unfit> {
+pub fn check_jail_mount(state_dir: &Path) -> Result<(), HostCheckError> {
     let mount = state_dir.ancestors().find_map(|folder| statvfs(folder).ok());
     match mount.is_some_and(|mount| mount.flags().intersects(FsFlags::ST_NODEV | FsFlags::ST_NOEXEC)) {
         true => unfit(

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::Path;
 
-use crate::error::{Doing, unless_missing};
+use crate::error::{IoContext, unless_missing};
 use crate::files::{make_private_folder, sync};
 use crate::random::random_bytes;
 

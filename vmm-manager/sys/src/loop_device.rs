@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 
-use crate::error::Doing;
+use crate::error::IoContext;
 
 /// The device detaches itself when its last user goes.
 const AUTOCLEAR: u32 = 4;

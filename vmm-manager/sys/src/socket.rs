@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tokio::net::UnixStream;
 
-use crate::error::Doing;
+use crate::error::IoContext;
 
 /// A socket's inode, held open so that whoever owns its folder cannot swap it for a link.
 pub struct PinnedSocket {

@@ -11,7 +11,7 @@ use nix::fcntl::{PosixFadviseAdvice, posix_fadvise};
 use nix::unistd::{Whence, lseek};
 use xxhash_rust::xxh64::Xxh64;
 
-use crate::error::Doing;
+use crate::error::IoContext;
 
 const PAGE: u64 = 4096;
 const PIECE: u64 = 64 * PAGE;

@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::io::Errno;
 
-use crate::error::Doing;
+use crate::error::IoContext;
 use crate::files::make_private_folder;
 use crate::threads::lock;
 

@@ -4,7 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::error::Doing;
+use crate::error::IoContext;
 
 /// Runs file system work off the async threads.
 pub async fn blocking<T: Send + 'static>(
@@ -15,7 +15,7 @@ pub async fn blocking<T: Send + 'static>(
 
 /// Runs `work` off the async threads if `path` exists, and otherwise returns the default. Most tasks have no
 /// files, so this saves them a switch of threads.
-pub async fn blocking_if_there<T: Default + Send + 'static>(
+pub async fn blocking_if_exists<T: Default + Send + 'static>(
     path: PathBuf,
     work: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {

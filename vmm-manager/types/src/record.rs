@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::egress::ledger::Ledger;
-use crate::egress::rules::Asked;
+use crate::egress::rules::RequestedEgress;
 use crate::oci::Progress;
 use crate::request::Tier;
 use crate::spelled_as_in_json;
@@ -200,7 +200,7 @@ pub enum Start {
 
 #[derive(Debug, Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Egress {
-    pub requested: Asked,
+    pub requested: RequestedEgress,
     /// Of all its attempts.
     #[serde(flatten)]
     pub ledger: Ledger,

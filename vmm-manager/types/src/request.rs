@@ -10,7 +10,7 @@ use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::egress::entry::Entry;
-use crate::egress::rules::Asked;
+use crate::egress::rules::RequestedEgress;
 use crate::spelled_as_in_json;
 use crate::visibility::Visibility;
 
@@ -96,7 +96,7 @@ pub struct EgressRequest {
     pub allow_internet: Option<bool>,
 }
 
-impl From<EgressRequest> for Asked {
+impl From<EgressRequest> for RequestedEgress {
     fn from(request: EgressRequest) -> Self {
         Self {
             allow: request.allow.unwrap_or_default(),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use uuid::Uuid;
 
 use crate::egress::entry::{Entry, Range};
-use crate::egress::rules::{Asked, Ceiling, Rules, covering};
+use crate::egress::rules::{Ceiling, RequestedEgress, Rules, covering};
 use crate::request::{Object, ResourceRequest, Tier};
 use crate::spelled_as_in_json;
 use crate::time::DateTime;
@@ -148,7 +148,7 @@ impl TenantEgress {
         }
     }
 
-    pub fn rules(&self, host: Ceiling, asked: Asked) -> Rules {
+    pub fn rules(&self, host: Ceiling, asked: RequestedEgress) -> Rules {
         Rules { tenant: self.under(&host), host, asked }
     }
 }

@@ -1,6 +1,6 @@
 //! Text that is safe to show, and types that are written as text.
 
-pub fn steers_terminals(character: char) -> bool {
+pub fn has_terminal_controls(character: char) -> bool {
     // These ranges reverse the direction of the text around them.
     character.is_control() || matches!(character, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
@@ -11,7 +11,7 @@ pub fn printable(text: &str, max_chars: usize) -> String {
     for (count, character) in text.chars().enumerate() {
         match character {
             _ if count == max_chars => return shown + "…",
-            _ if steers_terminals(character) => shown.extend(character.escape_default()),
+            _ if has_terminal_controls(character) => shown.extend(character.escape_default()),
             _ => shown.push(character),
         }
     }

@@ -46,7 +46,7 @@ pub trait Owned {
 
 /// Picks what a name refers to for `owner`, among the tenant's things with that name: their own, or else the
 /// shared one.
-pub fn meant_by<T: Owned>(owner: &str, candidates: Vec<T>) -> Option<T> {
+pub fn resolve_name<T: Owned>(owner: &str, candidates: Vec<T>) -> Option<T> {
     candidates.into_iter().filter(|one| one.is_usable_by(owner)).min_by_key(|one| one.owner() != owner)
 }
 

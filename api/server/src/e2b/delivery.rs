@@ -65,8 +65,9 @@ where
             Ok(Routed::Elsewhere(node)) => return drop(answer.send(Ok(Routed::Elsewhere(node)))),
             Err(error) => return drop(answer.send(Err(error.into()))),
         };
+        let starting = join_all(views.iter().map(|view| running_or_deleted(&daemon, &caller, view)));
         let is_delivered = tokio::select! {
-            outcomes = join_all(views.iter().map(|view| running_or_deleted(&daemon, &caller, view))) => answer.send(Ok(Routed::Here(outcomes))).is_ok(),
+            outcomes = starting => answer.send(Ok(Routed::Here(outcomes))).is_ok(),
             () = answer.closed() => false,
         };
         if !is_delivered {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use embercell_policy::Refusal;
 use embercell_policy::config::Config;
 use embercell_types::egress::entry::{Entry, Hosts, Ports};
-use embercell_types::egress::rules::{Asked, Ceiling};
+use embercell_types::egress::rules::{Ceiling, RequestedEgress};
 use embercell_types::request::EgressRequest;
 use embercell_types::tenancy::TenantSettings;
 use embercell_vmm_manager::error::Error;
@@ -47,7 +47,7 @@ impl Network {
             return Err(unsupported("denyOut, but for all traffic; name what is needed in allowOut"));
         }
 
-        let rules = tenant.egress.rules(config.egress.ceiling(), Asked::default());
+        let rules = tenant.egress.rules(config.egress.ceiling(), RequestedEgress::default());
         let granted =
             Vec::from_iter(config.e2b.allow.iter().filter(|entry| rules.admits(entry).is_ok()).cloned());
         let has_internet = config.e2b.allow_internet && rules.tenant.allow_internet;
@@ -100,8 +100,9 @@ mod tests {
             (true, entries(&["db.example:5432", "10.0.0.0/8"]));
         (config.e2b.allow, config.e2b.allow_internet) = (entries(e2b_allows), e2b_has_internet);
         let network: Network = serde_json::from_value(network).unwrap();
-        let asked =
-            Asked::from(network.egress(&config, &TenantSettings::default()).map_err(|problem| problem.code)?);
+        let asked = RequestedEgress::from(
+            network.egress(&config, &TenantSettings::default()).map_err(|problem| problem.code)?,
+        );
         let internet = asked.allow_internet.then(|| "internet".to_owned());
         Ok(Vec::from_iter(asked.allow.iter().map(ToString::to_string).chain(internet)).join(" "))
     }

@@ -12,7 +12,7 @@ use embercell_policy::Caller;
 use embercell_policy::config::Config;
 use embercell_runtime::pool::PoolState;
 use embercell_store::Store;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::names_in;
 use embercell_sys::host;
 use embercell_types::record::{State, Task};

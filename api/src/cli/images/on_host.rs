@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use embercell_policy::config::Config;
-use embercell_policy::{Caller, Order};
+use embercell_policy::{Caller, ImportPlan};
 use embercell_store::Store;
 use embercell_sys::host;
 use embercell_types::request::Object;
@@ -62,7 +62,7 @@ async fn carry_out(images: &ImageService, args: &args::Import) -> Result<Outcome
                 .with_context(|| format!("cannot read {}", args.source))?
         }
     };
-    let order = Order::admit(request, !matches!(material, Material::None), &caller, rules)?;
+    let plan = ImportPlan::admit(request, !matches!(material, Material::None), &caller, rules)?;
     let progress = images.import_progress(None, Default::default());
     let mut bars = ImportBars::new(true);
     let show = async {
@@ -73,7 +73,7 @@ async fn carry_out(images: &ImageService, args: &args::Import) -> Result<Outcome
         }
     };
     let Assembled { named, image } = tokio::select! {
-        assembled = images.assemble(&caller, &order, material, &progress) => assembled?,
+        assembled = images.assemble(&caller, &plan, material, &progress) => assembled?,
         never = show => never,
     };
     images.enroll(&caller, &named, &image).await?;

@@ -23,7 +23,7 @@ pub fn image(assets: &Path, refresh: bool, packages: &mut Packages) -> Result<()
             return Ok(());
         }
         Base::Current(image) => Some(image),
-        Base::Due => None,
+        Base::NeedsBuild => None,
     };
     packages.refresh()?;
     packages.install(base::RECIPE.packages)?;

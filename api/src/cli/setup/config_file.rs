@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use embercell_policy::config::Config;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_types::record::Runtime;
 use toml_edit::{DocumentMut, Item, Table, value};
 

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use embercell_images::recipe::Runner;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::make_private_folder;
 use embercell_types::text::printable;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};

@@ -21,7 +21,7 @@ use super::opening::{self, Opening};
 use super::sandbox::Sandbox;
 use super::server::{self, Server};
 use super::splice::Splice;
-use super::upstream::Outside;
+use super::upstream::Upstream;
 use super::{dns, relay, socket, tls};
 
 /// How long to hold back bytes that could still turn out to be TLS or HTTP. The client may send no more until
@@ -44,7 +44,7 @@ pub async fn serve(
     destination: Destination,
     reservation: Reservation,
     sandbox: Arc<Sandbox>,
-    outside: Arc<Outside>,
+    outside: Arc<Upstream>,
 ) {
     let destination = &destination;
     let sandbox = &*sandbox;
@@ -101,11 +101,11 @@ pub async fn serve(
 async fn connect(
     destination: &Destination,
     sandbox: &Sandbox,
-    outside: &Outside,
+    outside: &Upstream,
 ) -> Option<(TcpStream, IpAddr)> {
     let permit = sandbox.permit();
     permit.rules.check(destination).inspect_err(|reason| sandbox.refuse(destination, *reason)).ok()?;
-    let verdicts = outside.resolver.judge(&permit.rules, destination).await;
+    let verdicts = outside.resolver.check_destination(&permit.rules, destination).await;
     let open = verdicts.iter().flatten().filter(|(_, verdict)| verdict.is_ok());
     let open: Vec<IpAddr> = open.map(|(address, _)| *address).collect();
     if let (Ok([(_, Err(reason)), ..]), true) = (verdicts.as_deref(), open.is_empty()) {
@@ -139,7 +139,7 @@ async fn pass_on(
     server: &TcpStream,
     destination: &Destination,
     sandbox: &Sandbox,
-    outside: &Outside,
+    outside: &Upstream,
 ) -> io::Result<()> {
     let splice = Splice { server, guest: guest.stream, buffers: guest.buffers, sandbox, destination };
     let exchange = Exchange { destination, sandbox, is_terminated: false, splice: Some(splice) };

@@ -112,15 +112,15 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::wire::Permit;
+    use crate::wire::EgressPolicy;
     use embercell_types::egress::limits::Limits;
-    use embercell_types::egress::rules::Asked;
     use embercell_types::egress::rules::Ceiling;
+    use embercell_types::egress::rules::RequestedEgress;
     use embercell_types::egress::rules::Rules;
 
     fn sandbox() -> Sandbox {
         let open = Ceiling { allow_internet: true, ..Ceiling::default() };
-        let asked = Asked { allow: vec!["*.ok.test".parse().unwrap()], allow_internet: false };
+        let asked = RequestedEgress { allow: vec!["*.ok.test".parse().unwrap()], allow_internet: false };
         let limits = Limits {
             connections: 1,
             connections_per_second: 1,
@@ -128,7 +128,10 @@ mod tests {
             bytes_per_second: 1,
         };
         Sandbox::new(
-            Permit { rules: Rules { host: open.clone(), tenant: open, asked }, ..Permit::default() },
+            EgressPolicy {
+                rules: Rules { host: open.clone(), tenant: open, asked },
+                ..EgressPolicy::default()
+            },
             &limits,
             vec![],
         )

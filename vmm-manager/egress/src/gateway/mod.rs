@@ -33,7 +33,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-pub use self::upstream::Outside;
+pub use self::upstream::Upstream;
 use crate::wire;
 
 /// The argument that makes the binary a gateway.
@@ -50,7 +50,7 @@ pub fn run() -> io::Result<()> {
     let threads = std::thread::available_parallelism()?.get().min(MAX_THREADS);
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
     let outside = Arc::new(runtime.block_on(async {
-        Outside::open(&settings.resolvers, settings.proxy.clone(), settings.ca_file.as_deref())
+        Upstream::open(&settings.resolvers, settings.proxy.clone(), settings.ca_file.as_deref())
     })?);
     let budget = Arc::new(memory::Budget::within(settings.memory_bytes));
     confine::enter(&settings)?;

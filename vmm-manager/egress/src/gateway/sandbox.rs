@@ -11,11 +11,11 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::bucket::Bucket;
-use crate::stand_ins::{self, StandIns};
-use crate::wire::{Permit, Report};
+use crate::stand_ins::{self, SyntheticAddresses};
+use crate::wire::{EgressPolicy, Report};
 
 pub struct Sandbox {
-    pub permit: watch::Sender<Arc<Permit>>,
+    pub permit: watch::Sender<Arc<EgressPolicy>>,
     pub bandwidth: Bucket,
     pub lookups: Bucket,
     /// Cancelled when the guest is gone.
@@ -28,7 +28,7 @@ pub struct Sandbox {
     pub was_asked_to_drain: AtomicBool,
     /// Notified when a report should be sent without waiting for the next interval.
     pub report_due: Notify,
-    stand_ins: Mutex<StandIns>,
+    stand_ins: Mutex<SyntheticAddresses>,
     unreported: Mutex<Report>,
 }
 
@@ -37,8 +37,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Sandbox {
-    pub fn new(permit: Permit, limits: &Limits, handed_out: Vec<(Ipv4Addr, Name)>) -> Self {
-        let mut stand_ins = StandIns::default();
+    pub fn new(permit: EgressPolicy, limits: &Limits, handed_out: Vec<(Ipv4Addr, Name)>) -> Self {
+        let mut stand_ins = SyntheticAddresses::default();
         handed_out.into_iter().for_each(|(address, name)| stand_ins.insert(address, name));
         let finishing = CancellationToken::new();
         Self {
@@ -54,7 +54,7 @@ impl Sandbox {
         }
     }
 
-    pub fn permit(&self) -> Arc<Permit> {
+    pub fn permit(&self) -> Arc<EgressPolicy> {
         Arc::clone(&self.permit.borrow())
     }
 

@@ -18,9 +18,9 @@ use super::bucket::Bucket;
 use super::buffers::CONNECTION_BYTES;
 use super::memory::{Budget, Share};
 use super::sandbox::Sandbox;
-use super::upstream::Outside;
+use super::upstream::Upstream;
 use super::{connection, dns, socket};
-use crate::wire::{self, Order, Report};
+use crate::wire::{self, ControlMessage, Report};
 
 /// The most queued connections to accept at the end. This exceeds a listener's backlog, so only a guest that
 /// is still connecting could reach it.
@@ -28,13 +28,13 @@ const MAX_WAITING: usize = 4096;
 
 pub async fn serve(
     [channel, tcp, udp]: [OwnedFd; 3],
-    outside: Arc<Outside>,
+    outside: Arc<Upstream>,
     budget: Arc<Budget>,
 ) -> io::Result<()> {
     let (mut orders, mut reports) = wire::open_channel(UnixStream::from_std(channel.into())?);
     let tcp = TcpListener::from_std(tcp.into())?;
     let udp = UdpSocket::from_std(udp.into())?;
-    let Order::Begin { permit, limits, stand_ins } = orders.receive().await? else {
+    let ControlMessage::Begin { permit, limits, stand_ins } = orders.receive().await? else {
         return Err(io::ErrorKind::InvalidData.into());
     };
     let memory = budget.share_for(&permit.tenant);
@@ -48,8 +48,8 @@ pub async fn serve(
         loop {
             tokio::select! {
                 order = orders.receive() => match order? {
-                    Order::Replace(permit) => drop(sandbox.permit.send_replace(Arc::new(permit))),
-                    Order::Drain => {
+                    ControlMessage::Replace(permit) => drop(sandbox.permit.send_replace(Arc::new(permit))),
+                    ControlMessage::Drain => {
                         sandbox.was_asked_to_drain.store(true, Relaxed);
                         sandbox.draining.cancel();
                     }
@@ -70,7 +70,7 @@ pub async fn serve(
 /// A sandbox's open connections. Dropping this resets them all.
 struct Connections {
     sandbox: Arc<Sandbox>,
-    outside: Arc<Outside>,
+    outside: Arc<Upstream>,
     limits: Limits,
     memory: Arc<Share>,
     open: JoinSet<()>,

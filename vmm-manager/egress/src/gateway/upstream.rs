@@ -22,13 +22,13 @@ const CONNECT_DEADLINE: Duration = Duration::from_secs(20);
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
 
 /// Makes outbound connections from the host. All sandboxes share it, and so do imports from registries.
-pub struct Outside {
+pub struct Upstream {
     pub resolver: Resolver,
     pub tls: TlsConnector,
     proxy: Option<Proxy>,
 }
 
-impl Outside {
+impl Upstream {
     pub fn open(resolvers: &[SocketAddr], proxy: Option<Proxy>, ca_file: Option<&Path>) -> io::Result<Self> {
         Ok(Self { resolver: Resolver::open(resolvers)?, tls: tls::connector(ca_file)?, proxy })
     }

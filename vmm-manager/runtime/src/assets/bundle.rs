@@ -14,10 +14,10 @@ use std::path::Path;
 use std::process::Command;
 use std::{fs, io};
 
-use embercell_images::base::{self, Label};
+use embercell_images::base::{self, BaseMetadata};
 use embercell_images::recipe::Runner;
 use embercell_images::{Image, ImageStore};
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use serde::{Deserialize, Serialize};
 use tempfile::{NamedTempFile, TempDir};
 
@@ -33,7 +33,7 @@ struct Index {
     firecracker: bool,
     gvisor: bool,
     kernel: Option<kernel::Manifest>,
-    base: Option<Label>,
+    base: Option<BaseMetadata>,
 }
 
 #[derive(Default)]
@@ -84,7 +84,7 @@ pub fn write(parts: &Parts, image_store: &ImageStore, target: &Path, run: Runner
         firecracker: parts.firecracker.is_some(),
         gvisor: parts.gvisor.is_some(),
         kernel: parts.kernel.as_ref().map(|kernel| kernel.manifest().clone()),
-        base: parts.base.as_ref().and_then(Label::of),
+        base: parts.base.as_ref().and_then(BaseMetadata::of),
     };
     fs::write(folder.path().join(INDEX), serde_json::to_vec_pretty(&index)?)?;
     let target = std::path::absolute(target)?;

@@ -8,7 +8,7 @@ use std::process::Command;
 
 use embercell_images::content_dir::{ContentDir, Entry};
 use embercell_images::file_hash;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::names_in;
 use semver::Version;
 use serde::{Deserialize, Serialize};

@@ -8,7 +8,7 @@ use embercell_protocol::files::{Omission, Outgoing, Selection};
 use embercell_protocol::frame;
 
 use embercell_protocol::pattern::{self, Pattern};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::make_private_folder;
 use embercell_sys::threads::blocking;
 use embercell_types::digest::Hasher;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_images::Image;
-use embercell_policy::{Profile, StandIn};
+use embercell_policy::{Profile, SubstituteUser};
 use embercell_protocol::message::{self, Measures, NewUser, Reply, Request};
 use embercell_types::accounts::Account;
 use embercell_types::record::{Size, Start, Versions};
@@ -101,10 +101,10 @@ impl Guest {
         self.agent.call_and_confirm(Request::Trust { certificate: certificate.to_owned() }).await
     }
 
-    pub async fn accommodate(
+    pub async fn add_substitute_user(
         &self,
         Account { name, home, .. }: &Account,
-        stand_in: &StandIn,
+        stand_in: &SubstituteUser,
     ) -> Result<(), Fault> {
         let user = self.profile.user.clone();
         let folders = stand_in.folders.clone();
@@ -133,15 +133,15 @@ impl Guest {
 
     /// Lets the disk throttle freeze the guest for any length of time during `work`, which must set no deadline on
     /// the agent.
-    pub async fn patiently<T>(&self, work: impl Future<Output = T>) -> T {
+    pub async fn with_unbounded_throttling<T>(&self, work: impl Future<Output = T>) -> T {
         self.machine.allow_long_freezes(true);
         let outcome = work.await;
         self.machine.allow_long_freezes(false);
         outcome
     }
 
-    /// As [`Self::patiently`], for the rest of the sandbox's life.
-    pub fn stay_patient(&self) {
+    /// As [`Self::with_unbounded_throttling`], for the rest of the sandbox's life.
+    pub fn allow_unbounded_throttling(&self) {
         self.machine.allow_long_freezes(true);
     }
 

@@ -8,7 +8,7 @@ use embercell_egress::{gateway, wire};
 use embercell_images::file_hash;
 use embercell_policy::config::{Config, Egress, mib_to_bytes};
 use embercell_sys::cgroup::Limits;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::host;
 use embercell_sys::threads::blocking;
 use embercell_types::digest;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use embercell_sys::cgroup::{Cgroup, Limits};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::{make_private_folder, names_in, remove_folder};
 use embercell_sys::host::CgroupVersion;
 use embercell_sys::threads::blocking;

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use embercell_policy::config::mib_to_bytes;
 use embercell_sys::cgroup::Limits;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::threads::blocking;
 use embercell_types::text::printable;
 use serde_json::{Value, json};

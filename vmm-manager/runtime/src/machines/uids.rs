@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::{fs, io};
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::{make_private_folder, names_in};
 use embercell_sys::threads::lock;
 

@@ -18,7 +18,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 
 use embercell_protocol::network::{DNS_PORT, GATEWAY};
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::kernel_waits;
 use embercell_sys::threads::on_own_thread;
 use embercell_types::egress::rules::Ceiling;

@@ -8,7 +8,7 @@ use std::time::Duration;
 use embercell_policy::config::{Config, ObjectStoreUrl};
 use embercell_store::Store;
 use embercell_store::bucket::Bucket;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_types::node::Peer;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;

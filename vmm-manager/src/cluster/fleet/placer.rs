@@ -54,7 +54,7 @@ impl Fleet {
         tier: Tier,
         shape: Option<&Shape>,
     ) -> Result<Vec<(Node, Peer)>, Error> {
-        if caller.was_sent_on {
+        if caller.was_forwarded {
             return Ok(Vec::new());
         }
         let is_fit = |node: &Node| {

@@ -4,7 +4,7 @@ use std::io;
 use std::process::Stdio;
 use std::time::Duration;
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::image::Credentials;
 use embercell_types::reference::DOCKER_HUB;
 use embercell_types::text::printable;

@@ -4,7 +4,7 @@ use std::io;
 
 use embercell_images::rejection::Cause;
 use embercell_policy::config::{Registries, RegistryHost};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_types::image::Credentials;
 
 use super::credential_helper;

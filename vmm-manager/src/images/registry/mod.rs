@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use embercell_egress::gateway::Outside;
+use embercell_egress::gateway::Upstream;
 use embercell_images::oci::MAX_DOCUMENT_BYTES;
 use embercell_images::progress::ImportProgress;
 use embercell_images::rejection::{Cause, Rejection, concerning};
@@ -64,7 +64,7 @@ impl Registry {
         tenant: Option<&str>,
         reference: Reference,
         credentials: Option<Credentials>,
-        outside: Arc<Outside>,
+        outside: Arc<Upstream>,
         progress: Arc<ImportProgress>,
     ) -> io::Result<Self> {
         let (host, is_operators) = (&reference.registry, tenant.is_none());

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytes::Bytes;
-use embercell_egress::gateway::Outside;
+use embercell_egress::gateway::Upstream;
 use embercell_images::rejection::Cause;
 use embercell_types::egress::destination::{Destination, Host};
 use embercell_types::egress::ledger::Failure;
@@ -35,7 +35,7 @@ const MAX_JSON_BYTES: usize = 256 << 10;
 pub struct Transport {
     registry: Url,
     reach: Reach,
-    outside: Arc<Outside>,
+    outside: Arc<Upstream>,
     /// How long to wait for an answer to begin, and for each further part of it.
     silence: Duration,
     /// Only a registry that is listed itself can send the client on to what is listed.
@@ -68,7 +68,7 @@ fn destination_of(url: &Url) -> io::Result<Destination> {
 }
 
 impl Transport {
-    pub fn new(registry: &str, reach: Reach, outside: Arc<Outside>, silence: Duration) -> io::Result<Self> {
+    pub fn new(registry: &str, reach: Reach, outside: Arc<Upstream>, silence: Duration) -> io::Result<Self> {
         let host = if registry == DOCKER_HUB { DOCKER_HUB_API } else { registry };
         let url = Url::parse(&format!("{}://{host}", if reach.plain_http { "http" } else { "https" }));
         let registry = url.map_err(|error| Cause::NotFound.because(format_args!("{registry}: {error}")))?;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use embercell_egress::wire::Permit;
+use embercell_egress::wire::EgressPolicy;
 use embercell_runtime::network::{Network, Rejected};
 use embercell_sys::threads::lock;
 use embercell_types::egress::ledger::{Ledger, Reason};
@@ -14,7 +14,7 @@ use super::journal::{GivenAddresses, Notes};
 pub struct EgressCounters {
     pub(super) notes: Arc<Mutex<Notes>>,
     pub(super) network: Weak<Network>,
-    pub(super) permits: watch::Receiver<Permit>,
+    pub(super) policies: watch::Receiver<EgressPolicy>,
 }
 
 impl EgressCounters {
@@ -51,13 +51,13 @@ impl EgressCounters {
     pub(super) fn ledger_with(&self, rejected: Ledger) -> Ledger {
         let mut ledger = lock(&self.notes).ledger.clone();
         ledger.add(rejected);
-        let permit = self.permits.borrow();
+        let policy = self.policies.borrow();
         for row in &mut ledger.denied {
             // A lookup for IPv6 alone was listed, and not counted.
             row.count = row.count.max(1);
             let host = row.host.parse().ok().filter(|_| row.reason == Reason::NotRequested.to_string());
             row.allow =
-                host.and_then(|host| permit.rules.suggest(&host, row.port)).map(|entry| entry.to_string());
+                host.and_then(|host| policy.rules.suggest(&host, row.port)).map(|entry| entry.to_string());
         }
         ledger
     }

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_egress::wire::Permit;
+use embercell_egress::wire::EgressPolicy;
 use embercell_policy::Access;
 use embercell_policy::config::Current;
 use embercell_runtime::guest::Fault;
-use embercell_types::egress::rules::Asked;
+use embercell_types::egress::rules::RequestedEgress;
 use embercell_types::egress::secret::Secret;
 use embercell_types::tenancy::TenantSettings;
 use tokio::sync::{Notify, watch};
@@ -25,11 +25,11 @@ pub struct EgressGrant {
     config: Current,
     tenant: String,
     owner: String,
-    /// It is locked while a permit is made from it, so that an older permit never replaces a newer one.
+    /// It is locked while a policy is made from it, so that an older policy never replaces a newer one.
     access: tokio::sync::Mutex<Access>,
     pub tokens: Tokens,
-    /// It permits nothing until it is first read.
-    permit: watch::Sender<Permit>,
+    /// It allows nothing until it is first read.
+    policy: watch::Sender<EgressPolicy>,
     /// Wakes [`Self::keep_current`] after a read that failed.
     failed: Notify,
 }
@@ -50,16 +50,16 @@ impl EgressGrant {
             owner,
             access: access.into(),
             tokens,
-            permit: Default::default(),
+            policy: Default::default(),
             failed: Notify::new(),
         })
     }
 
-    pub fn permits(&self) -> watch::Receiver<Permit> {
-        self.permit.subscribe()
+    pub fn policies(&self) -> watch::Receiver<EgressPolicy> {
+        self.policy.subscribe()
     }
 
-    /// Makes the first permit. With `needs_all_secrets`, it fails if one was deleted while the workload waited.
+    /// Makes the first policy. With `needs_all_secrets`, it fails if one was deleted while the workload waited.
     pub async fn begin(&self, settings: &TenantSettings, needs_all_secrets: bool) -> Result<(), Fault> {
         let access = self.access.lock().await;
         let secrets = self.secrets(&access).await.map_err(|error| Fault::Host(error.to_string()))?;
@@ -71,7 +71,7 @@ impl EgressGrant {
                 .check()
                 .map_err(|why| Fault::Start(format!("the secret {name} must be replaced: {why}")))?;
         }
-        self.permit.send_replace(self.permit_of(&access, settings, secrets));
+        self.policy.send_replace(self.policy_of(&access, settings, secrets));
         Ok(())
     }
 
@@ -84,39 +84,44 @@ impl EgressGrant {
         Ok(secrets)
     }
 
-    fn permit_of(&self, access: &Access, settings: &TenantSettings, mut secrets: Vec<Secret>) -> Permit {
+    fn policy_of(
+        &self,
+        access: &Access,
+        settings: &TenantSettings,
+        mut secrets: Vec<Secret>,
+    ) -> EgressPolicy {
         secrets.retain(|secret| secret.check().is_ok());
         let rules = settings.egress.rules(self.config.get().egress.ceiling(), access.asked.clone());
-        Permit { tenant: self.tenant.clone(), rules, secrets, authority: self.tokens.authority.clone() }
+        EgressPolicy { tenant: self.tenant.clone(), rules, secrets, authority: self.tokens.authority.clone() }
     }
 
     /// Reads the tenant's settings and secrets again. If that fails, nothing is permitted until a later read succeeds.
-    /// The gateway cuts the open connections that the new permit does not allow.
+    /// The gateway cuts the open connections that the new policy does not allow.
     pub async fn refresh(&self) {
         let access = self.access.lock().await;
         let read = async {
             Ok::<_, Error>((self.tenants.settings(&self.tenant).await?, self.secrets(&access).await?))
         };
         let new = match read.await {
-            Ok((settings, secrets)) => self.permit_of(&access, &settings, secrets),
+            Ok((settings, secrets)) => self.policy_of(&access, &settings, secrets),
             Err(error) => {
                 tracing::error!(%error, "a sandbox is cut off until what it may reach can be read again");
                 self.failed.notify_one();
-                Permit::default()
+                EgressPolicy::default()
             }
         };
-        self.permit.send_if_modified(|permit| std::mem::replace(permit, new) != *permit);
+        self.policy.send_if_modified(|policy| std::mem::replace(policy, new) != *policy);
     }
 
-    /// On return, the permit is for `asked`.
-    pub async fn set_asked(&self, asked: Asked) {
+    /// On return, the policy is for `asked`.
+    pub async fn set_asked(&self, asked: RequestedEgress) {
         let earlier = std::mem::replace(&mut self.access.lock().await.asked, asked.clone());
         if earlier != asked {
             self.refresh().await;
         }
     }
 
-    /// `changes` must date from before the first permit.
+    /// `changes` must date from before the first policy.
     pub async fn keep_current(self: Arc<Self>, mut changes: watch::Receiver<()>) {
         loop {
             tokio::select! {

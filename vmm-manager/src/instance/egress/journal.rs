@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use embercell_egress::stand_ins::StandIns;
+use embercell_egress::stand_ins::SyntheticAddresses;
 use embercell_egress::wire::Report;
 use embercell_sys::files::write_json;
 use embercell_sys::threads::{blocking, lock};
@@ -28,7 +28,7 @@ pub struct Journal {
 #[derive(Default)]
 pub(super) struct Notes {
     pub ledger: Ledger,
-    pub stand_ins: StandIns,
+    pub stand_ins: SyntheticAddresses,
 }
 
 /// The addresses that a guest has been given for names.

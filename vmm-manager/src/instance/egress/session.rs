@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use embercell_egress::wire::{self, Order, Permit, Report};
+use embercell_egress::wire::{self, ControlMessage, EgressPolicy, Report};
 use embercell_runtime::machines::{GatewayProcess, Monitor};
 use embercell_runtime::network::Network;
 use embercell_sys::threads::lock;
@@ -40,21 +40,21 @@ impl EgressSession {
     pub fn begin(
         gateway: &Arc<Gateway>,
         network: Arc<Network>,
-        permits: watch::Receiver<Permit>,
+        policies: watch::Receiver<EgressPolicy>,
         journal: Journal,
     ) -> Self {
         let finishing = CancellationToken::new();
         let counters = EgressCounters {
             notes: Arc::clone(&journal.notes),
             network: Arc::downgrade(&network),
-            permits: permits.clone(),
+            policies: policies.clone(),
         };
         let drain = Drain::default();
         let driver = Driver {
             drain: drain.clone(),
             gateway: Arc::clone(gateway),
             network,
-            permits,
+            policies,
             finishing: finishing.clone(),
             journal,
             failures: 0,
@@ -115,7 +115,7 @@ async fn unless_silent<T>(
 struct Driver {
     gateway: Arc<Gateway>,
     network: Arc<Network>,
-    permits: watch::Receiver<Permit>,
+    policies: watch::Receiver<EgressPolicy>,
     finishing: CancellationToken,
     drain: Drain,
     journal: Journal,
@@ -168,27 +168,28 @@ impl Driver {
         let (mut reports, mut orders) = wire::open_channel(process.attach(&self.network).await?);
         let patience = self.patience();
         let finishing = self.finishing.clone();
-        let mut permits = self.permits.clone();
-        let permit = permits.borrow_and_update().clone();
+        let mut policies = self.policies.clone();
+        let permit = policies.borrow_and_update().clone();
         let limits = self.gateway.config.get().limits.for_egress();
-        let mut order = Order::Begin { permit, limits, stand_ins: lock(&self.journal.notes).stand_ins.all() };
+        let mut order =
+            ControlMessage::Begin { permit, limits, stand_ins: lock(&self.journal.notes).stand_ins.all() };
         let monitor = process.monitor();
         let drain = self.drain.clone();
         let mut is_draining = false;
         let ordering = async {
             loop {
                 wire::send(&mut orders, &order).await?;
-                if matches!(order, Order::Finish) {
+                if matches!(order, ControlMessage::Finish) {
                     monitor.timer().reach(patience + 2 * wire::REPORT_EVERY).await;
                     return Err(io::ErrorKind::TimedOut.into());
                 }
                 order = tokio::select! {
                     biased;
-                    () = finishing.cancelled() => Order::Finish,
-                    Ok(()) = permits.changed() => Order::Replace(permits.borrow_and_update().clone()),
+                    () = finishing.cancelled() => ControlMessage::Finish,
+                    Ok(()) = policies.changed() => ControlMessage::Replace(policies.borrow_and_update().clone()),
                     () = drain.is_asked_for.cancelled(), if !is_draining => {
                         is_draining = true;
-                        Order::Drain
+                        ControlMessage::Drain
                     }
                 };
             }

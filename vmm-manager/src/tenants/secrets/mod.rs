@@ -14,7 +14,7 @@ use embercell_types::egress::secret;
 use embercell_types::record::Page;
 use embercell_types::tenancy::{Role, Secret, SecretRequest};
 use embercell_types::time::now;
-use embercell_types::visibility::{Owned, Visibility, meant_by};
+use embercell_types::visibility::{Owned, Visibility, resolve_name};
 use serde::Serialize;
 
 use self::vault::Vault;
@@ -134,7 +134,7 @@ impl<'a> Secrets<'a> {
 
     async fn seal(&self, caller: &Caller, request: SecretRequest) -> Result<StoredSecret, Error> {
         self.tenant(caller, request.tenant.as_deref()).await?;
-        let (secret, value) = caller.bind(request, now())?;
+        let (secret, value) = caller.admit_secret(request, now())?;
         if !self.store.may_make_secrets_key() {
             self.key_file.exists().then_some(()).ok_or(Error::NoSecretsKey)?;
             self.check_key().await?;
@@ -207,7 +207,7 @@ impl<'a> Secrets<'a> {
         placeholder: &str,
     ) -> Result<Option<secret::Secret>, Error> {
         let owner = owner.unwrap_or_default();
-        let Some(stored) = meant_by(owner, self.store.secrets().named(tenant, name).await?) else {
+        let Some(stored) = resolve_name(owner, self.store.secrets().named(tenant, name).await?) else {
             return Ok(None);
         };
         let is_personal = stored.owner() == owner && !stored.is_made_by_admin;

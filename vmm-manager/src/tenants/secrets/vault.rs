@@ -7,7 +7,7 @@
 use std::io;
 use std::path::Path;
 
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::key_file;
 use embercell_sys::random::random_bytes;
 use embercell_types::tenancy::Secret;

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use embercell_policy::Caller;
 use embercell_policy::config::Config;
 use embercell_types::digest;
-use embercell_types::egress::rules::Asked;
+use embercell_types::egress::rules::RequestedEgress;
 use embercell_types::image::NamedImage;
 use embercell_types::record::{Isolation, Size, Task};
 use embercell_types::request::Tier;
@@ -86,7 +86,7 @@ fn audience(key: &Key) -> Option<&str> {
     (key.role < Role::Operator).then_some(&key.tenant)
 }
 
-pub fn reach(asked: &Asked) -> Value {
+pub fn reach(asked: &RequestedEgress) -> Value {
     json!({
         "allow": Vec::from_iter(asked.allow.iter().take(MAX_LISTED)), "allow_count": asked.allow.len(),
         "allow_internet": asked.allow_internet,
@@ -97,7 +97,7 @@ pub fn admission(
     image: &str,
     isolation: &Isolation,
     resources: Size,
-    asked: &Asked,
+    asked: &RequestedEgress,
     secrets: &BTreeMap<String, String>,
 ) -> Value {
     let mut details = json!({

@@ -135,7 +135,7 @@ pub async fn insert(
 async fn has_space_in_queue(transaction: &mut Transaction, arrival: &Arrival, own: u64) -> Result<bool> {
     let sum = transaction.rows(&sql!("SELECT CAST(SUM(waiting) AS BIGINT) AS waiting FROM holdings")).await?;
     let all = sum.first().map_or(Ok(0), |row| row.amount("waiting"))?;
-    Ok(resources::has_place_in_queue(arrival.most_waiting_in_fleet, all, own, arrival.most_waiting.is_some()))
+    Ok(resources::may_enqueue(arrival.most_waiting_in_fleet, all, own, arrival.most_waiting.is_some()))
 }
 
 /// The statement that inserts a placement. It changes nothing if `id` has one already.

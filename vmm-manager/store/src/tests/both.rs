@@ -2,7 +2,7 @@ use embercell_types::image::Lookup;
 use embercell_types::record::Upload;
 use embercell_types::sandbox::{SandboxRequest, SandboxState};
 use embercell_types::tenancy::{Key, Role, Secret};
-use embercell_types::visibility::{Visibility, meant_by};
+use embercell_types::visibility::{Visibility, resolve_name};
 
 use super::*;
 use crate::audit::{Chain, Selection};
@@ -202,7 +202,7 @@ async fn uploads_secrets_and_images(store: &Store) {
     );
     for (owner, sealed) in [("ann", "personal"), ("bob", "new")] {
         assert_eq!(
-            meant_by(owner, store.secrets().named("rich", "token").await.unwrap()).unwrap().sealed,
+            resolve_name(owner, store.secrets().named("rich", "token").await.unwrap()).unwrap().sealed,
             sealed
         );
     }

@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::error::{Doing, unless_missing};
+use crate::error::{IoContext, unless_missing};
 use crate::files::names_in;
 use crate::host::{CGROUP_ROOT, CgroupVersion};
 

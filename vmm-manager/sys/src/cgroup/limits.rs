@@ -9,7 +9,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use serde::{Deserialize, Serialize};
 
 use super::group::Cgroup;
-use crate::error::{Doing, unless_missing};
+use crate::error::{IoContext, unless_missing};
 use crate::host::CgroupVersion;
 use crate::kernel_waits;
 use crate::threads::blocking;

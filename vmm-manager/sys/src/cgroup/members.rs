@@ -7,7 +7,7 @@ use std::os::fd::OwnedFd;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use super::group::Cgroup;
-use crate::error::{Doing, unless_missing};
+use crate::error::{IoContext, unless_missing};
 use crate::host::{CgroupVersion, proc_field};
 use crate::kernel_waits;
 

@@ -23,8 +23,7 @@ pub struct Ceiling {
 
 /// What a task asked for.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "RequestedEgress")]
-pub struct Asked {
+pub struct RequestedEgress {
     pub allow: Vec<Entry>,
     pub allow_internet: bool,
 }
@@ -34,7 +33,7 @@ pub struct Asked {
 pub struct Rules {
     pub host: Ceiling,
     pub tenant: Ceiling,
-    pub asked: Asked,
+    pub asked: RequestedEgress,
 }
 
 pub fn covering<'a>(entries: &'a [Entry], entry: &Entry) -> Option<&'a Entry> {

@@ -4,7 +4,7 @@ use std::io;
 
 use embercell_policy::Shape;
 use embercell_protocol::{READY_LINE, REHEARSE_VARIABLE};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use serde_json::json;
 
 use super::names;

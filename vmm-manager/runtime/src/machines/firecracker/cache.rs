@@ -91,7 +91,7 @@ impl BootCache {
         expected_use: ExpectedUse,
     ) -> io::Result<Option<Arc<CachedCheckpoint>>> {
         let key =
-            format!("{} {} {} {:?}", self.fingerprint, image.edition(), shape.size(), shape.disk_rate());
+            format!("{} {} {} {:?}", self.fingerprint, image.import_id(), shape.size(), shape.disk_rate());
         let key = digest::of_bytes(key);
         if let Some(cached) = self.find(&key).await? {
             return Ok(Some(cached));

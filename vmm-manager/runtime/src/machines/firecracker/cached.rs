@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use embercell_images::content_dir::{Entry, Staging};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::sparse;
 use embercell_sys::threads::blocking;
 use serde::{Deserialize, Serialize};

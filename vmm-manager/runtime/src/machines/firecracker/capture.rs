@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use embercell_policy::config::mib_to_bytes;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::make_private_folder;
 use embercell_sys::host::Cpu;
 use embercell_sys::sparse;

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use embercell_images::content_dir::ContentDir;
-use embercell_sys::error::{Doing, unless_missing};
+use embercell_sys::error::{IoContext, unless_missing};
 use embercell_sys::files::names_in;
 
 use super::cached::Manifest;

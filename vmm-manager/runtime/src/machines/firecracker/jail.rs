@@ -10,7 +10,7 @@ use std::process::Stdio;
 
 use embercell_policy::config::mib_to_bytes;
 use embercell_sys::cgroup::Limits;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::files::make_private_folder;
 use embercell_sys::{ext4, sparse};
 use embercell_types::record::Size;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use embercell_protocol::AGENT_PORT;
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::kernel_waits;
 use embercell_sys::socket::PinnedSocket;
 use embercell_sys::threads::blocking;

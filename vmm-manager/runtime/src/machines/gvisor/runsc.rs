@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use embercell_policy::DiskRate;
 use embercell_protocol::{AGENT_SOCKET, READY_LINE};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::host::{CgroupVersion, proc_field};
 use embercell_sys::kernel_waits;
 use embercell_sys::loop_device::LoopDevice;

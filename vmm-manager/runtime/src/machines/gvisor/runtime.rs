@@ -13,7 +13,7 @@ use embercell_policy::Shape;
 use embercell_policy::config::{Current, mib_to_bytes};
 use embercell_protocol::MEMORY_COUNTERS;
 use embercell_sys::cgroup::{Limits, STALL_MARGIN_BYTES};
-use embercell_sys::error::Doing;
+use embercell_sys::error::IoContext;
 use embercell_sys::ext4;
 use embercell_sys::host::CgroupVersion;
 use embercell_sys::loop_device::LoopDevice;

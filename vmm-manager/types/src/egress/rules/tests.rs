@@ -2,7 +2,7 @@ use std::net::IpAddr;
 
 use proptest::prelude::*;
 
-use super::{Asked, Ceiling, Rules};
+use super::{Ceiling, RequestedEgress, Rules};
 use crate::egress::address::{self, Class};
 use crate::egress::destination::{Destination, Host};
 use crate::egress::entry::Entry;
@@ -13,7 +13,11 @@ fn list<T: std::str::FromStr<Err: std::fmt::Debug>>(words: &str) -> Vec<T> {
 }
 
 fn rules(ceiling: Ceiling, asked: &str, allow_internet: bool) -> Rules {
-    Rules { host: ceiling.clone(), tenant: ceiling, asked: Asked { allow: list(asked), allow_internet } }
+    Rules {
+        host: ceiling.clone(),
+        tenant: ceiling,
+        asked: RequestedEgress { allow: list(asked), allow_internet },
+    }
 }
 
 fn decide(rules: &Rules, destination: &str, address: &str) -> Result<(), Reason> {
@@ -109,7 +113,7 @@ proptest! {
         )),
         port in prop::sample::select(&[22, 80]),
     ) {
-        let rules = Rules { host, tenant, asked: Asked { allow, allow_internet } };
+        let rules = Rules { host, tenant, asked: RequestedEgress { allow, allow_internet } };
         let destination = Destination { host: name.map_or(Host::Address(address), |name| name.parse().unwrap()), port };
         if rules.check(&destination).is_ok() && rules.check_address(&destination, address).is_ok() {
             let class = address::classify(address);
