@@ -27,7 +27,7 @@ pub struct TestHost {
     pub store: Store,
     pub folders: Folders,
     pub tenants: Arc<Tenants>,
-    pub scheduler: Arc<Scheduler>,
+
     pub cluster: Arc<dyn Cluster>,
     pub quotas: Arc<QuotaEnforcer>,
     pub folder: tempfile::TempDir,
@@ -58,7 +58,6 @@ impl TestHost {
             config,
             store,
             tenants,
-            scheduler,
             cluster,
             quotas,
             folder,

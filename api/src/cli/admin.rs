@@ -30,9 +30,8 @@ impl AdminFlags {
         Ok(match (self.config.flag.is_some(), self.server.flag.is_some()) {
             (true, true) => anyhow::bail!("--config works on this host and --url on a server; give only one"),
             (false, false) if self.config.named().is_none() => {
-                let has_none =
-                    |config: Config| config.database_url.is_none() && !Store::exists(&config.state_dir);
-                Server::key().is_some() || (self.server.named().is_some() && has_none(self.config.load()?))
+                Server::key().is_some()
+                    || (self.server.named().is_some() && !Store::is_set_up(&self.config.load()?))
             }
             (_, has_url) => has_url,
         })

@@ -40,7 +40,7 @@ pub struct Copied {
 /// `target` appears whole or not at all. This blocks its thread.
 pub async fn back_up(config: &Config, target: &Path) -> Result<Copied, Error> {
     let state_dir = &config.state_dir;
-    if config.database_url.is_some() && !Store::exists(state_dir) {
+    if Store::is_set_up(config) && !Store::exists(state_dir) {
         let why = "this host is a node of a fleet; back up its database and its bucket with their own tools";
         return Err(io::Error::other(why).into());
     }

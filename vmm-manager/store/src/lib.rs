@@ -16,6 +16,7 @@ mod formats;
 mod idempotency;
 mod images;
 mod keys;
+mod losses;
 mod move_in;
 mod names;
 mod postgres;

@@ -16,7 +16,6 @@ use crate::error::{Result, StoreError};
 use crate::fleet::catalog::CatalogRepository;
 use crate::fleet::imports::ImportRepository;
 use crate::fleet::leases::LeaseRepository;
-use crate::fleet::losses::LossRepository;
 use crate::fleet::nodes::NodeRepository;
 use crate::fleet::notices::NoticeRepository;
 use crate::fleet::placements::PlacementRepository;
@@ -25,6 +24,7 @@ use crate::fleet::settings::SettingRepository;
 use crate::formats;
 use crate::images::ImageRepository;
 use crate::keys::KeyRepository;
+use crate::losses::LossRepository;
 use crate::postgres::{Server, TransactionKind};
 use crate::sandboxes::SandboxRepository;
 use crate::secrets::SecretRepository;
@@ -109,6 +109,11 @@ impl Store {
     /// Whether this host may make its own key for secrets. In a fleet, the other nodes could not use that key.
     pub fn may_make_secrets_key(&self) -> bool {
         !self.is_shared()
+    }
+
+    /// Whether `config` names a database that exists, or may exist. Opening any other would create it.
+    pub fn is_set_up(config: &Config) -> bool {
+        config.database_url.is_some() || Self::exists(&config.state_dir)
     }
 
     /// Opens a copy of a host's own database as it is at one moment. Writers go on meanwhile.

@@ -24,7 +24,7 @@ use super::delivery::{deliver, when_running};
 use super::errors::control_error;
 use super::network::Network;
 use super::shapes::{self, NewSandbox, Options, described, snapshot_described};
-use super::unsupported;
+use super::unsupported::unsupported;
 use crate::query::{self, IdempotencyKey, Name, Query};
 use crate::relay::{Answer, Relay, Relayable};
 use crate::sandbox_call::Call;

@@ -3,13 +3,12 @@
 use axum::Json;
 use axum::extract::Request;
 use axum::http::StatusCode;
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
+use axum::http::header::RETRY_AFTER;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use embercell_types::text::printable;
 use serde_json::{Value, json};
 
-use super::rpc;
 use crate::Problem;
 
 /// The SDKs recognise a sandbox that has ended by this text.
@@ -35,11 +34,11 @@ pub fn control_error(problem: &Problem) -> (StatusCode, Value) {
 }
 
 /// Replaces `response` with `answer`, and keeps its extensions for the logs.
-fn replace(response: Response, answer: impl IntoResponse) -> Response {
+pub fn replace(response: Response, answer: impl IntoResponse) -> Response {
     (response.into_parts().0.extensions, answer).into_response()
 }
 
-fn respond(problem: &Problem, (status, body): (StatusCode, Value)) -> Response {
+pub fn error_response(problem: &Problem, (status, body): (StatusCode, Value)) -> Response {
     match problem.code {
         "rate_limited" | "shutting_down" | "node_unavailable" => {
             (status, [(RETRY_AFTER, "1")], Json(body)).into_response()
@@ -51,7 +50,7 @@ fn respond(problem: &Problem, (status, body): (StatusCode, Value)) -> Response {
 pub async fn of_control(request: Request, next: Next) -> Response {
     let response = next.run(request).await;
     let Some(problem) = response.extensions().get::<Problem>().cloned() else { return response };
-    replace(response, respond(&problem, control_error(&problem)))
+    replace(response, error_response(&problem, control_error(&problem)))
 }
 
 /// Returns the Connect protocol's status and error for a problem.
@@ -75,19 +74,4 @@ pub fn rpc_error(problem: &Problem) -> (StatusCode, Value) {
     let message =
         if is_gone(problem) { format!("{NOT_FOUND}: {}", message(problem)) } else { message(problem) };
     (StatusCode::from_u16(status).unwrap_or(problem.status), json!({"code": code, "message": message}))
-}
-
-pub async fn of_sandbox(request: Request, next: Next) -> Response {
-    let is_stream = request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == rpc::STREAM_TYPE);
-    let is_plain_http = !request.uri().path().contains('.');
-    let response = next.run(request).await;
-    let Some(problem) = response.extensions().get::<Problem>().cloned() else { return response };
-    if is_stream {
-        return replace(response, ([(CONTENT_TYPE, rpc::STREAM_TYPE)], rpc::last_frame(Err(problem))));
-    }
-    let (status, mut body) = rpc_error(&problem);
-    if is_plain_http {
-        body["code"] = status.as_u16().into();
-    }
-    replace(response, respond(&problem, (status, body)))
 }

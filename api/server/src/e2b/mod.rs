@@ -12,25 +12,22 @@ mod process_events;
 mod rpc;
 mod shapes;
 mod transfer;
+mod unsupported;
 mod watchers;
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::routing::{delete, get, post, put};
 use axum::{Extension, Router};
 use embercell_vmm_manager::daemon::Daemon;
 
+use self::unsupported::unsupported;
 use crate::body::BodyLimits;
-use crate::{Problem, refusals, relay};
+use crate::{refusals, relay};
 
 /// Where the SDKs expect E2B's own agent.
 pub const SANDBOX_PORT: u16 = 49983;
-
-fn unsupported(what: impl std::fmt::Display) -> Problem {
-    Problem::new(StatusCode::NOT_IMPLEMENTED, "not_supported", format!("Embercell does not support {what}"))
-}
 
 pub fn is_for_sandbox(path: &str) -> bool {
     matches!(path, "/files" | "/health")
@@ -94,6 +91,6 @@ pub fn sandbox_router(daemon: Arc<Daemon>, limits: BodyLimits) -> Router {
         .layer(Extension(watchers::Watchers::default()))
         .layer(from_fn_with_state(Arc::clone(&daemon), access::require_token))
         .layer(from_fn_with_state(Arc::clone(&daemon), refusals::note_refusals))
-        .layer(from_fn(errors::of_sandbox))
+        .layer(from_fn(rpc::format_errors))
         .with_state(daemon)
 }

@@ -12,8 +12,7 @@ use embercell_vmm_manager::error::Error;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::shapes::refuse_others;
-use super::unsupported;
+use super::unsupported::{refuse_others, unsupported};
 use crate::Problem;
 
 const EVERYWHERE: &str = "0.0.0.0/0";

@@ -4,8 +4,10 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use axum::body::Body;
+use axum::extract::Request;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, StatusCode};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt, stream};
@@ -13,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 
-use super::errors::rpc_error;
+use super::errors::{error_response, replace, rpc_error};
 use super::frames::{self, LAST};
 use crate::query::header;
 use crate::{Payload, Problem, body};
@@ -90,4 +92,19 @@ pub fn respond(
 /// The answer to a stream of requests.
 pub fn respond_once(message: &Value) -> Response {
     ([(CONTENT_TYPE, STREAM_TYPE)], [frame(0, message), last_frame(Ok(()))].concat()).into_response()
+}
+
+pub async fn format_errors(request: Request, next: Next) -> Response {
+    let is_stream = request.headers().get(CONTENT_TYPE).is_some_and(|kind| kind == STREAM_TYPE);
+    let is_plain_http = !request.uri().path().contains('.');
+    let response = next.run(request).await;
+    let Some(problem) = response.extensions().get::<Problem>().cloned() else { return response };
+    if is_stream {
+        return replace(response, ([(CONTENT_TYPE, STREAM_TYPE)], last_frame(Err(problem))));
+    }
+    let (status, mut body) = rpc_error(&problem);
+    if is_plain_http {
+        body["code"] = status.as_u16().into();
+    }
+    replace(response, error_response(&problem, (status, body)))
 }

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::network::Network;
-use super::unsupported;
+use super::unsupported::refuse_others;
 use crate::Problem;
 
 const USUAL_TIMEOUT_SECONDS: u32 = 300;
@@ -59,15 +59,6 @@ pub struct Options {
     #[serde(rename = "memoryMB")]
     pub memory_mib: Option<u32>,
     pub paused_retention_seconds: Option<u32>,
-}
-
-/// Refuses unknown fields, because one of them may be a restriction.
-pub fn refuse_others(others: &BTreeMap<String, Value>, prefix: &str) -> Result<(), Problem> {
-    let is_empty = |value: &Value| value.is_null() || *value == json!([]) || *value == json!({});
-    others
-        .iter()
-        .find(|(_, value)| !is_empty(value))
-        .map_or(Ok(()), |(name, _)| Err(unsupported(format_args!("`{prefix}{name}`"))))
 }
 
 impl NewSandbox {

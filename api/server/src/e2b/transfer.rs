@@ -22,7 +22,7 @@ use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::access::Guest;
 use super::filesystem::{METADATA_PREFIX, metadata_of, name_of};
-use super::unsupported;
+use super::unsupported::unsupported;
 use crate::attachment::attachment;
 use crate::query::{Query, header};
 use crate::{Payload, Problem};

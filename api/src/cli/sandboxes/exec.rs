@@ -5,30 +5,19 @@ use std::pin::pin;
 
 use anyhow::Result;
 use embercell_client::Problem;
-use embercell_types::record::{Channel, State};
+use embercell_types::record::Channel;
 use embercell_types::sandbox::{CommandRecord, CommandRequest};
 use embercell_types::text::printable;
 use reqwest::Method;
 use tokio::io::AsyncWrite;
 
 use super::args::Exec;
+use super::conclusion::conclude;
 use super::remote::Remote;
 use super::terminal;
 use crate::cli::stdin::{self, Input};
-use crate::cli::{exit_code, table};
+use crate::cli::table;
 use crate::signals::{StopSignals, TERMINATED};
-
-/// Prints why the command ended, if its own output cannot show that, and returns the code to exit with.
-pub fn conclude(command: &CommandRecord) -> u8 {
-    match (command.state, &command.error) {
-        (_, Some(error)) => eprintln!("embercell: {}", printable(&error.message, 2000)),
-        (State::TimedOut, _) => eprintln!("embercell: timed out"),
-        (State::OutOfMemory, _) => eprintln!("embercell: out of memory"),
-        (State::Cancelled, _) => eprintln!("embercell: the sandbox has stopped"),
-        _ => {}
-    }
-    exit_code::of(command.state, command.exit_code, command.signal)
-}
 
 pub async fn run(sandbox: &Remote<'_>, args: Exec, json: bool) -> Result<u8> {
     let request = CommandRequest {

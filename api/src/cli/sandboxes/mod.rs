@@ -1,6 +1,7 @@
 //! `embercell sandboxes`.
 
 mod args;
+mod conclusion;
 mod copy;
 mod environment;
 mod exec;

@@ -22,8 +22,8 @@ use tokio_tungstenite::tungstenite::Message;
 use tokio_tungstenite::tungstenite::handshake::client::generate_key;
 use tokio_tungstenite::tungstenite::protocol::Role;
 
+use super::conclusion;
 use super::environment::Setting;
-use super::exec;
 use super::remote::Remote;
 use crate::signals::StopSignals;
 
@@ -88,7 +88,7 @@ pub async fn attach(sandbox: &Remote<'_>, command: &CommandRecord) -> Result<u8>
 
 fn conclude(sandbox: &Remote<'_>, command: &CommandRecord, ending: Ending) -> u8 {
     match ending {
-        Ending::Done(command) => exec::conclude(&command),
+        Ending::Done(command) => conclusion::conclude(&command),
         Ending::Signalled(code) => code,
         Ending::Detached => {
             eprintln!(

@@ -6,7 +6,8 @@ use tokio::sync::{oneshot, watch};
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::state::{Fleet, LOOK_EVERY};
+use super::membership::LOOK_EVERY;
+use super::state::Fleet;
 use crate::cluster::interface::OwnTasks;
 use crate::cluster::peers::RemoteNode;
 

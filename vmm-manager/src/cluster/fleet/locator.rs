@@ -16,7 +16,8 @@ use tokio::time::timeout;
 use uuid::Uuid;
 
 use super::following::Follower;
-use super::state::{Fleet, LOOK_EVERY};
+use super::membership::LOOK_EVERY;
+use super::state::Fleet;
 use crate::cluster::blobs::result_key;
 use crate::cluster::interface::{Location, Locator, OwnTasks, Routed};
 use crate::cluster::peers::{PeerListener, RemoteNode};

@@ -16,7 +16,8 @@ use futures_util::future::BoxFuture;
 use uuid::Uuid;
 
 use super::joining::MARK;
-use super::state::{Fleet, LOOK_EVERY};
+use super::membership::LOOK_EVERY;
+use super::state::Fleet;
 use super::sweeping::keep_sweeping;
 use crate::cluster::interface::{ClusterGauge, HeldInputs, Member};
 use crate::error::Error;

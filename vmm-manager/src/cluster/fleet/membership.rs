@@ -14,9 +14,10 @@ use embercell_types::node::{Peer, Report};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
-use super::state::LOOK_EVERY;
 use crate::error::StartError;
 
+/// How often a node looks for what no notice has told it of.
+pub const LOOK_EVERY: Duration = Duration::from_secs(1);
 /// For halting sandboxes on a busy host.
 const MARGIN: Duration = Duration::from_secs(3);
 const ONE_TRY: Duration = Duration::from_secs(3);

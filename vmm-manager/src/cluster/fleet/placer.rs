@@ -18,7 +18,8 @@ use embercell_types::tenancy::Quotas;
 use tokio::time::timeout;
 use uuid::Uuid;
 
-use super::state::{Fleet, LOOK_EVERY};
+use super::membership::LOOK_EVERY;
+use super::state::Fleet;
 use crate::cluster::interface::{Location, Placer, Routed};
 use crate::cluster::nodes::Nodes;
 use crate::cluster::peers::RemoteNode;

@@ -1,7 +1,6 @@
 //! What the fleet's implementations of the cluster's interface share.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use embercell_policy::config::Current;
 use embercell_runtime::pool::Pools;
@@ -13,9 +12,6 @@ use super::joining::FleetNode;
 use crate::cluster::blobs::Blobs;
 use crate::scheduler::Scheduler;
 use crate::shutdown::Shutdown;
-
-/// How often a node looks for what no notice has told it of.
-pub const LOOK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Fleet {
     pub node: FleetNode,

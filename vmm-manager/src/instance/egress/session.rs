@@ -25,7 +25,7 @@ pub struct EgressSession {
     pub counters: EgressCounters,
     finishing: CancellationToken,
     drain: Drain,
-    driver: AbortOnDropHandle<Driver>,
+    link: AbortOnDropHandle<GatewayLink>,
 }
 
 /// Each token is cancelled once what it names is true.
@@ -50,7 +50,7 @@ impl EgressSession {
             policies: policies.clone(),
         };
         let drain = Drain::default();
-        let driver = Driver {
+        let link = GatewayLink {
             drain: drain.clone(),
             gateway: Arc::clone(gateway),
             network,
@@ -59,7 +59,7 @@ impl EgressSession {
             journal,
             failures: 0,
         };
-        Self { counters, finishing, drain, driver: AbortOnDropHandle::new(tokio::spawn(driver.run())) }
+        Self { counters, finishing, drain, link: AbortOnDropHandle::new(tokio::spawn(link.run())) }
     }
 
     pub fn has_been_used(&self) -> bool {
@@ -77,17 +77,17 @@ impl EgressSession {
     /// For once the guest is dead. On return the sandbox has no connection, and the gateway none of its secrets.
     pub async fn finish(self) -> Ledger {
         self.finishing.cancel();
-        let Ok(driver) = self.driver.await else { return Ledger { incomplete: true, ..Ledger::default() } };
+        let Ok(link) = self.link.await else { return Ledger { incomplete: true, ..Ledger::default() } };
         let rejected = self.counters.rejected();
-        driver.gateway.metrics.note_denials(&rejected);
+        link.gateway.metrics.note_denials(&rejected);
         self.counters.ledger_with(rejected)
     }
 
     /// For a sandbox that runs on. Its connections are closed, and its journal has all that was reported.
     pub async fn suspend(self) {
         self.finishing.cancel();
-        if let Ok(mut driver) = self.driver.await {
-            note_unsaved(driver.journal.save().await);
+        if let Ok(mut link) = self.link.await {
+            note_unsaved(link.journal.save().await);
         }
     }
 }
@@ -112,7 +112,7 @@ async fn unless_silent<T>(
     }
 }
 
-struct Driver {
+struct GatewayLink {
     gateway: Arc<Gateway>,
     network: Arc<Network>,
     policies: watch::Receiver<EgressPolicy>,
@@ -123,7 +123,7 @@ struct Driver {
     failures: u32,
 }
 
-impl Driver {
+impl GatewayLink {
     async fn run(mut self) -> Self {
         loop {
             // A sandbox that never uses the network costs the gateway nothing.

@@ -3,7 +3,6 @@
 pub mod catalog;
 pub mod imports;
 pub mod leases;
-pub mod losses;
 pub mod nodes;
 pub mod notices;
 pub mod placements;

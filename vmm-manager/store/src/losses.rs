@@ -6,10 +6,10 @@ use embercell_policy::sandbox::SandboxSpec;
 use embercell_types::sandbox::SandboxRecord;
 use uuid::Uuid;
 
-use super::placements::{self, PLAN_FORMAT};
 use crate::audit::Event;
 use crate::context::Context;
 use crate::error::Result;
+use crate::fleet::placements::{self, PLAN_FORMAT};
 use crate::sandboxes::{SandboxRow, commit_update, with_spec};
 use crate::sql::{id, sql};
 
