@@ -1,0 +1,76 @@
+//! Counts the syncs, file writes and `statvfs` calls that the server makes on its async threads, where each would
+//! hold up other requests. `tests/bench/run` runs it.
+#![cfg(test)]
+
+#[allow(dead_code, unused_imports)]
+#[path = "../blackbox/fixture/mod.rs"]
+mod fixture;
+
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+use std::{fs, thread};
+
+use fixture::*;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+const ALWAYS_COUNTED: [&str; 6] = ["fsync", "fdatasync", "syncfs", "sync", "statfs", "fstatfs"];
+/// These count if they name something under `state_dir`.
+const WRITES: &str =
+    "write,writev,pwrite64,fallocate,ftruncate,copy_file_range,/^(mkdir|rmdir|unlink|rename|link)";
+const ROUNDS: usize = 20;
+
+/// The runtime starts its async threads first, one for each CPU, after the main thread.
+fn async_threads(daemon: &Daemon) -> Vec<u32> {
+    let threads = fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap();
+    let ids = threads.map(|thread| thread.unwrap().file_name().to_str().unwrap().parse().unwrap());
+    ids.take(1 + thread::available_parallelism().unwrap().get()).collect()
+}
+
+fn use_tasks_and_sandboxes(daemon: &Daemon) {
+    let upload = daemon.upload(vec![0; 100_000]);
+    let files = json!([{"path": "a", "upload": upload["id"]}, {"path": "b", "text": "inline"}]);
+    let task = daemon.begin(
+        json!({"command": "echo; cat a b - > c", "files": files, "stdin_open": true, "artifacts": ["c"]}),
+    );
+    daemon.post(&task, "/stdin?close=true", "input");
+    assert_eq!(daemon.wait(&task)["state"], "succeeded");
+    Daemon::ok(daemon.on_task(Method::DELETE, &task, ""));
+
+    let sandbox = daemon.create(json!({"env": {"A": "b"}, "command": "sleep 100"}));
+    assert_eq!(daemon.exec(&sandbox, "echo $A"), "b\n");
+    daemon.tell(&sandbox, "/ports", json!({"port": 8000}));
+    Daemon::ok(daemon.at(Method::DELETE, &sandbox, ""));
+}
+
+fn main() {
+    let daemon = Daemon::start();
+    let threads = async_threads(&daemon);
+    let trace = daemon.install.path("trace");
+    let mut strace = Command::new("strace")
+        .args(["--decode-fds=path", "--output"])
+        .arg(&trace)
+        .arg(format!("--trace={},{WRITES},/^epoll_p?wait", ALWAYS_COUNTED.join(",")))
+        .args(threads.iter().map(|id| format!("--attach={id}")))
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut messages = BufReader::new(strace.stderr.take().unwrap()).lines();
+    assert!(messages.by_ref().take(threads.len()).all(|message| message.unwrap().ends_with("attached")));
+    (0..ROUNDS).for_each(|_| use_tasks_and_sandboxes(&daemon));
+    kill(Pid::from_raw(strace.id().cast_signed()), Signal::SIGINT).unwrap();
+    strace.wait().unwrap();
+
+    let trace = fs::read_to_string(trace).unwrap();
+    assert!(trace.contains("epoll_"), "the async threads were not traced");
+    let state_dir = daemon.install.state_dir().display().to_string();
+    let is_counted = |call: &&str| {
+        call.contains(&state_dir) || ALWAYS_COUNTED.iter().any(|name| call.contains(&format!(" {name}(")))
+    };
+    let calls = Vec::from_iter(trace.lines().filter(is_counted));
+    calls.iter().take(40).for_each(|call| println!("  {call}"));
+    println!(
+        "Syncs, writes and statvfs calls on the async threads, for {ROUNDS} tasks and {ROUNDS} sandboxes: {} (target: none)",
+        calls.len()
+    );
+}
