@@ -298,7 +298,7 @@ impl Reservation {
         (&mut self.granted).await.unwrap_or(Err(NeverFits::Host))
     }
 
-    /// For once its guest has stopped. It keeps only the host's memory and disk, which the sandbox still has.
+    /// For once its guest has stopped. It keeps only the host's memory and disk, until the instance is destroyed.
     pub fn wind_down(&self) {
         let inner = &mut *lock(&self.scheduler.inner);
         if let Some(queue) = inner.tenants.get_mut(&self.tenant)

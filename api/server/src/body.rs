@@ -90,6 +90,12 @@ impl Buffer {
     }
 }
 
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.refund(self.bytes.len());
@@ -137,20 +143,24 @@ impl Payload {
         self.read(parse).await
     }
 
-    /// No body means the same as an empty object.
     pub async fn optional_json<T: DeserializeOwned>(self) -> Result<T, Problem> {
-        self.read(|bytes| parse(if bytes.is_empty() { b"{}" } else { bytes })).await
+        self.read(parse_optional).await
     }
 
     /// Reads the whole body, within the size limit for JSON, and gives it to `parse`.
     pub async fn read<T>(self, parse: impl FnOnce(&[u8]) -> Result<T, Problem>) -> Result<T, Problem> {
+        parse(&self.whole().await?)
+    }
+
+    /// The bytes count against the tenant for as long as they are kept.
+    pub async fn whole(self) -> Result<Bytes, Problem> {
         check_length(self.announced_bytes())?;
         let mut buffer = self.buffer;
         let mut chunks = std::pin::pin!(paced(self.body, buffer.limits.idle));
         while let Some(chunk) = chunks.next().await {
             buffer.append(&chunk.map_err(Error::BodyBroken)?)?;
         }
-        parse(&buffer.bytes)
+        Ok(Bytes::from_owner(buffer))
     }
 }
 
@@ -177,6 +187,16 @@ fn check_length(bytes: u64) -> Result<(), Problem> {
     } else {
         Ok(())
     }
+}
+
+/// What a handler makes of a whole body.
+pub trait FromBody: Sized {
+    fn from_body(bytes: &[u8]) -> Result<Self, Problem>;
+}
+
+/// No body means the same as an empty object.
+pub fn parse_optional<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
+    parse(if bytes.is_empty() { b"{}" } else { bytes })
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {

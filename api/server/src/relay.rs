@@ -13,7 +13,6 @@ use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use bytes::Bytes;
 use embercell_policy::Caller;
 use embercell_vmm_manager::cluster::{PeerBody, RemoteNode, Routed};
 use embercell_vmm_manager::daemon::Daemon;
@@ -21,15 +20,15 @@ use embercell_vmm_manager::error::Error;
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
 
-use crate::body::Payload;
+use crate::body::{FromBody, Payload};
 use crate::hops::{carry_between, strip_hop_by_hop};
 use crate::permit::ConnectionPermit;
 use crate::query::Target;
 use crate::{App, Problem};
 
-/// `HOPS SENT_ON ADDRESS`. It counts only on a connection from a node, and a node always sets it anew.
+/// `HOPS IS_COUNTED ADDRESS`. It counts only on a connection from a node, and a node always sets it anew.
 pub const RELAYED: HeaderName = HeaderName::from_static("embercell-relayed");
-/// To the node that is chosen for a creation, and from there to the one that made its twin.
+/// To the node that is chosen for a creation, and from there to the one that had the same idempotency key first.
 const MAX_HOPS: u8 = 2;
 
 /// A request that came from another node.
@@ -62,7 +61,7 @@ pub struct Relay {
     is_tls: bool,
 }
 
-/// Runs the extractor `E` on a JSON body, and keeps that body for a [`Relay`].
+/// Parses a JSON body as `E`, and keeps its bytes for a [`Relay`].
 pub struct Relayable<E>(pub Relay, pub E);
 
 /// A handler's own answer, or the one that another node gave.
@@ -152,17 +151,14 @@ impl FromRequest<Arc<Daemon>> for Relay {
 
 impl OperationInput for Relay {}
 
-impl<E: FromRequest<Arc<Daemon>, Rejection = Problem>> FromRequest<Arc<Daemon>> for Relayable<E> {
+impl<E: FromBody> FromRequest<Arc<Daemon>> for Relayable<E> {
     type Rejection = Problem;
 
     async fn from_request(request: Request, daemon: &Arc<Daemon>) -> Result<Self, Problem> {
         let (head, body) = request.into_parts();
         let with_body = |body| Request::from_parts(head.clone(), body);
-        let bytes = Payload::from_request(with_body(body), daemon)
-            .await?
-            .read(|bytes| Ok(Bytes::copy_from_slice(bytes)))
-            .await?;
-        let extracted = E::from_request(with_body(bytes.clone().into()), daemon).await?;
+        let bytes = Payload::from_request(with_body(body), daemon).await?.whole().await?;
+        let extracted = E::from_body(&bytes)?;
         Ok(Self(Relay::new(daemon, with_body(bytes.into())), extracted))
     }
 }

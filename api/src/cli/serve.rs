@@ -128,7 +128,7 @@ async fn keep_reloading(
     std::future::pending().await
 }
 
-/// SIGTERM is how a daemon is restarted. Ctrl-C is a person who wants it all to stop.
+/// SIGTERM is how systemd restarts a service. Ctrl-C is a person who wants it all to stop.
 async fn until_stopped(daemon: &Daemon, signals: &mut StopSignals) -> ShutdownMode {
     let mut signal = signals.next_but_hang_up().await;
     tell_systemd(NotifyState::Stopping);

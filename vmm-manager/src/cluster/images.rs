@@ -233,7 +233,7 @@ impl SharedImages {
         Ok(())
     }
 
-    /// Returns those that must wait for their images.
+    /// Copies the fleet's names to this host's catalog. Returns those whose images must be fetched first.
     async fn copy_names(&self, sharing: &Sharing) -> Result<Vec<NamedImage>, Error> {
         let _alone = sharing.mirroring.lock().await;
         let revision = self.store.catalog().revision().await?;

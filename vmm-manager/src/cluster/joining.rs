@@ -61,7 +61,7 @@ impl Joined {
         Ok(Self { signer, blobs, import_records: Box::new(InStore(store.clone())), node: Some(node) })
     }
 
-    /// For one call.
+    /// Call it only once: it moves the membership into the result.
     pub fn cluster(&mut self, Host { config, store, scheduler, pools, shutdown }: Host) -> Arc<dyn Cluster> {
         match self.node.take() {
             None => Arc::new(Local::new(config, store, scheduler, self.signer.public_key())),

@@ -51,7 +51,8 @@ pub async fn move_in(config: &Config) -> Result<(), StartError> {
     Ok(own.set_aside(state_dir).await?)
 }
 
-/// One that an earlier run copied has the same age on both sides.
+/// A tenant name that both databases have. A tenant that an earlier run copied has the same `created_at` in both,
+/// and does not count.
 async fn shared_tenant(own: &Store, fleet: &Store) -> Result<Option<String>, Error> {
     for tenant in own.tenants().list(None, None, u32::MAX).await? {
         if fleet.tenants().get(&tenant.name).await?.is_some_and(|other| other.created_at != tenant.created_at)

@@ -31,7 +31,7 @@ use crate::uploads::Uploads;
 /// What becomes of the tasks that are running when the daemon stops.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum ShutdownMode {
-    /// They end as `error`, and no sandbox is left.
+    /// They end as `error`, and no instance is left.
     End,
     /// They run on, for the next daemon to adopt.
     Leave,

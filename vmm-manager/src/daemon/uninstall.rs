@@ -14,8 +14,8 @@ use embercell_sys::state_lock::StateLock;
 
 use crate::error::StartError;
 
-/// What shows that the folder was used is last, so that a removal which is cut off can be run again.
-/// So is the lock, so that no server starts on what is half gone.
+/// The entries that mark a folder as a `state_dir` are removed last, so that a removal which is cut off can be run again.
+/// The lock is the very last, so that no server starts on what is half gone.
 const IN_STATE_DIR: [&str; 20] = [
     "secrets.key",
     "receipts.key",
@@ -55,7 +55,7 @@ fn is_assets_dir(folder: &Path) -> bool {
     folder.join("setup.log").is_file() || folder.join("images/roots").is_dir()
 }
 
-/// With those that `run --local` and `bench` have inside it.
+/// `state_dir` itself, and the ones that `run --local` and `bench` have inside it.
 fn state_dirs_in(state_dir: &Path) -> io::Result<Vec<PathBuf>> {
     let mut found = Vec::new();
     for outer in [state_dir.to_owned(), state_dir.join("bench")].into_iter().filter(|outer| outer.is_dir()) {
@@ -110,7 +110,7 @@ impl<'a> Uninstall<'a> {
     }
 }
 
-/// Of a link, only the link.
+/// It removes a symbolic link itself, and never follows it.
 fn remove(path: &Path) -> io::Result<()> {
     let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
     let removed = if is_folder { std::fs::remove_dir_all(path) } else { std::fs::remove_file(path) };

@@ -26,7 +26,7 @@ use super::registry::Registry;
 use super::service::{ImageService, upstream};
 use crate::error::Error;
 
-/// What an import needs beside its order.
+/// The input that an import needs beside its plan.
 pub enum Material {
     None,
     File(File),

@@ -48,7 +48,7 @@ impl ImageService {
         if let Some((named, image)) = self.catalog().open(text)? {
             return Ok(Choice::Here(Box::new(named), image));
         }
-        // A bare name is likelier a slip than a wish for whatever a public registry has under it.
+        // An unknown name with no tag and no slash is probably a typo, so no registry is asked for it.
         let remote = text.parse::<Reference>().ok().filter(|_| text.contains([':', '/']));
         if let Some(reference) = &remote
             && let Some(choice) = self.pinned(tenant, owner, reference).await?
@@ -66,7 +66,7 @@ impl ImageService {
             );
             match (verdict, self.shared.fetch(self.shared.image_store(), &named.digest).await?) {
                 (Ok(()), Some(image)) => return Ok(Choice::Here(Box::new(named), image)),
-                // A second pull can mend only what came from there.
+                // The image is missing or no longer allowed. It came from this reference, so it is pulled again.
                 _ if remote.is_some() && named.provenance.reference == remote => {}
                 (verdict, _) => return Err(verdict.err().unwrap_or(self.unknown(text)?).into()),
             }

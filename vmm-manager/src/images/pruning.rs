@@ -46,7 +46,8 @@ impl Pruner<'_> {
         Ok(removed)
     }
 
-    /// What the disk gained would tell a tenant of the others' images, so it learns what its quota gained.
+    /// Only an operator is told how much disk came free, since that would reveal other tenants' images.
+    /// Anyone else is told how much of their quota did.
     pub async fn finish_pruning(&self, caller: &Caller, removed: Vec<NamedImage>) -> Result<Pruned, Error> {
         let mut freed_bytes = self.collect_tenants().await?;
         match caller.key.role {

@@ -26,7 +26,7 @@ use crate::quotas::{Allowance, QuotaEnforcer};
 use crate::shutdown::Shutdown;
 use crate::tenants::Tenants;
 
-/// The caller waits through this for the answer to its request.
+/// How long a request may wait for a registry to say which image a reference means.
 const RESOLVE_DEADLINE: Duration = Duration::from_secs(90);
 const REPORT_EVERY: Duration = Duration::from_millis(200);
 

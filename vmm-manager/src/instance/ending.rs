@@ -34,7 +34,7 @@ pub enum Ending {
     Faulted(Fault),
     /// Its saved memory cannot be loaded on this host.
     Incompatible(Incompatible),
-    /// The daemon is stopping, or the sandbox did not outlast an earlier one.
+    /// The daemon is stopping, or the instance did not outlast an earlier one.
     Interrupted,
     NodeLost,
 }

@@ -61,7 +61,7 @@ impl QuotaEnforcer {
     }
 
     /// Counts one request against the caller's tenant. An operator's are free, and another node has counted those
-    /// that it sent on.
+    /// that it forwarded.
     pub async fn count_request(&self, caller: &Caller) -> Result<(), Error> {
         let is_free = caller.key.role == Role::Operator || caller.was_forwarded;
         let Some(quota) = self.of(caller).requests_per_second.filter(|_| !is_free) else { return Ok(()) };

@@ -26,7 +26,7 @@ const MAX_LIST_BYTES: usize = 16 << 20;
 /// What an entry takes beside its texts.
 const ENTRY_BYTES: usize = 200;
 const MAX_ATTRIBUTE_BYTES: usize = 64 << 10;
-/// A program that writes a hundred files at once should not have to count.
+/// Calls beyond the limit wait, so that a program can write a hundred files at once.
 const WAIT_FOR_A_PERMIT: Duration = Duration::from_secs(60);
 
 pub struct Files {

@@ -172,7 +172,6 @@ impl Attached {
                 (Err(_), Some(state)) => command.end(Ending::of_sandbox(*state), false),
                 (outcome, _) => command.end(outcome.unwrap_or_else(Ending::Faulted), false),
             };
-            process_handle.forget();
             let commands = Arc::clone(&handle.commands);
             let command = Arc::clone(&command);
             let _ = tokio::task::spawn_blocking(move || {
@@ -188,6 +187,8 @@ impl Attached {
                 commands.forget_surplus();
             })
             .await;
+            // Only now, because a restarted daemon asks the agent for an ending that was not stored.
+            process_handle.forget();
         });
     }
 }

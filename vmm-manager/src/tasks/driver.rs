@@ -226,7 +226,9 @@ impl Drivers {
         });
 
         let start = self.instances.start(workload_of(live), live.settled_plan(), reservation, tenant, None);
-        let mut instance = match self.unless_stopped(live, pin!(start)).await {
+        // In a statement of its own, so that a start that is given up frees all that it holds before the task ends.
+        let started = self.unless_stopped(live, pin!(start)).await;
+        let mut instance = match started {
             Ok(instance) => instance,
             Err(ending) => {
                 drop(throttle_guard);
@@ -332,7 +334,9 @@ impl Drivers {
     async fn end_without_instance(&self, live: &Live, reservation: Reservation, ending: Ending) -> Next {
         drop(reservation);
         let tenant = live.task.borrow().tenant.clone();
-        let _permit = self.unstarted_endings.take(&tenant).await;
+        // At a stop they all go on at once, so that their deadlines do not add up.
+        let _permit =
+            self.results.shutdown.stopping.run_until_cancelled(self.unstarted_endings.take(&tenant)).await;
         Box::pin(self.results.conclude(live, ending)).await
     }
 }

@@ -20,7 +20,7 @@ use crate::output_log::{Extent, OutputSource, READ_BYTES, stream_output};
 
 pub struct TaskView {
     pub(super) task: watch::Receiver<Task>,
-    /// That of `task` may be out of date.
+    /// From the store. The visibility in `task` may be out of date.
     pub(super) visibility: Visibility,
     /// A viewer who sees the task only for as long as it is shared, and where to ask whether it still is.
     pub(super) colleague: Option<(Caller, Store)>,

@@ -44,9 +44,8 @@ pub async fn create(
     State(daemon): App,
     Extension(caller): Extension<Caller>,
     IdempotencyKey(key): IdempotencyKey,
-    Relayable(relay, body): Relayable<Payload>,
+    Relayable(relay, new): Relayable<NewSandbox>,
 ) -> Result<Answer<(StatusCode, Json<Value>)>, Problem> {
-    let new: NewSandbox = body.json().await?;
     let snapshot = match &new.template {
         Some(template) => snapshot_named(&daemon, &caller, template).await?,
         None => None,

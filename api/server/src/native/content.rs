@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::body::{FromBody, parse, parse_optional};
 use crate::query::{IdempotencyKey, Query};
 use crate::relay::Relay;
 use crate::{Payload, Problem};
@@ -190,5 +191,17 @@ impl FromRequest<Arc<Daemon>> for Streamed {
 impl OperationInput for Streamed {
     fn operation_input(context: &mut GenContext, operation: &mut Operation) {
         Payload::operation_input(context, operation);
+    }
+}
+
+impl<T: DeserializeOwned> FromBody for JsonBody<T> {
+    fn from_body(bytes: &[u8]) -> Result<Self, Problem> {
+        parse(bytes).map(Self)
+    }
+}
+
+impl<T: DeserializeOwned> FromBody for OptionalJsonBody<T> {
+    fn from_body(bytes: &[u8]) -> Result<Self, Problem> {
+        parse_optional(bytes).map(Self)
     }
 }

@@ -15,6 +15,7 @@ use embercell_types::node::{Node, NodeState, Peer};
 use embercell_types::record::{Size, State};
 use embercell_types::request::Tier;
 use embercell_types::tenancy::Quotas;
+use futures_util::FutureExt;
 use tokio::time::timeout;
 use uuid::Uuid;
 
@@ -48,7 +49,7 @@ impl Fleet {
         (0..claim.most).map(|_| self.scheduler.enter(&head.tenant, head.shape.size())).collect()
     }
 
-    /// The other nodes that take work and have proved `tier`. There are none for a request that was sent on already.
+    /// The other nodes that take work and have proved `tier`. There are none for a request that another node has forwarded.
     async fn candidates(
         &self,
         caller: &Caller,
@@ -226,8 +227,17 @@ impl Placer for Fleet {
                 Ok((Vec::new(), AFTER_A_MISS))
             }
             Choice::Take(claim) => {
-                let claimed =
-                    Vec::from_iter(self.store.queue().claim(claim).await?.into_iter().zip(reservations));
+                let claimed = self
+                    .store
+                    .queue()
+                    .claim(claim)
+                    .await
+                    .map(|rows| Vec::from_iter(rows.into_iter().zip(reservations)));
+                if claimed.as_ref().map_or(true, Vec::is_empty) {
+                    // Dropping the reservations counted as freeing resources, which would cut the pause short.
+                    self.scheduler.until_resources_are_freed().now_or_never();
+                }
+                let claimed = claimed?;
                 let pause = if claimed.is_empty() { AFTER_A_MISS } else { Duration::ZERO };
                 Ok((claimed, pause))
             }

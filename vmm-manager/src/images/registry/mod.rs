@@ -176,7 +176,7 @@ impl Registry {
             let Err(error) = endpoint.transfer(path, transfer, sink).await else { return Ok(()) };
             failures = if transfer.written > before { 1 } else { failures + 1 };
             let asked_pause = transfer.asked_pause.take();
-            let may_pass = match Rejection::cause_of(&error) {
+            let is_temporary = match Rejection::cause_of(&error) {
                 Some(Cause::Truncated) => true,
                 // The next try for a mirror is the registry.
                 Some(Cause::Unreachable) => std::ptr::eq(endpoint, &self.origin),
@@ -184,7 +184,7 @@ impl Registry {
                 Some(Cause::RateLimited) => asked_pause.map_or(is_blob(path), |pause| pause <= LONGEST_PAUSE),
                 _ => false,
             };
-            if failures == tries || !may_pass {
+            if failures == tries || !is_temporary {
                 return Err(error);
             }
             let pause = asked_pause.unwrap_or(FIRST_PAUSE * (1 << (failures - 1)));

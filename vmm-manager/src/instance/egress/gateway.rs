@@ -42,7 +42,7 @@ impl Gateway {
         Ok(Arc::clone(current.insert(process)))
     }
 
-    /// A death alone does not count: connections wait for the next one.
+    /// Whether the last start failed. A gateway that has only died is not down: connections wait for the next one.
     pub fn is_down(&self) -> bool {
         self.failed_to_start.load(Relaxed)
     }

@@ -15,7 +15,7 @@ use embercell_types::egress::ledger::Ledger;
 use serde::{Deserialize, Serialize};
 
 const FILE: &str = "egress.json";
-/// A guest can cause a report with each lookup. What is passed over goes with the next, within a second.
+/// A guest can cause a report with each lookup. A report that is not saved is saved with the next, within a second.
 const SAVE_AT_MOST_EVERY: Duration = Duration::from_millis(500);
 
 pub struct Journal {

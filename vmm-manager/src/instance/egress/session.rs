@@ -1,4 +1,4 @@
-//! One sandbox's egress, from its claim to its end, across any number of gateways.
+//! One instance's egress, from its start to its end, across any number of gateways.
 
 use std::io;
 use std::sync::Arc;
