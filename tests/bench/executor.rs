@@ -29,7 +29,7 @@ fn async_threads(daemon: &Daemon) -> Vec<u32> {
 
 fn use_tasks_and_sandboxes(daemon: &Daemon) {
     let upload = daemon.upload(vec![0; 100_000]);
-    let files = json!([{"path": "a", "upload": upload["id"]}, {"path": "b", "text": "inline"}]);
+    let files = json!([{"path": "a", "upload": upload["id"]}, {"path": "b", "content": "inline"}]);
     let task = daemon.begin(
         json!({"command": "echo; cat a b - > c", "files": files, "stdin_open": true, "artifacts": ["c"]}),
     );

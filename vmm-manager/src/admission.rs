@@ -53,7 +53,7 @@ impl Admission {
                 }
                 Choice::Remote(reference) => {
                     let pull = self.images.resolve(tenant, &reference).await?;
-                    (ImageFacts::of_pull(&pull), None, Some(pull))
+                    (ImageFacts::of_pull(&pull), None, Some(pull.into()))
                 }
             };
         let (mut plan, inputs) =

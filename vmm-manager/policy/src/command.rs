@@ -57,7 +57,7 @@ impl Plan {
     ) -> Result<CommandSpec, Refusal> {
         let argv = job::words(&request.command.ok_or_else(|| Refusal::invalid("command", "is required"))?)?;
         let user = self.account(request.user.as_deref(), accounts)?;
-        let mut env = self.job.env.clone();
+        let mut env = BTreeMap::clone(&self.job.env);
         if user != *self.profile.user() {
             let own = [("HOME", &user.home), ("USER", &user.name), ("LOGNAME", &user.name)];
             env.extend(own.map(|(name, value)| (name.to_owned(), value.clone())));

@@ -1,6 +1,7 @@
 //! The command that a request runs, and the artifacts to collect afterwards.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use embercell_protocol::pattern::Pattern;
@@ -27,7 +28,7 @@ const MAX_LABELS: usize = 64;
 pub struct Job {
     pub argv: Vec<String>,
     /// The image's variables. The request's own are [`crate::Inputs`].
-    pub env: BTreeMap<String, String>,
+    pub env: Arc<BTreeMap<String, String>>,
     pub workdir: String,
     pub stdin_open: bool,
     pub artifacts: Vec<String>,
@@ -47,7 +48,7 @@ impl Job {
         require(retries <= MAX_RETRIES, "retries", format!("must be at most {MAX_RETRIES}"))?;
         Ok(Self {
             argv: argv(request, image)?,
-            env: resolved.env,
+            env: resolved.env.into(),
             workdir: resolved.workdir,
             stdin_open: request.stdin_open.unwrap_or(false),
             artifacts: artifacts(request)?,

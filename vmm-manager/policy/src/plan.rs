@@ -27,7 +27,7 @@ pub struct Plan {
     pub uploads: Vec<(Uuid, u64)>,
     /// Set if the image had not been imported at admission. The user and the working folder are then
     /// provisional.
-    pub pull: Option<Pull>,
+    pub pull: Option<Box<Pull>>,
     /// Kept for [`Self::with_image`]. The field's name is part of the stored JSON.
     wishes: UserRequest,
     pub purpose: Purpose,
@@ -77,7 +77,7 @@ impl Plan {
         let resolved = user::resolve(&self.wishes, image, self.profile.allow_root())?;
         self.profile.set_user(&resolved);
         self.job.workdir = resolved.workdir;
-        self.job.env = resolved.env;
+        self.job.env = resolved.env.into();
         Ok(self)
     }
 }

@@ -1,5 +1,6 @@
 //! The baselines of `embercell bench`: the same command, with as little around it as possible.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -67,7 +68,7 @@ impl Baseline {
 
     fn launch(&self, program: fn(Vec<String>, Vec<(String, String)>) -> Program) -> Launch {
         let job = &self.plan.job;
-        let program = program(job.argv.clone(), job.env.clone().into_iter().collect());
+        let program = program(job.argv.clone(), BTreeMap::clone(&job.env).into_iter().collect());
         Launch {
             program,
             profile: process_profile(&self.plan.profile),

@@ -246,6 +246,7 @@ impl Tasks {
             });
         };
         live.fetch_inputs(&self.blobs).await?;
+        let stdin = live.stdin(&self.folders)?;
         // The task's tenant pays, and for an operator that is not the caller's.
         let mut allowance = self.quotas.allowance_of(&live.current().tenant).await?;
         let admit = |size: u64, more: u64| {
@@ -257,7 +258,7 @@ impl Tasks {
             biased;
             () = view.until_done() => Err(Error::StdinClosed),
             () = self.shutdown.stopping.cancelled() => Err(Error::ShuttingDown),
-            size = live.stdin.append(offset, self.disk.measuring(body), close, admit) => match size {
+            size = stdin.append(offset, self.disk.measuring(body), close, admit) => match size {
                 // The task's inputs are erased a moment before it is shown as done.
                 Err(Error::Io(error)) if error.kind() == io::ErrorKind::NotFound => Err(Error::StdinClosed),
                 size => size,

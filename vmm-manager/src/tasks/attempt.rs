@@ -1,5 +1,6 @@
 //! One run of a task in one instance: files in, the command, artifacts out.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -81,7 +82,7 @@ impl Attempt<'_> {
         time_left: Duration,
     ) -> Result<Ending, Fault> {
         let job = &self.plan.job;
-        let mut env = job.env.clone();
+        let mut env = BTreeMap::clone(&job.env);
         env.extend(self.instance.tokens().variables(&self.plan.access.secrets).into_iter().chain(inputs.env));
         let program = Program::Task { argv: job.argv.clone(), env: env.into_iter().collect() };
         let launch = Launch {
@@ -164,7 +165,8 @@ impl Attempt<'_> {
             let stderr = record(stderr, Channel::Stderr, log(Channel::Stderr), max_bytes, &live.task);
             tokio::try_join!(stdout, stderr).map(drop).map_err(Fault::from)
         });
-        let mut feeding = pin!(live.stdin.feed(stdin));
+        let input = live.stdin(self.folders)?;
+        let mut feeding = pin!(input.feed(stdin));
         let mut exit = pin!(control.exit());
         let mut timeout = pin!(tokio::time::sleep(time_left));
         let mut recorded = false;

@@ -24,9 +24,11 @@ use embercell_sys::files::remove_folder;
 use embercell_sys::threads::blocking_if_exists;
 use embercell_types::record::Task;
 use embercell_types::time::now;
+use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tracing::Instrument;
+use tracing::instrument::Instrumented;
 
 use super::attempt::{Attempt, Pipes, milliseconds};
 use super::live::Live;
@@ -88,25 +90,28 @@ impl Drivers {
     }
 
     /// For a task that the store has as queued or running.
-    pub(super) fn spawn(self: &Arc<Self>, live: Live, reservation: Reservation, beginning: Beginning) {
+    pub(super) fn spawn(self: &Arc<Self>, mut live: Live, reservation: Reservation, beginning: Beginning) {
+        self.table.share_env(&mut live.plan);
         let live = Arc::new(live);
-        let span = tracing::error_span!("task", task_id = %live.id());
+
         self.table.live.insert(live.id(), Arc::clone(&live));
-        self.running.spawn(Arc::clone(self).drive(live, reservation, beginning).instrument(span));
+        self.running.spawn(Arc::clone(self).drive(live, reservation, beginning));
     }
 
     async fn drive(self: Arc<Self>, live: Arc<Live>, reservation: Reservation, beginning: Beginning) {
         let cluster = &self.results.cluster;
         let mut next = match beginning {
             Beginning::Queued(tenant) => self.queue_and_run(&live, reservation, tenant).await,
-            Beginning::Orphaned(orphan) => Box::pin(self.reattach(&live, reservation, *orphan)).await,
+            Beginning::Orphaned(orphan) => step(&live, self.reattach(&live, reservation, *orphan)).await,
             Beginning::InstanceLost => {
-                self.end_without_instance(&live, reservation, Ending::Interrupted).await
+                Box::pin(self.end_without_instance(&live, reservation, Ending::Interrupted)).await
             }
-            Beginning::NodeLost => self.end_without_instance(&live, reservation, Ending::NodeLost).await,
+            Beginning::NodeLost => {
+                Box::pin(self.end_without_instance(&live, reservation, Ending::NodeLost)).await
+            }
             Beginning::Concluded(outcome) => {
                 drop(reservation);
-                Box::pin(self.results.deliver(&live, *outcome)).await
+                step(&live, self.results.deliver(&live, *outcome)).await
             }
         };
         while next == Next::Retry {
@@ -131,30 +136,28 @@ impl Drivers {
         tenant: Option<Box<TenantWatch>>,
     ) -> Next {
         let wait = async {
-            Box::pin(self.prepare(live)).await?;
+            step(live, self.prepare(live)).await?;
             reservation.until_granted().await.map_err(|never| Ending::from(Fault::Start(never.to_string())))
         };
-        let end = match self.unless_stopped(live, pin!(wait)).await {
-            Ok(()) => None,
-            Err(ending) => Some(Box::new(ending)),
+        let waited = self.unless_stopped(live, pin!(wait)).await;
+        let rest: BoxFuture<Next> = match waited {
+            Ok(()) => step(live, self.run(live, reservation, tenant.map(|tenant| *tenant))),
+            Err(ending) => Box::pin(self.end_without_instance(live, reservation, ending)),
         };
-        match end {
-            None => Box::pin(self.run(live, reservation, tenant.map(|tenant| *tenant))).await,
-            Some(ending) => self.end_without_instance(live, reservation, *ending).await,
-        }
+        rest.await
     }
 
     /// For a step that a queued task can give up. The error is how its attempt then ends.
     async fn unless_stopped<T>(
         &self,
         live: &Live,
-        step: Pin<&mut impl Future<Output = Result<T, Ending>>>,
+        work: Pin<&mut impl Future<Output = Result<T, Ending>>>,
     ) -> Result<T, Ending> {
         tokio::select! {
             biased;
             () = live.cancel.cancelled() => Err(Ending::Cancelled),
             () = self.results.shutdown.draining.cancelled() => Err(Ending::Interrupted),
-            outcome = step => outcome,
+            outcome = work => outcome,
         }
     }
 
@@ -176,7 +179,7 @@ impl Drivers {
             if live.cancel.is_cancelled() { Ending::Cancelled } else { Ending::of_import(&error) }
         })?;
         live.task.send_modify(|task| (task.importing, task.isolation) = (None, plan.profile.isolation()));
-        live.image.get_or_init(|| image);
+        live.image.get_or_init(|| self.table.hold_image(image));
         live.settled.get_or_init(|| plan.into());
         Ok(())
     }
@@ -193,7 +196,7 @@ impl Drivers {
                     .shared
                     .fetch_any(live.plan.profile.shape().image_digest())
                     .await?;
-                image.map(|image| live.image.get_or_init(|| image));
+                image.map(|image| live.image.get_or_init(|| self.table.hold_image(image)));
             }
             Ok(())
         };
@@ -337,8 +340,13 @@ impl Drivers {
         // At a stop they all go on at once, so that their deadlines do not add up.
         let _permit =
             self.results.shutdown.stopping.run_until_cancelled(self.unstarted_endings.take(&tenant)).await;
-        Box::pin(self.results.conclude(live, ending)).await
+        step(live, self.results.conclude(live, ending)).await
     }
+}
+
+/// Boxes `work`, and gives it the span that names the task in the log.
+fn step<T: Future>(live: &Live, work: T) -> Pin<Box<Instrumented<T>>> {
+    Box::pin(work.instrument(tracing::error_span!("task", task_id = %live.id())))
 }
 
 fn workload_of(live: &Live) -> Workload {

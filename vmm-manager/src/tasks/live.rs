@@ -22,9 +22,10 @@ pub struct Live {
     /// Only the task's driver changes it. A state is stored before it is published here.
     pub task: watch::Sender<Task>,
     pub cancel: CancellationToken,
-    pub stdin: Stdin,
+    /// Only with `stdin_open`. Any other input never changes, and so needs no state.
+    open_stdin: Option<Arc<Stdin>>,
     /// Keeps the image from being collected.
-    pub image: OnceLock<Image>,
+    pub image: OnceLock<Arc<Image>>,
     /// For a build.
     pub export: Option<Arc<RootExport>>,
     /// Whether the store is known to count it against its tenant's quotas.
@@ -33,9 +34,10 @@ pub struct Live {
 }
 
 impl Live {
-    pub fn new(task: Task, plan: Plan, image: Option<Image>, folders: &Folders) -> io::Result<Self> {
+    pub fn new(task: Task, plan: Plan, image: Option<Arc<Image>>, folders: &Folders) -> io::Result<Self> {
+        let open_stdin = plan.job.stdin_open.then(|| Stdin::open(&folders.inputs_of(task.id), true));
         Ok(Self {
-            stdin: Stdin::open(&folders.inputs_of(task.id), plan.job.stdin_open)?,
+            open_stdin: open_stdin.transpose()?.map(Arc::new),
             plan,
             settled: OnceLock::new(),
             task: watch::Sender::new(task),
@@ -59,6 +61,18 @@ impl Live {
         self.task.borrow().clone()
     }
 
+    pub fn stdin(&self, folders: &Folders) -> io::Result<Arc<Stdin>> {
+        match &self.open_stdin {
+            Some(stdin) => Ok(Arc::clone(stdin)),
+            None => Stdin::open(&folders.inputs_of(self.id()), false).map(Arc::new),
+        }
+    }
+
+    /// The input that may have come after the request, and so is not in the plan.
+    pub fn appended_bytes(&self) -> u64 {
+        self.open_stdin.as_deref().map_or(0, Stdin::size_bytes)
+    }
+
     /// Returns once its inputs are on this host.
     pub async fn fetch_inputs(&self, blobs: &Blobs) -> io::Result<()> {
         self.has_inputs.get_or_try_init(|| self.fetch(blobs, &self.plan.shared_inputs)).await.map(drop)
@@ -79,6 +93,6 @@ impl Live {
             return Ok(());
         }
         blobs.fetch_inputs(self.id(), inputs).await?;
-        self.stdin.read_size_again()
+        self.open_stdin.as_deref().map_or(Ok(()), Stdin::read_size_again)
     }
 }

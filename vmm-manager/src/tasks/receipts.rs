@@ -53,12 +53,13 @@ pub async fn sign_receipt(
     let output = async |channel: Channel| {
         hash(&folders.output_of(task.id, task.attempt, channel).0, task.output(channel).size_bytes).await
     };
+    let stdin = live.stdin(folders)?;
     let evidence = Evidence {
         node: node.to_owned(),
         workdir: live.settled_plan().job.workdir.clone(),
         files: inputs.files.iter().zip(inputs.hashes()).map(describe).collect(),
         env_names: inputs.env.into_keys().collect(),
-        stdin: hash(&live.stdin.path(), live.stdin.size_bytes()).await?,
+        stdin: hash(&stdin.path(), stdin.size_bytes()).await?,
         stdout: output(Channel::Stdout).await?,
         stderr: output(Channel::Stderr).await?,
     };

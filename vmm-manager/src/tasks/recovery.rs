@@ -55,7 +55,8 @@ impl Tasks {
                 .image_of(plan.profile.shape())
                 .ok()
                 .filter(|_| plan.pull.is_none() || is_running);
-            let live = Live::new(task, plan, image, &self.folders)?;
+            let live =
+                Live::new(task, plan, image.map(|image| self.table().hold_image(image)), &self.folders)?;
             // A build's import ended with the daemon that had it.
             if cancel_requested || live.plan.purpose != Purpose::Command {
                 live.cancel.cancel();

@@ -108,7 +108,7 @@ impl Results {
     pub(super) async fn deliver(&self, live: &Live, Outcome { mut task, receipt }: Outcome) -> Next {
         let again = !task.done;
         let obsolete = if again { self.folders.attempt_of(&task) } else { self.folders.inputs_of(task.id) };
-        let used = Consumption::of(&task, live.plan.input_bytes() + live.stdin.appended_bytes(), !again);
+        let used = Consumption::of(&task, live.plan.input_bytes() + live.appended_bytes(), !again);
         if again {
             requeue(&mut task);
         }

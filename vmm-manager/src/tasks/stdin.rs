@@ -27,7 +27,6 @@ pub struct Stdin {
     progress: watch::Sender<Progress>,
     appending: Mutex<()>,
     superseded: Notify,
-    stays_open: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +46,6 @@ impl Stdin {
             progress: watch::Sender::new(progress),
             appending: Mutex::default(),
             superseded: Notify::new(),
-            stays_open,
         })
     }
 
@@ -64,11 +62,6 @@ impl Stdin {
 
     pub fn size_bytes(&self) -> u64 {
         self.progress.borrow().size
-    }
-
-    /// What may have come after the request, and so is not in the task's plan.
-    pub fn appended_bytes(&self) -> u64 {
-        if self.stays_open { self.progress.borrow().size } else { 0 }
     }
 
     /// Appends `body`, which starts at `offset` of the whole input. What was received before is skipped,
