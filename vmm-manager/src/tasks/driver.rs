@@ -28,7 +28,6 @@ use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tracing::Instrument;
-use tracing::instrument::Instrumented;
 
 use super::attempt::{Attempt, Pipes, milliseconds};
 use super::live::Live;
@@ -95,14 +94,15 @@ impl Drivers {
         let live = Arc::new(live);
 
         self.table.live.insert(live.id(), Arc::clone(&live));
-        self.running.spawn(Arc::clone(self).drive(live, reservation, beginning));
+        let span = tracing::error_span!("task", task_id = %live.id());
+        self.running.spawn(Arc::clone(self).drive(live, reservation, beginning).instrument(span));
     }
 
     async fn drive(self: Arc<Self>, live: Arc<Live>, reservation: Reservation, beginning: Beginning) {
         let cluster = &self.results.cluster;
         let mut next = match beginning {
             Beginning::Queued(tenant) => self.queue_and_run(&live, reservation, tenant).await,
-            Beginning::Orphaned(orphan) => step(&live, self.reattach(&live, reservation, *orphan)).await,
+            Beginning::Orphaned(orphan) => Box::pin(self.reattach(&live, reservation, *orphan)).await,
             Beginning::InstanceLost => {
                 Box::pin(self.end_without_instance(&live, reservation, Ending::Interrupted)).await
             }
@@ -111,7 +111,7 @@ impl Drivers {
             }
             Beginning::Concluded(outcome) => {
                 drop(reservation);
-                step(&live, self.results.deliver(&live, *outcome)).await
+                Box::pin(self.results.deliver(&live, *outcome)).await
             }
         };
         while next == Next::Retry {
@@ -136,12 +136,12 @@ impl Drivers {
         tenant: Option<Box<TenantWatch>>,
     ) -> Next {
         let wait = async {
-            step(live, self.prepare(live)).await?;
+            Box::pin(self.prepare(live)).await?;
             reservation.until_granted().await.map_err(|never| Ending::from(Fault::Start(never.to_string())))
         };
         let waited = self.unless_stopped(live, pin!(wait)).await;
         let rest: BoxFuture<Next> = match waited {
-            Ok(()) => step(live, self.run(live, reservation, tenant.map(|tenant| *tenant))),
+            Ok(()) => Box::pin(self.run(live, reservation, tenant.map(|tenant| *tenant))),
             Err(ending) => Box::pin(self.end_without_instance(live, reservation, ending)),
         };
         rest.await
@@ -340,13 +340,8 @@ impl Drivers {
         // At a stop they all go on at once, so that their deadlines do not add up.
         let _permit =
             self.results.shutdown.stopping.run_until_cancelled(self.unstarted_endings.take(&tenant)).await;
-        step(live, self.results.conclude(live, ending)).await
+        Box::pin(self.results.conclude(live, ending)).await
     }
-}
-
-/// Boxes `work`, and gives it the span that names the task in the log.
-fn step<T: Future>(live: &Live, work: T) -> Pin<Box<Instrumented<T>>> {
-    Box::pin(work.instrument(tracing::error_span!("task", task_id = %live.id())))
 }
 
 fn workload_of(live: &Live) -> Workload {
