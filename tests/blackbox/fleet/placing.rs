@@ -154,3 +154,28 @@ fn a_flood_costs_another_tenant_one_free_slot(nodes: &[Daemon; 2]) {
     nodes[1].call(Method::POST, "/v1/tasks/cancel?label=flood=1", json!({}));
     flood.iter().for_each(|task| assert_eq!(nodes[0].wait(task)["state"], "cancelled"));
 }
+
+#[test]
+fn a_node_pauses_between_claims_that_get_nothing() {
+    with_fleet(|fleet| {
+        let node = fleet.node("a", "capacity = { cpus = 1, pool_memory_mib = 0 }");
+        let blocker = node.begin(json!({"command": "echo; cat", "stdin_open": true}));
+        let queued = node.submit(json!({"command": "true"}));
+        // Each claim is counted, and gets nothing, as if another node had just taken the task.
+        fleet.sql(
+            "CREATE TABLE claims (at TIMESTAMPTZ);
+            CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql
+              AS 'BEGIN INSERT INTO claims VALUES (clock_timestamp()); RETURN NULL; END';
+            CREATE TRIGGER note BEFORE UPDATE ON holdings FOR EACH ROW WHEN (NEW.seats > OLD.seats) EXECUTE FUNCTION note()",
+        );
+        node.post(&blocker, "/stdin?close=true", "");
+        eventually("it has tried many times", || fleet.sql("SELECT COUNT(*) >= 200 FROM claims") == "t");
+        fleet.sql("DROP TRIGGER note ON holdings");
+        stdout(&node.wait(&queued));
+
+        // A slow host makes the gaps only longer.
+        let hasty = "SELECT COUNT(*) FROM (SELECT at - lag(at) OVER (ORDER BY at) AS gap FROM claims) AS gaps WHERE gap < '5 ms'";
+        let hasty: u32 = fleet.sql(hasty).parse().unwrap();
+        assert!(hasty < 10, "{hasty} claims came right after another");
+    });
+}

@@ -53,7 +53,7 @@ values_from! {
     Timestamp => Number(Timestamp::as_millisecond),
 }
 
-/// A statement. Its text is built only from literals, and everything else is a bound value.
+/// A statement. Its text is built only from literals and numbers, and everything else is a bound value.
 #[derive(Clone)]
 pub struct Sql {
     text: String,
@@ -111,6 +111,12 @@ impl Sql {
 
     pub fn push(&mut self, text: &'static str) -> &mut Self {
         self.text.push_str(text);
+        self
+    }
+
+    /// Each different number makes another prepared statement, so use it only for a few small ones.
+    pub fn push_number(&mut self, number: u32) -> &mut Self {
+        self.text.push_str(&number.to_string());
         self
     }
 

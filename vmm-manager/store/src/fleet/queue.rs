@@ -63,19 +63,23 @@ impl QueueRepository<'_> {
             &self.context.node,
             line,
             is_warm,
-            most,
             allowed.tasks,
             allowed.cpus,
             allowed.memory_mib,
         );
+        // With a parameter for the limit, PostgreSQL would plan the statement anew for each claim from a long queue.
+        self.context
+            .push_lease(&mut claim)
+            .push(" AND is_drained = 0) ORDER BY line, places.id LIMIT ")
+            .push_number(most);
         // The tasks of a line have one tenant and one size. `granted` locks the usage row, so it counts from the
         // row's latest version.
-        self.context.push_lease(&mut claim).push(
-            " AND is_drained = 0) ORDER BY line, places.id LIMIT $4 FOR NO KEY UPDATE OF places SKIP LOCKED), \
+        claim.push(
+            " FOR NO KEY UPDATE OF places SKIP LOCKED), \
              wanted AS (SELECT array_agg(id ORDER BY id) AS ids, MIN(tenant) AS tenant, MAX(cpus) AS cpus, \
                MAX(memory_mib) AS memory_mib, MIN(is_movable) AS is_movable FROM chosen), \
-             granted AS (SELECT LEAST(cardinality(ids), $5 - seats, ($6 - holdings.cpus) / NULLIF(wanted.cpus, 0), \
-               ($7 - holdings.memory_mib) / NULLIF(wanted.memory_mib, 0)) AS tasks FROM wanted, holdings \
+             granted AS (SELECT LEAST(cardinality(ids), $4 - seats, ($5 - holdings.cpus) / NULLIF(wanted.cpus, 0), \
+               ($6 - holdings.memory_mib) / NULLIF(wanted.memory_mib, 0)) AS tasks FROM wanted, holdings \
                WHERE holdings.tenant = wanted.tenant FOR NO KEY UPDATE OF holdings), \
              reserved AS (UPDATE holdings SET seats = seats + tasks, cpus = holdings.cpus + tasks * wanted.cpus, \
                memory_mib = holdings.memory_mib + tasks * wanted.memory_mib, waiting = waiting - tasks, \
