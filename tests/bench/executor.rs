@@ -38,14 +38,14 @@ fn use_tasks_and_sandboxes(daemon: &Daemon) {
     Daemon::ok(daemon.on_task(Method::DELETE, &task, ""));
 
     let sandbox = daemon.create(json!({"env": {"A": "b"}, "command": "sleep 100"}));
-    assert_eq!(daemon.exec(&sandbox, "echo $A"), "b\n");
+    assert_eq!(stdout(&daemon.tell(&sandbox, "/commands", json!({"command": "echo $A"}))), "b\n");
     daemon.tell(&sandbox, "/ports", json!({"port": 8000}));
     Daemon::ok(daemon.at(Method::DELETE, &sandbox, ""));
 }
 
-fn main() {
-    let daemon = Daemon::start();
-    let threads = async_threads(&daemon);
+/// The requests go to `front`, and `daemon` is traced.
+fn count_calls(what: &str, daemon: &Daemon, front: &Daemon) {
+    let threads = async_threads(daemon);
     let trace = daemon.install.path("trace");
     let mut strace = Command::new("strace")
         .args(["--decode-fds=path", "--output"])
@@ -57,7 +57,7 @@ fn main() {
         .unwrap();
     let mut messages = BufReader::new(strace.stderr.take().unwrap()).lines();
     assert!(messages.by_ref().take(threads.len()).all(|message| message.unwrap().ends_with("attached")));
-    (0..ROUNDS).for_each(|_| use_tasks_and_sandboxes(&daemon));
+    (0..ROUNDS).for_each(|_| use_tasks_and_sandboxes(front));
     kill(Pid::from_raw(strace.id().cast_signed()), Signal::SIGINT).unwrap();
     strace.wait().unwrap();
 
@@ -70,7 +70,20 @@ fn main() {
     let calls = Vec::from_iter(trace.lines().filter(is_counted));
     calls.iter().take(40).for_each(|call| println!("  {call}"));
     println!(
-        "Syncs, writes and statvfs calls on the async threads, for {ROUNDS} tasks and {ROUNDS} sandboxes: {} (target: none)",
+        "Syncs, writes and statvfs calls on the async threads of {what}, for {ROUNDS} tasks and {ROUNDS} sandboxes: {} (target: none)",
         calls.len()
     );
+}
+
+fn main() {
+    let daemon = Daemon::start();
+    count_calls("a single host", &daemon, &daemon);
+    with_fleet(|fleet| {
+        let worker = fleet.node("worker", "");
+        let front = fleet.node("front", "");
+        front.install.manage("nodes drain front");
+
+        count_calls("a node that runs the work", &worker, &front);
+        count_calls("a node that passes it on", &front, &front);
+    });
 }

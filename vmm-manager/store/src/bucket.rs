@@ -29,6 +29,7 @@ use object_store::aws::AmazonS3Builder;
 use object_store::buffered::BufWriter;
 use object_store::prefix::PrefixStore;
 use object_store::{BackoffConfig, ClientOptions, ObjectStore, ObjectStoreExt, RetryConfig};
+use tempfile::NamedTempFile;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 /// S3 takes 10,000 parts, so an object may have 156 GiB.
@@ -128,17 +129,25 @@ impl Bucket {
 
     /// `path` appears whole or not at all. A file that exists already is assumed to be the object.
     pub async fn fetch(&self, key: &str, path: &Path) -> io::Result<()> {
-        let Some(folder) = path.parent().filter(|_| !path.exists()) else { return Ok(()) };
-        make_private_folder(folder)?;
-        let (file, unfinished) = tempfile::NamedTempFile::new_in(folder).at("write in", folder)?.into_parts();
-        self.copy_into(key, tokio::fs::File::from_std(file.try_clone()?)).await?;
-        blocking(move || file.sync_all()).await?;
-        match unfinished.persist_noclobber(path) {
-            Err(refused) if refused.error.kind() != io::ErrorKind::AlreadyExists => {
-                Err(refused.error).at("make", path)
+        let Some(folder) = path.parent().filter(|_| !path.exists()).map(Path::to_owned) else {
+            return Ok(());
+        };
+        let create = move || {
+            make_private_folder(&folder).and_then(|()| NamedTempFile::new_in(&folder).at("write in", &folder))
+        };
+        let unfinished = blocking(create).await?;
+        self.copy_into(key, tokio::fs::File::from_std(unfinished.as_file().try_clone()?)).await?;
+        let path = path.to_owned();
+        blocking(move || {
+            unfinished.as_file().sync_all()?;
+            match unfinished.persist_noclobber(&path) {
+                Err(refused) if refused.error.kind() != io::ErrorKind::AlreadyExists => {
+                    Err(refused.error).at("make", &path)
+                }
+                _ => Ok(()),
             }
-            _ => Ok(()),
-        }
+        })
+        .await
     }
 
     pub async fn remove(&self, key: &str) -> io::Result<()> {
