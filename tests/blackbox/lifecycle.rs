@@ -6,6 +6,13 @@ use crate::fixture::*;
 
 const IDLE: &str = "echo up; sleep 3000";
 
+fn until_nothing_is_left(daemon: &Daemon) {
+    daemon.until_no_sandbox_is_left();
+    eventually("nothing is reserved", || {
+        daemon.status()["tasks"] == json!({"queued": 0, "running": 0, "clearing": 0})
+    });
+}
+
 #[test]
 fn fifty_tasks_leave_nothing_behind() {
     let daemon = Daemon::unpooled();
@@ -34,7 +41,7 @@ fn fifty_tasks_leave_nothing_behind() {
     for (task, state) in &tasks {
         assert_eq!(daemon.wait(task)["state"], **state, "{:#}", daemon.wait(task));
     }
-    daemon.until_no_sandbox_is_left();
+    until_nothing_is_left(&daemon);
     assert_eq!(std::fs::read_dir(daemon.install.state_dir().join("inputs")).unwrap().count(), 0);
     let is_a_sandboxs = |file: &&String| {
         ["sandboxes/", "net:[", "mnt:[", "pid:[", "pidfd", "cgroup"].iter().any(|part| file.contains(part))
@@ -53,7 +60,7 @@ fn a_cancel_at_any_moment_of_the_start_leaves_nothing_behind() {
         std::thread::sleep(std::time::Duration::from_millis(delay_ms));
         assert_eq!(daemon.post(&task, "/cancel?wait=290", "")["state"], "cancelled");
     }
-    daemon.until_no_sandbox_is_left();
+    until_nothing_is_left(&daemon);
 }
 
 #[test]

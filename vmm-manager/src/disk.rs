@@ -5,12 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use embercell_sys::host;
 use embercell_sys::threads::blocking;
 use futures_util::{Stream, StreamExt};
 use nix::fcntl::posix_fallocate;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use crate::error::Error;
 
@@ -20,6 +22,9 @@ const RESERVE_MIB: u64 = 16;
 const LEAST_FREE_MIB: u64 = 64;
 /// A sandbox's disk was allocated at its start, so a write to it needs at most this much to be free.
 const MOST_ASKED_FOR_GUEST_MIB: u64 = 256;
+
+/// Nothing signals that a full disk has space again, or that a database is back.
+const STORE_RETRY: Duration = Duration::from_secs(2);
 
 /// `statvfs` can block, so the methods that are not async answer from the last measurement.
 #[derive(Clone)]
@@ -121,6 +126,25 @@ impl Disk {
         }
     }
 
+    /// For what has happened, and so must get on record. Returns nothing if the daemon stops first.
+    pub async fn retry_until_stored<T, Storing: Future<Output = Result<T, Error>>>(
+        &self,
+        what: &str,
+        stopping: &CancellationToken,
+        store: impl Fn() -> Storing,
+    ) -> Option<T> {
+        loop {
+            match store().await {
+                Ok(outcome) => return Some(outcome),
+                Err(Error::ShuttingDown) => return None,
+                Err(Error::DiskFull) if self.release_reserve().await => continue,
+                Err(error @ Error::Outage(_)) => tracing::warn!(%error, "cannot yet store {what}"),
+                Err(error) => tracing::error!(%error, "cannot store {what}"),
+            }
+            stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await?;
+        }
+    }
+
     /// Returns whether there was a reserve to delete.
     pub async fn release_reserve(&self) -> bool {
         tokio::fs::remove_file(self.state_dir.join("reserve")).await.is_ok()
@@ -152,9 +176,34 @@ mod tests {
         let first = disk.reserve_for_saving(most).await.unwrap();
         assert!(disk.for_sandboxes_mib() < most);
         let mut second = Box::pin(disk.reserve_for_saving(most));
-        assert!(tokio::time::timeout(std::time::Duration::from_millis(50), &mut second).await.is_err());
+        assert!(tokio::time::timeout(Duration::from_millis(50), &mut second).await.is_err());
         drop(first);
         drop(second.await.unwrap());
         assert!(matches!(disk.reserve_for_saving(4 * most).await, Err(Error::DiskFull)));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_record_gets_the_reserve_at_once_and_is_then_retried_until_the_daemon_stops() {
+        let folder = tempfile::tempdir().unwrap();
+        let disk = Disk::open(folder.path()).await;
+        disk.keep_reserve().await;
+        let stopping = CancellationToken::new();
+        let began = tokio::time::Instant::now();
+
+        let needs_reserve =
+            || async { if folder.path().join("reserve").exists() { Err(Error::DiskFull) } else { Ok(1) } };
+        assert!(needs_reserve().await.is_err());
+        assert_eq!(disk.retry_until_stored("it", &stopping, needs_reserve).await, Some(1));
+        assert_eq!(began.elapsed(), Duration::ZERO);
+
+        let needs_time =
+            || async { if began.elapsed() < 3 * STORE_RETRY { Err(Error::DiskFull) } else { Ok(2) } };
+        assert_eq!(disk.retry_until_stored("it", &stopping, needs_time).await, Some(2));
+
+        stopping.cancel();
+        assert_eq!(
+            disk.retry_until_stored("it", &stopping, || async { Err::<u8, _>(Error::DiskFull) }).await,
+            None
+        );
     }
 }

@@ -19,6 +19,10 @@ const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 /// Monitors poll these routes all day, so only their failures are logged.
 const PROBES: [&str; 3] = ["/healthz", "/readyz", "/metrics"];
 
+/// In the extensions of each request that is logged.
+#[derive(Clone)]
+pub struct RequestId(pub Box<str>);
+
 /// Returns the id that the caller or a proxy sent if it is safe to log, or else a new one.
 fn id_for(headers: &HeaderMap) -> String {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.:".contains(&byte);
@@ -40,7 +44,8 @@ pub async fn note_exchange(
     let path = printable(request.uri().path(), 300);
     // The request keeps its id if it is relayed to another node.
     let id = HeaderValue::try_from(&request_id).ok();
-    request.headers_mut().extend(id.clone().map(|id| (REQUEST_ID, id)));
+    id.clone().map(|id| request.headers_mut().insert(REQUEST_ID, id));
+    request.extensions_mut().insert(RequestId(request_id.as_str().into()));
     let span = tracing::error_span!("request", %request_id);
     let mut response = next.run(request).instrument(span.clone()).await;
 
@@ -62,6 +67,6 @@ pub async fn note_exchange(
             "answered"
         );
     }
-    response.headers_mut().extend(id.map(|id| (REQUEST_ID, id)));
+    id.map(|id| response.headers_mut().insert(REQUEST_ID, id));
     response
 }

@@ -15,6 +15,7 @@ use embercell_vmm_manager::error::Error;
 use embercell_vmm_manager::tenants::KeyWatch;
 use futures_util::{StreamExt, stream};
 
+use crate::access_log::RequestId;
 use crate::{App, Problem};
 
 /// Where E2B's SDKs send a key.
@@ -71,6 +72,7 @@ async fn serve(
     next: Next,
 ) -> Result<Response, Problem> {
     caller.was_forwarded = request.extensions().get::<AlreadyCounted>().is_some_and(|counted| counted.0);
+    caller.request_id = request.extensions_mut().remove().map(|RequestId(id)| id);
     // A leaked key must not be able to use up the rate that its revocation needs.
     if !(request.method() == Method::DELETE && request.uri().path().starts_with("/v1/keys/")) {
         daemon.quotas.count_request(&caller).await?;

@@ -40,6 +40,13 @@ fn calls_are_relayed_to_its_node_and_only_nodes_are_heard_there() {
         let theirs = front.http.get(format!("{}/v1/sandboxes/{}", front.url, text(&sandbox["id"])));
         assert_eq!(Daemon::refused(theirs.bearer_auth(stranger)).0, 404);
 
+        // The first node replaces an id that is not safe to log, and both go by the new one.
+        let relayed = Daemon::ok(front.at(Method::GET, &sandbox, "/usage").header("x-request-id", "a b"));
+        let [id] = Vec::from_iter(relayed.headers().get_all("x-request-id"))[..] else {
+            panic!("{relayed:?}")
+        };
+        assert!([&front, &worker].iter().all(|node| node.log().contains(id.to_str().unwrap())));
+
         a_terminal_works(&front, &sandbox);
         e2b_finds_it(&front);
         a_stranger_is_not_heard(fleet, &worker);

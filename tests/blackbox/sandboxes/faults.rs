@@ -101,3 +101,22 @@ fn nothing_is_lost_doubled_or_falsely_successful_whenever_the_daemon_is_killed()
         assert_eq!(log.matches(text(&command["id"])).count(), 1, "audit entries of {command:#}");
     }
 }
+
+#[test]
+fn an_exit_code_survives_a_daemon_that_is_killed_before_it_has_stored_it() {
+    let mut daemon = Daemon::unpooled();
+    let sandbox = daemon.create(json!({}));
+    let command = daemon.background(&sandbox, "bash", "echo up; read; exit 7");
+    // The daemon writes the command's record under this name first, and waits for ever to open a pipe.
+    let record = daemon.install.state_dir().join(format!("long-lived/{}{command}.new", text(&sandbox["id"])));
+    nix::unistd::mkfifo(&record, nix::sys::stat::Mode::S_IRWXU).unwrap();
+
+    Daemon::ok(daemon.at(Method::POST, &sandbox, &format!("{command}/stdin")).body("\n"));
+    assert_eq!(daemon.look(&sandbox, &format!("{command}?wait=290"))["exit_code"], 7);
+    // The agent has now had every call that was sent before this one.
+    daemon.look(&sandbox, "/usage");
+    daemon.stop(Signal::SIGKILL);
+    std::fs::remove_file(record).unwrap();
+    daemon.start_again();
+    assert_eq!(daemon.look(&sandbox, &format!("{command}?wait=290"))["exit_code"], 7);
+}

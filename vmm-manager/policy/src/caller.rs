@@ -16,6 +16,8 @@ pub struct Caller {
     /// True if another node forwarded the request here, after counting it against the rate limit and choosing
     /// this node for it.
     pub was_forwarded: bool,
+    /// For the log lines of the work that the request starts.
+    pub request_id: Option<Box<str>>,
 }
 
 /// The things that a query may touch. `None` means any.
@@ -42,7 +44,7 @@ impl Scope<'_> {
 
 impl Caller {
     pub fn new(key: Key, settings: TenantSettings) -> Self {
-        Self { key, settings, was_forwarded: false }
+        Self { key, settings, was_forwarded: false, request_id: None }
     }
 
     /// The caller for root on the host. It has every right, because root can write the database anyway.

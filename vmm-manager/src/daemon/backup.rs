@@ -40,13 +40,7 @@ pub struct Copied {
 /// `target` appears whole or not at all. This blocks its thread.
 pub async fn back_up(config: &Config, target: &Path) -> Result<Copied, Error> {
     let state_dir = &config.state_dir;
-    if Store::is_set_up(config) && !Store::exists(state_dir) {
-        let why = "this host is a node of a fleet; back up its database and its bucket with their own tools";
-        return Err(io::Error::other(why).into());
-    }
-    if !Store::exists(state_dir) {
-        return Err(io::Error::other(format!("{} has no database", state_dir.display())).into());
-    }
+    Store::check_is_own(config)?;
     let target = std::path::absolute(target)?;
     let parent = target.parent().filter(|_| target.symlink_metadata().is_err());
     let parent = parent.ok_or(io::Error::other("it already exists")).at("make", &target)?;

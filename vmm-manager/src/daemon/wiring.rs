@@ -156,6 +156,7 @@ impl Daemon {
             cluster: cluster.clone(),
             blobs: blobs.clone(),
             signer: joined.signer,
+            ending_turns: Default::default(),
         };
         let tasks = Arc::new(Tasks {
             config: config.clone(),

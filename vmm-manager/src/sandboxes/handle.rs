@@ -26,8 +26,6 @@ use crate::disk::Disk;
 use crate::error::Error;
 use crate::instance::EgressCounters;
 
-/// Nothing signals that a full disk has space again.
-const STORE_RETRY: Duration = Duration::from_secs(2);
 pub const MAX_FILE_CALLS: usize = 32;
 pub const MAX_WATCHES: usize = 32;
 pub const MAX_TUNNELS: usize = 256;
@@ -224,16 +222,8 @@ impl SandboxHandle {
         used: Option<&Consumption>,
         change: impl Fn(&mut SandboxRecord) -> Option<Event>,
     ) -> bool {
-        while let Err(error) = self.update(used, |record, _| Ok(change(record))).await {
-            if matches!(error, Error::DiskFull) && self.host.disk.release_reserve().await {
-                continue;
-            }
-            tracing::error!(sandbox_id = %self.record.borrow().id, %error, "cannot store a sandbox's state");
-            if self.host.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await.is_none() {
-                return false;
-            }
-        }
-        true
+        let store = || self.update(used, |record, _| Ok(change(record)));
+        self.host.disk.retry_until_stored("a sandbox's state", &self.host.stopping, store).await.is_some()
     }
 
     pub fn spec(&self) -> Arc<SandboxSpec> {

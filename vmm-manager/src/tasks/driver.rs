@@ -10,10 +10,9 @@
 //!
 //! When the daemon stops, a queued task stays queued. A running one is left to the next daemon, or ends as `error`.
 //!
-//! A future is as large as its largest step. Every step but the wait in the queue is boxed, so that a queued task
-//! does not hold the memory of a running one.
+//! A future is as large as its largest step. Every step but the wait in the queue is boxed by [`step`], so that a
+//! queued task does not hold the memory of a running one.
 
-use std::pin::{Pin, pin};
 use std::sync::Arc;
 
 use embercell_policy::ImageFacts;
@@ -37,13 +36,8 @@ use crate::cluster::Outcome;
 use crate::error::Error;
 use crate::images::Puller;
 use crate::instance::{Ending, FinalUsage, Instance, Instances, Lost, Orphan, Workload};
-use crate::keyed_semaphore::KeyedSemaphore;
 use crate::scheduler::{Reservation, Scheduler};
 use crate::tenants::TenantWatch;
-
-/// How many of a tenant's tasks that never started may be storing their results at once. Without a limit, a mass
-/// cancel would put thousands of commits ahead of other tenants' requests.
-const UNSTARTED_ENDING_AT_ONCE: usize = 4;
 
 /// Where an attempt stands when this daemon gets it.
 pub(super) enum Beginning {
@@ -51,10 +45,8 @@ pub(super) enum Beginning {
     Queued(Option<Box<TenantWatch>>),
     /// An earlier daemon left it running.
     Orphaned(Box<Orphan>),
-    /// It was running, and its instance did not outlast the earlier daemon.
-    InstanceLost,
-    /// It was running on a node that is lost.
-    NodeLost,
+    /// It was running, and its instance is gone, with the earlier daemon or with its node.
+    Ended(Box<Ending>),
     /// It had ended, and its result is not yet stored.
     Concluded(Box<Outcome>),
 }
@@ -67,7 +59,6 @@ pub struct Drivers {
     results: Results,
     instances: Arc<Instances>,
     scheduler: Arc<Scheduler>,
-    unstarted_endings: KeyedSemaphore,
 }
 
 impl Drivers {
@@ -77,15 +68,7 @@ impl Drivers {
         instances: Arc<Instances>,
         scheduler: Arc<Scheduler>,
     ) -> Arc<Self> {
-        let unstarted_endings = KeyedSemaphore::new(UNSTARTED_ENDING_AT_ONCE);
-        Arc::new(Self {
-            table,
-            running: TaskTracker::new(),
-            results,
-            instances,
-            scheduler,
-            unstarted_endings,
-        })
+        Arc::new(Self { table, running: TaskTracker::new(), results, instances, scheduler })
     }
 
     /// For a task that the store has as queued or running.
@@ -94,24 +77,19 @@ impl Drivers {
         let live = Arc::new(live);
 
         self.table.live.insert(live.id(), Arc::clone(&live));
-        let span = tracing::error_span!("task", task_id = %live.id());
-        self.running.spawn(Arc::clone(self).drive(live, reservation, beginning).instrument(span));
+
+        self.running.spawn(Arc::clone(self).drive(live, reservation, beginning));
     }
 
     async fn drive(self: Arc<Self>, live: Arc<Live>, reservation: Reservation, beginning: Beginning) {
         let cluster = &self.results.cluster;
         let mut next = match beginning {
             Beginning::Queued(tenant) => self.queue_and_run(&live, reservation, tenant).await,
-            Beginning::Orphaned(orphan) => Box::pin(self.reattach(&live, reservation, *orphan)).await,
-            Beginning::InstanceLost => {
-                Box::pin(self.end_without_instance(&live, reservation, Ending::Interrupted)).await
-            }
-            Beginning::NodeLost => {
-                Box::pin(self.end_without_instance(&live, reservation, Ending::NodeLost)).await
-            }
+            Beginning::Orphaned(orphan) => step(&live, self.reattach(&live, reservation, *orphan)).await,
+            Beginning::Ended(ending) => self.end_without_instance(&live, reservation, *ending).await,
             Beginning::Concluded(outcome) => {
                 drop(reservation);
-                Box::pin(self.results.deliver(&live, *outcome)).await
+                step(&live, self.results.deliver(&live, *outcome)).await
             }
         };
         while next == Next::Retry {
@@ -136,22 +114,22 @@ impl Drivers {
         tenant: Option<Box<TenantWatch>>,
     ) -> Next {
         let wait = async {
-            Box::pin(self.prepare(live)).await?;
+            step(live, self.prepare(live)).await?;
             reservation.until_granted().await.map_err(|never| Ending::from(Fault::Start(never.to_string())))
         };
-        let waited = self.unless_stopped(live, pin!(wait)).await;
-        let rest: BoxFuture<Next> = match waited {
-            Ok(()) => Box::pin(self.run(live, reservation, tenant.map(|tenant| *tenant))),
-            Err(ending) => Box::pin(self.end_without_instance(live, reservation, ending)),
+        let rest = match self.unless_stopped(live, wait).await {
+            Ok(()) => step(live, self.run(live, reservation, tenant.map(|tenant| *tenant))),
+            Err(ending) => self.end_without_instance(live, reservation, ending),
         };
         rest.await
     }
 
-    /// For a step that a queued task can give up. The error is how its attempt then ends.
+    /// For a step that a queued task can give up. The error is how its attempt then ends. It takes `work` by value,
+    /// so that all which that holds is freed before the task ends.
     async fn unless_stopped<T>(
         &self,
         live: &Live,
-        work: Pin<&mut impl Future<Output = Result<T, Ending>>>,
+        work: impl Future<Output = Result<T, Ending>>,
     ) -> Result<T, Ending> {
         tokio::select! {
             biased;
@@ -179,7 +157,7 @@ impl Drivers {
             if live.cancel.is_cancelled() { Ending::Cancelled } else { Ending::of_import(&error) }
         })?;
         live.task.send_modify(|task| (task.importing, task.isolation) = (None, plan.profile.isolation()));
-        live.image.get_or_init(|| self.table.hold_image(image));
+        live.image.get_or_init(|| image);
         live.settled.get_or_init(|| plan.into());
         Ok(())
     }
@@ -196,7 +174,7 @@ impl Drivers {
                     .shared
                     .fetch_any(live.plan.profile.shape().image_digest())
                     .await?;
-                image.map(|image| live.image.get_or_init(|| self.table.hold_image(image)));
+                image.map(|image| live.image.get_or_init(|| image));
             }
             Ok(())
         };
@@ -229,9 +207,7 @@ impl Drivers {
         });
 
         let start = self.instances.start(workload_of(live), live.settled_plan(), reservation, tenant, None);
-        // In a statement of its own, so that a start that is given up frees all that it holds before the task ends.
-        let started = self.unless_stopped(live, pin!(start)).await;
-        let mut instance = match started {
+        let mut instance = match self.unless_stopped(live, start).await {
             Ok(instance) => instance,
             Err(ending) => {
                 drop(throttle_guard);
@@ -334,14 +310,20 @@ impl Drivers {
         next
     }
 
-    async fn end_without_instance(&self, live: &Live, reservation: Reservation, ending: Ending) -> Next {
+    fn end_without_instance<'a>(
+        &'a self,
+        live: &'a Live,
+        reservation: Reservation,
+        ending: Ending,
+    ) -> BoxFuture<'a, Next> {
         drop(reservation);
-        let tenant = live.task.borrow().tenant.clone();
-        // At a stop they all go on at once, so that their deadlines do not add up.
-        let _permit =
-            self.results.shutdown.stopping.run_until_cancelled(self.unstarted_endings.take(&tenant)).await;
-        Box::pin(self.results.conclude(live, ending)).await
+        step(live, self.results.conclude_in_turn(live, ending))
     }
+}
+
+/// Boxes one step of a driver, and names the task in its log lines.
+fn step<'a, T>(live: &Live, work: impl Future<Output = T> + Send + 'a) -> BoxFuture<'a, T> {
+    Box::pin(work.instrument(live.span()))
 }
 
 fn workload_of(live: &Live) -> Workload {

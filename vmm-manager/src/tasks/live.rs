@@ -8,6 +8,7 @@ use embercell_policy::{Plan, SharedInput};
 use embercell_types::record::Task;
 use tokio::sync::{OnceCell, watch};
 use tokio_util::sync::CancellationToken;
+use tracing::Span;
 use uuid::Uuid;
 
 use super::root_export::RootExport;
@@ -25,16 +26,18 @@ pub struct Live {
     /// Only with `stdin_open`. Any other input never changes, and so needs no state.
     open_stdin: Option<Arc<Stdin>>,
     /// Keeps the image from being collected.
-    pub image: OnceLock<Arc<Image>>,
+    pub image: OnceLock<Image>,
     /// For a build.
     pub export: Option<Arc<RootExport>>,
     /// Whether the store is known to count it against its tenant's quotas.
     pub is_reserved: bool,
+    /// Of the request that submitted it to this daemon.
+    pub request_id: Option<Box<str>>,
     has_inputs: OnceCell<()>,
 }
 
 impl Live {
-    pub fn new(task: Task, plan: Plan, image: Option<Arc<Image>>, folders: &Folders) -> io::Result<Self> {
+    pub fn new(task: Task, plan: Plan, image: Option<Image>, folders: &Folders) -> io::Result<Self> {
         let open_stdin = plan.job.stdin_open.then(|| Stdin::open(&folders.inputs_of(task.id), true));
         Ok(Self {
             open_stdin: open_stdin.transpose()?.map(Arc::new),
@@ -45,12 +48,18 @@ impl Live {
             image: image.map_or_else(OnceLock::new, OnceLock::from),
             export: None,
             is_reserved: false,
+            request_id: None,
             has_inputs: OnceCell::new(),
         })
     }
 
     pub fn id(&self) -> Uuid {
         self.task.borrow().id
+    }
+
+    /// Names the task in the log. A span takes too much memory for each queued task to keep one.
+    pub fn span(&self) -> Span {
+        tracing::error_span!("task", request_id = self.request_id.as_deref(), task_id = %self.id())
     }
 
     pub fn settled_plan(&self) -> &Plan {

@@ -13,7 +13,7 @@ use super::driver::Beginning;
 use super::live::Live;
 use super::recording::stored;
 use crate::error::Error;
-use crate::instance::Instances;
+use crate::instance::{Ending, Instances};
 use crate::scheduler::Reservation;
 
 impl Tasks {
@@ -27,36 +27,16 @@ impl Tasks {
         unfinished.sort_by_key(|row| row.task.state != State::Running);
         for mut row in unfinished {
             self.cluster.adapt(&mut row);
-            let Unfinished { mut task, plan, cancel_requested, is_orphaned, .. } = row;
-            let is_running = task.state == State::Running;
-            let beginning = match self.blobs.staged(&task) {
-                _ if is_orphaned => Beginning::NodeLost,
-                Some(outcome) => Beginning::Concluded(outcome.into()),
-                None if is_running => {
-                    // At once, so that a reader who comes back finds its offset.
-                    for channel in [Channel::Stdout, Channel::Stderr] {
-                        *task.output_mut(channel) =
-                            stored(self.folders.output_of(task.id, task.attempt, channel)).await?;
-                    }
-                    task.egress.ledger.incomplete = true;
-                    instances
-                        .take_orphan(task.id)
-                        .map_or(Beginning::InstanceLost, |orphan| Beginning::Orphaned(orphan.into()))
-                }
-                None => Beginning::Queued(None),
-            };
+            let beginning = self.beginning_after_restart(&mut row, instances).await?;
+            let Unfinished { task, plan, cancel_requested, .. } = row;
             let reservation = match beginning {
                 Beginning::Orphaned(_) => self.scheduler.enter_running(&task.tenant, task.resources),
                 Beginning::Queued(_) => self.cluster.enter_accepted(&task.tenant, &plan),
                 _ => self.scheduler.enter_blocked(&task.tenant, task.resources),
             };
-            let image = instances
-                .provider
-                .image_of(plan.profile.shape())
-                .ok()
-                .filter(|_| plan.pull.is_none() || is_running);
-            let live =
-                Live::new(task, plan, image.map(|image| self.table().hold_image(image)), &self.folders)?;
+            let has_image = plan.pull.is_none() || task.state == State::Running;
+            let image = instances.provider.image_of(plan.profile.shape()).ok().filter(|_| has_image);
+            let live = Live::new(task, plan, image, &self.folders)?;
             // A build's import ended with the daemon that had it.
             if cancel_requested || live.plan.purpose != Purpose::Command {
                 live.cancel.cancel();
@@ -64,6 +44,32 @@ impl Tasks {
             self.drivers.spawn(live, reservation, beginning);
         }
         Ok(())
+    }
+
+    async fn beginning_after_restart(
+        &self,
+        Unfinished { task, is_orphaned, .. }: &mut Unfinished,
+        instances: &Instances,
+    ) -> Result<Beginning, Error> {
+        if *is_orphaned {
+            return Ok(Beginning::Ended(Ending::NodeLost.into()));
+        }
+        if let Some(outcome) = self.blobs.staged(task) {
+            return Ok(Beginning::Concluded(outcome.into()));
+        }
+        if task.state != State::Running {
+            return Ok(Beginning::Queued(None));
+        }
+        // At once, so that a reader who comes back finds its offset.
+        for channel in [Channel::Stdout, Channel::Stderr] {
+            *task.output_mut(channel) =
+                stored(self.folders.output_of(task.id, task.attempt, channel)).await?;
+        }
+        task.egress.ledger.incomplete = true;
+        Ok(match instances.take_orphan(task.id) {
+            Some(orphan) => Beginning::Orphaned(orphan.into()),
+            None => Beginning::Ended(Ending::Interrupted.into()),
+        })
     }
 
     /// Takes tasks out of a fleet's queue whenever this node has the resources. Never returns.
@@ -125,7 +131,7 @@ impl Tasks {
         self.cluster.adapt(&mut row);
         let Unfinished { task, plan, cancel_requested, is_reserved, is_orphaned } = row;
         let beginning = if is_orphaned || task.state == State::Running {
-            Beginning::NodeLost
+            Beginning::Ended(Ending::NodeLost.into())
         } else {
             Beginning::Queued(None)
         };

@@ -18,12 +18,14 @@ use crate::disk::Disk;
 use crate::error::Error;
 use crate::folders::{Folders, erase};
 use crate::instance::{Ending, Verdict};
+use crate::keyed_semaphore::KeyedSemaphore;
 use crate::metrics::Metrics;
 use crate::receipt::Signer;
 use crate::shutdown::Shutdown;
 
-/// Nothing signals that a full disk has space again.
-const STORE_RETRY: Duration = Duration::from_secs(2);
+/// How many of a tenant's tasks that have no instance may be storing their results at once. Without a limit, a mass
+/// cancel would put thousands of commits ahead of other tenants' requests.
+pub(super) const ENDINGS_AT_ONCE: usize = 4;
 /// How long a daemon that is leaving waits for the database or the bucket. Its lease runs down meanwhile.
 const WAIT_WHEN_LEAVING: Duration = Duration::from_secs(1);
 
@@ -47,9 +49,27 @@ pub struct Results {
     pub cluster: Arc<dyn Cluster>,
     pub blobs: Arc<Blobs>,
     pub signer: Signer,
+    pub ending_turns: EndingTurns,
+}
+
+/// The turns of [`Results::conclude_in_turn`], by tenant.
+pub struct EndingTurns(pub(super) KeyedSemaphore);
+
+impl Default for EndingTurns {
+    fn default() -> Self {
+        Self(KeyedSemaphore::new(ENDINGS_AT_ONCE))
+    }
 }
 
 impl Results {
+    /// For a task that has no instance. Thousands of those may end at once.
+    pub(super) async fn conclude_in_turn(&self, live: &Live, ending: Ending) -> Next {
+        let tenant = live.task.borrow().tenant.clone();
+        // At a stop they all go on at once, so that their deadlines do not add up.
+        let _turn = self.shutdown.stopping.run_until_cancelled(self.ending_turns.0.take(&tenant)).await;
+        Box::pin(self.conclude(live, ending)).await
+    }
+
     pub(super) async fn conclude(&self, live: &Live, ending: Ending) -> Next {
         let mut task = live.current();
         let can_move = self.cluster.can_move(&live.plan);
@@ -138,22 +158,12 @@ impl Results {
         receipt: Option<&Envelope>,
         used: &Consumption,
     ) -> Option<bool> {
-        loop {
-            let shared = self
-                .blobs
-                .note_outage(self.unless_leaving(self.blobs.put_results(task)).await?.map_err(Error::from));
-            let store = async {
-                shared?;
-                Ok(self.store.tasks().end_attempt(task, receipt, used).await?)
-            };
-            match store.await {
-                Ok(was_own) => return Some(was_own),
-                Err(Error::DiskFull) if self.disk.release_reserve().await => continue,
-                Err(error @ Error::Outage(_)) => tracing::warn!(%error, "cannot yet store a result"),
-                Err(error) => tracing::error!(%error, "cannot store a result"),
-            }
-            self.shutdown.stopping.run_until_cancelled(tokio::time::sleep(STORE_RETRY)).await?;
-        }
+        let store = || async {
+            let put = self.unless_leaving(self.blobs.put_results(task)).await.ok_or(Error::ShuttingDown)?;
+            self.blobs.note_outage(put.map_err(Error::from))?;
+            Ok(self.store.tasks().end_attempt(task, receipt, used).await?)
+        };
+        self.disk.retry_until_stored("a result", &self.shutdown.stopping, store).await
     }
 
     /// When the daemon stops, `step` gets a little longer, and is then left to the next daemon.

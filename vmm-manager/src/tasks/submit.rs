@@ -80,9 +80,9 @@ impl Tasks {
                 let files = blocking(move || folders.save_inputs(id, inputs, &uploads, stdin_open)).await?;
                 plan.shared_inputs = self.blobs.put_inputs(id, files).await?;
             }
-            let mut live =
-                Live::new(task, plan, image.map(|image| self.table().hold_image(image)), &self.folders)?;
+            let mut live = Live::new(task, plan, image, &self.folders)?;
             live.export = export;
+            live.request_id = caller.request_id.clone();
             self.enqueue(&caller, live, tenant, idempotency.as_ref()).await
         };
         match store.await {

@@ -1,11 +1,9 @@
 //! The tasks that this daemon runs, and what other components may ask about them.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use embercell_images::Image;
 use embercell_policy::Plan;
 use embercell_sys::threads::lock;
 use embercell_types::record::Task;
@@ -23,8 +21,7 @@ pub struct TaskTable {
     /// Held from claiming tasks from a fleet's queue until they are in `live`. Their ids are not known beforehand.
     /// Take it before the lock of an id.
     pub(super) claiming: tokio::sync::Mutex<()>,
-    /// The images that tasks hold, by folder.
-    images: Mutex<BTreeMap<PathBuf, Weak<Image>>>,
+
     /// The variables in the last plan. They come from its image and its user, so most plans have the same.
     last_env: Mutex<Arc<BTreeMap<String, String>>>,
 }
@@ -36,18 +33,6 @@ impl TaskTable {
             *last_env = Arc::clone(&plan.job.env);
         }
         plan.job.env = Arc::clone(&last_env);
-    }
-
-    /// An open image costs a descriptor and a copy of its manifest, so the tasks that wait for one share it.
-    pub(super) fn hold_image(&self, image: Image) -> Arc<Image> {
-        let mut images = lock(&self.images);
-        if let Some(held) = images.get(image.folder()).and_then(Weak::upgrade) {
-            return held;
-        }
-        images.retain(|_, held| held.strong_count() > 0);
-        let held = Arc::new(image);
-        images.insert(held.folder().to_owned(), Arc::downgrade(&held));
-        held
     }
 
     /// Those of `ids` that are this daemon's, including any that it is just taking on.

@@ -1,13 +1,16 @@
+use std::pin::pin;
 use std::sync::Arc;
 
 use embercell_policy::{Caller, queued_task};
 use embercell_runtime::guest::Fault;
 use embercell_store::audit::Event;
 use embercell_types::record::{Channel, State, Task, TaskError};
+use futures_util::FutureExt;
+use futures_util::future::join_all;
 use serde_json::json;
 
 use super::live::Live;
-use super::results::{Next, Results};
+use super::results::{ENDINGS_AT_ONCE, Next, Results};
 use crate::cluster::Blobs;
 use crate::disk::Disk;
 use crate::instance::Ending;
@@ -34,6 +37,7 @@ impl Fixture {
             cluster: host.cluster.clone(),
             blobs: Blobs::new(host.store.clone(), host.folders.clone(), None),
             signer: Signer::open(&host.folder.path().join("receipts.key")).unwrap(),
+            ending_turns: Default::default(),
         };
         Self { host, results }
     }
@@ -134,4 +138,18 @@ async fn a_node_that_has_lost_its_lease_stores_no_result() {
     fixture.results.shutdown.lease_lost.cancel();
     let (next, task) = fixture.attempt(&fixture.queued(0).await, Ending::TimedOut).await;
     assert_eq!((next, task.state), (Next::Nothing, State::Running));
+}
+
+#[tokio::test]
+async fn tasks_with_no_instance_end_a_few_at_a_time_until_the_daemon_stops() {
+    let fixture = Fixture::new().await;
+    let results = &fixture.results;
+    let live = fixture.queued(0).await;
+    let _turns = join_all((0..ENDINGS_AT_ONCE).map(|_| results.ending_turns.0.take("a"))).await;
+
+    // This ending needs no commit, so only the turn can hold it up.
+    let mut ending = pin!(results.conclude_in_turn(&live, Ending::Interrupted));
+    assert_eq!((&mut ending).now_or_never(), None);
+    results.shutdown.stopping.cancel();
+    assert_eq!(ending.now_or_never(), Some(Next::Nothing));
 }

@@ -116,6 +116,19 @@ impl Store {
         config.database_url.is_some() || Self::exists(&config.state_dir)
     }
 
+    /// Checks that the config names a database which exists, and is this host's alone.
+    pub fn check_is_own(Config { state_dir, database_url, .. }: &Config) -> io::Result<()> {
+        let why = match database_url {
+            _ if Self::exists(state_dir) => return Ok(()),
+            Some(_) => {
+                "this host is a node of a fleet; back up its database and its bucket with their own tools"
+                    .into()
+            }
+            None => format!("{} has no database", state_dir.display()),
+        };
+        Err(io::Error::other(why))
+    }
+
     /// Opens a copy of a host's own database as it is at one moment. Writers go on meanwhile.
     pub async fn copy_to(&self, state_dir: &Path) -> Result<Self> {
         let path = state_dir.join(FILE);
