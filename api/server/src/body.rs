@@ -144,7 +144,7 @@ impl Payload {
     }
 
     pub async fn optional_json<T: DeserializeOwned>(self) -> Result<T, Problem> {
-        self.read(parse_optional).await
+        Ok(self.read(OptionalJsonBody::parse).await?.0)
     }
 
     /// Reads the whole body, within the size limit for JSON, and gives it to `parse`.
@@ -189,14 +189,25 @@ fn check_length(bytes: u64) -> Result<(), Problem> {
     }
 }
 
-/// What a handler makes of a whole body.
-pub trait FromBody: Sized {
-    fn from_body(bytes: &[u8]) -> Result<Self, Problem>;
+/// A JSON request body. One that is not required may be left out, which means the same as `{}`.
+pub struct JsonBody<T, const IS_REQUIRED: bool = true>(pub T);
+
+pub type OptionalJsonBody<T> = JsonBody<T, false>;
+
+impl<T: DeserializeOwned, const IS_REQUIRED: bool> JsonBody<T, IS_REQUIRED> {
+    pub fn parse(bytes: &[u8]) -> Result<Self, Problem> {
+        parse(if bytes.is_empty() && !IS_REQUIRED { b"{}" } else { bytes }).map(Self)
+    }
 }
 
-/// No body means the same as an empty object.
-pub fn parse_optional<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
-    parse(if bytes.is_empty() { b"{}" } else { bytes })
+impl<S: Send + Sync, T: DeserializeOwned, const IS_REQUIRED: bool> FromRequest<S>
+    for JsonBody<T, IS_REQUIRED>
+{
+    type Rejection = Problem;
+
+    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
+        Payload::from_request(request, state).await?.read(Self::parse).await
+    }
 }
 
 pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
@@ -238,4 +249,22 @@ pub fn parse<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Problem> {
     })?;
     reader.end().map_err(|error| malformed(&error))?;
     Ok(value)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_body_that_is_kept_counts_against_its_tenant_until_it_is_dropped() {
+        let limits = BodyLimits::new(Duration::from_secs(60));
+        let request = Request::builder().extension(limits.clone()).extension(Caller::host());
+        let payload = Payload::from_request(request.body(Body::from("12345")).unwrap(), &()).await.unwrap();
+        let held = || limits.tenants().values().sum::<usize>();
+
+        let bytes = payload.whole().await.unwrap();
+        assert_eq!(held(), 5);
+        drop(bytes);
+        assert_eq!(held(), 0);
+    }
 }

@@ -2,25 +2,23 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use aide::generate::GenContext;
 use aide::openapi::{self, Operation};
 use aide::{OperationInput, OperationOutput};
 use axum::body::Body;
 use axum::extract::{FromRequest, Request, State};
-use axum::http::request::Parts;
 use axum::http::{HeaderName, HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use embercell_policy::Caller;
 use embercell_vmm_manager::cluster::{PeerBody, RemoteNode, Routed};
-use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
 use http_body_util::BodyExt;
 use hyper::upgrade::OnUpgrade;
+use serde::de::DeserializeOwned;
 
-use crate::body::{FromBody, Payload};
+use crate::body::{JsonBody, Payload};
 use crate::hops::{carry_between, strip_hop_by_hop};
 use crate::permit::ConnectionPermit;
 use crate::query::Target;
@@ -55,14 +53,10 @@ impl Relayed {
 }
 
 /// A request, kept so that it can be passed on if another node must answer it. As an extractor it leaves the body unread.
-pub struct Relay {
-    head: Parts,
-    body: Body,
-    is_tls: bool,
-}
+pub struct Relay(pub Request);
 
-/// Parses a JSON body as `E`, and keeps its bytes for a [`Relay`].
-pub struct Relayable<E>(pub Relay, pub E);
+/// As [`JsonBody`], and it keeps the body's bytes for a [`Relay`].
+pub struct Relayable<T, const IS_REQUIRED: bool = true>(pub Relay, pub T);
 
 /// A handler's own answer, or the one that another node gave.
 pub enum Answer<T> {
@@ -71,15 +65,6 @@ pub enum Answer<T> {
 }
 
 impl Relay {
-    pub fn new(daemon: &Daemon, request: Request) -> Self {
-        let (head, body) = request.into_parts();
-        Self { head, body, is_tls: daemon.config().tls.is_some() }
-    }
-
-    pub fn into_request(self) -> Request {
-        Request::from_parts(self.head, self.body)
-    }
-
     /// Calls `own` if the request is this node's to answer, and otherwise passes it on.
     pub async fn answer<T, R, Own: Future<Output = Result<R, Problem>>>(
         self,
@@ -96,7 +81,7 @@ impl Relay {
     }
 
     pub async fn pass_on(self, node: &RemoteNode) -> Result<Response, Problem> {
-        let Self { mut head, body, is_tls } = self;
+        let (mut head, body) = self.0.into_parts();
         // A request that has a caller has been counted against its tenant's rate.
         let is_counted = head.extensions.get::<Caller>().is_some();
         let earlier = head.extensions.get::<Relayed>();
@@ -112,9 +97,7 @@ impl Relay {
         let wants_upgrade = strip_hop_by_hop(&mut head.headers, true);
         head.headers.remove("expect");
         head.headers.insert(RELAYED, mark);
-        if is_tls {
-            head.headers.insert("x-forwarded-proto", HeaderValue::from_static("https"));
-        }
+
         let (permit, ours) =
             (head.extensions.remove::<ConnectionPermit>(), head.extensions.remove::<OnUpgrade>());
         if head.uri.host().is_none() {
@@ -141,31 +124,27 @@ impl Relay {
     }
 }
 
-impl FromRequest<Arc<Daemon>> for Relay {
+impl<S: Send + Sync> FromRequest<S> for Relay {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, daemon: &Arc<Daemon>) -> Result<Self, Problem> {
-        Ok(Self::new(daemon, request))
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        Ok(Self(request))
     }
 }
 
 impl OperationInput for Relay {}
 
-impl<E: FromBody> FromRequest<Arc<Daemon>> for Relayable<E> {
+impl<S: Send + Sync, T: DeserializeOwned, const IS_REQUIRED: bool> FromRequest<S>
+    for Relayable<T, IS_REQUIRED>
+{
     type Rejection = Problem;
 
-    async fn from_request(request: Request, daemon: &Arc<Daemon>) -> Result<Self, Problem> {
+    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
         let (head, body) = request.into_parts();
         let with_body = |body| Request::from_parts(head.clone(), body);
-        let bytes = Payload::from_request(with_body(body), daemon).await?.whole().await?;
-        let extracted = E::from_body(&bytes)?;
-        Ok(Self(Relay::new(daemon, with_body(bytes.into())), extracted))
-    }
-}
-
-impl<E: OperationInput> OperationInput for Relayable<E> {
-    fn operation_input(context: &mut GenContext, operation: &mut Operation) {
-        E::operation_input(context, operation);
+        let bytes = Payload::from_request(with_body(body), state).await?.whole().await?;
+        let JsonBody(parsed) = JsonBody::<T, IS_REQUIRED>::parse(&bytes)?;
+        Ok(Self(Relay(with_body(bytes.into())), parsed))
     }
 }
 
@@ -199,7 +178,7 @@ pub async fn to_node_of_sandbox(
     if let Ok(Target { id, .. }) = target
         && let Ok(Routed::Elsewhere(node)) = daemon.sandboxes.locate(id).await
     {
-        return Relay::new(&daemon, request).pass_on(&node).await;
+        return Relay(request).pass_on(&node).await;
     }
     Ok(next.run(request).await)
 }

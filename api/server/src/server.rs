@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::http::StatusCode;
+use axum::http::{HeaderValue, StatusCode};
 use axum::{Router, middleware};
 use embercell_policy::config::Http;
 use embercell_vmm_manager::daemon::{Daemon, ShutdownMode};
@@ -89,11 +89,16 @@ async fn serve_caller(
 ) -> Option<()> {
     let peer = tune(&stream, http)?;
     let routes = TowerToHyperService::new(routes);
+    let is_tls = tls.is_some();
     let stream = match tls {
         None => Either::Left(stream),
         Some(tls) => Either::Right(timeout(http.idle(), tls.accept(stream)).await.ok()?.ok()?),
     };
     let with_peer = service_fn(move |mut request: hyper::Request<_>| {
+        if is_tls {
+            // As a proxy that ends TLS would. It then also reaches a node to which the request is relayed.
+            request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
+        }
         request.extensions_mut().insert(peer);
         request.extensions_mut().insert(permit.clone());
         routes.call(request)

@@ -49,7 +49,7 @@ pub async fn require_token(State(daemon): App, request: Request, next: Next) -> 
     if let Some(id) = sandbox
         && let Routed::Elsewhere(node) = daemon.sandboxes.locate(id).await?
     {
-        return Relay::new(&daemon, request).pass_on(&node).await;
+        return Relay(request).pass_on(&node).await;
     }
     let (mut parts, body) = request.into_parts();
     let bearer = match header(&parts.headers, "x-access-token") {

@@ -12,7 +12,6 @@ use serde_json::{Value, json};
 use super::network::Network;
 use super::unsupported::refuse_others;
 use crate::Problem;
-use crate::body::{FromBody, parse};
 
 const USUAL_TIMEOUT_SECONDS: u32 = 300;
 /// The version of E2B's agent to report. At this version the SDKs enable all their features.
@@ -142,10 +141,4 @@ pub fn metadata_filter(text: &str) -> Vec<(String, String)> {
         .take(100)
         .map(|(name, value)| (decode(&name), decode(&value)))
         .collect()
-}
-
-impl FromBody for NewSandbox {
-    fn from_body(bytes: &[u8]) -> Result<Self, Problem> {
-        parse(bytes)
-    }
 }

@@ -1,7 +1,5 @@
 //! Typed request and response bodies, and how they and the other extractors appear in the OpenAPI document.
 
-use std::sync::Arc;
-
 use aide::generate::GenContext;
 use aide::openapi::{self, MediaType, Operation, RequestBody, SchemaObject};
 use aide::operation::{ParamLocation, add_parameters, parameters_from_schema, set_body};
@@ -10,42 +8,18 @@ use axum::Json;
 use axum::extract::{FromRequest, Request};
 use axum::http::{HeaderName, StatusCode};
 use axum::response::{IntoResponse, Response};
-use embercell_vmm_manager::daemon::Daemon;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::body::{FromBody, parse, parse_optional};
+use crate::body::JsonBody;
 use crate::query::{IdempotencyKey, Query};
-use crate::relay::Relay;
+use crate::relay::{Relay, Relayable};
 use crate::{Payload, Problem};
 
 pub const BYTES: &str = "application/octet-stream";
 pub const EVENTS: &str = "text/event-stream";
 const JSON: &str = "application/json";
-
-/// A JSON request body.
-pub struct JsonBody<T>(pub T);
-
-/// A JSON request body that may be left out, which means the same as `{}`.
-pub struct OptionalJsonBody<T>(pub T);
-
-impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for JsonBody<T> {
-    type Rejection = Problem;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
-        Payload::from_request(request, state).await?.json().await.map(Self)
-    }
-}
-
-impl<S: Send + Sync, T: DeserializeOwned> FromRequest<S> for OptionalJsonBody<T> {
-    type Rejection = Problem;
-
-    async fn from_request(request: Request, state: &S) -> Result<Self, Problem> {
-        Payload::from_request(request, state).await?.optional_json().await.map(Self)
-    }
-}
 
 /// A JSON response with the status `DONE`, or `PENDING` if the work goes on after the wait.
 pub struct Reply<T, const DONE: u16, const PENDING: u16 = DONE> {
@@ -93,15 +67,21 @@ impl<T: JsonSchema, const DONE: u16, const PENDING: u16> OperationOutput for Rep
     }
 }
 
-impl<T: JsonSchema> OperationInput for JsonBody<T> {
+impl<T: JsonSchema, const IS_REQUIRED: bool> OperationInput for JsonBody<T, IS_REQUIRED> {
     fn operation_input(context: &mut GenContext, operation: &mut Operation) {
-        describe_json_body(context, operation, SchemaGenerator::subschema_for::<T>, true);
+        let content =
+            [media(JSON, Some(request_schema(context, SchemaGenerator::subschema_for::<T>)))].into();
+        set_body(
+            context,
+            operation,
+            RequestBody { content, required: IS_REQUIRED, ..RequestBody::default() },
+        );
     }
 }
 
-impl<T: JsonSchema> OperationInput for OptionalJsonBody<T> {
+impl<T: JsonSchema, const IS_REQUIRED: bool> OperationInput for Relayable<T, IS_REQUIRED> {
     fn operation_input(context: &mut GenContext, operation: &mut Operation) {
-        describe_json_body(context, operation, SchemaGenerator::subschema_for::<T>, false);
+        JsonBody::<T, IS_REQUIRED>::operation_input(context, operation);
     }
 }
 
@@ -147,16 +127,9 @@ pub fn describe_parameters(
     add_parameters(context, operation, parameters);
 }
 
-type MakeSchema = fn(&mut SchemaGenerator) -> Schema;
-
-fn describe_json_body(context: &mut GenContext, operation: &mut Operation, make: MakeSchema, required: bool) {
-    let content = [media(JSON, Some(request_schema(context, make)))].into();
-    set_body(context, operation, RequestBody { content, required, ..RequestBody::default() });
-}
-
 /// A field that may be `null` is optional in a request and always present in a response, so requests need
 /// a generator of their own. A type that goes both ways keeps the request's schema, which responses meet too.
-fn request_schema(context: &mut GenContext, make: MakeSchema) -> Schema {
+fn request_schema(context: &mut GenContext, make: fn(&mut SchemaGenerator) -> Schema) -> Schema {
     let mut generator = context.schema.settings().clone().for_deserialize().into_generator();
     let schema = make(&mut generator);
     context.schema.definitions_mut().extend(generator.take_definitions(true));
@@ -180,28 +153,16 @@ pub struct StdinProgress {
 /// A body of bytes that is not read until the handler knows which node takes it.
 pub struct Streamed(pub Relay);
 
-impl FromRequest<Arc<Daemon>> for Streamed {
+impl<S: Send + Sync> FromRequest<S> for Streamed {
     type Rejection = Problem;
 
-    async fn from_request(request: Request, daemon: &Arc<Daemon>) -> Result<Self, Problem> {
-        Ok(Self(Relay::new(daemon, request)))
+    async fn from_request(request: Request, _: &S) -> Result<Self, Problem> {
+        Ok(Self(Relay(request)))
     }
 }
 
 impl OperationInput for Streamed {
     fn operation_input(context: &mut GenContext, operation: &mut Operation) {
         Payload::operation_input(context, operation);
-    }
-}
-
-impl<T: DeserializeOwned> FromBody for JsonBody<T> {
-    fn from_body(bytes: &[u8]) -> Result<Self, Problem> {
-        parse(bytes).map(Self)
-    }
-}
-
-impl<T: DeserializeOwned> FromBody for OptionalJsonBody<T> {
-    fn from_body(bytes: &[u8]) -> Result<Self, Problem> {
-        parse_optional(bytes).map(Self)
     }
 }

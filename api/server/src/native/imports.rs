@@ -11,7 +11,7 @@ use embercell_types::record::Page;
 use embercell_vmm_manager::daemon::Daemon;
 use uuid::Uuid;
 
-use super::content::{DoneOrAccepted, JsonBody, Reply};
+use super::content::{DoneOrAccepted, Reply};
 use super::parameters::{Paging, Wait};
 use super::routes::Routes;
 use crate::query::{IdempotencyKey, Query, Target};
@@ -35,7 +35,7 @@ async fn import(
     Extension(caller): Extension<Caller>,
     Query(wait): Query<Wait>,
     IdempotencyKey(key): IdempotencyKey,
-    Relayable(relay, JsonBody(request)): Relayable<JsonBody<ImportRequest>>,
+    Relayable(relay, request): Relayable<ImportRequest>,
 ) -> Result<Answer<DoneOrAccepted<Import>>, Problem> {
     let begun = daemon.imports.begin(&caller, request, key).await?;
     let reply = |id| async move {

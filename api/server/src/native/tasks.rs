@@ -19,9 +19,10 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use uuid::Uuid;
 
-use super::content::{DoneOrAccepted, JsonBody, Reply, StdinProgress, Streamed};
+use super::content::{DoneOrAccepted, Reply, StdinProgress, Streamed};
 use super::parameters::{Filters, Paging, Wait, WriteStdin};
 use super::routes::Routes;
+use crate::body::JsonBody;
 use crate::query::{IdempotencyKey, Query, Target};
 use crate::relay::{Answer, Relayable};
 use crate::{App, Payload, Problem};
@@ -69,7 +70,7 @@ async fn create(
     Extension(caller): Extension<Caller>,
     Query(wait): Query<Wait>,
     IdempotencyKey(key): IdempotencyKey,
-    Relayable(relay, JsonBody(request)): Relayable<JsonBody<TaskRequest>>,
+    Relayable(relay, request): Relayable<TaskRequest>,
 ) -> Result<Answer<DoneOrAccepted<Task>>, Problem> {
     let submitted = daemon.tasks.submit(&caller, request, key).await?;
     let reply = |view| async move {
@@ -149,7 +150,7 @@ async fn write_stdin(
     if let Routed::Elsewhere(node) = daemon.tasks.locate_stdin(&caller, target.id).await? {
         return relay.pass_on(&node).await.map(Answer::Relayed);
     }
-    let body = Payload::from_request(relay.into_request(), &daemon).await?;
+    let body = Payload::from_request(relay.0, &daemon).await?;
     // Input may pause for as long as the task runs.
     let size_bytes = daemon.tasks.write_stdin(&caller, target.id, offset, body.unhurried(), close).await?;
     Ok(Answer::Own(Json(StdinProgress { size_bytes })))

@@ -22,10 +22,9 @@ use crate::{App, Problem, refusals};
 pub use self::credential::TOKEN_NAME;
 pub use self::host::GuestHost;
 
-/// Returns the scheme as the caller sees it, which may be through a proxy that ends TLS.
-pub fn scheme(daemon: &Daemon, headers: &HeaderMap) -> &'static str {
-    let is_forwarded = headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https");
-    if daemon.config().tls.is_some() || is_forwarded { "https" } else { "http" }
+/// Returns the scheme as the caller sees it. This server's own listener sets the header too.
+pub fn scheme(headers: &HeaderMap) -> &'static str {
+    if headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https") { "https" } else { "http" }
 }
 
 pub fn router(daemon: Arc<Daemon>) -> Router {
@@ -45,9 +44,9 @@ async fn answer(
     let GuestHost::Port { sandbox, port } = host else { return Err(refused()) };
     // A sandbox's tokens are on its node.
     if let Routed::Elsewhere(node) = daemon.sandboxes.locate(sandbox).await? {
-        return Relay::new(&daemon, request).pass_on(&node).await;
+        return Relay(request).pass_on(&node).await;
     }
-    let scheme = scheme(&daemon, request.headers());
+    let scheme = scheme(request.headers());
     let mut bearer = None;
     let Credentials { tokens, is_from_query } = Credentials::take_from(&mut request, scheme);
     for token in tokens {

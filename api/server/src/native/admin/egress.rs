@@ -7,7 +7,7 @@ use embercell_vmm_manager::tenants::egress_check::{CheckRequest, Explanation};
 
 use super::state::Admin;
 use crate::Problem;
-use crate::native::content::JsonBody;
+use crate::body::JsonBody;
 use crate::native::routes::Routes;
 
 pub fn routes() -> Routes<Admin> {

@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 use super::state::Admin;
 use crate::Problem;
-use crate::native::content::JsonBody;
+use crate::body::JsonBody;
 use crate::native::parameters::{OfOwner, Paging};
 use crate::native::routes::Routes;
 use crate::query::{Name, Query};

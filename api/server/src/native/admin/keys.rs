@@ -10,7 +10,8 @@ use uuid::Uuid;
 
 use super::state::Admin;
 use crate::Problem;
-use crate::native::content::{Created, JsonBody, Reply};
+use crate::body::JsonBody;
+use crate::native::content::{Created, Reply};
 use crate::native::parameters::{OfTenant, Paging};
 use crate::native::routes::Routes;
 use crate::query::{Query, Target};

@@ -11,7 +11,8 @@ use embercell_vmm_manager::tenants::Whose;
 
 use super::state::Admin;
 use crate::Problem;
-use crate::native::content::{Created, JsonBody, Reply};
+use crate::body::JsonBody;
+use crate::native::content::{Created, Reply};
 use crate::native::parameters::{OfOwner, OfTenant, Paging};
 use crate::native::routes::Routes;
 use crate::query::{Name, Query};

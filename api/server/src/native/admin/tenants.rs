@@ -13,7 +13,8 @@ use serde_json::Value;
 
 use super::state::Admin;
 use crate::Problem;
-use crate::native::content::{Created, JsonBody, Reply};
+use crate::body::JsonBody;
+use crate::native::content::{Created, Reply};
 use crate::native::parameters::{Paging, Time};
 use crate::native::routes::Routes;
 use crate::query::{Name, Query};

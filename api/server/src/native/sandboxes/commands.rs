@@ -13,7 +13,8 @@ use embercell_vmm_manager::daemon::Daemon;
 use tokio::time::timeout;
 
 use crate::attachment::attachment;
-use crate::native::content::{BYTES, DoneOrAccepted, JsonBody, Reply, StdinProgress};
+use crate::body::JsonBody;
+use crate::native::content::{BYTES, DoneOrAccepted, Reply, StdinProgress};
 use crate::native::parameters::{ReadOutput, SANDBOX_WAIT, Wait, WriteStdin};
 use crate::native::routes::Routes;
 use crate::query::{IdempotencyKey, Query};

@@ -19,7 +19,8 @@ use serde::Deserialize;
 use serde_json::json;
 
 use crate::attachment::attachment;
-use crate::native::content::{BYTES, EVENTS, JsonBody};
+use crate::body::JsonBody;
+use crate::native::content::{BYTES, EVENTS};
 use crate::native::parameters::Offset;
 use crate::native::routes::Routes;
 use crate::query::Query;

@@ -14,7 +14,8 @@ use embercell_vmm_manager::error::Error;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::native::content::{Created, JsonBody, Reply};
+use crate::body::JsonBody;
+use crate::native::content::{Created, Reply};
 use crate::native::routes::Routes;
 use crate::sandbox_call::Call;
 use crate::{Problem, e2b, ports};
@@ -51,7 +52,7 @@ async fn open(
     // Guests are served where the API is, so the URL gets the port and the scheme of this request.
     let asked = headers.get(HOST).and_then(|host| Authority::try_from(host.as_bytes()).ok());
     let port = asked.and_then(|host| host.port_u16()).map_or(String::new(), |port| format!(":{port}"));
-    let scheme = ports::scheme(&call.daemon, &headers);
+    let scheme = ports::scheme(&headers);
     let url = format!("{scheme}://{}{port}/?{}={token}", details.host, ports::TOKEN_NAME);
     Ok(Reply::created(NewPortGrant { details, token, url }))
 }

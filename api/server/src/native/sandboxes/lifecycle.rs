@@ -19,7 +19,8 @@ use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::error::Error;
 use uuid::Uuid;
 
-use crate::native::content::{CreatedOrAccepted, DoneOrAccepted, JsonBody, OptionalJsonBody, Reply};
+use crate::body::{JsonBody, OptionalJsonBody};
+use crate::native::content::{CreatedOrAccepted, DoneOrAccepted, Reply};
 use crate::native::parameters::{Filters, Paging, SANDBOX_WAIT, Wait};
 use crate::native::routes::Routes;
 use crate::query::{IdempotencyKey, Query};
@@ -66,7 +67,7 @@ async fn create(
     Extension(caller): Extension<Caller>,
     Query(wait): Query<Wait>,
     IdempotencyKey(key): IdempotencyKey,
-    Relayable(relay, OptionalJsonBody(request)): Relayable<OptionalJsonBody<SandboxRequest>>,
+    Relayable(relay, request): Relayable<SandboxRequest, false>,
 ) -> Result<Answer<CreatedOrAccepted<SandboxRecord>>, Problem> {
     let created = daemon.sandboxes.create(&caller, request, key).await?;
     let reply = |view| async move {
@@ -102,7 +103,7 @@ async fn remove(Call { daemon, caller, id, .. }: Call) -> Result<NoContent, Prob
 
 async fn extend(
     Call { daemon, caller, id, .. }: Call,
-    OptionalJsonBody(request): OptionalJsonBody<ExtendRequest>,
+    JsonBody(request): OptionalJsonBody<ExtendRequest>,
 ) -> SandboxResult {
     Ok(Json(daemon.sandboxes.extend(&caller, id, request).await?))
 }
@@ -128,7 +129,7 @@ async fn usage(Call { daemon, caller, id, .. }: Call) -> Result<Json<SandboxUsag
 /// A sandbox that is paused already is left as it is, so the request can be repeated.
 async fn pause(
     Call { daemon, caller, id, .. }: Call,
-    OptionalJsonBody(request): OptionalJsonBody<PauseRequest>,
+    JsonBody(request): OptionalJsonBody<PauseRequest>,
 ) -> SandboxResult {
     match daemon.sandboxes.pause(&caller, id, request).await {
         Err(Error::NotRunning(SandboxState::Paused)) => {
@@ -141,7 +142,7 @@ async fn pause(
 async fn resume(
     Call { daemon, caller, id, .. }: Call,
     Query(wait): Query<Wait>,
-    OptionalJsonBody(request): OptionalJsonBody<ResumeRequest>,
+    JsonBody(request): OptionalJsonBody<ResumeRequest>,
 ) -> Result<DoneOrAccepted<SandboxRecord>, Problem> {
     let sandbox =
         after_waiting(&daemon.sandboxes.resume(&caller, id, request).await?, wait.or(SANDBOX_WAIT)).await?;
@@ -152,7 +153,7 @@ async fn resume(
 async fn fork(
     Call { daemon, caller, id, .. }: Call,
     Query(wait): Query<Wait>,
-    OptionalJsonBody(request): OptionalJsonBody<ForkRequest>,
+    JsonBody(request): OptionalJsonBody<ForkRequest>,
 ) -> Result<CreatedOrAccepted<Page<SandboxRecord>>, Problem> {
     let views = daemon.sandboxes.fork(&caller, id, request).await?;
     let children =

@@ -12,7 +12,8 @@ use embercell_types::visibility::VisibilityRequest;
 use embercell_vmm_manager::daemon::Daemon;
 use uuid::Uuid;
 
-use crate::native::content::{Created, JsonBody, OptionalJsonBody, Reply};
+use crate::body::{JsonBody, OptionalJsonBody};
+use crate::native::content::{Created, Reply};
 use crate::native::parameters::{OfOwner, Paging};
 use crate::native::routes::Routes;
 use crate::query::{Name, Query};
@@ -36,7 +37,7 @@ pub fn routes() -> Routes<Arc<Daemon>> {
 
 async fn create(
     Call { daemon, caller, id, .. }: Call,
-    OptionalJsonBody(request): OptionalJsonBody<SnapshotRequest>,
+    JsonBody(request): OptionalJsonBody<SnapshotRequest>,
 ) -> Result<Created<SnapshotRecord>, Problem> {
     Ok(Reply::created(daemon.snapshots.create(&caller, id, request).await?))
 }
