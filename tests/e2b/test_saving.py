@@ -46,8 +46,8 @@ class Saving:
         for pages in (sandbox.list_snapshots(), self.Sandbox.list_snapshots()):
             [listed] = await all_pages(pages)
             self.assertEqual((listed.snapshot_id, listed.names), (snapshot.snapshot_id, [name]))
-        heir = await self.create(template=name if self.is_async else snapshot.snapshot_id)
-        self.assertEqual(await self.count(heir), 3)
+        clone = await self.create(template=name if self.is_async else snapshot.snapshot_id)
+        self.assertEqual(await self.count(clone), 3)
         deleted = [await do(self.Sandbox.delete_snapshot(snapshot.snapshot_id)) for _ in range(2)]
         self.assertEqual(deleted, [True, False])
 

@@ -108,7 +108,7 @@ impl Client {
 
     /// Sends a request that is answered at once, with a deadline.
     pub async fn send(&self, request: RequestBuilder) -> Result<Response> {
-        self.send_unhurried(request.timeout(ANSWER_DEADLINE)).await
+        self.send_without_deadline(request.timeout(ANSWER_DEADLINE)).await
     }
 
     /// Sends a request that is answered at once, and parses its JSON response.
@@ -127,7 +127,7 @@ impl Client {
     }
 
     /// Sends a request with no deadline, because it takes as long as its body or its task.
-    pub async fn send_unhurried(&self, request: RequestBuilder) -> Result<Response> {
+    pub async fn send_without_deadline(&self, request: RequestBuilder) -> Result<Response> {
         self.send_within_rate(|| request.try_clone().context("the request is malformed")).await
     }
 
@@ -191,7 +191,7 @@ impl Client {
     ) -> Result<Response> {
         let mut outage = None;
         loop {
-            match self.send_unhurried(request()).await {
+            match self.send_without_deadline(request()).await {
                 Err(error)
                     if may_pass(&error) && outage.get_or_insert_with(Instant::now).elapsed() < OUTAGE =>
                 {
@@ -211,7 +211,7 @@ impl Client {
     pub async fn create<T: DeserializeOwned>(&self, request: impl Fn() -> RequestBuilder) -> Result<T> {
         let key = Uuid::now_v7().to_string();
         let request = || request().header("idempotency-key", &key).timeout(ANSWER_DEADLINE);
-        let response = match self.send_unhurried(request()).await {
+        let response = match self.send_without_deadline(request()).await {
             Err(error) if is_outage(&error) && (self.has_answered.load(Relaxed) || !is_unreached(&error)) => {
                 self.send_through_outage(request).await
             }

@@ -126,11 +126,11 @@ impl Payload {
     }
 
     /// Returns the body with no deadline. The caller must end the wait by other means.
-    pub fn unhurried(self) -> impl Stream<Item = io::Result<Bytes>> + Unpin {
-        self.unhurried_with_buffer().0
+    pub fn chunks_without_deadline(self) -> impl Stream<Item = io::Result<Bytes>> + Unpin {
+        self.chunks_and_buffer().0
     }
 
-    pub fn unhurried_with_buffer(self) -> (impl Stream<Item = io::Result<Bytes>> + Unpin, Buffer) {
+    pub fn chunks_and_buffer(self) -> (impl Stream<Item = io::Result<Bytes>> + Unpin, Buffer) {
         (self.body.into_data_stream().map_err(io::Error::other), self.buffer)
     }
 

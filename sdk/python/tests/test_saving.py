@@ -23,7 +23,7 @@ class Saving(unittest.IsolatedAsyncioTestCase):
             self.assertEqual((resumed.state, resumed.ttl_seconds), ("running", 900))
 
         async with AsyncEmbercell() as client:
-            async with await client.sandboxes.create(snapshot="ready") as heir:
-                self.assertEqual((heir.info.snapshot, await heir.files.read("note")), (snapshot.id, b"kept"))
+            async with await client.sandboxes.create(snapshot="ready") as clone:
+                self.assertEqual((clone.info.snapshot, await clone.files.read("note")), (snapshot.id, b"kept"))
             await client.snapshots.delete("ready")
             self.assertEqual([one async for one in client.snapshots.list()], [])

@@ -3,5 +3,5 @@
 pub mod authority;
 pub mod gateway;
 pub mod resolver;
-pub mod stand_ins;
+pub mod synthetic_addresses;
 pub mod wire;

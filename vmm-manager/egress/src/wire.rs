@@ -60,8 +60,8 @@ pub struct EgressPolicy {
 
 #[derive(Serialize, Deserialize)]
 pub enum ControlMessage {
-    /// The first order. `stand_ins` are the addresses that an earlier gateway process gave this sandbox.
-    Begin { permit: EgressPolicy, limits: Limits, stand_ins: Vec<(Ipv4Addr, Name)> },
+    /// The first order. `addresses` are the addresses that an earlier gateway process gave this sandbox.
+    Begin { permit: EgressPolicy, limits: Limits, addresses: Vec<(Ipv4Addr, Name)> },
     /// Replaces the permit, and cuts the connections that the new one does not allow.
     Replace(EgressPolicy),
     /// The guest's processes are dead, and its kernel is sending their remaining data. A report with
@@ -75,7 +75,7 @@ pub enum ControlMessage {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Report {
     pub ledger: Ledger,
-    pub stand_ins: Vec<(Ipv4Addr, Name)>,
+    pub addresses: Vec<(Ipv4Addr, Name)>,
     pub is_drained: bool,
     pub is_last: bool,
 }

@@ -19,7 +19,8 @@ use crate::user::{ResolvedUser, SubstituteUser};
 pub struct Profile {
     shape: Shape,
     user: Account,
-    stand_in: Option<SubstituteUser>,
+    #[serde(rename = "stand_in")]
+    substitute: Option<SubstituteUser>,
     allow_root: bool,
 }
 
@@ -36,14 +37,14 @@ impl Profile {
         Ok(Self {
             shape: Shape::resolve(tier, choose_size(request, caller, config)?, image, config)?,
             user: resolved.user.clone(),
-            stand_in: resolved.stand_in.clone(),
+            substitute: resolved.substitute.clone(),
             allow_root: resolved.allow_root,
         })
     }
 
     pub(super) fn set_user(&mut self, resolved: &ResolvedUser) {
         self.user = resolved.user.clone();
-        self.stand_in = resolved.stand_in.clone();
+        self.substitute = resolved.substitute.clone();
     }
 
     /// Checks that the operator has not withdrawn root or changed the tier's runtime. A task may start long
@@ -74,8 +75,8 @@ impl Profile {
         &self.user
     }
 
-    pub fn stand_in(&self) -> Option<&SubstituteUser> {
-        self.stand_in.as_ref()
+    pub fn substitute(&self) -> Option<&SubstituteUser> {
+        self.substitute.as_ref()
     }
 
     pub fn isolation(&self) -> Isolation {
@@ -83,7 +84,7 @@ impl Profile {
             tier: self.shape.tier(),
             runtime: self.shape.runtime(),
             user: self.user.name.clone(),
-            replaced_user: self.stand_in.as_ref().map(|stand_in| stand_in.replaces.clone()),
+            replaced_user: self.substitute.as_ref().map(|substitute| substitute.replaces.clone()),
             allow_root: self.allow_root,
             image_digest: self.shape.image_digest().to_string(),
             start: None,

@@ -44,7 +44,7 @@ pub struct SubstituteUser {
 pub(super) struct ResolvedUser {
     pub user: Account,
     pub allow_root: bool,
-    pub stand_in: Option<SubstituteUser>,
+    pub substitute: Option<SubstituteUser>,
     pub workdir: String,
     pub env: BTreeMap<String, String>,
 }
@@ -69,7 +69,7 @@ pub(super) fn resolve(
     }
     let mut workdir = if config.workdir.is_empty() { "/".to_owned() } else { config.workdir.clone() };
     let mut env = config.env.clone();
-    let mut stand_in = None;
+    let mut substitute = None;
     if !allow_root && (user.uid == 0 || user.gid == 0) {
         if request.user.is_some() {
             return Err(Refusal::RootNotAllowed);
@@ -80,7 +80,7 @@ pub(super) fn resolve(
         if workdir == "/" && request.has_command {
             workdir = user.home.clone();
         }
-        stand_in = Some(SubstituteUser {
+        substitute = Some(SubstituteUser {
             replaces: name.to_owned(),
             folders: vec![user.home.clone(), workdir.clone()],
         });
@@ -97,7 +97,7 @@ pub(super) fn resolve(
         Some(relative) => format!("{workdir}/{relative}"),
     };
     let workdir = pattern::normalize(&workdir).map_err(|problem| Refusal::invalid("workdir", problem))?;
-    Ok(ResolvedUser { user, allow_root, stand_in, workdir, env })
+    Ok(ResolvedUser { user, allow_root, substitute, workdir, env })
 }
 
 fn ordinary(name: &str, id: u32) -> Account {

@@ -15,7 +15,7 @@ use crate::tasks::Tasks;
 
 const SECOND: Duration = Duration::from_secs(1);
 const MINUTE: Duration = Duration::from_secs(60);
-/// A caller's broken image also puts a tier in doubt, and must cost the host no more proofs than this.
+/// A caller's broken image also makes a tier suspect, and must cost the host no more proofs than this.
 const PROVE_AT_MOST_EVERY: Duration = Duration::from_secs(5);
 
 impl Daemon {
@@ -51,7 +51,7 @@ impl Daemon {
         supervisor.spawn("tier proofs", own(), |daemon| async move {
             loop {
                 tokio::time::sleep(PROVE_AT_MOST_EVERY).await;
-                daemon.prover.prove_doubtful_tiers().await;
+                daemon.prover.prove_suspect_tiers().await;
             }
         });
         for (name, cluster_loop) in self.cluster.clone().loops() {

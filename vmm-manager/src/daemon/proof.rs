@@ -79,7 +79,7 @@ impl Prover {
     }
 
     /// A tier that has failed to start a sandbox proves itself as it did at the start, until it passes.
-    pub(super) async fn prove_doubtful_tiers(&self) {
+    pub(super) async fn prove_suspect_tiers(&self) {
         let config = self.admission.config.get();
         for tier in self.instances.pools.tier_health.tiers() {
             if let Some(runtime) = config.tiers.runtime(tier) {

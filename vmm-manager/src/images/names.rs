@@ -277,7 +277,7 @@ impl ImageService {
         }
     }
 
-    pub async fn enroll(&self, caller: &Caller, named: &NamedImage, image: &Image) -> Result<(), Error> {
+    pub async fn put_name(&self, caller: &Caller, named: &NamedImage, image: &Image) -> Result<(), Error> {
         self.shared.share(image).await?;
         let event = || Event::image_named(caller, named);
         if named.tenant.is_none() {
@@ -295,7 +295,7 @@ impl ImageService {
 
     /// For an image that a task pulled. It takes no name from an image that came some other way, or that came
     /// after the task was admitted.
-    pub(crate) async fn enroll_pulled(&self, puller: &Puller, mut named: NamedImage) -> Result<(), Error> {
+    pub(crate) async fn put_pulled_name(&self, puller: &Puller, mut named: NamedImage) -> Result<(), Error> {
         let tenant = &puller.tenant;
         (named.tenant, named.owner) = (Some(tenant.clone()), Some(puller.owner.clone()));
         let old = resolve_name(

@@ -201,7 +201,7 @@ impl Images {
         let named = image.named(pull.reference.name(), pull.provenance(true));
         let _allowance = self.charge_for(tenant, &image, 0).await?;
         service.shared.share(&image).await?;
-        self.current().enroll_pulled(puller, named).await?;
+        self.current().put_pulled_name(puller, named).await?;
         Ok(image)
     }
 }

@@ -203,7 +203,7 @@ impl Imports {
             }
             None => None,
         };
-        self.images.current().enroll(caller, &named, &image).await?;
+        self.images.current().put_name(caller, &named, &image).await?;
         Ok(Ok(named))
     }
 

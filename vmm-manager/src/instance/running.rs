@@ -63,8 +63,8 @@ impl Instance {
     /// Gives a new guest its user, the authority that it is to trust, and its input files.
     pub async fn provision(&self, plan: &Plan, folders: &Folders, inputs: &Manifest) -> Result<(), Ending> {
         // Before the tenant's files, among which a link could lead root's writes astray.
-        if let Some(stand_in) = plan.profile.stand_in() {
-            self.guest.add_substitute_user(plan.profile.user(), stand_in).await?;
+        if let Some(substitute) = plan.profile.substitute() {
+            self.guest.add_substitute_user(plan.profile.user(), substitute).await?;
         }
         if let Some(authority) = &self.tokens().authority {
             self.guest.trust(&authority.certificate_pem).await?;

@@ -182,7 +182,7 @@ impl Files {
         };
         let permit = tokio::time::timeout(patience, Arc::clone(permits).acquire_owned()).await;
         let permit = permit.ok().and_then(Result::ok).ok_or(Error::TooMany { what, most })?;
-        let helper = running.client.call_files(self.profile.clone(), &call).await;
+        let helper = FileHelper::start(&running.client, self.profile.clone(), &call).await;
         Ok(Call {
             helper: helper.map_err(|fault| self.session.explain(fault))?,
             session: self.session.clone(),

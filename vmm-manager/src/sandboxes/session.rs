@@ -243,7 +243,7 @@ impl Session {
     pub async fn connect(&self, port: u16) -> Result<Tunnel, Error> {
         let too_many = |_| Error::TooMany { what: "connections to its ports", most: MAX_TUNNELS };
         let permit = Arc::clone(&self.running.tunnels).try_acquire_owned().map_err(too_many)?;
-        let tunnel = self.running.client.connect(port, (permit, self.handle.keep_awake())).await;
+        let tunnel = Tunnel::open(&self.running.client, port, (permit, self.handle.keep_awake())).await;
         tunnel.map_err(|fault| self.explain(fault))?.map_err(|_| Error::PortClosed(port))
     }
 }

@@ -214,7 +214,7 @@ impl Drivers {
                 return self.results.conclude(live, ending).await;
             }
         };
-        let throttle_guard = throttle_guard.fade();
+        let throttle_guard = throttle_guard.end_after_head_start();
         live.task.send_modify(|task| {
             task.isolation.start = Some(instance.guest.start());
             task.versions = instance.guest.versions().cloned();

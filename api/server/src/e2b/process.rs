@@ -190,7 +190,7 @@ pub async fn send_input(Guest { session, .. }: Guest, body: Payload) -> Answer {
 }
 
 pub async fn stream_input(Guest { session, .. }: Guest, body: Payload) -> Result<Response, Problem> {
-    let (mut chunks, mut buffer) = body.unhurried_with_buffer();
+    let (mut chunks, mut buffer) = body.chunks_and_buffer();
     let mut name = None;
     loop {
         while let Some(InputEvent { start, data }) = buffer.consume(rpc::take_message)? {

@@ -152,6 +152,7 @@ async fn write_stdin(
     }
     let body = Payload::from_request(relay.0, &daemon).await?;
     // Input may pause for as long as the task runs.
-    let size_bytes = daemon.tasks.write_stdin(&caller, target.id, offset, body.unhurried(), close).await?;
+    let size_bytes =
+        daemon.tasks.write_stdin(&caller, target.id, offset, body.chunks_without_deadline(), close).await?;
     Ok(Answer::Own(Json(StdinProgress { size_bytes })))
 }

@@ -20,7 +20,7 @@ use super::server::{Api, WARM};
 impl Api {
     async fn post<T: DeserializeOwned>(&self, route: &[&str], body: &impl Serialize) -> Result<T> {
         let request = self.0.request(Method::POST, route).query(&[("wait", 600)]).json(body);
-        Ok(self.0.send_unhurried(request).await?.json().await?)
+        Ok(self.0.send_without_deadline(request).await?.json().await?)
     }
 
     async fn run_in(&self, sandbox: Uuid, task: &TaskRequest) -> Result<()> {

@@ -62,6 +62,6 @@ impl Calls<'_> {
     /// With `catalog`, prunes the catalog whatever the flags say.
     pub async fn prune(&self, catalog: bool) -> Result<Pruned> {
         let request = self.client.request(Method::POST, &["images", "prune"]).query(&self.scope(catalog));
-        Ok(self.client.send_unhurried(request).await?.json().await?)
+        Ok(self.client.send_without_deadline(request).await?.json().await?)
     }
 }

@@ -76,6 +76,6 @@ async fn carry_out(images: &ImageService, args: &args::Import) -> Result<Outcome
         assembled = images.assemble(&caller, &plan, material, &progress) => assembled?,
         never = show => never,
     };
-    images.enroll(&caller, &named, &image).await?;
+    images.put_name(&caller, &named, &image).await?;
     Ok(Outcome::Imported(Box::new(named)))
 }

@@ -54,7 +54,8 @@ impl RemotePath<'_> {
     }
 
     async fn fetch(&self, route: &[&str], mut file: &File) -> Result<()> {
-        let mut response = self.sandbox.client.send_unhurried(self.request(Method::GET, route)).await?;
+        let mut response =
+            self.sandbox.client.send_without_deadline(self.request(Method::GET, route)).await?;
         while let Some(bytes) =
             response.chunk().await.context("it broke off, perhaps at a large file that shrank meanwhile")?
         {

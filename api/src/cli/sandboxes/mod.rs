@@ -108,12 +108,12 @@ pub async fn run(Args { command, server, json }: Args) -> Result<u8> {
         }
         Command::Stop { ids } => {
             for id in ids {
-                client.send_unhurried(at(id).request(Method::POST, &["stop"])).await?;
+                client.send_without_deadline(at(id).request(Method::POST, &["stop"])).await?;
             }
         }
         Command::Delete { ids } => {
             for id in ids {
-                client.send_unhurried(at(id).request(Method::DELETE, &[])).await?;
+                client.send_without_deadline(at(id).request(Method::DELETE, &[])).await?;
             }
         }
     }

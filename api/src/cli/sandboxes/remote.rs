@@ -34,7 +34,12 @@ impl<'a> Remote<'a> {
 
     /// Posts with no deadline, because saving a large sandbox can take long.
     pub async fn post<T: DeserializeOwned>(&self, rest: &[&str], body: &impl Serialize) -> Result<T> {
-        Ok(self.client.send_unhurried(self.request(Method::POST, rest).json(body)).await?.json().await?)
+        Ok(self
+            .client
+            .send_without_deadline(self.request(Method::POST, rest).json(body))
+            .await?
+            .json()
+            .await?)
     }
 
     pub async fn start(&self, request: &CommandRequest) -> Result<CommandRecord> {

@@ -1,4 +1,4 @@
-//! The sandbox's DNS server. It forwards no query: an allowed name gets a stand-in address, and any other
+//! The sandbox's DNS server. It forwards no query: an allowed name gets a synthetic address, and any other
 //! gets NXDOMAIN.
 
 use std::io::{self, IoSlice, IoSliceMut};
@@ -168,7 +168,7 @@ mod tests {
             query[place] = byte;
             answer(&query[..length], &sandbox);
             answer(&query, &sandbox);
-            prop_assert!(sandbox.take_report().stand_ins.iter().all(|(_, name)| name.as_str().ends_with(".ok.test")));
+            prop_assert!(sandbox.take_report().addresses.iter().all(|(_, name)| name.as_str().ends_with(".ok.test")));
         }
     }
 }

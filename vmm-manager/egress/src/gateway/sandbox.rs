@@ -11,7 +11,7 @@ use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::bucket::Bucket;
-use crate::stand_ins::{self, SyntheticAddresses};
+use crate::synthetic_addresses::{self, SyntheticAddresses};
 use crate::wire::{EgressPolicy, Report};
 
 pub struct Sandbox {
@@ -28,7 +28,7 @@ pub struct Sandbox {
     pub was_asked_to_drain: AtomicBool,
     /// Notified when a report should be sent without waiting for the next interval.
     pub report_due: Notify,
-    stand_ins: Mutex<SyntheticAddresses>,
+    addresses: Mutex<SyntheticAddresses>,
     unreported: Mutex<Report>,
 }
 
@@ -38,8 +38,8 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Sandbox {
     pub fn new(permit: EgressPolicy, limits: &Limits, handed_out: Vec<(Ipv4Addr, Name)>) -> Self {
-        let mut stand_ins = SyntheticAddresses::default();
-        handed_out.into_iter().for_each(|(address, name)| stand_ins.insert(address, name));
+        let mut addresses = SyntheticAddresses::default();
+        handed_out.into_iter().for_each(|(address, name)| addresses.insert(address, name));
         let finishing = CancellationToken::new();
         Self {
             permit: watch::Sender::new(Arc::new(permit)),
@@ -49,7 +49,7 @@ impl Sandbox {
             finishing,
             was_asked_to_drain: AtomicBool::new(false),
             report_due: Notify::new(),
-            stand_ins: Mutex::new(stand_ins),
+            addresses: Mutex::new(addresses),
             unreported: Mutex::default(),
         }
     }
@@ -59,10 +59,10 @@ impl Sandbox {
     }
 
     pub fn stand_in_for(&self, name: &Name) -> Ipv4Addr {
-        let mut table = lock(&self.stand_ins);
+        let mut table = lock(&self.addresses);
         let (address, is_new) = table.address_for(name);
         if is_new {
-            lock(&self.unreported).stand_ins.push((address, name.clone()));
+            lock(&self.unreported).addresses.push((address, name.clone()));
             self.report_due.notify_one();
         }
         address
@@ -70,8 +70,9 @@ impl Sandbox {
 
     /// The name that `address` stands in for, or else the address itself.
     pub fn host_at(&self, address: Ipv4Addr) -> Host {
-        let name =
-            stand_ins::RANGE.contains(&address).then(|| lock(&self.stand_ins).name_at(address).cloned());
+        let name = synthetic_addresses::RANGE
+            .contains(&address)
+            .then(|| lock(&self.addresses).name_at(address).cloned());
         name.flatten().map_or(Host::Address(address.into()), Host::Name)
     }
 

@@ -34,11 +34,11 @@ pub async fn serve(
     let (mut orders, mut reports) = wire::open_channel(UnixStream::from_std(channel.into())?);
     let tcp = TcpListener::from_std(tcp.into())?;
     let udp = UdpSocket::from_std(udp.into())?;
-    let ControlMessage::Begin { permit, limits, stand_ins } = orders.receive().await? else {
+    let ControlMessage::Begin { permit, limits, addresses } = orders.receive().await? else {
         return Err(io::ErrorKind::InvalidData.into());
     };
     let memory = budget.share_for(&permit.tenant);
-    let sandbox = Arc::new(Sandbox::new(permit, &limits, stand_ins));
+    let sandbox = Arc::new(Sandbox::new(permit, &limits, addresses));
     let mut connections =
         Connections { sandbox: Arc::clone(&sandbox), outside, limits, memory, open: JoinSet::new() };
     {

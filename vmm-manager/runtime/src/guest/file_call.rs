@@ -44,11 +44,8 @@ impl Replies {
 }
 
 impl FileHelper {
-    pub(super) async fn start(
-        client: &AgentClient,
-        mut profile: Profile,
-        call: &FileCall,
-    ) -> Result<Self, Fault> {
+    /// Starts a helper that carries out `call` under `profile`.
+    pub async fn start(client: &AgentClient, mut profile: Profile, call: &FileCall) -> Result<Self, Fault> {
         // It must start even while a command's processes fill the cap.
         profile.max_processes *= 2;
         let launch = Launch { program: Program::FileCall, profile, workdir: "/".into(), timeout: None };

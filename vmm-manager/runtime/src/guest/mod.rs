@@ -1,6 +1,5 @@
 //! A running sandbox: a machine, and the agent inside it. Everything that the agent says is hostile.
 
-mod access;
 mod artifacts;
 mod client;
 mod connection;

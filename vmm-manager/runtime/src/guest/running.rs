@@ -104,10 +104,10 @@ impl Guest {
     pub async fn add_substitute_user(
         &self,
         Account { name, home, .. }: &Account,
-        stand_in: &SubstituteUser,
+        substitute: &SubstituteUser,
     ) -> Result<(), Fault> {
         let user = self.profile.user.clone();
-        let folders = stand_in.folders.clone();
+        let folders = substitute.folders.clone();
         self.agent
             .call_and_confirm(Request::AddUser(NewUser {
                 name: name.clone(),

@@ -20,7 +20,8 @@ pub struct Tunnel {
 }
 
 impl Tunnel {
-    pub(super) async fn open(client: &AgentClient, port: u16, held: impl Send + 'static) -> Answered<Self> {
+    /// Connects to a TCP port in the guest. `held` is dropped when the connection closes.
+    pub async fn open(client: &AgentClient, port: u16, held: impl Send + 'static) -> Answered<Self> {
         let (handle, [output, _]) = client.new_process();
         let process = handle.id;
         let lease = Lease(handle);

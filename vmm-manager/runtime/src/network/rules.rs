@@ -3,7 +3,7 @@
 use std::io;
 use std::net::Ipv4Addr;
 
-use embercell_egress::stand_ins;
+use embercell_egress::synthetic_addresses;
 use embercell_protocol::network::{DNS_PORT, GATEWAY, GUEST, PREFIX};
 use embercell_sys::netlink::Connection;
 use embercell_sys::nftables::Field::{Destination, IcmpType, NoPort, Port, Protocol, Source};
@@ -88,7 +88,7 @@ impl Ruleset {
         batch.rule(FROM_GUEST, &[Source.is_not(&GUEST.octets()), discard()]);
         batch.rule(FROM_GUEST, &[Destination.is(&GATEWAY.octets()), dns.clone(), go_to(RELAY)]);
         batch.rule(FROM_GUEST, &[to(LINK), go_to(REFUSE)]);
-        batch.rule(FROM_GUEST, &[to(stand_ins::RANGE), go_to(RELAY)]);
+        batch.rule(FROM_GUEST, &[to(synthetic_addresses::RANGE), go_to(RELAY)]);
         batch.rule(FROM_GUEST, &[Destination.is_in(CLOSED), go_to(REFUSE)]);
         for entry in &ceiling.allow_private {
             let Hosts::Range(Range(IpNet::V4(range))) = entry.hosts else { continue };
@@ -139,12 +139,12 @@ impl Ruleset {
     }
 
     fn reason(&self, address: Ipv4Addr, protocol: u8) -> Reason {
-        let is_stand_in = stand_ins::RANGE.contains(&address) && !LINK.contains(&address);
+        let is_synthetic = synthetic_addresses::RANGE.contains(&address) && !LINK.contains(&address);
         match address::classify(address.into()) {
             // TCP that the rules would hand over is refused only while no socket takes it.
-            _ if protocol == TCP && is_stand_in => Reason::ServerAway,
+            _ if protocol == TCP && is_synthetic => Reason::ServerAway,
             Class::Metadata => Reason::MetadataAddress,
-            Class::Special if protocol == TCP || !stand_ins::RANGE.contains(&address) => {
+            Class::Special if protocol == TCP || !synthetic_addresses::RANGE.contains(&address) => {
                 Reason::SpecialAddress
             }
             _ if self.host_addresses.contains(&address) => Reason::HostAddress,

@@ -44,7 +44,7 @@ impl RefillThrottle {
 
 impl ThrottleGuard {
     /// Call it once the task has its sandbox. The guard ends after one head start, or when the handle is dropped.
-    pub fn fade(self) -> AbortOnDropHandle<()> {
+    pub fn end_after_head_start(self) -> AbortOnDropHandle<()> {
         AbortOnDropHandle::new(tokio::spawn(async move {
             tokio::time::sleep(self.head_start).await;
             drop(self);
@@ -75,11 +75,11 @@ mod tests {
         assert_eq!(wait(&throttle).await, Duration::ZERO);
         let second = throttle.join();
         assert_eq!(wait(&throttle).await, Duration::from_millis(250));
-        let _running = second.fade();
+        let _running = second.end_after_head_start();
         tokio::task::yield_now().await;
         tokio::time::advance(Duration::from_millis(200)).await;
         assert_eq!(wait(&throttle).await, Duration::from_millis(50));
-        drop(throttle.join().fade());
+        drop(throttle.join().end_after_head_start());
         assert_eq!(wait(&throttle).await, Duration::ZERO);
     }
 }

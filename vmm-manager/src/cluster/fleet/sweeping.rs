@@ -34,7 +34,7 @@ pub async fn keep_sweeping(fleet: Arc<Fleet>) {
                 sweep_sandboxes(&fleet).await?;
             }
             if let Some(bucket) = &fleet.blobs.bucket
-                && fleet.store.settings().take_chore("next_sweep", ORPHANED_AFTER).await?
+                && fleet.store.settings().claim_periodic_job("next_sweep", ORPHANED_AFTER).await?
             {
                 fleet.store.settings().forget_old_commit_counts().await?;
                 sweep_bucket(&fleet.store, bucket).await?;

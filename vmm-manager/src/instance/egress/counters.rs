@@ -19,7 +19,7 @@ pub struct EgressCounters {
 
 impl EgressCounters {
     pub fn given_addresses(&self) -> GivenAddresses {
-        lock(&self.notes).stand_ins.all()
+        lock(&self.notes).addresses.all()
     }
 
     pub fn ledger(&self) -> Ledger {
@@ -34,7 +34,7 @@ impl EgressCounters {
             Some(Ok(rejections)) => {
                 for Rejected { address, protocol, port, reason, packets } in rejections.rows {
                     let host =
-                        notes.stand_ins.name_at(address).map_or(address.to_string(), ToString::to_string);
+                        notes.addresses.name_at(address).map_or(address.to_string(), ToString::to_string);
                     ledger.deny(&host, protocol, port, reason, packets);
                 }
                 ledger.truncated |= rejections.is_full;

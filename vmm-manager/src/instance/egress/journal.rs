@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use embercell_egress::stand_ins::SyntheticAddresses;
+use embercell_egress::synthetic_addresses::SyntheticAddresses;
 use embercell_egress::wire::Report;
 use embercell_sys::files::write_json;
 use embercell_sys::threads::{blocking, lock};
@@ -28,7 +28,7 @@ pub struct Journal {
 #[derive(Default)]
 pub(super) struct Notes {
     pub ledger: Ledger,
-    pub stand_ins: SyntheticAddresses,
+    pub addresses: SyntheticAddresses,
 }
 
 /// The addresses that a guest has been given for names.
@@ -37,7 +37,8 @@ pub type GivenAddresses = Vec<(Ipv4Addr, Name)>;
 #[derive(Default, Serialize, Deserialize)]
 struct Saved {
     ledger: Ledger,
-    stand_ins: GivenAddresses,
+    #[serde(rename = "stand_ins")]
+    addresses: GivenAddresses,
 }
 
 impl Journal {
@@ -47,8 +48,8 @@ impl Journal {
     }
 
     /// For a guest that comes back from disk, and may still hold these addresses.
-    pub fn knowing(mut self, stand_ins: GivenAddresses) -> Self {
-        self.add(Report { stand_ins, ..Report::default() });
+    pub fn knowing(mut self, addresses: GivenAddresses) -> Self {
+        self.add(Report { addresses, ..Report::default() });
         self
     }
 
@@ -56,8 +57,8 @@ impl Journal {
     pub fn recover(folder: &Path) -> Self {
         let mut journal = Self::new(folder);
         let saved = std::fs::read(&journal.path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        let Saved { ledger, stand_ins } = saved.unwrap_or_default();
-        journal.add(Report { ledger: Ledger { incomplete: true, ..ledger }, stand_ins, ..Report::default() });
+        let Saved { ledger, addresses } = saved.unwrap_or_default();
+        journal.add(Report { ledger: Ledger { incomplete: true, ..ledger }, addresses, ..Report::default() });
         journal
     }
 
@@ -65,11 +66,11 @@ impl Journal {
         lock(&self.notes).ledger.clone()
     }
 
-    pub(super) fn add(&mut self, Report { ledger, stand_ins, .. }: Report) {
-        self.is_saved &= ledger == Ledger::default() && stand_ins.is_empty();
+    pub(super) fn add(&mut self, Report { ledger, addresses, .. }: Report) {
+        self.is_saved &= ledger == Ledger::default() && addresses.is_empty();
         let mut notes = lock(&self.notes);
         notes.ledger.add(ledger);
-        stand_ins.into_iter().for_each(|(address, name)| notes.stand_ins.insert(address, name));
+        addresses.into_iter().for_each(|(address, name)| notes.addresses.insert(address, name));
     }
 
     pub(super) async fn save_if_due(&mut self) -> io::Result<()> {
@@ -86,7 +87,7 @@ impl Journal {
         }
         self.saved_at = Some(Instant::now());
         let (ledger, path) = (self.ledger(), self.path.clone());
-        let saved = Saved { ledger, stand_ins: lock(&self.notes).stand_ins.all() };
+        let saved = Saved { ledger, addresses: lock(&self.notes).addresses.all() };
         blocking(move || write_json(&path, &saved)).await
     }
 }

@@ -172,7 +172,7 @@ impl GatewayLink {
         let permit = policies.borrow_and_update().clone();
         let limits = self.gateway.config.get().limits.for_egress();
         let mut order =
-            ControlMessage::Begin { permit, limits, stand_ins: lock(&self.journal.notes).stand_ins.all() };
+            ControlMessage::Begin { permit, limits, addresses: lock(&self.journal.notes).addresses.all() };
         let monitor = process.monitor();
         let drain = self.drain.clone();
         let mut is_draining = false;

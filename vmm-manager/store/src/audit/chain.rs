@@ -53,7 +53,7 @@ pub enum Broken {
     #[error("entry {0} does not follow from the one before it: one was removed, added or rewritten")]
     Unlinked(u64),
     #[error("the entries before {0} are missing, and retention did not remove them")]
-    Beheaded(u64),
+    StartMissing(u64),
 }
 
 #[derive(Deserialize)]
@@ -104,7 +104,7 @@ impl Chain {
             <= pruned_through
         {
             true => Ok((node, head)),
-            false => Err(Broken::Beheaded(first)),
+            false => Err(Broken::StartMissing(first)),
         };
         self.0.into_iter().map(whole).collect()
     }
@@ -135,7 +135,7 @@ mod tests {
     fn only_what_retention_removed_may_be_missing() {
         let log = log();
         assert_eq!([check(&log), check(&log[1..])], [Ok(4), Ok(4)]);
-        assert_eq!(check(&log[2..]), Err(Broken::Beheaded(3)));
+        assert_eq!(check(&log[2..]), Err(Broken::StartMissing(3)));
         assert_eq!(check(&[log[0].clone(), log[2].clone()]), Err(Broken::Unlinked(3)));
         assert_eq!(check(&[log[0].clone(), log[0].clone()]), Err(Broken::Unlinked(1)));
     }

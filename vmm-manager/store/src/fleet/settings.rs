@@ -28,7 +28,7 @@ impl SettingRepository<'_> {
     }
 
     /// Returns true to only one node in each `period`, which then runs the periodic job `name`.
-    pub async fn take_chore(self, name: &str, period: Duration) -> Result<bool> {
+    pub async fn claim_periodic_job(self, name: &str, period: Duration) -> Result<bool> {
         let take = sql!(
             "INSERT INTO fleet_settings VALUES ($1, CAST(now_ms() + $2 AS TEXT)) ON CONFLICT (name) DO UPDATE \
              SET value = excluded.value WHERE CAST(fleet_settings.value AS BIGINT) <= now_ms() RETURNING name",

@@ -120,8 +120,8 @@ async fn a_warm_node_is_first_and_one_node_takes_each_chore() {
     assert!(matches!(notices.next().await, Some(Notice::Claimed(id)) if id == task.id));
 
     assert!(
-        cold.settings().take_chore("sweep", LONG).await.unwrap()
-            && !warm.settings().take_chore("sweep", LONG).await.unwrap()
+        cold.settings().claim_periodic_job("sweep", LONG).await.unwrap()
+            && !warm.settings().claim_periodic_job("sweep", LONG).await.unwrap()
     );
 }
 

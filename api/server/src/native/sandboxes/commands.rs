@@ -81,8 +81,11 @@ async fn write_stdin(
     body: Payload,
 ) -> Result<Json<StdinProgress>, Problem> {
     // Input may pause for as long as the command runs.
-    let size_bytes =
-        call.session().await?.write_stdin(call.command_name()?, offset, body.unhurried(), close).await?;
+    let size_bytes = call
+        .session()
+        .await?
+        .write_stdin(call.command_name()?, offset, body.chunks_without_deadline(), close)
+        .await?;
     Ok(Json(StdinProgress { size_bytes }))
 }
 

@@ -1,5 +1,4 @@
-//! Stand-in addresses: the synthetic IPv4 addresses that a sandbox's DNS returns, which the gateway maps back
-//! to host names.
+//! The synthetic IPv4 addresses that a sandbox's DNS returns, which the gateway maps back to host names.
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
