@@ -6,6 +6,7 @@
 #[path = "../blackbox/fixture/mod.rs"]
 mod fixture;
 
+use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::{fs, thread};
@@ -20,11 +21,9 @@ const WRITES: &str =
     "write,writev,pwrite64,fallocate,ftruncate,copy_file_range,/^(mkdir|rmdir|unlink|rename|link)";
 const ROUNDS: usize = 20;
 
-/// The runtime starts its async threads first, one for each CPU, after the main thread.
-fn async_threads(daemon: &Daemon) -> Vec<u32> {
+fn threads_of(daemon: &Daemon) -> Vec<String> {
     let threads = fs::read_dir(format!("/proc/{}/task", daemon.pid())).unwrap();
-    let ids = threads.map(|thread| thread.unwrap().file_name().to_str().unwrap().parse().unwrap());
-    ids.take(1 + thread::available_parallelism().unwrap().get()).collect()
+    threads.map(|thread| thread.unwrap().file_name().into_string().unwrap()).collect()
 }
 
 fn use_tasks_and_sandboxes(daemon: &Daemon) {
@@ -45,7 +44,7 @@ fn use_tasks_and_sandboxes(daemon: &Daemon) {
 
 /// The requests go to `front`, and `daemon` is traced.
 fn count_calls(what: &str, daemon: &Daemon, front: &Daemon) {
-    let threads = async_threads(daemon);
+    let threads = threads_of(daemon);
     let trace = daemon.install.path("trace");
     let mut strace = Command::new("strace")
         .args(["--decode-fds=path", "--output"])
@@ -56,19 +55,31 @@ fn count_calls(what: &str, daemon: &Daemon, front: &Daemon) {
         .spawn()
         .unwrap();
     let mut messages = BufReader::new(strace.stderr.take().unwrap()).lines();
-    assert!(messages.by_ref().take(threads.len()).all(|message| message.unwrap().ends_with("attached")));
+    // It prints a line for each thread once it has attached to it, or has found it gone.
+    assert_eq!(messages.by_ref().take(threads.len()).count(), threads.len());
     (0..ROUNDS).for_each(|_| use_tasks_and_sandboxes(front));
     kill(Pid::from_raw(strace.id().cast_signed()), Signal::SIGINT).unwrap();
     strace.wait().unwrap();
 
     let trace = fs::read_to_string(trace).unwrap();
-    assert!(trace.contains("epoll_"), "the async threads were not traced");
+    // The async threads are the main thread, and those that wait for events. One that hands its work over to another
+    // thread meanwhile can only make the count too high.
+    let thread_of = |call: &str| call.split(' ').next().unwrap().to_owned();
+    let mut async_threads =
+        BTreeSet::from_iter(trace.lines().filter(|call| call.contains("epoll_")).map(thread_of));
+    assert!(
+        async_threads.len() >= thread::available_parallelism().unwrap().get(),
+        "not all async threads were traced"
+    );
+    async_threads.insert(daemon.pid().to_string());
     let state_dir = daemon.install.state_dir().display().to_string();
     let is_counted = |call: &&str| {
         call.contains(&state_dir) || ALWAYS_COUNTED.iter().any(|name| call.contains(&format!(" {name}(")))
     };
-    let calls = Vec::from_iter(trace.lines().filter(is_counted));
-    calls.iter().take(40).for_each(|call| println!("  {call}"));
+    let calls = Vec::from_iter(
+        trace.lines().filter(|call| async_threads.contains(&thread_of(call))).filter(is_counted),
+    );
+    calls.iter().take(40).for_each(|call| println!("  {}", call.replace(&state_dir, "STATE_DIR")));
     println!(
         "Syncs, writes and statvfs calls on the async threads of {what}, for {ROUNDS} tasks and {ROUNDS} sandboxes: {} (target: none)",
         calls.len()
@@ -77,11 +88,14 @@ fn count_calls(what: &str, daemon: &Daemon, front: &Daemon) {
 
 fn main() {
     let daemon = Daemon::start();
+    daemon.until_pool_is_full();
     count_calls("a single host", &daemon, &daemon);
     with_fleet(|fleet| {
         let worker = fleet.node("worker", "");
         let front = fleet.node("front", "");
         front.install.manage("nodes drain front");
+        worker.until_pool_is_full();
+        front.until_pool_is_full();
 
         count_calls("a node that runs the work", &worker, &front);
         count_calls("a node that passes it on", &front, &front);
