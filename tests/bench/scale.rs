@@ -11,6 +11,8 @@ use std::{fs, thread};
 
 use fixture::*;
 use nix::sys::signal::Signal;
+use nix::time::clock_getcpuclockid;
+use nix::unistd::Pid;
 use reqwest::blocking::{Body, Client};
 
 const GIB: u64 = 1 << 30;
@@ -198,11 +200,50 @@ fn compare(name: &str, samples: usize, daemons: &mut [Daemon; 2], mut step: impl
     println!("{name:32}{few:12.2}{many:12.2}{:8.2}", many / few);
 }
 
+fn cpu_ms(daemon: &Daemon) -> f64 {
+    let clock = clock_getcpuclockid(Pid::from_raw(daemon.pid().cast_signed())).unwrap();
+    Duration::from(clock.now().unwrap()).as_secs_f64() * 1000.0
+}
+
+/// Each running task of a tenant reads its settings again when one of the tenant's secrets changes.
+fn changes_beside_running_tasks() {
+    const RUNNING: usize = 50;
+    const CHANGES: usize = 200;
+    let daemon = Daemon::with(
+        "capacity = { cpus = 100, pool_memory_mib = 0 }\ndrain_seconds = 0\nsizes.small = { cpus = 1, memory_mib = 128, disk_mib = 64 }",
+    );
+    let other = daemon.install.create_key("--tenant other --owner ci");
+    let send = |key: &str, method, path: &str| {
+        let secret = json!({"name": "token", "hosts": ["api.test"], "value": "eight or more bytes"});
+        Daemon::ok(
+            daemon.http.request(method, format!("{}{path}", daemon.url)).bearer_auth(key).json(&secret),
+        );
+    };
+    let cost = |key: &str| {
+        median([(); ROUNDS].map(|()| {
+            let before = cpu_ms(&daemon);
+            (0..CHANGES).for_each(|_| send(key, Method::PUT, "/v1/secrets/token"));
+            (cpu_ms(&daemon) - before) / CHANGES as f64
+        }))
+    };
+    [&other, &daemon.key].into_iter().for_each(|key| send(key, Method::POST, "/v1/secrets"));
+    let idle = cost(&other);
+    for _ in 0..RUNNING {
+        daemon.begin(json!({"command": "echo; sleep 3000", "timeout_seconds": 3000}));
+    }
+    let [beside, own] = [&other, &daemon.key].map(|key| cost(key) / idle);
+    println!(
+        "A change to a secret takes {idle:.2} ms of the server's CPU. With {RUNNING} tasks running, it takes \
+         {beside:.2} times that if they are another tenant's (target: no more), and {own:.2} times if they are its own"
+    );
+}
+
 fn main() {
     large_artifact();
     many_clients();
     submit_beside_cancel();
     queued_memory();
+    changes_beside_running_tasks();
     let mut daemons = [1000, setting("STORED_TASKS", 1_000_000) as u32].map(with_tasks);
     println!("{:32}{:>12}{:>12}{:>8}", "median ms", "1,000", "many", "ratio");
     for query in LISTS {

@@ -43,6 +43,14 @@ fn with_tls_it_serves_only_those_who_speak_it() {
     };
     assert_eq!(run(echo().env("SSL_CERT_FILE", &certificate)).stdout, "secure\n");
     assert_eq!(run(&mut echo()).code, Some(125));
+    let sandboxes = |words: &[&str]| {
+        run(daemon
+            .cli(&[&["sandboxes"], words].concat())
+            .env("NO_PROXY", "*")
+            .env("SSL_CERT_FILE", &certificate))
+        .stdout
+    };
+    assert!(sandboxes(&["port", sandboxes(&["create"]).trim(), "8000"]).starts_with("https://"));
     assert!(daemon.http.get(format!("{}/healthz", daemon.url.replace("https", "http"))).send().is_err());
 }
 

@@ -194,7 +194,6 @@ impl Folders {
     /// Makes all that an attempt stored survive a power cut.
     pub fn sync_results(&self, task: &Task) -> io::Result<()> {
         let (attempt, artifacts) = (self.attempt_of(task), self.artifacts_of(task));
-
         for folder in [&artifacts, &attempt] {
             names_in(folder)?.iter().try_for_each(|name| sync(&folder.join(name)))?;
         }

@@ -27,7 +27,6 @@ pub struct TestHost {
     pub store: Store,
     pub folders: Folders,
     pub tenants: Arc<Tenants>,
-
     pub cluster: Arc<dyn Cluster>,
     pub quotas: Arc<QuotaEnforcer>,
     pub folder: tempfile::TempDir,

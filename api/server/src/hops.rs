@@ -1,11 +1,14 @@
 //! What a proxy handles itself: hop-by-hop headers and protocol upgrades.
 
 use axum::http::header::{CONNECTION, UPGRADE};
-use axum::http::{HeaderMap, HeaderValue};
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 
 use crate::query::header;
+
+/// The scheme as the caller sees it. A proxy that ends TLS sets it, and so does this server's own TLS listener.
+pub const FORWARDED_PROTO: HeaderName = HeaderName::from_static("x-forwarded-proto");
 
 /// These headers apply to one connection, and are not forwarded.
 const HOP_BY_HOP: [&str; 8] = [

@@ -19,7 +19,7 @@ use hyper::upgrade::OnUpgrade;
 use serde::de::DeserializeOwned;
 
 use crate::body::{JsonBody, Payload};
-use crate::hops::{carry_between, strip_hop_by_hop};
+use crate::hops::{FORWARDED_PROTO, carry_between, strip_hop_by_hop};
 use crate::permit::ConnectionPermit;
 use crate::query::Target;
 use crate::{App, Problem};
@@ -94,9 +94,12 @@ impl Relay {
         if head.method == Method::CONNECT {
             return Err(Problem::wrong_method());
         }
+        // A caller could have it stripped, by naming it in `Connection`.
+        let scheme = head.headers.remove(FORWARDED_PROTO);
         let wants_upgrade = strip_hop_by_hop(&mut head.headers, true);
         head.headers.remove("expect");
         head.headers.insert(RELAYED, mark);
+        head.headers.extend(scheme.map(|scheme| (FORWARDED_PROTO, scheme)));
 
         let (permit, ours) =
             (head.extensions.remove::<ConnectionPermit>(), head.extensions.remove::<OnUpgrade>());

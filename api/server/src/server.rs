@@ -18,6 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::connection::{accept, serve_http, tune};
 use crate::front::Front;
+use crate::hops::FORWARDED_PROTO;
 use crate::peers::serve_nodes;
 use crate::permit::ConnectionPermit;
 use crate::{Problem, access_log};
@@ -96,8 +97,7 @@ async fn serve_caller(
     };
     let with_peer = service_fn(move |mut request: hyper::Request<_>| {
         if is_tls {
-            // As a proxy that ends TLS would. It then also reaches a node to which the request is relayed.
-            request.headers_mut().insert("x-forwarded-proto", HeaderValue::from_static("https"));
+            request.headers_mut().insert(FORWARDED_PROTO, HeaderValue::from_static("https"));
         }
         request.extensions_mut().insert(peer);
         request.extensions_mut().insert(permit.clone());

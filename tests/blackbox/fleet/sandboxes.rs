@@ -24,6 +24,12 @@ fn calls_are_relayed_to_its_node_and_only_nodes_are_heard_there() {
         assert_eq!(front.ask(&sandbox, &shell, "it"), "got it");
 
         let grant = front.tell(&sandbox, "/ports", json!({"port": 8000}));
+        let behind_tls = front.at(Method::POST, &sandbox, "/ports").json(&json!({"port": 8000}));
+        let behind_tls =
+            behind_tls.header("x-forwarded-proto", "https").header("connection", "x-forwarded-proto");
+        let urls = [&grant, &Daemon::ok(behind_tls).json().unwrap()]
+            .map(|grant: &Value| text(&grant["url"])[..5].to_owned());
+        assert_eq!(urls, ["http:", "https"]);
         let page = || front.to_port(Method::GET, &grant, "/");
         assert_eq!(
             Daemon::ok(page().header("embercell-token", text(&grant["token"]))).text().unwrap(),

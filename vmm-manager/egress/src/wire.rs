@@ -60,9 +60,9 @@ pub struct EgressPolicy {
 
 #[derive(Serialize, Deserialize)]
 pub enum ControlMessage {
-    /// The first order. `addresses` are the addresses that an earlier gateway process gave this sandbox.
-    Begin { permit: EgressPolicy, limits: Limits, addresses: Vec<(Ipv4Addr, Name)> },
-    /// Replaces the permit, and cuts the connections that the new one does not allow.
+    /// The first message. It has the synthetic addresses that an earlier gateway process gave this sandbox.
+    Begin { policy: EgressPolicy, limits: Limits, addresses: Vec<(Ipv4Addr, Name)> },
+    /// Replaces the policy, and cuts the connections that the new one does not allow.
     Replace(EgressPolicy),
     /// The guest's processes are dead, and its kernel is sending their remaining data. A report with
     /// `is_drained` follows once that is forwarded.

@@ -12,7 +12,7 @@ use crate::facts::ImageFacts;
 use crate::refusal::Refusal;
 
 /// The uid that replaces root. It is the first ordinary user in nearly every distribution.
-const STAND_IN_ID: u32 = 1000;
+const SUBSTITUTE_ID: u32 = 1000;
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The fields of a request that affect the user and the working folder.
@@ -60,7 +60,7 @@ pub(super) fn resolve(
     let name = request.user.as_deref().unwrap_or(if config.user.is_empty() { "root" } else { &config.user });
     let mut user = match accounts.resolve(name) {
         Some(user) => user,
-        None if image.accounts.is_none() => ordinary(name, STAND_IN_ID),
+        None if image.accounts.is_none() => ordinary(name, SUBSTITUTE_ID),
         None => return Err(Refusal::invalid("user", format!("the image has no user or group {name:?}"))),
     };
     // A numeric user with no passwd entry gets group 0, as under Docker. Images for OpenShift rely on that.
@@ -74,7 +74,7 @@ pub(super) fn resolve(
         if request.user.is_some() {
             return Err(Refusal::RootNotAllowed);
         }
-        user = stand_in_for(user, accounts, env.remove("HOME"));
+        user = substitute_for(user, accounts, env.remove("HOME"));
         // Move to the home folder only for the request's command. The image's own may rely on starting in
         // `/`.
         if workdir == "/" && request.has_command {
@@ -106,11 +106,11 @@ fn ordinary(name: &str, id: u32) -> Account {
 
 /// Returns the ordinary user that replaces root. A user who is only in root's group keeps their uid, and
 /// loses just that group.
-fn stand_in_for(own: Account, accounts: &Accounts, home_variable: Option<String>) -> Account {
-    let mut user = match accounts.with_uid(STAND_IN_ID) {
+fn substitute_for(own: Account, accounts: &Accounts, home_variable: Option<String>) -> Account {
+    let mut user = match accounts.with_uid(SUBSTITUTE_ID) {
         _ if own.uid != 0 => own,
         Some(existing) => existing.clone(),
-        None => ordinary(if accounts.resolve("user").is_some() { "sandbox" } else { "user" }, STAND_IN_ID),
+        None => ordinary(if accounts.resolve("user").is_some() { "sandbox" } else { "user" }, SUBSTITUTE_ID),
     };
     if user.gid == 0 || user.gid == u32::MAX {
         user.gid = user.uid;

@@ -27,7 +27,6 @@ pub struct Instance {
     pub(super) id: Uuid,
     pub guest: Guest,
     pub reservation: Reservation,
-
     pub(super) egress: EgressSession,
     pub(super) grant: Arc<EgressGrant>,
     pub(super) _renewal: AbortOnDropHandle<()>,

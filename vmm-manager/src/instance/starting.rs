@@ -170,7 +170,6 @@ impl Instances {
             grant,
             _renewal: AbortOnDropHandle::new(renewal),
             run: Stopwatch::begin(0, None),
-
             guest,
             reservation,
         }

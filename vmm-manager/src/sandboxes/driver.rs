@@ -226,7 +226,12 @@ impl Driver {
             // It may be readable again later.
             Err(_) => self.handle.current().saved,
         };
-        let no_room = || TaskError::new("no_room", "no room came free for it within its ttl_seconds");
+        let no_room = || {
+            TaskError::new(
+                "no_room",
+                "not enough CPU, memory, disk or quota came free within its ttl_seconds",
+            )
+        };
         let error = Some(reason.error.unwrap_or_else(no_room));
         let pause = |record: &mut SandboxRecord| {
             (record.saved, record.error) = (saved.clone(), error.clone());

@@ -161,7 +161,6 @@ impl Driver {
         instance.guest.personalize(self.handle.id()).await?;
         instance.provision(&plan, folders, &inputs).await?;
         instance.guest.make_folder(&plan.job.workdir).await?.map_err(Ending::NotLaunched)?;
-
         let accounts = instance.guest.image().map(|image| image.accounts().clone()).unwrap_or_default();
         let private = Private { env: inputs.env, tokens: instance.tokens().clone(), accounts };
         let dir = self.handle.dir.clone();

@@ -75,9 +75,7 @@ impl Drivers {
     pub(super) fn spawn(self: &Arc<Self>, mut live: Live, reservation: Reservation, beginning: Beginning) {
         self.table.share_env(&mut live.plan);
         let live = Arc::new(live);
-
         self.table.live.insert(live.id(), Arc::clone(&live));
-
         self.running.spawn(Arc::clone(self).drive(live, reservation, beginning));
     }
 

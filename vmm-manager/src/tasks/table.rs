@@ -21,7 +21,6 @@ pub struct TaskTable {
     /// Held from claiming tasks from a fleet's queue until they are in `live`. Their ids are not known beforehand.
     /// Take it before the lock of an id.
     pub(super) claiming: tokio::sync::Mutex<()>,
-
     /// The variables in the last plan. They come from its image and its user, so most plans have the same.
     last_env: Mutex<Arc<BTreeMap<String, String>>>,
 }

@@ -193,7 +193,6 @@ pub struct Tenant {
 pub struct Secret {
     pub name: String,
     pub tenant: String,
-
     pub owner: String,
     #[serde(default)]
     pub visibility: Visibility,

@@ -27,7 +27,7 @@ const QUEUE_TIMEOUT: Duration = Duration::from_secs(45);
 pub async fn when_running(daemon: &Daemon, caller: &Caller, view: &SandboxView) -> Result<Value, Problem> {
     let sandbox = after_waiting(view, QUEUE_TIMEOUT + daemon.config().start_timeout()).await?;
     if sandbox.state == SandboxState::Queued {
-        let why = "it did not start in time: the host or the tenant has no room, or its image must first be imported";
+        let why = "it did not start in time: the host is full, the tenant is at its quota, or its image must first be imported";
         return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "sandbox_not_ready", why));
     }
     let [control, traffic] = daemon.port_tokens.e2b_tokens(caller, sandbox.id).await?;

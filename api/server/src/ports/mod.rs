@@ -16,15 +16,16 @@ use embercell_vmm_manager::daemon::Daemon;
 use embercell_vmm_manager::sandboxes::Reach;
 
 use self::credential::Credentials;
+use crate::hops::FORWARDED_PROTO;
 use crate::relay::Relay;
 use crate::{App, Problem, refusals};
 
 pub use self::credential::TOKEN_NAME;
 pub use self::host::GuestHost;
 
-/// Returns the scheme as the caller sees it. This server's own listener sets the header too.
+/// Returns the scheme as the caller sees it.
 pub fn scheme(headers: &HeaderMap) -> &'static str {
-    if headers.get("x-forwarded-proto").is_some_and(|scheme| scheme == "https") { "https" } else { "http" }
+    if headers.get(FORWARDED_PROTO).is_some_and(|scheme| scheme == "https") { "https" } else { "http" }
 }
 
 pub fn router(daemon: Arc<Daemon>) -> Router {

@@ -70,7 +70,7 @@ impl<'a> Remote<'a> {
 /// Waits for as long as it is queued.
 pub async fn until_running(client: &Client, mut sandbox: SandboxRecord) -> Result<SandboxRecord> {
     if sandbox.state == SandboxState::Queued {
-        let why = if sandbox.importing.is_some() { "its image" } else { "room" };
+        let why = if sandbox.importing.is_some() { "its image" } else { "free CPU, memory and disk" };
         eprintln!("embercell: sandbox {} waits for {why}", sandbox.id);
     }
     while sandbox.state == SandboxState::Queued {

@@ -48,7 +48,7 @@ pub async fn serve(
 ) {
     let destination = &destination;
     let sandbox = &*sandbox;
-    if destination.port == DNS_PORT && sandbox.permit().rules.check(destination).is_err() {
+    if destination.port == DNS_PORT && sandbox.policy().rules.check(destination).is_err() {
         sandbox.draining.run_until_cancelled(dns::serve_tcp(&mut stream, sandbox)).await;
         return;
     }
@@ -103,9 +103,9 @@ async fn connect(
     sandbox: &Sandbox,
     outside: &Upstream,
 ) -> Option<(TcpStream, IpAddr)> {
-    let permit = sandbox.permit();
-    permit.rules.check(destination).inspect_err(|reason| sandbox.refuse(destination, *reason)).ok()?;
-    let verdicts = outside.resolver.check_destination(&permit.rules, destination).await;
+    let policy = sandbox.policy();
+    policy.rules.check(destination).inspect_err(|reason| sandbox.refuse(destination, *reason)).ok()?;
+    let verdicts = outside.resolver.check_destination(&policy.rules, destination).await;
     let open = verdicts.iter().flatten().filter(|(_, verdict)| verdict.is_ok());
     let open: Vec<IpAddr> = open.map(|(address, _)| *address).collect();
     if let (Ok([(_, Err(reason)), ..]), true) = (verdicts.as_deref(), open.is_empty()) {
@@ -122,15 +122,15 @@ async fn connect(
 }
 
 async fn until_revoked(destination: &Destination, address: IpAddr, sandbox: &Sandbox) -> Reason {
-    let mut permits = sandbox.permit.subscribe();
+    let mut policies = sandbox.policy.subscribe();
     loop {
-        let rules = &Arc::clone(&permits.borrow_and_update()).rules;
+        let rules = &Arc::clone(&policies.borrow_and_update()).rules;
         if let Err(reason) = rules.check(destination).and_then(|()| rules.check_address(destination, address))
         {
             return reason;
         }
         // This cannot fail, because `sandbox` owns the sender.
-        let _ = permits.changed().await;
+        let _ = policies.changed().await;
     }
 }
 
@@ -151,10 +151,10 @@ async fn pass_on(
     match opening {
         Opening::Tls(Some(name)) if !sandbox.allows_name(destination, &name) => refused,
         Opening::Tls(_) if is_untouched => {
-            let permit = sandbox.permit();
-            match (&destination.host, &permit.authority) {
+            let policy = sandbox.policy();
+            match (&destination.host, &policy.authority) {
                 (Host::Name(name), Some(authority))
-                    if permit.secrets.iter().any(|secret| secret.is_bound_to(destination)) =>
+                    if policy.secrets.iter().any(|secret| secret.is_bound_to(destination)) =>
                 {
                     if !guest.buffers.reserve_for_tls() {
                         sandbox.refuse(destination, Reason::ConnectionLimit);

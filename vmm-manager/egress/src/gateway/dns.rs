@@ -87,13 +87,13 @@ fn look_up(question: &Query, sandbox: &Sandbox, answers: &mut Vec<Record>) -> Re
     let allowed = text
         .parse::<Name>()
         .map_err(|_| Reason::InvalidName)
-        .and_then(|name| sandbox.permit().rules.check_lookup(&Host::Name(name.clone())).map(|()| name));
+        .and_then(|name| sandbox.policy().rules.check_lookup(&Host::Name(name.clone())).map(|()| name));
     match (allowed, question.query_type) {
         // Programs make reverse lookups on their own and cope without an answer, so these are not recorded as
         // denied.
         (_, RecordType::PTR) => return ResponseCode::NXDomain,
         (Ok(name), RecordType::A) => {
-            let address = RData::A(sandbox.stand_in_for(&name).into());
+            let address = RData::A(sandbox.address_for(&name).into());
             answers.push(Record::from_rdata(question.name.clone(), TTL_SECONDS, address));
         }
         (Ok(_), _) => {}

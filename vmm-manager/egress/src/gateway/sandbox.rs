@@ -15,7 +15,7 @@ use crate::synthetic_addresses::{self, SyntheticAddresses};
 use crate::wire::{EgressPolicy, Report};
 
 pub struct Sandbox {
-    pub permit: watch::Sender<Arc<EgressPolicy>>,
+    pub policy: watch::Sender<Arc<EgressPolicy>>,
     pub bandwidth: Bucket,
     pub lookups: Bucket,
     /// Cancelled when the guest is gone.
@@ -37,12 +37,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Sandbox {
-    pub fn new(permit: EgressPolicy, limits: &Limits, handed_out: Vec<(Ipv4Addr, Name)>) -> Self {
+    pub fn new(policy: EgressPolicy, limits: &Limits, handed_out: Vec<(Ipv4Addr, Name)>) -> Self {
         let mut addresses = SyntheticAddresses::default();
         handed_out.into_iter().for_each(|(address, name)| addresses.insert(address, name));
         let finishing = CancellationToken::new();
         Self {
-            permit: watch::Sender::new(Arc::new(permit)),
+            policy: watch::Sender::new(Arc::new(policy)),
             bandwidth: Bucket::new(limits.bytes_per_second),
             lookups: Bucket::new(limits.dns_queries_per_second.into()),
             draining: finishing.child_token(),
@@ -54,11 +54,11 @@ impl Sandbox {
         }
     }
 
-    pub fn permit(&self) -> Arc<EgressPolicy> {
-        Arc::clone(&self.permit.borrow())
+    pub fn policy(&self) -> Arc<EgressPolicy> {
+        Arc::clone(&self.policy.borrow())
     }
 
-    pub fn stand_in_for(&self, name: &Name) -> Ipv4Addr {
+    pub fn address_for(&self, name: &Name) -> Ipv4Addr {
         let mut table = lock(&self.addresses);
         let (address, is_new) = table.address_for(name);
         if is_new {
@@ -102,7 +102,7 @@ impl Sandbox {
         let verdict = match named.parse() {
             Ok(host) if host == destination.host => Ok(()),
             Ok(host @ Host::Name(_)) if matches!(destination.host, Host::Address(_)) => {
-                self.permit().rules.check(&Destination { host, port: destination.port })
+                self.policy().rules.check(&Destination { host, port: destination.port })
             }
             _ => Err(Reason::NameMismatch),
         };

@@ -31,14 +31,14 @@ pub async fn serve(
     outside: Arc<Upstream>,
     budget: Arc<Budget>,
 ) -> io::Result<()> {
-    let (mut orders, mut reports) = wire::open_channel(UnixStream::from_std(channel.into())?);
+    let (mut messages, mut reports) = wire::open_channel(UnixStream::from_std(channel.into())?);
     let tcp = TcpListener::from_std(tcp.into())?;
     let udp = UdpSocket::from_std(udp.into())?;
-    let ControlMessage::Begin { permit, limits, addresses } = orders.receive().await? else {
+    let ControlMessage::Begin { policy, limits, addresses } = messages.receive().await? else {
         return Err(io::ErrorKind::InvalidData.into());
     };
-    let memory = budget.share_for(&permit.tenant);
-    let sandbox = Arc::new(Sandbox::new(permit, &limits, addresses));
+    let memory = budget.share_for(&policy.tenant);
+    let sandbox = Arc::new(Sandbox::new(policy, &limits, addresses));
     let mut connections =
         Connections { sandbox: Arc::clone(&sandbox), outside, limits, memory, open: JoinSet::new() };
     {
@@ -47,8 +47,8 @@ pub async fn serve(
         let mut ticks = tokio::time::interval(wire::REPORT_EVERY);
         loop {
             tokio::select! {
-                order = orders.receive() => match order? {
-                    ControlMessage::Replace(permit) => drop(sandbox.permit.send_replace(Arc::new(permit))),
+                message = messages.receive() => match message? {
+                    ControlMessage::Replace(policy) => drop(sandbox.policy.send_replace(Arc::new(policy))),
                     ControlMessage::Drain => {
                         sandbox.was_asked_to_drain.store(true, Relaxed);
                         sandbox.draining.cancel();

@@ -168,7 +168,6 @@ impl HostAllocator {
     async fn tear_down(&self, id: &str) -> io::Result<()> {
         let cgroup = self.cgroup.child(id);
         let folder = self.folder.join(id);
-
         tokio::time::timeout(DEATH_DEADLINE, cgroup.kill_and_wait())
             .await
             .doing("end the sandbox's processes")??;

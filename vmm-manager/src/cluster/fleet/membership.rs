@@ -27,7 +27,6 @@ pub struct Membership {
     /// With the keys of the shapes that it is warm for.
     report: Mutex<(Report, Vec<String>)>,
     is_drained: AtomicBool,
-
     ended: CancellationToken,
 }
 

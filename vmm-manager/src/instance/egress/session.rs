@@ -165,25 +165,25 @@ impl GatewayLink {
 
     /// Ends with the gateway's last report.
     async fn exchange_messages(&mut self, process: &GatewayProcess) -> io::Result<()> {
-        let (mut reports, mut orders) = wire::open_channel(process.attach(&self.network).await?);
+        let (mut reports, mut messages) = wire::open_channel(process.attach(&self.network).await?);
         let patience = self.patience();
         let finishing = self.finishing.clone();
         let mut policies = self.policies.clone();
-        let permit = policies.borrow_and_update().clone();
+        let policy = policies.borrow_and_update().clone();
         let limits = self.gateway.config.get().limits.for_egress();
-        let mut order =
-            ControlMessage::Begin { permit, limits, addresses: lock(&self.journal.notes).addresses.all() };
+        let mut message =
+            ControlMessage::Begin { policy, limits, addresses: lock(&self.journal.notes).addresses.all() };
         let monitor = process.monitor();
         let drain = self.drain.clone();
         let mut is_draining = false;
         let ordering = async {
             loop {
-                wire::send(&mut orders, &order).await?;
-                if matches!(order, ControlMessage::Finish) {
+                wire::send(&mut messages, &message).await?;
+                if matches!(message, ControlMessage::Finish) {
                     monitor.timer().reach(patience + 2 * wire::REPORT_EVERY).await;
                     return Err(io::ErrorKind::TimedOut.into());
                 }
-                order = tokio::select! {
+                message = tokio::select! {
                     biased;
                     () = finishing.cancelled() => ControlMessage::Finish,
                     Ok(()) = policies.changed() => ControlMessage::Replace(policies.borrow_and_update().clone()),

@@ -16,7 +16,7 @@ pub fn secrets(
 ) -> Vec<MaskedValue> {
     let mut encoded = Vec::new();
     let mut is_personal = true;
-    for secret in sandbox.permit().secrets.iter().filter(|secret| secret.is_bound_to(destination)) {
+    for secret in sandbox.policy().secrets.iter().filter(|secret| secret.is_bound_to(destination)) {
         if let Some((_, value)) =
             headers.iter_mut().find(|(name, _)| name.eq_ignore_ascii_case(&secret.header))
             && let Some(filled) = fill(value, secret, &mut encoded)

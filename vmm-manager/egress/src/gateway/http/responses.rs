@@ -30,9 +30,9 @@ pub async fn pass(
         // Collect the secrets both before and after the wait, so that a value which is replaced meanwhile is
         // still masked.
         let mut note_values = || {
-            let permit = sandbox.permit();
+            let policy = sandbox.policy();
             for secret in
-                permit.secrets.iter().filter(|secret| is_terminated && secret.is_bound_to(destination))
+                policy.secrets.iter().filter(|secret| is_terminated && secret.is_bound_to(destination))
             {
                 let masked = MaskedValue { value: secret.value.clone(), is_personal: secret.is_personal };
                 if !values.contains(&masked) {
