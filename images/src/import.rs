@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Seek, Write};
 use std::path::Path;
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::{Mutex, mpsc};
 
 use embercell_sys::error::IoContext;
+use embercell_sys::threads::lock;
 use embercell_types::digest::Digest;
 use embercell_types::image_config::ImageConfig;
 use embercell_types::oci::{Blob, Layer, Pinned};
@@ -51,7 +52,7 @@ pub fn layers(
     }
 
     let wanted = Mutex::new(wanted.into_iter());
-    let next = || wanted.lock().unwrap_or_else(PoisonError::into_inner).next();
+    let next = || lock(&wanted).next();
     let work = || {
         while let Some((blob, report)) = next() {
             let _ = report.send(fetch(source, blob, &staging, progress));

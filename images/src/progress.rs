@@ -2,12 +2,13 @@
 
 use std::io;
 use std::path::Path;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use embercell_sys::error::IoContext;
+use embercell_sys::threads::lock;
 use embercell_types::oci::{Progress, Stage};
 use tokio_util::sync::CancellationToken;
 
@@ -51,10 +52,6 @@ pub struct ImportProgress {
     stored: AtomicU64,
     files: AtomicU64,
     written: AtomicU64,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn add(counter: &AtomicU64, amount: u64) -> u64 {

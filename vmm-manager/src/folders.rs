@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 
 use embercell_policy::{Content, InputFile, Inputs, SharedInput};
 use embercell_sys::error::IoContext;
-use embercell_sys::files::{make_private_folder, names_in, remove_folder, sync};
+use embercell_sys::files::{make_private_folder, names_in, read_json, remove_folder, sync};
 use embercell_sys::threads::blocking_if_exists;
 use embercell_types::digest;
 use embercell_types::record::{Channel, Task, Upload};
@@ -168,12 +168,7 @@ impl Folders {
     }
 
     pub async fn load_inputs(&self, task: Uuid) -> io::Result<Manifest> {
-        let load = |path: &Path| {
-            let bytes = fs::read(path).at("read", path)?;
-            // serde's message could quote a value.
-            serde_json::from_slice(&bytes).map_err(|_| io::ErrorKind::InvalidData).at("read", path)
-        };
-        blocking_if_exists(self.inputs_of(task).join(MANIFEST), load).await
+        blocking_if_exists(self.inputs_of(task).join(MANIFEST), read_json).await
     }
 
     /// The content of the manifest's file at `index`, and its size.

@@ -35,6 +35,13 @@ pub(super) struct Manifest {
     pub recipe: Option<String>,
 }
 
+impl Manifest {
+    pub fn read(folder: &Path) -> io::Result<Self> {
+        let path = folder.join(MANIFEST);
+        serde_json::from_slice(&fs::read(&path).at("read", &path)?).at("understand", &path)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct OpenImage {
     digest: Digest,
@@ -77,8 +84,7 @@ impl Image {
 
     pub(super) fn open(folder: PathBuf, digest: &Digest) -> io::Result<Option<Self>> {
         let Some(lock) = lock_folder_shared(&folder)? else { return Ok(None) };
-        let path = folder.join(MANIFEST);
-        let manifest = serde_json::from_slice(&fs::read(&path).at("read", &path)?).at("understand", &path)?;
+        let manifest = Manifest::read(&folder)?;
         Ok(Some(Self(Arc::new(OpenImage { digest: digest.clone(), folder, manifest, _lock: lock }))))
     }
 

@@ -114,9 +114,7 @@ impl Staging {
     /// Packs and publishes an image whose [`super::PORTABLE`] entries have been copied into this folder. The
     /// content is not checked against `digest`, so the caller must trust its source.
     pub fn complete(self, digest: &Digest) -> io::Result<Image> {
-        let path = self.path().join(MANIFEST);
-        let Manifest { config, layers, recipe, .. } =
-            serde_json::from_slice(&fs::read(&path).at("read", &path)?).at("understand", &path)?;
+        let Manifest { config, layers, recipe, .. } = Manifest::read(self.path())?;
         let disk = self.path().join(EROFS);
         erofs::pack(&self.tree(), &disk, &ImportProgress::new(Limits::NONE, Default::default()))?;
         self.publish(digest, config, layers, recipe)

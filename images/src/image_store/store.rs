@@ -5,9 +5,10 @@ use std::fs::DirBuilder;
 use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use embercell_sys::error::IoContext;
+use embercell_sys::threads::lock;
 use embercell_types::digest::Digest;
 
 use super::image::{Image, OpenImage};
@@ -31,7 +32,7 @@ impl ImageStore {
 
     /// Returns the image only if this process already has it open. Never waits.
     pub fn get_held(&self, digest: &Digest) -> Option<Image> {
-        self.open.lock().unwrap_or_else(PoisonError::into_inner).get(digest)?.upgrade().map(Image)
+        lock(&self.open).get(digest)?.upgrade().map(Image)
     }
 
     /// Opens the image. Blocks while a garbage collection has it locked.
@@ -40,7 +41,7 @@ impl ImageStore {
             return Ok(Some(image));
         }
         let Some(image) = Image::open(self.root(digest), digest)? else { return Ok(None) };
-        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut open = lock(&self.open);
         open.retain(|_, held| held.strong_count() > 0);
         open.insert(digest.clone(), Arc::downgrade(&image.0));
         Ok(Some(image))

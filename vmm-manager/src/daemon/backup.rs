@@ -156,8 +156,8 @@ async fn copy_results(copy: &Store, from: &Folders, to: &Folders) -> Result<u64,
             let outputs = [Channel::Stdout, Channel::Stderr]
                 .into_iter()
                 .filter(|channel| task.output(*channel).size_bytes > 0);
-            let outputs = outputs
-                .map(|channel| [from, to].map(|side| side.attempt_of(&task).join(channel.to_string())));
+            let outputs =
+                outputs.map(|channel| [from, to].map(|side| side.output_of(id, task.attempt, channel).0));
             let artifacts = (0..task.artifacts.len())
                 .map(|index| [from, to].map(|side| side.artifacts_of(&task).join(index.to_string())));
             let mut copies = outputs.chain(artifacts).map(|[source, target]| copy_file(&source, &target));

@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use embercell_sys::cgroup::{Cgroup, Limits};
 use embercell_sys::error::IoContext;
-use embercell_sys::files::{make_private_folder, names_in, remove_folder};
+use embercell_sys::files::{make_private_folder, names_in, read_json, remove_folder};
 use embercell_sys::host::CgroupVersion;
 use embercell_sys::threads::blocking;
 use embercell_types::digest;
@@ -104,7 +104,7 @@ impl HostAllocator {
 
     /// Reads the JSON file of this name in each machine's folder, and skips those that are unreadable. Blocks.
     pub fn files_in<T: DeserializeOwned>(state_dir: &Path, name: &str) -> io::Result<Vec<T>> {
-        let read = |folder: PathBuf| serde_json::from_slice(&std::fs::read(folder.join(name)).ok()?).ok();
+        let read = |folder: PathBuf| read_json(&folder.join(name)).ok();
         Ok(Self::folders_in(state_dir)?.into_iter().filter_map(read).collect())
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use embercell_egress::synthetic_addresses::SyntheticAddresses;
 use embercell_egress::wire::Report;
-use embercell_sys::files::write_json;
+use embercell_sys::files::{read_json, write_json};
 use embercell_sys::threads::{blocking, lock};
 use embercell_types::egress::destination::Name;
 use embercell_types::egress::ledger::Ledger;
@@ -56,7 +56,7 @@ impl Journal {
     /// It is incomplete whatever it holds: nobody heard the lookups that came while there was no daemon.
     pub fn recover(folder: &Path) -> Self {
         let mut journal = Self::new(folder);
-        let saved = std::fs::read(&journal.path).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let saved = read_json(&journal.path);
         let Saved { ledger, addresses } = saved.unwrap_or_default();
         journal.add(Report { ledger: Ledger { incomplete: true, ..ledger }, addresses, ..Report::default() });
         journal
